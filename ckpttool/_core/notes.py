@@ -1,0 +1,33 @@
+"""Things worth telling the user that are not errors."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ckpttool._core.errors import CheckpointWarning
+from ckpttool._core.text import printable
+
+Level = Literal["info", "warning", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """A step that was taken (`info`), a doubt (`warning`) or a failed check (`error`)."""
+
+    code: str
+    message: str
+    level: Level = "info"
+    hint: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", printable(self.message))
+        object.__setattr__(self, "hint", self.hint and printable(self.hint))
+
+
+def warn_about(notes: Iterable[Note]) -> None:
+    """Raise each doubt as a warning, attributed to whoever called the public function."""
+    for note in notes:
+        if note.level != "info":
+            text = f"{note.message}; {note.hint}" if note.hint else note.message
+            warnings.warn(text, CheckpointWarning, stacklevel=3)

@@ -1,0 +1,66 @@
+"""Wording shared by messages and reports. Text from a file passes through here to stay text."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Spell out escape codes, newlines and other invisible characters."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shell_word(word: str) -> str:
+    """Quote `word` so that pasting it into a shell gives exactly `word` back."""
+    if word.isprintable():
+        return shlex.quote(word)
+    # Only $'...' (bash, zsh) can carry a control character without printing it.
+    raw = word.encode("utf-8", "surrogatepass")
+    body = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b"'\\!" else f"\\x{byte:02x}" for byte in raw
+    )
+    return f"$'{body}'"
+
+
+def shell_line(words: Iterable[str]) -> str:
+    return " ".join(map(shell_word, words))
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """`1 key`, `1,200 keys`."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[str], most: int = 4) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(clipped(item, 120) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def clipped(text: str, width: int) -> str:
+    """Shorten from the middle, since both ends of a key carry meaning."""
+    if len(text) <= width:
+        return text
+    head = (width - 3) // 2
+    return f"{text[:head]}...{text[len(text) - (width - 3 - head) :]}"
+
+
+def byte_size(nbytes: float) -> str:
+    """`512 B`, `1.5 MiB`."""
+    if nbytes < 1024:
+        return f"{nbytes:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB"):  # noqa: B007
+        nbytes /= 1024
+        if nbytes < 1024:
+            break
+    return f"{nbytes:.1f} {unit}"
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def bar(share: float, width: int = 20) -> str:
+    """A bar for a share between 0 and 1. Anything above zero is visible."""
+    return "#" * max(round(min(share, 1.0) * width), 1) if share > 0 else ""

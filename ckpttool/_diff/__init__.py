@@ -1,0 +1,1 @@
+"""The diff engine: what differs between two sets of weights, and why."""

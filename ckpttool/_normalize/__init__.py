@@ -1,0 +1,1 @@
+"""From a checkpoint tree to flat weights: select, unwrap, rename, exclude, fit."""

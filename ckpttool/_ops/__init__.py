@@ -1,0 +1,1 @@
+"""A module per operation. Each composes the packages below and returns records."""

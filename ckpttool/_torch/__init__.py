@@ -1,0 +1,1 @@
+"""The bridge between records and live torch objects."""

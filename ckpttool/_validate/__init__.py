@@ -1,0 +1,1 @@
+"""The validator: devices, workers, BatchNorm, replicas, activations."""
