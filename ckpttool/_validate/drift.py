@@ -1,0 +1,169 @@
+"""The command's pass over `--data`: new BatchNorm statistics, and what they change."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.notes import Note
+from ckpttool._core.progress import Progress
+from ckpttool._core.text import counted
+from ckpttool._torch.usercode import describe
+from ckpttool._validate import predictions
+from ckpttool._validate.batches import Forward, copied, labels_of, moved
+from ckpttool._validate.batchnorm import (
+    NOTHING_TO_UPDATE,
+    BadStatistics,
+    Recalibration,
+    Statistics,
+    Update,
+    kept_note,
+)
+from ckpttool._validate.borrowing import borrowed
+from ckpttool._validate.dealing import Numbered, Shard, reseed
+from ckpttool._validate.job import Job
+from ckpttool._validate.report import BatchNormReport, largest_drift
+from ckpttool._validate.results import Check, Predictions, layer_text
+from ckpttool._validate.team import Team
+from ckpttool._validate.values import never_updated
+
+SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' number is no matter
+
+# In standard deviations. Statistics that were just recomputed move by under 0.02 on the same
+# data and about 0.1 on a sorted shard of it; those that SWA leaves behind, by over 0.5.
+STALE_DRIFT = 0.25
+
+_CPU = torch.device("cpu")
+
+
+class DataPass:
+    """Call `run` or `skip` in every worker, then read the attributes."""
+
+    def __init__(
+        self, job: Job, model: nn.Module, call: Forward, device: torch.device, team: Team
+    ) -> None:
+        self._job, self._model, self._call, self._device, self._team = (
+            job,
+            model,
+            call,
+            device,
+            team,
+        )
+        self.check = Check("batchnorm", "skipped", "only --data can show whether they are stale")
+        self.notes: list[Note] = []
+        self.report: BatchNormReport | None = None
+        self.predictions: Predictions | None = None
+        self.statistics: dict[str, Statistics] = {}
+        self.batches = 0
+
+    def skip(self, why: str | None) -> None:
+        with contextlib.suppress(CheckpointError):  # layers that only an update would stumble on
+            layers = Recalibration(self._model, self._job.method).layers
+            self.notes += never_updated(layers)
+            why = why if layers else _NO_LAYERS
+        if why:
+            self.check = Check("batchnorm", "skipped", why)
+
+    def run(self, batches: Iterable[Numbered], shard: Shard, progress: Progress) -> None:
+        recalibration = Recalibration(self._model, self._job.method)
+        if not recalibration.layers:
+            self.check = Check("batchnorm", "skipped", _NO_LAYERS)
+            self.notes.append(NOTHING_TO_UPDATE)
+            return
+        if self._team.rank == 0:
+            progress.start("BatchNorm", shard.expected, "batch")
+        sample = self._measure(recalibration, batches, progress)
+        if len(set(self._team.gather(shard.fingerprint))) > 1:
+            raise CheckpointError(
+                "the workers did not get the same sequence of batches from --data",
+                code="bad-data",
+                hint="return all of the data in every worker, with no sampler that goes by rank, "
+                "and shuffle with the global generators, which --seed fixes",
+            )
+        try:
+            update = recalibration.conclude(self.batches, self._team.total)
+        except BadStatistics as error:
+            self.check = Check("batchnorm", "failed", error.args[0], error.layer, hint=error.hint)
+            return
+        before = self._predict(sample)
+        recalibration.apply(update)
+        counts = [
+            predictions.compare(old[0], *new)
+            for old, new in zip(before, self._predict(sample), strict=True)
+            if old and new and old[0].shape == new[0].shape
+        ]
+        total = sum(self._team.gather(sum(counts, Predictions())), Predictions())
+        self.predictions = total if total.total else None
+        self._describe(update)
+
+    def _measure(
+        self, recalibration: Recalibration, batches: Iterable[Numbered], progress: Progress
+    ) -> list[Numbered]:
+        sample = []
+        with recalibration.measuring() as collector:
+            for number, batch in batches:
+                if number < SAMPLE_BATCHES:
+                    sample.append((number, copied(batch, _CPU)))
+                with self._running(number):
+                    placed = moved(batch, self._device)
+                    with collector:
+                        self._call(self._model, placed)
+                self.batches += 1
+                progress.advance(1)
+        return sample
+
+    def _predict(self, sample: Sequence[Numbered]) -> list[tuple[Tensor, Tensor | None] | None]:
+        found = []
+        with torch.no_grad(), borrowed(self._model):
+            self._model.eval()
+            for number, batch in sample:
+                with self._running(number):
+                    output = self._call(self._model, copied(batch, self._device))
+                found.append(predictions.classes(output, labels_of(batch)))
+                if found[0] is None:  # no classifier, so the other batches would tell nothing
+                    return [None] * len(sample)
+        return found
+
+    @contextlib.contextmanager
+    def _running(self, number: int) -> Iterator[None]:
+        self._team.watch()
+        reseed(self._job.seed, "forward", number, cuda=self._device != _CPU)
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise CheckpointError(
+                f"the model failed on batch {number}: {describe(error)}",
+                code="batch-failed",
+                hint=f"see how that batch differs; --batches {number} stops before it"
+                if number
+                else "the pass needs batch statistics, and --bn-method torch training mode too",
+            ) from error
+
+    def _describe(self, update: Update) -> None:
+        self.report = report = update.report
+        self.statistics = dict(update.statistics)
+        if report.kept:
+            self.notes.append(kept_note(report))
+        if not report.updated:
+            self.check = Check("batchnorm", "skipped", "no batch reached a layer that can change")
+            return
+        detail = (
+            f"recomputed {counted(len(report.updated), 'layer')} from "
+            f"{counted(report.batches, 'batch', 'batches')} ({report.method})"
+        )
+        self.check = Check("batchnorm", "passed", detail)
+        if largest_drift(report) > STALE_DRIFT:
+            worst = max(report.updated, key=lambda name: report.updated[name].mean)
+            message = (
+                "the file's BatchNorm statistics do not match this data: a mean in "
+                f"{layer_text(worst)} is off by {largest_drift(report):.3g} standard deviations"
+            )
+            hint = "if this is the training data, --update-bn writes the new ones"
+            self.notes.append(Note("stale-statistics", message, "warning", hint))
+
+
+_NO_LAYERS = "the model has no BatchNorm, so there is nothing to update"

@@ -1,0 +1,201 @@
+"""What one worker does on its device, and how the workers' findings become one result."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.notes import Note
+from ckpttool._core.progress import Progress
+from ckpttool._torch import usercode
+from ckpttool._torch.building import build_model
+from ckpttool._validate import activations, forward, replicas, values
+from ckpttool._validate.batches import Forward, copied, default_forward
+from ckpttool._validate.batchnorm import Statistics, no_batches
+from ckpttool._validate.dealing import Numbered, Shard, random_input, reseed
+from ckpttool._validate.drift import DataPass
+from ckpttool._validate.job import Device, Job
+from ckpttool._validate.results import Check, DeviceUse, Validation
+from ckpttool._validate.team import Team
+
+_CPU = torch.device("cpu")
+
+# Loads the checkpoint into a model, and says how that went.
+Reload = Callable[[nn.Module], tuple[Check, Sequence[Note]]]
+
+
+class Outcome(NamedTuple):
+    validation: Validation  # the same in every worker
+    statistics: dict[str, Statistics]  # by layer name
+
+
+def examine(job: Job, device: Device, team: Team, reload: Reload, progress: Progress) -> Outcome:
+    """Do this worker's part. Every worker of the team must call it."""
+    try:
+        return _Worker(job, device, team, reload).run(progress)
+    except Exception as error:
+        causes = [cause for cause in (error, error.__cause__) if cause is not None]
+        full = next(filter(forward.is_out_of_memory, causes), None)
+        if full is None:
+            raise
+        raise CheckpointError(
+            f"{device.label} ran out of memory: {usercode.describe(full)}",
+            code="out-of-memory",
+            hint="use smaller batches, fewer workers on that device, or one with more free memory",
+        ) from None
+
+
+class _Worker:
+    def __init__(self, job: Job, device: Device, team: Team, reload: Reload) -> None:
+        self._job, self._device, self._team, self._reload = job, device, team, reload
+        self._target = _open(device)
+        self._call: Forward = usercode.resolve(job.forward) if job.forward else default_forward
+        self._checks: list[Check] = []
+        self._notes: list[Note] = []
+        self._found: dict[str, Any] = {}  # further fields of the Validation
+        self._batches = 0
+
+    def run(self, progress: Progress) -> Outcome:
+        job, team = self._job, self._team
+        if job.data:
+            usercode.resolve(job.data)  # a misspelt name should not wait for the weights
+        model = self._build()
+        masks = values.infinite_by_design(model)
+        loaded, notes = self._reload(model)
+        self._notes += notes
+        if not self._agree([loaded]):
+            later = ["finite", "variances", "forward", "agreement", "batchnorm"]
+            later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
+            self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
+            return Outcome(self._result(), {})
+        sound = self._agree([values.check_finite(model, masks), values.check_variances(model)])
+
+        shard = job.data and Shard(job, job.data, team.rank, team.size)
+        batches = iter(shard or self._made_up(model))
+        first = list(itertools.islice(batches, 1))
+        if shard and team.rank == 0 and not first:
+            raise no_batches()
+        sound &= self._agree(self._forward_checks(model, first), by_device=True)
+
+        data_pass = DataPass(job, model, self._call, self._target, team)
+        if shard and sound:
+            data_pass.run(itertools.chain(_cloned(first), batches), shard, progress)
+        else:
+            data_pass.skip("an earlier check failed" if shard else None)
+        self._checks.append(data_pass.check)
+        self._notes += data_pass.notes
+        self._found.update(batchnorm=data_pass.report, predictions=data_pass.predictions)
+        self._batches = data_pass.batches
+        statistics = data_pass.statistics
+
+        if team.rank == 0:
+            if job.memory:
+                self._measure_memory(model, first)
+            del model, data_pass  # the probe needs room for three more copies of the weights
+            if job.data_parallel:
+                self._probe(first)
+        return Outcome(self._result(), statistics)
+
+    def _build(self) -> nn.Module:
+        reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
+        return build_model(self._job.model)
+
+    def _made_up(self, model: nn.Module) -> list[Numbered]:
+        shape = self._job.input_shape
+        return [] if shape is None else [(0, random_input(self._job, shape, model))]
+
+    def _forward_checks(self, model: nn.Module, first: Sequence[Numbered]) -> list[Check]:
+        def trace(device: torch.device) -> forward.Trace:
+            number, batch = first[0]
+            reseed(self._job.seed, "forward", number, cuda=device != _CPU)
+            return forward.trace(model.to(device), batch, self._call, device)
+
+        if not first:
+            model.to(self._target)
+            why = "no batch was left for this worker" if self._job.data else _NO_INPUT
+            return [Check("forward", "skipped", why), Check("agreement", "skipped", why)]
+        reference = trace(_CPU)
+        if self._target == _CPU:
+            return [reference.check, Check("agreement", "skipped", "it compares GPUs with the CPU")]
+        with forward.without_tf32():
+            found = trace(self._target)
+        return [found.check, forward.check_agreement(reference, found)]
+
+    def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
+        reseed(self._job.seed, "memory", cuda=self._target != _CPU)
+        check, found = activations.measure(model, first[0][1], self._call, self._target)
+        self._checks.append(check)
+        self._found["activations"] = found
+
+    def _probe(self, first: Sequence[Numbered]) -> None:
+        # A model that has run may hold cached tensors, which would pass for plain attributes.
+        model = self._build()
+        self._reload(model)
+        check, hazards, notes = replicas.probe(model, first[0][1], self._call, self._job.seed)
+        self._checks.append(check)
+        self._notes += notes
+        self._found["hazards"] = hazards
+
+    def _agree(self, checks: Sequence[Check], *, by_device: bool = False) -> bool:
+        """Record every worker's outcome of these checks, and say whether none failed."""
+        everyone = self._team.gather((self._device.label, checks))
+        for position in range(len(checks)):
+            outcomes = [(label, own[position]) for label, own in everyone]
+            alike = len({check for _, check in outcomes}) == 1
+            if alike and not (by_device and outcomes[0][1].status != "skipped"):
+                self._checks.append(outcomes[0][1])
+            else:
+                labelled = (dataclasses.replace(check, device=label) for label, check in outcomes)
+                self._checks += dict.fromkeys(labelled)
+        return all(check.status != "failed" for _, own in everyone for check in own)
+
+    def _result(self) -> Validation:
+        use = DeviceUse(
+            device=self._device.label,
+            name=self._device.name,
+            batches=self._batches,
+            peak_bytes=_peak_bytes(self._target),
+        )
+        own = Validation(checks=self._checks, notes=self._notes, **self._found)
+        everyone = self._team.gather((use, own if self._team.rank == 0 else None))
+        return dataclasses.replace(everyone[0][1] or own, devices=[use for use, _ in everyone])
+
+
+_NO_INPUT = "it needs --data or --input-shape"
+
+
+def _cloned(batches: Iterable[Numbered]) -> Iterator[Numbered]:
+    """The first batch is used again later, and a model may overwrite its input."""
+    return ((number, copied(batch, _CPU)) for number, batch in batches)
+
+
+def _open(device: Device) -> torch.device:
+    if device.uuid is None:
+        return _CPU
+    try:
+        torch.zeros(1, device="cuda:0")
+    except (RuntimeError, AssertionError) as error:
+        if forward.is_out_of_memory(error):
+            raise
+        raise CheckpointError(
+            f"torch cannot use {device.label}: {usercode.describe(error)}",
+            code="no-gpu",
+            hint="choose another card with --device, or use --device cpu",
+        ) from None
+    return torch.device("cuda:0")
+
+
+def _peak_bytes(device: torch.device) -> int | None:
+    if device != _CPU:
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
