@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ckpttool._core.errors import CheckpointWarning
-from ckpttool._core.text import printable
+from ckpttool._core.text import printable, wrapped
 
 Level = Literal["info", "warning", "error"]
 
@@ -31,3 +31,9 @@ def warn_about(notes: Iterable[Note]) -> None:
         if note.level != "info":
             text = f"{note.message}; {note.hint}" if note.hint else note.message
             warnings.warn(text, CheckpointWarning, stacklevel=3)
+
+
+def note_lines(note: Note) -> list[str]:
+    """A note as reports show it. Its hint stays on one line, so that flags in it can be pasted."""
+    label = {"info": "note", "warning": "warning", "error": "error"}[note.level]
+    return wrapped(note.message, f"{label}: ") + ([f"  hint: {note.hint}"] if note.hint else [])

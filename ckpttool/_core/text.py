@@ -1,6 +1,7 @@
 """Wording shared by messages and reports. Text from a file passes through here to stay text."""
 
 import shlex
+import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -64,3 +65,29 @@ def shape_text(shape: Sequence[int] | None) -> str:
 def bar(share: float, width: int = 20) -> str:
     """A bar for a share between 0 and 1. Anything above zero is visible."""
     return "#" * max(round(min(share, 1.0) * width), 1) if share > 0 else ""
+
+
+def wrapped(text: str, first: str = "", rest: str = "  ", width: int = 80) -> list[str]:
+    """Prose as lines. Keys, paths and flags are never broken."""
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def table(rows: Sequence[Sequence[str]], headers: Sequence[str] = (), align: str = "") -> list[str]:
+    """Lines of a plain table. `align` has `l` or `r` for each column."""
+    from tabulate import tabulate  # slow to import, and many runs print no table
+
+    if not rows:
+        return []
+    cells = [[printable(cell) for cell in row] for row in rows]
+    sides = [{"l": "left", "r": "right"}[side] for side in align] or None
+    text = tabulate(
+        cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=sides
+    )
+    return [line.rstrip() for line in text.splitlines()]

@@ -1,0 +1,77 @@
+"""Keys as dotted paths, and folding their repeated blocks for display."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+
+def parent(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def join(path: str, rest: str) -> str:
+    return f"{path}.{rest}" if path and rest else path or rest
+
+
+def ancestors(key: str) -> Iterator[str]:
+    """The module paths above `key`, innermost first and ending with the root's, ""."""
+    while key:
+        key = parent(key)
+        yield key
+
+
+def is_index(segment: str) -> bool:
+    return segment.isascii() and segment.isdigit() and len(segment) < 10
+
+
+def pattern(key: str) -> str:
+    """`key` with every index as `#`, so that repeated blocks coincide."""
+    return ".".join(["#" if segment.isdigit() else segment for segment in key.split(".")])
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`3`, `{0..31}` or `{0,2,5..7}`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(first) if first == last else f"{first}..{last}" for first, last in runs]
+    return parts[0] if parts[0].isdigit() and len(parts) == 1 else f"{{{','.join(parts)}}}"
+
+
+def fold(keys: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Group keys that differ only in their indices: (`layers.{0..31}.bias`, its keys).
+
+    A label expands to exactly its keys, so a ragged family is split rather than overstated.
+    """
+    families: dict[str, list[str]] = {}
+    for key in keys:
+        families.setdefault(pattern(key), []).append(key)
+    return [group for family in families.values() for group in _fold_family(family)]
+
+
+def _fold_family(family: Sequence[str]) -> list[tuple[str, list[str]]]:
+    rows = {tuple(key.split(".")): [key] for key in family}
+    for position in reversed(range(family[0].count(".") + 1)):
+        if len(rows) == 1 or not all(is_index(row[position]) for row in rows):
+            continue
+        alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+        for row in rows:
+            alike.setdefault(row[:position] + row[position + 1 :], []).append(row)
+        folded = {}
+        for rest, members in alike.items():
+            label = members[0][position]
+            if len(members) > 1:
+                label = ranges(int(row[position]) for row in members)
+            keys = [key for row in members for key in rows[row]]
+            folded[(*rest[:position], label, *rest[position:])] = keys
+        rows = folded
+    return [(".".join(row), keys) for row, keys in rows.items()]
+
+
+def folded(keys: Iterable[str]) -> list[str]:
+    return [label or "(top level)" for label, _ in fold(keys)]

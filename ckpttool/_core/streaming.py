@@ -1,0 +1,33 @@
+"""Reading many storages from start to end, ahead of their consumer and checked."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+
+from ckpttool._core.parallel import in_order
+from ckpttool._core.progress import Progress
+from ckpttool._core.storage import Bytes, Storage, spans
+
+
+@contextmanager
+def streamed(
+    storages: Sequence[Storage], progress: Progress
+) -> Iterator[Iterator[tuple[Storage, Iterator[Bytes]]]]:
+    """Each storage with its blocks, which must be consumed in turn and end with its check."""
+
+    def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
+        for storage in storages:
+            for start, size in spans(storage.nbytes, storage.block_size):
+                yield size, partial(storage.read, start, size)
+
+    def blocks_of(storage: Storage) -> Iterator[Bytes]:
+        left = storage.nbytes
+        while left:
+            block = next(results)
+            left -= len(block)
+            yield block
+            progress.advance(len(block))
+        storage.verify()
+
+    with closing(in_order(jobs())) as results:
+        yield ((storage, blocks_of(storage)) for storage in storages)

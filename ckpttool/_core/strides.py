@@ -1,0 +1,100 @@
+"""Gathering strided elements with numpy, in memory that does not grow with the tensor."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckpttool._core.dtypes import DType
+from ckpttool._core.limits import MIB
+from ckpttool._core.tensors import Shape, Tensor, extent
+
+Piece = tuple[Shape, Tensor]  # a tensor, and the index of its first element in a larger one
+
+_LARGEST_READ = 2 * MIB
+_CHEAP_GAP = 16 << 10  # reading this much to skip it costs about as much as one more call
+
+
+def read_rows(
+    dtype: DType, shape: Shape, pieces: Sequence[Piece], start: int, size: int
+) -> memoryview:
+    """`size` bytes from `start`, in row-major order, of a tensor that `pieces` cover."""
+    out = np.empty(size // dtype.itemsize, _element(dtype))
+    first, done = start // dtype.itemsize, 0
+    for corner, sizes in _boxes(shape, first, first + len(out)):
+        box = out[done : done + math.prod(sizes)].reshape(sizes)
+        done += box.size
+        for origin, piece in pieces:
+            _fill(box, corner, origin, piece)
+    return out.view(np.uint8).data
+
+
+def _element(dtype: DType) -> np.dtype[Any]:
+    """Any type of the right size will do, as elements are only moved."""
+    return np.dtype(f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"V{dtype.itemsize}")
+
+
+def _boxes(shape: Shape, first: int, end: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cut a run of row-major elements into a few (corner, sizes) boxes."""
+    if first >= end:
+        return
+    if not shape:
+        yield (), ()
+        return
+    inner = shape[1:]
+    row = math.prod(inner)
+    while first < end:
+        index, within = divmod(first, row)
+        rows = 0 if within else (end - first) // row
+        if rows:
+            yield (index, *[0] * len(inner)), (rows, *inner)
+            first += rows * row
+        else:
+            stop = min(row, within + end - first)
+            for corner, sizes in _boxes(inner, within, stop):
+                yield (index, *corner), (1, *sizes)
+            first += stop - within
+
+
+def _fill(box: NDArray[Any], corner: Shape, origin: Shape, piece: Tensor) -> None:
+    """Copy into `box` the part of it that `piece` covers."""
+    window, offset = [], piece.offset
+    for axis, step in enumerate(piece.stride):
+        low = max(corner[axis], origin[axis])
+        high = min(corner[axis] + box.shape[axis], origin[axis] + piece.shape[axis])
+        if low >= high:
+            return
+        window.append(slice(low - corner[axis], high - corner[axis]))
+        offset += (low - origin[axis]) * step
+    out = box[(*window, ...)]
+    # Axes of one element have no bearing, and the rest go in storage order.
+    axes = [axis for axis in range(out.ndim) if out.shape[axis] > 1]
+    steps = [piece.stride[axis] for axis in axes]
+    order = sorted(range(len(axes)), key=lambda axis: -steps[axis])
+    _gather(out.squeeze().transpose(order), piece, offset, [steps[axis] for axis in order])
+
+
+def _gather(out: NDArray[Any], piece: Tensor, offset: int, steps: list[int]) -> None:
+    width, read = out.itemsize, piece.storage.read
+    span = extent(out.shape, steps) * width
+    strides = [step * width for step in steps]
+    row_span = extent(out.shape[1:], steps[1:]) * width
+    rows_are_close = out.ndim == 0 or strides[0] - row_span <= _CHEAP_GAP
+    if span <= _LARGEST_READ and rows_are_close:
+        out[...] = np.ndarray(out.shape, out.dtype, read(offset * width, span), 0, strides)
+    elif row_span > _LARGEST_READ:
+        for index in range(len(out)):
+            _gather(out[index, ...], piece, offset + index * steps[0], steps[1:])
+    elif rows_are_close:
+        rows = max(1, (_LARGEST_READ - row_span) // strides[0])
+        for index in range(0, len(out), rows):
+            part = out[index : index + rows]
+            _gather(part, piece, offset + index * steps[0], steps)
+    else:  # rows far apart: one read each, joined so that numpy copies them in one go
+        rows = _LARGEST_READ // row_span
+        for index in range(0, len(out), rows):
+            part, first = out[index : index + rows], (offset + index * steps[0]) * width
+            data = b"".join([read(first + row * strides[0], row_span) for row in range(len(part))])
+            part[...] = np.ndarray(part.shape, out.dtype, data, 0, [row_span, *strides[1:]])

@@ -1,0 +1,87 @@
+"""Flat weights, the plan that produced them, and the target that they should fit."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ckpttool._core.notes import Note
+from ckpttool._core.tensors import Tensor
+
+Metadata = dict[str, dict[Any, Any]]  # module path -> {"version": n}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Weights:
+    """A state dict of records."""
+
+    entries: dict[str, Any]
+    metadata: Metadata | None = None
+    # Plain values that were saved among the tensors but belong to no module, such as `epoch`.
+    strays: dict[str, Any] = field(default_factory=dict)
+    # From a pickled module: for each module path, its wrapper's name, or None if it is no wrapper.
+    wrappers: dict[str, str | None] | None = None
+
+
+class KeyEdit(NamedTuple):
+    """What a plan does to one stored key, and why."""
+
+    source: str
+    destination: str | None  # None drops the key
+    reasons: tuple[str, ...]  # a code for each step that touched it
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """The outcome of normalizing. Nothing has been written and few bytes have been read."""
+
+    weights: Weights
+    selected: str  # the slash path of the weights; "." is the top level
+    edits: Sequence[KeyEdit] = ()  # for keys that were touched
+    wrappers: Sequence[str] = ()  # outermost first
+    left_behind: Sequence[str] = ()  # slash paths
+    notes: Sequence[Note] = ()
+    # Each final key as `--rename` sees it, where that differs.
+    rule_keys: Mapping[str, str] = field(default_factory=dict)
+    target: "Target | None" = None  # less its excluded keys
+
+
+class Rehearsal(NamedTuple):
+    """What `load_state_dict` said of the keys under `prefix`, where a hook has its own rules."""
+
+    prefix: str
+    missing: Sequence[str]
+    unexpected: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    """What the weights must fit: a model, or a checkpoint that stands for one."""
+
+    name: str
+    weights: Weights
+    excluded: Sequence[str] = ()  # keys that `--exclude` took out of `weights`
+    bare_keys: Mapping[str, str] = field(default_factory=dict)  # wrapped key -> unwrapped
+    ties: Sequence[Sequence[str]] = ()  # keys that are one parameter
+    counters: frozenset[str] = frozenset()  # the `num_batches_tracked` keys of its norm layers
+    exempt: frozenset[str] | None = None  # paths whose version is harmless; None goes by keys
+    hooked: Sequence[str] = ()  # prefixes of the outermost modules with their own loading rules
+    rehearse: Callable[[Weights, str], Rehearsal | None] = lambda weights, prefix: None
+
+
+def saved_version(metadata: Metadata | None, path: str) -> int | None:
+    version = (metadata or {}).get(path, {}).get("version")
+    return version if isinstance(version, int) else None
+
+
+def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
+    """Groups of keys that name one tensor."""
+    by_storage: dict[int, list[str]] = {}
+    for key, value in entries.items():
+        if type(value) is Tensor:
+            by_storage.setdefault(id(value.storage), []).append(key)
+    groups: dict[Hashable, list[str]] = {}
+    for keys in by_storage.values():
+        if len(keys) > 1:
+            for key in keys:
+                groups.setdefault(entries[key].view, []).append(key)
+    return [group for group in groups.values() if len(group) > 1]
