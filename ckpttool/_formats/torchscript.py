@@ -1,0 +1,91 @@
+"""Reading the parameters and buffers of a TorchScript archive."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ckpttool._core import limits
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import damaged, unsupported
+from ckpttool._core.keys import join
+from ckpttool._core.notes import Note
+from ckpttool._core.tensors import AnyTensor
+from ckpttool._core.text import listed
+from ckpttool._core.tree import Global, Instance, Ordered
+from ckpttool._formats import torch_zip
+from ckpttool._formats.zip_reader import Archive
+
+# Only the archive's source text says which attributes are parameters or buffers.
+_MODULE_CLASS = re.compile(
+    r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
+)
+_QUOTED = re.compile(r'"([^"]*)"')
+
+
+def read(archive: Archive, folder: str) -> Checkpoint:
+    checkpoint = torch_zip.read(archive, folder, _ScriptBuilder(archive, folder))
+    flattener = _Flattener(archive, folder)
+    if flattener.saved_names(checkpoint.root) is None:
+        raise damaged(archive.name, "its top object is no TorchScript module")
+    flattener.add(checkpoint.root, "", 0)
+    if not flattener.state and any(
+        path.startswith(f"{folder}constants/") for path in archive.entries
+    ):
+        what = "a frozen TorchScript model, whose weights have lost their names"
+        raise unsupported(archive.name, what, "save the model without torch.jit.freeze")
+    if flattener.packed:
+        message = (
+            f"packed quantized weights are left out, as in state_dict(): {listed(flattener.packed)}"
+        )
+        checkpoint.notes.append(Note("packed-weights", message, "warning"))
+    checkpoint.format, checkpoint.root = "torchscript", flattener.state
+    checkpoint.blockers = ["the TorchScript format"]
+    return checkpoint
+
+
+class _ScriptBuilder(torch_zip.ZipBuilder):
+    def maker_of(self, name: str) -> Callable[..., Any] | None:
+        if name.startswith("torch.jit._pickle."):  # these only tag a list or dict with its type
+            return lambda value, *_: value
+        return super().maker_of(name)
+
+
+class _Flattener:
+    def __init__(self, archive: Archive, folder: str) -> None:
+        self.state = Ordered()
+        self.packed: list[str] = []
+        self._archive = archive
+        self._folder = folder
+        self._sources: dict[str, dict[str, list[str]]] = {}
+        self._visits = 0
+
+    def saved_names(self, value: Any) -> list[str] | None:
+        """A module's parameters, then its buffers; None for anything else."""
+        if not isinstance(value, Instance) or not isinstance(value.maker, Global):
+            return None
+        path = f"{self._folder}code/{value.maker.module.replace('.', '/')}.py"
+        if path not in self._sources and path in self._archive.entries:
+            source = self._archive.open_document(path).read_all().decode(errors="replace")
+            self._sources[path] = {
+                name: _QUOTED.findall(parameters + buffers)
+                for name, parameters, buffers in _MODULE_CLASS.findall(source)
+            }
+        return self._sources.get(path, {}).get(value.maker.name)
+
+    def add(self, module: Instance, path: str, depth: int) -> None:
+        attributes, names = module.attributes, self.saved_names(module) or ()
+        self._visits += 1 + (len(attributes) + len(names)) // 8 + len(path) // 256
+        limits.check_nesting(self._archive.name, depth)
+        limits.check_tensor_count(self._archive.name, self._visits)
+        if not isinstance(module.state, dict):  # it has its own __getstate__
+            self.packed.append(path)
+        for name in names:
+            if isinstance(attributes.get(name), AnyTensor):
+                self.state[join(path, name)] = attributes[name]
+        for name, child in attributes.items():
+            if not isinstance(name, str) or not isinstance(child, Instance):
+                continue
+            if self.saved_names(child) is not None:
+                self.add(child, join(path, name), depth + 1)
+            elif ".classes.quantized." in child.class_name:
+                self.packed.append(join(path, name))

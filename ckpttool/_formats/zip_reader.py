@@ -1,0 +1,193 @@
+"""The entries of a ZIP archive, as storages."""
+
+import contextlib
+import struct
+import threading
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from zlib_ng import zlib_ng
+
+from ckpttool._core import limits
+from ckpttool._core.errors import CheckpointError, damaged, truncated, unsupported
+from ckpttool._core.storage import BLOCK, Bytes, DamagedData, MemoryStorage, Storage, spans
+from ckpttool._core.text import byte_size
+from ckpttool._formats.files import Checksummed
+from ckpttool._formats.stream import Stream
+
+SIGNATURE = b"PK\x03\x04"
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 0x1
+_OTHER_ENTRIES = 10_000  # room for entries that hold no tensor
+
+
+class Archive:
+    """A ZIP's directory. No entry is read until its bytes are asked for."""
+
+    def __init__(self, source: Storage, name: str) -> None:
+        self.source = source
+        self.name = name
+        self.spill = _Spill()
+        try:
+            with zipfile.ZipFile(Stream(source, self._guard)) as directory:
+                self.entries = {entry.filename: entry for entry in directory.infolist()}
+        except (
+            zipfile.BadZipFile,
+            OSError,
+            ValueError,
+            NotImplementedError,
+            struct.error,
+        ) as error:
+            tail = bytes(source.read(max(0, source.nbytes - 70_000), min(source.nbytes, 70_000)))
+            if b"PK\x05\x06" not in tail[:-18]:
+                evidence = f"it ends after {byte_size(source.nbytes)}, without its ZIP directory"
+                raise truncated(name, evidence) from None
+            raise damaged(name, f"its ZIP directory is unreadable ({error})") from None
+        # `set_crc32_options(False)` writes zero for every entry.
+        self.has_crcs = any(entry.CRC for entry in self.entries.values())
+        self._check_sizes()
+
+    def _guard(self, start: int, size: int) -> None:
+        """zipfile reads the directory in one call, so its size and count are known before."""
+        if size > limits.DIRECTORY_BYTES:
+            raise limits.exceeded(self.name, f"its ZIP directory takes {byte_size(size)}")
+        if size > limits.TENSORS * 46:  # the size of an entry without its name
+            blocks = (bytes(self.source.read(start + at, n)) for at, n in spans(size))
+            count = sum(block.count(b"PK\x01\x02") for block in blocks)
+            limits.check_tensor_count(self.name, count - _OTHER_ENTRIES)
+
+    def _check_sizes(self) -> None:
+        size, entries = self.source.nbytes, self.entries.values()
+        if sum(entry.compress_size for entry in entries) > size or any(
+            not 0 <= entry.header_offset <= size - _LOCAL_HEADER.size - entry.compress_size
+            for entry in entries
+        ):
+            raise damaged(self.name, "its ZIP directory lists more bytes than the file holds")
+        inflated = sum(entry.file_size for entry in entries)
+        if inflated > max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * size):
+            raise limits.exceeded(self.name, f"it inflates to {byte_size(inflated)}")
+
+    def open(self, path: str) -> Storage:
+        entry = self.entries.get(path)
+        if entry is None:
+            raise damaged(self.name, f"its entry {path} is missing")
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
+            what = "encrypted" if entry.flag_bits & _ENCRYPTED else f"compressed with {method}"
+            hint = "unpack it, and zip its folder again with `zip -r -0`"
+            raise unsupported(self.name, f"a ZIP {what}, which torch cannot read either", hint)
+        if not entry.compress_type and entry.compress_size != entry.file_size:
+            raise damaged(self.name, f"its entry {path} has two different sizes")
+        return _Entry(self, entry)
+
+    def open_document(self, path: str) -> Storage:
+        """An entry that is parsed rather than copied, so checked first and limited in size."""
+        storage, entry = self.open(path), self.entries[path]
+        most = max(limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compress_size)
+        if storage.nbytes > min(most, limits.PICKLE_BYTES):
+            raise limits.exceeded(self.name, f"its entry {path} takes {byte_size(storage.nbytes)}")
+        try:
+            storage.verify()
+        except DamagedData as error:
+            raise damaged(self.name, f"its entry {path} {error.args[0]}") from None
+        return storage
+
+
+class _Entry(Checksummed):
+    __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
+
+    def __init__(self, archive: Archive, entry: zipfile.ZipInfo) -> None:
+        super().__init__(entry.file_size, entry.CRC if archive.has_crcs else None)
+        self._archive = archive
+        self._header = entry.header_offset
+        self._compressed_size = entry.compress_size
+        self._is_deflated = bool(entry.compress_type)
+        self._place: tuple[Storage, int] | None = None
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._archive.source,)
+
+    @property
+    def block_size(self) -> int:
+        return BLOCK
+
+    def locate(self) -> tuple[Storage, int]:
+        if self._place is None:
+            if not self._is_deflated:
+                self._place = self._archive.source, self._data_start()
+            elif self.nbytes <= 4096:
+                return MemoryStorage(b"".join(self._inflated())), 0
+            else:
+                with self._archive.spill.lock:
+                    self._place = self._place or self._archive.spill.add(self._inflated())
+        return self._place
+
+    def mismatch(self) -> DamagedData:
+        if self.crc != 0:
+            return super().mismatch()
+        hint = "save it again outside torch.serialization.skip_data()"
+        return DamagedData(self, "was never written: its CRC is 0, as skip_data() leaves it", hint)
+
+    def _data_start(self) -> int:
+        # The padding before the data is recorded in the local header alone.
+        source = self._archive.source
+        signature, name, extra = _LOCAL_HEADER.unpack(source.read(self._header, _LOCAL_HEADER.size))
+        start: int = self._header + _LOCAL_HEADER.size + name + extra
+        if signature != SIGNATURE or start + self._compressed_size > source.nbytes:
+            raise DamagedData(self, "has a broken ZIP header")
+        return start
+
+    def _inflated(self) -> Iterator[bytes]:
+        inflater, origin, left = zlib_ng.decompressobj(-15), self._data_start(), self.nbytes
+        try:
+            for start, size in spans(self._compressed_size):
+                data = self._archive.source.read(origin + start, size)
+                while left and (block := inflater.decompress(data, min(left, BLOCK))):
+                    data, left = inflater.unconsumed_tail, left - len(block)
+                    yield block
+        except zlib_ng.error:
+            raise DamagedData(self, "cannot be inflated") from None
+        if left:
+            raise DamagedData(self, "inflates to fewer bytes than it declares")
+
+
+class _Spill(Storage):
+    """A nameless temporary file for inflated entries, as deflate allows no random access."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.lock = threading.Lock()
+        self._file: IO[bytes] | None = None
+
+    def add(self, blocks: Iterator[bytes]) -> tuple[Storage, int]:
+        """Append the blocks and say where they start. The caller holds the lock."""
+        import tempfile
+
+        start = self.nbytes
+        try:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.seek(start)
+            for block in blocks:
+                self.nbytes += self._file.write(block)
+            self._file.flush()
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot inflate a compressed checkpoint into a temporary file: {error.strerror}",
+                code="unreadable",
+                hint="set TMPDIR to a folder with room for the unpacked checkpoint",
+            ) from None
+        return self, start
+
+    def read(self, start: int, size: int) -> Bytes:
+        with self.lock:
+            assert self._file is not None
+            self._file.seek(start)
+            return self._file.read(size)
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()
