@@ -1,0 +1,115 @@
+"""Unwrapping every set of weights where it stands, so that training can resume."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import bad_argument
+from ckpttool._core.notes import Note
+from ckpttool._core.text import counted
+from ckpttool._core.tree import Instance, Ordered, walk
+from ckpttool._core.weights import Plan
+from ckpttool._normalize import modules, parts, select
+from ckpttool._normalize.candidates import TOP, Candidate, tensor_sets
+from ckpttool._normalize.normalizer import Normalizer
+
+
+def unwrap_in_place(
+    checkpoint: Checkpoint, normalizer: Normalizer
+) -> tuple[list[Plan], list[Note]]:
+    """Edit the checkpoint's tree, which is ours alone. Returns a plan for each set."""
+    rules = normalizer.rules
+    chosen = select.choices(checkpoint, rules.select)
+    if not chosen:
+        raise select.no_weights(checkpoint, rules.select)
+    steps, value, prefix = select.follow(checkpoint.root, rules.select or TOP)
+    if prefix:
+        message = (
+            f"--keep-container edits whole sets of weights, and {rules.select} is a part of one"
+        )
+        raise bad_argument(message, "select the dict that holds it")
+    plans, pickled = [], []
+    for candidate in tensor_sets(value, checkpoint.name, steps):
+        if modules.is_module(candidate.holder):
+            if rules.renames or rules.excludes:
+                message = f"--keep-container cannot rename or exclude in the pickled module {candidate.path}"
+                raise bad_argument(message, "drop --keep-container to get its weights alone")
+            pickled.append(candidate.holder)
+        plans.append(normalizer.draft(candidate, keep_averaged=True).plan(candidate.path))
+        if not modules.is_module(candidate.holder) and (plans[-1].edits or plans[-1].wrappers):
+            _rewrite(candidate, plans[-1])
+    if pickled and rules.unwrap:
+        checkpoint.root = _without_wrapper_objects(checkpoint.root, pickled)
+    return plans, _follow_in_optimizers(checkpoint.root, plans)
+
+
+def _rewrite(candidate: Candidate, plan: Plan) -> None:
+    mapping = parts.mapping_of(candidate.holder) or {}
+    moves = {edit.source: edit.destination for edit in plan.edits}
+    items = [(moves.get(key, key), key, value) for key, value in mapping.items()]
+    kept = {new: value for new, old, value in items if new is not None or old not in moves}
+    if len(kept) + sum(new is None for new in moves.values()) != len(mapping):
+        message = f"a renamed key in {candidate.path} would replace another entry there"
+        raise bad_argument(message, "use --rename to give it another name")
+    mapping.clear()
+    mapping.update(kept)
+    if plan.weights.metadata is not None:
+        candidate.holder.attributes["_metadata"] = Ordered(plan.weights.metadata)
+
+
+def _without_wrapper_objects(root: Any, tops: Sequence[Instance]) -> Any:
+    """Make each wrapper object become the model that it holds, wherever it is referred to."""
+    pending, seen = list(tops), set()
+    replaced: dict[int, Instance] = {}
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            pending += modules.submodules(module).values()
+            if inner := modules.wrapped_model(module):
+                replaced[id(module)] = inner
+
+    def bare(value: Any) -> Any:
+        while id(value) in replaced:
+            value = replaced[id(value)]
+        if type(value) is tuple and any(id(item) in replaced for item in value):
+            return tuple(bare(item) if id(item) in replaced else item for item in value)
+        return value
+
+    for value in list(walk(root)):
+        if isinstance(value, dict):
+            value.update({key: bare(item) for key, item in value.items()})
+        elif isinstance(value, list):
+            value[:] = map(bare, value)
+    return bare(root)
+
+
+def _follow_in_optimizers(root: Any, plans: Sequence[Plan]) -> list[Note]:
+    """Rename `param_names` as the first set of weights that has them all was renamed."""
+    renamings: list[Mapping[str, str | None]] = []
+    for plan in plans:
+        moves = {edit.source: edit.destination for edit in plan.edits}
+        untouched = plan.weights.entries.keys() - moves.values()
+        renamings.append({key: key for key in untouched} | moves)
+    # An AveragedModel's keys can spell a wrapped model's names, but no optimizer trains it.
+    renamings.sort(key=lambda moves: "n_averaged" in moves.values())
+    renamed = 0
+    for value in walk(root):
+        groups = value.get("param_groups") if isinstance(value, dict) else None
+        lists = (
+            [g.get("param_names") for g in groups if isinstance(g, dict)]
+            if isinstance(groups, list)
+            else []
+        )
+        lists = [names for names in lists if isinstance(names, list)]
+        names = [name for names in lists for name in names if isinstance(name, str)]
+        moves_here = next((m for m in renamings if all(name in m for name in names)), {})
+        for names_of_group in lists:
+            new = [moves_here.get(n) or n if isinstance(n, str) else n for n in names_of_group]
+            renamed += sum(a != b for a, b in zip(new, names_of_group, strict=True))
+            names_of_group[:] = new
+    if not renamed:
+        return []
+    return [
+        Note("param-names", f"renamed {counted(renamed, 'name')} in the optimizer's param_names")
+    ]

@@ -1,0 +1,130 @@
+"""Following `--select`, and explaining a file that has no weights or several sets."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.tensors import AnyTensor
+from ckpttool._core.text import listed, shell_word
+from ckpttool._core.tree import children, describe, name_text, walk
+from ckpttool._normalize import modules, parts
+from ckpttool._normalize.candidates import (
+    TOP,
+    Candidate,
+    Path,
+    candidate_at,
+    inner_models,
+    models_among,
+    path_text,
+    tensor_sets,
+    under_prefix,
+)
+from ckpttool._normalize.unwrap import unwrap
+
+
+def choices(checkpoint: Checkpoint, select: str | None, flag: str = "--select") -> list[Candidate]:
+    """The models at or under the selected path. There may be none."""
+    steps, value, rest = follow(checkpoint.root, select or TOP)
+    if rest:
+        return [_by_prefix(checkpoint, steps, value, rest, flag)]
+    sets = tensor_sets(value, checkpoint.name, steps)
+    found = models_among(sets)
+    if select is not None:  # what the user pointed at wins over anything inside it
+        exact = [candidate for candidate in found if candidate.steps == steps]
+        if exact or not found:
+            return exact or list(filter(None, [candidate_at(value, steps, checkpoint.name)]))
+    return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
+
+
+def follow(root: Any, select: str) -> tuple[Path, Any, str]:
+    """Walk a slash path as far as it goes: the steps taken, the value there, and what is left."""
+    steps: Path = ()
+    value, rest = root, "" if select == TOP else select
+    while rest and not modules.is_module(value):
+        # A key may itself hold slashes, so the longest name that fits is taken.
+        fitting = [
+            (name, child)
+            for name, child in ((name_text(key), child) for key, child in children(value))
+            if f"{rest}/".startswith(f"{name}/")
+        ]
+        if not fitting:
+            break
+        name, value = max(fitting, key=lambda pair: len(pair[0]))
+        steps, rest = (*steps, name), rest[len(name) + 1 :]
+    return steps, value, rest
+
+
+def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag: str) -> Candidate:
+    whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
+    names = [name_text(key) for key, _ in children(value)]
+    if whole:
+        bare = dataclasses.replace(whole, weights=unwrap(whole.weights).weights)
+        if found := under_prefix(whole, prefix) or under_prefix(bare, prefix):
+            return found
+        names = _first_segments([*bare.weights.entries, *bare.weights.strays])
+    there = f"{path_text(steps)} holds" if steps else "it holds"
+    models = [candidate.path for candidate in choices(checkpoint, None)]
+    raise CheckpointError(
+        f"{checkpoint.name} has no {path_text((*steps, rest))}; {there} {listed(names, 12) or describe(value)}",
+        code="no-such-path",
+        hint=f"its weights are at {listed([f'{flag} {shell_word(path)}' for path in models])}"
+        if models
+        else "`ckpttool inspect` shows the paths",
+    )
+
+
+def _first_segments(keys: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(key.partition(".")[0] for key in keys))
+
+
+def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
+    """The paths of everything in the file that is not among the chosen weights."""
+
+    def siblings() -> Iterator[Path]:
+        value = checkpoint.root
+        for depth, step in enumerate(chosen.steps):
+            named = {name_text(key): child for key, child in children(value)}
+            yield from ((*chosen.steps[:depth], name) for name in named if name != step)
+            value = named[step]
+
+    beside = list(chosen.weights.strays)
+    whole = chosen.prefix and candidate_at(chosen.holder, chosen.steps, checkpoint.name)
+    if whole:
+        taken = {id(value) for value in chosen.weights.entries.values()}
+        bare = unwrap(whole.weights).weights
+        others = [key for key, value in bare.entries.items() if id(value) not in taken]
+        beside = _first_segments([*others, *bare.strays])
+    return [
+        path_text(steps) for steps in (*siblings(), *((*chosen.steps, name) for name in beside))
+    ]
+
+
+def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
+    steps, value, _ = follow(checkpoint.root, select or TOP)
+    where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
+    inside = list(walk(value))
+    hint = "`ckpttool inspect` shows what is in it"
+    if any(parts.training_state(item) == "optimizer state" for item in inside):
+        what, hint = "optimizer state", "pass the file that model.state_dict() was saved to"
+    elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
+        what = f"{'one tensor' if isinstance(value, AnyTensor) else 'tensors'} with no name"
+        hint = "weights are a dict of named tensors, as model.state_dict() gives"
+    else:
+        names = listed([name_text(key) for key, _ in children(value)], 8)
+        what = names or ("an empty dict" if value == {} else describe(value))
+    return CheckpointError(
+        f"{where} holds no model weights, only {what}", code="no-weights", hint=hint
+    )
+
+
+def ambiguous(name: str, paths: Sequence[str], flag: str, detail: str = "") -> CheckpointError:
+    # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
+    flags = [f"{flag} {shell_word(path)}" for path in paths[:3]]
+    keyword = flag.removeprefix("--").replace("-", "_")
+    return CheckpointError(
+        f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",
+        code="ambiguous-weights",
+        hint=f"choose one with {' or '.join(flags)} ({keyword}= in Python)",
+    )

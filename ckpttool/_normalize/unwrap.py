@@ -1,0 +1,186 @@
+"""Taking wrappers out of keys, by whole segments and by the shape of the module tree."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool._core import dtypes, limits
+from ckpttool._core.keys import parent
+from ckpttool._core.tensors import AnyTensor
+from ckpttool._core.weights import Metadata, Weights
+from ckpttool._normalize.moves import moved
+
+PARALLEL = "DataParallel/DDP"
+AVERAGED = "AveragedModel"
+COUNTER = "n_averaged"
+# No model names a child like this, so these go wherever they stand.
+TRANSPARENT = {
+    "_orig_mod": "torch.compile",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+    "_fsdp_wrapped_module": "FSDP",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unwrapped:
+    weights: Weights
+    moves: Mapping[str, str]  # stored key -> new key, for all but the counters
+    wrappers: list[str] = field(default_factory=list)  # outermost first
+    counters: list[str] = field(default_factory=list)  # stored keys of AveragedModel's own counter
+    inner: list[str] = field(default_factory=list)  # new paths with a sole `module`, left alone
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    leaves: list[str] = field(default_factory=list)  # stored keys
+    transparent: tuple[str, ...] = ()
+    wrapper: str | None = None  # known from a pickled class
+    has_tensors: bool = False
+    prefix: str = ""  # after unwrapping, with its trailing dot
+
+
+class _Tree:
+    """Modules by stored prefix. A transparent segment leads back to the node above it."""
+
+    def __init__(self) -> None:
+        self.root = _Node()
+        self._nodes = {"": self.root}
+
+    def at(self, prefix: str) -> _Node:
+        node = self._nodes.get(prefix)
+        if node is None:
+            limits.check_nesting("a key in the checkpoint", prefix.count("."))
+            above, dot, name = prefix[:-1].rpartition(".")
+            node = self.at(above + dot)
+            if name in TRANSPARENT:
+                node.transparent += (TRANSPARENT[name],)
+            else:
+                node = node.children.setdefault(name, _Node())
+            self._nodes[prefix] = node
+        return node
+
+    def at_path(self, path: str) -> _Node:
+        return self.at(path and f"{path}.")
+
+
+def unwrap(weights: Weights, *, everywhere: bool = False, keep_averaged: bool = False) -> Unwrapped:
+    """Remove every wrapper that the weights themselves give evidence of.
+
+    `everywhere` removes whatever could be one, judged by tensor keys alone; two spellings of one
+    model then coincide. `keep_averaged` leaves AveragedModel's level, which resuming needs.
+    """
+    entries, metadata = weights.entries, weights.metadata
+    names = (*entries, *(metadata or ()))
+    if not any("module" in name or "_orig_mod" in name for name in names):
+        return Unwrapped(weights=weights, moves={key: key for key in entries})
+    tree, placed = _Tree(), []
+    for key in entries:
+        cut = key.rfind(".") + 1
+        node = tree.at(key[:cut])
+        node.leaves.append(key)
+        placed.append((key, node, key[cut:]))
+    _mark_tensors(tree.root)
+    is_stale = metadata is not None and _is_stale(metadata, entries)
+    evidence = () if everywhere or is_stale else metadata or ()
+    for path in evidence:  # a sibling without tensors shows only here
+        tree.at_path(path)
+    classes = None if everywhere else weights.wrappers
+    for path, name in (classes or {}).items():
+        node = tree.at_path(path)
+        node.wrapper = node.wrapper or name
+    found = _place(tree.root, entries, everywhere, keep_averaged, by_class=classes is not None)
+    dropped = set(found["counters"])
+    moves = {key: node.prefix + name for key, node, name in placed if key not in dropped}
+    if metadata is not None and not everywhere:
+        metadata = _mended(metadata, moves.values()) if is_stale else _renamed(metadata, tree)
+    bare = dataclasses.replace(
+        weights, entries=moved(entries, moves), metadata=metadata, wrappers=None
+    )
+    return Unwrapped(weights=bare, moves=moves, **found)
+
+
+def _mark_tensors(node: _Node) -> None:
+    node.has_tensors = True
+    for child in node.children.values():
+        _mark_tensors(child)
+
+
+def _place(
+    root: _Node,
+    entries: Mapping[str, Any],
+    everywhere: bool,
+    keep_averaged: bool,
+    *,
+    by_class: bool,
+) -> dict[str, Any]:
+    """Give each node its new prefix, and say what was found on the way."""
+    wrappers: list[str] = []
+    counters, inner = [], []
+    pending = [(root, True)]
+    while pending:
+        node, is_leading = pending.pop()
+        wrappers += (name for name in node.transparent if is_leading or name not in wrappers)
+        child = node.children.get("module")
+        is_only = child is not None and child.has_tensors and len(node.children) == 1
+        name, is_averaged = node.wrapper, is_only and _is_counter(node.leaves, entries)
+        if is_averaged:
+            name = None if keep_averaged else AVERAGED
+            counters += [] if keep_averaged else node.leaves
+        elif is_only and not node.leaves and not by_class:
+            if is_leading or everywhere:
+                name = PARALLEL
+            else:
+                inner.append(node.prefix[:-1])
+        if name and (is_leading or name not in wrappers):
+            wrappers.append(name)
+        for segment, below in reversed(node.children.items()):
+            vanishes = name is not None and below is child
+            below.prefix = node.prefix if vanishes else f"{node.prefix}{segment}."
+            pending.append((below, is_leading and (vanishes or is_averaged)))
+    return {"wrappers": wrappers, "counters": counters, "inner": inner}
+
+
+def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
+    if len(keys) != 1 or keys[0].rpartition(".")[2] != COUNTER:
+        return False
+    value = entries[keys[0]]
+    return isinstance(value, AnyTensor) and value.dtype is dtypes.INT64 and value.shape == ()
+
+
+def _renamed(metadata: Metadata, tree: _Tree) -> Metadata:
+    """Where a wrapper and its model land on one path, the deeper entry is the model's."""
+    renamed: Metadata = {}
+    depths: dict[str, int] = {}
+    for path, entry in metadata.items():
+        new, depth = tree.at_path(path).prefix[:-1], path.count(".") + bool(path)
+        if depth >= depths.get(new, 0):
+            renamed[new], depths[new] = entry, depth
+    return renamed
+
+
+def without_transparent(path: str) -> str:
+    return ".".join(segment for segment in path.split(".") if segment not in TRANSPARENT)
+
+
+def _is_stale(metadata: Metadata, keys: Iterable[str]) -> bool:
+    """Whether someone renamed the keys by hand and left `_metadata` as it was."""
+    paths = {parent(key) for key in keys} - {""}
+    if not paths or not paths.isdisjoint(metadata):
+        return False
+    return {*map(without_transparent, paths)}.isdisjoint(map(without_transparent, metadata))
+
+
+def _mended(metadata: Metadata, keys: Iterable[str]) -> Metadata:
+    """Strip leading wrappers from stale paths until they meet the keys again."""
+    paths = {parent(key) for key in keys} - {""}
+    mended = {without_transparent(path): entry for path, entry in metadata.items()}
+    for _ in range(8):
+        if not paths.isdisjoint(mended):
+            return mended
+        inside = (
+            (path, entry) for path, entry in mended.items() if f"{path}.".startswith("module.")
+        )
+        mended = {path[len("module.") :]: entry for path, entry in inside}
+    return metadata
