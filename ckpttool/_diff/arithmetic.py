@@ -1,0 +1,74 @@
+"""The numbers behind a value change, for one block."""
+
+import math
+
+import numpy as np
+
+from ckpttool._core import numbers
+from ckpttool._core.dtypes import DType
+from ckpttool._core.numbers import Array
+from ckpttool._core.storage import Bytes
+
+# Between these, float32 squares and their sums neither overflow nor vanish.
+_SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
+
+
+@np.errstate(all="ignore")
+def gap(
+    a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
+) -> tuple[bool, float, float, float]:
+    """Whether any element is beyond the tolerance, the largest gap, `||a - b||` and `||b||`."""
+    a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
+    if a.dtype == b.dtype == np.float32 and not rtol and not atol:
+        difference = a - b
+        squares, reference = float(difference.dot(difference)), float(b.dot(b))
+        if _SAFE_LOW < squares < _SAFE_HIGH and _SAFE_LOW < reference < _SAFE_HIGH:
+            largest = float(max(difference.max(), -difference.min()))
+            return True, largest, math.sqrt(squares), math.sqrt(reference)
+    sizes = _exact_gaps(a, b)
+    reference_sizes = _finite_sizes(b)
+    exceeds = bool(((sizes > atol + rtol * reference_sizes) if rtol or atol else sizes).any())
+    top = sizes.max()
+    largest = int(top) if sizes.dtype.kind == "u" else float(top)
+    return exceeds, largest, _norm(sizes.astype(np.float64)), _norm(reference_sizes)
+
+
+@np.errstate(all="ignore")
+def norm_of(data: Bytes, dtype: DType) -> float:
+    return _norm(_finite_sizes(numbers.values(data, dtype)))
+
+
+def _exact_gaps(a: Array, b: Array) -> Array:
+    """`|a - b|`: 0 where both are NaN or the same infinity, and infinite where only one is."""
+    if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would lose a 64-bit integer's end
+        gaps: Array = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
+        return gaps
+    wide = np.result_type(a, b, np.float64)
+    if any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (a, b)):
+        wide = np.result_type(wide, np.longdouble)
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    gaps = np.abs(a - b)
+    if (unclear := ~np.isfinite(gaps)).any():
+        a, b = a[unclear], b[unclear]
+        same = _same(a.real, b.real) & _same(a.imag, b.imag)
+        gaps[unclear] = np.where(same, 0, np.inf)
+    return gaps
+
+
+def _same(a: Array, b: Array) -> Array:
+    same: Array = (a == b) | (np.isnan(a) & np.isnan(b))
+    return same
+
+
+def _finite_sizes(values: Array) -> Array:
+    sizes: Array = np.abs(values.astype(np.result_type(values, np.float64), copy=False))
+    sizes[~np.isfinite(sizes)] = 0
+    return sizes
+
+
+def _norm(sizes: Array) -> float:
+    largest = float(sizes.max())
+    if not 0 < largest < math.inf:
+        return largest
+    scaled = sizes / largest
+    return largest * math.sqrt(np.einsum("i,i", scaled, scaled))

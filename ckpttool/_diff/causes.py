@@ -1,0 +1,91 @@
+"""Grouping changes by cause. Specific explanations go first, and each change gets one."""
+
+from collections.abc import Sequence
+
+from ckpttool._core.keys import fold, folded
+from ckpttool._core.text import counted, listed, shape_text
+from ckpttool._core.weights import tied_groups
+from ckpttool._diff import layers, leftovers, renames
+from ckpttool._diff.evidence import Evidence, shape_of
+from ckpttool._diff.records import Cause, Kind
+
+
+def explain(evidence: Evidence, conflicts: Sequence[Sequence[str]]) -> list[Cause]:
+    for group in conflicts:
+        message = (
+            f"{listed(group)} are one parameter in {evidence.b_name}, but have different values"
+        )
+        advice = "torch would keep whichever comes last; exclude the one that should lose"
+        evidence.explain("tie-conflict", message, group, advice=advice)
+    for step in (
+        leftovers.explain_adapter,
+        leftovers.explain_profiler,
+        leftovers.explain_reparametrizations,
+        _explain_dropped_ties,
+        layers.explain_hand_written_norm,
+        renames.explain_renames,
+        layers.explain_norm_swap,
+        layers.explain_counters,
+        layers.explain_transposed,
+        layers.explain_blocks,
+        layers.explain_resized,
+        _explain_the_rest,
+    ):
+        if evidence.changes:
+            step(evidence)
+    return evidence.causes
+
+
+def _explain_dropped_ties(evidence: Evidence) -> None:
+    sides: tuple[Kind, ...] = ("missing", "unexpected")
+    for kind, has, lacks in zip(
+        sides, (evidence.b, evidence.a), (evidence.a, evidence.b), strict=True
+    ):
+        if evidence.keys(kind):
+            groups = [group for group in tied_groups(has) if any(key in lacks for key in group)]
+            if keys := [key for group in groups for key in group if evidence.is_a(key, kind)]:
+                message = (
+                    f"{listed(folded(keys), 3)}: tied to another key, and left out of one side"
+                )
+                evidence.explain("tied-key", message, keys, flags=evidence.excluding(keys))
+
+
+def _explain_the_rest(evidence: Evidence) -> None:
+    sides: tuple[tuple[Kind, str], ...] = (
+        ("missing", evidence.b_name),
+        ("unexpected", evidence.a_name),
+    )
+    for kind, name in sides:
+        keys = evidence.keys(kind)
+        evidence.explain(
+            kind, f"{counted(len(keys), 'key')} only in {name}: {listed(folded(keys))}", keys
+        )
+    if keys := evidence.keys("shape"):
+        examples = [
+            f"{label} {shape_text(shape_of(evidence.a[group[0]]))} against {shape_text(shape_of(evidence.b[group[0]]))}"
+            for label, group in fold(keys)
+        ]
+        evidence.explain(
+            "shape", f"{counted(len(keys), 'shape')} changed: {listed(examples, 3)}", keys
+        )
+    by_dtypes: dict[tuple[str, str], list[str]] = {}
+    for key in evidence.keys("dtype"):
+        by_dtypes.setdefault((evidence.a[key].dtype.name, evidence.b[key].dtype.name), []).append(
+            key
+        )
+    for (ours, theirs), keys in by_dtypes.items():
+        message = (
+            f"{counted(len(keys), 'tensor')} {ours} against {theirs}: {listed(folded(keys), 3)}"
+        )
+        evidence.explain("dtype", message, keys)
+    if changes := list(evidence.changes.values()):
+        worst = max(changes, key=lambda change: change.max_abs or 0)
+        largest = (
+            f"; the largest gap is {worst.max_abs:.3g}, in {worst.key}" if worst.max_abs else ""
+        )
+        keys = list(evidence.changes)
+        evidence.explain(
+            "value",
+            f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}{largest}",
+            keys,
+        )

@@ -1,0 +1,52 @@
+"""The changes that still await an explanation, and what is known about both sides."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool._core.rules import exclude_globs
+from ckpttool._core.tensors import Shape
+from ckpttool._diff.records import Cause, Change, Kind
+
+
+@dataclass(slots=True, kw_only=True)
+class Evidence:
+    a: Mapping[str, Any]
+    b: Mapping[str, Any]
+    changes: dict[str, Change]  # each explanation takes its own away
+    a_name: str
+    b_name: str
+    is_target: bool
+    read_values: bool  # equal bytes may serve as evidence
+    a_rule_keys: Mapping[str, str]  # keys as `--rename` sees them, where that differs
+    b_rule_keys: Mapping[str, str]
+    causes: list[Cause] = field(default_factory=list)
+
+    def keys(self, kind: Kind) -> list[str]:
+        return [key for key, change in self.changes.items() if change.kind == kind]
+
+    def is_a(self, key: str, kind: Kind) -> bool:
+        return key in self.changes and self.changes[key].kind == kind
+
+    def explain(
+        self,
+        code: str,
+        message: str,
+        keys: Iterable[str],
+        *,
+        flags: Sequence[str] = (),
+        advice: str | None = None,
+    ) -> None:
+        taken = [key for key in keys if self.changes.pop(key, None)]
+        if taken:
+            self.causes.append(
+                Cause(code=code, message=message, keys=taken, flags=flags, advice=advice)
+            )
+
+    def excluding(self, keys: Sequence[str]) -> list[str]:
+        globs = exclude_globs(keys, {**self.a, **self.b})
+        return [word for glob in globs for word in ("--exclude", glob)]
+
+
+def shape_of(value: Any) -> Shape | None:
+    return getattr(value, "shape", None)

@@ -1,0 +1,222 @@
+"""Changes of architecture: another norm, another head, another size, more or fewer blocks."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool._core.equality import same_tensor
+from ckpttool._core.keys import ancestors, folded, is_index, join, leaf, parent, pattern
+from ckpttool._core.tensors import Tensor
+from ckpttool._core.text import counted, listed
+from ckpttool._diff.evidence import Evidence, shape_of
+from ckpttool._diff.records import Kind
+from ckpttool._diff.renames import flags_of, rules_for
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_HAND_WRITTEN = {"gamma": "weight", "beta": "bias"}
+_HEAD = re.compile(r"head|fc|classifier|logits|output|score|final|last|pred")
+_EMBEDDING = re.compile(r"emb|wte|wpe|token|shared|vocab")
+
+
+def explain_hand_written_norm(evidence: Evidence) -> None:
+    for names in (_HAND_WRITTEN, {new: old for old, new in _HAND_WRITTEN.items()}):
+        moves = {}
+        for key in evidence.keys("unexpected"):
+            new = join(parent(key), names.get(leaf(key), leaf(key)))
+            if evidence.is_a(new, "missing") and _numel(evidence.a[key]) == _numel(evidence.b[new]):
+                moves[key] = new
+        if not moves:
+            continue
+        used = {leaf(key) for key in moves}
+        rules = [(rf"re:\.{old}$", f".{new}") for old, new in names.items() if old in used]
+        if any(leaf(key) in used and (key not in moves or "." not in key) for key in evidence.a):
+            rules = rules_for(moves, evidence)  # a LayerScale's gamma, say, must stay
+        advice = "the maths may differ (where eps goes, which variance): compare the outputs"
+        if not evidence.is_target and any(
+            shape_of(evidence.a[o]) != shape_of(evidence.b[n]) for o, n in moves.items()
+        ):
+            advice += "; --like or --model also mends shapes such as [C, 1, 1]"
+        message = (
+            f"{listed(folded(dict.fromkeys(map(parent, moves))), 3)}: a hand-written norm's gamma and beta "
+            f"against weight and bias"
+        )
+        evidence.explain(
+            "gamma-beta", message, [*moves, *moves.values()], flags=flags_of(rules), advice=advice
+        )
+
+
+def _numel(value: Any) -> int | None:
+    return getattr(value, "numel", None)
+
+
+def explain_norm_swap(evidence: Evidence) -> None:
+    sides: tuple[tuple[Kind, str, str, str], ...] = (
+        ("unexpected", evidence.a_name, evidence.b_name, "the layers compute something else, so expect to fine-tune"),
+        ("missing", evidence.b_name, evidence.a_name, "it then needs statistics: run update_bn, and expect to fine-tune"),
+    )  # fmt: skip
+    for kind, has, lacks, advice in sides:
+        other = evidence.b if kind == "unexpected" else evidence.a
+        layers = [
+            parent(key)
+            for key in evidence.keys(kind)
+            if leaf(key) == "running_mean" and join(parent(key), "weight") in other
+        ]
+        keys = [
+            k
+            for layer in layers
+            for name in _STATISTICS
+            if evidence.is_a(k := join(layer, name), kind)
+        ]
+        if keys:
+            message = (
+                f"{listed(folded(layers), 3)}: BatchNorm in {has}, but a norm without statistics "
+                f"(GroupNorm, LayerNorm) in {lacks}"
+            )
+            evidence.explain(
+                "norm-swapped", message, keys, flags=evidence.excluding(keys), advice=advice
+            )
+
+
+def explain_counters(evidence: Evidence) -> None:
+    keys = [
+        key
+        for key in (*evidence.keys("missing"), *evidence.keys("unexpected"))
+        if leaf(key) == "num_batches_tracked" and join(parent(key), "running_mean") in evidence.a
+        and join(parent(key), "running_mean") in evidence.b
+    ]  # fmt: skip
+    if keys:
+        message = f"only one side has num_batches_tracked, in {counted(len(keys), 'layer')}; inference never reads it"
+        evidence.explain("batchnorm-counter", message, keys, flags=evidence.excluding(keys))
+
+
+def explain_transposed(evidence: Evidence) -> None:
+    keys = []
+    for key, change in evidence.changes.items():
+        a, b = evidence.a.get(key), evidence.b.get(key)
+        shape = shape_of(a) or ()
+        if len(shape) == 2 and shape[::-1] == shape_of(b):
+            if change.kind == "shape" or (change.max_abs and _is_transpose(a, b)):
+                keys.append(key)
+    advice = (
+        "transpose it when loading; GPT-2's Conv1D, TensorFlow and Flax store Linear weights so"
+    )
+    evidence.explain("transposed", f"{listed(folded(keys), 3)}: transposed", keys, advice=advice)
+
+
+def _is_transpose(a: Any, b: Any) -> bool:
+    if (
+        not isinstance(a, Tensor)
+        or not isinstance(b, Tensor)
+        or a.dtype is not b.dtype
+        or a.numel < 4
+    ):
+        return False
+    size = a.dtype.itemsize
+    ours = a.storage.read((a.offset + a.stride[1]) * size, size)
+    if bytes(ours) != bytes(b.storage.read((b.offset + b.stride[0]) * size, size)):
+        return False  # one element spares nearly every matrix the full comparison
+    return same_tensor(dataclasses.replace(a, stride=a.stride[::-1]), b)
+
+
+def explain_resized(evidence: Evidence) -> None:
+    """Layers whose first dimension alone changed: an embedding's rows, or a head's outputs."""
+    by_size: dict[tuple[int, int], list[str]] = {}
+    for key in evidence.keys("shape"):
+        a, b = shape_of(evidence.a[key]), shape_of(evidence.b[key])
+        if a and b and a[1:] == b[1:]:
+            by_size.setdefault((a[0], b[0]), []).append(key)
+    # A wider hidden layer also changes the inputs of the next one.
+    hidden = {
+        (a[1], b[1])
+        for key in evidence.keys("shape")
+        if len(a := shape_of(evidence.a[key]) or ()) > 1
+        and len(b := shape_of(evidence.b[key]) or ()) > 1
+    }
+    last = {_last_module(evidence.a), _last_module(evidence.b)}
+    for (old, new), keys in by_size.items():
+        modules = list(dict.fromkeys(map(parent, keys)))
+        where = listed(folded(modules), 3)
+        if (old, new) in hidden:
+            continue
+        if any(_is_embedding(key, evidence) for key in keys):
+            message = f"{where}: the embedding {'grew' if new > old else 'shrank'} from {old:,} to {new:,} rows"
+            advice = (
+                f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
+            )
+            evidence.explain("embedding-resized", message, keys, advice=advice)
+        elif all(module in last or _HEAD.search(module) for module in modules):
+            message = f"{where}: the head was replaced, from {old:,} to {new:,} outputs"
+            _explain_head(evidence, message, modules)
+    ours, theirs = _last_module(evidence.a), _last_module(evidence.b)
+    a_key, b_key = join(ours, "weight"), join(theirs, "weight")
+    if (
+        evidence.is_a(a_key, "unexpected")
+        and evidence.is_a(b_key, "missing")
+        and _HEAD.search(ours + theirs)
+    ):
+        _explain_head(evidence, f"the head {ours} was replaced by {theirs}", [ours, theirs])
+
+
+def _explain_head(evidence: Evidence, message: str, modules: list[str]) -> None:
+    chosen = set(modules)
+    keys = [key for key in {**evidence.a, **evidence.b} if parent(key) in chosen]
+    advice = "the new head then keeps its initial weights, and needs training"
+    evidence.explain("head-replaced", message, keys, flags=evidence.excluding(keys), advice=advice)
+
+
+def _last_module(entries: Mapping[str, Any]) -> str:
+    return next(
+        (parent(k) for k in reversed(list(entries)) if len(shape_of(entries[k]) or ()) > 1), ""
+    )
+
+
+def _is_embedding(key: str, evidence: Evidence) -> bool:
+    if len(shape_of(evidence.a[key]) or ()) != 2 or join(parent(key), "bias") in evidence.a:
+        return False
+    is_first = key == next(iter(evidence.b)) and parent(key) != _last_module(evidence.b)
+    return is_first or bool(_EMBEDDING.search(key))
+
+
+def explain_blocks(evidence: Evidence) -> None:
+    sides: tuple[tuple[Kind, Mapping[str, Any]], ...] = (
+        ("unexpected", evidence.b),
+        ("missing", evidence.a),
+    )
+    for kind, other in sides:
+        if not (loose := evidence.keys(kind)):
+            continue
+        patterns = set(map(pattern, other))
+        paths = {path for key in other for path in ancestors(key)}
+        extra: dict[str, list[str]] = {}
+        for key in loose:
+            block = next(
+                (path for path in reversed([key, *ancestors(key)]) if path not in paths), ""
+            )
+            if is_index(leaf(block)) and pattern(key) in patterns:
+                extra.setdefault(parent(block), []).append(key)
+        if not extra:
+            continue
+        counts = [_block_counts(side, extra) for side in (evidence.a, evidence.b)]
+        sizes = [
+            f"{path or 'the top level'} has {counts[0][path]} against {counts[1][path]}"
+            for path in extra
+        ]
+        more = "more" if kind == "unexpected" else "fewer"
+        keys = [key for group in extra.values() for key in group]
+        message = f"{evidence.a_name} has {more} repeated blocks than {evidence.b_name}: {listed(sizes, 3)}"
+        advice = "check the model's depth setting first: with these flags the extra blocks are " + (
+            "dropped" if kind == "unexpected" else "left untrained"
+        )
+        evidence.explain(
+            "block-count", message, keys, flags=evidence.excluding(keys), advice=advice
+        )
+
+
+def _block_counts(entries: Mapping[str, Any], containers: Mapping[str, Any]) -> dict[str, int]:
+    blocks = {path for key in entries for path in (key, *ancestors(key)) if is_index(leaf(path))}
+    counts = dict.fromkeys(containers, 0)
+    for block in blocks:
+        if parent(block) in counts:
+            counts[parent(block)] += 1
+    return counts

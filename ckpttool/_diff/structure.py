@@ -1,0 +1,131 @@
+"""Matching keys, shapes and dtypes; and whether `load_state_dict` would accept the result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool._core.equality import same_value
+from ckpttool._core.keys import ancestors, folded, leaf, parent
+from ckpttool._core.notes import Note
+from ckpttool._core.tensors import AnyTensor, Composite
+from ckpttool._core.text import listed
+from ckpttool._core.weights import Target, Weights, saved_version
+from ckpttool._diff.records import Change, Kind, summary
+
+
+def changes_between(
+    a: Mapping[str, Any], b: Mapping[str, Any], *, loading: bool
+) -> dict[str, Change]:
+    """Everything that shows without reading data. When `loading`, extra state may be anything."""
+    changes = {}
+    for key, ours in a.items():
+        if key not in b:
+            changes[key] = Change(key=key, kind="unexpected", a=summary(ours))
+        elif (kind := _kind(ours, b[key])) and not (loading and leaf(key) == "_extra_state"):
+            changes[key] = Change(key=key, kind=kind, a=summary(ours), b=summary(b[key]))
+    for key, theirs in b.items():
+        if key not in a:
+            changes[key] = Change(key=key, kind="missing", b=summary(theirs))
+    return changes
+
+
+def _kind(a: Any, b: Any) -> Kind | None:
+    if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):
+        return "value" if isinstance(a, AnyTensor) or isinstance(b, AnyTensor) else None
+    if a.shape is None or b.shape is None:  # a lazy parameter takes what it is given
+        return None
+    if a.shape != b.shape:
+        return "shape"
+    families = [value.family if isinstance(value, Composite) else None for value in (a, b)]
+    if families[0] != families[1]:  # unlike a dtype, torch cannot copy across this
+        return "value"
+    return None if a.dtype is b.dtype else "dtype"
+
+
+def would_load(changes: Mapping[str, Change]) -> bool:
+    return all(change.kind == "dtype" for change in changes.values())
+
+
+def changes_on_loading(
+    weights: Weights, target: Target, *, rehearse_all: bool
+) -> tuple[dict[str, Change], list[Note]]:
+    """What strict `load_state_dict` would object to, and changes of dtype.
+
+    Modules with their own loading rules are asked by a rehearsal: all of them, or only those whose
+    keys do not match, which spares the others from running their hooks twice.
+    """
+    changes = changes_between(weights.entries, target.weights.entries, loading=True)
+    notes = []
+    forgiven = [
+        key
+        for key in target.counters - weights.entries.keys()
+        if key in changes and (saved_version(weights.metadata, parent(key)) or 1) < 2
+    ]
+    if forgiven:
+        for key in forgiven:
+            del changes[key]
+        message = (
+            f"num_batches_tracked is absent {len(forgiven)} times, which torch allows in old files"
+        )
+        notes.append(Note("old-batchnorm", message))
+    if target.hooked:
+        notes += _ask_the_hooks(weights, target, changes, rehearse_all)
+    return changes, notes
+
+
+def _ask_the_hooks(
+    weights: Weights, target: Target, changes: dict[str, Change], rehearse_all: bool
+) -> list[Note]:
+    entries, objections = (
+        _by_prefix(weights.entries, target.hooked),
+        _by_prefix(changes, target.hooked),
+    )
+    metadata = _by_prefix(
+        {f"{p}.".lstrip("."): v for p, v in (weights.metadata or {}).items()}, target.hooked
+    )
+    accepted, unknown, excluded = [], [], set(target.excluded)
+    for prefix in target.hooked:
+        doubted = [key for key, change in objections[prefix].items() if change.kind != "dtype"]
+        if not doubted and not rehearse_all:
+            continue
+        versions = {
+            path[len(prefix) :].removesuffix("."): v for path, v in metadata[prefix].items()
+        }
+        inside = Weights(
+            entries=entries[prefix], metadata=None if weights.metadata is None else versions
+        )
+        verdict = target.rehearse(inside, prefix)
+        if verdict is None:
+            unknown += [] if doubted else [prefix.removesuffix(".")]
+            continue
+        found = [Change(key=k, kind="missing") for k in verdict.missing if k not in excluded]
+        found += (Change(key=key, kind="unexpected") for key in verdict.unexpected)
+        if found and doubted and len(found) >= len(doubted):
+            continue  # the hook mends nothing, and our list has the stored names
+        before = {key: changes.pop(key) for key in doubted}
+        changes.update({change.key: before.get(change.key, change) for change in found})
+        accepted += (key for key in doubted if key not in changes)
+    notes = []
+    if accepted:
+        notes.append(
+            Note("hook", f"the model's own loading code deals with {listed(folded(accepted))}")
+        )
+    if unknown:
+        message = f"judged by keys and shapes alone, as their loading code needs real values: {listed(folded(unknown))}"
+        notes.append(Note("hook-unchecked", message))
+    return notes
+
+
+def _by_prefix(table: Mapping[str, Any], prefixes: Sequence[str]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes}
+    for key, value in table.items():
+        for path in (*ancestors(key), ""):
+            if (prefix := path and f"{path}.") in groups:
+                groups[prefix][key] = value
+                break
+    return groups
+
+
+def tie_conflicts(entries: Mapping[str, Any], target: Target) -> list[list[str]]:
+    """Groups that are one parameter in the target, but have different values here."""
+    groups = ([key for key in group if key in entries] for group in target.ties)
+    return [g for g in groups if not all(same_value(entries[g[0]], entries[key]) for key in g[1:])]

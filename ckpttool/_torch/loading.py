@@ -1,0 +1,101 @@
+"""Copying checked weights into a model, after refusing what stock torch would let pass."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.text import listed
+from ckpttool._core.weights import Weights
+from ckpttool._torch import usercode
+from ckpttool._torch.tensors import state_dict_of
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        hint = "the model comes first: load_into(model, path)"
+        raise bad_argument(f"the model is a {type(model).__name__}, not an nn.Module", hint)
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if hollow := [key for key, tensor in tensors if tensor.is_meta]:
+        raise CheckpointError(
+            f"the model is on the meta device, where loading does nothing: {listed(hollow, 3)}",
+            code="meta-model",
+            hint="give it memory first, with model.to_empty(device=...)",
+        )
+
+
+def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequence[str]]:
+    """Read and check everything, then load it. Returns torch's missing and unexpected keys."""
+    state = state_dict_of(weights)
+    for entry in getattr(state, "_metadata", {}).values():
+        # `assign=True` leaves this behind, and it would break the model's ties.
+        entry.pop("assign_to_params_buffers", None)
+    for key, own in model.state_dict(keep_vars=True).items():
+        value = state.get(key)
+        if not all(isinstance(t, torch.Tensor) for t in (own, value)) or key.endswith(
+            "_extra_state"
+        ):
+            continue
+        if value.dtype != own.dtype:
+            _refuse_overflow(key, value, own.dtype)
+        if hasattr(own, "placements"):
+            state[key] = _distributed_like(own, value)
+    try:
+        result = model.load_state_dict(state, strict=False)
+    except Exception as error:
+        raise partly_loaded(usercode.describe(error)) from error
+    return getattr(result, "missing_keys", ()), getattr(result, "unexpected_keys", ())
+
+
+def partly_loaded(cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"the model's own loading code failed, and the model is partly loaded: {cause}",
+        code="partly-loaded",
+        hint="build the model again before using it",
+    )
+
+
+def _refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
+    if not value.numel() or value.is_quantized or value.layout != torch.strided:
+        return
+    if value.is_complex():
+        if not dtype.is_complex and value.imag.any():
+            raise _overflow(key, "complex numbers", dtype)
+        value = torch.view_as_real(value)
+    if dtype == torch.bool:
+        return
+    is_float = dtype.is_floating_point or dtype.is_complex
+    if value.dtype.itemsize == 1 or value.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        value = value.float() if value.dtype.itemsize < 4 else value.double()  # these lack aminmax
+    extremes = [extreme.item() for extreme in torch.aminmax(value)]
+    if is_float and not all(map(math.isfinite, extremes)):
+        keeps_infinity = "fn" not in str(dtype)  # float8_e4m3fn and its kin are "finite"
+        finite = value.nan_to_num(0, *((0, 0) if keeps_infinity else (math.inf, -math.inf)))
+        extremes = [extreme.item() for extreme in torch.aminmax(finite)]
+    for extreme in extremes:
+        if is_float:
+            info = torch.finfo(dtype)
+            half_a_step = info.eps * 2.0 ** (math.frexp(info.max)[1] - 2)  # still rounds to max
+            fits = abs(extreme) - info.max < half_a_step
+        else:
+            fits = torch.iinfo(dtype).min <= extreme <= torch.iinfo(dtype).max
+        if not fits:
+            raise _overflow(key, f"{extreme:.6g}", dtype)
+
+
+def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
+    return CheckpointError(
+        f"{key} holds {what}, which would overflow the model's {str(dtype).removeprefix('torch.')}",
+        code="overflow",
+        hint="keep that part of the model in a wider dtype",
+    )
+
+
+def _distributed_like(own: Any, value: torch.Tensor) -> Any:
+    """This rank's part of `value`, for a model that `fully_shard` or tensor parallelism split."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, own.device_mesh, own.placements)

@@ -1,0 +1,161 @@
+"""Live objects as records, so that a mapping or a model is matched just as a file is."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpttool._core import dtypes, limits
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.dtypes import DType
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.storage import Bytes, Storage
+from ckpttool._core.tensors import (
+    AnyTensor,
+    Composite,
+    Tensor,
+    lazy_parameter,
+    meta_tensor,
+    partial_tensor,
+    subclass_tensor,
+)
+from ckpttool._core.tree import SCALARS, Foreign, Global, Instance, Ordered, Size
+
+
+def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoint:
+    return Checkpoint(name=name, format="memory", root=Recorder(name).record(source))
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors on one storage. Data pointers would not do: on `meta` they are all 0."""
+    return tensor.untyped_storage()._cdata
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not wraps_others and not nn.parameter.is_lazy(tensor)
+
+
+class _LiveStorage(Storage):
+    __slots__ = ("_bytes",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.nbytes = storage.nbytes()
+        self._bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self._bytes[start : start + size].cpu().numpy().data
+
+
+class Recorder:
+    """Makes records of one tree. What it is given is never changed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._storages: dict[Hashable, Storage] = {}
+        self._done: dict[int, tuple[Any, Any]] = {}  # the original is held, so its id stays its own
+
+    def record(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, SCALARS):
+            return value
+        if id(value) not in self._done:
+            limits.check_nesting(self._name, depth)
+            self._done[id(value)] = value, self._record(value, depth + 1)
+        return self._done[id(value)][1]
+
+    def _record(self, value: Any, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if isinstance(value, nn.Module):
+            return self.record(value.state_dict(), depth)
+        if isinstance(value, Mapping):
+            mapping = {} if type(value) is dict else Ordered()
+            self._done[id(value)] = value, mapping
+            mapping.update((key, self.record(item, depth)) for key, item in value.items())
+            if isinstance(mapping, Ordered) and hasattr(value, "_metadata"):
+                mapping.attributes = {"_metadata": self.record(value._metadata, depth)}
+            return mapping
+        if type(value) in (list, tuple):
+            return type(value)(self.record(item, depth) for item in value)
+        if isinstance(value, torch.Size):
+            return Size(value)
+        if isinstance(value, (torch.dtype, torch.qscheme)):
+            return Global("torch", str(value).removeprefix("torch."))
+        if isinstance(value, torch.device):
+            where = (value.type,) if value.index is None else (value.type, value.index)
+            return Instance(Global("torch", "device"), where)
+        return set(value) if type(value) is set else Foreign(value)
+
+    def _tensor(self, tensor: torch.Tensor) -> AnyTensor:
+        if nn.parameter.is_lazy(tensor):
+            return lazy_parameter()
+        dtype = _dtype(tensor)
+        if tensor.is_nested and tensor.layout == torch.strided:
+            parts: Any = (
+                tensor.values(),
+                tensor._nested_tensor_size(),
+                tensor._nested_tensor_strides(),
+                tensor._nested_tensor_storage_offsets(),
+            )
+            return Composite("nested", dtype, tuple(parts[0].shape), tuple(map(self._view, parts)))
+        if tensor.is_nested:
+            return subclass_tensor("jagged tensor", dtype, ())
+        shape = tuple(tensor.shape)
+        if tensor.is_meta:
+            return meta_tensor(dtype, shape)
+        if hasattr(tensor, "placements"):  # a DTensor
+            local = tensor.to_local()  # type: ignore[attr-defined]
+            whole = local.shape == shape and not any(p.is_partial() for p in tensor.placements)
+            return self._tensor(local) if whole else partial_tensor(dtype, shape)
+        if tensor.is_quantized:
+            return self._quantized(tensor)
+        if "sparse" in str(tensor.layout):
+            return self._sparse(tensor.detach())
+        if not has_plain_storage(tensor):
+            return subclass_tensor(type(tensor).__name__, dtype, shape)
+        return self._view(tensor.detach().resolve_conj().resolve_neg())
+
+    def _view(self, tensor: torch.Tensor) -> Tensor:
+        memory = memory_of(tensor)
+        if memory not in self._storages:
+            self._storages[memory] = _LiveStorage(tensor)
+        view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return Tensor(_dtype(tensor), *view, self._storages[memory], str(tensor.device))
+
+    def _quantized(self, tensor: torch.Tensor) -> Composite:
+        integers, shape = self._view(tensor), tuple(tensor.shape)
+        if per_byte := dtypes.ELEMENTS_PER_BYTE.get(integers.dtype.name):
+            integers.shape, integers.stride = (-(-tensor.numel() // per_byte),), (1,)
+        layout = str(tensor.qscheme()).removeprefix("torch.")
+        if layout == "per_tensor_affine":
+            settings = tensor.q_scale(), tensor.q_zero_point()
+            return Composite(layout, integers.dtype, shape, (integers,), settings)
+        channels = map(
+            self._view, (tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points())
+        )
+        # Torch saves both per-channel schemes under this name.
+        axis = (tensor.q_per_channel_axis(),)
+        return Composite("per_channel_affine", integers.dtype, shape, (integers, *channels), axis)
+
+    def _sparse(self, tensor: torch.Tensor) -> Composite:
+        layout = str(tensor.layout).removeprefix("torch.")
+        settings: tuple[Any, ...] = ()
+        if layout == "sparse_coo":
+            parts, settings = [tensor._indices(), tensor._values()], (tensor.is_coalesced(),)
+        elif layout.endswith("r"):
+            parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        else:
+            parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+        views = tuple(map(self._view, parts))
+        return Composite(layout, _dtype(tensor), tuple(tensor.shape), views, settings)
+
+
+def _dtype(tensor: torch.Tensor) -> DType:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in dtypes.BY_NAME:
+        message = f"a tensor has the dtype {name}, which checkpoints cannot hold"
+        raise CheckpointError(message, code="unsupported-value", hint="cast it to a wider dtype")
+    return dtypes.BY_NAME[name]
