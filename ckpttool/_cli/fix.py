@@ -1,0 +1,63 @@
+"""`ckpttool fix`."""
+
+import click
+
+from ckpttool._cli import options
+from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.running import reporting
+from ckpttool._cli.written import fixed_outcome
+from ckpttool._core.progress import Progress
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.spec import Spec
+from ckpttool._formats.output import Destination, default_path
+from ckpttool._ops.fix import fix, fix_container
+
+
+@click.command("fix")
+@click.argument("file")
+@click.option("-o", "--output", metavar="OUT", help="Where to write.  [default: NAME.fixed.SUFFIX]")
+@options.key_rules
+@options.model()
+@options.like
+@click.option(
+    "--keep-container", is_flag=True, help="Unwrap in place and keep all else, for resuming."
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
+@options.force
+@reporting
+def command(
+    *,
+    file: str,
+    output: str | None,
+    rules: KeyRules,
+    model: Spec | None,
+    like: str | None,
+    keep_container: bool,
+    dry_run: bool,
+    force: bool,
+    progress: Progress,
+) -> Outcome:
+    """Write bare weights that load_state_dict accepts.
+
+    Removes DataParallel, DDP, AveragedModel, torch.compile, FSDP and activation checkpoint
+    wrappers, and leaves the optimizer behind. FILE is never changed. With a target, exits 1 and
+    writes nothing unless the weights fit it.
+
+    \b
+    Examples:
+      ckpttool fix swa_model.pth
+      ckpttool fix run.ckpt --select ema -o ema.safetensors
+      ckpttool fix old.pth --model net.py:build --exclude 'head.*'
+      ckpttool fix last.pth --keep-container
+    """
+    options.at_most_one(model=model, like=like, keep_container=keep_container)
+    destination = Destination(
+        path=default_path(file, "fixed") if output is None else output, force=force
+    )
+    if keep_container:
+        fixed = fix_container(file, destination, rules, dry_run=dry_run, progress=progress)
+    else:
+        fixed = fix(
+            file, destination, rules, model=model, like=like, dry_run=dry_run, progress=progress
+        )
+    return fixed_outcome(file, fixed, say_clean=True)

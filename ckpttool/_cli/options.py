@@ -1,0 +1,97 @@
+"""Options that several commands share, declared once."""
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.spec import Spec
+
+Command = Callable[..., Any]
+
+force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+like = click.option(
+    "--like", metavar="FILE", help="A checkpoint whose keys and shapes are the target."
+)
+
+
+def key_rules(function: Command) -> Command:
+    """Adds the KEYS options, and passes them on as `rules`."""
+
+    @click.option(
+        "--select", metavar="PATH", help="The weights to take, by the path that inspect shows."
+    )
+    @click.option(
+        "--rename",
+        nargs=2,
+        multiple=True,
+        metavar="OLD NEW",
+        help="Replace leading segments, or matches of re:PATTERN. Repeatable; the first match wins.",
+    )
+    @click.option(
+        "--exclude", multiple=True, metavar="GLOB", help="Leave matching keys out. Repeatable."
+    )
+    @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
+    @functools.wraps(function)
+    def run(
+        *, select: str | None, rename: Any, exclude: Any, no_unwrap: bool, **options: Any
+    ) -> Any:
+        rules = KeyRules(select=select, unwrap=not no_unwrap, renames=rename, excludes=exclude)
+        return function(rules=rules, **options)
+
+    return run
+
+
+def spec(name: str, description: str, *, required: bool = False) -> Callable[[Command], Command]:
+    """Adds `--NAME SPEC` and `--NAME-arg`, and passes them on as a `Spec` or None under `name`."""
+    flag = f"--{name}"
+
+    def decorate(function: Command) -> Command:
+        @click.option(flag, metavar="SPEC", required=required, help=description)
+        @click.option(
+            f"{flag}-arg",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help=f"An argument for {flag}: a Python literal, or else a string. Repeatable.",
+        )
+        @functools.wraps(function)
+        def run(**options: Any) -> Any:
+            text, arguments = options.pop(name), options.pop(f"{name}_arg")
+            if arguments and text is None:
+                raise click.UsageError(f"{flag}-arg needs {flag}")
+            named = None if text is None else Spec(flag, text, _arguments(flag, arguments))
+            return function(**{name: named}, **options)
+
+        return run
+
+    return decorate
+
+
+def model(*, required: bool = False) -> Callable[[Command], Command]:
+    description = "The model's class or factory: package.module:callable or file.py:callable."
+    return spec("model", description, required=required)
+
+
+def _arguments(flag: str, pairs: Sequence[str]) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise click.UsageError(f"{flag}-arg takes NAME=VALUE, not {pair!r}")
+        try:
+            arguments[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            arguments[name] = text
+    return arguments
+
+
+def at_most_one(**given: object) -> None:
+    """Refuse options that exclude each other. Keywords are their names."""
+    flags = [
+        name if name.isupper() else f"--{name.replace('_', '-')}" for name, v in given.items() if v
+    ]
+    if len(flags) > 1:
+        raise click.UsageError(f"{flags[0]} and {flags[1]} cannot be used together")

@@ -1,0 +1,75 @@
+"""What surrounds every command: `--json`, `--quiet`, the progress bar and a stdout of its own."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from ckpttool._cli.outcome import DONE, FAILED, Outcome, show
+from ckpttool._core.progress import Progress
+
+
+def reporting(function: Callable[..., Outcome]) -> Callable[..., int]:
+    """The innermost decorator of a command. The function also receives `progress`."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+    @click.option("--quiet", is_flag=True, help="Print only errors; the exit code tells the rest.")
+    @functools.wraps(function)
+    def run(*, as_json: bool, quiet: bool, **options: Any) -> int:
+        bar = _Bar()
+        watched = sys.stderr.isatty() and not quiet
+        with _stdout_to_stderr(), contextlib.closing(bar):
+            outcome = function(progress=bar if watched else Progress(), **options)
+        show(outcome, click.get_current_context().command.name or "", as_json=as_json, quiet=quiet)
+        return DONE if outcome.ok else FAILED
+
+    return run
+
+
+class _Bar(Progress):
+    """Appears only once a stage has lasted long enough to need it."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def start(self, label: str, total: int | None, unit: str = "B") -> None:
+        from tqdm import tqdm
+
+        self.close()
+        scale = unit == "B"
+        self._bar = tqdm(
+            desc=label,
+            total=total,
+            unit=unit,
+            unit_scale=scale,
+            unit_divisor=1024,
+            delay=0.5,
+            leave=False,
+        )
+
+    def advance(self, amount: int) -> None:
+        if self._bar is not None:
+            self._bar.update(amount)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep what the user's code prints, in C or in child processes too, out of the report."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

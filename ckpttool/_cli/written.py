@@ -1,0 +1,56 @@
+"""Reporting a written file, for the commands that write one."""
+
+from ckpttool._cli.outcome import Outcome, lines_of
+from ckpttool._cli.serialize import diff_json, output_json, plan_json
+from ckpttool._core.keys import folded
+from ckpttool._core.text import byte_size, counted, listed, wrapped
+from ckpttool._core.weights import Plan
+from ckpttool._diff import report
+from ckpttool._formats.output import Output
+from ckpttool._ops.fix import Fixed
+
+
+def output_line(output: Output, keys: int) -> str:
+    shards = f" in {counted(len(output.shards), 'shard')}" if output.shards else ""
+    verb = "wrote" if output.written else "would write"
+    return f"{verb} {output.path} ({counted(keys, 'key')}, {byte_size(output.data_bytes)}{shards})"
+
+
+def loading_lines(plan: Plan, output: Output) -> list[str]:
+    """Stock torch needs `strict=False` for excluded keys; say so, and how to stay strict."""
+    if plan.target is None or not plan.target.excluded:
+        return []
+    excluded = plan.target.excluded
+    lines = wrapped(f"{listed(folded(excluded))} will keep the model's own values; load with")
+    load = "torch.load" if output.format == "torch-zip" else "safetensors.torch.load_file"
+    return [*lines, f"  model.load_state_dict({load}({output.path!r}), strict=False)"]
+
+
+def fixed_outcome(path: str, fixed: Fixed, *, say_clean: bool) -> Outcome:
+    def lines() -> list[str]:
+        text = lines_of(fixed.notes)
+        if fixed.diff is not None:
+            text += report.lines(fixed.diff)
+        if fixed.output is None:
+            return [*text, "nothing was written"]
+        if say_clean and fixed.is_clean:
+            text.insert(0, f"{path} is clean: its keys needed no change")
+        keys = sum(len(plan.weights.entries) for plan in fixed.plans)
+        return [
+            *text,
+            output_line(fixed.output, keys),
+            *loading_lines(fixed.plans[0], fixed.output),
+        ]
+
+    return Outcome(
+        ok=fixed.output is not None,
+        notes=fixed.notes,
+        lines=lines,
+        result=lambda: {
+            "input": path,
+            "output": output_json(fixed.output),
+            "clean": fixed.is_clean,
+            "weights": [plan_json(plan) for plan in fixed.plans],
+            "diff": None if fixed.diff is None else diff_json(fixed.diff),
+        },
+    )

@@ -1,0 +1,133 @@
+"""The `average` command: weight averaging after the fact."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool._core.derived import Mean
+from ckpttool._core.equality import same_value
+from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.notes import Note
+from ckpttool._core.packing import packed
+from ckpttool._core.progress import Progress
+from ckpttool._core.rules import KeyRules, exclude_flags
+from ckpttool._core.tensors import Composite, Tensor
+from ckpttool._core.text import counted, listed
+from ckpttool._core.tree import describe, walk
+from ckpttool._core.weights import Plan
+from ckpttool._diff import engine, structure
+from ckpttool._diff.records import MismatchError
+from ckpttool._formats.output import Destination, Output, check_destination, write_weights
+from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._ops.fix import format_notes
+from ckpttool._ops.sources import check_usable, open_source
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Averaged:
+    output: Output
+    weights: Sequence[float]  # each input's share; they sum to 1
+    averaged: int  # keys
+    copied: Sequence[str]  # keys taken from the last input
+    has_batchnorm: bool
+    notes: Sequence[Note]
+
+
+def average(
+    paths: Sequence[str],
+    destination: Destination,
+    rules: KeyRules,
+    weights: Sequence[float] | None,
+    progress: Progress,
+) -> Averaged:
+    shares = _checked_weights(weights, len(paths))
+    with ExitStack() as stack:
+        inputs = [stack.enter_context(open_source(path)) for path in paths]
+        check_destination(destination, inputs)
+        normalizer = Normalizer(rules)
+        plans = [normalizer.plan(checkpoint) for checkpoint in inputs]
+        normalizer.check_rules()
+        for path, plan in zip(paths, plans, strict=True):
+            check_usable(plan, path)
+            _refuse_mismatch((plan, plans[0]), (path, paths[0]))
+        means = _means(plans, shares)
+        last = plans[-1].weights
+        entries = {key: means.get(key, last.entries[key]) for key in plans[0].weights.entries}
+        metadata = next((p.weights.metadata for p in reversed(plans) if p.weights.metadata), None)
+        result = dataclasses.replace(last, entries=entries, metadata=metadata)
+        output = write_weights(result, destination, inputs, progress)
+    notes = _input_notes(paths, plans) + format_notes(
+        dataclasses.replace(plans[-1], weights=result), output
+    )
+    return Averaged(
+        output=output,
+        weights=[share / sum(shares) for share in shares],
+        averaged=len(means),
+        copied=[key for key in entries if key not in means],
+        has_batchnorm=any(key.endswith("running_mean") for key in entries),
+        notes=notes,
+    )
+
+
+def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
+    if count < 2:
+        raise bad_argument("averaging needs at least two inputs", "`ckpttool convert` takes one")
+    if weights is None:
+        return [1.0] * count
+    if len(weights) != count:
+        message = f"--weights has {counted(len(weights), 'number')} for {count} inputs"
+        raise bad_argument(message, "give one number for each input")
+    if not all(weight >= 0 for weight in weights) or not 0 < sum(weights) < math.inf:
+        raise bad_argument("--weights must be finite, not negative, and not all zero")
+    # Scaling by a power of two changes no digit, and keeps the products in range.
+    return [math.ldexp(weight, 1 - math.frexp(max(weights))[1]) for weight in weights]
+
+
+def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
+    if structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
+        diff = dataclasses.replace(engine.compare_plans(plans, names, None), ok=False)
+        hint = "inputs need the same keys, shapes and dtypes; `ckpttool convert --dtype` casts one"
+        raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
+
+
+def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, Tensor]:
+    means, tied = {}, dict[Hashable, Tensor]()
+    for key, first in plans[0].weights.entries.items():
+        values = [plan.weights.entries[key] for plan in plans]
+        if key.endswith("_extra_state"):
+            continue
+        if isinstance(first, Tensor) and first.dtype.kind in ("float", "complex"):
+            mean = Mean([packed(value) for value in values], first.dtype, shares)
+            views = tuple(value.view for value in values)
+            means[key] = tied.setdefault(views, Tensor.dense(first.dtype, first.shape, mean))
+        elif _holds_weights(first) and not all(same_value(first, value) for value in values[1:]):
+            raise CheckpointError(
+                f"{key} ({describe(first)}) differs between the inputs, and cannot be averaged",
+                code="unsupported-value",
+                hint="average before quantizing or sparsifying, or leave it out with "
+                + exclude_flags([key], plans[0].weights.entries),
+            )
+    return means
+
+
+def _holds_weights(value: Any) -> bool:
+    """Unlike a counter, these would be wrong to take from the last input alone."""
+    return any(
+        isinstance(item, Composite) or (isinstance(item, Tensor) and item.dtype.kind == "opaque")
+        for item in walk(value)
+    )
+
+
+def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:
+    """Each note once, with the inputs that it is about."""
+    about: dict[Note, list[str]] = {}
+    for path, plan in zip(paths, plans, strict=True):
+        for note in plan.notes:
+            if note.code != "bn-unknown":  # the result needs update_bn in any case
+                about.setdefault(note, []).append(path)
+    return [
+        dataclasses.replace(n, message=f"{listed(who, 2)}: {n.message}") for n, who in about.items()
+    ]

@@ -1,0 +1,122 @@
+"""The `fix` command."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ckpttool._core.errors import bad_argument
+from ckpttool._core.notes import Note
+from ckpttool._core.progress import Progress
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.spec import Spec
+from ckpttool._core.text import listed
+from ckpttool._core.weights import Plan, tied_groups
+from ckpttool._diff import engine
+from ckpttool._diff.records import Diff
+from ckpttool._formats.output import (
+    Destination,
+    Output,
+    check_destination,
+    write_container,
+    write_weights,
+)
+from ckpttool._normalize import checks, container
+from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._ops.sources import file_target, model_target, normalize, open_source
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fixed:
+    plans: Sequence[Plan]  # one, unless the container was kept
+    notes: Sequence[Note]
+    output: Output | None  # None if the weights do not fit the target
+    diff: Diff | None = None
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether there was nothing to mend, and no `module` that might need it."""
+        if any(
+            plan.edits or plan.wrappers or plan.left_behind or plan.selected != "."
+            for plan in self.plans
+        ):
+            return False
+        doubts = {"inner-module", "pickled-module", "tie-filled"}
+        return self.output is not None and not any(note.code in doubts for note in self.notes)
+
+
+def fix(
+    path: str,
+    destination: Destination,
+    rules: KeyRules,
+    *,
+    model: Spec | None,
+    like: str | None,
+    dry_run: bool,
+    progress: Progress,
+) -> Fixed:
+    with ExitStack() as stack:
+        inputs = [
+            stack.enter_context(open_source(source))
+            for source in (path, like)
+            if source is not None
+        ]
+        check_destination(destination, inputs)
+        target = model_target(model) if model else file_target(inputs[1]) if inputs[1:] else None
+        for other in inputs[1:]:
+            other.header = inputs[0].header  # the target is protected, but has no say in metadata
+        plan = normalize(inputs[0], rules, target)
+        diff = None
+        if target:
+            # The verdict is for the file as it will be, and safetensors has no `_metadata`.
+            stripped = dataclasses.replace(
+                plan, weights=dataclasses.replace(plan.weights, metadata=None)
+            )
+            diff = engine.compare_with_target(
+                plan if destination.format == "torch-zip" else stripped, path
+            )
+            if not diff.ok:
+                return Fixed(plans=[plan], notes=diff.notes, output=None, diff=diff)
+        output = write_weights(plan.weights, destination, inputs, progress, dry_run=dry_run)
+        notes = [*(plan.notes if diff is None else diff.notes), *format_notes(plan, output)]
+        return Fixed(plans=[plan], notes=notes, output=output, diff=diff)
+
+
+def format_notes(plan: Plan, output: Output) -> list[Note]:
+    """What the output's format could not keep."""
+    if output.format == "torch-zip":
+        return []
+    notes = checks.dropped_version_notes(plan.weights)
+    if ties := tied_groups(plan.weights.entries):
+        groups = listed([" = ".join(group) for group in ties], 2)
+        notes.append(
+            Note("ties-copied", f"safetensors has no ties, so each is written in full: {groups}")
+        )
+    return notes
+
+
+def fix_container(
+    path: str, destination: Destination, rules: KeyRules, *, dry_run: bool, progress: Progress
+) -> Fixed:
+    if destination.format != "torch-zip":
+        message = "--keep-container needs torch's format, as safetensors holds only tensors"
+        raise bad_argument(message, "name a .pth file with -o")
+    with open_source(path) as checkpoint:
+        check_destination(destination, [checkpoint])
+        normalizer = Normalizer(rules)
+        plans, optimizer_notes = container.unwrap_in_place(checkpoint, normalizer)
+        normalizer.check_rules()
+        output = write_container(
+            checkpoint.root, destination, checkpoint, progress, dry_run=dry_run
+        )
+    notes = [*checkpoint.notes]
+    for plan in plans:
+        notes += (
+            dataclasses.replace(note, message=f"{plan.selected}: {note.message}")
+            for note in plan.notes
+        )
+    notes += optimizer_notes
+    if output.blockers:
+        message = f"the result needs weights_only=False, as its input did: it names {listed(output.blockers)}"
+        notes.append(Note("needs-pickle", message, "warning"))
+    return Fixed(plans=plans, notes=notes, output=output)

@@ -1,0 +1,193 @@
+"""The `inspect` command: what a checkpoint holds."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.keys import fold, parent
+from ckpttool._core.notes import Note
+from ckpttool._core.progress import Progress
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.tensors import AnyTensor, Composite
+from ckpttool._core.text import counted
+from ckpttool._core.tree import children, describe, name_text, plain_tensors
+from ckpttool._core.weights import Plan, tied_groups
+from ckpttool._normalize import checks, modules, parts, select
+from ckpttool._normalize.candidates import TOP, Candidate, Path, path_text
+from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._normalize.plan import Draft
+from ckpttool._ops.sources import open_source
+from ckpttool._ops.statistics import Statistics, check_everything, statistics_of
+
+_ROWS = 16  # how many modules the default depth may show
+_MOST_SETS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    path: str
+    content: str
+    is_weights: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """One module, or a run of repeated ones, with its totals. A tied tensor counts once."""
+
+    name: str
+    keys: Sequence[str]
+    elements: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WeightSet:
+    plan: Plan
+    total: Module
+    modules: Sequence[Module]
+    dtypes: Mapping[str, int]  # tensors of each
+    devices: Mapping[str, int]
+    ties: Sequence[Sequence[str]]
+    statistics: Mapping[str, Statistics] | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inspection:
+    name: str
+    format: str
+    file_bytes: int
+    header: Mapping[str, str]
+    blockers: Sequence[str]
+    parts: Sequence[Part]
+    sets: Sequence[WeightSet]
+    crcs_checked: int | None  # None without --stats
+    notes: Sequence[Note]
+
+
+def inspect(
+    path: str, *, selected: str | None, depth: int | None, stats: bool, progress: Progress
+) -> Inspection:
+    with open_source(path) as checkpoint:
+        candidates = select.choices(checkpoint, selected)
+        steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
+        notes, sets = list(checkpoint.notes), []
+        for candidate in candidates[:_MOST_SETS]:
+            plan, found = _plan(candidate, checkpoint)
+            sets.append(_describe(plan, depth, progress if stats else None))
+            where = f"{candidate.path}: " if len(candidates) > 1 else ""
+            notes += (Note(n.code, where + n.message, n.level, n.hint) for n in found)
+        if not candidates:
+            notes.append(Note("no-weights", select.no_weights(checkpoint, selected).args[0]))
+        if len(candidates) > _MOST_SETS:
+            message = f"only {_MOST_SETS} of {len(candidates):,} sets of weights are described"
+            notes.append(Note("many-sets", message, hint="pick one with --select"))
+        return Inspection(
+            name=path,
+            format=checkpoint.format,
+            file_bytes=sum(file.nbytes for file in checkpoint.files),
+            header=checkpoint.header,
+            blockers=checkpoint.blockers,
+            parts=[] if prefix else _parts(value, steps, candidates),
+            sets=sets,
+            crcs_checked=check_everything(value, progress) if stats else None,
+            notes=notes,
+        )
+
+
+def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note]]:
+    """What would stop `fix` is only a remark here."""
+    problems = []
+    try:
+        plan = Normalizer(KeyRules()).draft(candidate).plan(candidate.path)
+    except CheckpointError as error:
+        if error.code != "collision":
+            raise
+        plan, problems = Draft(candidate.weights).plan(candidate.path), [error]
+    try:
+        checks.refuse_absent_values(plan.weights.entries, checkpoint.name)
+        checks.refuse_objects(plan.weights, checkpoint.name)
+    except CheckpointError as error:
+        problems.append(error)
+    doubts = [note for note in plan.notes if note.code != "unwrapped"]
+    return plan, doubts + [Note(e.code, e.args[0], "warning", e.hint) for e in problems]
+
+
+def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part]:
+    """The container's entries, opened wherever weights lie further in."""
+    at: dict[Path, list[Candidate]] = {}
+    for candidate in candidates:
+        at.setdefault(candidate.steps, []).append(candidate)
+    on_the_way = {path[:depth] for path in at for depth in range(len(path))}
+
+    def visit(value: Any, path: Path, is_top: bool) -> Iterator[Part]:
+        for candidate in at.get(path, ()):
+            kind = f"pickled {value.class_name}" if modules.is_module(value) else "weights"
+            yield Part(
+                candidate.path, f"{kind}, {counted(len(candidate.weights.entries), 'key')}", True
+            )
+        inside = list(children(value))
+        if path in at:
+            strays = at[path][0].weights.strays
+            inside = [(key, child) for key, child in inside if name_text(key) in strays]
+        elif path not in on_the_way and not (is_top and inside and not parts.training_state(value)):
+            yield Part(path_text(path), parts.training_state(value) or describe(value), False)
+            return
+        for key, child in inside:
+            yield from visit(child, (*path, name_text(key)), False)
+
+    return list(visit(root, steps, True))
+
+
+def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> WeightSet:
+    tensors = {
+        key: value for key, value in plan.weights.entries.items() if isinstance(value, AnyTensor)
+    }
+    ties = tied_groups(tensors)
+    repeats = {key for group in ties for key in group[1:]}
+    own: dict[str, list[Any]] = {}  # by module path: keys, elements, bytes
+    for key, value in tensors.items():
+        totals = own.setdefault(parent(key) or key, [[], 0, 0])
+        totals[0].append(key)
+        if key not in repeats:
+            totals[1] += value.numel
+            totals[2] += value.nbytes
+    rows = _modules(own, depth or 1)
+    if depth is None:  # as deep as fits on a screen
+        for deeper in range(2, 2 + min(3, max((path.count(".") for path in own), default=0))):
+            if len(finer := _modules(own, deeper)) > _ROWS:
+                break
+            rows = finer
+    places = (
+        part.location for value in plan.weights.entries.values() for part in plain_tensors(value)
+    )
+    return WeightSet(
+        plan=plan,
+        total=Module(
+            "total", list(tensors), sum(r.elements for r in rows), sum(r.nbytes for r in rows)
+        ),
+        modules=rows,
+        dtypes=Counter(map(_type_name, tensors.values())),
+        devices=Counter(places),
+        ties=ties,
+        statistics=progress and statistics_of(tensors, progress),
+    )
+
+
+def _modules(own: Mapping[str, list[Any]], depth: int) -> list[Module]:
+    paths: dict[str, list[list[Any]]] = {}
+    for path, totals in own.items():
+        paths.setdefault(".".join(path.split(".", depth)[:depth]), []).append(totals)
+    rows = []
+    for label, members in fold(paths):
+        totals = [total for path in members for total in paths[path]]
+        keys = [key for total in totals for key in total[0]]
+        rows.append(Module(label, keys, sum(t[1] for t in totals), sum(t[2] for t in totals)))
+    return rows
+
+
+def _type_name(value: AnyTensor) -> str:
+    name = value.dtype.name if value.dtype else "unknown"
+    return f"{name} ({value.layout})" if isinstance(value, Composite) else name

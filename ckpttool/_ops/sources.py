@@ -1,0 +1,87 @@
+"""The steps that operations share: opening a source, and normalizing it."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.keys import leaf
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.spec import Spec
+from ckpttool._core.tensors import AnyTensor
+from ckpttool._core.text import listed
+from ckpttool._core.weights import Plan, Target, tied_groups
+from ckpttool._diff import engine
+from ckpttool._formats.opening import open_path
+from ckpttool._normalize import checks, select
+from ckpttool._normalize.normalizer import Normalizer
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def is_module(value: object) -> bool:
+    """If torch was never imported, nothing can be a module."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def open_source(source: Any, name: str = "the mapping") -> Checkpoint:
+    """`name` is what messages call a source that has no path."""
+    if isinstance(source, (str, os.PathLike)):
+        return open_path(os.fsdecode(source))
+    if isinstance(source, Mapping) or is_module(source):
+        from ckpttool._torch.records import checkpoint_of
+
+        return checkpoint_of(source, name)
+    message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
+    raise bad_argument(message, "pass the file's path, or what torch.load returned")
+
+
+def normalize(checkpoint: Checkpoint, rules: KeyRules, target: Target | None = None) -> Plan:
+    """The plan for weights that are to be written or loaded."""
+    normalizer = Normalizer(rules)
+    plan = normalizer.plan(checkpoint, target and (target, engine.fits))
+    normalizer.check_rules()
+    check_usable(plan, checkpoint.name)
+    return plan
+
+
+def check_usable(plan: Plan, name: str) -> None:
+    if not plan.weights.entries:
+        hint = "narrow the --exclude globs"
+        raise CheckpointError(f"every key of {name} is excluded", code="bad-rule", hint=hint)
+    checks.refuse_absent_values(plan.weights.entries, name)
+    checks.refuse_objects(plan.weights, name)
+
+
+def model_target(spec: Spec) -> Target:
+    from ckpttool._torch.targets import target_from_spec
+
+    return target_from_spec(spec)
+
+
+def file_target(checkpoint: Checkpoint, path: str | None = None) -> Target:
+    """A checkpoint that stands for a model, in its stored spelling."""
+    candidates = select.choices(checkpoint, path, "--select-b")
+    if not candidates:
+        raise select.no_weights(checkpoint, path)
+    first, *others = (
+        {
+            key: value.shape if isinstance(value, AnyTensor) else None
+            for key, value in c.weights.entries.items()
+        }
+        for c in candidates
+    )
+    if any(other != first for other in others):  # only the layout matters, not the values
+        raise CheckpointError(
+            f"{checkpoint.name} holds {len(candidates)} different models: {listed([c.path for c in candidates])}",
+            code="ambiguous-weights",
+            hint="`ckpttool fix --select PATH` takes one out; pass that file to --like",
+        )
+    weights = candidates[0].weights
+    counters = frozenset(key for key in weights.entries if leaf(key) == "num_batches_tracked")
+    return Target(
+        name=checkpoint.name, weights=weights, ties=tied_groups(weights.entries), counters=counters
+    )
