@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -131,13 +131,7 @@ class Recalibration:
 
     def apply(self, update: Update) -> None:
         """Write every new buffer or, if interrupted, none."""
-        writes = [
-            (buffer, value, buffer.clone())
-            for layer in self.layers
-            if layer.name in update.statistics
-            for name, value in update.statistics[layer.name]._asdict().items()
-            if (buffer := getattr(layer.module, name)) is not None
-        ]
+        writes = [(buffer, value, buffer.clone()) for buffer, value in self._pairs(update)]
         try:
             for buffer, value, _ in writes:
                 buffer.data.copy_(value.to(buffer.dtype))
@@ -145,6 +139,22 @@ class Recalibration:
             for buffer, _, old in writes:
                 buffer.data.copy_(old)
             raise
+
+    def by_key(self, update: Update) -> dict[str, Any]:
+        """The new values as numpy arrays, under every key that names their buffer."""
+        arrays = {id(buffer): value.numpy() for buffer, value in self._pairs(update)}
+        state = self._model.state_dict(keep_vars=True)
+        return {key: arrays[id(value)] for key, value in state.items() if id(value) in arrays}
+
+    def _pairs(self, update: Update) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer that changes, with its new value."""
+        return [
+            (buffer, value)
+            for layer in self.layers
+            if layer.name in update.statistics
+            for name, value in update.statistics[layer.name]._asdict().items()
+            if (buffer := getattr(layer.module, name)) is not None
+        ]
 
     def _packed(self, layer: Layer) -> Tensor:
         if id(layer.mean) in self._measured:

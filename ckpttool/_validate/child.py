@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.progress import Progress
-from ckpttool._validate.launch import GRACE_SECONDS, kill_group
+from ckpttool._validate.launch import GRACE_SECONDS, signal_group
 
 
 class _Replies(Progress):
@@ -39,49 +39,39 @@ def main() -> None:
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     del sys.argv[1:]
-    folder = None
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         task, seat, device = pickle.load(orders)
-        folder = os.path.dirname(seat.store)
-        threading.Thread(target=_lifeline, args=(orders.fileno(), folder), daemon=True).start()
-        try:
-            reply = "result", task(seat, device, replies)
-        except (CheckpointError, OSError) as error:
-            reply = "error", _portable(error)
-        sys.stderr.flush()
-        replies.send(*reply)
-        while True:  # leaving now would look like a death, to the parent and to the other workers
-            time.sleep(60)
-    except (KeyboardInterrupt, EOFError):
-        if folder and _orphaned.is_set():
-            _vanish(folder)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-    except Exception:
-        traceback.print_exc()  # a fault of our own
-        os._exit(1)
+    except (EOFError, pickle.UnpicklingError):  # the parent is gone already
+        return
+    released = threading.Event()
+    lifeline = orders.fileno(), os.path.dirname(seat.store), released
+    threading.Thread(target=_follow_parent, args=lifeline, daemon=True).start()
+    try:
+        replies.send("result", task(seat, device, replies))
+    except KeyboardInterrupt:  # a SIGTERM during `cleaning_up`
+        signal_group(os.getpid(), kill=False)
+    except Exception as error:
+        replies.send("error", _portable(error))
+    released.wait()  # leaving now would look like a death, to the parent and to the other workers
 
 
-def _portable(error: CheckpointError | OSError) -> CheckpointError:
+def _portable(error: Exception) -> CheckpointError:
     """The error without subclass or cargo, which might make the parent import torch."""
-    if isinstance(error, OSError):
-        return CheckpointError(str(error), code="worker-failed")
-    return CheckpointError(error.args[0], code=error.code, hint=error.hint)
+    if isinstance(error, CheckpointError):
+        return CheckpointError(error.args[0], code=error.code, hint=error.hint)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+    return CheckpointError(f"a worker failed: {cause}", code="worker-failed")
 
 
-_orphaned = threading.Event()
-
-
-def _lifeline(pipe: int, folder: str) -> None:
-    """End this worker when the parent's end of the pipe closes, as it does even on kill -9."""
-    os.read(pipe, 1)
-    _orphaned.set()
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)
-    _vanish(folder)
-
-
-def _vanish(folder: str) -> None:
+def _follow_parent(pipe: int, folder: str, released: threading.Event) -> None:
+    """A byte lets this worker exit. The pipe's end, which even kill -9 brings, makes it."""
+    with contextlib.suppress(OSError):
+        while os.read(pipe, 1):
+            released.set()
     shutil.rmtree(folder, ignore_errors=True)
-    kill_group(os.getpid())
+    if signal.getsignal(signal.SIGTERM) is signal.default_int_handler:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE_SECONDS)
+    signal_group(os.getpid(), kill=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,7 @@ from ckpttool._validate.batchnorm import (
     NOTHING_TO_UPDATE,
     BadStatistics,
     Recalibration,
-    Statistics,
-    Update,
+    find_layers,
     kept_note,
 )
 from ckpttool._validate.borrowing import borrowed
@@ -27,7 +27,6 @@ from ckpttool._validate.job import Job
 from ckpttool._validate.report import BatchNormReport, largest_drift
 from ckpttool._validate.results import Check, Predictions, layer_text
 from ckpttool._validate.team import Team
-from ckpttool._validate.values import never_updated
 
 SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' number is no matter
 
@@ -51,18 +50,16 @@ class DataPass:
             device,
             team,
         )
-        self.check = Check("batchnorm", "skipped", "only --data can show whether they are stale")
+        self.check = Check("batchnorm", "skipped", "only --data can show stale statistics")
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
         self.predictions: Predictions | None = None
-        self.statistics: dict[str, Statistics] = {}
+        self.buffers: dict[str, Any] = {}
         self.batches = 0
 
     def skip(self, why: str | None) -> None:
         with contextlib.suppress(CheckpointError):  # layers that only an update would stumble on
-            layers = Recalibration(self._model, self._job.method).layers
-            self.notes += never_updated(layers)
-            why = why if layers else _NO_LAYERS
+            why = why if find_layers(self._model) else _NO_LAYERS
         if why:
             self.check = Check("batchnorm", "skipped", why)
 
@@ -96,7 +93,8 @@ class DataPass:
         ]
         total = sum(self._team.gather(sum(counts, Predictions())), Predictions())
         self.predictions = total if total.total else None
-        self._describe(update)
+        self.buffers = recalibration.by_key(update)
+        self._describe(update.report)
 
     def _measure(
         self, recalibration: Recalibration, batches: Iterable[Numbered], progress: Progress
@@ -143,9 +141,8 @@ class DataPass:
                 else "the pass needs batch statistics, and --bn-method torch training mode too",
             ) from error
 
-    def _describe(self, update: Update) -> None:
-        self.report = report = update.report
-        self.statistics = dict(update.statistics)
+    def _describe(self, report: BatchNormReport) -> None:
+        self.report = report
         if report.kept:
             self.notes.append(kept_note(report))
         if not report.updated:

@@ -48,12 +48,11 @@ _KINDS: dict[str, tuple[Level, str]] = {
 }
 
 
-def hazard_note(hazard: Hazard) -> Note:
+def hazard_note(hazard: Hazard, class_name: str) -> Note:
     level, remedy = _KINDS[hazard.code]
+    module = f"{hazard.module} ({class_name})" if hazard.module else class_name
     source = f" ({hazard.source})" if hazard.source else ""
-    return Note(
-        hazard.code, f"{layer_text(hazard.module)} {hazard.evidence}{source}", level, remedy
-    )
+    return Note(hazard.code, f"{module} {hazard.evidence}{source}", level, remedy)
 
 
 def verdict(hazards: Sequence[Hazard], modes: Sequence[str]) -> Check:

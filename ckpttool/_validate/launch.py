@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from ckpttool._core.errors import CheckpointError
@@ -20,7 +20,7 @@ from ckpttool._validate.job import Device, Seat
 
 T = TypeVar("T")
 
-GRACE_SECONDS = 2.0  # for a worker to remove a half-written file before it is killed
+GRACE_SECONDS = 2.0  # for a worker to clean up before it is killed
 
 # `-m` would put the working directory ahead of the libraries that this process found.
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import ckpttool._validate.child as c; c.main()"
@@ -55,7 +55,9 @@ def run_workers(
                 threading.Thread(
                     target=_converse, args=(workers[-1], order, rank, inbox), daemon=True
                 ).start()
-            return cast(T, _supervise(workers, devices, inbox, progress))
+            result: T = _supervise(workers, devices, inbox, progress)
+            _release(workers)
+            return result
         finally:
             _stop(workers)
 
@@ -96,7 +98,7 @@ def _supervise(
 ) -> Any:
     """Wait for rank 0's result or the first cause of failure.
 
-    A worker that has replied waits to be stopped, so one that exits has died.
+    A worker that has replied waits to be released, so one that exits has died.
     """
     replied: set[int] = set()
     lost: tuple[float, CheckpointError] | None = None
@@ -133,26 +135,52 @@ def _died(rank: int, device: Device, status: int) -> CheckpointError:
     return CheckpointError(message, code="worker-failed", hint=hint)
 
 
+def _release(workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Let the workers exit as programs do, so that the user's own clean-up runs."""
+    for worker in workers:
+        with contextlib.suppress(OSError):
+            os.write(cast(IO[bytes], worker.stdin).fileno(), b".")
+    _wait_a_little(workers)
+
+
 def _stop(workers: Sequence[subprocess.Popen[bytes]]) -> None:
     try:
         for worker in workers:
-            worker.terminate()
-        deadline = time.monotonic() + GRACE_SECONDS
+            signal_group(worker.pid, kill=False)
+        _wait_a_little(workers)
+    finally:
         for worker in workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(max(deadline - time.monotonic(), 0))
-    finally:  # a second Ctrl-C only shortens the grace
-        for worker in workers:
-            kill_group(worker.pid)
+            signal_group(worker.pid, kill=True)
         for worker in workers:
             worker.wait()
             with contextlib.suppress(OSError):
                 cast(IO[bytes], worker.stdin).close()
 
 
-def kill_group(leader: int) -> None:
+def _wait_a_little(workers: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(max(deadline - time.monotonic(), 0))
+
+
+def signal_group(leader: int, *, kill: bool) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             os.kill(leader, signal.SIGTERM)
         else:
-            os.killpg(leader, signal.SIGKILL)
+            os.killpg(leader, signal.SIGKILL if kill else signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def cleaning_up() -> Iterator[None]:
+    """SIGTERM ends a worker on the spot. In this block it raises, so that files get removed."""
+    on_the_spot = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if not on_the_spot or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -2,13 +2,8 @@
 
 import contextlib
 import importlib
-import inspect
-import sysconfig
-import traceback
 import warnings
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,14 +21,13 @@ from ckpttool._validate.borrowing import (
 )
 from ckpttool._validate.dealing import reseed
 from ckpttool._validate.forward import raise_unless_the_models_fault
+from ckpttool._validate.frames import current_line, forward_line, raising_line
 from ckpttool._validate.layers import LayerWatch
 from ckpttool._validate.places import Inheritance, Place, Places, storage_key
 from ckpttool._validate.results import Hazard
 from ckpttool._validate.simulation import Key, Simulation
 
 _CPU = torch.device("cpu")
-_OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
-_PYTHON = sysconfig.get_path("stdlib")
 
 
 def _replica(model: nn.Module) -> nn.Module:
@@ -64,7 +58,7 @@ class ReplicaRun:
         self._watch = LayerWatch(model)
         self._places = places
         places.next_replica()
-        self._simulation = Simulation(self._places, _names(model), self._report, _current_line)
+        self._simulation = Simulation(self._places, _names(model), self._report, current_line)
         self._rebound_at: dict[tuple[int, str], str | None] = {}
         self._backward = False
         reseed(seed, "probe")  # the same for both, so that only their data can set them apart
@@ -79,12 +73,11 @@ class ReplicaRun:
         model.zero_grad()
 
     def raised(self, error: BaseException) -> Hazard:
-        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
         return Hazard(
             code="replica-raises",
             module=self._watch.current or "",
-            source=_user_line(frames),
+            source=raising_line(error),
             evidence=f"runs alone, but as a replica raises {text}",
         )
 
@@ -121,7 +114,7 @@ class ReplicaRun:
             )
 
     def _review_output(self, output: Any) -> None:
-        source = _definition(self._model)
+        source = forward_line(self._model)
         for tensor in tensors_in(output):
             if self._places.of(tensor) is Place.HOST:
                 code, evidence = "host-tensor", "returns a CPU tensor, which cannot be gathered"
@@ -136,11 +129,11 @@ class ReplicaRun:
             evidence += " during backward"
         module = self._watch.current or ""
         self.hazards.append(
-            Hazard(code=code, module=module, source=_current_line(), evidence=evidence)
+            Hazard(code=code, module=module, source=current_line(), evidence=evidence)
         )
 
     def _on_assignment(self, module: nn.Module, name: str, buffer: Tensor) -> None:
-        self._rebound_at[id(module), name] = _current_line()
+        self._rebound_at[id(module), name] = current_line()
 
     def _review_buffers(self, path: str, module: nn.Module, given: dict[str, Any]) -> None:
         originals = dict(self._model.get_submodule(path)._buffers) if given else {}
@@ -172,33 +165,3 @@ def _names(model: nn.Module) -> dict[Key, str]:
     ]
     named = [*attributes, *model.named_buffers(), *model.named_parameters()]
     return {storage_key(tensor): name for name, tensor in named}
-
-
-def _current_line() -> str | None:
-    return _user_line(traceback.walk_stack(inspect.currentframe()))
-
-
-def _user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The first of `frames` that belongs to the model, and not to torch, Python or us."""
-    for frame, line in frames:
-        file = frame.f_code.co_filename
-        if file == __file__ and frame.f_code.co_name in ("_run", "_run_backward"):
-            break  # beyond it lies only whoever started the probe
-        if _is_users(file):
-            return f"{file}:{line}"
-    return None
-
-
-def _is_users(file: str) -> bool:
-    installed = "site-packages" in file or "dist-packages" in file
-    standard = file.startswith((_PYTHON, "<")) and not installed
-    return not standard and not any(Path(file).is_relative_to(root) for root in _OURS)
-
-
-def _definition(module: nn.Module) -> str | None:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return (
-        f"{code.co_filename}:{code.co_firstlineno}"
-        if code and _is_users(code.co_filename)
-        else None
-    )

@@ -32,7 +32,6 @@ def probe(
     while isinstance(model, nn.DataParallel):
         model = model.module
     hazards, modes, notes = list(_shared_storages(model)), [], []
-    model.cpu()
     places = Places()
     for mode in ("training", "eval"):
         if mode == "training":
@@ -52,7 +51,9 @@ def probe(
     for hazard in hazards:
         distinct.setdefault((hazard.code, hazard.source or hazard), hazard)
     hazards = list(distinct.values())
-    return verdict(hazards, modes), hazards, [*map(hazard_note, hazards), *notes]
+    kinds = {name: type(module).__name__ for name, module in model.named_modules()}
+    found_notes = [hazard_note(hazard, kinds.get(hazard.module, "Module")) for hazard in hazards]
+    return verdict(hazards, modes), hazards, [*found_notes, *notes]
 
 
 def _probe_mode(

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ _c10d: Any = dist  # its stores are public, but its type hints do not export the
 _JOINING = timedelta(minutes=5)
 _STRAGGLING = timedelta(hours=2)  # how far the slowest worker may fall behind
 _REPORTING = timedelta(seconds=30)
-_WATCH_SECONDS = 0.2
+_WATCH_SECONDS = 0.5
 
 
 class Team:
@@ -68,7 +69,8 @@ class GlooTeam(Team):
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         def finished() -> bool:
-            self.watch()
+            if self._is_time():
+                self._raise_announced()
             return bool(work.is_completed())
 
         with self._contact():
@@ -88,10 +90,11 @@ class GlooTeam(Team):
         return values
 
     def watch(self) -> None:
-        if time.monotonic() - self._watched > _WATCH_SECONDS:
-            self._watched = time.monotonic()
+        if self._is_time():
             with self._contact():
                 self._raise_announced()
+                # A killed worker announces nothing, but listening to it raises at once.
+                self._group.recv([torch.zeros(1, device="cpu")], (self.rank + 1) % self.size, 0)
 
     def announce(self, error: CheckpointError) -> None:
         with contextlib.suppress(RuntimeError):
@@ -108,6 +111,12 @@ class GlooTeam(Team):
             else:
                 _poll(lambda: self._store.check(["reported"]), _REPORTING)
                 self._store.add("left", 1)
+
+    def _is_time(self) -> bool:
+        due = time.monotonic() - self._watched > _WATCH_SECONDS
+        if due:
+            self._watched = time.monotonic()
+        return due
 
     def _meet(self) -> None:
         self.total(torch.zeros(1, device="cpu"))
@@ -163,8 +172,11 @@ def _joining() -> Iterator[None]:
 
 
 def _lost(error: RuntimeError) -> CheckpointError:
+    cause = re.sub(r"^\[.*?\] ", "", str(error)).partition(". ")[
+        0
+    ]  # without gloo's file and advice
     return CheckpointError(
-        f"lost contact with another worker: {str(error).strip().splitlines()[0]}",
+        f"lost contact with another worker: {cause}",
         code="worker-lost",
         hint="it was probably killed; see its machine's output and free memory",
     )

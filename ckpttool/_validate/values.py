@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ckpttool._core.keys import folded, leaf, parent
-from ckpttool._core.notes import Note
-from ckpttool._core.text import counted, listed
-from ckpttool._validate.batchnorm import Layer
+from ckpttool._core.keys import leaf, parent
+from ckpttool._core.text import counted
 from ckpttool._validate.results import Check
 
 _BLOCK = 1 << 22  # elements; bounds the memory that a check of one huge tensor takes
@@ -90,15 +88,3 @@ _RECOMPUTE = "running statistics can be recomputed: see ckpttool.update_bn in Py
 
 def _others(count: int) -> str:
     return f" (the first of {count:,} such tensors)" if count > 1 else ""
-
-
-def never_updated(layers: list[Layer]) -> list[Note]:
-    """The one sort of staleness that shows without data."""
-    names = [layer.name for layer in layers if not layer.mean.any() and (layer.variance == 1).all()]
-    if not names:
-        return []
-    message = (
-        f"mean 0 and variance 1, as before any training, in "
-        f"{counted(len(names), 'BatchNorm layer')}: {listed(folded(names))}"
-    )
-    return [Note("never-updated", message, "warning", "recompute them with --data and --update-bn")]

@@ -16,9 +16,10 @@ from ckpttool._torch import usercode
 from ckpttool._torch.building import build_model
 from ckpttool._validate import activations, forward, replicas, values
 from ckpttool._validate.batches import Forward, copied, default_forward
-from ckpttool._validate.batchnorm import Statistics, no_batches
+from ckpttool._validate.batchnorm import no_batches
 from ckpttool._validate.dealing import Numbered, Shard, random_input, reseed
 from ckpttool._validate.drift import DataPass
+from ckpttool._validate.frames import raising_line
 from ckpttool._validate.job import Device, Job
 from ckpttool._validate.results import Check, DeviceUse, Validation
 from ckpttool._validate.team import Team
@@ -26,12 +27,12 @@ from ckpttool._validate.team import Team
 _CPU = torch.device("cpu")
 
 # Loads the checkpoint into a model, and says how that went.
-Reload = Callable[[nn.Module], tuple[Check, Sequence[Note]]]
+Reload = Callable[[nn.Module], Check]
 
 
 class Outcome(NamedTuple):
     validation: Validation  # the same in every worker
-    statistics: dict[str, Statistics]  # by layer name
+    buffers: dict[str, Any]  # the new BatchNorm buffers by key, as numpy arrays
 
 
 def examine(job: Job, device: Device, team: Team, reload: Reload, progress: Progress) -> Outcome:
@@ -42,7 +43,10 @@ def examine(job: Job, device: Device, team: Team, reload: Reload, progress: Prog
         causes = [cause for cause in (error, error.__cause__) if cause is not None]
         full = next(filter(forward.is_out_of_memory, causes), None)
         if full is None:
-            raise
+            if isinstance(error, CheckpointError) or not raising_line(error):
+                raise
+            with usercode.blamed(job.model):  # its train() or state_dict(), say
+                raise
         raise CheckpointError(
             f"{device.label} ran out of memory: {usercode.describe(full)}",
             code="out-of-memory",
@@ -66,9 +70,7 @@ class _Worker:
             usercode.resolve(job.data)  # a misspelt name should not wait for the weights
         model = self._build()
         masks = values.infinite_by_design(model)
-        loaded, notes = self._reload(model)
-        self._notes += notes
-        if not self._agree([loaded]):
+        if not self._agree([self._reload(model)]):
             later = ["finite", "variances", "forward", "agreement", "batchnorm"]
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
@@ -91,7 +93,7 @@ class _Worker:
         self._notes += data_pass.notes
         self._found.update(batchnorm=data_pass.report, predictions=data_pass.predictions)
         self._batches = data_pass.batches
-        statistics = data_pass.statistics
+        buffers = data_pass.buffers
 
         if team.rank == 0:
             if job.memory:
@@ -99,31 +101,38 @@ class _Worker:
             del model, data_pass  # the probe needs room for three more copies of the weights
             if job.data_parallel:
                 self._probe(first)
-        return Outcome(self._result(), statistics)
+        return Outcome(self._result(), buffers)
 
     def _build(self) -> nn.Module:
         reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
         return build_model(self._job.model)
+
+    def _second_model(self) -> nn.Module:
+        """A new one on the CPU. A model that has run may hold cached tensors that never move."""
+        model = self._build()
+        self._reload(model)
+        return model.cpu()
 
     def _made_up(self, model: nn.Module) -> list[Numbered]:
         shape = self._job.input_shape
         return [] if shape is None else [(0, random_input(self._job, shape, model))]
 
     def _forward_checks(self, model: nn.Module, first: Sequence[Numbered]) -> list[Check]:
-        def trace(device: torch.device) -> forward.Trace:
+        def trace(model: nn.Module, device: torch.device) -> forward.Trace:
             number, batch = first[0]
             reseed(self._job.seed, "forward", number, cuda=device != _CPU)
-            return forward.trace(model.to(device), batch, self._call, device)
+            return forward.trace(model, batch, self._call, device)
 
+        model.to(self._target)
         if not first:
-            model.to(self._target)
             why = "no batch was left for this worker" if self._job.data else _NO_INPUT
             return [Check("forward", "skipped", why), Check("agreement", "skipped", why)]
-        reference = trace(_CPU)
         if self._target == _CPU:
-            return [reference.check, Check("agreement", "skipped", "it compares GPUs with the CPU")]
+            skipped = Check("agreement", "skipped", "it compares GPUs with the CPU")
+            return [trace(model, _CPU).check, skipped]
         with forward.without_tf32():
-            found = trace(self._target)
+            found = trace(model, self._target)
+        reference = trace(self._second_model(), _CPU)
         return [found.check, forward.check_agreement(reference, found)]
 
     def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
@@ -133,9 +142,7 @@ class _Worker:
         self._found["activations"] = found
 
     def _probe(self, first: Sequence[Numbered]) -> None:
-        # A model that has run may hold cached tensors, which would pass for plain attributes.
-        model = self._build()
-        self._reload(model)
+        model = self._second_model()
         check, hazards, notes = replicas.probe(model, first[0][1], self._call, self._job.seed)
         self._checks.append(check)
         self._notes += notes

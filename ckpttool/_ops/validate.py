@@ -1,0 +1,170 @@
+"""The `validate` command."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.keys import leaf, parent
+from ckpttool._core.notes import Note
+from ckpttool._core.progress import Progress
+from ckpttool._core.rules import KeyRules
+from ckpttool._core.storage import MemoryStorage
+from ckpttool._core.tensors import Tensor
+from ckpttool._core.text import counted
+from ckpttool._core.weights import Plan, Weights
+from ckpttool._diff.records import Diff, MismatchError
+from ckpttool._formats.output import Destination, Output, check_destination, write_weights
+from ckpttool._ops.fix import format_notes
+from ckpttool._ops.load_into import load_checkpoint
+from ckpttool._ops.sources import open_source
+from ckpttool._validate.dispatch import dispatch
+from ckpttool._validate.job import Device, Job
+from ckpttool._validate.launch import cleaning_up
+from ckpttool._validate.results import Check, Validation
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ckpttool._validate.team import Team
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Validated:
+    validation: Validation
+    diff: Diff | None  # the file against the model
+    notes: Sequence[Note]  # on loading and writing; the validation has its own
+    output: Output | None
+    keys: int  # in the output
+
+
+def validate(
+    path: str,
+    rules: KeyRules,
+    job: Job,
+    destination: Destination | None,
+    *,
+    device: str,
+    gpus: int | None,
+    progress: Progress,
+) -> Validated:
+    def precheck() -> None:
+        with open_source(path) as checkpoint:
+            if destination:
+                check_destination(destination, [checkpoint])
+
+    task = functools.partial(_work, path, rules, job, destination)
+    done, notes = dispatch(task, precheck=precheck, device=device, gpus=gpus, progress=progress)
+    notes = [*notes, *done.validation.notes]
+    if done.validation.batchnorm:  # the data has settled what the file could not show
+        known = [note for note in done.notes if note.code != "bn-unknown"]
+        done = dataclasses.replace(done, notes=known)
+    if done.output:  # what was wrong with the statistics has just been mended
+        done, notes = dataclasses.replace(done, notes=_mended(done.notes)), _mended(notes)
+    return dataclasses.replace(done, validation=dataclasses.replace(done.validation, notes=notes))
+
+
+def _mended(notes: Sequence[Note]) -> list[Note]:
+    stale = ("stale-statistics", "bn-never-updated")
+    return [Note(note.code, note.message) if note.code in stale else note for note in notes]
+
+
+def _work(
+    path: str,
+    rules: KeyRules,
+    job: Job,
+    destination: Destination | None,
+    device: Device,
+    team: "Team",
+    progress: Progress,
+) -> Validated:
+    """One worker's part. Each opens the file itself, since under torchrun no parent does."""
+    from ckpttool._validate.worker import examine
+
+    with open_source(path) as checkpoint:
+        loader = _Loader(checkpoint, rules)
+        validation, buffers = examine(job, device, team, loader.load, progress)
+        notes, output = [] if loader.diff is None else [*loader.diff.notes], None
+        if destination and loader.plan and validation.ok and buffers:
+            if team.rank == 0:
+                weights = _with_buffers(loader.plan, buffers)
+                with cleaning_up():
+                    output = write_weights(weights, destination, [checkpoint], progress)
+                notes += format_notes(loader.plan, output)
+                with contextlib.suppress(CheckpointError):  # the file is there, and it stands
+                    team.gather(None)
+            else:
+                team.gather(None)  # so as to fail if the writing does
+        elif destination:
+            why = "no BatchNorm layer was updated" if validation.ok else "a check failed"
+            notes.append(Note("not-written", f"nothing was written, since {why}", "warning"))
+    keys = len(loader.plan.weights.entries) if loader.plan else 0
+    return Validated(validation=validation, diff=loader.diff, notes=notes, output=output, keys=keys)
+
+
+class _Loader:
+    """Loads the checkpoint for the validator, and remembers how."""
+
+    def __init__(self, checkpoint: Checkpoint, rules: KeyRules) -> None:
+        self._checkpoint, self._rules = checkpoint, rules
+        self.plan: Plan | None = None
+        self.diff: Diff | None = None
+
+    def load(self, model: "nn.Module") -> Check:
+        try:
+            self.plan, self.diff = load_checkpoint(model, self._checkpoint, self._rules)
+        except MismatchError as error:
+            self.diff = error.diff
+            unfit = [change for change in error.diff.changes if change.kind != "dtype"]
+            if not unfit:
+                return Check("load", "failed", "tied keys hold different values")
+            key, kind = unfit[0].key, unfit[0].kind
+            detail = f"{key} {'has another shape' if kind == 'shape' else f'is {kind}'}"
+            if len(unfit) > 1:
+                detail += f" (the first of {len(unfit):,} keys that do not fit)"
+            return Check("load", "failed", detail, parent(key))
+        except CheckpointError as error:
+            if error.code not in ("overflow", "partly-loaded"):  # those are verdicts on the fit
+                raise
+            return Check("load", "failed", error.args[0])
+        detail = f"{counted(len(self.plan.weights.entries), 'key')}, strictly"
+        if excluded := self.plan.target and self.plan.target.excluded:
+            detail += f"; {len(excluded):,} excluded keep their initial values"
+        return Check("load", "passed", detail)
+
+
+def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:
+    """The plan's weights, with these float64 arrays in place of the stored buffers."""
+    import numpy as np
+
+    from ckpttool._core import numbers
+
+    entries = dict(plan.weights.entries)
+    records: dict[int, Tensor] = {}  # a layer under two names stays one
+    for key, values in buffers.items():
+        old = entries.get(key)
+        if not isinstance(old, Tensor) or old.numel != values.size:
+            if leaf(key) == "num_batches_tracked" or (plan.target and key in plan.target.excluded):
+                continue
+            raise CheckpointError(
+                f"the file has no plain tensor {key} for the new statistics to replace",
+                code="unsupported-model",
+                hint="the model's loading code converts it; save the model again, and update that",
+            )
+        if id(values) not in records:
+            new = numbers.rounded(values.reshape(-1), old.dtype)
+            if not np.isfinite(new.astype(np.float64)).all():
+                raise CheckpointError(
+                    f"the new {key} reaches {abs(values).max():.6g}, "
+                    f"which overflows the file's {old.dtype.name}",
+                    code="overflow",
+                    hint="widen the file first, with `ckpttool convert --dtype float32`",
+                )
+            storage = MemoryStorage(new.tobytes())
+            records[id(values)] = Tensor.dense(old.dtype, old.shape, storage)
+        entries[key] = records[id(values)]
+    return dataclasses.replace(plan.weights, entries=entries)

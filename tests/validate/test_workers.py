@@ -1,0 +1,155 @@
+"""Several real worker processes over gloo, started by the command or by torchrun."""
+
+import contextlib
+import json
+import signal
+import socket
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import swa_utils
+from torch.testing import assert_close
+
+from ckpttool._core.progress import Progress
+from ckpttool._validate.job import CPU
+from ckpttool._validate.launch import run_workers
+from tests.validate import models, probes
+from tests.validate.running import PATIENCE, assert_all_gone, spec, started, wait_until
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def test_uneven_and_empty_shards_match_torch_and_prints_stay_off_stdout(saved):
+    flags = ["--model", spec("Chatty"), "--model-arg", "norm=sync", "--data", spec("uneven")]
+    flags += ["--data-arg", "sizes=(9,2,4)", "--device", "cpu,cpu,cpu,cpu", "--bn-method", "torch"]
+    with started("-m", "ckpttool", "validate", saved.path, *flags, "--update-bn", "--json") as run:
+        printed, errors = run.communicate(timeout=PATIENCE)
+
+    assert run.returncode == 0, errors
+    assert [use["batches"] for use in json.loads(printed)["result"]["devices"]] == [1, 1, 1, 0]
+    assert "said by print" in errors and "said by the C library" in errors
+    assert "said at exit" in errors
+    swa_utils.update_bn(models.uneven((9, 2, 4)), saved.net)
+    assert_close(load(saved.out), saved.net.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+def test_seed_fixes_the_result_for_any_number_of_workers(saved, validate, tmp_path):
+    def run(*flags, device="cpu"):
+        flags += ("--update-bn", "--force", "--bn-method", "torch", "--model-arg", "dropout=0.5")
+        found = validate(saved.path, *flags, data="augmented", device=device)
+        return load(saved.out), found.predictions
+
+    alone, predictions = run("--seed", "5")
+    logged = ("--data-arg", f"log={tmp_path}", "--data-arg", "loader_workers=1")
+    together, shared_predictions = run("--seed", "5", *logged, device="cpu,cpu")
+
+    assert_close(together, alone, rtol=1e-6, atol=1e-6)
+    assert shared_predictions == predictions
+    assert not torch.allclose(
+        run("--seed", "6")[0]["first.running_var"], alone["first.running_var"]
+    )
+    reads = [list(map(int, log.read_text().split())) for log in tmp_path.glob("*.read")]
+    assert sorted(map(len, reads)) == [7, 11]  # each worker read its own batches, and only once
+    assert sorted(reads[0] + reads[1]) == list(range(18))
+
+
+def test_workers_that_shuffle_differently_are_refused(saved, validate):
+    found = validate(saved.path, data="differs_by_process", device="cpu,cpu", exit_code=2)
+    assert "same sequence" in found.error["message"]
+
+
+def troubled(saved, trouble):
+    """Flags for a run that would never end by itself."""
+    folder = saved.path.parent
+    flags = ["--model-arg", f"trouble={trouble}", "--model-arg", f"folder={folder}", "--update-bn"]
+    return [*flags, "--data-arg", f"folder={folder}", "--data-arg", "loader_workers=1"]
+
+
+def assert_no_output(saved):
+    left = {
+        path.name for path in saved.path.parent.iterdir() if path.suffix not in (".pid", ".busy")
+    }
+    assert left == {saved.path.name}
+
+
+@pytest.mark.parametrize(
+    ("trouble", "code", "text"),
+    [
+        ("raise", "batch-failed", "batch 3: ValueError: five is too many"),
+        ("kill", "worker-failed", "worker 1 (cpu) was killed by SIGKILL"),
+        ("memory", "out-of-memory", "cpu ran out of memory"),
+    ],
+)
+def test_one_workers_end_ends_the_run_with_its_cause(saved, validate, trouble, code, text):
+    options = {"model": "Troubled", "data": "endless", "device": "cpu,cpu", "exit_code": 2}
+    error = validate(saved.path, *troubled(saved, trouble), **options).error
+    assert error["code"] == code and text in error["message"]
+    assert_all_gone(saved.path.parent, at_least=4)
+    assert_no_output(saved)
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
+def test_stopping_the_command_leaves_no_worker(saved, sent, status):
+    flags = ["--model", spec("Troubled"), "--data", spec("endless"), "--device", "cpu,cpu"]
+    with started("-m", "ckpttool", "validate", saved.path, *flags, *troubled(saved, "no")) as run:
+        wait_until(lambda: len(list(saved.path.parent.glob("*.busy"))) == 2 or run.poll())
+        run.send_signal(sent)
+        _, errors = run.communicate(timeout=PATIENCE)
+    assert run.returncode == status and "Traceback" not in errors, errors
+    assert_all_gone(saved.path.parent, at_least=4)
+    assert_no_output(saved)
+
+
+def test_worker_that_is_stopped_while_writing_cleans_up(tmp_path):
+    class Impatient(Progress):
+        def start(self, *stage):
+            assert (tmp_path / "half").exists()
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_workers(partial(probes.half_write, tmp_path / "half"), [CPU], Impatient())
+    assert not (tmp_path / "half").exists()
+
+
+def two_launchers(*arguments):
+    """Run the command as a job of two machines, both on loopback: (status, stdout, stderr) each."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    command = ["-m", "ckpttool", "validate", *arguments, "--device", "cpu", "--json"]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*launcher, f"--node-rank={node}", *command))
+            for node in range(2)
+        ]
+        outputs = [node.communicate(timeout=PATIENCE) for node in nodes]
+    return [(node.returncode, *output) for node, output in zip(nodes, outputs, strict=True)]
+
+
+def test_under_torchrun_rank_0_reports_and_writes(saved):
+    flags = ["--model", spec("Net"), "--data", spec("uneven"), "--update-bn", "--bn-method=torch"]
+    first, second = two_launchers(saved.path, *flags)
+
+    assert (first[0], second[0], second[1]) == (0, 0, ""), first[2] + second[2]
+    assert [use["batches"] for use in json.loads(first[1])["result"]["devices"]] == [3, 2]
+    swa_utils.update_bn(models.uneven(), saved.net)
+    assert_close(load(saved.out), saved.net.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"), [("raise", "five is too many"), ("kill", "lost contact")]
+)
+def test_under_torchrun_rank_0_reports_another_machines_end(saved, trouble, cause):
+    flags = ["--model", spec("Troubled"), "--data", spec("endless"), *troubled(saved, trouble)]
+    first, second = two_launchers(saved.path, *flags)
+
+    assert first[0] and second[0] and second[1] == ""
+    assert cause in json.loads(first[1])["error"]["message"]
+    assert_all_gone(saved.path.parent, at_least=4)
+    assert_no_output(saved)
