@@ -73,3 +73,51 @@ def run_process(tmp_path):
         return _checked(Result(done.returncode, done.stdout, done.stderr), expect)
 
     return invoke
+
+
+@pytest.fixture
+def net():
+    from tests.models import trained
+
+    return trained()
+
+
+@pytest.fixture
+def save(tmp_path):
+    """`torch.save` into the test's folder; returns the path."""
+    import torch
+
+    def write(value, name="a.pth", **options):
+        torch.save(value, tmp_path / name, **options)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def fixed(run_cli, tmp_path):
+    """Run `fix`, and open its output with stock torch."""
+    from tests.oracle import stock_load
+
+    def fix(path, *flags):
+        run_cli("fix", path, "-o", "fixed.pth", "--force", *flags)
+        return stock_load(tmp_path / "fixed.pth")
+
+    return fix
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    """One gloo rank, which is enough for the real DDP and FSDP wrappers."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    from tests.samples import write_all
+
+    return write_all(tmp_path_factory.mktemp("samples"))

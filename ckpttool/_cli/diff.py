@@ -9,7 +9,6 @@ from ckpttool._cli.serialize import diff_json
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
 from ckpttool._core.spec import Spec
-from ckpttool._core.text import counted
 from ckpttool._diff import report
 from ckpttool._ops.diff import diff_sources, diff_with_like, diff_with_model, tolerance_of
 
@@ -20,7 +19,9 @@ from ckpttool._ops.diff import diff_sources, diff_with_like, diff_with_model, to
 @options.model()
 @options.like
 @options.key_rules
-@click.option("--select-b", metavar="PATH", help="The weights to take from B.")
+@click.option(
+    "--select-b", type=options.KEY_TEXT, metavar="PATH", help="The weights to take from B."
+)
 @click.option(
     "--no-values", is_flag=True, help="Compare keys, shapes and dtypes only: would A load?"
 )
@@ -73,9 +74,7 @@ def command(
     def lines() -> list[str]:
         text = lines_of(diff.notes) + report.lines(diff, everything=everything)
         if diff.ok and plan and plan.target and plan.target.excluded:
-            text.append(
-                f"{counted(len(plan.target.excluded), 'excluded key')} keep the model's own values; load with"
-            )
+            text.append("the model keeps its own values for the excluded keys; load with")
             text.append(f"  {_loading_call(a, rules)}")
         return text
 

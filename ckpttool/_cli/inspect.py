@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ckpttool._cli.options import KEY_TEXT
 from ckpttool._cli.outcome import Outcome, lines_of
 from ckpttool._cli.running import reporting
 from ckpttool._core.keys import folded
@@ -28,7 +29,7 @@ _MOST_PARTS, _MOST_SETS, _MOST_MODULES = 20, 3, 24
 
 @click.command("inspect")
 @click.argument("file")
-@click.option("--select", metavar="PATH", help="Look at one part only.")
+@click.option("--select", type=KEY_TEXT, metavar="PATH", help="Look at one part only.")
 @click.option(
     "--depth", type=click.IntRange(min=1), metavar="N", help="Levels of modules to list, in full."
 )
@@ -91,7 +92,7 @@ def _set_lines(weights: WeightSet, depth: int | None) -> list[str]:
     plan, total, statistics = weights.plan, weights.total, weights.statistics
     where = "weights" if plan.selected == "." else plan.selected
     size = f"{counted(len(total.keys), 'tensor')}, {counted(total.elements, 'parameter')}"
-    lines = wrapped(f"{where}: {size}, {byte_size(total.nbytes)}")
+    lines = wrapped(f"{where}: {size} with buffers, {byte_size(total.nbytes)}")
     facts = {
         "wrappers": " > ".join(plan.wrappers) or "none",
         "dtypes": _tally(weights.dtypes),

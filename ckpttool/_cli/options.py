@@ -12,6 +12,18 @@ from ckpttool._core.spec import Spec
 
 Command = Callable[..., Any]
 
+
+class _KeyText(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Text to match keys with. Keys are UTF-8, even where the locale is ASCII."""
+
+    name = "text"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value).encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+
+KEY_TEXT = _KeyText()
+
 force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
 like = click.option(
     "--like", metavar="FILE", help="A checkpoint whose keys and shapes are the target."
@@ -22,17 +34,25 @@ def key_rules(function: Command) -> Command:
     """Adds the KEYS options, and passes them on as `rules`."""
 
     @click.option(
-        "--select", metavar="PATH", help="The weights to take, by the path that inspect shows."
+        "--select",
+        type=KEY_TEXT,
+        metavar="PATH",
+        help="The weights to take, by the path that inspect shows.",
     )
     @click.option(
         "--rename",
         nargs=2,
+        type=KEY_TEXT,
         multiple=True,
         metavar="OLD NEW",
-        help="Replace leading segments, or matches of re:PATTERN. Repeatable; the first match wins.",
+        help="Replace leading segments, or matches of re:PATTERN. Repeatable; first match wins.",
     )
     @click.option(
-        "--exclude", multiple=True, metavar="GLOB", help="Leave matching keys out. Repeatable."
+        "--exclude",
+        type=KEY_TEXT,
+        multiple=True,
+        metavar="GLOB",
+        help="Leave matching keys out. Repeatable.",
     )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
     @functools.wraps(function)

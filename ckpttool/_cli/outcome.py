@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.notes import Note, note_lines
+from ckpttool._core.notes import Note, hint_lines, note_lines
 from ckpttool._core.text import printable, wrapped
 
 DONE, FAILED, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
@@ -59,9 +59,10 @@ def show_error(error: CheckpointError, command: str | None, *, as_json: bool) ->
         notes, result = ([], None) if diff is None else (diff.notes, diff_json(diff))
         _show_json(command, False, fields, notes, result)
         return
-    lines = [f"error: {error.args[0]}", *([f"hint: {error.hint}"] if error.hint else [])]
-    if sys.stderr.isatty():  # in a log, one line is easier to search
-        lines[:1] = wrapped(error.args[0], "error: ")
+    if sys.stderr.isatty():
+        lines = wrapped(error.args[0], "error: ") + hint_lines(error.hint)
+    else:  # in a log, whole lines are easier to search
+        lines = [f"error: {error.args[0]}", *([f"hint: {error.hint}"] if error.hint else [])]
     _show_lines(lines + ([] if diff is None else report.lines(diff)), to_stderr=True)
 
 

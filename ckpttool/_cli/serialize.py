@@ -8,7 +8,9 @@ from ckpttool._formats.output import Output
 
 
 def output_json(output: Output | None) -> dict[str, Any] | None:
-    return output and {
+    if output is None:
+        return None
+    return {
         "path": output.path,
         "format": output.format,
         "written": output.written,

@@ -65,6 +65,6 @@ def _inner_pairs(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(a, StorageRef):
         return [] if same_bytes(a.storage, b.storage) else None
     if isinstance(a, Foreign):
-        equal = a.value is b.value or a.value == b.value
+        equal: Any = a.value is b.value or a.value == b.value
         return [] if (equal.all() if hasattr(equal, "all") else equal) else None
     return None

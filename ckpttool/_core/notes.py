@@ -34,6 +34,14 @@ def warn_about(notes: Iterable[Note]) -> None:
 
 
 def note_lines(note: Note) -> list[str]:
-    """A note as reports show it. Its hint stays on one line, so that flags in it can be pasted."""
+    """A note as reports show it."""
     label = {"info": "note", "warning": "warning", "error": "error"}[note.level]
-    return wrapped(note.message, f"{label}: ") + ([f"  hint: {note.hint}"] if note.hint else [])
+    return wrapped(note.message, f"{label}: ") + hint_lines(note.hint, "  ")
+
+
+def hint_lines(hint: str | None, indent: str = "") -> list[str]:
+    """Prose is wrapped, but a line with flags in it stays whole, so that they can be pasted."""
+    if not hint:
+        return []
+    start = f"{indent}hint: "
+    return [start + hint] if "--" in hint else wrapped(hint, start, f"{indent}  ")

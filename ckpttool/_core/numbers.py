@@ -24,7 +24,8 @@ def numpy_type(dtype: DType) -> np.dtype[Any]:
     if dtype.name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype.name))
+        extension: type[np.generic] = getattr(ml_dtypes, dtype.name)
+        return np.dtype(extension)
     return np.dtype(dtype.name)
 
 

@@ -60,7 +60,8 @@ def _boxes(shape: Shape, first: int, end: int) -> Iterator[tuple[Shape, Shape]]:
 
 def _fill(box: NDArray[Any], corner: Shape, origin: Shape, piece: Tensor) -> None:
     """Copy into `box` the part of it that `piece` covers."""
-    window, offset = [], piece.offset
+    window: list[Any] = []
+    offset = piece.offset
     for axis, step in enumerate(piece.stride):
         low = max(corner[axis], origin[axis])
         high = min(corner[axis] + box.shape[axis], origin[axis] + piece.shape[axis])

@@ -11,6 +11,7 @@ from ckpttool._core.storage import Bytes
 
 # Between these, float32 squares and their sums neither overflow nor vanish.
 _SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
+_RUN = 2048
 
 
 @np.errstate(all="ignore")
@@ -21,7 +22,7 @@ def gap(
     a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
     if a.dtype == b.dtype == np.float32 and not rtol and not atol:
         difference = a - b
-        squares, reference = float(difference.dot(difference)), float(b.dot(b))
+        squares, reference = _sum_of_squares(difference), _sum_of_squares(b)
         if _SAFE_LOW < squares < _SAFE_HIGH and _SAFE_LOW < reference < _SAFE_HIGH:
             largest = float(max(difference.max(), -difference.min()))
             return True, largest, math.sqrt(squares), math.sqrt(reference)
@@ -38,16 +39,25 @@ def norm_of(data: Bytes, dtype: DType) -> float:
     return _norm(_finite_sizes(numbers.values(data, dtype)))
 
 
+def _sum_of_squares(values: Array) -> float:
+    """In short float32 runs, which keeps BLAS's speed without its rounding over a whole block."""
+    whole = len(values) - len(values) % _RUN
+    rest = values[whole:]
+    if not whole:
+        return float(rest.dot(rest))
+    runs = values[:whole].reshape(-1, 1, _RUN)
+    return float((runs @ runs.transpose(0, 2, 1)).sum(dtype=np.float64) + rest.dot(rest))
+
+
 def _exact_gaps(a: Array, b: Array) -> Array:
     """`|a - b|`: 0 where both are NaN or the same infinity, and infinite where only one is."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would lose a 64-bit integer's end
-        gaps: Array = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
-        return gaps
+        return np.asarray(np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
     wide = np.result_type(a, b, np.float64)
     if any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (a, b)):
         wide = np.result_type(wide, np.longdouble)
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
-    gaps = np.abs(a - b)
+    gaps: Array = np.abs(a - b)
     if (unclear := ~np.isfinite(gaps)).any():
         a, b = a[unclear], b[unclear]
         same = _same(a.real, b.real) & _same(a.imag, b.imag)

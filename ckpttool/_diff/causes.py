@@ -61,10 +61,7 @@ def _explain_the_rest(evidence: Evidence) -> None:
             kind, f"{counted(len(keys), 'key')} only in {name}: {listed(folded(keys))}", keys
         )
     if keys := evidence.keys("shape"):
-        examples = [
-            f"{label} {shape_text(shape_of(evidence.a[group[0]]))} against {shape_text(shape_of(evidence.b[group[0]]))}"
-            for label, group in fold(keys)
-        ]
+        examples = [f"{label} {_shapes(evidence, group[0])}" for label, group in fold(keys)]
         evidence.explain(
             "shape", f"{counted(len(keys), 'shape')} changed: {listed(examples, 3)}", keys
         )
@@ -89,3 +86,7 @@ def _explain_the_rest(evidence: Evidence) -> None:
             f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}{largest}",
             keys,
         )
+
+
+def _shapes(evidence: Evidence, key: str) -> str:
+    return " against ".join(shape_text(shape_of(side[key])) for side in (evidence.a, evidence.b))

@@ -68,7 +68,7 @@ def compare_plans(
         for plan, name in zip(plans, names, strict=True)
         for note in plan.notes
     ]
-    notes += _spelling_notes(plans, names) + _tie_notes(a, b, names)
+    notes += _spelling_notes(plans, names, a.keys() == b.keys()) + _tie_notes(a, b, names)
     evidence = Evidence(
         a=a, b=b, changes=dict(changes), a_name=names[0], b_name=names[1], is_target=False,
         read_values=tolerance is not None, a_rule_keys=plans[0].rule_keys, b_rule_keys={},
@@ -139,12 +139,14 @@ def _add_value_changes(
     }
 
 
-def _spelling_notes(plans: tuple[Plan, Plan], names: tuple[str, str]) -> list[Note]:
+def _spelling_notes(
+    plans: tuple[Plan, Plan], names: tuple[str, str], same_keys: bool
+) -> list[Note]:
     wrapped = [any("unwrapped" in edit.reasons for edit in plan.edits) for plan in plans]
-    if wrapped[0] == wrapped[1]:
+    if wrapped[0] == wrapped[1] or not same_keys:
         return []
     first, second = names if wrapped[0] else names[::-1]
-    message = f"{first} is wrapped and {second} is not, which is why only {second} loads into the plain model"
+    message = f"{first} is wrapped, which is why only {second} loads into the plain model as it is"
     return [Note("one-wrapped", message, hint="`ckpttool fix` unwraps it")]
 
 

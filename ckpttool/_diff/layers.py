@@ -37,10 +37,8 @@ def explain_hand_written_norm(evidence: Evidence) -> None:
             shape_of(evidence.a[o]) != shape_of(evidence.b[n]) for o, n in moves.items()
         ):
             advice += "; --like or --model also mends shapes such as [C, 1, 1]"
-        message = (
-            f"{listed(folded(dict.fromkeys(map(parent, moves))), 3)}: a hand-written norm's gamma and beta "
-            f"against weight and bias"
-        )
+        where = listed(folded(dict.fromkeys(map(parent, moves))), 3)
+        message = f"{where}: a hand-written norm's gamma and beta against weight and bias"
         evidence.explain(
             "gamma-beta", message, [*moves, *moves.values()], flags=flags_of(rules), advice=advice
         )
@@ -52,8 +50,8 @@ def _numel(value: Any) -> int | None:
 
 def explain_norm_swap(evidence: Evidence) -> None:
     sides: tuple[tuple[Kind, str, str, str], ...] = (
-        ("unexpected", evidence.a_name, evidence.b_name, "the layers compute something else, so expect to fine-tune"),
-        ("missing", evidence.b_name, evidence.a_name, "it then needs statistics: run update_bn, and expect to fine-tune"),
+        ("unexpected", evidence.a_name, evidence.b_name, "the maths differs; expect to fine-tune"),
+        ("missing", evidence.b_name, evidence.a_name, "run update_bn, and expect to fine-tune"),
     )  # fmt: skip
     for kind, has, lacks, advice in sides:
         other = evidence.b if kind == "unexpected" else evidence.a
@@ -86,7 +84,8 @@ def explain_counters(evidence: Evidence) -> None:
         and join(parent(key), "running_mean") in evidence.b
     ]  # fmt: skip
     if keys:
-        message = f"only one side has num_batches_tracked, in {counted(len(keys), 'layer')}; inference never reads it"
+        layers = counted(len(keys), "layer")
+        message = f"only one side has num_batches_tracked, in {layers}; inference never reads it"
         evidence.explain("batchnorm-counter", message, keys, flags=evidence.excluding(keys))
 
 
@@ -95,9 +94,10 @@ def explain_transposed(evidence: Evidence) -> None:
     for key, change in evidence.changes.items():
         a, b = evidence.a.get(key), evidence.b.get(key)
         shape = shape_of(a) or ()
-        if len(shape) == 2 and shape[::-1] == shape_of(b):
-            if change.kind == "shape" or (change.max_abs and _is_transpose(a, b)):
-                keys.append(key)
+        if len(shape) != 2 or shape[::-1] != shape_of(b):
+            continue
+        if change.kind == "shape" or (change.max_abs and _is_transpose(a, b)):
+            keys.append(key)
     advice = (
         "transpose it when loading; GPT-2's Conv1D, TensorFlow and Flax store Linear weights so"
     )
@@ -122,17 +122,13 @@ def _is_transpose(a: Any, b: Any) -> bool:
 def explain_resized(evidence: Evidence) -> None:
     """Layers whose first dimension alone changed: an embedding's rows, or a head's outputs."""
     by_size: dict[tuple[int, int], list[str]] = {}
+    hidden = set()  # a wider hidden layer also changes the inputs of the next one
     for key in evidence.keys("shape"):
-        a, b = shape_of(evidence.a[key]), shape_of(evidence.b[key])
+        a, b = evidence.a[key].shape, evidence.b[key].shape
         if a and b and a[1:] == b[1:]:
             by_size.setdefault((a[0], b[0]), []).append(key)
-    # A wider hidden layer also changes the inputs of the next one.
-    hidden = {
-        (a[1], b[1])
-        for key in evidence.keys("shape")
-        if len(a := shape_of(evidence.a[key]) or ()) > 1
-        and len(b := shape_of(evidence.b[key]) or ()) > 1
-    }
+        elif len(a) > 1 and len(b) > 1:
+            hidden.add((a[1], b[1]))
     last = {_last_module(evidence.a), _last_module(evidence.b)}
     for (old, new), keys in by_size.items():
         modules = list(dict.fromkeys(map(parent, keys)))
@@ -140,7 +136,8 @@ def explain_resized(evidence: Evidence) -> None:
         if (old, new) in hidden:
             continue
         if any(_is_embedding(key, evidence) for key in keys):
-            message = f"{where}: the embedding {'grew' if new > old else 'shrank'} from {old:,} to {new:,} rows"
+            verb = "grew" if new > old else "shrank"
+            message = f"{where}: the embedding {verb} from {old:,} to {new:,} rows"
             advice = (
                 f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
             )
@@ -204,7 +201,7 @@ def explain_blocks(evidence: Evidence) -> None:
         ]
         more = "more" if kind == "unexpected" else "fewer"
         keys = [key for group in extra.values() for key in group]
-        message = f"{evidence.a_name} has {more} repeated blocks than {evidence.b_name}: {listed(sizes, 3)}"
+        message = f"{evidence.a_name} has {more} repeated blocks: {listed(sizes, 3)}"
         advice = "check the model's depth setting first: with these flags the extra blocks are " + (
             "dropped" if kind == "unexpected" else "left untrained"
         )

@@ -1,6 +1,7 @@
 """Finding which keys of a are keys of b under another name, in near-linear time."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -9,10 +10,12 @@ from ckpttool._core.equality import same_tensor
 from ckpttool._core.keys import ancestors, is_index, join, leaf, parent, pattern
 from ckpttool._core.packing import packed
 from ckpttool._core.storage import spans
-from ckpttool._core.tensors import Tensor
+from ckpttool._core.tensors import Shape, Tensor
 from ckpttool._diff.evidence import Evidence, shape_of
 
 _LONGEST_SUFFIX = 6  # segments
+
+_Contents = tuple[tuple[str, Shape | None], ...]  # a module's tensors: names and shapes
 
 
 class Pairing:
@@ -48,16 +51,12 @@ class Pairing:
         ours = {k: a[k] for k in (*self._unexpected, *changed) if isinstance(a[k], Tensor)}
         theirs = {k: b[k] for k in (*self._missing, *changed) if isinstance(b[k], Tensor)}
         shapes = {t.shape for t in ours.values()} & {t.shape for t in theirs.values()}
-        # Scalars agree by chance too often to prove anything.
-        sides = [
-            [k for k, t in side.items() if t.shape in shapes and t.numel > 1]
+        prints = (
+            # Scalars agree by chance too often to prove anything.
+            {key: _fingerprint(t) for key, t in side.items() if t.shape in shapes and t.numel > 1}
             for side in (ours, theirs)
-        ]
-        tables = [
-            _grouped(keys, lambda k, s=side: _fingerprint(s[k]))
-            for keys, side in zip(sides, (ours, theirs), strict=True)
-        ]  # type: ignore[misc]
-        for (old,), (new,) in _groups_of(*tables, most=1):
+        )
+        for old, new in _alike(*prints):
             if same_tensor(ours[old], theirs[new]):
                 self._pair(old, new)
         self.by_bytes = len(self.moves)
@@ -75,9 +74,8 @@ class Pairing:
         """Containers that hold the same layers in the same order, under other numbers."""
         a, b = self._evidence.a, self._evidence.b
         ours, theirs = self._left()
-        containers = {p for key in ours for p in _containers(key)} & {
-            p for key in theirs for p in _containers(key)
-        }
+        containers = {path for key in ours for path in _containers(key)}
+        containers &= {path for key in theirs for path in _containers(key)}
         if not containers:
             return
         members: dict[str, tuple[list[str], list[str]]] = {path: ([], []) for path in containers}
@@ -88,52 +86,37 @@ class Pairing:
                         members[path][side].append(key)
         for path in sorted(containers, key=len):
             old, new = members[path]
-            if [(pattern(k), shape_of(a[k])) for k in old] == [
-                (pattern(k), shape_of(b[k])) for k in new
-            ]:
+            layout = [(pattern(key), shape_of(a[key])) for key in old]
+            if layout == [(pattern(key), shape_of(b[key])) for key in new]:
                 for pair in zip(old, new, strict=True):
                     self._pair(*pair)
 
     def _equal_modules(self) -> None:
         """Modules with the same tensors' names and shapes; the rest of their paths breaks ties."""
-        left = self._left()
-        modules = [_grouped(keys, parent) for keys in left]
-        marks: list[dict[Any, Hashable]] = [
-            {
-                path: frozenset((leaf(k), shape_of(side[k])) for k in keys)
-                for path, keys in table.items()
-            }
-            for table, side in zip(modules, (self._evidence.a, self._evidence.b), strict=True)
-        ]
-        segments = {path: str(path).split(".") for table in marks for path in table}
+        ours, theirs = self._left()
+        sides = _modules(ours, self._evidence.a), _modules(theirs, self._evidence.b)
 
-        def match(clue: Callable[[list[str]], Hashable], most: int | None) -> int:
-            tables = [_grouped(side, lambda p, s=side: (s[p], clue(segments[p]))) for side in marks]  # type: ignore[misc]
-            pairs = [
-                p for old, new in _groups_of(*tables, most=most) for p in zip(old, new, strict=True)
-            ]
+        def match(clue: Callable[[str], Hashable], *, in_order: bool = False) -> bool:
+            marks = ({path: (held, clue(path)) for path, held in side.items()} for side in sides)
+            pairs = list(_alike(*marks, in_order=in_order))
             for old, new in pairs:
-                del marks[0][old], marks[1][new]
-                for key in modules[0][old]:
-                    self._pair(key, join(new, leaf(key)))
-            return len(pairs)
+                del sides[1][new]
+                for name, _ in sides[0].pop(old):
+                    self._pair(join(old, name), join(new, name))
+            return bool(pairs)
 
-        longest = min(_LONGEST_SUFFIX, max(map(len, segments.values()), default=0))
-        for depth in range(longest, -1, -1):
-            match(
-                lambda path, d=depth: (*filter(is_index, path), *path[max(0, len(path) - d) :]), 1
-            )  # type: ignore[misc]
-        match(lambda path: path[-1], 1)
-        match(lambda path: None, 1)
-        self.by_order = bool(match(lambda path: None, None))
+        deepest = max((path.count(".") + 1 for path in sides[0]), default=0)
+        for depth in range(min(deepest, _LONGEST_SUFFIX), -1, -1):
+            match(partial(_indices_and_suffix, depth))
+        match(leaf)
+        match(lambda path: None)
+        self.by_order = match(lambda path: None, in_order=True)
 
     def _renamed_leaves(self) -> None:
         """Within one module, the only tensor of its shape on each side."""
         sides = zip(self._left(), (self._evidence.a, self._evidence.b), strict=True)
-        tables = [
-            _grouped(keys, lambda k, s=side: (parent(k), shape_of(s[k]))) for keys, side in sides
-        ]  # type: ignore[misc]
-        for (old,), (new,) in _groups_of(*tables, most=1):
+        marks = ({key: (parent(key), shape_of(side[key])) for key in keys} for keys, side in sides)
+        for old, new in _alike(*marks):
             self._pair(old, new)
 
     def _drop_collisions(self) -> None:
@@ -146,21 +129,29 @@ class Pairing:
                 staying.append(coming_to[key])
 
 
-def _grouped(items: Iterable[Any], mark: Callable[[Any], Hashable]) -> dict[Any, list[Any]]:
-    groups: dict[Any, list[Any]] = {}
-    for item in items:
-        groups.setdefault(mark(item), []).append(item)
-    return groups
+def _alike(*sides: Mapping[str, Hashable], in_order: bool = False) -> Iterator[tuple[str, str]]:
+    """Pair the names that alone have their mark on each side; or, equally many, by their order."""
+    ours: dict[Hashable, list[str]] = {}
+    theirs: dict[Hashable, list[str]] = {}
+    for groups, side in zip((ours, theirs), sides, strict=True):
+        for name, mark in side.items():
+            groups.setdefault(mark, []).append(name)
+    for mark, names in ours.items():
+        if len(theirs.get(mark, ())) == len(names) and (in_order or len(names) == 1):
+            yield from zip(names, theirs[mark], strict=True)
 
 
-def _groups_of(
-    *tables: dict[Any, list[Any]], most: int | None
-) -> Iterator[tuple[list[Any], list[Any]]]:
-    """Groups with one mark and one size on both sides."""
-    ours, theirs = tables
-    for mark, group in ours.items():
-        if len(theirs.get(mark, ())) == len(group) <= (most or len(group)):
-            yield group, theirs[mark]
+def _modules(keys: Iterable[str], entries: Mapping[str, Any]) -> dict[str, _Contents]:
+    held: dict[str, list[tuple[str, Shape | None]]] = {}
+    for key in keys:
+        if not key.startswith(".") and not key.endswith("."):  # path and name must join up again
+            held.setdefault(parent(key), []).append((leaf(key), shape_of(entries[key])))
+    return {path: tuple(sorted(contents, reverse=True)) for path, contents in held.items()}
+
+
+def _indices_and_suffix(depth: int, path: str) -> Hashable:
+    segments = path.split(".")
+    return *filter(is_index, segments), *segments[max(0, len(segments) - depth) :]
 
 
 def _fingerprint(tensor: Tensor) -> Hashable:
@@ -178,5 +169,5 @@ def _containers(key: str) -> Iterator[str]:
     return (parent(path) for path in (key, *ancestors(key)) if is_index(leaf(path)))
 
 
-def _natural(key: str) -> Sequence[tuple[int, str]]:
+def _natural(key: str) -> list[tuple[int, str]]:
     return [(int(part), "") if is_index(part) else (-1, part) for part in key.split(".")]

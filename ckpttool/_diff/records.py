@@ -18,7 +18,7 @@ class Change:
 
     Attributes:
         key: The key, after normalizing.
-        kind: ``missing`` (only in b), ``unexpected`` (only in a), ``shape``, ``dtype`` or ``value``.
+        kind: ``missing`` (only in b), ``unexpected`` (only in a), ``shape``, ``dtype``, ``value``.
         a: ``{"dtype", "shape"}`` for a tensor, ``{"value"}`` for anything else, None if absent.
         b: The same for the reference.
         max_abs: The largest ``|a - b|``, where numbers were compared and differ.

@@ -25,10 +25,8 @@ def explain_renames(evidence: Evidence) -> None:
     advice = None
     if pairing.by_order:
         advice = "some layers have the same shapes and were paired by their order alone; check them"
-    message = (
-        f"{counted(len(moves), 'key')} {'shifted in a Sequential' if shifted else 'renamed or moved'}, "
-        f"judging by {proof}, such as {example}"
-    )
+    what = "shifted in a Sequential" if shifted else "renamed or moved"
+    message = f"{counted(len(moves), 'key')} {what}, judging by {proof}, such as {example}"
     keys = dict.fromkeys((*moves, *moves.values()))
     evidence.explain(
         "shifted" if shifted else "renamed", message, keys, flags=flags_of(rules), advice=advice

@@ -46,15 +46,18 @@ def lines(diff: Diff, *, everything: bool = False) -> list[str]:
 def verdict(diff: Diff) -> str:
     details = diff._details
     kinds = Counter(change.kind for change in diff.changes)
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+    counts = ", ".join(
+        f"{count:,} {kind}" if len(kinds) > 1 else kind for kind, count in kinds.items()
+    )
     keys = counted(details.keys, "key")
+    share = f"{len(diff.changes):,} of {keys} ({counts})"
     if details.values_compared:
         if diff.ok:
             return f"same: {details.a} and {details.b} agree in all {keys}"
-        return f"differs: {details.a} against {details.b}: {counts}, of {keys}"
+        return f"differs: {details.a} against {details.b}, in {share}"
     if diff.ok:
         return f"fits: {details.a} loads into {details.b} ({keys}; values not compared)"
-    return f"does not fit: {details.a} into {details.b}: {counts}, of {keys}"
+    return f"does not fit: {details.a} into {details.b}, in {share}"
 
 
 def _cause_lines(cause: Cause, everything: bool) -> list[str]:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._core.equality import same_value
-from ckpttool._core.keys import ancestors, folded, leaf, parent
+from ckpttool._core.keys import ancestors, folded, join, leaf, parent
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor, Composite
-from ckpttool._core.text import listed
+from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import Target, Weights, saved_version
 from ckpttool._diff.records import Change, Kind, summary
 
@@ -58,14 +58,15 @@ def changes_on_loading(
     forgiven = [
         key
         for key in target.counters - weights.entries.keys()
-        if key in changes and (saved_version(weights.metadata, parent(key)) or 1) < 2
+        if key in changes
+        and join(parent(key), "running_mean") not in changes  # else the whole layer is the matter
+        and (saved_version(weights.metadata, parent(key)) or 1) < 2
     ]
     if forgiven:
         for key in forgiven:
             del changes[key]
-        message = (
-            f"num_batches_tracked is absent {len(forgiven)} times, which torch allows in old files"
-        )
+        layers = counted(len(forgiven), "layer")
+        message = f"no num_batches_tracked in {layers}, which torch allows in old files"
         notes.append(Note("old-batchnorm", message))
     if target.hooked:
         notes += _ask_the_hooks(weights, target, changes, rehearse_all)
@@ -82,7 +83,8 @@ def _ask_the_hooks(
     metadata = _by_prefix(
         {f"{p}.".lstrip("."): v for p, v in (weights.metadata or {}).items()}, target.hooked
     )
-    accepted, unknown, excluded = [], [], set(target.excluded)
+    accepted: list[str] = []
+    unknown, excluded = [], set(target.excluded)
     for prefix in target.hooked:
         doubted = [key for key, change in objections[prefix].items() if change.kind != "dtype"]
         if not doubted and not rehearse_all:
@@ -110,7 +112,8 @@ def _ask_the_hooks(
             Note("hook", f"the model's own loading code deals with {listed(folded(accepted))}")
         )
     if unknown:
-        message = f"judged by keys and shapes alone, as their loading code needs real values: {listed(folded(unknown))}"
+        where = listed(folded(unknown))
+        message = f"judged {where} by keys and shapes alone: its loading code needs real values"
         notes.append(Note("hook-unchecked", message))
     return notes
 

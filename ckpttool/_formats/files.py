@@ -4,7 +4,6 @@ Files are read, never mapped: a mapped file that shrinks kills the process with 
 """
 
 import contextlib
-import errno
 import os
 import stat
 import threading
@@ -33,12 +32,8 @@ class File(Storage):
                     code="unreadable",
                     hint="checkpoints are read out of order; save it to a file first",
                 )
-            try:
-                self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-            except OSError as error:
-                if error.errno != errno.EMFILE or not _allow_more_open_files():
-                    raise
-                self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        _keep_descriptors_spare(self._file.fileno())
         status = os.fstat(self._file.fileno())
         self.nbytes = status.st_size
         self.identity = status.st_dev, status.st_ino
@@ -126,9 +121,9 @@ class Checksummed(Storage):
 
     def _track(self, start: int, data: Bytes) -> None:
         size, pieces = len(data), self._pieces
-        if pieces is not None and size:
-            if size >= _SMALLEST_TRACKED_READ or start + size == self.nbytes:
-                pieces[start] = size, zlib_ng.crc32(data)
+        is_worth_it = size >= _SMALLEST_TRACKED_READ or start + size == self.nbytes
+        if pieces is not None and size and is_worth_it:
+            pieces[start] = size, zlib_ng.crc32(data)
 
     def verify(self) -> None:
         if self._pieces is not None:
@@ -191,14 +186,12 @@ def _unreadable(path: str, error: Exception) -> CheckpointError:
     return CheckpointError(f"cannot read {path}: {cause}", code="unreadable", hint=hint)
 
 
-def _allow_more_open_files() -> bool:
+def _keep_descriptors_spare(newest: int) -> None:
     """Every shard stays open, and a large job writes more than the default limit allows."""
-    try:
+    with contextlib.suppress(ImportError, OSError, ValueError):
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = soft * 4 if hard == resource.RLIM_INFINITY else min(soft * 4, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    except (ImportError, OSError, ValueError):
-        return False
-    return wanted > soft
+        if 0 < soft < newest + 32:
+            wanted = soft * 4 if hard == resource.RLIM_INFINITY else min(soft * 4, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -21,7 +21,8 @@ class Opened:
 
     def member(self, index: str, relative: str) -> File:
         """A file that `index` names. It may be a link, as in the Hugging Face cache."""
-        path = os.path.join(os.path.dirname(index), relative)
+        name = os.fsdecode(relative.encode(errors="replace"))  # UTF-8, whatever the locale
+        path = os.path.join(os.path.dirname(index), name)
         if path in self._members:
             return self._members[path]
         for spelling in (PurePosixPath(relative), PureWindowsPath(relative)):

@@ -109,14 +109,15 @@ def _weights_files(folder: str, names: list[str]) -> list[str]:
     if len(found) == 1:
         return found
     if found:
+        example = os.path.join(folder, (usual or found)[0])
         raise CheckpointError(
             f"{folder} holds {len(found)} weights files: {listed(found, 8)}",
             code="ambiguous-folder",
-            hint=f"pass one of them, such as {shell_word(os.path.join(folder, (usual or found)[0]))}",
+            hint=f"pass one of them, such as {shell_word(example)}",
         )
     if any(name.endswith(".distcp") or _SHARD.search(name) for name in names):
         raise CheckpointError(
-            f"{folder} holds shards, but not their index (*{shards.INDEX_SUFFIX} or {dcp.METADATA})",
+            f"{folder} holds shards, but no index (*{shards.INDEX_SUFFIX} or {dcp.METADATA})",
             code="bad-index",
             hint="copy the whole folder, hidden files too; a save that was cut short has no index",
         )

@@ -34,13 +34,14 @@ _SIGNATURES = (
     (rb"[\x81-\x8f][\xa1-\xbf]\w+[\x80-\x8f\xc7-\xc9\xde]", "a Flax (msgpack) checkpoint", _PORT),
 )
 
+_EXPORT = "a torch.export archive", "save torch.export.load(path).state_dict"
 _ZIP_MEMBERS = (
-    ("archive_format", "a torch.export archive", "save torch.export.load(path).state_dict"),
-    ("serialized_exported_program.json", "a torch.export archive", "save torch.export.load(path).state_dict"),
-    ("extern_modules", "a torch.package archive", "load it with PackageImporter, and save its state_dict()"),
+    ("archive_format", *_EXPORT),
+    ("serialized_exported_program.json", *_EXPORT),
+    ("extern_modules", "a torch.package archive", "import its model, and save the state_dict()"),
     ("model.weights.h5", "a Keras model", _PORT),
-    ("model.json", "TorchScript from before torch 1.3", "load it with that torch, and save its state_dict()"),
-)  # fmt: skip
+    ("model.json", "TorchScript from before torch 1.3", "save its state_dict() with that torch"),
+)
 
 
 def refusal(head: bytes, name: str) -> CheckpointError:
@@ -56,7 +57,7 @@ def refusal(head: bytes, name: str) -> CheckpointError:
         return CheckpointError(
             f"{name} is a web page (HTML or XML), not a checkpoint",
             code="web-page",
-            hint="the download fetched a page about the file; use its raw link, and log in if needed",
+            hint="download it again from its raw link, logged in if the site needs that",
         )
     for signature, what, hint in _SIGNATURES:
         if re.match(signature, head, re.DOTALL):

@@ -24,7 +24,7 @@ def check_fits(entries: Mapping[str, Any]) -> None:
         raise CheckpointError(
             f"safetensors cannot hold {named}",
             code="unsupported-value",
-            hint=f"write a .pth file, which can, or leave them out with {exclude_flags(unfit, entries)}",
+            hint=f"write a .pth file, or leave them out with {exclude_flags(unfit, entries)}",
         )
     check_expansion(entries.values())
 

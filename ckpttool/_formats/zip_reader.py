@@ -148,7 +148,7 @@ class _Entry(Checksummed):
                 while left and (block := inflater.decompress(data, min(left, BLOCK))):
                     data, left = inflater.unconsumed_tail, left - len(block)
                     yield block
-        except zlib_ng.error:
+        except zlib_ng.error:  # type: ignore[misc]
             raise DamagedData(self, "cannot be inflated") from None
         if left:
             raise DamagedData(self, "inflates to fewer bytes than it declares")

@@ -24,7 +24,7 @@ from ckpttool._core.tree import (
 )
 from ckpttool._core.weights import Target, Weights, saved_version
 
-UPDATE_BN_HINT = "recompute them with `ckpttool validate FILE --model SPEC --data SPEC --update-bn`"
+UPDATE_BN_HINT = "ckpttool validate FILE --model SPEC --data SPEC --update-bn"
 
 _ONE = {
     "float64": struct.pack("<d", 1),
@@ -118,7 +118,10 @@ def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any]) -> lis
         )
         notes.append(Note("bn-never-updated", message, "warning", UPDATE_BN_HINT))
     elif layers and counters:
-        message = "averaged weights need new BatchNorm statistics, and the file cannot show whether update_bn ran"
+        message = (
+            "averaged weights need new BatchNorm statistics, "
+            "and the file cannot show whether update_bn ran"
+        )
         notes.append(Note("bn-unknown", message, hint=UPDATE_BN_HINT))
     return notes
 
@@ -164,7 +167,7 @@ def dropped_version_notes(weights: Weights) -> list[Note]:
     """For output in a format without `_metadata`."""
     if not (paths := versioned_paths(weights)):
         return []
-    message = f"safetensors cannot hold module versions, so these may load wrongly: {listed(folded(paths))}"
+    message = f"safetensors drops module versions, so {listed(folded(paths))} may load wrongly"
     return [Note("version-dropped", message, "warning", "write a .pth file to keep them")]
 
 

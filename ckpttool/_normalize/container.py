@@ -32,7 +32,7 @@ def unwrap_in_place(
     for candidate in tensor_sets(value, checkpoint.name, steps):
         if modules.is_module(candidate.holder):
             if rules.renames or rules.excludes:
-                message = f"--keep-container cannot rename or exclude in the pickled module {candidate.path}"
+                message = "--keep-container cannot rename or exclude keys of a pickled module"
                 raise bad_argument(message, "drop --keep-container to get its weights alone")
             pickled.append(candidate.holder)
         plans.append(normalizer.draft(candidate, keep_averaged=True).plan(candidate.path))
@@ -95,21 +95,25 @@ def _follow_in_optimizers(root: Any, plans: Sequence[Plan]) -> list[Note]:
     renamings.sort(key=lambda moves: "n_averaged" in moves.values())
     renamed = 0
     for value in walk(root):
-        groups = value.get("param_groups") if isinstance(value, dict) else None
-        lists = (
-            [g.get("param_names") for g in groups if isinstance(g, dict)]
-            if isinstance(groups, list)
-            else []
-        )
-        lists = [names for names in lists if isinstance(names, list)]
+        if not (lists := _name_lists(value)):
+            continue
         names = [name for names in lists for name in names if isinstance(name, str)]
         moves_here = next((m for m in renamings if all(name in m for name in names)), {})
         for names_of_group in lists:
             new = [moves_here.get(n) or n if isinstance(n, str) else n for n in names_of_group]
-            renamed += sum(a != b for a, b in zip(new, names_of_group, strict=True))
+            renamed += sum(a is not b and a != b for a, b in zip(new, names_of_group, strict=True))
             names_of_group[:] = new
     if not renamed:
         return []
     return [
         Note("param-names", f"renamed {counted(renamed, 'name')} in the optimizer's param_names")
     ]
+
+
+def _name_lists(value: Any) -> list[list[Any]]:
+    """The `param_names` of each group, if `value` is an optimizer's state."""
+    groups = value.get("param_groups") if isinstance(value, dict) else None
+    if not isinstance(groups, list):
+        return []
+    found = (group.get("param_names") for group in groups if isinstance(group, dict))
+    return [names for names in found if isinstance(names, list)]

@@ -8,7 +8,7 @@ from ckpttool._core.equality import same_value
 from ckpttool._core.keys import ancestors, folded, join, leaf
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor, Shape, Tensor
-from ckpttool._core.text import counted, listed
+from ckpttool._core.text import listed
 from ckpttool._core.weights import Metadata, Target, Weights
 from ckpttool._normalize.parts import EXTRA_STATE
 from ckpttool._normalize.unwrap import unwrap, without_transparent
@@ -25,7 +25,7 @@ def respell(
     """Each key as the target spells it. Keys outside a prefix that fits are left out."""
     ours = unwrap(weights, everywhere=True).moves
     theirs = {bare: key for key, bare in unwrap(target.weights, everywhere=True).moves.items()}
-    notes = []
+    notes: list[Note] = []
     needed = _needs(theirs, target)
     present = set(ours.values())
     if not all(any(key in present for key in group) for group in needed):
@@ -79,12 +79,14 @@ def _by_prefix(
     def under(prefix: str) -> dict[str, Any]:
         return {bare: values[prefix + bare] for bare in theirs if prefix + bare in values}
 
-    def shapes_fit(prefix: str) -> bool:
+    def shapes_fit(prefix: str) -> list[bool]:
         wanted = target.weights.entries
-        return all(_fits(value, wanted[theirs[bare]]) for bare, value in under(prefix).items())
+        return [_fits(value, wanted[theirs[bare]]) for bare, value in under(prefix).items()]
 
+    # A replaced head must not hide the prefix, but names alone are no evidence for one.
+    prefixes = [prefix for prefix in prefixes if any(shapes_fit(prefix))]
     if len(prefixes) > 1:
-        prefixes = list(filter(shapes_fit, prefixes))
+        prefixes = [prefix for prefix in prefixes if all(shapes_fit(prefix))]
         if not all(same_value(under(prefixes[0]), under(other)) for other in prefixes[1:]):
             raise several([prefix[:-1] for prefix in prefixes])
     if prefixes:
@@ -92,7 +94,7 @@ def _by_prefix(
         inside = {key: bare[len(prefix) :] for key, bare in ours.items() if bare.startswith(prefix)}
         notes = [Note("prefix", f"removed the prefix {prefix} so that the keys fit {target.name}")]
         if outside := [key for key in ours if key not in inside]:
-            message = f"left out {counted(len(outside), 'key')} outside {prefix}: {listed(folded(outside))}"
+            message = f"left out what is not under {prefix[:-1]}: {listed(folded(outside))}"
             notes.append(Note("outside-prefix", message, "warning"))
         return inside, notes
     anchor = needed[0][0]

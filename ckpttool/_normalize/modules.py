@@ -63,7 +63,7 @@ def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
     message = "read a pickled module without its code, so extra state and module versions are lost"
     notes = [Note("pickled-module", message)]
     if shaped_by_code:
-        message = f"state_dict() may differ from these weights: code shapes it in {listed(shaped_by_code)}"
+        message = f"state_dict() may differ, as code shapes it in {listed(shaped_by_code)}"
         hint = "where its classes exist, load the module and save its state_dict()"
         notes.append(Note("shaped-by-code", message, "warning", hint))
     return Weights(entries=entries, wrappers=wrappers), notes

@@ -17,7 +17,8 @@ def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any
         for old, new in moves.items():
             if (first := sources.setdefault(new, old)) != old:
                 raise CheckpointError(
-                    f"{clipped(first, 120)} and {clipped(old, 120)} would both become {clipped(new, 120)}",
+                    f"{clipped(first, 120)} and {clipped(old, 120)} "
+                    f"would both become {clipped(new, 120)}",
                     code="collision",
                     hint="use a narrower --rename; where unwrapping causes it, "
                     "pass --no-unwrap and then --rename or --exclude one of them",

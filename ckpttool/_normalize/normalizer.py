@@ -157,7 +157,7 @@ def _choose(
             suitable, detail = related or list(candidates), f", and none fits {target.name}"
             verb = "shares keys with"
         if len(suitable) == 1:
-            message = f"of {len(candidates)} sets of weights, only {suitable[0].path} {verb} {target.name}"
+            message = f"of {len(candidates)} sets, only {suitable[0].path} {verb} {target.name}"
             return suitable[0], Note("selected", message)
     first, paths = plan_of(suitable[0]).weights.entries, [candidate.path for candidate in suitable]
     if all(same_value(first, plan_of(other).weights.entries) for other in suitable[1:]):

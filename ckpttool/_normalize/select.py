@@ -64,10 +64,10 @@ def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag:
         if found := under_prefix(whole, prefix) or under_prefix(bare, prefix):
             return found
         names = _first_segments([*bare.weights.entries, *bare.weights.strays])
-    there = f"{path_text(steps)} holds" if steps else "it holds"
+    there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
     models = [candidate.path for candidate in choices(checkpoint, None)]
     raise CheckpointError(
-        f"{checkpoint.name} has no {path_text((*steps, rest))}; {there} {listed(names, 12) or describe(value)}",
+        f"{checkpoint.name} has no {path_text((*steps, rest))}; {there}",
         code="no-such-path",
         hint=f"its weights are at {listed([f'{flag} {shell_word(path)}' for path in models])}"
         if models

@@ -172,7 +172,7 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> Weigh
         dtypes=Counter(map(_type_name, tensors.values())),
         devices=Counter(places),
         ties=ties,
-        statistics=progress and statistics_of(tensors, progress),
+        statistics=statistics_of(tensors, progress) if progress else None,
     )
 
 

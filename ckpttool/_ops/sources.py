@@ -42,7 +42,7 @@ def open_source(source: Any, name: str = "the mapping") -> Checkpoint:
 def normalize(checkpoint: Checkpoint, rules: KeyRules, target: Target | None = None) -> Plan:
     """The plan for weights that are to be written or loaded."""
     normalizer = Normalizer(rules)
-    plan = normalizer.plan(checkpoint, target and (target, engine.fits))
+    plan = normalizer.plan(checkpoint, (target, engine.fits) if target else None)
     normalizer.check_rules()
     check_usable(plan, checkpoint.name)
     return plan
@@ -76,7 +76,7 @@ def file_target(checkpoint: Checkpoint, path: str | None = None) -> Target:
     )
     if any(other != first for other in others):  # only the layout matters, not the values
         raise CheckpointError(
-            f"{checkpoint.name} holds {len(candidates)} different models: {listed([c.path for c in candidates])}",
+            f"{checkpoint.name} holds different models: {listed([c.path for c in candidates])}",
             code="ambiguous-weights",
             hint="`ckpttool fix --select PATH` takes one out; pass that file to --like",
         )

@@ -53,5 +53,5 @@ def _parameters_on_meta() -> Iterator[None]:
         return moved[id(parameter)]
 
     moved: dict[int, nn.Parameter] = {}
-    with register_module_parameter_registration_hook(move):
+    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
         yield

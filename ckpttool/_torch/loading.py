@@ -35,11 +35,9 @@ def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequen
         entry.pop("assign_to_params_buffers", None)
     for key, own in model.state_dict(keep_vars=True).items():
         value = state.get(key)
-        if not all(isinstance(t, torch.Tensor) for t in (own, value)) or key.endswith(
-            "_extra_state"
-        ):
+        if not isinstance(own, torch.Tensor) or not isinstance(value, torch.Tensor):
             continue
-        if value.dtype != own.dtype:
+        if value.dtype != own.dtype and not key.endswith("_extra_state"):
             _refuse_overflow(key, value, own.dtype)
         if hasattr(own, "placements"):
             state[key] = _distributed_like(own, value)

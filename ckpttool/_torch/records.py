@@ -29,7 +29,7 @@ def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoin
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors on one storage. Data pointers would not do: on `meta` they are all 0."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_plain_storage(tensor: torch.Tensor) -> bool:

@@ -70,7 +70,7 @@ class _Builder:
         self._built: dict[int, tuple[Any, Any]] = {}
 
     def read(self, storages: list[Storage]) -> None:
-        """Read straight into torch's memory. Each storage moves to the device once it is checked."""
+        """Read straight into torch's memory. A storage moves to the device once checked."""
 
         def jobs() -> Iterator[tuple[int, Callable[[], Any]]]:
             for storage in {id(storage): storage for storage in storages}.values():
@@ -102,7 +102,9 @@ class _Builder:
         if isinstance(value, Composite):
             return self._composite(value)
         if isinstance(value, dict):
-            mapping = collections.OrderedDict() if isinstance(value, Ordered) else {}
+            mapping: dict[Any, Any] = (
+                collections.OrderedDict() if isinstance(value, Ordered) else {}
+            )
             self._built[id(value)] = value, mapping  # before its contents, which may refer to it
             mapping.update((self.build(k, depth), self.build(v, depth)) for k, v in value.items())
             return mapping
@@ -147,7 +149,7 @@ class _Builder:
                 )
             layout = getattr(torch, value.layout)
             return torch.sparse_compressed_tensor(
-                *parts, size=value.shape, layout=layout, device=self._device
+                parts[0], parts[1], parts[2], value.shape, layout=layout, device=self._device
             )
 
 

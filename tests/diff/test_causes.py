@@ -1,0 +1,174 @@
+"""Each cause is named, and the flags that it prints mend it when pasted."""
+
+import random
+import shlex
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from tests.models import HandNorm, Holder, Language, Net, group_norm, trained
+from tests.oracle import assert_identical
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def diagnose(run_cli, save, monkeypatch):
+    """Diff a state dict against a factory or another state dict: (causes, flags, arguments)."""
+
+    def run(state, reference):
+        if callable(reference):
+            module = types.SimpleNamespace(build=reference, __spec__=None)
+            monkeypatch.setitem(sys.modules, "target", module)
+            arguments = [save(state), "--model", "target:build"]
+        else:
+            arguments = [save(state), save(reference, "b.pth")]
+        causes = run_cli("diff", *arguments, "--json", expect=1).json["result"]["causes"]
+        lines = run_cli("diff", *arguments, "--all", expect=1).stdout.splitlines()
+        flags = [w for line in lines if line.startswith("  try: ") for w in shlex.split(line[7:])]
+        assert flags == [word for cause in causes for word in cause["flags"]]
+        return [cause["code"] for cause in causes], flags, arguments
+
+    return run
+
+
+def head(change):
+    def build():
+        model = Net()
+        change(model.head)
+        return model
+
+    return build
+
+
+def profiled():
+    model = Net()
+    for module in model.modules():
+        module.register_buffer("total_ops", torch.zeros(1))
+        module.register_buffer("total_params", torch.zeros(1))
+    return model
+
+
+def mlp(dropout):
+    layers = [nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)]
+    return nn.Sequential(*(layer for layer in layers if dropout or isinstance(layer, nn.Linear)))
+
+
+def transformer(name):
+    def block():
+        return Holder(**{name: Holder(q=nn.Linear(4, 4), k=nn.Linear(4, 4))}, mlp=nn.Linear(4, 4))
+
+    return Holder(layers=nn.ModuleList(block() for _ in range(12)))
+
+
+def layer_scaled(norm):
+    return Holder(net=Net(norm=norm), scale=Holder(gamma=nn.Parameter(torch.ones(6))))
+
+
+MENDABLE = [
+    ("head-replaced", Net, lambda: Net(classes=10)),
+    ("head-replaced", Net, lambda: nn.DataParallel(Net(classes=10))),
+    ("head-replaced", lambda: Holder(model=Net()), lambda: Net(classes=10)),
+    (
+        "head-replaced",
+        lambda: Holder(body=mlp(True), fc=nn.Linear(4, 9)),
+        lambda: Holder(body=mlp(True), head=nn.Linear(4, 2)),
+    ),
+    ("norm-swapped", Net, lambda: Net(norm=group_norm)),
+    ("norm-swapped", lambda: Net(norm=nn.LayerNorm), Net),
+    ("gamma-beta", lambda: Net(norm=HandNorm), lambda: Net(norm=group_norm)),
+    ("gamma-beta", lambda: Net(norm=group_norm), lambda: Net(norm=HandNorm)),
+    ("gamma-beta", lambda: layer_scaled(HandNorm), lambda: layer_scaled(group_norm)),
+    (
+        "renamed",
+        lambda: Holder(backbone=Net(), x=nn.Linear(1, 1)),
+        lambda: Holder(encoder=Net(), x=nn.Linear(1, 1)),
+    ),
+    ("renamed", lambda: Holder(backbone=Net()), lambda: nn.DataParallel(Holder(a=Holder(b=Net())))),
+    ("renamed", lambda: transformer("attn"), lambda: transformer("self_attn")),
+    ("shifted", lambda: mlp(True), lambda: mlp(False)),
+    ("shifted", lambda: Holder(net=mlp(False)), lambda: Holder(net=mlp(True))),
+    ("block-count", lambda: Net(blocks=4), Net),
+    ("block-count", Net, lambda: Net(blocks=3)),
+    ("profiler", profiled, Net),
+    ("weight-norm", head(parametrizations.weight_norm), head(nn.utils.weight_norm)),
+    ("spectral-norm", head(nn.utils.spectral_norm), head(parametrizations.spectral_norm)),
+]
+
+
+@pytest.mark.parametrize(("code", "saved", "wanted"), MENDABLE)
+def test_pasting_the_flags_makes_it_load(diagnose, fixed, code, saved, wanted):
+    codes, flags, arguments = diagnose(nn.DataParallel(saved()).state_dict(), wanted)
+
+    assert codes == [code] and len(flags) <= 9
+    result = wanted().load_state_dict(fixed(*arguments, *flags), strict="--exclude" not in flags)
+    assert not result.unexpected_keys
+
+
+def transposed():
+    state = Net().state_dict()
+    state["head.weight"] = state["head.weight"].t()
+    return state
+
+
+LORA = {f"base_model.model.head.lora_{part}.weight": torch.ones(2, 6) for part in "AB"}
+
+
+@pytest.mark.parametrize(
+    ("code", "make_state", "wanted"),
+    [
+        ("transposed", transposed, Net),
+        ("embedding-resized", lambda: Language().state_dict(), lambda: Language(words=25)),
+        ("weight-norm", lambda: head(nn.utils.weight_norm)().state_dict(), Net),
+        ("weight-norm", lambda: Net().state_dict(), head(parametrizations.weight_norm)),
+        ("spectral-norm", lambda: head(parametrizations.spectral_norm)().state_dict(), Net),
+        ("pruning", lambda: head(lambda m: prune.identity(m, "weight"))().state_dict(), Net),
+        ("lora", lambda: LORA, Net),
+        ("tie-conflict", lambda: Language(tied=False).state_dict(), Language),
+        (
+            "shape",
+            lambda: nn.Sequential(nn.Linear(2, 5), nn.Linear(5, 2)).state_dict(),
+            lambda: nn.Sequential(nn.Linear(2, 7), nn.Linear(7, 2)),
+        ),
+    ],
+)
+def test_what_no_flag_mends_is_named_without_flags(diagnose, code, make_state, wanted):
+    assert diagnose(make_state(), wanted)[:2] == ([code], [])
+
+
+def test_a_shifted_sequential_gets_each_layers_own_weights(diagnose, fixed):
+    model, target = mlp(True), mlp(False)
+    _, flags, arguments = diagnose(model.state_dict(), lambda: mlp(False))
+    target.load_state_dict(fixed(*arguments, *flags))
+    assert_identical(dict(enumerate(target.parameters())), dict(enumerate(model.parameters())))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_between_files_equal_bytes_undo_any_renaming(diagnose, run_cli, seed):
+    rng = random.Random(seed)
+    names = [f"{a}.{n}.{b}" for a in ("enc", "dec") for n in range(4) for b in ("q", "k v", "it's")]
+    ours, theirs = rng.sample(names, 12), rng.sample(names, 12)
+    layers = [{"weight": torch.randn(3, 3), "bias": torch.zeros(3)} for _ in ours]
+    a, b = (
+        {
+            f"{path}.{name}": value
+            for path, layer in zip(paths, layers, strict=True)
+            for name, value in layer.items()
+        }
+        for paths in (ours, theirs)
+    )
+    _, flags, arguments = diagnose(a, dict(sorted(b.items())))
+    run_cli("diff", *arguments, *flags)
+
+
+def test_flags_add_to_the_users_own(net, save, run_cli):
+    save(Holder(a=net, b=trained(1)).state_dict())
+    save(Holder(x=net, y=trained(1)).state_dict(), "b.pth")
+    own = "diff", "a.pth", "b.pth", "--rename", "a", "x"
+    (cause,) = run_cli(*own, "--json", expect=1).json["result"]["causes"]
+    assert cause["flags"] == ["--rename", "b", "y"]
+    run_cli(*own, *cause["flags"])

@@ -1,0 +1,100 @@
+import gzip
+import io
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ckpttool
+from tests.oracle import rezip
+
+
+def zipped(**members):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return stream.getvalue()
+
+
+def tarred():
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("model.pth"))
+    return stream.getvalue()
+
+
+def npz():
+    stream = io.BytesIO()
+    np.savez(stream, w=np.ones(2))
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("words", "data"),
+    [
+        ("is empty", b""),
+        ("Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"),
+        ("web page", b"\n<!DOCTYPE html><html>Sign in</html>"),
+        ("is text", b"Entry not found"),
+        ("nothing but zeros", bytes(4096)),
+        ("not a shard index", b'{"error": "no access"}'),
+        ("GGUF", b"GGUF\x03\0\0\0" + bytes(30)),
+        ("ONNX", b"\x08\x08\x12\x07pytorch\x1a\x052.4.0"),
+        ("Keras", b"\x89HDF\r\n\x1a\n" + bytes(30)),
+        ("Keras", zipped(**{"config.json": "{}", "model.weights.h5": ""})),
+        ("Flax", b"\x81\xa6params\x82\xa4bias\xc7"),
+        ("Flax", b"\x80\x03cflax.core.frozen_dict\nFrozenDict\n}\x85R."),
+        ("gunzip", gzip.compress(b"weights", mtime=0)),
+        ("unzip", zipped(**{"model.pth": "x"})),
+        ("tar -xf", tarred()),
+        (".npz", npz()),
+        ("no format that ckpttool knows", bytes(range(200, 256))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_checkpoint_is_named(run_cli, tmp_path, words, data):
+    (tmp_path / "a.pth").write_bytes(data)
+    result = run_cli("fix", "a.pth", expect=2)
+    assert words in result.stderr and "\nhint: " in result.stderr and not result.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
+
+
+@pytest.mark.parametrize("name", ["zip", "legacy", "safetensors", "pickle", "script"])
+@pytest.mark.parametrize("share", [0.05, 0.5, 0.999])
+def test_half_a_download_is_called_truncated(samples, run_cli, tmp_path, name, share):
+    data = samples[name].read_bytes()
+    (tmp_path / "a.pth").write_bytes(data[: int(len(data) * share)])
+    assert run_cli("fix", "a.pth", "--json", expect=2).json["error"]["code"] == "truncated"
+
+
+@pytest.mark.parametrize("edit", [lambda data: data[:-4], lambda data: data + bytes(4)])
+def test_a_storage_of_the_wrong_size_is_refused(save, run_cli, tmp_path, edit):
+    rezip(
+        save({"w": torch.ones(4)}),
+        tmp_path / "b.pth",
+        edit=lambda n, d: (n, edit(d) if "data/" in n else d),
+    )
+    assert "is damaged" in run_cli("fix", "b.pth", expect=2).said
+
+
+def test_bzip2_entries_are_named(samples, run_cli, tmp_path):
+    rezip(samples["zip"], tmp_path / "b.pth", method=zipfile.ZIP_BZIP2)
+    assert "bzip2" in run_cli("fix", "b.pth", expect=2).said
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_export_is_named(run_cli, tmp_path):
+    torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),)), tmp_path / "a.pt2")
+    assert "torch.export" in run_cli("fix", "a.pt2", expect=2).said
+
+
+def test_paths_that_are_no_file(run_cli, tmp_path):
+    assert "a URL" in run_cli("inspect", "https://example.invalid/a.pth", expect=2).said
+    assert "no file gone.pth" in run_cli("inspect", "gone.pth", expect=2).said
+    assert "no weights file" in run_cli("inspect", tmp_path, expect=2).said
+    with pytest.raises(FileNotFoundError):
+        ckpttool.load(tmp_path / "gone.pth")

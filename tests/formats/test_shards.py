@@ -1,0 +1,150 @@
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import ckpttool
+from tests.models import trained
+from tests.oracle import assert_identical
+from tests.samples import write_shards
+
+INDEX = "model.safetensors.index.json"
+
+
+def read_folder(folder):
+    weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
+    return {key: load_file(folder / shard)[key] for key, shard in weight_map.items()}
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_a_folder_and_its_index_read_the_same(net, tmp_path, suffix):
+    index = write_shards(tmp_path / "model", net.state_dict(), suffix)
+    for source in (index, index.parent):
+        assert_identical(ckpttool.load(source), net.state_dict(), ordered=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_as_editors_save_it(net, tmp_path, encoding):
+    index = write_shards(tmp_path / "model", net.state_dict())
+    before = ckpttool.load(index)
+    weight_map = dict(reversed(json.loads(index.read_text())["weight_map"].items()))
+    text = json.dumps({"weight_map": weight_map, "metadata": {}}, indent="\t")
+    index.write_bytes(f"\n{text}\n".replace("\n", "\r\n").encode(encoding))
+    assert_identical(ckpttool.load(index), before)
+
+
+def test_shards_may_be_links_as_in_the_hugging_face_cache(net, tmp_path):
+    write_shards(tmp_path / "blobs", net.state_dict())
+    (tmp_path / "snapshot").mkdir()
+    for number, path in enumerate(list((tmp_path / "blobs").iterdir())):
+        (tmp_path / "snapshot" / path.name).symlink_to(
+            path.rename(tmp_path / "blobs" / str(number))
+        )
+    assert_identical(ckpttool.load(tmp_path / "snapshot"), net.state_dict(), ordered=False)
+
+
+def test_a_missing_or_wrong_shard_is_named(net, tmp_path, run_cli):
+    shard = write_shards(tmp_path / "model", net.state_dict()).with_name(
+        "model-00002-of-00002.safetensors"
+    )
+    assert "one-shard" in run_cli("inspect", shard, "--json").codes
+    save_file({"other": torch.ones(1)}, shard)
+    assert f"{shard.name} does not match" in run_cli("inspect", "model", expect=2).said
+    shard.unlink()
+    assert f"{shard.name} is missing" in run_cli("inspect", "model", expect=2).said
+
+
+@pytest.mark.parametrize(
+    "spelling", ["../outside.safetensors", "{}/outside.safetensors", "..\\x", "C:x"]
+)
+def test_an_index_cannot_point_outside_its_folder(tmp_path, run_cli, spelling):
+    save_file({"w": torch.ones(1)}, tmp_path / "outside.safetensors")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / INDEX).write_text(
+        json.dumps({"weight_map": {"w": spelling.format(tmp_path)}})
+    )
+    assert "points outside" in run_cli("inspect", "model", expect=2).said
+
+
+def test_a_model_folder_with_one_weights_file(net, tmp_path, run_cli):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    save_file(net.state_dict(), folder / "model.safetensors")
+    for name in ("optimizer.pt", "training_args.bin", "rng_state_0.pth"):
+        torch.save({"x": torch.ones(2)}, folder / name)
+    assert_identical(ckpttool.load(folder), net.state_dict(), ordered=False)
+    assert "-o" in run_cli("fix", folder, expect=2).said
+    torch.save(net.state_dict(), folder / "pytorch_model.bin")
+    assert run_cli("inspect", folder, "--json").codes == ["folder-choice"]
+    torch.save(net.state_dict(), folder / "epoch2.pth")
+    assert "3 weights files" in run_cli("inspect", folder, expect=2).said
+
+
+def test_more_shards_than_the_open_file_limit(tmp_path, save, run_cli, run_process):
+    resource = pytest.importorskip("resource")
+    source = save({f"w{n}": torch.full((2,), n) for n in range(80)})
+    run_cli("convert", source, "out", "--max-shard-size", "16B")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    run_process(
+        "diff",
+        "out",
+        source,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, hard)),
+    )
+
+
+def test_written_shards_keep_to_their_size(net, save, run_cli, tmp_path):
+    run_cli("convert", save(net.state_dict()), "out/", "--max-shard-size", "0.3KB")
+    assert_identical(read_folder(tmp_path / "out"), net.state_dict())
+    shards = [load_file(path) for path in (tmp_path / "out").glob("*.safetensors")]
+    assert len(shards) > 2
+    assert all(len(s) == 1 or sum(t.nbytes for t in s.values()) <= 300 for s in shards)
+
+
+@pytest.mark.parametrize("size", ["300B", "1GB"])
+@pytest.mark.parametrize("has_links", [True, False])
+def test_force_replaces_only_its_own_files(
+    net, save, run_cli, tmp_path, monkeypatch, size, has_links
+):
+    def refuse(*_):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    out = tmp_path / "out"
+    run_cli("convert", save(trained(1).state_dict()), out, "--max-shard-size", "300B")
+    foreign = {"config.json": "{}", "model-00009-of-00009.safetensors": "not listed"}
+    for name, text in foreign.items():
+        (out / name).write_text(text)
+    source = save(net.state_dict())
+
+    run_cli("convert", source, out, "--max-shard-size", size, expect=2)
+    run_cli("convert", source, out, "--max-shard-size", size, "--force")
+
+    assert_identical(read_folder(out), net.state_dict())
+    listed = set(json.loads((out / INDEX).read_text())["weight_map"].values())
+    assert {path.name for path in out.iterdir()} == {INDEX, *listed, *foreign}
+    assert {name: (out / name).read_text() for name in foreign} == foreign
+
+
+def test_the_index_lists_one_whole_checkpoint_at_every_step(
+    net, save, run_cli, tmp_path, monkeypatch
+):
+    old, out, seen = trained(1).state_dict(), tmp_path / "out", []
+    run_cli("convert", save(old), out, "--max-shard-size", "300B")
+
+    def watched(call):
+        def run(*arguments, **options):
+            call(*arguments, **options)
+            state = read_folder(out)
+            seen.append(torch.equal(state["stem.weight"], net.stem.weight))
+            assert_identical(state, net.state_dict() if seen[-1] else old)
+
+        return run
+
+    for name in ("rename", "replace", "unlink"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+    run_cli("convert", save(net.state_dict()), out, "--max-shard-size", "300B", "--force")
+    assert seen == sorted(seen) and set(seen) == {False, True}

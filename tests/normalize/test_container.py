@@ -1,0 +1,112 @@
+import argparse
+import collections
+import copy
+import pathlib
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
+
+from tests.models import Net
+from tests.oracle import assert_identical, stock_load
+
+
+class Outer:
+    class Nested:
+        __slots__ = ("depth",)
+
+
+def step(model, optimizer, swa, seed):
+    batch = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+    swa.update_parameters(model)
+
+
+def test_swa_training_resumes_without_ddp_bit_for_bit(process_group, net, save, fixed):
+    ddp = DistributedDataParallel(net)
+    optimizer, swa = torch.optim.Adam(ddp.parameters()), AveragedModel(ddp)
+    optimizer.param_groups[0]["param_names"] = [name for name, _ in ddp.named_parameters()]
+    for seed in range(3):
+        step(ddp, optimizer, swa, seed)
+    parts = {"model": ddp, "optimizer": optimizer, "swa": swa}
+    saved = fixed(save({k: part.state_dict() for k, part in parts.items()}), "--keep-container")
+
+    model = Net()
+    resumed = {
+        "model": model,
+        "optimizer": torch.optim.Adam(model.parameters()),
+        "swa": AveragedModel(model),
+    }
+    for name, part in resumed.items():
+        part.load_state_dict(saved[name])
+    for seed in range(3, 6):
+        step(*parts.values(), seed)
+        step(*resumed.values(), seed)
+
+    assert saved["optimizer"]["param_groups"][0]["param_names"] == list(
+        dict(model.named_parameters())
+    )
+    assert_identical(model.state_dict(), net.state_dict())
+    assert_identical(resumed["swa"].module.state_dict(), swa.module.module.state_dict())
+    assert resumed["swa"].n_averaged == 6
+
+
+@pytest.mark.parametrize(("protocol", "is_zip"), [(2, True), (4, True), (2, False)])
+def test_everything_else_survives(net, save, run_cli, tmp_path, protocol, is_zip):
+    nested, cycle, shared = Outer.Nested(), [], {"a": 1}
+    nested.depth = 2
+    cycle.append(cycle)
+    plain = {
+        "args": argparse.Namespace(lr=0.1, out=pathlib.PurePosixPath("runs/é"), tags={"x"}),
+        "odd": (b"", b"\xff", 1 << 3000, -1, 2j, frozenset({1}), bytearray(b"z"), range(3)),
+        "counts": collections.defaultdict(list, a=[1]),
+        "queue": collections.deque([1, 2], maxlen=5),
+        "torch": [torch.Size([2]), torch.device("cuda", 1), torch.bfloat16],
+        "best": np.float32(0.5),
+    }
+    live = {
+        "model": nn.DataParallel(net).state_dict(), "nested": nested, "cycle": cycle,
+        "twice": [shared, shared], "array": np.arange(6).reshape(2, 3),
+        "tensors": [nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)],
+    }  # fmt: skip
+    source = save(
+        {**plain, **live}, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip
+    )
+
+    result = run_cli("fix", source, "--keep-container", "--json")
+
+    got = torch.load(tmp_path / "a.fixed.pth", weights_only=False)
+    assert "needs-pickle" in result.codes
+    assert {key: got[key] for key in plain} == plain
+    assert_identical(got["model"], net.state_dict())
+    assert got["nested"].depth == 2 and got["cycle"][0] is got["cycle"]
+    assert got["twice"][0] is got["twice"][1] and np.array_equal(got["array"], live["array"])
+    assert [(type(t), t.requires_grad) for t in got["tensors"]] == [
+        (nn.Parameter, True),
+        (torch.Tensor, True),
+    ]
+
+
+def test_a_pickled_wrapper_is_replaced_by_its_model(net, save, run_cli, tmp_path):
+    plain = copy.deepcopy(net)
+    net.blocks = nn.DataParallel(net.blocks)
+    run_cli("fix", save({"model": nn.DataParallel(net), "epoch": 2}), "--keep-container")
+    got = torch.load(tmp_path / "a.fixed.pth", weights_only=False)
+    assert type(got["model"]) is Net and got["epoch"] == 2
+    assert_identical(got["model"].state_dict(), plain.state_dict())
+
+
+def test_select_limits_the_sets_and_plain_files_stay_plain(net, save, run_cli, tmp_path):
+    wrapped = nn.DataParallel(net).state_dict()
+    source = save({"g": wrapped, "d": copy.deepcopy(wrapped)})
+    result = run_cli("fix", source, "--keep-container", "--select", "g", "--json")
+    got = stock_load(tmp_path / "a.fixed.pth")
+    assert "needs-pickle" not in result.codes
+    assert_identical(got["g"], net.state_dict())
+    assert_identical(got["d"], wrapped)
+    run_cli("fix", source, "--keep-container", "-o", "x.safetensors", expect=2)

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch.optim.swa_utils import AveragedModel
+
+import ckpttool
+from tests.models import Net
+
+KEYS = ["backbone.0.weight", "backbone.1.gamma", "backbone2.weight", "head.weight"]
+
+
+def keys_after(**rules):
+    return list(ckpttool.load({f"module.{key}": torch.ones(1) for key in KEYS}, **rules))
+
+
+@pytest.mark.parametrize(
+    ("rename", "expected"),
+    [
+        ({"backbone": "enc"}, ["enc.0.weight", "enc.1.gamma", *KEYS[2:]]),
+        ({"backbone.": ""}, ["0.weight", "1.gamma", *KEYS[2:]]),
+        ({r"re:\.gamma$": ".weight"}, [KEYS[0], "backbone.1.weight", *KEYS[2:]]),
+        ({"backbone.1": "x", "backbone": "y"}, ["y.0.weight", "x.gamma", *KEYS[2:]]),
+        ({"head": "backbone2", "backbone2": "head"}, [*KEYS[:2], KEYS[3], KEYS[2]]),
+        ({"re:^": "net."}, [f"net.{key}" for key in KEYS]),
+    ],
+)
+def test_renames_work_on_whole_segments_and_the_first_wins(rename, expected):
+    assert keys_after(rename=rename) == expected
+
+
+def test_exclude_comes_after_rename_and_takes_a_lone_string():
+    assert keys_after(rename={"backbone": "enc"}, exclude="enc.*") == KEYS[2:]
+
+
+@pytest.mark.parametrize(
+    ("rules", "code"),
+    [
+        ({"rename": {"back": "x"}}, "bad-rule"),
+        ({"rename": {"re:(": "x"}}, "bad-rule"),
+        ({"rename": {"re:head": r"\2"}}, "bad-rule"),
+        ({"rename": {"head": "backbone2"}}, "collision"),
+        ({"exclude": ["head"]}, "bad-rule"),
+        ({"exclude": ["*"]}, "bad-rule"),
+    ],
+)
+def test_a_mistaken_rule_is_an_error(rules, code):
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        keys_after(**rules)
+    assert caught.value.code == code and caught.value.hint
+
+
+def test_doubts_about_statistics_are_reported(net, save, run_cli):
+    def codes(model):
+        return run_cli("fix", save(model.state_dict()), "--dry-run", "--json").codes
+
+    swa, fresh = AveragedModel(net), Net().bfloat16()
+    fresh.norm.num_batches_tracked += 5
+    assert codes(net) == []
+    assert codes(fresh) == ["bn-never-updated"]
+    assert codes(swa) == ["unwrapped", "never-averaged", "bn-unknown"]
+    swa.update_parameters(net)
+    assert codes(swa) == ["unwrapped", "bn-unknown"]

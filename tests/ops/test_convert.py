@@ -1,0 +1,97 @@
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tests.models import Gain, Labelled, Language, trained
+from tests.oracle import assert_identical, stock_load
+
+DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+@pytest.mark.parametrize("to", DTYPES)
+@pytest.mark.parametrize("start", DTYPES)
+def test_casts_are_bit_identical_to_torch(save, run_cli, tmp_path, start, to):
+    dtype = getattr(torch, to)
+    # Every 16-bit pattern, the ties halfway between them, and numbers just beside those ties.
+    patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16)
+    exact = torch.cat([patterns.view(kind).double() for kind in (torch.half, torch.bfloat16)])
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * (1 + 1e-10), torch.randn(300_000).double()]).to(
+        getattr(torch, start)
+    )
+    values = values.double()[values.double().abs() <= torch.finfo(dtype).max].to(values.dtype)
+    state = {
+        "w": values,
+        "steps": torch.tensor(3),
+        "mask": torch.tensor([True]),
+        "z": torch.tensor([1j]),
+    }
+
+    run_cli("convert", save(state), "b.pth", "--dtype", to)
+
+    assert_identical(stock_load(tmp_path / "b.pth"), {**state, "w": values.to(dtype)})
+
+
+def test_overflow_is_refused_by_key_but_infinities_pass(save, run_cli, tmp_path):
+    mask = torch.tensor([float("-inf"), float("nan"), 65519.0])
+    run_cli("convert", save({"mask": mask}), "b.pth", "--dtype", "float16")
+    torch.testing.assert_close(stock_load(tmp_path / "b.pth")["mask"], mask.half(), equal_nan=True)
+    source = save({"mask": mask, "big": torch.tensor([float("nan"), -65520.0])})
+    assert (
+        "big holds -65520" in run_cli("convert", source, "c.pth", "--dtype", "fp16", expect=2).said
+    )
+    assert (
+        "mask holds -inf"
+        in run_cli("convert", source, "c.pth", "--dtype", "float8_e4m3fn", expect=2).said
+    )
+    assert not (tmp_path / "c.pth").exists()
+
+
+def test_ties_stay_tied_in_a_zip_and_are_written_out_in_safetensors(save, run_cli, tmp_path):
+    model = trained(factory=Language)
+    part = torch.randn(9)[2:5]
+    source = save(
+        {**model.state_dict(), "turned": model.mix.weight.detach().t(), "a": part, "b": part[:]}
+    )
+    want = {key: value.bfloat16() for key, value in stock_load(source).items()}
+    for name in ("b.pth", "b.safetensors"):
+        run_cli("convert", source, name, "--dtype", "bfloat16")
+    got = stock_load(tmp_path / "b.pth")
+    assert_identical(got, want)
+    for one, other in (("embed.weight", "out.weight"), ("mix.weight", "turned"), ("a", "b")):
+        assert got[one].data_ptr() == got[other].data_ptr()
+    assert_identical(load_file(tmp_path / "b.safetensors"), want, ordered=False)
+
+
+def test_safetensors_keeps_the_sources_metadata(net, run_cli, tmp_path):
+    save_file(nn.DataParallel(net).state_dict(), tmp_path / "a.safetensors", {"author": "é"})
+    run_cli("convert", "a.safetensors", "b.safetensors", "--no-unwrap")
+    with safe_open(tmp_path / "b.safetensors", "pt") as file:
+        assert file.metadata() == {"author": "é", "format": "pt"}
+        assert "module.stem.weight" in file.keys()  # noqa: SIM118
+
+
+def test_what_safetensors_cannot_hold_is_never_dropped_in_silence(net, save, run_cli):
+    said = run_cli("convert", save(Labelled().state_dict()), "b.safetensors", expect=2).said
+    assert "cannot hold _extra_state" in said and "--exclude _extra_state" in said
+    assert run_cli("convert", save(net.state_dict()), "b.safetensors", "--json").codes == []
+    assert run_cli("convert", save(Gain().state_dict()), "c.safetensors", "--json").codes == [
+        "version-dropped"
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["b.onnx"],
+        ["b.GGUF"],
+        ["b.pth", "--dtype", "int8"],
+        ["b", "--max-shard-size", "big"],
+        ["b", "--max-shard-size", "0"],
+    ],
+)
+def test_bad_arguments_write_nothing(net, save, run_cli, tmp_path, arguments):
+    run_cli("convert", save(net.state_dict()), *arguments, expect=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]

@@ -1,0 +1,59 @@
+import argparse
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models import Holder, Language
+
+
+def test_a_container_at_a_glance(save, run_cli):
+    model = Holder(words=Language(), layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(32)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1).state_dict()
+    save(
+        {
+            "run": {"model": nn.DataParallel(model).state_dict()},
+            "optim": optimizer,
+            "args": argparse.Namespace(),
+        }
+    )
+
+    text = run_cli("inspect", "a.pth").stdout
+    result = run_cli("inspect", "a.pth", "--json").json["result"]
+
+    assert "layers.{0..31}" in text and max(map(len, text.splitlines())) <= 80
+    assert [(part["path"], part["is_weights"]) for part in result["parts"]] == [
+        ("run/model", True),
+        ("optim", False),
+        ("args", False),
+    ]
+    assert result["weights_only_blockers"] == ["argparse.Namespace"]
+    (weights,) = result["weights"]
+    assert weights["parameters"] == sum(parameter.numel() for parameter in model.parameters())
+    assert weights["bytes"] == 4 * weights["parameters"]
+    assert weights["ties"] == [["words.embed.weight", "words.out.weight"]]
+    assert weights["wrappers"] == ["DataParallel/DDP"]
+    shallow = run_cli("inspect", "a.pth", "--select", "run/model", "--depth", 1, "--json").json[
+        "result"
+    ]
+    assert [module["name"] for module in shallow["weights"][0]["modules"]] == ["words", "layers"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stats_read_the_data(save, run_cli, dtype):
+    values = torch.randn(700_000).to(dtype)
+    spoilt = torch.cat([values, torch.tensor([math.nan, math.inf, -math.inf], dtype=dtype)])
+    save({"w": spoilt, "none": torch.empty(0, 2)})
+
+    result = run_cli("inspect", "a.pth", "--stats", "--json").json["result"]
+
+    found, empty = (entry["stats"] for entry in result["weights"][0]["entries"])
+    expected = {
+        "min": values.min().item(),
+        "max": values.max().item(),
+        "mean": values.double().mean().item(),
+    }
+    assert found == pytest.approx({**expected, "nan": 1, "inf": 2})
+    assert empty["mean"] is None and result["crcs_checked"] == 2
+    assert "NaN or Inf in w" in run_cli("inspect", "a.pth", "--stats").said

@@ -1,0 +1,85 @@
+"""Building the target that `--model` names."""
+
+import pytest
+import torch
+from torch import nn
+
+MODELS = """\
+import torch
+from torch import nn
+
+print("importing")
+
+def build(width=2, name="fc"):
+    print("building")
+    return nn.ModuleDict({name: nn.Linear(2, width)})
+
+def huge():
+    return nn.Linear(1 << 20, 1 << 20, bias=False)
+
+def huge_with_item():
+    model = nn.Linear(1 << 14, int(torch.tensor(1 << 14).item()), bias=False)
+    model.twin = model.weight
+    return model
+
+def reads_its_weights():
+    model = build()
+    model.scale = model.fc.weight.sum().item()
+    return model
+
+def broken():
+    raise ValueError("no such width")
+
+def not_a_model():
+    return 3
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, save):
+    (tmp_path / "net.py").write_text(MODELS)
+    (tmp_path / "typo.py").write_text("def build(:\n")
+    (tmp_path / "script.py").write_text("import sys\nsys.exit(3)\n")
+    save(nn.ModuleDict({"out": nn.Linear(2, 5)}).state_dict())
+
+
+@pytest.mark.parametrize("spec", ["net.py:build", "net:build"])
+def test_arguments_are_literals_or_strings_and_prints_go_to_stderr(run_process, spec):
+    arguments = "--model-arg", "width=5", "--model-arg", "name=out"
+    result = run_process("diff", "a.pth", "--model", spec, *arguments, "--json")
+    assert result.json["ok"] and result.stderr.split() == ["importing", "building"]
+
+
+def test_a_target_takes_no_memory(run_cli):
+    changes = run_cli("diff", "a.pth", "--model", "net.py:huge", "--json", expect=1).json["result"][
+        "changes"
+    ]
+    assert changes[-1]["b"]["shape"] == [1 << 20, 1 << 20]
+
+
+def test_constructors_that_need_real_values_still_work(run_cli, save):
+    save({"weight": torch.ones(1).expand(1 << 14, 1 << 14)})
+    assert (
+        "tie-filled" in run_cli("diff", "a.pth", "--model", "net.py:huge_with_item", "--json").codes
+    )
+    save(nn.ModuleDict({"fc": nn.Linear(2, 2)}).state_dict())
+    run_cli("diff", "a.pth", "--model", "net.py:reads_its_weights")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["net.py"], "is not a SPEC"),
+        (["gone.py:build"], "no such file"),
+        (["no_such_module:build"], "No module named 'no_such_module'"),
+        (["net.py:biuld"], "did you mean build?"),
+        (["net.py:build", "--model-arg", "depth=3"], "unexpected keyword argument 'depth'"),
+        (["net.py:build", "--model-arg", "depth"], "NAME=VALUE"),
+        (["net.py:not_a_model"], "not an nn.Module"),
+        (["net.py:broken"], "ValueError: no such width ({}/net.py:24)"),
+        (["typo.py:build"], "{}/typo.py:1"),
+        (["script.py:build"], "__main__"),
+    ],
+)
+def test_a_bad_model_gives_the_users_own_error(run_cli, tmp_path, arguments, words):
+    assert words.format(tmp_path) in run_cli("diff", "a.pth", "--model", *arguments, expect=2).said

@@ -1,0 +1,46 @@
+"""Putting damaged bytes through everything that reads them. The fuzzer shares this."""
+
+import contextlib
+
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.progress import SILENT
+from ckpttool._core.rules import KeyRules
+from ckpttool._formats.output import Destination
+from ckpttool._ops.diff import diff
+from ckpttool._ops.fix import fix, fix_container
+from ckpttool._ops.inspect import inspect
+
+
+def exercise(path, scratch, reference):
+    """Every operation must end in a result or a CheckpointError."""
+    path, rules = str(path), KeyRules()
+    try:
+        inspect(path, selected=None, depth=None, stats=False, progress=SILENT)
+    except CheckpointError:
+        return
+    zipped, safe = (
+        Destination(path=f"{scratch}/out.{suffix}", force=True) for suffix in ("pth", "safetensors")
+    )
+    for operation in (
+        lambda: inspect(path, selected=None, depth=None, stats=True, progress=SILENT),
+        lambda: fix(path, zipped, rules, model=None, like=None, dry_run=False, progress=SILENT),
+        lambda: fix(
+            path, safe, rules, model=None, like=str(reference), dry_run=True, progress=SILENT
+        ),
+        lambda: fix_container(path, zipped, rules, dry_run=True, progress=SILENT),
+        lambda: str(diff(path, reference)),
+    ):
+        with contextlib.suppress(CheckpointError):
+            operation()
+
+
+def mutated(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 6])):
+        at, size = rng.randrange(len(data)), rng.choice([1, 1, 2, 8, 40])
+        source = rng.randrange(len(data))
+        replacement = rng.choice(
+            [rng.randbytes(size), b"\xff" * size, bytes(size), data[source : source + size]]
+        )
+        data[at : at + rng.choice([size, size, size, 0])] = replacement
+    return bytes(data)
