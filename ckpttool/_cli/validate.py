@@ -139,6 +139,7 @@ def command(
         input_shape=input_shape,
         input_dtype=input_dtype,
         method=bn_method or "pooled",
+        must_update=update_bn,
         data_parallel=data_parallel,
         memory=memory,
         seed=seed,

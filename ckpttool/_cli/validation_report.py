@@ -102,26 +102,24 @@ def _prediction_lines(found: Predictions) -> list[str]:
 
 def _memory_sections(found: Activations) -> list[list[str]]:
     largest = {row.name for row in sorted(found.by_layer, key=lambda row: -row.nbytes)[:_ROWS]}
-    layers = _memory_table("layer", [row for row in found.by_layer if row.name in largest])
+    layers = [
+        _memory_cells(found.by_layer, row, 44) for row in found.by_layer if row.name in largest
+    ]
+    types = [
+        (*_memory_cells(found.by_type, row, 22), _operations(row.operations, 21))
+        for row in found.by_type
+    ]
+    columns = ("saved", "", "x input")
     return [
-        _memory_table("layer type", found.by_type),
-        layers + _rest(len(found.by_layer), "saved less"),
+        table(types, ("layer type", *columns, "saved by"), "lrlrl"),
+        table(layers, ("layer", *columns), "lrlr") + _rest(len(found.by_layer), "saved less"),
     ]
 
 
-def _memory_table(title: str, rows: Sequence[Saved]) -> list[str]:
-    largest = max((row.nbytes for row in rows), default=1)
-    cells = [
-        (
-            _name(row.name, 22),
-            byte_size(row.nbytes),
-            bar(row.nbytes / largest, 10),
-            f"{row.nbytes / row.input_bytes:.1f}x" if row.input_bytes else "",
-            _operations(row.operations, 21),
-        )
-        for row in rows
-    ]
-    return table(cells, (title, "saved", "", "x input", "saved by"), "lrlrl")
+def _memory_cells(among: Sequence[Saved], row: Saved, width: int) -> tuple[str, ...]:
+    share = row.nbytes / max(other.nbytes for other in among)
+    copies = f"{row.nbytes / row.input_bytes:.1f}x" if row.input_bytes else ""
+    return _name(row.name, width), byte_size(row.nbytes), bar(share, 10), copies
 
 
 def _operations(names: Sequence[str], width: int) -> str:

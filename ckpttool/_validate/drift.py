@@ -64,10 +64,16 @@ class DataPass:
             self.check = Check("batchnorm", "skipped", why)
 
     def run(self, batches: Iterable[Numbered], shard: Shard, progress: Progress) -> None:
-        recalibration = Recalibration(self._model, self._job.method)
+        try:
+            recalibration = Recalibration(self._model, self._job.method)
+        except CheckpointError as error:
+            if self._job.must_update:
+                raise
+            self.check = Check("batchnorm", "skipped", error.args[0])
+            return
         if not recalibration.layers:
             self.check = Check("batchnorm", "skipped", _NO_LAYERS)
-            self.notes.append(NOTHING_TO_UPDATE)
+            self.notes.append(Note(NOTHING_TO_UPDATE.code, NOTHING_TO_UPDATE.message))
             return
         if self._team.rank == 0:
             progress.start("BatchNorm", shard.expected, "batch")

@@ -30,7 +30,7 @@ def raising_line(error: BaseException) -> str | None:
 
 
 def forward_line(module: nn.Module) -> str | None:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
     if code is None or not _is_users(code.co_filename):
         return None
     return f"{code.co_filename}:{code.co_firstlineno}"

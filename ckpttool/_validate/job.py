@@ -17,6 +17,7 @@ class Job:
     input_shape: tuple[int, ...] | None = None
     input_dtype: str | None = None
     method: str = "pooled"
+    must_update: bool = False  # whether layers that cannot be updated are an error
     data_parallel: bool = False
     memory: bool = False
     seed: int = 0

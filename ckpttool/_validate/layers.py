@@ -1,6 +1,7 @@
 """Knowing which layer of a model is running."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +36,10 @@ class LayerWatch:
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave),
+            warnings.catch_warnings(),
         ):
+            # It is about these hooks, and the user can do nothing about it.
+            warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
             yield
 
     def _enter(self, module: nn.Module, args: Any) -> None:

@@ -29,8 +29,7 @@ def probe(
     model: nn.Module, batch: Any, call: Forward, seed: int
 ) -> tuple[Check, list[Hazard], list[Note]]:
     """Run two replicas on different data, in each mode. The model is not fit for use afterwards."""
-    while isinstance(model, nn.DataParallel):
-        model = model.module
+    model = _bare(model)
     hazards, modes, notes = list(_shared_storages(model)), [], []
     places = Places()
     for mode in ("training", "eval"):
@@ -54,6 +53,16 @@ def probe(
     kinds = {name: type(module).__name__ for name, module in model.named_modules()}
     found_notes = [hazard_note(hazard, kinds.get(hazard.module, "Module")) for hazard in hazards]
     return verdict(hazards, modes), hazards, [*found_notes, *notes]
+
+
+def _bare(model: nn.Module) -> nn.Module:
+    """The model without its own DataParallel, and with compiled parts put back as they were."""
+    while isinstance(model, nn.DataParallel) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    if not isinstance(model, torch.jit.ScriptModule):
+        for name, child in model._modules.items():
+            model._modules[name] = None if child is None else _bare(child)
+    return model
 
 
 def _probe_mode(

@@ -255,6 +255,15 @@ def wrapped():
     return nn.DataParallel(Plain())
 
 
+def compiled():
+    inner = torch.compile(Plain(), backend="eager")
+    return torch.compile(nn.Sequential(inner), backend="eager")
+
+
+def scripted():
+    return torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)))
+
+
 SOUND = [
     Plain,
     Counts,
@@ -268,6 +277,8 @@ SOUND = [
     Tied,
     stock_layers,
     wrapped,
+    compiled,
+    scripted,
 ]
 
 

@@ -95,6 +95,10 @@ def reuses_a_layer():
     return nn.Sequential(layer, nn.Softplus(), layer)
 
 
+def scripted():
+    return torch.jit.script(Net())
+
+
 def embedding():
     return nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 2))
 

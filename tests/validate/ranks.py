@@ -31,6 +31,8 @@ def main(rank, size, folder, backend):
     store = f"file://{folder}/store"
     dist.init_process_group(backend, store, timedelta(seconds=60), world_size=size, rank=rank)
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
     torch.manual_seed(0)
     net = models.Net().to(device)
     averaged = AveragedModel(DistributedDataParallel(net))

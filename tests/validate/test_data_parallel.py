@@ -36,6 +36,7 @@ def test_hazard_is_found_with_its_line_and_remedy(probe, model, code):
         assert hazard["source"] in found.notes[code]["message"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("model", hazard_models.SOUND)
 def test_sound_model_has_no_finding(probe, model):
     found = probe(model, exit_code=0)

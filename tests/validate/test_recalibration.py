@@ -143,6 +143,14 @@ def test_model_without_batchnorm_has_nothing_to_update(saved, validate):
     assert found.output is None and not saved.out.exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_batchnorm_is_an_error_only_if_it_must_be_updated(saved, validate):
+    options = {"model": "scripted", "data": "uneven"}
+    assert "TorchScript" in validate(saved.path, **options).checks["batchnorm"]["detail"]
+    error = validate(saved.path, "--update-bn", **options, exit_code=2).error
+    assert error["code"] == "unsupported-model"
+
+
 def test_report_shows_drift_and_accuracy_in_80_columns(saved, run_cli):
     flags = ("--model", spec("Net"), "--data", spec("labelled"), "--device", "cpu", "--update-bn")
     text = run_cli("validate", saved.path, *flags).stdout
