@@ -37,7 +37,8 @@ def state_dict_of(
     weights: Weights, device: torch.device | str = "cpu", *, hollow_above: int | None = None
 ) -> StateDict:
     """Read and check every value. Tensors of more than `hollow_above` bytes go to `meta` unread."""
-    state, builder = StateDict(), _Builder(torch.device(device))
+    state: StateDict = collections.OrderedDict()
+    builder = _Builder(torch.device(device))
     read = {
         key: value
         for key, value in weights.entries.items()

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckpttool
 from tests.models import Gain, Holder, Labelled, Language, Net, trained
-from tests.oracle import assert_identical, flip_a_bit_of, snapshot
+from tests.oracle import assert_identical, flip_a_bit_of, snapshot, stock_load
 
 
 def refused(model, source, error=ckpttool.CheckpointError, **options):
@@ -196,3 +196,8 @@ def test_work_on_files_imports_no_torch(samples, tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "out", *samples.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_what_load_returns_can_be_saved_for_stock_torch(net, save):
+    state = ckpttool.load(save(nn.DataParallel(net).state_dict()))
+    assert_identical(stock_load(save(state, "again.pth")), net.state_dict())

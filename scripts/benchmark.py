@@ -1,0 +1,55 @@
+"""Measure ckpttool beside its rivals: `python scripts/benchmark.py [GROUP...]`.
+
+Whole processes, interleaved, medians, peak RSS; see docs/performance.md. Needs Linux, and about
+35 GB of disk for the `scaling` group or 8 GB without it. Exits 1 if a target is missed.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import files, limits
+from benchmarks.measuring import Bench, Row
+from tabulate import tabulate
+
+
+def batchnorm(bench: Bench) -> list[Row]:
+    from benchmarks.batchnorm import rows  # imports torch
+
+    return rows()
+
+
+GROUPS = {
+    "fix": files.fix,
+    "many": files.many,
+    "load": files.load,
+    "diff": files.diff,
+    "convert": files.convert,
+    "limits": limits.refusals,
+    "scaling": limits.scaling,
+    "batchnorm": batchnorm,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--runs", type=int, default=5, help="of each contestant")
+    parser.add_argument("--folder", type=Path, help="where the inputs are made, and then kept")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench((options.folder or Path(scratch)).resolve(), options.runs)
+        for group in options.groups or GROUPS:
+            print(f"measuring {group}", file=sys.stderr)
+            rows += GROUPS[group](bench)
+    table = [(work, found, target, "met" if met else "MISSED") for work, found, target, met in rows]
+    print(tabulate(table, ("Work", "Measured", "Target", "Result"), "github"))
+    return not all(met for *_, met in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

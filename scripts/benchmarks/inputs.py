@@ -1,0 +1,94 @@
+"""Makes the benchmark's inputs in the working directory: `python inputs.py NAME...`."""
+
+import pickle
+import struct
+import sys
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+State = OrderedDict[str, torch.Tensor]
+
+
+def layers(seed: int, count: int = 64, prefix: str = "module.") -> State:
+    """16 MiB a layer, so 1 GiB by default."""
+    torch.manual_seed(seed)
+    return OrderedDict((f"{prefix}{n}.weight", torch.randn(2048, 2048)) for n in range(count))
+
+
+def small_tensors(seed: int, count: int = 50_000, name: str = "layers") -> State:
+    """What a wrapped ModuleList of Linear layers saves, `_metadata` included."""
+    torch.manual_seed(seed)
+    state: State = OrderedDict()
+    paths = [f"module.{name}.{n}" for n in range(count // 2)]
+    for path in paths:
+        state[f"{path}.weight"], state[f"{path}.bias"] = torch.randn(8, 8), torch.randn(8)
+    every_path = ["", "module", f"module.{name}", *paths]
+    state._metadata = OrderedDict((path, {"version": 1}) for path in every_path)
+    return state
+
+
+def pickled(body: bytes, path: str, method: int = zipfile.ZIP_STORED) -> None:
+    with zipfile.ZipFile(path, "w", method) as archive:
+        archive.writestr("a/data.pkl", b"\x80\x02" + body + b".")
+
+
+def many_entries(path: str) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for number in range(1_100_000):
+            archive.writestr(f"a/data/{number}", b"")
+
+
+def many_views(path: str, *, is_zip: bool = True) -> None:
+    flat = torch.zeros(1)
+    views = {str(n): flat.view(1) for n in range(1_100_000)}
+    torch.save(views, path, _use_new_zipfile_serialization=is_zip)
+
+
+def many_header_entries(path: str) -> None:
+    entry = b'{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
+    header = b"{" + b",".join(b'"%d":%s' % (n, entry) for n in range(1_100_000)) + b"}"
+    Path(path).write_bytes(struct.pack("<Q", len(header)) + header)
+
+
+def inflating(path: str) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a/data.pkl", pickle.dumps({}, 2))
+        archive.writestr("a/data/0", bytes(1200 << 20))
+
+
+MAKERS: dict[str, Callable[[str], object]] = {
+    **{
+        f"{name}.pth": lambda path, n=n: torch.save(layers(n), path)
+        for n, name in enumerate("abcd")
+    },
+    "a-copy.pth": lambda path: Path(path).write_bytes(Path("a.pth").read_bytes()),
+    "plain.pth": lambda path: torch.save(layers(0, prefix=""), path),
+    "one.pth": lambda path: torch.save({"module.weight": torch.randn(1 << 28)}, path),
+    "ten.pth": lambda path: torch.save(layers(0, 640), path),
+    "dcp": lambda path: dcp.save({"model": layers(0)}, checkpoint_id=path),
+    "many.pth": lambda path: torch.save(small_tensors(0), path),
+    "many-other.pth": lambda path: torch.save(small_tensors(1), path),
+    "many-renamed.pth": lambda path: torch.save(small_tensors(0, name="blocks"), path),
+    "many-more.pth": lambda path: torch.save(small_tensors(0, 500_000), path),
+    "limit-pickle-size": lambda path: pickled(b"N0" * (257 << 20), path),
+    "limit-pickle-stack": lambda path: pickled(b"}" * 20_000_000, path),
+    "limit-header-size": lambda path: Path(path).write_bytes(struct.pack("<Q", 1 << 27) + b"{}"),
+    "limit-nesting": lambda path: pickled(b"N" + b"\x85" * 20_000_000, path),
+    "limit-zip-entries": many_entries,
+    "limit-zip-views": many_views,
+    "limit-legacy-views": lambda path: many_views(path, is_zip=False),
+    "limit-header-entries": many_header_entries,
+    "limit-inflation": inflating,
+    "limit-expansion": lambda path: torch.save({"w": torch.ones(1).expand(1 << 40)}, path),
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for wanted in sys.argv[1:]:
+        MAKERS[wanted](wanted)

@@ -1,0 +1,84 @@
+"""The best plain scripts for each job: `python rivals.py JOB ARGUMENT...`."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+
+
+def mapped(path: str) -> dict[str, torch.Tensor]:
+    state = torch.load(path, mmap=True, weights_only=True)
+    return {key.removeprefix("module."): value for key, value in state.items()}
+
+
+def sync(path: str) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def fix(source: str, out: str) -> None:
+    torch.save(mapped(source), out)
+    sync(out)
+
+
+def diff(first: str, second: str) -> None:
+    a, b = mapped(first), mapped(second)
+    gaps = {key: (a[key] - b[key]).abs().max().item() for key in a if key in b}
+    print(sum(map(bool, gaps.values())), len(a.keys() ^ b.keys()))
+
+
+def bfloat16(source: str, out: str) -> None:
+    from safetensors.torch import save_file
+
+    save_file({key: value.bfloat16() for key, value in mapped(source).items()}, out)
+    sync(out)
+
+
+def dcp(source: str, out: str) -> None:
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp_to_torch_save(source, out)
+    sync(out)
+
+
+def average(out: str, *sources: str) -> None:
+    first, *others = map(mapped, sources)
+    means = {}
+    for key, value in first.items():
+        total = value.clone()
+        for state in others:
+            total += state[key]
+        means[key] = total.div_(len(sources))
+    torch.save(means, out)
+    sync(out)
+
+
+def timed(work: Callable[[], object]) -> None:
+    start = time.perf_counter()
+    kept = work()  # freeing it is not part of the work
+    print(type(kept).__name__, time.perf_counter() - start)
+
+
+def load(who: str, source: str) -> None:
+    import ckpttool
+
+    timed(lambda: ckpttool.load(source) if who == "ours" else torch.load(source, weights_only=True))
+
+
+def load_into(who: str, source: str) -> None:
+    import ckpttool
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(64)))
+    if who == "ours":
+        timed(lambda: ckpttool.load_into(model, source))
+    else:
+        timed(lambda: model.load_state_dict(torch.load(source, weights_only=True)))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    jobs = {job.__name__: job for job in (fix, diff, bfloat16, dcp, average, load, load_into)}
+    jobs[sys.argv[1]](*sys.argv[2:])
