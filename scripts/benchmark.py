@@ -5,6 +5,7 @@ Whole processes, interleaved, medians, peak RSS; see docs/performance.md. Needs 
 """
 
 import argparse
+import compileall
 import sys
 import tempfile
 from pathlib import Path
@@ -40,6 +41,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(unknown)}")
+    # As `pip install` does, whatever PYTHONDONTWRITEBYTECODE says.
+    compileall.compile_dir(Path(__file__).resolve().parents[1] / "ckpttool", quiet=1)
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench((options.folder or Path(scratch)).resolve(), options.runs)

@@ -109,7 +109,8 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # non-ASCII keys, in an ASCII locale
             stream.reconfigure(errors="backslashreplace")
-    gc.set_threshold(200_000)  # a large file's records are many, and none of them is garbage
+    if sys.argv[1:2] != ["validate"]:  # a large file's records are many, and none is garbage
+        gc.disable()
     code = run(sys.argv[1:])
     gc.freeze()  # spares the interpreter a last walk over them
     sys.exit(code)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._core.packing import packed
-from ckpttool._core.storage import Storage, spans
+from ckpttool._core.storage import SMALL, Storage, spans
 from ckpttool._core.tensors import Composite, Tensor
 from ckpttool._core.tree import SCALARS, Foreign, Global, Instance, StorageRef
 
 
 def same_bytes(a: Storage, b: Storage) -> bool:
+    if a.nbytes == b.nbytes <= SMALL:
+        return a.read_all() == b.read_all()
     same = a.nbytes == b.nbytes and all(
         bytes(a.read(start, size)) == bytes(b.read(start, size))
         for start, size in spans(a.nbytes, max(a.block_size, b.block_size))
@@ -22,7 +24,7 @@ def same_bytes(a: Storage, b: Storage) -> bool:
 def same_tensor(a: Tensor, b: Tensor) -> bool:
     if a.dtype is not b.dtype or a.shape != b.shape:
         return False
-    return a.view == b.view or same_bytes(packed(a), packed(b))
+    return (a.storage is b.storage and a.view == b.view) or same_bytes(packed(a), packed(b))
 
 
 def same_value(a: Any, b: Any, tensors: Callable[[Tensor, Tensor], bool] = same_tensor) -> bool:

@@ -27,6 +27,7 @@ def check_expansion(tensors: Iterable[Tensor]) -> None:
     added = sum(
         max(0, tensor.numel - extent(tensor.shape, tensor.stride)) * tensor.dtype.itemsize
         for tensor in tensors
+        if not tensor.is_contiguous
     )
     if added > limits.EXPANSION_BYTES:
         most = byte_size(limits.EXPANSION_BYTES)

@@ -13,6 +13,7 @@ from ckpttool._core.limits import MIB
 Bytes = bytes | memoryview
 
 BLOCK = MIB  # large enough to hide a call's cost, small enough to stay in cache
+SMALL = 32 << 10  # up to this size, a storage is best taken whole with `read_all`
 
 
 class Storage(abc.ABC):

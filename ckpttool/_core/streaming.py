@@ -6,19 +6,24 @@ from functools import partial
 
 from ckpttool._core.parallel import in_order
 from ckpttool._core.progress import Progress
-from ckpttool._core.storage import Bytes, Storage, spans
+from ckpttool._core.storage import SMALL, Bytes, Storage, spans
 
 
 @contextmanager
 def streamed(
     storages: Sequence[Storage], progress: Progress
-) -> Iterator[Iterator[tuple[Storage, Iterator[Bytes]]]]:
+) -> Iterator[Iterator[tuple[Storage, Iterable[Bytes]]]]:
     """Each storage with its blocks, which must be consumed in turn and end with its check."""
 
     def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
         for storage in storages:
-            for start, size in spans(storage.nbytes, storage.block_size):
-                yield size, partial(storage.read, start, size)
+            if storage.nbytes > SMALL:
+                for start, size in spans(storage.nbytes, storage.block_size):
+                    yield size, partial(storage.read, start, size)
+
+    def whole(storage: Storage) -> Iterable[Bytes]:
+        progress.advance(storage.nbytes)
+        return (storage.read_all(),)
 
     def blocks_of(storage: Storage) -> Iterator[Bytes]:
         left = storage.nbytes
@@ -30,4 +35,4 @@ def streamed(
         storage.verify()
 
     with closing(in_order(jobs())) as results:
-        yield ((storage, blocks_of(storage)) for storage in storages)
+        yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

@@ -1,5 +1,6 @@
 """Tensors as records: a dtype, a shape and a byte range."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Tensor:
 
     @property
     def is_contiguous(self) -> bool:
+        if self.stride == row_major(self.shape):
+            return True
         expected = 1
         for size, step in zip(self.shape[::-1], self.stride[::-1], strict=True):
             if size != 1 and step != expected:
@@ -137,7 +140,8 @@ def subclass_tensor(name: str, dtype: DType, shape: Shape, pickled_as: Any = Non
 AnyTensor = Tensor | Composite | Hollow
 
 
-def row_major(shape: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=4096)
+def row_major(shape: Shape) -> Shape:
     stride, step = [], 1
     for size in reversed(shape):
         stride.append(step)

@@ -1,5 +1,6 @@
 """Flat weights, the plan that produced them, and the target that they should fit."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,13 +76,10 @@ def saved_version(metadata: Metadata | None, path: str) -> int | None:
 
 def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
     """Groups of keys that name one tensor."""
-    by_storage: dict[int, list[str]] = {}
-    for key, value in entries.items():
-        if type(value) is Tensor:
-            by_storage.setdefault(id(value.storage), []).append(key)
+    uses = Counter(value.storage for value in entries.values() if type(value) is Tensor)
     groups: dict[Hashable, list[str]] = {}
-    for keys in by_storage.values():
-        if len(keys) > 1:
-            for key in keys:
-                groups.setdefault(entries[key].view, []).append(key)
+    if len(uses) < len(entries):
+        for key, value in entries.items():
+            if type(value) is Tensor and uses[value.storage] > 1:
+                groups.setdefault(value.view, []).append(key)
     return [group for group in groups.values() if len(group) > 1]

@@ -9,6 +9,8 @@ from ckpttool._core.dtypes import DType
 from ckpttool._core.numbers import Array
 from ckpttool._core.storage import Bytes
 
+Measures = tuple[bool, float, float, float]
+
 # Between these, float32 squares and their sums neither overflow nor vanish.
 _SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
 _RUN = 2048
@@ -17,7 +19,7 @@ _RUN = 2048
 @np.errstate(all="ignore")
 def gap(
     a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
-) -> tuple[bool, float, float, float]:
+) -> Measures:
     """Whether any element is beyond the tolerance, the largest gap, `||a - b||` and `||b||`."""
     a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
     if a.dtype == b.dtype == np.float32 and not rtol and not atol:
@@ -26,17 +28,27 @@ def gap(
         if _SAFE_LOW < squares < _SAFE_HIGH and _SAFE_LOW < reference < _SAFE_HIGH:
             largest = float(max(difference.max(), -difference.min()))
             return True, largest, math.sqrt(squares), math.sqrt(reference)
-    sizes = _exact_gaps(a, b)
-    reference_sizes = _finite_sizes(b)
-    exceeds = bool(((sizes > atol + rtol * reference_sizes) if rtol or atol else sizes).any())
-    top = sizes.max()
-    largest = int(top) if sizes.dtype.kind == "u" else float(top)
-    return exceeds, largest, _norm(sizes.astype(np.float64)), _norm(reference_sizes)
+    return gaps(a, b, [0], rtol, atol)[0]
+
+
+@np.errstate(all="ignore")
+def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> list[Measures]:
+    """The same, exactly, for each run of elements from one of `starts` to the next."""
+    sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
+    beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
+    largest = np.maximum.reduceat(sizes, starts)
+    columns = (
+        np.logical_or.reduceat(beyond, starts),
+        largest if sizes.dtype.kind == "u" else largest.astype(np.float64),
+        _norms(sizes.astype(np.float64, copy=False), starts),
+        _norms(reference_sizes, starts),
+    )
+    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 @np.errstate(all="ignore")
 def norm_of(data: Bytes, dtype: DType) -> float:
-    return _norm(_finite_sizes(numbers.values(data, dtype)))
+    return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
 
 
 def _sum_of_squares(values: Array) -> float:
@@ -76,9 +88,10 @@ def _finite_sizes(values: Array) -> Array:
     return sizes
 
 
-def _norm(sizes: Array) -> float:
-    largest = float(sizes.max())
-    if not 0 < largest < math.inf:
-        return largest
-    scaled = sizes / largest
-    return largest * math.sqrt(np.einsum("i,i", scaled, scaled))
+def _norms(sizes: Array, starts: list[int]) -> Array:
+    """Scaled by each run's largest, as float64's own extremes cannot be squared."""
+    largest = np.maximum.reduceat(sizes, starts)
+    scales = np.where((largest > 0) & np.isfinite(largest), largest, 1)
+    scaled = sizes / np.repeat(scales, np.diff([*starts, len(sizes)]))
+    norms: Array = scales * np.sqrt(np.add.reduceat(scaled * scaled, starts))
+    return norms

@@ -17,6 +17,8 @@ def explain(evidence: Evidence, conflicts: Sequence[Sequence[str]]) -> list[Caus
         )
         advice = "torch would keep whichever comes last; exclude the one that should lose"
         evidence.explain("tie-conflict", message, group, advice=advice)
+    on_values = layers.explain_transposed, _explain_the_rest
+    is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
     for step in (
         leftovers.explain_adapter,
         leftovers.explain_profiler,
@@ -31,7 +33,7 @@ def explain(evidence: Evidence, conflicts: Sequence[Sequence[str]]) -> list[Caus
         layers.explain_resized,
         _explain_the_rest,
     ):
-        if evidence.changes:
+        if evidence.changes and (is_structural or step in on_values):
             step(evidence)
     return evidence.causes
 

@@ -151,8 +151,11 @@ def _spelling_notes(
 
 
 def _tie_notes(a: Mapping[str, Any], b: Mapping[str, Any], names: tuple[str, str]) -> list[Note]:
-    shared = [{key: side[key] for key in a if key in b} for side in (a, b)]
-    groups = [set(map(tuple, tied_groups(side))) for side in shared]
+    shared = (
+        [[key for key in group if key in a and key in b] for group in tied_groups(side)]
+        for side in (a, b)
+    )
+    groups = [{tuple(sorted(group)) for group in side if len(group) > 1} for side in shared]
     return [
         Note(
             "ties-differ",

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.notes import Note
-from ckpttool._core.tensors import AnyTensor, Composite
+from ckpttool._core.tensors import AnyTensor, Composite, Tensor
 from ckpttool._core.tree import describe
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
@@ -35,6 +35,8 @@ class Change:
 
 def summary(value: Any) -> dict[str, Any]:
     """A value as `Change.a` and `Change.b` give it."""
+    if type(value) is Tensor:
+        return {"dtype": value.dtype.name, "shape": list(value.shape)}
     if not isinstance(value, AnyTensor):
         return {"value": describe(value)}
     shape = None if value.shape is None else list(value.shape)

@@ -6,7 +6,7 @@ from typing import Any
 from ckpttool._core.equality import same_value
 from ckpttool._core.keys import ancestors, folded, join, leaf, parent
 from ckpttool._core.notes import Note
-from ckpttool._core.tensors import AnyTensor, Composite
+from ckpttool._core.tensors import AnyTensor, Composite, Tensor
 from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import Target, Weights, saved_version
 from ckpttool._diff.records import Change, Kind, summary
@@ -29,6 +29,8 @@ def changes_between(
 
 
 def _kind(a: Any, b: Any) -> Kind | None:
+    if type(a) is type(b) is Tensor:
+        return "shape" if a.shape != b.shape else None if a.dtype is b.dtype else "dtype"
     if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):
         return "value" if isinstance(a, AnyTensor) or isinstance(b, AnyTensor) else None
     if a.shape is None or b.shape is None:  # a lazy parameter takes what it is given

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from ckpttool._core.dtypes import DType
 from ckpttool._core.packing import check_expansion, packed
 from ckpttool._core.parallel import in_order
 from ckpttool._core.progress import Progress
-from ckpttool._core.storage import spans
+from ckpttool._core.storage import SMALL, spans
 from ckpttool._core.tensors import Tensor
 
 
@@ -30,8 +30,7 @@ class Gap(NamedTuple):
     reference_norm: float
 
 
-@dataclass(frozen=True, slots=True)
-class Distance:
+class Distance(NamedTuple):
     """Both are None for dtypes without arithmetic."""
 
     max_abs: float | None
@@ -77,8 +76,7 @@ class _Pair:
             *(g.reference_norm if g else self.reference_norm(*at) for g, at in blocks)
         )
         norm = math.hypot(*(gap.norm for gap in found))
-        relative = norm / reference if 0 < reference < math.inf else math.inf
-        return Distance(max(gap.max_abs for gap in found), relative)
+        return Distance(max(gap.max_abs for gap in found), _relative(norm, reference))
 
 
 def distances(
@@ -86,8 +84,65 @@ def distances(
 ) -> dict[str, Distance]:
     """For each pair of one shape that does not agree, by how much."""
     check_expansion(a for a, _ in pairs.values())
-    work = {key: _Pair(a, b) for key, (a, b) in pairs.items()}
+    found: dict[str, Distance] = {}
+    large: dict[str, _Pair] = {}
+    batches: dict[tuple[DType, DType], _Batch] = {}
+    for key, (a, b) in pairs.items():
+        if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind):
+            large[key] = _Pair(a, b)
+            continue
+        ours, theirs = packed(a).read_all(), packed(b).read_all()
+        progress.advance(len(ours))
+        if ours and (ours != theirs or a.dtype is not b.dtype):
+            batch = batches.get((a.dtype, b.dtype))
+            if batch is None:
+                batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
+            batch.add(key, ours, theirs)
+    for batch in batches.values():
+        batch.finish()
+    return found | _streamed(large, tolerance, progress)
 
+
+class _Batch:
+    """Small tensors, measured together: each on its own would be all call overhead."""
+
+    def __init__(
+        self, a: DType, b: DType, tolerance: Tolerance, found: dict[str, Distance]
+    ) -> None:
+        self._dtypes = a, b
+        self._tolerance = tolerance
+        self._found = found
+        self._a, self._b = bytearray(), bytearray()
+        self._starts: dict[str, int] = {}
+
+    def add(self, key: str, a: bytes, b: bytes) -> None:
+        self._starts[key] = len(self._a) // self._dtypes[0].itemsize
+        self._a += a
+        self._b += b
+        if len(self._a) > 8 * SMALL:
+            self.finish()
+
+    def finish(self) -> None:
+        from ckpttool._core import numbers
+        from ckpttool._diff import arithmetic
+
+        if not self._starts:
+            return
+        a, b = map(numbers.values, (bytes(self._a), bytes(self._b)), self._dtypes)
+        gaps = arithmetic.gaps(a, b, list(self._starts.values()), *self._tolerance)
+        for key, (exceeds, max_abs, norm, reference) in zip(self._starts, gaps, strict=True):
+            if exceeds:
+                self._found[key] = Distance(max_abs, _relative(norm, reference))
+        self._a, self._b, self._starts = bytearray(), bytearray(), {}
+
+
+def _relative(norm: float, reference: float) -> float:
+    return norm / reference if 0 < reference < math.inf else math.inf
+
+
+def _streamed(
+    work: Mapping[str, _Pair], tolerance: Tolerance, progress: Progress
+) -> dict[str, Distance]:
     def jobs() -> Iterator[tuple[int, Callable[[], Gap | None]]]:
         for pair in work.values():
             for start, count in pair.blocks:

@@ -1,27 +1,35 @@
-"""Input files and the checksummed byte ranges inside them.
+"""Input files.
 
-Files are read, never mapped: a mapped file that shrinks kills the process with SIGBUS.
+They are read, never mapped: a mapped file that shrinks kills the process with SIGBUS.
 """
 
 import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterator, Sequence
-
-from zlib_ng import zlib_ng
+from collections.abc import Iterator
 
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.storage import Bytes, DamagedData, Storage, spans
+from ckpttool._core.storage import Bytes, Storage
 
 _HAS_PREAD = hasattr(os, "preadv")  # Windows has neither it nor os.pread
-_SMALLEST_TRACKED_READ = 64 << 10
+_READ_AHEAD = 32 << 10
+_SMALL_READ = 4 << 10
 
 
 class File(Storage):
     """An open input. It fails its check if it was written to since it was opened."""
 
-    __slots__ = ("_file", "_lock", "_stamp", "identity", "name")
+    __slots__ = (
+        "_ahead",
+        "_file",
+        "_is_checked",
+        "_last_end",
+        "_lock",
+        "_stamp",
+        "identity",
+        "name",
+    )
 
     def __init__(self, path: str) -> None:
         self.name = path
@@ -39,13 +47,29 @@ class File(Storage):
         self.identity = status.st_dev, status.st_ino
         self._stamp = status.st_size, status.st_mtime_ns
         self._lock = threading.Lock()
+        self._ahead = 0, b""  # where the bytes that were read ahead start, and those bytes
+        self._last_end = 0
+        self._is_checked = False  # nothing was read from the system since the last check
 
     def read(self, start: int, size: int) -> Bytes:
+        origin, ahead = self._ahead
+        if origin <= start and start + size <= origin + len(ahead):
+            return ahead[start - origin : start - origin + size]
+        if size > _SMALL_READ or not -_SMALL_READ <= start - self._last_end <= _SMALL_READ:
+            return self._fetch(start, size)
+        # A run of small tensors would otherwise take three system calls each.
+        ahead = bytes(self._fetch(start, max(size, min(_READ_AHEAD, self.nbytes - start))))
+        self._ahead = start, ahead
+        return ahead[:size]
+
+    def _fetch(self, start: int, size: int) -> Bytes:
+        self._last_end = start + size
         if _HAS_PREAD:
             try:
                 data = os.pread(self._file.fileno(), size, start)
             except OSError as error:
                 raise _unreadable(self.name, error) from None
+            self._is_checked = False
             if len(data) == size:
                 return data
         buffer = memoryview(bytearray(size))
@@ -58,6 +82,7 @@ class File(Storage):
                 count = self._read_some(start, buffer)
             except OSError as error:
                 raise _unreadable(self.name, error) from None
+            self._is_checked = False
             if not count:  # every range was checked against the size at opening
                 raise self._changed()
             start, buffer = start + count, buffer[count:]
@@ -70,8 +95,12 @@ class File(Storage):
             return self._file.readinto(buffer) or 0
 
     def verify(self) -> None:
+        if self._is_checked:
+            return
+        self._is_checked = True  # first, so that a read during the check is not lost
         status = os.fstat(self._file.fileno())
         if (status.st_size, status.st_mtime_ns) != self._stamp:
+            self._is_checked = False
             raise self._changed()
 
     def close(self) -> None:
@@ -83,91 +112,6 @@ class File(Storage):
             code="input-changed",
             hint="wait until the job that writes it has finished saving, then try again",
         )
-
-
-class Checksummed(Storage):
-    """Bytes with a declared CRC-32.
-
-    Each large read leaves its own CRC behind, so checking costs no second pass, whatever the
-    order of the reads and however many threads make them.
-    """
-
-    __slots__ = ("_crc", "_pieces")
-
-    def __init__(self, nbytes: int, crc: int | None) -> None:
-        self.nbytes = nbytes
-        self._crc = crc
-        # start -> (size, CRC); None once there is nothing left to check
-        self._pieces: dict[int, tuple[int, int]] | None = None if crc is None else {}
-
-    def locate(self) -> tuple[Storage, int]:
-        """The storage that holds these bytes, and where they start in it."""
-        raise NotImplementedError
-
-    @property
-    def crc(self) -> int | None:
-        return self._crc
-
-    def read(self, start: int, size: int) -> Bytes:
-        source, origin = self.locate()
-        data = source.read(origin + start, size)
-        self._track(start, data)
-        return data
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        source, origin = self.locate()
-        source.read_into(origin + start, buffer)
-        self._track(start, buffer)
-
-    def _track(self, start: int, data: Bytes) -> None:
-        size, pieces = len(data), self._pieces
-        is_worth_it = size >= _SMALLEST_TRACKED_READ or start + size == self.nbytes
-        if pieces is not None and size and is_worth_it:
-            pieces[start] = size, zlib_ng.crc32(data)
-
-    def verify(self) -> None:
-        if self._pieces is not None:
-            if self._computed_crc(self._pieces) != self._crc:
-                raise self.mismatch()
-            self._pieces = None
-        for source in self.sources:
-            source.verify()
-
-    def mismatch(self) -> DamagedData:
-        return DamagedData(self, "fails its CRC check")
-
-    def _computed_crc(self, pieces: dict[int, tuple[int, int]]) -> int:
-        crc = position = 0
-        for start, (size, piece) in [*sorted(pieces.items()), (self.nbytes, (0, 0))]:
-            if start < position:
-                continue
-            for offset, gap in spans(start - position):
-                source, origin = self.locate()
-                crc = zlib_ng.crc32(source.read(origin + position + offset, gap), crc)
-            if size:
-                crc = zlib_ng.crc32_combine(crc, piece, size) if start else piece
-            position = start + size
-        return crc
-
-
-class Deferred(Storage):
-    """Bytes whose place in the file is learnt only after the tensors that use them."""
-
-    __slots__ = ("source",)
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.source: Storage | None = None
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return () if self.source is None else (self.source,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        return self.sources[0].read(start, size)
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        self.sources[0].read_into(start, buffer)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,16 @@
 """Reading the format before torch 1.6: five pickles, then the storages."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from ckpttool._core import dtypes
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import damaged, truncated
-from ckpttool._core.storage import Storage
+from ckpttool._core.storage import Bytes, Storage
 from ckpttool._core.text import byte_size
 from ckpttool._core.tree import StorageRef
 from ckpttool._formats import weights_only
-from ckpttool._formats.files import Deferred
 from ckpttool._formats.pickle_reader import EndOfData, PickleReader
 from ckpttool._formats.pickle_tensors import TensorBuilder, storage_dtype
 
@@ -58,10 +58,30 @@ def window(root: StorageRef, offset: Any, count: Any) -> StorageRef:
     return StorageRef(root.dtype, root.storage, root.location, root.offset + offset, count)
 
 
+class _Deferred(Storage):
+    """Bytes whose place in the file is learnt only after the tensors that use them."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.source: Storage | None = None
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return () if self.source is None else (self.source,)
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self.sources[0].read(start, size)
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self.sources[0].read_into(start, buffer)
+
+
 class _LegacyBuilder(TensorBuilder):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.storages: dict[str, tuple[Deferred, int]] = {}
+        self.storages: dict[str, tuple[_Deferred, int]] = {}
 
     def persistent(self, identifier: Any) -> Any:
         if identifier[0] == "module":  # a class, with its source text
@@ -73,7 +93,7 @@ class _LegacyBuilder(TensorBuilder):
             raise ValueError("an impossible storage size")
         dtype = storage_dtype(cls)
         nbytes = count * (dtype or dtypes.UINT8).itemsize
-        storage, _ = self.storages.setdefault(key, (Deferred(nbytes), count))
+        storage, _ = self.storages.setdefault(key, (_Deferred(nbytes), count))
         if storage.nbytes != nbytes:
             raise ValueError("one storage with two sizes")
         root = StorageRef(dtype, storage, location, 0, count)

@@ -18,6 +18,7 @@ from ckpttool._core.packing import Slice
 from ckpttool._core.storage import Storage
 from ckpttool._core.tree import ByteString, Global
 from ckpttool._formats.pickle_objects import Builder
+from ckpttool._formats.pickle_shortcut import read_call
 
 _WINDOW = 256 << 10
 _LOOKAHEAD = 16  # an opcode and its fixed-size argument
@@ -89,6 +90,7 @@ class PickleReader:
         # The opcodes that make up nine tenths of a state dict are handled here, on local
         # variables, in order of frequency. That halves the time that a table alone would take.
         memo, stack, data, at, refill_at = self._memo, self._stack, self._data, self._at, -1
+        builder = self._builder
         try:
             while True:
                 if at > refill_at:
@@ -103,6 +105,8 @@ class PickleReader:
                 elif opcode == 0x68:  # BINGET
                     stack.append(memo[data[at]])
                     at += 1
+                elif opcode == 0x28 and (after := read_call(data, at - 1, stack, memo, builder)):
+                    at = after  # MARK, and all the rest of a tensor
                 elif opcode == 0x4B:  # BININT1
                     stack.append(data[at])
                     at += 1
@@ -217,6 +221,11 @@ class PickleReader:
     def _persistent(self) -> None:
         self._stack[-1] = self._builder.persistent(self._stack[-1])
 
+    def _set_item(self) -> None:
+        stack = self._stack
+        value, key = stack.pop(), stack.pop()
+        self._builder.set_item(stack[-1], key, value)
+
     def _into_top(self, method: str, items: Any) -> None:
         getattr(self._builder, method)(self._stack[-1], items)
 
@@ -315,7 +324,7 @@ _HANDLERS: dict[bytes, Callable[[PickleReader], Any]] = {
     pickle.APPENDS: lambda r: r._into_top("append", r._marked()),
     pickle.EMPTY_DICT: lambda r: r._stack.append({}),
     pickle.DICT: lambda r: r._push(r._collect("set_items", {})),
-    pickle.SETITEM: lambda r: r._into_top("set_items", r._last(2)),
+    pickle.SETITEM: PickleReader._set_item,
     pickle.SETITEMS: lambda r: r._into_top("set_items", r._marked()),
     pickle.EMPTY_SET: lambda r: r._push(set()),
     pickle.ADDITEMS: lambda r: r._into_top("add", r._marked()),

@@ -1,6 +1,7 @@
 """Torch's rebuild functions, answered with tensor records."""
 
 import dataclasses
+import functools
 import math
 import struct
 from collections.abc import Callable
@@ -93,10 +94,9 @@ class TensorBuilder(Builder):
         source = self.storage_of(reference)
         stored = source.dtype or dtypes.UINT8
         dtype = dtype or stored
-        shape, stride = shape_of(size), _naturals(stride)
+        shape, stride, span = _geometry(_integers(size), _integers(stride))
         if type(offset) is not int or not 0 <= offset < 1 << 63:
             raise ValueError("an impossible offset")
-        span = extent(shape, stride)
         if span and (offset + span) * dtype.itemsize > source.count * stored.itemsize:
             raise damaged(self.name, "a tensor reaches past the end of its storage")
         storage = source.storage
@@ -189,19 +189,27 @@ class TensorBuilder(Builder):
 
 
 def shape_of(size: Any) -> Shape:
-    shape = _naturals(size)
-    if math.prod(filter(None, shape)) >= 1 << 63:
-        raise ValueError("an impossible shape")
-    return shape
+    shape = _integers(size)
+    return _geometry(shape, (0,) * len(shape))[0]
 
 
-def _naturals(numbers: Any) -> Shape:
+def _integers(numbers: Any) -> Shape:
     if len(numbers) > limits.DIMENSIONS:
         raise ValueError(f"more than {limits.DIMENSIONS} dimensions")
     for number in numbers:
-        if type(number) is not int or not 0 <= number < 1 << 63:
-            raise ValueError("an impossible size or stride")
+        if type(number) is not int:
+            raise TypeError("a size or stride that is no integer")
     return tuple(numbers)
+
+
+@functools.lru_cache(maxsize=4096)  # a model has few distinct shapes
+def _geometry(shape: Shape, stride: Shape) -> tuple[Shape, Shape, int]:
+    """The checked shape and stride, and the elements that they span."""
+    if not all(0 <= number < 1 << 63 for number in shape + stride):
+        raise ValueError("an impossible size or stride")
+    if math.prod(filter(None, shape)) >= 1 << 63:
+        raise ValueError("an impossible shape")
+    return shape, stride, extent(shape, stride)
 
 
 def dtype_of(named: Any) -> DType:

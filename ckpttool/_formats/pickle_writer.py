@@ -1,5 +1,6 @@
 """Emitting a checkpoint tree as a protocol 2 pickle, in the opcodes that `weights_only` reads."""
 
+import functools
 import pickle
 import struct
 from collections.abc import Callable, Iterable
@@ -10,12 +11,13 @@ from ckpttool._core.derived import Swapped
 from ckpttool._core.dtypes import DType
 from ckpttool._core.packing import Slice
 from ckpttool._core.storage import Storage
-from ckpttool._core.tensors import Composite, Hollow, Tensor, row_major
+from ckpttool._core.tensors import Composite, Hollow, Shape, Tensor, row_major
 from ckpttool._core.tree import ByteString, Global, Instance, Ordered, Size, StorageRef
 
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
 _BATCH = 1000  # as the standard pickler, which keeps the reader's stack short
+_SHORT_TEXT = 200  # is spelt out each time, which is quicker than remembering it
 _UINT32 = struct.Struct("<I").pack
 
 
@@ -33,8 +35,8 @@ class PickleWriter:
         self._out = bytearray(pickle.PROTO + b"\x02")
         self._memo: dict[Any, bytes] = {}  # id or constant -> the opcode that fetches it
         self._held: list[Any] = []  # so that no id in the memo is used again
-        self._keys: dict[tuple[int, DType], str] = {}
-        self._numbers: dict[tuple[int, ...], bytes] = {}
+        self._keys: dict[tuple[int, DType], bytes] = {}
+        self._frames: dict[tuple[DType, bool], tuple[bytes, bytes, bytes]] = {}
         self._depth = 0
 
     def dump(self, root: Any) -> bytes:
@@ -49,7 +51,8 @@ class PickleWriter:
             self._out += self._memo[id(value)]
         else:
             self._depth += 1
-            limits.check_nesting("the checkpoint", self._depth)
+            if self._depth > limits.NESTING:
+                limits.check_nesting("the checkpoint", self._depth)
             _OBJECTS[kind](self, value)
             self._depth -= 1
 
@@ -70,11 +73,17 @@ class PickleWriter:
             self._put(id(value))
 
     def _text(self, value: str) -> None:
+        if len(value) < _SHORT_TEXT:
+            self._out += _unicode(value)
+        else:
+            self._constant(value)
+
+    def _constant(self, value: str) -> None:
         if value in self._memo:
             self._out += self._memo[value]
-            return
-        self._out += _unicode(value)
-        self._put(value)
+        else:
+            self._out += _unicode(value)
+            self._put(value)
 
     def _byte_string(self, value: ByteString) -> None:
         if self._faithful:
@@ -149,49 +158,60 @@ class PickleWriter:
         self._entries(value.entries)
         self._state(value.state)
 
-    def _storage(self, storage: Storage, dtype: DType | None) -> None:
-        """A persistent id. Torch allows one dtype per key, and takes untyped for uint8."""
-        stored = dtype or dtypes.UINT8
-        key = self._keys.get((id(storage), stored))
+    def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
+        """Torch allows one dtype per key, and takes an untyped storage for uint8."""
+        key = self._keys.get((id(storage), dtype))
         if key is None:
-            key = self._keys[id(storage), stored] = str(len(self.storages))
+            key = self._keys[id(storage), dtype] = _unicode(str(len(self.storages)))
             self.storages.append(storage)
-        self._out += pickle.MARK
-        self._text("storage")
-        self._global(Global("torch", dtype.storage_class or "") if dtype else _UNTYPED)
-        self._out += _unicode(key)
-        self._text("cpu")
-        self._out += _integer(storage.nbytes // stored.itemsize) + pickle.TUPLE + pickle.BINPERSID
+        return key
 
     def _storage_reference(self, value: StorageRef) -> None:
         storage, dtype = value.storage, value.dtype or dtypes.UINT8
         if value.count * dtype.itemsize != storage.nbytes:
             storage = Slice(storage, value.offset * dtype.itemsize, value.count * dtype.itemsize)
-        self._storage(Swapped(storage, dtype) if value.big_endian else storage, value.dtype)
+        storage = Swapped(storage, dtype) if value.big_endian else storage
+        self._out += pickle.MARK + self._spelt("storage", _storage_class(value.dtype))
+        self._out += self._storage_key(storage, dtype) + self._spelt("cpu")
+        self._out += _integer(value.count) + pickle.TUPLE + pickle.BINPERSID
 
-    def _geometry(self, offset: int, *tuples: tuple[int, ...]) -> None:
-        self._out += _integer(offset)
-        for numbers in tuples:
-            if numbers not in self._numbers:
-                body = b"".join(map(_integer, numbers))
-                self._numbers[numbers] = pickle.MARK + body + pickle.TUPLE
-            self._out += self._numbers[numbers]
+    def _spelt(self, *constants: str | Global) -> bytes:
+        """The opcodes that push these: a definition the first time, and a fetch after that."""
+        start = len(self._out)
+        for value in constants:
+            self._constant(value) if isinstance(value, str) else self._global(value)
+        spelling = bytes(self._out[start:])
+        del self._out[start:]
+        return spelling
+
+    def _frame(self, dtype: DType, typed: bool) -> tuple[bytes, bytes, bytes]:
+        """What all tensors of a dtype have before their storage's key, after it, and at the end."""
+        rebuild = Global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
+        before = self._spelt(rebuild) + pickle.MARK + pickle.MARK
+        before += self._spelt("storage", _storage_class(dtype if typed else None))
+        location = self._spelt("cpu")
+        end = self._spelt(_ORDERED_DICT) + pickle.EMPTY_TUPLE + pickle.REDUCE
+        end += b"" if typed else self._spelt(Global("torch", dtype.name))
+        return before, location, end + pickle.TUPLE + pickle.REDUCE
 
     def _tensor(self, value: Tensor) -> None:
         if self._faithful and value.pickled_as:
-            return self._instance(value.pickled_as, value)
-        typed = bool(value.dtype.storage_class) and not value.storage.nbytes % value.dtype.itemsize
-        self._global(_TENSOR_V2 if typed else _TENSOR_V3)
-        self._out += pickle.MARK
-        self._storage(value.storage, value.dtype if typed else None)
-        self._geometry(value.offset, value.shape, value.stride)
-        self._out += pickle.NEWTRUE if self._faithful and value.requires_grad else pickle.NEWFALSE
-        self._global(_ORDERED_DICT)
-        self._out += pickle.EMPTY_TUPLE + pickle.REDUCE
-        if not typed:
-            self._global(Global("torch", value.dtype.name))
-        self._out += pickle.TUPLE + pickle.REDUCE
-        return self._remember(value)
+            self._instance(value.pickled_as, value)
+            return
+        storage, dtype = value.storage, value.dtype
+        typed = bool(dtype.storage_class) and not storage.nbytes % dtype.itemsize
+        frame = self._frames.get((dtype, typed))
+        if frame is None:
+            frame = self._frame(dtype, typed)
+            self._frames[dtype, typed] = self._frame(dtype, typed)  # now all fetches
+        stored = dtype if typed else dtypes.UINT8
+        view = _view(storage.nbytes // stored.itemsize, value.offset, value.shape, value.stride)
+        grad = pickle.NEWTRUE if self._faithful and value.requires_grad else pickle.NEWFALSE
+        self._out += (
+            frame[0] + self._storage_key(storage, stored) + frame[1] + view + grad + frame[2]
+        )
+        if self._faithful:  # bare weights are tied by their storage alone
+            self._remember(value)
 
     def _composite(self, value: Composite) -> None:
         if self._faithful and value.pickled_as:
@@ -230,8 +250,16 @@ def _integer(value: int) -> bytes:
     return pickle.LONG4 + _UINT32(len(data)) + data
 
 
-_TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
-_TENSOR_V3 = Global("torch._utils", "_rebuild_tensor_v3")
+def _storage_class(dtype: DType | None) -> Global:
+    return Global("torch", dtype.storage_class or "") if dtype else _UNTYPED
+
+
+@functools.lru_cache(maxsize=4096)
+def _view(count: int, offset: int, shape: Shape, stride: Shape) -> bytes:
+    """From the last field of a storage's id to the tensor's strides."""
+    tuples = (pickle.MARK + b"".join(map(_integer, n)) + pickle.TUPLE for n in (shape, stride))
+    return _integer(count) + pickle.TUPLE + pickle.BINPERSID + _integer(offset) + b"".join(tuples)
+
 
 _Saver = Callable[[PickleWriter, Any], None]
 _SCALARS: dict[type, _Saver] = {

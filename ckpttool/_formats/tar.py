@@ -1,5 +1,6 @@
 """Reading torch's oldest format: a tar of `storages`, `tensors` and `pickle`."""
 
+import io
 import struct
 import tarfile
 from typing import Any
@@ -14,7 +15,6 @@ from ckpttool._core.tree import StorageRef
 from ckpttool._formats import legacy
 from ckpttool._formats.pickle_reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._formats.pickle_tensors import TensorBuilder, storage_dtype
-from ckpttool._formats.stream import Stream
 
 _MOST_MEMBERS = 16  # torch writes four
 _LARGEST_HEADER = 8192
@@ -39,13 +39,9 @@ def read(source: Storage, name: str) -> Checkpoint:
 
 
 def _members(source: Storage, name: str) -> dict[str, Storage]:
-    def guard(start: int, size: int) -> None:
-        if size > _LARGEST_HEADER:
-            raise damaged(name, "it has an enormous tar header")
-
     members: dict[str, Storage] = {}
     try:
-        with tarfile.open(fileobj=Stream(source, guard), mode="r:") as archive:
+        with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
             for _, member in zip(range(_MOST_MEMBERS), archive, strict=False):
                 if member.offset_data + member.size > source.nbytes:
                     raise truncated(name, f"it ends inside its member {member.name}")
@@ -54,6 +50,26 @@ def _members(source: Storage, name: str) -> dict[str, Storage]:
     except (tarfile.TarError, OSError, *MALFORMED) as error:
         raise damaged(name, f"its tar headers are unreadable ({error})") from None
     return members
+
+
+class _Headers(io.RawIOBase):
+    """A storage as a file object for `tarfile`, which is only ever to read headers from it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._storage.nbytes)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _LARGEST_HEADER:
+            raise ValueError("an enormous header")
+        size = min(size, self._storage.nbytes - self._position)
+        data = bytes(self._storage.read(self._position, size)) if size > 0 else b""
+        self._position += len(data)
+        return data
 
 
 class _TarBuilder(TensorBuilder):

@@ -3,24 +3,24 @@
 import contextlib
 import struct
 import threading
-import zipfile
 from collections.abc import Iterator, Sequence
 from typing import IO
 
 from zlib_ng import zlib_ng
 
 from ckpttool._core import limits
-from ckpttool._core.errors import CheckpointError, damaged, truncated, unsupported
+from ckpttool._core.errors import CheckpointError, damaged, unsupported
 from ckpttool._core.storage import BLOCK, Bytes, DamagedData, MemoryStorage, Storage, spans
 from ckpttool._core.text import byte_size
-from ckpttool._formats.files import Checksummed
-from ckpttool._formats.stream import Stream
+from ckpttool._formats import zip_directory
+from ckpttool._formats.checksums import Checksummed
 
 SIGNATURE = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 0x1
-_OTHER_ENTRIES = 10_000  # room for entries that hold no tensor
+_STORED, _DEFLATED = 0, 8
+_OTHER_METHODS = {9: "deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd"}
 
 
 class Archive:
@@ -30,42 +30,19 @@ class Archive:
         self.source = source
         self.name = name
         self.spill = _Spill()
-        try:
-            with zipfile.ZipFile(Stream(source, self._guard)) as directory:
-                self.entries = {entry.filename: entry for entry in directory.infolist()}
-        except (
-            zipfile.BadZipFile,
-            OSError,
-            ValueError,
-            NotImplementedError,
-            struct.error,
-        ) as error:
-            tail = bytes(source.read(max(0, source.nbytes - 70_000), min(source.nbytes, 70_000)))
-            if b"PK\x05\x06" not in tail[:-18]:
-                evidence = f"it ends after {byte_size(source.nbytes)}, without its ZIP directory"
-                raise truncated(name, evidence) from None
-            raise damaged(name, f"its ZIP directory is unreadable ({error})") from None
+        self.entries = zip_directory.read(source, name)
         # `set_crc32_options(False)` writes zero for every entry.
-        self.has_crcs = any(entry.CRC for entry in self.entries.values())
+        self.has_crcs = any(entry.crc for entry in self.entries.values())
         self._check_sizes()
-
-    def _guard(self, start: int, size: int) -> None:
-        """zipfile reads the directory in one call, so its size and count are known before."""
-        if size > limits.DIRECTORY_BYTES:
-            raise limits.exceeded(self.name, f"its ZIP directory takes {byte_size(size)}")
-        if size > limits.TENSORS * 46:  # the size of an entry without its name
-            blocks = (bytes(self.source.read(start + at, n)) for at, n in spans(size))
-            count = sum(block.count(b"PK\x01\x02") for block in blocks)
-            limits.check_tensor_count(self.name, count - _OTHER_ENTRIES)
 
     def _check_sizes(self) -> None:
         size, entries = self.source.nbytes, self.entries.values()
-        if sum(entry.compress_size for entry in entries) > size or any(
-            not 0 <= entry.header_offset <= size - _LOCAL_HEADER.size - entry.compress_size
+        if sum(entry.compressed_size for entry in entries) > size or any(
+            entry.header_offset > size - _LOCAL_HEADER.size - entry.compressed_size
             for entry in entries
         ):
             raise damaged(self.name, "its ZIP directory lists more bytes than the file holds")
-        inflated = sum(entry.file_size for entry in entries)
+        inflated = sum(entry.size for entry in entries)
         if inflated > max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * size):
             raise limits.exceeded(self.name, f"it inflates to {byte_size(inflated)}")
 
@@ -73,19 +50,21 @@ class Archive:
         entry = self.entries.get(path)
         if entry is None:
             raise damaged(self.name, f"its entry {path} is missing")
-        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
-            method = zipfile.compressor_names.get(entry.compress_type, "an unknown method")  # type: ignore[attr-defined]
-            what = "encrypted" if entry.flag_bits & _ENCRYPTED else f"compressed with {method}"
+        if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
+            method = _OTHER_METHODS.get(entry.method, "an unknown method")
+            what = "encrypted" if entry.flags & _ENCRYPTED else f"compressed with {method}"
             hint = "unpack it, and zip its folder again with `zip -r -0`"
             raise unsupported(self.name, f"a ZIP {what}, which torch cannot read either", hint)
-        if not entry.compress_type and entry.compress_size != entry.file_size:
+        if entry.method == _STORED and entry.compressed_size != entry.size:
             raise damaged(self.name, f"its entry {path} has two different sizes")
         return _Entry(self, entry)
 
     def open_document(self, path: str) -> Storage:
         """An entry that is parsed rather than copied, so checked first and limited in size."""
         storage, entry = self.open(path), self.entries[path]
-        most = max(limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compress_size)
+        most = max(
+            limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compressed_size
+        )
         if storage.nbytes > min(most, limits.PICKLE_BYTES):
             raise limits.exceeded(self.name, f"its entry {path} takes {byte_size(storage.nbytes)}")
         try:
@@ -98,12 +77,12 @@ class Archive:
 class _Entry(Checksummed):
     __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
 
-    def __init__(self, archive: Archive, entry: zipfile.ZipInfo) -> None:
-        super().__init__(entry.file_size, entry.CRC if archive.has_crcs else None)
+    def __init__(self, archive: Archive, entry: zip_directory.Listing) -> None:
+        super().__init__(entry.size, entry.crc if archive.has_crcs else None)
         self._archive = archive
         self._header = entry.header_offset
-        self._compressed_size = entry.compress_size
-        self._is_deflated = bool(entry.compress_type)
+        self._compressed_size = entry.compressed_size
+        self._is_deflated = entry.method == _DEFLATED
         self._place: tuple[Storage, int] | None = None
 
     @property

@@ -87,6 +87,8 @@ def tensor_sets(root: Any, name: str, steps: Path = ()) -> list[Candidate]:
 
 def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
     """Leave out the sets that are no model. A small `head` beside a large `encoder` stays."""
+    if len(sets) == 1 and _has_shape(sets[0]):
+        return list(sets)
     largest = max((candidate.numel for candidate in sets), default=0)
     containers = {c.steps[:depth] for c in sets if _has_shape(c) for depth in range(len(c.steps))}
 

@@ -75,7 +75,8 @@ def refuse_objects(weights: Weights, name: str) -> None:
             code="unsupported-value",
             hint=f"leave it out with {exclude_flags(keys, weights.entries)}",
         )
-    if (item := _first_object(weights.metadata)) is not None:
+    unusual = [entry for entry in (weights.metadata or {}).values() if entry != {"version": 1}]
+    if (item := _first_object(unusual)) is not None:
         raise CheckpointError(
             f"the _metadata in {name} holds {describe(item)}, which is not plain data",
             code="unsupported-value",

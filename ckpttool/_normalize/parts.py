@@ -85,7 +85,9 @@ def as_weights(value: Any) -> Weights:
     attributes = getattr(value, "attributes", None) or {}
     metadata = _metadata(attributes.get("_metadata"))
     for key, item in mapping.items():
-        if not belongs_to_a_module(key, item):
+        if type(key) is str and "." in key:
+            entries[key] = item
+        elif not belongs_to_a_module(key, item):
             strays[name_text(key)] = item
         elif metadata is None and is_generator_state(key, item) and item.numel in _RNG_SIZES:
             strays[key] = item

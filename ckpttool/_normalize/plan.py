@@ -104,8 +104,8 @@ class Draft:
         entries.update({key: strays.pop(key) for key in [*strays] if key in target.weights.entries})
         if reshaped := fit.reshaped(entries, target):
             entries.update(reshaped)
-            for key in reshaped.keys() & self._source.keys():
-                self._because(self._source[key], "reshaped")
+            for source in filter(None, map(self._source.get, reshaped)):
+                self._reasons[source] = (*self._reasons.get(source, ()), "reshaped")
             message = f"changed trailing dimensions of size 1 to fit: {listed(folded(reshaped))}"
             self._notes.append(Note("reshaped", message))
         if fills := fit.tied_fills(entries, target):
@@ -123,13 +123,10 @@ class Draft:
         self.weights = dataclasses.replace(self.weights, entries=entries, metadata=metadata)
 
     def _record(self, moves: Mapping[str, str], reason: str) -> None:
-        for key, source in self._source.items():
-            if moves.get(key) != key:
-                self._because(source, reason)
+        reasons = self._reasons
+        touched = (source for key, source in self._source.items() if moves.get(key) != key)
+        reasons.update({source: (*reasons.get(source, ()), reason) for source in touched})
         self._source = {new: self._source[old] for old, new in moves.items()}
-
-    def _because(self, source: str, reason: str) -> None:
-        self._reasons[source] = (*self._reasons.get(source, ()), reason)
 
     def plan(self, selected: str) -> Plan:
         final = {source: key for key, source in self._source.items()}
@@ -185,7 +182,8 @@ class Draft:
 
 def _wrapper_note(found: Unwrapped, dropped: list[str]) -> Note:
     changed = [(old, new) for old, new in found.moves.items() if old != new]
-    removed = dict.fromkeys(_removed_text(old, new) for old, new in changed)
+    sample = changed[:: 1 + len(changed) // 1000]
+    removed = dict.fromkeys(_removed_text(old, new) for old, new in sample)
     what = " and ".join(list(removed)[:2]) if changed else "its paths"
     where = counted(len(changed), "key") if changed else "_metadata"
     message = f"wrapped in {' > '.join(found.wrappers)}: removed {what} from {where}"

@@ -1,6 +1,7 @@
 """Taking wrappers out of keys, by whole segments and by the shape of the module tree."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,8 @@ TRANSPARENT = {
     "_fsdp_wrapped_module": "FSDP",
 }
 
+_TO_THE_LAST_WRAPPER = re.compile(rf"(?:.*\.)?(?:module|{'|'.join(TRANSPARENT)})\.", re.S).match
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Unwrapped:
@@ -35,6 +38,7 @@ class Unwrapped:
 class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
     leaves: list[str] = field(default_factory=list)  # stored keys
+    has_other_children: bool = False
     transparent: tuple[str, ...] = ()
     wrapper: str | None = None  # known from a pickled class
     has_tensors: bool = False
@@ -42,13 +46,14 @@ class _Node:
 
 
 class _Tree:
-    """Modules by stored prefix. A transparent segment leads back to the node above it."""
+    """The modules on the way to anything that could be a wrapper, which are usually few."""
 
     def __init__(self) -> None:
         self.root = _Node()
         self._nodes = {"": self.root}
 
     def at(self, prefix: str) -> _Node:
+        """A transparent segment leads back to the node above it."""
         node = self._nodes.get(prefix)
         if node is None:
             limits.check_nesting("a key in the checkpoint", prefix.count("."))
@@ -61,8 +66,31 @@ class _Tree:
             self._nodes[prefix] = node
         return node
 
-    def at_path(self, path: str) -> _Node:
-        return self.at(path and f"{path}.")
+    def grow(self, names: Iterable[str]) -> list[tuple[_Node, str]]:
+        """For each name, the node of its last wrapper-like segment, and what follows that."""
+        places, head, node = [], "", self.root
+        for name in names:
+            rest = name[len(head) :]
+            # Neighbours nearly always share their wrappers, which spares the search.
+            if not name.startswith(head) or _may_hold_a_wrapper(rest):
+                head = name[: match.end()] if (match := _TO_THE_LAST_WRAPPER(name)) else ""
+                node, rest = self.at(head), name[len(head) :]
+            places.append((node, rest))
+        return places
+
+
+def _may_hold_a_wrapper(name: str) -> bool:
+    return "module" in name or "_orig_mod" in name
+
+
+def _descend(node: _Node, rest: str) -> tuple[_Node, str]:
+    """Follow `rest` as far as the tree goes."""
+    while node.children:
+        name, dot, deeper = rest.partition(".")
+        if not dot or name not in node.children:
+            break
+        node, rest = node.children[name], deeper
+    return node, rest
 
 
 def unwrap(weights: Weights, *, everywhere: bool = False, keep_averaged: bool = False) -> Unwrapped:
@@ -72,29 +100,38 @@ def unwrap(weights: Weights, *, everywhere: bool = False, keep_averaged: bool = 
     model then coincide. `keep_averaged` leaves AveragedModel's level, which resuming needs.
     """
     entries, metadata = weights.entries, weights.metadata
-    names = (*entries, *(metadata or ()))
-    if not any("module" in name or "_orig_mod" in name for name in names):
+    if not _may_hold_a_wrapper(".".join((*entries, *(metadata or ())))):
         return Unwrapped(weights=weights, moves={key: key for key in entries})
-    tree, placed = _Tree(), []
-    for key in entries:
-        cut = key.rfind(".") + 1
-        node = tree.at(key[:cut])
-        node.leaves.append(key)
-        placed.append((key, node, key[cut:]))
+    tree = _Tree()
+    keys = tree.grow(entries)
     _mark_tensors(tree.root)
     is_stale = metadata is not None and _is_stale(metadata, entries)
-    evidence = () if everywhere or is_stale else metadata or ()
-    for path in evidence:  # a sibling without tensors shows only here
-        tree.at_path(path)
+    evidence = {} if everywhere or is_stale else metadata or {}
     classes = None if everywhere else weights.wrappers
+    # A sibling without tensors shows only in these paths.
+    paths = tree.grow(path and f"{path}." for path in evidence)
     for path, name in (classes or {}).items():
-        node = tree.at_path(path)
+        node = tree.at(path and f"{path}.")
         node.wrapper = node.wrapper or name
+    keys, paths = (
+        [_descend(*place) if place[0].children else place for place in places]
+        for places in (keys, paths)
+    )
+    for key, (node, rest) in zip(entries, keys, strict=True):
+        node.has_tensors = True
+        if "." in rest:
+            node.has_other_children = True
+        else:
+            node.leaves.append(key)
+    for node, rest in paths:
+        node.has_other_children |= bool(rest)
     found = _place(tree.root, entries, everywhere, keep_averaged, by_class=classes is not None)
-    dropped = set(found["counters"])
-    moves = {key: node.prefix + name for key, node, name in placed if key not in dropped}
+    moves = {key: node.prefix + rest for key, (node, rest) in zip(entries, keys, strict=True)}
+    for counter in found["counters"]:
+        del moves[counter]
     if metadata is not None and not everywhere:
-        metadata = _mended(metadata, moves.values()) if is_stale else _renamed(metadata, tree)
+        new_paths = ((node.prefix + rest)[:-1] for node, rest in paths)
+        metadata = _mended(metadata, moves.values()) if is_stale else _renamed(metadata, new_paths)
     bare = dataclasses.replace(
         weights, entries=moved(entries, moves), metadata=metadata, wrappers=None
     )
@@ -123,7 +160,8 @@ def _place(
         node, is_leading = pending.pop()
         wrappers += (name for name in node.transparent if is_leading or name not in wrappers)
         child = node.children.get("module")
-        is_only = child is not None and child.has_tensors and len(node.children) == 1
+        has_siblings = node.has_other_children or len(node.children) > 1
+        is_only = child is not None and child.has_tensors and not has_siblings
         name, is_averaged = node.wrapper, is_only and _is_counter(node.leaves, entries)
         if is_averaged:
             name = None if keep_averaged else AVERAGED
@@ -149,14 +187,13 @@ def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
     return isinstance(value, AnyTensor) and value.dtype is dtypes.INT64 and value.shape == ()
 
 
-def _renamed(metadata: Metadata, tree: _Tree) -> Metadata:
+def _renamed(metadata: Metadata, new_paths: Iterable[str]) -> Metadata:
     """Where a wrapper and its model land on one path, the deeper entry is the model's."""
     renamed: Metadata = {}
     depths: dict[str, int] = {}
-    for path, entry in metadata.items():
-        new, depth = tree.at_path(path).prefix[:-1], path.count(".") + bool(path)
-        if depth >= depths.get(new, 0):
-            renamed[new], depths[new] = entry, depth
+    for (path, entry), new in zip(metadata.items(), new_paths, strict=True):
+        if len(path) >= depths.get(new, 0):
+            renamed[new], depths[new] = entry, len(path)
     return renamed
 
 
@@ -166,8 +203,9 @@ def without_transparent(path: str) -> str:
 
 def _is_stale(metadata: Metadata, keys: Iterable[str]) -> bool:
     """Whether someone renamed the keys by hand and left `_metadata` as it was."""
-    paths = {parent(key) for key in keys} - {""}
-    if not paths or not paths.isdisjoint(metadata):
+    if any(path and path in metadata for path in map(parent, keys)):
+        return False
+    if not (paths := {parent(key) for key in keys} - {""}):
         return False
     return {*map(without_transparent, paths)}.isdisjoint(map(without_transparent, metadata))
 

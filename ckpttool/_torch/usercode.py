@@ -5,8 +5,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -14,12 +12,7 @@ from typing import Any
 
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.spec import Spec
-
-_LIBRARIES = (
-    str(Path(__file__).parents[1]),
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    "<",  # frozen importlib
-)
+from ckpttool._torch.frames import raising_line
 
 
 def resolve(spec: Spec) -> Callable[..., Any]:
@@ -61,7 +54,7 @@ def blamed(spec: Spec) -> Iterator[None]:
         hint = f"the error is in the code that {spec.flag} names"
         if isinstance(error, SystemExit):
             hint = 'put argument parsing and training under `if __name__ == "__main__":`'
-        elif not source_line(error):
+        elif not raising_line(error):
             hint = f"check the name, and the arguments given with {spec.flag}-arg NAME=VALUE"
         raise _bad(spec, f"failed: {describe(error)}", hint) from error
 
@@ -69,22 +62,8 @@ def blamed(spec: Spec) -> Iterator[None]:
 def describe(error: BaseException) -> str:
     """One line: the exception, then the user's file and line where there is one."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-    where = source_line(error)
+    where = raising_line(error)
     return f"{text} ({where})" if where else text
-
-
-def source_line(error: BaseException) -> str | None:
-    """The innermost line of the user's own code, else of any library but ours and Python's."""
-    if isinstance(error, SyntaxError) and error.filename:
-        return f"{error.filename}:{error.lineno}"
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    installed = [
-        frame
-        for frame in frames
-        if "site-packages" in frame.filename and not frame.filename.startswith(_LIBRARIES[0])
-    ]
-    return next((f"{frame.filename}:{frame.lineno}" for frame in reversed(own or installed)), None)
 
 
 def _import_file(path: Path) -> ModuleType:

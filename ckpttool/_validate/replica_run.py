@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ckpttool._core.keys import join
+from ckpttool._torch.frames import current_line, forward_line, raising_line
 from ckpttool._validate.batches import copied, tensors_in
 from ckpttool._validate.borrowing import (
     buffers_kept,
@@ -21,7 +22,6 @@ from ckpttool._validate.borrowing import (
 )
 from ckpttool._validate.dealing import reseed
 from ckpttool._validate.forward import raise_unless_the_models_fault
-from ckpttool._validate.frames import current_line, forward_line, raising_line
 from ckpttool._validate.layers import LayerWatch
 from ckpttool._validate.places import Inheritance, Place, Places, storage_key
 from ckpttool._validate.results import Hazard

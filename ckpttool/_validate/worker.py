@@ -14,12 +14,12 @@ from ckpttool._core.notes import Note
 from ckpttool._core.progress import Progress
 from ckpttool._torch import usercode
 from ckpttool._torch.building import build_model
+from ckpttool._torch.frames import raising_line
 from ckpttool._validate import activations, forward, replicas, values
 from ckpttool._validate.batches import Forward, copied, default_forward
 from ckpttool._validate.batchnorm import no_batches
 from ckpttool._validate.dealing import Numbered, Shard, random_input, reseed
 from ckpttool._validate.drift import DataPass
-from ckpttool._validate.frames import raising_line
 from ckpttool._validate.job import Device, Job
 from ckpttool._validate.results import Check, DeviceUse, Validation
 from ckpttool._validate.team import Team

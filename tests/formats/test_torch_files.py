@@ -202,3 +202,16 @@ def test_output_is_aligned_and_the_same_every_time(net, save, run_cli, tmp_path)
     mapped = stock_load(tmp_path / "one.pth", mmap=True)
     assert {tensor.data_ptr() % 64 for tensor in mapped.values()} == {0}
     assert stock_load(tmp_path / "one.pth", map_location="meta").keys() == mapped.keys()
+
+
+@pytest.mark.parametrize("tag", ["cpu", "cuda:1"])
+def test_many_tensors_of_many_shapes(save, fixed, tmp_path, tag):
+    """Past the first 256 memo entries, the reader takes most tensors in one step."""
+    shapes = [(), (3,), (300,), (70_000,), (2, 116), (2, 3, 4), (2, 1, 2, 3), (0, 2)]
+    kinds = [torch.float32] * 64 + [torch.int64] * 64
+    state = {f"w{n}": torch.randn(shapes[n % 8]).mul(9).to(kind) for n, kind in enumerate(kinds)}
+    state |= {"again": state["w100"], "part": state["w99"][300:]}
+    with mock.patch("torch.serialization.location_tag", side_effect=lambda _: "".join(tag)):
+        source = save(state)
+    assert_identical(fixed(source), state)
+    assert_identical(ckpttool.load(tmp_path / "fixed.pth"), state)

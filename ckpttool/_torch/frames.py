@@ -26,6 +26,8 @@ def current_line() -> str | None:
 
 
 def raising_line(error: BaseException) -> str | None:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}"
     return _first_of_users(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
