@@ -1,0 +1,114 @@
+"""Running the examples in the docs. `python -m tests.docs.examples` rewrites their output."""
+
+import contextlib
+import io
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ckpttool._cli.main import COMMANDS, run
+from tests.models import HandNorm, Language, Net, trained
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", "docs/recipes.md", "docs/library.md", "docs/json.md"]
+
+NETS = """\
+from tests.models import Language, Net, group_norm
+
+def GroupNormNet():
+    return Net(norm=group_norm)
+"""
+
+
+def make_files(folder):
+    """What the examples refer to: the demo's own files, and one for each recipe."""
+    shutil.copy(ROOT / "scripts" / "digits.py", folder)
+    subprocess.run(
+        [sys.executable, "digits.py", "train"], cwd=folder, check=True, capture_output=True
+    )
+    (folder / "nets.py").write_text(NETS)
+    net, wrapped = trained(), nn.DataParallel(trained()).state_dict()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1).state_dict()
+    renamed = {key.replace("blocks", "features"): value for key, value in net.state_dict().items()}
+    files = {
+        "compiled.pth": torch.compile(net, backend="eager").state_dict(),
+        "last.pth": {"model": wrapped, "optimizer": optimizer, "args": Namespace(lr=0.1)},
+        "run.pth": {"model": wrapped, "ema": trained(1).state_dict(), "epoch": 90},
+        "lightning.ckpt": {"state_dict": {f"model.{k}": v for k, v in net.state_dict().items()}},
+        "pretrained.pth": trained(classes=1000).state_dict(),
+        "old.pth": renamed,
+        "handmade.pth": trained(norm=HandNorm).state_dict(),
+        "whole.pth": nn.DataParallel(net),
+        "tied.pth": trained(factory=Language).state_dict(),
+        **{f"epoch{n}.pth": trained(n, Net).state_dict() for n in (8, 9)},
+    }
+    for name, content in files.items():
+        torch.save(content, folder / name)
+    (folder / "download.pth").write_bytes((folder / "old.pth").read_bytes()[:2048])
+
+
+def output_of(command):
+    words = shlex.split(command.replace("\\\n", " "))
+    assert words[0] == "ckpttool"
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+        run(words[1:])
+    return out.getvalue()
+
+
+def rerun(text):
+    """The page with fresh output in each console block. Its Python blocks must not raise."""
+    scope = {}
+
+    def refresh(block):
+        kind, body = block.groups()
+        if kind == "python":
+            exec(body, scope)
+            return block[0]
+        commands = re.findall(r"^\$ ((?:.*\\\n)*.*)\n", body, re.M)
+        return "```console\n" + "".join(f"$ {c}\n{output_of(c)}" for c in commands) + "```"
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return re.sub(r"```(console|python)\n(.*?)```", refresh, text, flags=re.S)
+
+
+def with_reference(text):
+    """The page with each command's `--help` at its end."""
+    sections = (
+        f"\n## {name}\n\n```text\n{output_of(f'ckpttool {name} --help')}```\n" for name in COMMANDS
+    )
+    return text.partition("\n## inspect\n")[0] + "".join(sections)
+
+
+@contextlib.contextmanager
+def in_a_copy_of(folder):
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(shutil.copytree(folder, scratch, dirs_exist_ok=True))
+        sys.path.insert(0, scratch)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+            sys.path.remove(scratch)
+
+
+if __name__ == "__main__":
+    os.environ["COLUMNS"] = "80"
+    with tempfile.TemporaryDirectory() as made:
+        make_files(Path(made))
+        for page in PAGES:
+            with in_a_copy_of(made):
+                (ROOT / page).write_text(rerun((ROOT / page).read_text()))
+    reference = ROOT / "docs" / "commands.md"
+    reference.write_text(with_reference(reference.read_text()))

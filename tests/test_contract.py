@@ -1,0 +1,147 @@
+"""The public surface. Anything here may grow; nothing may go or change its meaning."""
+
+import dataclasses
+import inspect
+
+import click
+import pytest
+import torch
+
+import ckpttool
+from ckpttool._cli.main import COMMANDS, cli
+from tests.models import trained
+
+KEYS = "--select --rename --exclude --no-unwrap"
+MODEL = "--model --model-arg"
+FLAGS = {
+    "inspect": "--select --depth --stats",
+    "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force",
+    "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all",
+    "validate": f"{KEYS} {MODEL} --data --data-arg --batches --batch-size --input-shape "
+    "--input-dtype --device --gpus --update-bn -o --output --force --bn-method --data-parallel "
+    "--memory --forward --seed",
+    "convert": f"{KEYS} --dtype --max-shard-size --force",
+    "average": f"-o --output {KEYS} --weights --force",
+}
+SIGNATURES = {
+    "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu')",
+    "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True)",
+    "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
+    "values=None, rtol=0.0, atol=0.0)",
+    "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
+}
+RECORDS = {
+    "Diff": "ok changes notes",
+    "Change": "key kind a b max_abs rel_l2",
+    "BatchNormReport": "method batches updated kept",
+}
+
+OUTPUT = "path format written data_bytes shards"
+WRITTEN = {
+    "": "input output clean weights diff",
+    "output": OUTPUT,
+    "weights": "path keys wrappers edits left_behind",
+    "weights.edits": "from to reasons",
+}
+RESULTS = {
+    "fix a.pth": (0, WRITTEN),
+    "convert a.pth out.safetensors": (0, WRITTEN),
+    "average a.pth a.pth -o out.pth": (
+        0,
+        {"": "inputs weights output averaged copied", "output": OUTPUT},
+    ),
+    "diff a.pth b.pth": (
+        1,
+        {
+            "": "a b keys values_compared changes causes",
+            "changes": "key kind a b max_abs rel_l2",
+            "changes.a": "dtype shape",
+            "causes": "code message keys flags advice",
+        },
+    ),
+    "inspect a.pth --stats": (
+        0,
+        {
+            "": "input format file_bytes metadata weights_only_blockers crcs_checked parts weights",
+            "parts": "path holds is_weights",
+            "weights": "path wrappers tensors parameters bytes dtypes devices ties modules entries",
+            "weights.modules": "name tensors parameters bytes",
+            "weights.entries": "key dtype shape stats",
+            "weights.entries.stats": "min max mean nan inf",
+        },
+    ),
+    "validate a.pth --model tests.models:Net --data tests.test_contract:batches --device cpu "
+    "--update-bn --memory --data-parallel": (
+        0,
+        {
+            "": "input output checks diff devices batchnorm predictions hazards memory",
+            "output": OUTPUT,
+            "checks": "name status detail hint layer device",
+            "devices": "device name batches peak_bytes",
+            "batchnorm": "method batches kept layers",
+            "batchnorm.layers": "name mean_drift variance_drift",
+            "predictions": "total changed labelled accuracy_before accuracy_after",
+            "memory": "bytes layers types",
+            "memory.layers": "name type layers tensors bytes input_bytes operations",
+        },
+    ),
+}
+
+
+def batches():
+    return [(torch.randn(4, 3, 8, 8), torch.zeros(4, dtype=torch.long))]
+
+
+def test_the_public_names():
+    errors = {"CheckpointError", "MismatchError", "CheckpointWarning"}
+    assert set(ckpttool.__all__) == {*SIGNATURES, *RECORDS, *errors, "__version__"}
+    assert {name for name in vars(ckpttool) if not name.startswith("_")} < set(ckpttool.__all__)
+    assert issubclass(ckpttool.MismatchError, ckpttool.CheckpointError)
+    assert issubclass(ckpttool.CheckpointWarning, UserWarning)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(ckpttool, name)).parameters.values()
+    bare = inspect.Signature(
+        [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    )
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_record_fields(name):
+    fields = [field.name for field in dataclasses.fields(getattr(ckpttool, name))]
+    assert [field for field in fields if not field.startswith("_")] == RECORDS[name].split()
+
+
+def test_commands_and_flags():
+    commands = {name: cli.get_command(click.Context(cli), name) for name in COMMANDS}
+    assert {
+        name: {flag for p in command.params if isinstance(p, click.Option) for flag in p.opts}
+        for name, command in commands.items()
+    } == {name: {*flags.split(), "--json", "--quiet"} for name, flags in FLAGS.items()}
+
+
+@pytest.mark.parametrize("command", RESULTS, ids=lambda command: command.split()[0])
+def test_json_fields_and_exit_codes(net, save, run_cli, command):
+    save(torch.nn.DataParallel(net).state_dict()), save(trained(1).state_dict(), "b.pth")
+    code, fields = RESULTS[command]
+
+    document = run_cli(*command.split(), "--json", expect=code).json
+
+    notes, result = document.pop("notes"), document.pop("result")
+    assert document == {"schema": 1, "command": command.split()[0], "ok": code == 0, "error": None}
+    assert all(set(note) == {"code", "message", "level", "hint"} for note in notes)
+    for path, names in fields.items():
+        value = result
+        for step in filter(None, path.split(".")):
+            value = value[step][0] if isinstance(value[step], list) else value[step]
+        assert set(value) == set(names.split()), path
+
+
+def test_an_error_in_json_and_the_version(run_cli):
+    document = run_cli("fix", "gone.pth", "--json", expect=2).json
+    assert set(document.pop("error")) == {"code", "message", "hint"}
+    assert document == {"schema": 1, "command": "fix", "ok": False, "notes": [], "result": None}
+    assert run_cli("--version").stdout == f"ckpttool {ckpttool.__version__}\n"
