@@ -87,8 +87,8 @@ class Cast(_Elementwise):
         # Rounding keeps order, so if the two extremes stay finite then everything does.
         extremes = np.array([wide.min(initial=0), wide.max(initial=0)])
         narrow = numbers.rounded(wide, self._to)
-        if not np.isfinite(numbers.rounded(extremes, self._to)).all():
-            after = narrow.astype(np.float64)
+        if not np.isfinite(numbers.values(numbers.rounded(extremes, self._to), self._to)).all():
+            after = numbers.values(narrow, self._to)
             lost = wide[~np.isnan(wide) & ~np.isfinite(after) & (after != wide)]
             if lost.size:
                 self._source.verify()  # a flipped exponent bit is damage, not overflow
@@ -97,7 +97,7 @@ class Cast(_Elementwise):
                     code="overflow",
                     hint="choose a dtype with a wider range, such as bfloat16 or float32",
                 )
-        return numbers.as_bytes(narrow)
+        return narrow
 
 
 class Mean(Storage):
@@ -134,4 +134,4 @@ class Mean(Storage):
             total /= sum(self._weights)
         if self._dtype.kind == "complex":
             total = total.view(np.complex128)
-        return numbers.as_bytes(numbers.rounded(total, self._dtype))
+        return numbers.rounded(total, self._dtype)

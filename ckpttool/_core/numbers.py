@@ -15,14 +15,14 @@ _QUANTIZED_INTEGERS = {"qint8": "i1", "quint8": "u1", "qint32": "i4"}
 
 
 @functools.cache
-def numpy_type(dtype: DType) -> np.dtype[Any]:
+def _numpy_type(dtype: DType) -> np.dtype[Any]:
     """The type of one element; of one component for complex32, and raw bits for opaque types."""
     if dtype.kind == "opaque":
         return np.dtype(_QUANTIZED_INTEGERS.get(dtype.name, f"u{dtype.itemsize}"))
     if dtype.name == "complex32":
         return np.dtype(np.float16)
-    if dtype.name.startswith(("bfloat", "float8")):
-        import ml_dtypes
+    if dtype.name.startswith("float8"):
+        import ml_dtypes  # this can take most of a second, so bfloat16 does without it
 
         extension: type[np.generic] = getattr(ml_dtypes, dtype.name)
         return np.dtype(extension)
@@ -31,16 +31,15 @@ def numpy_type(dtype: DType) -> np.dtype[Any]:
 
 def values(data: Bytes, dtype: DType) -> Array:
     """The exact values, in a type that numpy computes with at full speed."""
-    stored = np.frombuffer(data, numpy_type(dtype))
+    if dtype.name == "bfloat16":  # the upper half of a float32
+        return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
+    stored = np.frombuffer(data, _numpy_type(dtype))
     if dtype.kind == "bool":
         return stored.view(np.uint8)
     if dtype.kind not in ("float", "complex") or dtype.component_size >= 4:
         return stored
     # A table of every bit pattern is faster than numpy's own conversions of these types.
-    if dtype.name == "bfloat16":
-        wide = np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-    else:
-        wide = _table(dtype).take(stored.view(f"u{dtype.component_size}"))
+    wide = _table(dtype).take(stored.view(f"u{dtype.component_size}"))
     return wide.view(np.complex64) if dtype.kind == "complex" else wide
 
 
@@ -48,18 +47,27 @@ def values(data: Bytes, dtype: DType) -> Array:
 def _table(dtype: DType) -> Array:
     patterns = np.arange(256**dtype.component_size, dtype=f"u{dtype.component_size}")
     with np.errstate(all="ignore"):
-        return patterns.view(numpy_type(dtype)).astype(np.float32)
+        return patterns.view(_numpy_type(dtype)).astype(np.float32)
 
 
-def rounded(wide: Array, dtype: DType) -> Array:
-    """Round to a floating or complex `dtype` as torch does: through float32, ties to even."""
+@np.errstate(all="ignore")
+def rounded(wide: Array, dtype: DType) -> memoryview:
+    """The bytes of `wide` in `dtype`, rounded as torch does: through float32, ties to even."""
     if dtype.name == "complex32":
         wide = wide.astype(np.complex64).view(np.float32)
-    with np.errstate(all="ignore"):
-        if dtype.component_size < 4:
-            wide = wide.astype(np.float32, copy=False)
-        return wide.astype(numpy_type(dtype))
+    if dtype.kind != "int" and dtype.component_size < 4:
+        wide = wide.astype(np.float32, copy=False)
+    narrow = _bfloat16_bits(wide) if dtype.name == "bfloat16" else wide.astype(_numpy_type(dtype))
+    return narrow.view(np.uint8).data
 
 
-def as_bytes(array: Array) -> memoryview:
-    return array.view(np.uint8).data
+def _bfloat16_bits(wide: Array) -> Array:
+    bits = wide.view(np.uint32)
+    upper: Array = bits >> 16
+    upper &= 1  # the last bit that is kept decides a tie
+    upper += bits
+    upper += 0x7FFF
+    upper >>= 16
+    if np.isnan(wide.max(initial=0)):  # the carry could turn a NaN into anything
+        upper[np.isnan(wide)] = 0x7FC0
+    return upper.astype(np.uint16)

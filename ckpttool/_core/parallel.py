@@ -1,5 +1,6 @@
 """Spreading block-sized work over a few threads, in order and in bounded memory."""
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -23,6 +24,7 @@ def in_order(
 
     No job is still running once the generator is exhausted or closed.
     """
+    _keep_freed_blocks()
     pool = ThreadPoolExecutor(_THREADS)
     pending: deque[tuple[int, Future[Result] | Callable[[], Result]]] = deque()
     load = 0
@@ -46,3 +48,13 @@ def in_order(
             yield oldest()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _keep_freed_blocks() -> None:
+    """Spare each block its page faults, which are a quarter of the time of a diff.
+
+    glibc hands freed memory back to the system once there is more than twice the largest
+    allocation that it has seen freed. This one is never touched, so it costs nothing.
+    """
+    bytes(_IN_FLIGHT)

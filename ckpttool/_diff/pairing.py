@@ -14,6 +14,7 @@ from ckpttool._core.tensors import Shape, Tensor
 from ckpttool._diff.evidence import Evidence, shape_of
 
 _LONGEST_SUFFIX = 6  # segments
+_TOO_MANY_FOR_CHANCE = 2000
 
 _Contents = tuple[tuple[str, Shape | None], ...]  # a module's tensors: names and shapes
 
@@ -56,15 +57,19 @@ class Pairing:
             {key: _fingerprint(t) for key, t in side.items() if t.shape in shapes and t.numel > 1}
             for side in (ours, theirs)
         )
-        for old, new in _alike(*prints):
-            if same_tensor(ours[old], theirs[new]):
+        pairs = list(_alike(*prints))
+        for old, new in pairs:
+            # Chance makes a pair or two of equal CRCs, not thousands.
+            if len(pairs) > _TOO_MANY_FOR_CHANCE or same_tensor(ours[old], theirs[new]):
                 self._pair(old, new)
         self.by_bytes = len(self.moves)
+        if len(self.moves) == len(a):
+            return
         # A module's other keys, such as a bias of zeros, go where its proven ones went.
         went_to = {
             parent(old): parent(new) for old, new in self.moves.items() if leaf(old) == leaf(new)
         }
-        for old in a if len(self.moves) < len(a) else ():
+        for old in a:
             if parent(old) in went_to:
                 new = join(went_to[parent(old)], leaf(old))
                 if new in b and shape_of(a[old]) == shape_of(b[new]):

@@ -17,6 +17,7 @@ from ckpttool._core.errors import CheckpointError, damaged
 from ckpttool._core.packing import Slice
 from ckpttool._core.storage import Storage
 from ckpttool._core.tree import ByteString, Global
+from ckpttool._formats.pickle_limits import refuse_a_tower_of_tuples
 from ckpttool._formats.pickle_objects import Builder
 from ckpttool._formats.pickle_shortcut import read_call
 
@@ -129,6 +130,8 @@ class PickleReader:
     def _refill(self) -> int:
         """Make sure of the lookahead; return the last place in the window that still has it."""
         self._check_limits(0)
+        if self._stack:
+            refuse_a_tower_of_tuples(self._stack[-1], self._builder.name)
         if self._at + _LOOKAHEAD > len(self._data):
             self._slide(_LOOKAHEAD)
         at_the_end = self._origin + len(self._data) == self._source.nbytes

@@ -13,6 +13,7 @@ from ckpttool._formats import (
     torchscript,
     zip_reader,
 )
+from ckpttool._formats.pickle_limits import refuse_a_flood_of_tensors
 
 
 def read(source: Storage, name: str) -> Checkpoint:
@@ -26,12 +27,14 @@ def read(source: Storage, name: str) -> Checkpoint:
     if head.startswith(zip_reader.SIGNATURE):
         return _read_zip(zip_reader.Archive(source, name))
     if legacy.matches(head):
+        refuse_a_flood_of_tensors(source, name)
         return legacy.read(source, name)
     if head[257:262] == b"ustar":
         from ckpttool._formats import tar  # tarfile is slow to import
 
         return tar.read(source, name)
     if plain_pickle.matches(head):
+        refuse_a_flood_of_tensors(source, name)
         checkpoint = plain_pickle.read(source, name)
         other_formats.refuse_other_pickles(checkpoint.root, name)
         return checkpoint

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ckpttool._core import dtypes, limits
+from ckpttool._core import dtypes
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import damaged
 from ckpttool._core.notes import Note
-from ckpttool._core.storage import Storage, spans
+from ckpttool._core.storage import Storage
 from ckpttool._core.tree import StorageRef
 from ckpttool._formats import weights_only
+from ckpttool._formats.pickle_limits import refuse_a_flood_of_tensors
 from ckpttool._formats.pickle_reader import EndOfData, PickleReader
 from ckpttool._formats.pickle_tensors import TensorBuilder, storage_dtype
 from ckpttool._formats.zip_reader import Archive
@@ -28,7 +29,7 @@ def find_folders(archive: Archive) -> list[str]:
 def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
     builder = builder or ZipBuilder(archive, folder)
     pickled = archive.open_document(folder + PICKLE)
-    _refuse_a_flood_of_tensors(pickled, archive.name)
+    refuse_a_flood_of_tensors(pickled, archive.name)
     reader = PickleReader(pickled, builder)
     try:
         root = reader.load()
@@ -44,13 +45,6 @@ def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> 
         message = f"{archive.name} was saved without CRCs, so damage to its data cannot be detected"
         checkpoint.notes.append(Note("no-crc", message))
     return checkpoint
-
-
-def _refuse_a_flood_of_tensors(pickled: Storage, name: str) -> None:
-    """Counting "storage, then offset 0" is a hundred times faster than parsing up to the limit."""
-    if pickled.nbytes > 8 * limits.TENSORS:
-        blocks = (bytes(pickled.read(start, size)) for start, size in spans(pickled.nbytes))
-        limits.check_tensor_count(name, sum(block.count(b"QK\x00") for block in blocks))
 
 
 class ZipBuilder(TensorBuilder):

@@ -157,7 +157,7 @@ def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:
             )
         if id(values) not in records:
             new = numbers.rounded(values.reshape(-1), old.dtype)
-            if not np.isfinite(new.astype(np.float64)).all():
+            if not np.isfinite(numbers.values(new, old.dtype)).all():
                 raise CheckpointError(
                     f"the new {key} reaches {abs(values).max():.6g}, "
                     f"which overflows the file's {old.dtype.name}",

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
@@ -63,6 +62,8 @@ class Bench:
         ]
 
     def _run(self, contestant: Contestant) -> Result:
+        for path in self.folder.glob("out*"):
+            path.unlink()
         os.sync()
         start = time.perf_counter()
         with subprocess.Popen(
@@ -74,8 +75,6 @@ class Bench:
             seconds = time.perf_counter() - start
         if os.waitstatus_to_exitcode(status) != contestant.exit_code:
             sys.exit(f"{shlex.join(contestant.command)} ended wrongly:\n{output.decode()}")
-        for path in self.folder.glob("out*"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
         return Result(
             float(output.split()[-1]) if contestant.times_itself else seconds,
             usage.ru_maxrss / 1024,
