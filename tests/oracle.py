@@ -1,6 +1,7 @@
 """Judging results with stock torch."""
 
 import copy
+import io
 import zipfile
 
 import torch
@@ -54,3 +55,12 @@ def flip_a_bit_of(tensor, path):
     data = bytearray(path.read_bytes())
     data[data.index(raw_bytes(tensor)[:64]) + 1] ^= 1
     path.write_bytes(data)
+
+
+def can_save(dtype):
+    """Torch had some dtypes before it could save them."""
+    try:
+        torch.save(torch.empty(1, dtype=dtype), io.BytesIO())
+    except KeyError:
+        return False
+    return True

@@ -43,7 +43,7 @@ def _explain_dropped_ties(evidence: Evidence) -> None:
     for kind, has, lacks in zip(
         sides, (evidence.b, evidence.a), (evidence.a, evidence.b), strict=True
     ):
-        if evidence.keys(kind):
+        if evidence.keys(kind) and not has.keys().isdisjoint(lacks):
             groups = [group for group in tied_groups(has) if any(key in lacks for key in group)]
             if keys := [key for group in groups for key in group if evidence.is_a(key, kind)]:
                 message = (

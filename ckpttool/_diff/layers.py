@@ -23,6 +23,8 @@ def explain_hand_written_norm(evidence: Evidence) -> None:
     for names in (_HAND_WRITTEN, {new: old for old, new in _HAND_WRITTEN.items()}):
         moves = {}
         for key in evidence.keys("unexpected"):
+            if not key.endswith(tuple(names)):
+                continue
             new = join(parent(key), names.get(leaf(key), leaf(key)))
             if evidence.is_a(new, "missing") and _numel(evidence.a[key]) == _numel(evidence.b[new]):
                 moves[key] = new

@@ -60,7 +60,9 @@ def explain_adapter(evidence: Evidence) -> None:
 
 def explain_profiler(evidence: Evidence) -> None:
     loose = (*evidence.keys("unexpected"), *evidence.keys("missing"))
-    if keys := [key for key in loose if leaf(key) in ("total_ops", "total_params")]:
+    if keys := [
+        key for key in loose if "total_" in key and leaf(key) in ("total_ops", "total_params")
+    ]:
         message = (
             f"{counted(len(keys), 'total_ops or total_params buffer')} left by a profiler (thop)"
         )

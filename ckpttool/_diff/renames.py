@@ -42,6 +42,9 @@ def rules_for(moves: Mapping[str, str], evidence: Evidence) -> list[Rename]:
     ours, theirs = evidence.a_rule_keys, evidence.b_rule_keys
     wanted = {ours.get(old, old): theirs.get(new, new) for old, new in moves.items()}
     staying = [ours.get(key, key) for key in evidence.a if key not in moves and key in evidence.b]
+    *_, (old, new) = _prefix_rules(*next(iter(wanted.items())))
+    if old and new and _moves_just(f"{old}.", f"{new}.", wanted, staying):  # the usual case
+        return [(old, new)]
     under = Counter(path for key in (*wanted, *staying) for path in (key, *ancestors(key)))
     options = {old: list(_prefix_rules(old, new)) for old, new in wanted.items()}
     votes = Counter(rule for rules in options.values() for rule in rules)
@@ -60,6 +63,11 @@ def rules_for(moves: Mapping[str, str], evidence: Evidence) -> list[Rename]:
         ):
             return patterns
     return rules
+
+
+def _moves_just(old: str, new: str, wanted: Mapping[str, str], staying: Iterable[str]) -> bool:
+    moved = (key.startswith(old) and new + key[len(old) :] == to for key, to in wanted.items())
+    return all(moved) and not any(f"{key}.".startswith(old) for key in staying)
 
 
 def _prefix_rules(old: str, new: str) -> Iterator[Rename]:

@@ -117,6 +117,7 @@ def _rename_without_replacing(staged: str, path: str) -> None:
         if os.path.lexists(path):
             raise exists(path) from None
         os.rename(staged, path)
+    remove(staged)  # here and again by the caller, in case a signal falls on one of the two
 
 
 def remove(path: str) -> None:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ckpttool._core import limits
-from ckpttool._core.errors import damaged
+from ckpttool._core.errors import CheckpointError, damaged
 from ckpttool._core.storage import Storage, spans
 from ckpttool._core.text import byte_size
 
@@ -23,7 +23,11 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
     except RecursionError:
         raise limits.exceeded(name, f"its {what} nests too deeply") from None
     except ValueError as error:
-        raise damaged(name, f"its {what} is not valid JSON ({error})") from None
+        raise CheckpointError(
+            f"{name} is damaged: its {what} is not valid JSON ({error})",
+            code="damaged",
+            hint="if it was edited, mend it at that place; otherwise download or copy it again",
+        ) from None
     if not isinstance(parsed, dict):
         raise damaged(name, f"its {what} is not a JSON object")
     return parsed

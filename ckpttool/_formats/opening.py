@@ -63,7 +63,12 @@ def _read_file(path: str, opened: Opened) -> Checkpoint:
         raise unsupported(path, "one part of a distributed checkpoint", "pass its folder")
     if shards.matches(bytes(file.read(0, min(file.nbytes, 512)))):
         return shards.read(file, opened, path)
-    checkpoint = single_file.read(file, path)
+    try:
+        checkpoint = single_file.read(file, path)
+    except CheckpointError as error:
+        if error.code == "unknown-format" and path.endswith(shards.INDEX_SUFFIX):
+            shards.weight_map(file)  # says where the JSON breaks
+        raise
     if _SHARD.search(os.path.basename(path)) and "-of-00001." not in path:
         message = f"{path} is named like one shard of a larger checkpoint"
         checkpoint.notes.append(

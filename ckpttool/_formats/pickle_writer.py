@@ -31,6 +31,7 @@ class PickleWriter:
     def __init__(self, *, faithful: bool) -> None:
         self.storages: list[Storage] = []
         self.globals: set[Global] = set()
+        self.oddities: set[str] = set()  # what else `weights_only` would stop at
         self._faithful = faithful
         self._out = bytearray(pickle.PROTO + b"\x02")
         self._memo: dict[Any, bytes] = {}  # id or constant -> the opcode that fetches it
@@ -67,10 +68,17 @@ class PickleWriter:
 
     def _remember(self, value: Any) -> None:
         if id(value) in self._memo:  # it was reached again through its own contents
+            self.oddities.add("a tuple that contains itself")
             self._out += pickle.POP + self._memo[id(value)]
         else:
             self._held.append(value)
             self._put(id(value))
+
+    def _int(self, value: int) -> None:
+        spelling = _integer(value)
+        if spelling.startswith(pickle.LONG4):
+            self.oddities.add("a very large integer")
+        self._out += spelling
 
     def _text(self, value: str) -> None:
         if len(value) < _SHORT_TEXT:
@@ -87,6 +95,7 @@ class PickleWriter:
 
     def _byte_string(self, value: ByteString) -> None:
         if self._faithful:
+            self.oddities.add("a Python 2 string")
             self._out += pickle.BINSTRING + _UINT32(len(value.raw)) + value.raw
         else:
             self._text(str(value))
@@ -265,7 +274,7 @@ _Saver = Callable[[PickleWriter, Any], None]
 _SCALARS: dict[type, _Saver] = {
     type(None): lambda w, v: w._out.extend(pickle.NONE),
     bool: lambda w, v: w._out.extend(pickle.NEWTRUE if v else pickle.NEWFALSE),
-    int: lambda w, v: w._out.extend(_integer(v)),
+    int: PickleWriter._int,
     float: lambda w, v: w._out.extend(pickle.BINFLOAT + struct.pack(">d", v)),
     complex: lambda w, v: w._call(Global("builtins", "complex"), v.real, v.imag),
     str: PickleWriter._text,

@@ -33,7 +33,7 @@ class TorchZip:
         self._pickle = writer.dump(root)
         self._storages = writer.storages
         self.nbytes = sum(storage.nbytes for storage in writer.storages)
-        self.blockers = weights_only.blockers(writer.globals)
+        self.blockers = weights_only.blockers(writer.globals) + sorted(writer.oddities)
 
     def write(self, sink: Sink, progress: Progress) -> None:
         # There is no `.format_version` entry: with one, torch may compute offsets rather than

@@ -80,7 +80,12 @@ class Normalizer:
                 self._fit(draft, target, candidate, checkpoint.name)
             return draft.plan(candidate.path)
 
-        if fitting and (whole := _whole_that_fits(candidates, checkpoint.name, fitting[0])):
+        was_split = path is None or len(candidates) > 1  # and not by the user's own prefix
+        if (
+            fitting
+            and was_split
+            and (whole := _whole_that_fits(candidates, checkpoint.name, fitting[0]))
+        ):
             candidates = [whole]
         chosen, notes = candidates[0], []
         if len(candidates) > 1:

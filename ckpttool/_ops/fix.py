@@ -118,6 +118,6 @@ def fix_container(
     notes += optimizer_notes
     if output.blockers:
         names = listed(output.blockers)
-        message = f"the result needs weights_only=False, as its input did: it names {names}"
+        message = f"the result needs weights_only=False, as its input did, for {names}"
         notes.append(Note("needs-pickle", message, "warning"))
     return Fixed(plans=plans, notes=notes, output=output)

@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 
@@ -76,12 +77,12 @@ def test_a_closed_pipe_is_quiet(net, save, tmp_path, arguments):
 
 
 def on_a_terminal(command, **environment):
+    import fcntl
     import pty
     import termios
 
     ours, theirs = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(theirs, (24, 80))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **environment}
     subprocess.run(
         [sys.executable, *map(str, command)],

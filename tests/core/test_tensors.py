@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpttool
 from ckpttool._core import dtypes, packing, strides
-from tests.oracle import assert_identical, stock_load
+from tests.oracle import assert_identical, can_save, stock_load
 
 PLAIN = [
     dtype
@@ -34,6 +34,8 @@ def random_view(flat, rng):
 @pytest.mark.parametrize("dtype", PLAIN, ids=lambda dtype: dtype.name)
 def test_any_view_of_any_dtype_survives(save, fixed, run_cli, tmp_path, dtype):
     rng, flat = random.Random(dtype.name), random_bits(dtype, 2500, 0)
+    if not can_save(flat.dtype):
+        pytest.skip("this torch cannot save that dtype")
     state = {f"view{n}": random_view(flat, rng) for n in range(30)}
     source = save(state)
 

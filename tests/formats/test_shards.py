@@ -148,3 +148,10 @@ def test_the_index_lists_one_whole_checkpoint_at_every_step(
         monkeypatch.setattr(os, name, watched(getattr(os, name)))
     run_cli("convert", save(net.state_dict()), out, "--max-shard-size", "300B", "--force")
     assert seen == sorted(seen) and set(seen) == {False, True}
+
+
+@pytest.mark.parametrize("text", ['// edited\n{"weight_map": {}}', '{"weight_map": {},}'])
+def test_an_index_that_is_no_json_says_where(tmp_path, run_cli, text):
+    (tmp_path / INDEX).write_text(text)
+    said = run_cli("inspect", INDEX, expect=2).said
+    assert "not valid JSON" in said and "line 1" in said

@@ -11,7 +11,7 @@ from torch import nn
 import ckpttool
 from ckpttool._formats import files
 from tests.models import Labelled, Language, trained
-from tests.oracle import assert_identical, flip_a_bit_of, rezip, stock_load
+from tests.oracle import assert_identical, can_save, flip_a_bit_of, rezip, stock_load
 from tests.samples import NAMES
 
 
@@ -67,7 +67,7 @@ def test_big_endian_files(save, fixed, tmp_path):
     state = {
         "f": torch.randn(5),
         "c": torch.randn(3, dtype=torch.complex64),
-        "u": torch.tensor([1, 256]).to(torch.uint16),
+        "u": torch.tensor([1, 256]).to(torch.uint16 if can_save(torch.uint16) else torch.int16),
     }
 
     def swap(name, data):

@@ -110,3 +110,8 @@ def test_select_limits_the_sets_and_plain_files_stay_plain(net, save, run_cli, t
     assert_identical(got["g"], net.state_dict())
     assert_identical(got["d"], wrapped)
     run_cli("fix", source, "--keep-container", "-o", "x.safetensors", expect=2)
+
+
+def test_an_opcode_that_weights_only_lacks_is_announced(net, save, run_cli):
+    source = save({"model": net.state_dict(), "seed": 1 << 3000})
+    assert "needs-pickle" in run_cli("fix", source, "--keep-container", "--json").codes

@@ -188,3 +188,17 @@ def test_excluded_keys_come_with_the_loading_line(net, save, run_cli, spec):
     result = eval(line.strip(), {"model": model, "torch": torch})
     assert result.missing_keys == ["head.weight", "head.bias"] and not result.unexpected_keys
     assert torch.equal(model.stem.weight, net.stem.weight)
+
+
+def test_a_flat_pair_is_whole_for_a_target_that_has_both_unless_selected(
+    net, save, run_cli, fixed, spec
+):
+    def pair():
+        ema = Holder(online_model=trained(), ema_model=trained(1))
+        ema.register_buffer("initted", torch.tensor(True))
+        ema.register_buffer("step", torch.tensor(5))
+        return ema
+
+    source = save(pair().state_dict())
+    assert_identical(fixed(source, *spec(pair)), pair().state_dict())
+    run_cli("fix", source, *spec(pair), "--select", "ema_model", expect=1)
