@@ -6,6 +6,8 @@ import zipfile
 
 import torch
 
+CAN_SCRIPT = hasattr(torch.jit, "script")  # gone from torch 2.16
+
 
 def stock_load(path, **options):
     return torch.load(path, weights_only=True, **options)

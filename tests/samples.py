@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.models import trained
-from tests.oracle import raw_bytes, rezip
+from tests.oracle import CAN_SCRIPT, raw_bytes, rezip
 
 
 def write_tar(path, state):
@@ -71,7 +71,8 @@ def write_all(folder):
     write_shards(paths["shards"], state)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.script(model).save(str(paths["script"]))
+        if CAN_SCRIPT:
+            torch.jit.script(model).save(str(paths["script"]))
         dcp.save({"model": wrapped.state_dict(), "step": 3}, checkpoint_id=paths["dcp"])
     return paths
 
@@ -85,6 +86,6 @@ NAMES = (
     "pickle",
     "tar",
     "shards",
-    "script",
+    *(["script"] if CAN_SCRIPT else []),
     "dcp",
 )

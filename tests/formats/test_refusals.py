@@ -63,7 +63,7 @@ def test_what_is_no_checkpoint_is_named(run_cli, tmp_path, words, data):
     assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
 
 
-@pytest.mark.parametrize("name", ["zip", "legacy", "safetensors", "pickle", "script"])
+@pytest.mark.parametrize("name", ["zip", "legacy", "safetensors", "pickle", "deflated"])
 @pytest.mark.parametrize("share", [0.05, 0.5, 0.999])
 def test_half_a_download_is_called_truncated(samples, run_cli, tmp_path, name, share):
     data = samples[name].read_bytes()

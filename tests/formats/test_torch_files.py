@@ -11,7 +11,7 @@ from torch import nn
 import ckpttool
 from ckpttool._formats import files
 from tests.models import Labelled, Language, trained
-from tests.oracle import assert_identical, can_save, flip_a_bit_of, rezip, stock_load
+from tests.oracle import CAN_SCRIPT, assert_identical, can_save, flip_a_bit_of, rezip, stock_load
 from tests.samples import NAMES
 
 
@@ -181,6 +181,7 @@ def test_a_python_2_file_with_storage_views(tmp_path, fixed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["script", "trace"])
+@pytest.mark.skipif(not CAN_SCRIPT, reason="this torch cannot make TorchScript")
 def test_torchscript_gives_what_jit_load_gives(net, fixed, run_cli, tmp_path, how):
     net.register_buffer("offset", torch.ones(2))
     net.plain_attribute = torch.ones(3)

@@ -156,7 +156,7 @@ def test_refusals_come_before_any_of_the_users_code_runs(saved, validate, monkey
 def test_report_fits_a_terminal(saved, run_cli, shape):
     flags = ("--model", spec("Net"), "--input-shape", shape, "--device", "cpu")
     text = run_cli(
-        "validate", saved.path, *flags, "--memory", "--data-parallel", expect=None
+        "validate", saved.path.name, *flags, "--memory", "--data-parallel", expect=None
     ).stdout
     assert all(word in text for word in ("load", "passed", "skipped", "forward"))
     assert max(len(line) for line in text.splitlines() if "models.py" not in line) <= 80

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.oracle import CAN_SCRIPT
 from tests.validate import hazard_models
 from tests.validate.running import spec
 
@@ -39,6 +40,8 @@ def test_hazard_is_found_with_its_line_and_remedy(probe, model, code):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("model", hazard_models.SOUND)
 def test_sound_model_has_no_finding(probe, model):
+    if model is hazard_models.scripted and not CAN_SCRIPT:
+        pytest.skip("this torch cannot make TorchScript")
     found = probe(model, exit_code=0)
     assert found.checks["data-parallel"]["detail"] == "no findings in training and eval mode"
 

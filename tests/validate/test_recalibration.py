@@ -9,6 +9,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
+from tests.oracle import CAN_SCRIPT
 from tests.validate import models
 from tests.validate.running import spec
 
@@ -144,6 +145,7 @@ def test_model_without_batchnorm_has_nothing_to_update(saved, validate):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not CAN_SCRIPT, reason="this torch cannot make TorchScript")
 def test_scripted_batchnorm_is_an_error_only_if_it_must_be_updated(saved, validate):
     options = {"model": "scripted", "data": "uneven"}
     assert "TorchScript" in validate(saved.path, **options).checks["batchnorm"]["detail"]

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ckpttool
 from ckpttool import CheckpointError, CheckpointWarning
+from tests.oracle import CAN_SCRIPT
 from tests.validate import models
 
 
@@ -240,7 +241,7 @@ def test_model_without_batchnorm_is_told_so_and_reads_no_data():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_what_cannot_be_updated_is_refused(net):
     for model, options, text in [
-        (torch.jit.script(net), {}, "TorchScript"),
+        *([(torch.jit.script(net), {}, "TorchScript")] if CAN_SCRIPT else []),
         (nn.LazyBatchNorm2d(), {}, "lazy"),
         (net.state_dict(), {}, "not an nn.Module"),
         (net, {"method": "exact"}, "no method 'exact'"),
