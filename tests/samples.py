@@ -33,9 +33,12 @@ def write_tar(path, state):
         tensors.write(struct.pack(f"<i4x{len(numbers)}q", tensor.ndim, *numbers))
     pickle.dump([], storages, 2)
     root = io.BytesIO()
-    pickler = pickle.Pickler(root, 2)
-    pickler.persistent_id = lambda value: str(keys[id(value)]) if id(value) in keys else None
-    pickler.dump(state)
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return str(keys[id(value)]) if id(value) in keys else None
+
+    Pickler(root, 2).dump(state)
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
         for name, stream in (("storages", storages), ("tensors", tensors), ("pickle", root)):
             member = tarfile.TarInfo(name)

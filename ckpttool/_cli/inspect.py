@@ -92,7 +92,7 @@ def _set_lines(weights: WeightSet, depth: int | None) -> list[str]:
     plan, total, statistics = weights.plan, weights.total, weights.statistics
     where = "weights" if plan.selected == "." else plan.selected
     size = f"{counted(len(total.keys), 'tensor')}, {counted(total.elements, 'parameter')}"
-    lines = wrapped(f"{where}: {size} with buffers, {byte_size(total.nbytes)}")
+    lines = wrapped(f"{where}: {size} (buffers too), {byte_size(total.nbytes)}")
     facts = {
         "wrappers": " > ".join(plan.wrappers) or "none",
         "dtypes": _tally(weights.dtypes),

@@ -52,6 +52,7 @@ class Rehearsal(NamedTuple):
     prefix: str
     missing: Sequence[str]
     unexpected: Sequence[str]
+    failure: str | None = None  # the exception, if it raised even with real values
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

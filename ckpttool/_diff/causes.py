@@ -10,13 +10,9 @@ from ckpttool._diff.evidence import Evidence, shape_of
 from ckpttool._diff.records import Cause, Kind
 
 
-def explain(evidence: Evidence, conflicts: Sequence[Sequence[str]]) -> list[Cause]:
-    for group in conflicts:
-        message = (
-            f"{listed(group)} are one parameter in {evidence.b_name}, but have different values"
-        )
-        advice = "torch would keep whichever comes last; exclude the one that should lose"
-        evidence.explain("tie-conflict", message, group, advice=advice)
+def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
+    for cause in known:
+        evidence.explain(cause.code, cause.message, cause.keys, advice=cause.advice)
     on_values = layers.explain_transposed, _explain_the_rest
     is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
     for step in (
@@ -58,9 +54,15 @@ def _explain_the_rest(evidence: Evidence) -> None:
         ("unexpected", evidence.a_name),
     )
     for kind, name in sides:
-        keys = evidence.keys(kind)
+        if not (keys := evidence.keys(kind)):
+            continue
+        flags, advice = [], None
+        if evidence.mostly_matches():  # else excluding would only hide that it is another model
+            flags = evidence.excluding(keys)
+            advice = "only if they may keep their initial values" if kind == "missing" else None
+        message = f"{counted(len(keys), 'key')} only in {name}: {listed(folded(keys))}"
         evidence.explain(
-            kind, f"{counted(len(keys), 'key')} only in {name}: {listed(folded(keys))}", keys
+            kind, message, keys, flags=flags, advice=advice if evidence.is_target else None
         )
     if keys := evidence.keys("shape"):
         examples = [f"{label} {_shapes(evidence, group[0])}" for label, group in fold(keys)]

@@ -13,15 +13,17 @@ from ckpttool._core.text import listed
 from ckpttool._core.weights import Plan, tied_groups
 from ckpttool._diff import causes, structure
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.records import Change, Details, Diff, summary
+from ckpttool._diff.records import Cause, Change, Details, Diff, summary
 from ckpttool._diff.values import Tolerance, distances
 
 
 def fits(plan: Plan) -> bool:
     """Whether the plan's weights would load into its target."""
     assert plan.target is not None
-    changes, _ = structure.changes_on_loading(plan.weights, plan.target, rehearse_all=False)
-    return structure.would_load(changes)
+    changes, _, failures = structure.changes_on_loading(
+        plan.weights, plan.target, rehearse_all=False
+    )
+    return structure.would_load(changes) and not failures
 
 
 def compare_with_target(
@@ -31,23 +33,24 @@ def compare_with_target(
     target, a = plan.target, plan.weights.entries
     assert target is not None
     b, notes, sizes = target.weights.entries, list(plan.notes), {}
+    refusals: list[Cause] = []
     if tolerance is None:
-        changes, more = structure.changes_on_loading(
+        changes, more, refusals = structure.changes_on_loading(
             plan.weights, target, rehearse_all=rehearse_all
         )
         notes += more
     else:
         changes = structure.changes_between(a, b, loading=False)
         sizes = _add_value_changes(a, b, changes, tolerance, SILENT)
-    conflicts = structure.tie_conflicts(a, target)
-    for key in (key for group in conflicts for key in group):
+    refusals += structure.tie_conflicts(a, target)
+    for key in (key for cause in refusals for key in cause.keys):
         if key not in changes or changes[key].kind == "dtype":
             changes[key] = Change(key=key, kind="value", a=summary(a[key]), b=summary(b[key]))
     evidence = Evidence(
         a=a, b=b, changes=dict(changes), a_name=name, b_name=target.name, is_target=True,
         read_values=tolerance is not None, a_rule_keys=plan.rule_keys, b_rule_keys=target.bare_keys,
     )  # fmt: skip
-    return _conclude(evidence, notes, sizes, conflicts)
+    return _conclude(evidence, notes, sizes, refusals)
 
 
 def compare_plans(
@@ -80,7 +83,7 @@ def _conclude(
     evidence: Evidence,
     notes: list[Note],
     sizes: Mapping[str, int],
-    conflicts: Sequence[Sequence[str]],
+    known: Sequence[Cause],
 ) -> Diff:
     keys, changes = {**evidence.a, **evidence.b, **evidence.changes}, dict(evidence.changes)
     details = Details(
@@ -88,7 +91,7 @@ def _conclude(
         b=evidence.b_name,
         keys=len(keys),
         values_compared=evidence.read_values,
-        causes=causes.explain(evidence, conflicts),
+        causes=causes.explain(evidence, known),
         sizes=sizes,
     )
     ok = not changes if evidence.read_values else structure.would_load(changes)

@@ -21,6 +21,8 @@ class Evidence:
     a_rule_keys: Mapping[str, str]  # keys as `--rename` sees them, where that differs
     b_rule_keys: Mapping[str, str]
     causes: list[Cause] = field(default_factory=list)
+    # A key as a suggested rename would leave it -> the changes that it stands for.
+    stands_for: dict[str, list[str]] = field(default_factory=dict)
 
     def keys(self, kind: Kind) -> list[str]:
         return [key for key, change in self.changes.items() if change.kind == kind]
@@ -38,10 +40,24 @@ class Evidence:
         advice: str | None = None,
     ) -> None:
         taken = [key for key in keys if self.changes.pop(key, None)]
+        if self.stands_for:
+            taken = [stored for key in taken for stored in self.stands_for.get(key, [key])]
         if taken:
             self.causes.append(
                 Cause(code=code, message=message, keys=taken, flags=flags, advice=advice)
             )
+
+    def assume(self, moves: Mapping[str, str]) -> None:
+        """Go on as if the suggested renames were applied, so that all flags work together."""
+        carried = {old: new for old, new in moves.items() if self.changes.pop(old, None)}
+        self.a = {moves.get(key, key): value for key, value in self.a.items()}
+        for old, new in carried.items():
+            self.stands_for[new] = [old, new] if new in self.changes else [old]
+            self.changes[new] = Change(key=new, kind="shape" if new in self.b else "unexpected")
+
+    def mostly_matches(self) -> bool:
+        """Whether the two sides are one model, give or take."""
+        return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
 
     def excluding(self, keys: Sequence[str]) -> list[str]:
         globs = exclude_globs(keys, {**self.a, **self.b})

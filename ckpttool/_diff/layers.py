@@ -149,11 +149,8 @@ def explain_resized(evidence: Evidence) -> None:
             _explain_head(evidence, message, modules)
     ours, theirs = _last_module(evidence.a), _last_module(evidence.b)
     a_key, b_key = join(ours, "weight"), join(theirs, "weight")
-    if (
-        evidence.is_a(a_key, "unexpected")
-        and evidence.is_a(b_key, "missing")
-        and _HEAD.search(ours + theirs)
-    ):
+    is_swapped = evidence.is_a(a_key, "unexpected") and evidence.is_a(b_key, "missing")
+    if is_swapped and _HEAD.search(ours + theirs) and evidence.mostly_matches():
         _explain_head(evidence, f"the head {ours} was replaced by {theirs}", [ours, theirs])
 
 

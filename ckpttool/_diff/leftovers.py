@@ -97,9 +97,7 @@ def explain_reparametrizations(evidence: Evidence) -> None:
                 }
                 flags = flags_of(rules_for(moves, evidence))
         elif old:
-            message = (
-                f"{where}: saved under {old.name}, so the weight has to be computed; no rename can"
-            )
+            message = f"{where}: saved under {old.name}, so the weight has to be computed"
             advice = f"apply the same to the model, load, then fold it in with {old.removal}"
         else:
             message = (

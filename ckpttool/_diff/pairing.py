@@ -34,7 +34,8 @@ class Pairing:
                 self._equal_bytes()
             self._shifted_indices()
             self._equal_modules()
-            self._renamed_leaves()
+            self._single_keys(parent)  # renamed within its module
+            self._single_keys(lambda key: (leaf(parent(key)), leaf(key)))  # a changed module moved
             self._drop_collisions()
 
     def _pair(self, old: str, new: str) -> None:
@@ -115,12 +116,14 @@ class Pairing:
             match(partial(_indices_and_suffix, depth))
         match(leaf)
         match(lambda path: None)
+        # `q` is `query`, whatever order a sorted file has them in.
+        match(lambda path: (_indices_and_suffix(0, path), leaf(path)[:1]))
         self.by_order = match(lambda path: None, in_order=True)
 
-    def _renamed_leaves(self) -> None:
-        """Within one module, the only tensor of its shape on each side."""
+    def _single_keys(self, clue: Callable[[str], Hashable]) -> None:
+        """The only tensor on each side with its shape and this clue."""
         sides = zip(self._left(), (self._evidence.a, self._evidence.b), strict=True)
-        marks = ({key: (parent(key), shape_of(side[key])) for key in keys} for keys, side in sides)
+        marks = ({key: (clue(key), shape_of(side[key])) for key in keys} for keys, side in sides)
         for old, new in _alike(*marks):
             self._pair(old, new)
 

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ckpttool._core.keys import ancestors, is_index
+from ckpttool._core.keys import ancestors, is_index, leaf
 from ckpttool._core.rules import REGEX, Rename, Renamer
 from ckpttool._core.text import counted
-from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.evidence import Evidence, shape_of
 from ckpttool._diff.pairing import Pairing
 
 
@@ -17,31 +17,57 @@ def explain_renames(evidence: Evidence) -> None:
     if not moves:
         return
     rules = rules_for(moves, evidence)
-    shifted = all(
-        is_index(old.rpartition(".")[2]) and is_index(new.rpartition(".")[2]) for old, new in rules
-    )
-    example = " to ".join(next(iter(moves.items())))
-    proof = "equal bytes" if pairing.by_bytes else "their shapes"
-    advice = None
+    carried = _carried_along(rules, moves, evidence)
+    after = {**moves, **carried}
+    if carried and len({after.get(key, key) for key in evidence.a}) < len(evidence.a):
+        rules, carried = rules_for(moves, evidence, narrow=True), {}  # or they would collide
+    shifted = all(is_index(leaf(old)) and is_index(leaf(new)) for old, new in rules)
+    # A key that lands on a name and shape of b is mended too.
+    a, b = evidence.a, evidence.b
+    mended = moves | {
+        o: n for o, n in carried.items() if n in b and shape_of(a[o]) == shape_of(b[n])
+    }
+    what = "shifted in a Sequential" if shifted else "renamed or moved"
+    proof, advice = "equal bytes", None
+    if not pairing.by_bytes:
+        proof, advice = "their shapes", "check that each layer has the same role under its new name"
     if pairing.by_order:
         advice = "some layers have the same shapes and were paired by their order alone; check them"
-    what = "shifted in a Sequential" if shifted else "renamed or moved"
-    message = f"{counted(len(moves), 'key')} {what}, judging by {proof}, such as {example}"
-    keys = dict.fromkeys((*moves, *moves.values()))
-    evidence.explain(
-        "shifted" if shifted else "renamed", message, keys, flags=flags_of(rules), advice=advice
-    )
+    example = " to ".join(next(iter(moves.items())))
+    message = f"{counted(len(mended), 'key')} {what}, judging by {proof}, such as {example}"
+    keys = dict.fromkeys((*mended, *mended.values()))
+    code = "shifted" if shifted else "renamed"
+    evidence.explain(code, message, keys, flags=flags_of(rules), advice=advice)
+    if evidence.changes:
+        evidence.assume(moves | carried)
+
+
+def _carried_along(
+    rules: list[Rename], moves: Mapping[str, str], evidence: Evidence
+) -> dict[str, str]:
+    """The keys without a partner that the rules move as well."""
+    rename, spelt = Renamer(rules), {bare: key for key, bare in evidence.b_rule_keys.items()}
+    seen = {
+        k: evidence.a_rule_keys.get(k, k) for k in evidence.keys("unexpected") if k not in moves
+    }
+    return {key: spelt.get(new, new) for key, old in seen.items() if (new := rename(old)) != old}
 
 
 def flags_of(rules: Iterable[Rename]) -> list[str]:
     return [word for rule in rules for word in ("--rename", *rule)]
 
 
-def rules_for(moves: Mapping[str, str], evidence: Evidence) -> list[Rename]:
-    """Rules that carry out `moves`, and leave alone every key that is in its place."""
+def rules_for(
+    moves: Mapping[str, str], evidence: Evidence, *, narrow: bool = False
+) -> list[Rename]:
+    """Rules that carry out `moves` and spare every key in its place, or all if `narrow`."""
     ours, theirs = evidence.a_rule_keys, evidence.b_rule_keys
     wanted = {ours.get(old, old): theirs.get(new, new) for old, new in moves.items()}
-    staying = [ours.get(key, key) for key in evidence.a if key not in moves and key in evidence.b]
+    staying = [
+        ours.get(key, key)
+        for key in evidence.a
+        if key not in moves and (narrow or key in evidence.b)
+    ]
     *_, (old, new) = _prefix_rules(*next(iter(wanted.items())))
     if old and new and _moves_just(f"{old}.", f"{new}.", wanted, staying):  # the usual case
         return [(old, new)]

@@ -66,7 +66,7 @@ def _cause_lines(cause: Cause, everything: bool) -> list[str]:
         text.append("  it takes many flags to mend; --all prints them")
     elif cause.flags:
         text.append(f"  try: {shell_line(cause.flags)}")
-    return text + (wrapped(cause.advice, "  ") if cause.advice else [])
+    return text + (wrapped(cause.advice, "  hint: ", "    ") if cause.advice else [])
 
 
 def _change_row(change: Change) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor, Composite, Tensor
 from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import Target, Weights, saved_version
-from ckpttool._diff.records import Change, Kind, summary
+from ckpttool._diff.records import Cause, Change, Kind, summary
 
 
 def changes_between(
@@ -49,11 +49,11 @@ def would_load(changes: Mapping[str, Change]) -> bool:
 
 def changes_on_loading(
     weights: Weights, target: Target, *, rehearse_all: bool
-) -> tuple[dict[str, Change], list[Note]]:
+) -> tuple[dict[str, Change], list[Note], list[Cause]]:
     """What strict `load_state_dict` would object to, and changes of dtype.
 
     Modules with their own loading rules are asked by a rehearsal: all of them, or only those whose
-    keys do not match, which spares the others from running their hooks twice.
+    keys or version do not match, which spares the others from running their hooks twice.
     """
     changes = changes_between(weights.entries, target.weights.entries, loading=True)
     notes = []
@@ -70,13 +70,18 @@ def changes_on_loading(
         layers = counted(len(forgiven), "layer")
         message = f"no num_batches_tracked in {layers}, which torch allows in old files"
         notes.append(Note("old-batchnorm", message))
+    failures: list[Cause] = []
     if target.hooked:
-        notes += _ask_the_hooks(weights, target, changes, rehearse_all)
-    return changes, notes
+        notes += _ask_the_hooks(weights, target, changes, failures, rehearse_all)
+    return changes, notes, failures
 
 
 def _ask_the_hooks(
-    weights: Weights, target: Target, changes: dict[str, Change], rehearse_all: bool
+    weights: Weights,
+    target: Target,
+    changes: dict[str, Change],
+    failures: list[Cause],
+    rehearse_all: bool,
 ) -> list[Note]:
     entries, objections = (
         _by_prefix(weights.entries, target.hooked),
@@ -89,17 +94,35 @@ def _ask_the_hooks(
     unknown, excluded = [], set(target.excluded)
     for prefix in target.hooked:
         doubted = [key for key, change in objections[prefix].items() if change.kind != "dtype"]
-        if not doubted and not rehearse_all:
+        path = prefix.removesuffix(".")
+        version = saved_version(weights.metadata, path) or 1
+        is_old = version < (saved_version(target.weights.metadata, path) or 1)
+        if not doubted and not is_old and not rehearse_all:
             continue
-        versions = {
-            path[len(prefix) :].removesuffix("."): v for path, v in metadata[prefix].items()
-        }
+        versions = {p[len(prefix) :].removesuffix("."): v for p, v in metadata[prefix].items()}
         inside = Weights(
             entries=entries[prefix], metadata=None if weights.metadata is None else versions
         )
         verdict = target.rehearse(inside, prefix)
         if verdict is None:
-            unknown += [] if doubted else [prefix.removesuffix(".")]
+            unknown += [] if doubted else [path]
+            continue
+        if verdict.failure:
+            if not doubted:  # else the keys explain it better
+                message = f"{path or target.name}: its own loading code raises {verdict.failure}"
+                advice = (
+                    "the weights lack its version, in _metadata; save state_dict() as it is"
+                    if is_old
+                    else None
+                )
+                failures.append(
+                    Cause(
+                        code="hook-fails",
+                        message=message,
+                        keys=list(entries[prefix]),
+                        advice=advice,
+                    )
+                )
             continue
         found = [Change(key=k, kind="missing") for k in verdict.missing if k not in excluded]
         found += (Change(key=key, kind="unexpected") for key in verdict.unexpected)
@@ -130,7 +153,16 @@ def _by_prefix(table: Mapping[str, Any], prefixes: Sequence[str]) -> dict[str, d
     return groups
 
 
-def tie_conflicts(entries: Mapping[str, Any], target: Target) -> list[list[str]]:
+def tie_conflicts(entries: Mapping[str, Any], target: Target) -> list[Cause]:
     """Groups that are one parameter in the target, but have different values here."""
     groups = ([key for key in group if key in entries] for group in target.ties)
-    return [g for g in groups if not all(same_value(entries[g[0]], entries[key]) for key in g[1:])]
+    return [
+        Cause(
+            code="tie-conflict",
+            message=f"{listed(keys)} are one parameter in {target.name}, but have different values",
+            keys=keys,
+            advice="torch would keep whichever comes last; exclude the one that should lose",
+        )
+        for keys in groups
+        if not all(same_value(entries[keys[0]], entries[key]) for key in keys[1:])
+    ]

@@ -16,6 +16,7 @@ from ckpttool._formats.safetensors_writer import Safetensors
 
 INDEX = "model.safetensors.index.json"
 
+_UNSHARDED = "model.safetensors"
 _OWN_SHARD = re.compile(r"model-\d+-of-\d+(\.[0-9a-f]{8})?\.safetensors")
 
 
@@ -52,6 +53,12 @@ class Shards:
         for name in present & {INDEX, *own, *self.names}:
             with contextlib.suppress(FileNotFoundError):
                 atomic.refuse_input(os.path.join(folder, name), inputs)
+        if _UNSHARDED in present:
+            raise CheckpointError(
+                f"{folder} holds {_UNSHARDED}, which loaders would take instead of the shards",
+                code="output-exists",
+                hint="--force does not delete it; move it away, or write to another folder",
+            )
         if present and not force:
             raise atomic.exists(folder)
         if foreign := sorted(present & set(self.names) - own):

@@ -73,7 +73,7 @@ def refuse_objects(weights: Weights, name: str) -> None:
             f"{keys[0]} in {name} holds {describe(found.get(keys[0]))}, "
             "which cannot be loaded without running the file's code",
             code="unsupported-value",
-            hint=f"leave it out with {exclude_flags(keys, weights.entries)}",
+            hint=f"if the model can do without, use {exclude_flags(keys, weights.entries)}",
         )
     unusual = [entry for entry in (weights.metadata or {}).values() if entry != {"version": 1}]
     if (item := _first_object(unusual)) is not None:

@@ -86,7 +86,7 @@ def _by_prefix(
     # A replaced head must not hide the prefix, but names alone are no evidence for one.
     prefixes = [prefix for prefix in prefixes if any(shapes_fit(prefix))]
     if len(prefixes) > 1:
-        prefixes = [prefix for prefix in prefixes if all(shapes_fit(prefix))]
+        prefixes = [prefix for prefix in prefixes if all(shapes_fit(prefix))] or prefixes
         if not all(same_value(under(prefixes[0]), under(other)) for other in prefixes[1:]):
             raise several([prefix[:-1] for prefix in prefixes])
     if prefixes:

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.equality import same_value
@@ -25,7 +27,7 @@ class Normalizer:
         self.rules = rules
         self._renamer = Renamer(rules.renames)
         self._excluder = Excluder(rules.excludes)
-        self._example_keys: list[str] = []
+        self._examples = self._renamed_examples = ""  # keys as each kind of rule sees them
 
     def plan(self, checkpoint: Checkpoint, fitting: tuple[Target, Judge] | None = None) -> Plan:
         return self._plan(checkpoint, self.rules.select, "--select", fitting)
@@ -40,25 +42,23 @@ class Normalizer:
         draft = Draft(candidate.weights)
         if self.rules.unwrap:
             draft.unwrap(keep_averaged=keep_averaged)
-        keys = draft.weights.entries
-        if not self._example_keys and keys:
-            self._example_keys = [*dict.fromkeys([next(iter(keys)), next(reversed(keys))])]
+        self._examples = self._examples or _ends(draft.weights.entries)
         if rename and self.rules.renames:
             draft.rename(self._renamer)
         if self._excluder:
+            self._renamed_examples = self._renamed_examples or _ends(draft.weights.entries)
             draft.exclude(self._excluder)
         return draft
 
     def check_rules(self) -> None:
         """A rule that matched nothing is a mistake that would otherwise go unnoticed."""
-        like = f"rules see unwrapped keys, such as {listed(self._example_keys)}"
         for old, new in self._renamer.unmatched():
-            hint = f"OLD is whole leading segments, or re:PATTERN; {like}"
+            hint = f"OLD is re:PATTERN, or whole leading segments of keys like {self._examples}"
             raise CheckpointError(
                 f"{rename_flag(old, new)} matches no key", code="bad-rule", hint=hint
             )
         for glob in self._excluder.unmatched():
-            hint = f"a glob must match a whole key, as 'head.*' does; {like}"
+            hint = f"a glob, such as 'head.*', must match whole keys like {self._renamed_examples}"
             message = f"--exclude {shell_word(glob)} matches no key"
             raise CheckpointError(message, code="bad-rule", hint=hint)
 
@@ -99,6 +99,8 @@ class Normalizer:
                 "" if plan.selected == path_text(()) else f"took the weights at {plan.selected}; "
             )
             notes.append(Note("left-behind", f"{taken}left behind {listed(left, 6)}"))
+        if path is None and not any(note.code == "identical" for note in notes):
+            notes += select.passed_over_averages(checkpoint, chosen, left)
         notes = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
         return dataclasses.replace(plan, left_behind=left, notes=notes)
 
@@ -108,7 +110,7 @@ class Normalizer:
                 path_text((*candidate.steps, f"{candidate.prefix}.{p}".lstrip(".")))
                 for p in prefixes
             ]
-            return select.ambiguous(name, paths, "--select", f" that fit {target.name}")
+            return select.ambiguous(name, paths, "--select", f" with the keys of {target.name}")
 
         if self.rules.unwrap:
             draft.respell(target, several)
@@ -130,6 +132,10 @@ class Normalizer:
             bare_keys=bare,
             ties=[[key for key in group if key in kept] for group in target.ties],
         )
+
+
+def _ends(entries: dict[str, Any]) -> str:
+    return " and ".join(dict.fromkeys([*islice(entries, 1), *islice(reversed(entries), 1)]))
 
 
 def _whole_that_fits(
@@ -166,5 +172,5 @@ def _choose(
             return suitable[0], Note("selected", message)
     first, paths = plan_of(suitable[0]).weights.entries, [candidate.path for candidate in suitable]
     if all(same_value(first, plan_of(other).weights.entries) for other in suitable[1:]):
-        return suitable[0], Note("selected", f"{listed(paths)} hold identical weights")
+        return suitable[0], Note("identical", f"{listed(paths)} hold identical weights")
     raise select.ambiguous(name, paths, flag, detail)

@@ -11,7 +11,7 @@ from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import KeyEdit, Plan, Target, Weights
 from ckpttool._normalize import checks, fit
 from ckpttool._normalize.moves import moved, moved_metadata
-from ckpttool._normalize.unwrap import Unwrapped, unwrap
+from ckpttool._normalize.unwrap import COUNTER, Unwrapped, unwrap
 
 
 class Draft:
@@ -24,13 +24,14 @@ class Draft:
         self._reasons: dict[str, tuple[str, ...]] = {}
         self._rule_keys: Mapping[str, str] = {}  # stored key -> as the rules see it
         self._unwrapped: Unwrapped | None = None
+        self._keeps_averaged = False
         self._notes: list[Note] = []
         self._excluded: list[str] = []
         self._target: Target | None = None
 
     def unwrap(self, *, keep_averaged: bool = False) -> None:
         self._unwrapped = found = unwrap(self.weights, keep_averaged=keep_averaged)
-        self._rule_keys = found.moves
+        self._rule_keys, self._keeps_averaged = found.moves, keep_averaged
         self._record(found.moves, "unwrapped")
         self.weights = found.weights
 
@@ -68,7 +69,7 @@ class Draft:
                 self._respell(moves, notes, target)
                 self._restore(carried, "fitted")
                 return
-        if stored_score >= best and as_stored.keys() != self._source.keys():
+        if stored_score > best and as_stored.keys() != self._source.keys():
             message = f"kept the stored keys, wrappers and all, since {target.name} spells them so"
             self._notes.append(Note("fitted", message))
             self._reasons = {key: why for key, why in self._reasons.items() if key not in kept}
@@ -172,7 +173,11 @@ class Draft:
             )
             hint = f"--model settles it; {rename_flag(f'{inner[0]}.module', inner[0])} removes it"
             notes.append(Note("inner-module", message, "warning", hint))
-        if any(key.startswith("module.") for key in self.weights.entries):
+        has_module = any(key.startswith("module.") for key in self.weights.entries)
+        if self._keeps_averaged and COUNTER in self.weights.entries and has_module:
+            message = "kept AveragedModel's own `module` and n_averaged, which resuming needs"
+            notes.append(Note("module-kept", message))
+        elif has_module:
             message = "kept the leading `module` as a real child: its siblings or its class say so"
             notes.append(
                 Note("module-kept", message, hint=f"{rename_flag('module', '')} removes it")

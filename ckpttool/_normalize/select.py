@@ -1,14 +1,16 @@
 """Following `--select`, and explaining a file that has no weights or several sets."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import CheckpointError
+from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor
 from ckpttool._core.text import listed, shell_word
-from ckpttool._core.tree import children, describe, name_text, walk
+from ckpttool._core.tree import Instance, children, describe, name_text, walk
 from ckpttool._normalize import modules, parts
 from ckpttool._normalize.candidates import (
     TOP,
@@ -23,6 +25,8 @@ from ckpttool._normalize.candidates import (
 )
 from ckpttool._normalize.unwrap import unwrap
 
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow", re.IGNORECASE)
+
 
 def choices(checkpoint: Checkpoint, select: str | None, flag: str = "--select") -> list[Candidate]:
     """The models at or under the selected path. There may be none."""
@@ -35,6 +39,7 @@ def choices(checkpoint: Checkpoint, select: str | None, flag: str = "--select") 
         exact = [candidate for candidate in found if candidate.steps == steps]
         if exact or not found:
             return exact or list(filter(None, [candidate_at(value, steps, checkpoint.name)]))
+    found.sort(key=lambda candidate: candidate.steps == steps)  # loose tensors beside models last
     return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
 
 
@@ -101,6 +106,23 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
     ]
 
 
+def passed_over_averages(
+    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str]
+) -> list[Note]:
+    """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
+
+    def size(path: str) -> int:
+        _, value, rest = follow(checkpoint.root, path)
+        return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
+
+    named = [path for path in left if _AVERAGE.search(path.rpartition("/")[2])][:8]
+    if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
+        return []
+    message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
+    hint = f"--select {shell_word(chosen.path)} confirms the raw weights"
+    return [Note("average-left-behind", message, "warning", hint)]
+
+
 def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     steps, value, _ = follow(checkpoint.root, select or TOP)
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
@@ -111,6 +133,13 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
         what = f"{'one tensor' if isinstance(value, AnyTensor) else 'tensors'} with no name"
         hint = "weights are a dict of named tensors, as model.state_dict() gives"
+    elif any(
+        isinstance(item, Instance) and item.class_name.startswith("numpy.") for item in inside
+    ):
+        what, hint = (
+            "NumPy values",
+            "wrap its arrays with torch.from_numpy, and save them with torch.save",
+        )
     else:
         names = listed([name_text(key) for key, _ in children(value)], 8)
         what = names or ("an empty dict" if value == {} else describe(value))
@@ -121,7 +150,9 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
 
 def ambiguous(name: str, paths: Sequence[str], flag: str, detail: str = "") -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
-    flags = [f"{flag} {shell_word(path)}" for path in paths[:3]]
+    flags = [
+        f"{flag} {shell_word(path)}" for path in paths[:4] if len(path) < 24 or path == paths[0]
+    ]
     keyword = flag.removeprefix("--").replace("-", "_")
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",

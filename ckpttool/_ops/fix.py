@@ -111,10 +111,8 @@ def fix_container(
         )
     notes = [*checkpoint.notes]
     for plan in plans:
-        notes += (
-            dataclasses.replace(note, message=f"{plan.selected}: {note.message}")
-            for note in plan.notes
-        )
+        where = "" if plan.selected == "." else f"{plan.selected}: "
+        notes += (dataclasses.replace(note, message=where + note.message) for note in plan.notes)
     notes += optimizer_notes
     if output.blockers:
         names = listed(output.blockers)

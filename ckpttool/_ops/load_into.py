@@ -72,7 +72,7 @@ def load_checkpoint(
         message = f"{checkpoint.name} has different values for one tied parameter"
         raise MismatchError(message, diff=diff, code="tie-conflict")
     if strict and unfit:
-        hint = "pass the flags below as rename= and exclude=, or load what fits with strict=False"
+        hint = "any flags below work as rename= and exclude=; strict=False loads what fits"
         raise MismatchError(f"{checkpoint.name} does not fit the model", diff=diff, hint=hint)
     if unfit and entries.keys() <= _target(plan).counters:  # a counter fits any BatchNorm
         raise MismatchError(f"nothing in {checkpoint.name} fits the model", diff=diff)

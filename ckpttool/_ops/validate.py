@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.dtypes import INT64
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import leaf, parent
+from ckpttool._core.keys import join, leaf, parent
 from ckpttool._core.notes import Note
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
@@ -89,9 +90,11 @@ def _work(
         loader = _Loader(checkpoint, rules)
         validation, buffers = examine(job, device, team, loader.load, progress)
         notes, output = [] if loader.diff is None else [*loader.diff.notes], None
+        keys = 0
         if destination and loader.plan and validation.ok and buffers:
             if team.rank == 0:
                 weights = _with_buffers(loader.plan, buffers)
+                keys = len(weights.entries)
                 with cleaning_up():
                     output = write_weights(weights, destination, [checkpoint], progress)
                 notes += format_notes(loader.plan, output)
@@ -102,7 +105,6 @@ def _work(
         elif destination:
             why = "no BatchNorm layer was updated" if validation.ok else "a check failed"
             notes.append(Note("not-written", f"nothing was written, since {why}", "warning"))
-    keys = len(loader.plan.weights.entries) if loader.plan else 0
     return Validated(validation=validation, diff=loader.diff, notes=notes, output=output, keys=keys)
 
 
@@ -144,11 +146,18 @@ def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:
     from ckpttool._core import numbers
 
     entries = dict(plan.weights.entries)
+    excluded = set(plan.target.excluded if plan.target else ())
     records: dict[int, Tensor] = {}  # a layer under two names stays one
     for key, values in buffers.items():
-        old = entries.get(key)
+        old, is_counter = entries.get(key), leaf(key) == "num_batches_tracked"
+        if key in excluded:
+            # Statistics alone are excluded to load a GroupNorm's weights; now they exist.
+            weight = plan.weights.entries.get(join(parent(key), "weight"))
+            if not isinstance(weight, Tensor):
+                continue
+            old = Tensor.dense(INT64 if is_counter else weight.dtype, values.shape, weight.storage)
         if not isinstance(old, Tensor) or old.numel != values.size:
-            if leaf(key) == "num_batches_tracked" or (plan.target and key in plan.target.excluded):
+            if is_counter:
                 continue
             raise CheckpointError(
                 f"the file has no plain tensor {key} for the new statistics to replace",

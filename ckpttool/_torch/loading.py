@@ -1,5 +1,6 @@
 """Copying checked weights into a model, after refusing what stock torch would let pass."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +34,8 @@ def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequen
     for entry in getattr(state, "_metadata", {}).values():
         # `assign=True` leaves this behind, and it would break the model's ties.
         entry.pop("assign_to_params_buffers", None)
-    for key, own in model.state_dict(keep_vars=True).items():
+    own_state = model.state_dict(keep_vars=True)
+    for key, own in own_state.items():
         value = state.get(key)
         if not isinstance(own, torch.Tensor) or not isinstance(value, torch.Tensor):
             continue
@@ -41,8 +43,13 @@ def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequen
             _refuse_overflow(key, value, own.dtype)
         if hasattr(own, "placements"):
             state[key] = _distributed_like(own, value)
+    # A model that was built in inference mode takes updates only in it.
+    is_frozen = any(
+        t.is_inference() for t in own_state.values() if type(t) in (torch.Tensor, nn.Parameter)
+    )
     try:
-        result = model.load_state_dict(state, strict=False)
+        with torch.inference_mode() if is_frozen else contextlib.nullcontext():
+            result = model.load_state_dict(state, strict=False)
     except Exception as error:
         raise partly_loaded(usercode.describe(error)) from error
     return getattr(result, "missing_keys", ()), getattr(result, "unexpected_keys", ())

@@ -15,6 +15,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.keys import join, leaf
 from ckpttool._core.spec import Spec
+from ckpttool._core.text import clipped
+from ckpttool._core.tree import plain_tensors
 from ckpttool._core.weights import Rehearsal, Target, Weights
 from ckpttool._torch import building, usercode
 from ckpttool._torch.records import Recorder, has_plain_storage, memory_of
@@ -23,6 +25,7 @@ from ckpttool._torch.tensors import state_dict_of
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
 _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _InstanceNorm)}
 _SMALL = 64 << 10  # a rehearsal has real values up to this size, for hooks that look at them
+_AFFORDABLE = 256 << 20  # and up to this size, a failed one is tried again with all of them
 
 
 def target_from_spec(spec: Spec) -> Target:
@@ -88,27 +91,62 @@ def _hooked(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _rehearse(hooked: Mapping[str, nn.Module], weights: Weights, prefix: str) -> Rehearsal | None:
-    """Load `weights`, which are those under `prefix`, into a copy that has no memory."""
+    """Load `weights`, which are those under `prefix`, into a copy; None if that cannot be done."""
     inside = {key[len(prefix) :]: value for key, value in weights.entries.items()}
-    state = state_dict_of(dataclasses.replace(weights, entries=inside), hollow_above=_SMALL)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # every copy into a meta tensor warns
-            result = _hollow_copy(hooked[prefix]).load_state_dict(state, strict=False)
-        missing, unexpected = ([prefix + key for key in keys] for keys in result)
-    except Exception:  # a wrong shape, or code that needs real values: no verdict either way
+    weights, module = dataclasses.replace(weights, entries=inside), hooked[prefix]
+    verdict = _attempt(module, state_dict_of(weights, hollow_above=_SMALL), "meta", prefix)
+    if verdict and not verdict.failure:
+        return verdict
+    # The failure may only be for want of real values.
+    if any(hasattr(parameter, "placements") for parameter in module.parameters()):
+        return None  # plain tensors never load into sharded ones
+    sizes = sum(t.nbytes for t in plain_tensors(inside)), sum(t.nbytes for t in _tensors(module))
+    return (
+        None
+        if max(sizes) > _AFFORDABLE
+        else _attempt(module, state_dict_of(weights), "cpu", prefix)
+    )
+
+
+def _attempt(
+    module: nn.Module, state: Mapping[str, Any], device: str, prefix: str
+) -> Rehearsal | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # every copy into a meta tensor warns
+        try:
+            double = _blank_copy(module, device)
+        except Exception:
+            return None
+        try:
+            result = double.load_state_dict(state, strict=False)
+        except Exception as error:
+            return Rehearsal(prefix, (), (), clipped(usercode.describe(error), 300))
+    if result is None:  # an override that tells nothing
         return None
+    missing, unexpected = ([prefix + key for key in keys] for keys in result)
     return Rehearsal(prefix, missing, unexpected)
 
 
-def _hollow_copy(module: nn.Module) -> nn.Module:
-    stand_ins: dict[int, Any] = {}
+def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
     for part in module.modules():
         for value in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
-            if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
-                hollow = torch.empty(value.shape, dtype=value.dtype, device="meta")
-                is_parameter = isinstance(value, nn.Parameter)
-                stand_ins[id(value)] = (
-                    nn.Parameter(hollow, value.requires_grad) if is_parameter else hollow
-                )
+            if (
+                isinstance(value, torch.Tensor)
+                and has_plain_storage(value)
+                and not value.is_quantized
+            ):
+                yield value
+
+
+def _blank_copy(module: nn.Module, device: str) -> nn.Module:
+    stand_ins: dict[int, Any] = {}
+    for value in _tensors(module):
+        is_real = device != "meta" and not value.is_meta
+        blank = (
+            value.detach().to(device, copy=True)
+            if is_real
+            else torch.ones_like(value, device=device)
+        )
+        is_parameter = isinstance(value, nn.Parameter)
+        stand_ins[id(value)] = nn.Parameter(blank, value.requires_grad) if is_parameter else blank
     return copy.deepcopy(module, stand_ins)

@@ -159,14 +159,24 @@ class DataPass:
             f"{counted(report.batches, 'batch', 'batches')} ({report.method})"
         )
         self.check = Check("batchnorm", "passed", detail)
-        if largest_drift(report) > STALE_DRIFT:
-            worst = max(report.updated, key=lambda name: report.updated[name].mean)
-            message = (
-                "the file's BatchNorm statistics do not match this data: a mean in "
-                f"{layer_text(worst)} is off by {largest_drift(report):.3g} standard deviations"
-            )
+        if evidence := _staleness(report):
+            message = f"the file's BatchNorm statistics do not match this data: {evidence}"
             hint = "if this is the training data, --update-bn writes the new ones"
             self.notes.append(Note("stale-statistics", message, "warning", hint))
 
 
+def _staleness(report: BatchNormReport) -> str | None:
+    drifts = report.updated
+    if largest_drift(report) > STALE_DRIFT:
+        worst = max(drifts, key=lambda name: drifts[name].mean)
+        return (
+            f"a mean in {layer_text(worst)} is off by {drifts[worst].mean:.3g} standard deviations"
+        )
+    if any(drift.variance > _STALE_VARIANCE for drift in drifts.values()):
+        worst = max(drifts, key=lambda name: drifts[name].variance)
+        return f"a variance in {layer_text(worst)} is off by {drifts[worst].variance:.0%}"
+    return None
+
+
+_STALE_VARIANCE = 0.75  # below 1, which is as far off as a variance that is too small can be
 _NO_LAYERS = "the model has no BatchNorm, so there is nothing to update"

@@ -172,3 +172,43 @@ def test_flags_add_to_the_users_own(net, save, run_cli):
     (cause,) = run_cli(*own, "--json", expect=1).json["result"]["causes"]
     assert cause["flags"] == ["--rename", "b", "y"]
     run_cli(*own, *cause["flags"])
+
+
+@pytest.mark.parametrize("wanted", [Net, lambda: nn.DataParallel(Net())])
+@pytest.mark.parametrize(
+    ("change", "codes"),
+    [
+        (lambda state: state.pop("head.bias"), ["renamed", "missing"]),
+        (
+            lambda state: state.update(
+                {"head.weight": torch.ones(9, 6), "head.bias": torch.ones(9)}
+            ),
+            ["renamed", "head-replaced"],
+        ),
+        (lambda state: state.update({"head.extra": torch.ones(1)}), ["renamed", "unexpected"]),
+    ],
+)
+def test_the_flags_of_several_causes_work_together(net, diagnose, run_cli, wanted, change, codes):
+    state = net.state_dict()
+    change(state)
+    saved = {f"module.net.{key}".replace("stem", "first"): value for key, value in state.items()}
+    found, flags, arguments = diagnose(saved, wanted)
+    assert found == codes
+    run_cli("diff", *arguments, *flags)
+
+
+def test_another_model_is_not_called_a_new_head(diagnose):
+    other = nn.DataParallel(Holder(rnn=nn.GRU(2, 5), fc=nn.Linear(5, 2)))
+    assert diagnose(other.state_dict(), Net)[:2] == (["missing", "unexpected"], [])
+
+
+def test_sorted_keys_are_paired_by_their_initials(diagnose):
+    def attention(*names):
+        return Holder(**{name: nn.Linear(4, 4) for name in names})
+
+    flags = diagnose(attention(*"kqv").state_dict(), lambda: attention("query", "key", "value"))[1]
+    assert dict(zip(flags[1::3], flags[2::3], strict=True)) == {
+        "k": "key",
+        "q": "query",
+        "v": "value",
+    }

@@ -155,3 +155,14 @@ def test_an_index_that_is_no_json_says_where(tmp_path, run_cli, text):
     (tmp_path / INDEX).write_text(text)
     said = run_cli("inspect", INDEX, expect=2).said
     assert "not valid JSON" in said and "line 1" in said
+
+
+def test_shards_are_not_written_where_an_old_model_would_hide_them(net, save, run_cli, tmp_path):
+    (tmp_path / "out").mkdir()
+    save_file(net.state_dict(), tmp_path / "out" / "model.safetensors")
+    for source in (save(net.state_dict()), "out"):
+        said = run_cli(
+            "convert", source, "out", "--max-shard-size", "1GB", "--force", expect=2
+        ).said
+        assert "instead of the shards" in said
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]

@@ -115,3 +115,10 @@ def test_select_limits_the_sets_and_plain_files_stay_plain(net, save, run_cli, t
 def test_an_opcode_that_weights_only_lacks_is_announced(net, save, run_cli):
     source = save({"model": net.state_dict(), "seed": 1 << 3000})
     assert "needs-pickle" in run_cli("fix", source, "--keep-container", "--json").codes
+
+
+def test_an_averaged_models_own_level_gets_no_advice_to_remove_it(net, save, run_cli):
+    said = run_cli(
+        "fix", save(AveragedModel(nn.DataParallel(net)).state_dict()), "--keep-container"
+    ).said
+    assert "which resuming needs" in said and "--rename" not in said

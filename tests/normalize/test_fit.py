@@ -12,6 +12,7 @@ from torch.nn import DataParallel
 from torch.nn.utils import parametrizations
 from torch.optim.swa_utils import AveragedModel
 
+import ckpttool
 from tests.models import Gain, HandNorm, Holder, Language, Net, group_norm, trained
 from tests.oracle import assert_identical, stock_load
 
@@ -202,3 +203,33 @@ def test_a_flat_pair_is_whole_for_a_target_that_has_both_unless_selected(
     source = save(pair().state_dict())
     assert_identical(fixed(source, *spec(pair)), pair().state_dict())
     run_cli("fix", source, *spec(pair), "--select", "ema_model", expect=1)
+
+
+def test_two_copies_with_another_head_are_still_named(save, run_cli, spec):
+    source = save(DataParallel(Holder(q=Net(classes=9), k=Net(classes=9))).state_dict())
+    assert "--select q or --select k" in run_cli("diff", source, *spec(Net), expect=2).said
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_file_fits_only_with_its_versions(save, run_cli, spec):
+    def build():
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 4)))
+
+    state = build().state_dict()
+    run_cli("diff", save(state), *spec(build))
+    with pytest.raises(KeyError):
+        build().load_state_dict(dict(state))
+    assert "raises KeyError" in run_cli("diff", save(dict(state)), *spec(build), expect=1).said
+    with pytest.raises(ckpttool.MismatchError):
+        ckpttool.load_into(build(), dict(state))
+
+
+@pytest.mark.parametrize("ema", [dict, lambda named: {"shadow_params": [p for _, p in named]}])
+def test_an_average_that_is_no_state_dict_is_not_passed_over_in_silence(
+    net, save, run_cli, spec, ema
+):
+    source = save({"model": net.state_dict(), "ema": ema(trained(1).named_parameters())})
+    assert "average-left-behind" in run_cli("diff", source, *spec(Net), "--json").codes
+    assert run_cli("diff", source, *spec(Net), "--select", "model", "--json").codes == [
+        "left-behind"
+    ]

@@ -201,3 +201,10 @@ def test_work_on_files_imports_no_torch(samples, tmp_path):
 def test_what_load_returns_can_be_saved_for_stock_torch(net, save):
     state = ckpttool.load(save(nn.DataParallel(net).state_dict()))
     assert_identical(stock_load(save(state, "again.pth")), net.state_dict())
+
+
+def test_a_model_built_in_inference_mode_loads(net):
+    with torch.inference_mode():
+        model = Net()
+    ckpttool.load_into(model, net.state_dict())
+    assert_identical(model.state_dict(), net.state_dict())

@@ -158,3 +158,23 @@ def test_report_shows_drift_and_accuracy_in_80_columns(saved, run_cli):
     text = run_cli("validate", saved.path, *flags).stdout
     assert all(word in text for word in ("first", "second", "accuracy", "net.bn.pth"))
     assert max(len(line) for line in text.splitlines() if "net." not in line) <= 80
+
+
+def test_wrong_variances_alone_are_stale(saved, validate):
+    validate(saved.path, "--update-bn", data="uneven")
+    assert "stale-statistics" not in validate(saved.out, data="uneven").notes
+    state = torch.load(saved.out, weights_only=True)
+    torch.save(
+        {k: v * 100 if k.endswith("running_var") else v for k, v in state.items()}, saved.out
+    )
+    assert (
+        "a variance in" in validate(saved.out, data="uneven").notes["stale-statistics"]["message"]
+    )
+
+
+def test_statistics_that_were_excluded_are_written_anew(saved, validate):
+    validate(saved.path, "--update-bn", data="uneven")
+    whole = torch.load(saved.out, weights_only=True)
+    excludes = "--exclude", "*running_*", "--exclude", "*_tracked"
+    validate(saved.path, *excludes, "--update-bn", "--force", data="uneven")
+    torch.testing.assert_close(dict(torch.load(saved.out, weights_only=True)), dict(whole))
