@@ -69,19 +69,22 @@ def rules_for(
         if key not in moves and (narrow or key in evidence.b)
     ]
     *_, (old, new) = _prefix_rules(*next(iter(wanted.items())))
-    if old and new and _moves_just(f"{old}.", f"{new}.", wanted, staying):  # the usual case
+    is_one_rule = old and new and _moves_just(f"{old}.", f"{new}.", wanted, staying)
+    if is_one_rule and _is_plain_prefix(old, new):  # the usual case
         return [(old, new)]
     under = Counter(path for key in (*wanted, *staying) for path in (key, *ancestors(key)))
     options = {old: list(_prefix_rules(old, new)) for old, new in wanted.items()}
     votes = Counter(rule for rules in options.values() for rule in rules)
-    # The shortest rule with which every key under its prefix agrees.
-    chosen = (
-        next(r for r in reversed(rules) if votes[r] == under[r[0]]) for rules in options.values()
-    )
-    rules = [
-        (old or f"{REGEX}^", new if old else f"{_literal(new)}.")
-        for old, new in dict.fromkeys(chosen)
-    ]
+
+    def shortest(old: str) -> Rename:
+        """The shortest rule with which every key under its prefix agrees."""
+        for prefix, new in reversed(options[old]):
+            if votes[prefix, new] == under[prefix] and _is_plain_prefix(prefix, new):
+                return (prefix, new) if prefix else (f"{REGEX}^", f"{_literal(new)}.")
+        # A tensor whose key is also a module's path, or that a prefix rule cannot spell.
+        return rf"{REGEX}^{re.escape(old)}\Z", _literal(wanted[old])
+
+    rules = list(dict.fromkeys(map(shortest, wanted)))
     if len(rules) > 3 and len(patterns := _as_patterns(rules)) <= min(len(rules) - 1, 20):
         rename = Renamer(patterns)
         if all(rename(old) == new for old, new in wanted.items()) and all(
@@ -89,6 +92,10 @@ def rules_for(
         ):
             return patterns
     return rules
+
+
+def _is_plain_prefix(old: str, new: str) -> bool:
+    return not (old.startswith(REGEX) or old.endswith(".") or new.endswith("."))
 
 
 def _moves_just(old: str, new: str, wanted: Mapping[str, str], staying: Iterable[str]) -> bool:

@@ -212,3 +212,10 @@ def test_sorted_keys_are_paired_by_their_initials(diagnose):
         "q": "query",
         "v": "value",
     }
+
+
+@pytest.mark.parametrize("odd", ["fc", "re:(", "w.", ""])
+def test_a_key_that_no_prefix_can_name_gets_an_exact_rule(diagnose, run_cli, odd):
+    moved, bias = torch.randn(2, 2), torch.randn(2)
+    _, flags, arguments = diagnose({odd: moved, "fc.bias": bias}, {"out": moved, "fc.bias": bias})
+    run_cli("diff", *arguments, *flags)
