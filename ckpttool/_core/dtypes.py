@@ -62,7 +62,6 @@ BY_SAFETENSORS_NAME = {dtype.safetensors: dtype for dtype in _ALL if dtype.safet
 
 UINT8 = BY_NAME["uint8"]
 INT64 = BY_NAME["int64"]
-FLOAT32 = BY_NAME["float32"]
 FLOAT64 = BY_NAME["float64"]
 
 # Quantized types that pack several elements into each byte.

@@ -24,6 +24,10 @@ class Note:
         object.__setattr__(self, "message", printable(self.message))
         object.__setattr__(self, "hint", self.hint and printable(self.hint))
 
+    def about(self, subject: str) -> "Note":
+        """The same note, saying which file or set of weights it concerns."""
+        return Note(self.code, f"{subject}: {self.message}", self.level, self.hint)
+
 
 def warn_about(notes: Iterable[Note]) -> None:
     """Raise each doubt as a warning, attributed to whoever called the public function."""

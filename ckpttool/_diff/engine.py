@@ -1,6 +1,5 @@
 """Comparing a plan with another plan, or with its target."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,7 +46,7 @@ def compare_with_target(
         if key not in changes or changes[key].kind == "dtype":
             changes[key] = Change(key=key, kind="value", a=summary(a[key]), b=summary(b[key]))
     evidence = Evidence(
-        a=a, b=b, changes=dict(changes), a_name=name, b_name=target.name, is_target=True,
+        a=a, b=b, changes=changes, a_name=name, b_name=target.name, is_target=True,
         read_values=tolerance is not None, a_rule_keys=plan.rule_keys, b_rule_keys=target.bare_keys,
     )  # fmt: skip
     return _conclude(evidence, notes, sizes, refusals)
@@ -67,13 +66,11 @@ def compare_plans(
     changes = structure.changes_between(a, b, loading=tolerance is None)
     sizes = {} if tolerance is None else _add_value_changes(a, b, changes, tolerance, progress)
     notes = [
-        dataclasses.replace(note, message=f"{name}: {note.message}")
-        for plan, name in zip(plans, names, strict=True)
-        for note in plan.notes
+        note.about(name) for plan, name in zip(plans, names, strict=True) for note in plan.notes
     ]
     notes += _spelling_notes(plans, names, a.keys() == b.keys()) + _tie_notes(a, b, names)
     evidence = Evidence(
-        a=a, b=b, changes=dict(changes), a_name=names[0], b_name=names[1], is_target=False,
+        a=a, b=b, changes=changes, a_name=names[0], b_name=names[1], is_target=False,
         read_values=tolerance is not None, a_rule_keys=plans[0].rule_keys, b_rule_keys={},
     )  # fmt: skip
     return _conclude(evidence, notes, sizes, ())

@@ -27,7 +27,7 @@ _PARAMETER_NAME = re.compile(r"\.|weight$|bias$")
 _NEGLIGIBLE = 0.01  # of the largest set's elements
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Candidate:
     """A set of tensors that may be the model."""
 

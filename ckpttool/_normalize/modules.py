@@ -10,10 +10,9 @@ from ckpttool._core.notes import Note
 from ckpttool._core.text import listed
 from ckpttool._core.tree import Instance
 from ckpttool._core.weights import Weights
+from ckpttool._normalize.unwrap import TRANSPARENT
 
 _KEEP_THE_MODEL_IN_MODULE = ("AveragedModel", "ModelEmaV2", "ModelEmaV3")
-# The child that holds the real model, for wrappers that do not call it `module`.
-_OTHER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def is_module(value: Any) -> bool:
@@ -43,7 +42,7 @@ def wrapped_model(module: Instance) -> Instance | None:
     if len(inner) != 1 or next(_own_tensors(module), None):
         return None
     ((name, child),) = inner.items()
-    return child if name in _OTHER_CHILDREN or wrapper_name(module) else None
+    return child if name in TRANSPARENT or wrapper_name(module) else None
 
 
 def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
@@ -57,7 +56,7 @@ def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
         wrappers[path] = wrapper_name(current)
         entries.update((join(path, key), value) for key, value in _own_tensors(current))
         inner = submodules(current)
-        if _has_own_saving_code(current) and not inner.keys() & _OTHER_CHILDREN:
+        if _has_own_saving_code(current) and not inner.keys() & TRANSPARENT:
             shaped_by_code.append(path or "the top module")
         pending += reversed([(join(path, key), child) for key, child in inner.items()])
     message = "read a pickled module without its code, so extra state and module versions are lost"

@@ -1,6 +1,7 @@
 """From a checkpoint to its plan: choosing the set of weights, and holding the user's rules."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
@@ -74,6 +75,7 @@ class Normalizer:
             raise select.no_weights(checkpoint, path)
         target = fitting and self._without_excluded(fitting[0])
 
+        @functools.cache  # choosing among several sets asks for each plan more than once
         def plan_of(candidate: Candidate) -> Plan:
             draft = self.draft(candidate, rename=flag == "--select")
             if target:

@@ -50,7 +50,7 @@ class Draft:
         self._move(kept, "excluded")
 
     def respell(self, target: Target, several: Callable[[list[str]], Exception]) -> None:
-        """Take the spelling that fits best; the stored one wins a draw."""
+        """Take the spelling that fits best; in a draw, the unwrapped one, then the stored one."""
         counters = self._unwrapped.counters if self._unwrapped else []
         kept = {*self._source.values(), *counters}
         as_stored = {key: key for key in self._stored.entries if key in kept}
@@ -69,7 +69,7 @@ class Draft:
                 self._respell(moves, notes, target)
                 self._restore(carried, "fitted")
                 return
-        if stored_score > best and as_stored.keys() != self._source.keys():
+        if stored_score > best:
             message = f"kept the stored keys, wrappers and all, since {target.name} spells them so"
             self._notes.append(Note("fitted", message))
             self._reasons = {key: why for key, why in self._reasons.items() if key not in kept}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool._core import dtypes, limits
-from ckpttool._core.keys import parent
+from ckpttool._core.keys import leaf, parent
 from ckpttool._core.tensors import AnyTensor
 from ckpttool._core.weights import Metadata, Weights
 from ckpttool._normalize.moves import moved
@@ -181,7 +181,7 @@ def _place(
 
 
 def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
-    if len(keys) != 1 or keys[0].rpartition(".")[2] != COUNTER:
+    if len(keys) != 1 or leaf(keys[0]) != COUNTER:
         return False
     value = entries[keys[0]]
     return isinstance(value, AnyTensor) and value.dtype is dtypes.INT64 and value.shape == ()

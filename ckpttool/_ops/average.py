@@ -59,9 +59,7 @@ def average(
         metadata = next((p.weights.metadata for p in reversed(plans) if p.weights.metadata), None)
         result = dataclasses.replace(last, entries=entries, metadata=metadata)
         output = write_weights(result, destination, inputs, progress)
-    notes = _input_notes(paths, plans) + format_notes(
-        dataclasses.replace(plans[-1], weights=result), output
-    )
+    notes = _input_notes(paths, plans) + format_notes(result, output)
     return Averaged(
         output=output,
         weights=[share / sum(shares) for share in shares],
@@ -128,6 +126,4 @@ def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:
         for note in plan.notes:
             if note.code != "bn-unknown":  # the result needs update_bn in any case
                 about.setdefault(note, []).append(path)
-    return [
-        dataclasses.replace(n, message=f"{listed(who, 2)}: {n.message}") for n, who in about.items()
-    ]
+    return [note.about(listed(who, 2)) for note, who in about.items()]

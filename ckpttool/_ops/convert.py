@@ -32,7 +32,7 @@ def convert(
                 Note("cast", f"cast {counted(len(cast), 'floating tensor')} to {dtype.name}")
             )
         output = write_weights(weights, destination, [checkpoint], progress)
-    return Fixed(plans=[plan], notes=[*notes, *format_notes(plan, output)], output=output)
+    return Fixed(plans=[plan], notes=[*notes, *format_notes(plan.weights, output)], output=output)
 
 
 def _cast(entries: Mapping[str, Any], dtype: DType) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
 from ckpttool._core.spec import Spec
 from ckpttool._core.text import listed
-from ckpttool._core.weights import Plan, tied_groups
+from ckpttool._core.weights import Plan, Weights, tied_groups
 from ckpttool._diff import engine
 from ckpttool._diff.records import Diff
 from ckpttool._formats.output import (
@@ -78,16 +78,16 @@ def fix(
             if not diff.ok:
                 return Fixed(plans=[plan], notes=diff.notes, output=None, diff=diff)
         output = write_weights(plan.weights, destination, inputs, progress, dry_run=dry_run)
-        notes = [*(plan.notes if diff is None else diff.notes), *format_notes(plan, output)]
+        notes = [*(plan.notes if diff is None else diff.notes), *format_notes(plan.weights, output)]
         return Fixed(plans=[plan], notes=notes, output=output, diff=diff)
 
 
-def format_notes(plan: Plan, output: Output) -> list[Note]:
+def format_notes(weights: Weights, output: Output) -> list[Note]:
     """What the output's format could not keep."""
     if output.format == "torch-zip":
         return []
-    notes = checks.dropped_version_notes(plan.weights)
-    if ties := tied_groups(plan.weights.entries):
+    notes = checks.dropped_version_notes(weights)
+    if ties := tied_groups(weights.entries):
         groups = listed([" = ".join(group) for group in ties], 2)
         notes.append(
             Note("ties-copied", f"safetensors has no ties, so each is written in full: {groups}")
@@ -111,8 +111,7 @@ def fix_container(
         )
     notes = [*checkpoint.notes]
     for plan in plans:
-        where = "" if plan.selected == "." else f"{plan.selected}: "
-        notes += (dataclasses.replace(note, message=where + note.message) for note in plan.notes)
+        notes += (n if plan.selected == "." else n.about(plan.selected) for n in plan.notes)
     notes += optimizer_notes
     if output.blockers:
         names = listed(output.blockers)

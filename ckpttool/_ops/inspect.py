@@ -77,8 +77,7 @@ def inspect(
         for candidate in candidates[:_MOST_SETS]:
             plan, found = _plan(candidate, checkpoint)
             sets.append(_describe(plan, depth, progress if stats else None))
-            where = f"{candidate.path}: " if len(candidates) > 1 else ""
-            notes += (Note(n.code, where + n.message, n.level, n.hint) for n in found)
+            notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
         if not candidates:
             notes.append(Note("no-weights", select.no_weights(checkpoint, selected).args[0]))
         if len(candidates) > _MOST_SETS:

@@ -97,7 +97,7 @@ def _work(
                 keys = len(weights.entries)
                 with cleaning_up():
                     output = write_weights(weights, destination, [checkpoint], progress)
-                notes += format_notes(loader.plan, output)
+                notes += format_notes(loader.plan.weights, output)
                 with contextlib.suppress(CheckpointError):  # the file is there, and it stands
                     team.gather(None)
             else:
@@ -122,8 +122,6 @@ class _Loader:
         except MismatchError as error:
             self.diff = error.diff
             unfit = [change for change in error.diff.changes if change.kind != "dtype"]
-            if not unfit:
-                return Check("load", "failed", "tied keys hold different values")
             key, kind = unfit[0].key, unfit[0].kind
             detail = f"{key} {'has another shape' if kind == 'shape' else f'is {kind}'}"
             if len(unfit) > 1:

@@ -61,9 +61,12 @@ def blamed(spec: Spec) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """One line: the exception, then the user's file and line where there is one."""
-    text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-    where = raising_line(error)
+    text, where = one_line(error), raising_line(error)
     return f"{text} ({where})" if where else text
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ckpttool._core.keys import join
 from ckpttool._torch.frames import current_line, forward_line, raising_line
+from ckpttool._torch.usercode import one_line
 from ckpttool._validate.batches import copied, tensors_in
 from ckpttool._validate.borrowing import (
     buffers_kept,
@@ -73,12 +74,11 @@ class ReplicaRun:
         model.zero_grad()
 
     def raised(self, error: BaseException) -> Hazard:
-        text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
         return Hazard(
             code="replica-raises",
             module=self._watch.current or "",
             source=raising_line(error),
-            evidence=f"runs alone, but as a replica raises {text}",
+            evidence=f"runs alone, but as a replica raises {one_line(error)}",
         )
 
     def _run(self, replica: nn.Module, inputs: Any) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ckpttool._core.keys import leaf, parent
 from ckpttool._core.notes import Note
+from ckpttool._core.tensors import extent
 from ckpttool._torch.usercode import describe
 from ckpttool._validate.batches import Forward, copied, mapped, tensors_in
 from ckpttool._validate.borrowing import (
@@ -133,11 +134,9 @@ def _shared_storages(model: nn.Module) -> Iterator[Hazard]:
     spans = []
     for name, parameter in model.named_parameters():
         if is_plain(parameter) and parameter.numel():
-            last = sum(
-                (n - 1) * step for n, step in zip(parameter.shape, parameter.stride(), strict=True)
-            )
+            size = extent(parameter.shape, parameter.stride()) * parameter.element_size()
             start = parameter.data_ptr()
-            spans.append((start, start + (last + 1) * parameter.element_size(), name))
+            spans.append((start, start + size, name))
     spans.sort(key=lambda span: span[0])
     for (_, end, first), (start, _, second) in itertools.pairwise(spans):
         if start < end:
