@@ -66,9 +66,8 @@ def _start(device: Device, count: int) -> subprocess.Popen[bytes]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     environment = {"OMP_NUM_THREADS": str(max(cores // count, 1)), **os.environ}
     environment["CUDA_VISIBLE_DEVICES"] = device.uuid or ""  # no other card can be touched
-    for _, interface in socket.if_nameindex():
-        if interface in ("lo", "lo0"):  # the workers share a machine, so no port faces outward
-            environment["GLOO_SOCKET_IFNAME"] = interface
+    if loopback := _loopback():  # the workers share a machine, so no port faces outward
+        environment["GLOO_SOCKET_IFNAME"] = loopback
     return subprocess.Popen(
         [sys.executable, *["-B"] * sys.dont_write_bytecode, "-c", _BOOT, *sys.path],
         stdin=subprocess.PIPE,
@@ -76,6 +75,14 @@ def _start(device: Device, count: int) -> subprocess.Popen[bytes]:
         env=environment,
         start_new_session=True,  # its own process group, which takes in its DataLoader's workers
     )
+
+
+def _loopback() -> str | None:
+    try:
+        names = [name for _, name in socket.if_nameindex()]
+    except OSError:  # some sandboxes do not list their interfaces
+        names = ["lo"] if sys.platform == "linux" else []
+    return next((name for name in names if name in ("lo", "lo0")), None)
 
 
 def _converse(

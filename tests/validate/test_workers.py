@@ -153,3 +153,12 @@ def test_under_torchrun_rank_0_reports_another_machines_end(saved, trouble, caus
     assert cause in json.loads(first[1])["error"]["message"]
     assert_all_gone(saved.path.parent, at_least=4)
     assert_no_output(saved)
+
+
+def test_workers_start_where_network_interfaces_cannot_be_listed(saved, validate, monkeypatch):
+    def refuse():
+        raise OSError("not in this sandbox")
+
+    monkeypatch.setattr(socket, "if_nameindex", refuse)
+    found = validate(saved.path, data="uneven", device="cpu,cpu")
+    assert [use["batches"] for use in found.devices] == [3, 2]
