@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ckpttool._core.keys import fold, folded
+from ckpttool._core.keys import fold, folded, join, leaf, parent
+from ckpttool._core.tensors import Tensor
 from ckpttool._core.text import counted, listed, shape_text
 from ckpttool._core.weights import tied_groups
-from ckpttool._diff import layers, leftovers, renames
+from ckpttool._diff import layers, leftovers, renames, structure
 from ckpttool._diff.evidence import Evidence, shape_of
 from ckpttool._diff.records import Cause, Kind
 
@@ -13,9 +14,10 @@ from ckpttool._diff.records import Cause, Kind
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     for cause in known:
         evidence.explain(cause.code, cause.message, cause.keys, advice=cause.advice)
-    on_values = layers.explain_transposed, _explain_the_rest
+    on_values = _explain_forms, layers.explain_transposed, _explain_the_rest
     is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
     for step in (
+        _explain_forms,
         leftovers.explain_adapter,
         leftovers.explain_profiler,
         leftovers.explain_reparametrizations,
@@ -24,6 +26,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         renames.explain_renames,
         layers.explain_norm_swap,
         layers.explain_counters,
+        _explain_averaged_target,
         layers.explain_transposed,
         layers.explain_blocks,
         layers.explain_resized,
@@ -32,6 +35,22 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         if evidence.changes and (is_structural or step in on_values):
             step(evidence)
     return evidence.causes
+
+
+def _explain_forms(evidence: Evidence) -> None:
+    by_forms: dict[tuple[str, str], list[str]] = {}
+    for key in evidence.keys("value"):
+        a, b = evidence.a[key], evidence.b[key]
+        if type(a) is type(b) is Tensor:  # the usual case, and there may be a million
+            continue
+        if (forms := (structure.form(a), structure.form(b)))[0] != forms[1]:
+            by_forms.setdefault(forms, []).append(key)
+    for (ours, theirs), keys in by_forms.items():
+        message = (
+            f"{listed(folded(keys), 3)}: "
+            f"{ours} in {evidence.a_name}, but {theirs} in {evidence.b_name}"
+        )
+        evidence.explain("layout", message, keys)
 
 
 def _explain_dropped_ties(evidence: Evidence) -> None:
@@ -46,6 +65,22 @@ def _explain_dropped_ties(evidence: Evidence) -> None:
                     f"{listed(folded(keys), 3)}: tied to another key, and left out of one side"
                 )
                 evidence.explain("tied-key", message, keys, flags=evidence.excluding(keys))
+
+
+def _explain_averaged_target(evidence: Evidence) -> None:
+    """The plain weights fit inside the model's `module`, and only its counter is left."""
+    if not evidence.is_target:
+        return
+    for key in evidence.keys("missing"):
+        inside = join(parent(key), "module.")
+        if leaf(key) == "n_averaged" and any(other.startswith(inside) for other in evidence.a):
+            evidence.explain(
+                "averaged-counter",
+                f"{evidence.b_name} is an AveragedModel, and {evidence.a_name} lacks its {key}",
+                [key],
+                flags=evidence.excluding([key]),
+                advice="inference never reads it; at 0, update_parameters overwrites the weights",
+            )
 
 
 def _explain_the_rest(evidence: Evidence) -> None:

@@ -32,15 +32,21 @@ def _kind(a: Any, b: Any) -> Kind | None:
     if type(a) is type(b) is Tensor:
         return "shape" if a.shape != b.shape else None if a.dtype is b.dtype else "dtype"
     if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):
-        return "value" if isinstance(a, AnyTensor) or isinstance(b, AnyTensor) else None
+        return None if form(a) == form(b) else "value"
     if a.shape is None or b.shape is None:  # a lazy parameter takes what it is given
         return None
     if a.shape != b.shape:
         return "shape"
-    families = [value.family if isinstance(value, Composite) else None for value in (a, b)]
-    if families[0] != families[1]:  # unlike a dtype, torch cannot copy across this
+    if form(a) != form(b):
         return "value"
     return None if a.dtype is b.dtype else "dtype"
+
+
+def form(value: Any) -> str:
+    """Dense, sparse and so on. Unlike a change of dtype, torch cannot copy across these."""
+    if isinstance(value, Composite):
+        return value.family
+    return "dense" if isinstance(value, AnyTensor) else "not a tensor"
 
 
 def would_load(changes: Mapping[str, Change]) -> bool:

@@ -121,12 +121,7 @@ class _Loader:
             self.plan, self.diff = load_checkpoint(model, self._checkpoint, self._rules)
         except MismatchError as error:
             self.diff = error.diff
-            unfit = [change for change in error.diff.changes if change.kind != "dtype"]
-            key, kind = unfit[0].key, unfit[0].kind
-            detail = f"{key} {'has another shape' if kind == 'shape' else f'is {kind}'}"
-            if len(unfit) > 1:
-                detail += f" (the first of {len(unfit):,} keys that do not fit)"
-            return Check("load", "failed", detail, parent(key))
+            return _does_not_fit(error.diff)
         except CheckpointError as error:
             if error.code not in ("overflow", "partly-loaded"):  # those are verdicts on the fit
                 raise
@@ -135,6 +130,18 @@ class _Loader:
         if excluded := self.plan.target and self.plan.target.excluded:
             detail += f"; {len(excluded):,} excluded keep their initial values"
         return Check("load", "passed", detail)
+
+
+def _does_not_fit(diff: Diff) -> Check:
+    first, *others = (change for change in diff.changes if change.kind != "dtype")
+    if first.kind == "value":  # a tie, a hook or a layout: only its cause can say which
+        detail = next(cause.message for cause in diff._details.causes if first.key in cause.keys)
+    else:
+        verb = "has another shape" if first.kind == "shape" else f"is {first.kind}"
+        detail = f"{first.key} {verb}"
+    if others:
+        detail += f" (the first of {len(others) + 1:,} keys that do not fit)"
+    return Check("load", "failed", detail, parent(first.key))
 
 
 def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.optim.swa_utils import AveragedModel
 
 from tests.models import HandNorm, Holder, Language, Net, group_norm, trained
 from tests.oracle import assert_identical
@@ -95,6 +96,8 @@ MENDABLE = [
     ("block-count", lambda: Net(blocks=4), Net),
     ("block-count", Net, lambda: Net(blocks=3)),
     ("profiler", profiled, Net),
+    ("averaged-counter", Net, lambda: AveragedModel(Net())),
+    ("averaged-counter", Net, lambda: nn.DataParallel(AveragedModel(Net()))),
     ("weight-norm", head(parametrizations.weight_norm), head(nn.utils.weight_norm)),
     ("spectral-norm", head(nn.utils.spectral_norm), head(parametrizations.spectral_norm)),
 ]
@@ -195,6 +198,22 @@ def test_the_flags_of_several_causes_work_together(net, diagnose, run_cli, wante
     found, flags, arguments = diagnose(saved, wanted)
     assert found == codes
     run_cli("diff", *arguments, *flags)
+
+
+@pytest.mark.parametrize(
+    ("change", "form"),
+    [
+        (torch.Tensor.to_sparse, "sparse"),
+        (lambda weight: torch.quantize_per_tensor(weight, 0.1, 0, torch.qint8), "quantized"),
+        (lambda weight: 3, "not a tensor"),
+    ],
+)
+def test_another_layout_is_not_called_a_change_of_value(diagnose, run_cli, net, change, form):
+    state = {**net.state_dict(), "head.weight": change(net.head.weight.detach())}
+    for reference in (Net, net.state_dict()):
+        codes, _, arguments = diagnose(state, reference)
+        assert codes == ["layout"]
+        assert f"head.weight: {form} in" in run_cli("diff", *arguments, expect=1).stdout
 
 
 def test_another_model_is_not_called_a_new_head(diagnose):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.validate import models
 from tests.validate.running import spec
@@ -50,6 +51,19 @@ def test_weights_that_do_not_fit_fail_and_name_the_key(saved, validate):
     assert [(c["key"], c["kind"]) for c in found.diff["changes"]] == [("mix.bias", "missing")]
     assert set(statuses(found).values()) == {"failed", "skipped"}
     assert not saved.out.exists()
+
+
+def test_load_row_says_why_a_key_of_the_right_shape_does_not_fit(saved, validate):
+    state = saved.net.state_dict()
+    torch.save({**state, "mix.bias": state["mix.bias"].to_sparse()}, saved.path)
+    check = validate(saved.path, exit_code=1).checks["load"]
+    assert check["detail"].startswith("mix.bias: sparse in") and check["layer"] == "mix"
+
+    untied = nn.Sequential(nn.BatchNorm2d(2), nn.Softplus(), nn.BatchNorm2d(2))
+    untied[2].bias.data += 1
+    torch.save(untied.state_dict(), saved.path)
+    check = validate(saved.path, model="reuses_a_layer", exit_code=1).checks["load"]
+    assert check["detail"].startswith("0.bias, 2.bias are one parameter")
 
 
 def test_key_rules_apply(saved, validate):
