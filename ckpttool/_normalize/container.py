@@ -9,7 +9,7 @@ from ckpttool._core.notes import Note
 from ckpttool._core.text import counted
 from ckpttool._core.tree import Instance, Ordered, walk
 from ckpttool._core.weights import Plan
-from ckpttool._normalize import modules, parts, select
+from ckpttool._normalize import modules, parts, select, text_keys
 from ckpttool._normalize.candidates import TOP, Candidate, tensor_sets
 from ckpttool._normalize.normalizer import Normalizer
 
@@ -40,7 +40,8 @@ def unwrap_in_place(
             _rewrite(candidate, plans[-1])
     if pickled and rules.unwrap:
         checkpoint.root = _without_wrapper_objects(checkpoint.root, pickled)
-    return plans, _follow_in_optimizers(checkpoint.root, plans)
+    notes = _follow_in_optimizers(checkpoint.root, plans)
+    return plans, notes + (text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else [])
 
 
 def _rewrite(candidate: Candidate, plan: Plan) -> None:

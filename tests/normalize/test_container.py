@@ -6,6 +6,7 @@ import pathlib
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -122,3 +123,33 @@ def test_an_averaged_models_own_level_gets_no_advice_to_remove_it(net, save, run
         "fix", save(AveragedModel(nn.DataParallel(net)).state_dict()), "--keep-container"
     ).said
     assert "which resuming needs" in said and "--rename" not in said
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])  # with state, and without
+def test_training_resumes_from_a_distributed_checkpoint(net, run_cli, tmp_path, kind):
+    def trainer(model):
+        optimizer = kind(model.parameters(), lr=0.1)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [4])
+
+    def train(model, optimizer, scheduler):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.linspace(-1, 1, 384).view(2, 3, 8, 8)).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+
+    original, resumed, names = trainer(net), trainer(Net()), ("model", "optim", "schedule")
+    train(*original)
+    state = {name: part.state_dict() for name, part in zip(names, original, strict=True)}
+    dcp.save({**state, "losses": {1: 0.5}}, checkpoint_id=tmp_path / "dcp")
+
+    result = run_cli("fix", "dcp", "--keep-container", "-o", "out.pth", "--json")
+    assert result.codes == ["keys-restored", "keys-as-text"]
+    assert "of losses may" in result.json["notes"][1]["message"]
+    saved = stock_load(tmp_path / "out.pth")
+    for name, part in zip(names, resumed, strict=True):
+        part.load_state_dict(saved[name])
+    train(*original)
+    train(*resumed)
+    assert_identical(resumed[0].state_dict(), net.state_dict())
