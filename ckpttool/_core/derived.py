@@ -103,13 +103,14 @@ class Cast(_Elementwise):
 class Mean(Storage):
     """The weighted mean of several runs of floating elements, summed in float64."""
 
-    __slots__ = ("_dtype", "_sources", "_weights")
+    __slots__ = ("_dtype", "_sources", "_weights", "is_finite")
 
     def __init__(self, sources: Sequence[Storage], dtype: DType, weights: Sequence[float]) -> None:
         self.nbytes = sources[0].nbytes
         self._sources = sources
         self._dtype = dtype
         self._weights = weights
+        self.is_finite = True  # as far as it has been read
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -132,6 +133,8 @@ class Mean(Storage):
             for block in terms:
                 total += block
             total /= sum(self._weights)
+        if not np.isfinite(total).all():
+            self.is_finite = False
         if self._dtype.kind == "complex":
             total = total.view(np.complex128)
         return numbers.rounded(total, self._dtype)

@@ -2,20 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.derived import Mean
 from ckpttool._core.equality import same_value
 from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.keys import folded
 from ckpttool._core.notes import Note
 from ckpttool._core.packing import packed
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules, exclude_flags
 from ckpttool._core.tensors import Composite, Tensor
-from ckpttool._core.text import counted, listed
+from ckpttool._core.text import counted, listed, shell_line
 from ckpttool._core.tree import describe, walk
 from ckpttool._core.weights import Plan
 from ckpttool._diff import engine, structure
@@ -48,7 +50,7 @@ def average(
         inputs = [stack.enter_context(open_source(path)) for path in paths]
         check_destination(destination, inputs)
         normalizer = Normalizer(rules)
-        plans = [normalizer.plan(checkpoint) for checkpoint in inputs]
+        plans = [_plan(normalizer, checkpoint) for checkpoint in inputs]
         normalizer.check_rules()
         for path, plan in zip(paths, plans, strict=True):
             check_usable(plan, path)
@@ -59,7 +61,7 @@ def average(
         metadata = next((p.weights.metadata for p in reversed(plans) if p.weights.metadata), None)
         result = dataclasses.replace(last, entries=entries, metadata=metadata)
         output = write_weights(result, destination, inputs, progress)
-    notes = _input_notes(paths, plans) + format_notes(result, output)
+    notes = _input_notes(paths, plans) + _not_finite_notes(means) + format_notes(result, output)
     return Averaged(
         output=output,
         weights=[share / sum(shares) for share in shares],
@@ -84,11 +86,29 @@ def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]
     return [math.ldexp(weight, 1 - math.frexp(max(weights))[1]) for weight in weights]
 
 
+def _plan(normalizer: Normalizer, checkpoint: Checkpoint) -> Plan:
+    try:
+        return normalizer.plan(checkpoint)
+    except CheckpointError as error:
+        if error.code != "no-such-path":
+            raise
+        hint = "--select applies to every input; where they differ, `ckpttool fix` each one first"
+        raise CheckpointError(error.args[0], code=error.code, hint=hint) from None
+
+
 def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
-    if structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
-        diff = dataclasses.replace(engine.compare_plans(plans, names, None), ok=False)
-        hint = "inputs need the same keys, shapes and dtypes; `ckpttool convert --dtype` casts one"
-        raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
+    if not structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
+        return
+    diff = engine.compare_plans(plans, names, None)
+    hint = "inputs need the same keys, shapes and dtypes; `ckpttool convert --dtype` casts one"
+    causes = diff._details.causes
+    if renames := [word for cause in causes if "--rename" in cause.flags for word in cause.flags]:
+        # Here a rename would apply to every input, and move the other side's keys too.
+        hint = f"rename one input first: {shell_line(['ckpttool', 'fix', names[0], *renames])}"
+        causes = [dataclasses.replace(cause, flags=()) for cause in causes]
+    details = dataclasses.replace(diff._details, causes=causes)
+    diff = dataclasses.replace(diff, ok=False, _details=details)
+    raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
 
 
 def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, Tensor]:
@@ -117,6 +137,15 @@ def _holds_weights(value: Any) -> bool:
         isinstance(item, Composite) or (isinstance(item, Tensor) and item.dtype.kind == "opaque")
         for item in walk(value)
     )
+
+
+def _not_finite_notes(means: Mapping[str, Tensor]) -> list[Note]:
+    """Call once the means have been written, since reading them is what finds out."""
+    keys = [k for k, v in means.items() if isinstance(v.storage, Mean) and not v.storage.is_finite]
+    if not keys:
+        return []
+    message = f"NaN or infinity from an input is in the average of {listed(folded(keys), 3)}"
+    return [Note("not-finite", message, "warning", "`ckpttool inspect --stats` finds that input")]
 
 
 def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:

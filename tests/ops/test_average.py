@@ -1,10 +1,12 @@
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from tests.models import Language, Net, trained
+from tests.models import Holder, Language, Net, trained
 from tests.oracle import assert_identical, stock_load
 
 
@@ -75,3 +77,26 @@ def test_quantized_weights_are_not_averaged_in_silence(save, run_cli):
         for n in range(2)
     ]
     assert "cannot be averaged" in run_cli("average", *paths, "-o", "out.pth", expect=2).said
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_an_input_that_spoils_the_average_is_announced(save, run_cli, bad):
+    good = {"a": torch.ones(3), "b": torch.ones(3)}
+    paths = save(good), save({**good, "b": torch.tensor([1, bad, 1])}, "b.pth")
+    (note,) = run_cli("average", *paths, "-o", "out.pth", "--json").json["notes"]
+    assert note["code"] == "not-finite" and note["message"].endswith("average of b")
+    assert run_cli("average", *paths, "-o", "first.pth", "--weights", "1,0", "--json").codes == []
+
+
+def test_the_command_suggested_for_other_names_makes_the_inputs_match(net, save, run_cli):
+    paths = save(Holder(model=net).state_dict()), save(trained(1).state_dict(), "b.pth")
+    report = run_cli("average", *paths, "-o", "out.pth", "--json", expect=2).json
+    assert [cause["flags"] for cause in report["result"]["causes"]] == [[]]
+    run_cli(*shlex.split(report["error"]["hint"].partition(": ckpttool ")[2]))
+    run_cli("average", paths[0], "b.fixed.pth", "-o", "out.pth")
+
+
+def test_a_select_that_suits_only_some_inputs_points_to_fix(net, save, run_cli):
+    paths = save({"ema": net.state_dict()}), save(net.state_dict(), "b.pth")
+    said = run_cli("average", *paths, "-o", "out.pth", "--select", "ema", expect=2).said
+    assert "b.pth has no ema" in said and "ckpttool fix" in said
