@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shlex
 import zipfile
 
 import torch
@@ -66,3 +67,8 @@ def can_save(dtype):
     except KeyError:
         return False
     return True
+
+
+def pasted(hint, flag, count):
+    """The first `flag` in a hint with its `count` values, as a shell would read them."""
+    return shlex.split(hint[hint.index(flag) :])[: 1 + count]

@@ -7,10 +7,14 @@ from typing import Any
 
 import click
 
+from ckpttool._cli.running import remark
+from ckpttool._core.notes import Note
 from ckpttool._core.rules import KeyRules
 from ckpttool._core.spec import Spec
 
 Command = Callable[..., Any]
+
+_NEAR_LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
 
 class _KeyText(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -105,6 +109,10 @@ def _arguments(flag: str, pairs: Sequence[str]) -> dict[str, Any]:
             arguments[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError):
             arguments[name] = text
+            if literal := _NEAR_LITERALS.get(text.lower()):
+                message = f"{flag}-arg {pair} passes the string {text!r}"
+                hint = f"write {name}={literal} for the Python value"
+                remark(Note("string-argument", message, "warning", hint))
     return arguments
 
 

@@ -1,6 +1,7 @@
 """What surrounds every command: `--json`, `--quiet`, the progress bar and a stdout of its own."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -9,8 +10,11 @@ from typing import Any
 
 import click
 
-from ckpttool._cli.outcome import DONE, FAILED, Outcome, show
+from ckpttool._cli.outcome import DONE, FAILED, Outcome, lines_of, show
+from ckpttool._core.notes import Note
 from ckpttool._core.progress import Progress
+
+_REMARKS = "ckpttool.remarks"
 
 
 def reporting(function: Callable[..., Outcome]) -> Callable[..., int]:
@@ -24,10 +28,23 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., int]:
         watched = sys.stderr.isatty() and not quiet
         with _stdout_to_stderr(), contextlib.closing(bar):
             outcome = function(progress=bar if watched else Progress(), **options)
-        show(outcome, click.get_current_context().command.name or "", as_json=as_json, quiet=quiet)
+        context = click.get_current_context()
+        outcome = _opening_with(context.meta.get(_REMARKS, []), outcome)
+        show(outcome, context.command.name or "", as_json=as_json, quiet=quiet)
         return DONE if outcome.ok else FAILED
 
     return run
+
+
+def remark(note: Note) -> None:
+    """Have the report open with this note about the arguments."""
+    click.get_current_context().meta.setdefault(_REMARKS, []).append(note)
+
+
+def _opening_with(notes: list[Note], outcome: Outcome) -> Outcome:
+    return dataclasses.replace(
+        outcome, notes=[*notes, *outcome.notes], lines=lambda: [*lines_of(notes), *outcome.lines()]
+    )
 
 
 class _Bar(Progress):

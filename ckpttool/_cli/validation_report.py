@@ -96,7 +96,10 @@ def _prediction_lines(found: Predictions) -> list[str]:
     ]
     if found.labelled:
         before, after = found.right_before / found.labelled, found.right_after / found.labelled
-        lines.append(f"accuracy on that sample: {before:.1%} before, {after:.1%} after")
+        which = "that sample"
+        if found.labelled < found.total:
+            which = f"the {found.labelled:,} of them whose label is one of the model's classes"
+        lines += wrapped(f"accuracy on {which}: {before:.1%} before, {after:.1%} after")
     return lines
 
 

@@ -20,8 +20,11 @@ def loading_lines(plan: Plan, output: Output) -> list[str]:
     """Stock torch needs `strict=False` for excluded keys; say so, and how to stay strict."""
     if plan.target is None or not plan.target.excluded:
         return []
-    excluded = plan.target.excluded
-    lines = wrapped(f"{listed(folded(excluded))} will keep the model's own values; load with")
+    tied = [key for key in plan.target.excluded if key in plan.target.followers]
+    own = [key for key in plan.target.excluded if key not in plan.target.followers]
+    fates = (own, "keep the model's own values"), (tied, "be loaded all the same, through a tie")
+    said = [f"{listed(folded(keys))} will {fate}" for keys, fate in fates if keys]
+    lines = wrapped("; ".join([*said, "load with"]))
     load = "torch.load" if output.format == "torch-zip" else "safetensors.torch.load_file"
     return [*lines, f"  model.load_state_dict({load}({output.path!r}), strict=False)"]
 

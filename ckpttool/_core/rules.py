@@ -31,13 +31,24 @@ class KeyRules:
         unwrap: bool = True,
     ) -> "KeyRules":
         """From the library's keyword arguments."""
-        return cls(
-            select=None if select is None else str(select),
-            unwrap=unwrap,
-            renames=tuple(dict(rename or {}).items()),
+        try:
+            renames = [(_segment(old), _segment(new)) for old, new in dict(rename or {}).items()]
+        except (TypeError, ValueError):
+            raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
+        try:
             # Iterated, a lone "head.*" would hold the glob "*" and exclude everything.
-            excludes=(exclude,) if isinstance(exclude, str) else tuple(exclude or ()),
-        )
+            globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
+        except TypeError:
+            raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
+        path = None if select is None else str(select)
+        return cls(select=path, unwrap=unwrap, renames=renames, excludes=globs)
+
+
+def _segment(value: object) -> str:
+    """A number stands for its text, as an index in a `Sequential` does."""
+    if not isinstance(value, str) and type(value) is not int:
+        raise TypeError
+    return str(value)
 
 
 class Renamer:

@@ -62,6 +62,7 @@ class Target:
     name: str
     weights: Weights
     excluded: Sequence[str] = ()  # keys that `--exclude` took out of `weights`
+    followers: frozenset[str] = frozenset()  # those of them that a tie loads all the same
     bare_keys: Mapping[str, str] = field(default_factory=dict)  # wrapped key -> unwrapped
     ties: Sequence[Sequence[str]] = ()  # keys that are one parameter
     counters: frozenset[str] = frozenset()  # the `num_batches_tracked` keys of its norm layers

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckpttool._core.keys import fold, folded, join, leaf, parent
+from ckpttool._core.keys import folded, join, leaf, parent
 from ckpttool._core.tensors import Tensor
 from ckpttool._core.text import counted, listed, shape_text
 from ckpttool._core.weights import tied_groups
@@ -100,7 +100,12 @@ def _explain_the_rest(evidence: Evidence) -> None:
             kind, message, keys, flags=flags, advice=advice if evidence.is_target else None
         )
     if keys := evidence.keys("shape"):
-        examples = [f"{label} {_shapes(evidence, group[0])}" for label, group in fold(keys)]
+        by_shapes: dict[str, list[str]] = {}
+        for key in keys:
+            by_shapes.setdefault(_shapes(evidence, key), []).append(key)
+        examples = [
+            f"{label} {text}" for text, alike in by_shapes.items() for label in folded(alike)
+        ]
         evidence.explain(
             "shape", f"{counted(len(keys), 'shape')} changed: {listed(examples, 3)}", keys
         )

@@ -38,7 +38,7 @@ def explain_hand_written_norm(evidence: Evidence) -> None:
         if not evidence.is_target and any(
             shape_of(evidence.a[o]) != shape_of(evidence.b[n]) for o, n in moves.items()
         ):
-            advice += "; --like or --model also mends shapes such as [C, 1, 1]"
+            advice += "; fix --like or --model also mends shapes such as [C, 1, 1]"
         where = listed(folded(dict.fromkeys(map(parent, moves))), 3)
         message = f"{where}: a hand-written norm's gamma and beta against weight and bias"
         evidence.explain(
@@ -53,7 +53,7 @@ def _numel(value: Any) -> int | None:
 def explain_norm_swap(evidence: Evidence) -> None:
     sides: tuple[tuple[Kind, str, str, str], ...] = (
         ("unexpected", evidence.a_name, evidence.b_name, "the maths differs; expect to fine-tune"),
-        ("missing", evidence.b_name, evidence.a_name, "run update_bn, and expect to fine-tune"),
+        ("missing", evidence.b_name, evidence.a_name, "run update_bn and expect to fine-tune"),
     )  # fmt: skip
     for kind, has, lacks, advice in sides:
         other = evidence.b if kind == "unexpected" else evidence.a
@@ -73,6 +73,10 @@ def explain_norm_swap(evidence: Evidence) -> None:
                 f"{listed(folded(layers), 3)}: BatchNorm in {has}, but a norm without statistics "
                 f"(GroupNorm, LayerNorm) in {lacks}"
             )
+            is_file = kind == "missing" or not evidence.is_target
+            if is_file and not any(leaf(key) in _STATISTICS for key in other):
+                message += ", unless only its parameters were saved"
+                advice = f"if so, update_bn is all it needs; if not, {advice}"
             evidence.explain(
                 "norm-swapped", message, keys, flags=evidence.excluding(keys), advice=advice
             )

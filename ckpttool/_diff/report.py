@@ -10,6 +10,17 @@ from ckpttool._diff import chart
 from ckpttool._diff.records import Cause, Change, Diff
 
 _CAUSES, _CHART_ROWS, _FLAG_WORDS = 6, 10, 36
+# After any of these, stock torch would not load the file as it is stored.
+_STEPS = {
+    "unwrapped",
+    "renamed",
+    "prefix",
+    "fitted",
+    "reshaped",
+    "tie-filled",
+    "selected",
+    "left-behind",
+}
 
 
 def full_text(diff: Diff) -> str:
@@ -56,7 +67,8 @@ def verdict(diff: Diff) -> str:
             return f"same: {details.a} and {details.b} agree in all {keys}"
         return f"differs: {details.a} against {details.b}, in {share}"
     if diff.ok:
-        return f"fits: {details.a} loads into {details.b} ({keys}; values not compared)"
+        once = " once normalized" if any(note.code in _STEPS for note in diff.notes) else ""
+        return f"fits: {details.a} loads into {details.b}{once} ({keys}; values not compared)"
     return f"does not fit: {details.a} into {details.b}, in {share}"
 
 

@@ -58,7 +58,9 @@ def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
         return []
     # The record does not say which view of the kept tensor each one was.
     message = f"tied keys were left out when this was saved: {listed(dropped)}"
-    return [Note("ties-dropped", message, hint="--model or load_into fills them in")]
+    return [
+        Note("ties-dropped", message, hint="fix --model and load_into fill in what the model ties")
+    ]
 
 
 def _tensor(entry: Any, storage: Storage, name: str) -> Tensor:

@@ -56,12 +56,19 @@ class Normalizer:
         for old, new in self._renamer.unmatched():
             hint = f"OLD is re:PATTERN, or whole leading segments of keys like {self._examples}"
             raise CheckpointError(
-                f"{rename_flag(old, new)} matches no key", code="bad-rule", hint=hint
+                f"{rename_flag(old, new)} matches no key{self._too_late(old)}",
+                code="bad-rule",
+                hint=hint,
             )
         for glob in self._excluder.unmatched():
             hint = f"a glob, such as 'head.*', must match whole keys like {self._renamed_examples}"
-            message = f"--exclude {shell_word(glob)} matches no key"
+            message = f"--exclude {shell_word(glob)} matches no key{self._too_late(glob)}"
             raise CheckpointError(message, code="bad-rule", hint=hint)
+
+    def _too_late(self, rule: str) -> str:
+        """Keys pasted from torch's error still have their wrappers."""
+        names_a_wrapper = "module" in rule or "_orig_mod" in rule
+        return ", as wrappers are removed first" if self.rules.unwrap and names_a_wrapper else ""
 
     def _plan(
         self,
@@ -101,6 +108,10 @@ class Normalizer:
                 "" if plan.selected == path_text(()) else f"took the weights at {plan.selected}; "
             )
             notes.append(Note("left-behind", f"{taken}left behind {listed(left, 6)}"))
+        elif chosen.steps and path is None:
+            notes.append(Note("selected", f"took the weights at {plan.selected}"))
+        if not (target or chosen.prefix or self.rules.renames) and flag == "--select":
+            notes += select.lightning_notes(checkpoint, chosen, plan.weights.entries)
         if path is None and not any(note.code == "identical" for note in notes):
             notes += select.passed_over_averages(checkpoint, chosen, left)
         notes = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
@@ -131,6 +142,13 @@ class Normalizer:
             target,
             weights=dataclasses.replace(target.weights, entries=kept),
             excluded=excluded,
+            followers=frozenset(
+                key
+                for group in target.ties
+                if not gone.issuperset(group)
+                for key in group
+                if key in gone
+            ),
             bare_keys=bare,
             ties=[[key for key in group if key in kept] for group in target.ties],
         )

@@ -1,17 +1,16 @@
 """One set of weights through every step: unwrap, rename, exclude, fit."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Mapping
 
-from ckpttool._core.keys import ancestors, folded
+from ckpttool._core.keys import folded
 from ckpttool._core.notes import Note
-from ckpttool._core.rules import Excluder, Renamer, rename_flag
+from ckpttool._core.rules import Excluder, Renamer
 from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import KeyEdit, Plan, Target, Weights
-from ckpttool._normalize import checks, fit
+from ckpttool._normalize import checks, fit, unwrap_notes
 from ckpttool._normalize.moves import moved, moved_metadata
-from ckpttool._normalize.unwrap import COUNTER, Unwrapped, unwrap
+from ckpttool._normalize.unwrap import Unwrapped, unwrap
 
 
 class Draft:
@@ -132,7 +131,7 @@ class Draft:
     def plan(self, selected: str) -> Plan:
         final = {source: key for key, source in self._source.items()}
         reasons, found = self._reasons, self._unwrapped
-        notes = [*self._unwrapping_notes(final), *self._notes]
+        notes = [*self._unwrapping_notes(final, selected), *self._notes]
         if self._excluded:
             names = listed(folded(self._excluded))
             notes.append(
@@ -154,49 +153,13 @@ class Draft:
             target=self._target,
         )
 
-    def _unwrapping_notes(self, final: Mapping[str, str]) -> list[Note]:
-        found, notes = self._unwrapped, []
+    def _unwrapping_notes(self, final: Mapping[str, str], selected: str) -> list[Note]:
+        found, entries = self._unwrapped, self.weights.entries
         if found is None:
             return []
-        if found.wrappers:
-            notes.append(_wrapper_note(found, [key for key in found.counters if key not in final]))
-        if self._target is not None:
-            return notes
-        # The user's own rules may have settled a doubt since.
-        left = {
-            path for key in self.weights.entries if ".module." in key for path in ancestors(key)
-        }
-        if inner := [path for path in found.inner if f"{path}.module" in left]:
-            message = (
-                f"left the inner `module` of {listed(folded(inner), 3)}: "
-                "the file cannot show whether it is a wrapper or a real child"
-            )
-            hint = f"--model settles it; {rename_flag(f'{inner[0]}.module', inner[0])} removes it"
-            notes.append(Note("inner-module", message, "warning", hint))
-        has_module = any(key.startswith("module.") for key in self.weights.entries)
-        if self._keeps_averaged and COUNTER in self.weights.entries and has_module:
-            message = "kept AveragedModel's own `module` and n_averaged, which resuming needs"
-            notes.append(Note("module-kept", message))
-        elif has_module:
-            message = "kept the leading `module` as a real child: its siblings or its class say so"
-            notes.append(
-                Note("module-kept", message, hint=f"{rename_flag('module', '')} removes it")
-            )
+        dropped = [key for key in found.counters if key not in final]
+        notes = [unwrap_notes.removed(found, dropped)] if found.wrappers else []
+        if self._target is None:  # which would have settled these
+            notes += unwrap_notes.inner_modules(found, entries)
+            notes += unwrap_notes.leading_module(found, entries, selected, self._keeps_averaged)
         return notes
-
-
-def _wrapper_note(found: Unwrapped, dropped: list[str]) -> Note:
-    changed = [(old, new) for old, new in found.moves.items() if old != new]
-    sample = changed[:: 1 + len(changed) // 1000]
-    removed = dict.fromkeys(_removed_text(old, new) for old, new in sample)
-    what = " and ".join(list(removed)[:2]) if changed else "its paths"
-    where = counted(len(changed), "key") if changed else "_metadata"
-    message = f"wrapped in {' > '.join(found.wrappers)}: removed {what} from {where}"
-    return Note("unwrapped", message + (f", dropped {listed(dropped, 2)}" if dropped else ""))
-
-
-def _removed_text(old: str, new: str) -> str:
-    if old.endswith(f".{new}"):
-        return old[: -len(new)]
-    gone = Counter(old.split(".")) - Counter(new.split("."))
-    return "".join(f"{segment}." for segment in gone.elements())

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
@@ -70,14 +71,23 @@ def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag:
             return found
         names = _first_segments([*bare.weights.entries, *bare.weights.strays])
     there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
-    models = [candidate.path for candidate in choices(checkpoint, None)]
+    wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
+    near = [path for model in models if (path := _near_miss(model, wanted))]
+    flags = listed([f"{flag} {shell_word(path)}" for path in near or [m.path for m in models]])
+    hint = f"{'try' if near else 'its weights are at'} {flags}"
     raise CheckpointError(
-        f"{checkpoint.name} has no {path_text((*steps, rest))}; {there}",
+        f"{checkpoint.name} has no {wanted}; {there}",
         code="no-such-path",
-        hint=f"its weights are at {listed([f'{flag} {shell_word(path)}' for path in models])}"
-        if models
-        else "`ckpttool inspect` shows the paths",
+        hint=hint if models else "`ckpttool inspect` shows the paths",
     )
+
+
+def _near_miss(model: Candidate, wanted: str) -> str | None:
+    """`state_dict/ema`, for someone who asked for `ema` or `state_dict.ema`."""
+    prefix = wanted.replace("/", ".").removeprefix(model.path.replace("/", ".") + ".")
+    bare = dataclasses.replace(model, weights=unwrap(model.weights).weights)
+    found = under_prefix(model, prefix) or under_prefix(bare, prefix)
+    return found.path if found else None
 
 
 def _first_segments(keys: Sequence[str]) -> list[str]:
@@ -123,6 +133,19 @@ def passed_over_averages(
     return [Note("average-left-behind", message, "warning", hint)]
 
 
+def lightning_notes(checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str]) -> list[Note]:
+    """Lightning saves its own module, in which the user's network is usually one attribute."""
+    if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
+        return []
+    nested = Counter(key.partition(".")[0] for key in keys if key.count(".") > 1)
+    if not (names := [name for name, count in nested.items() if 4 * count > len(keys)]):
+        return []
+    starts = " or ".join(f"{name}." for name in names)
+    flags = (f"--select {shell_word(path_text((*chosen.steps, name)))}" for name in names)
+    message = f"the keys are the LightningModule's, so its network's start with {starts}"
+    return [Note("lightning-prefix", message, hint=f"{' or '.join(flags)} takes the network alone")]
+
+
 def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     steps, value, _ = follow(checkpoint.root, select or TOP)
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
@@ -150,9 +173,9 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
 
 def ambiguous(name: str, paths: Sequence[str], flag: str, detail: str = "") -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
-    flags = [
-        f"{flag} {shell_word(path)}" for path in paths[:4] if len(path) < 24 or path == paths[0]
-    ]
+    shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
+    flags = [f"{flag} {shell_word(path)}" for path in shown]
+    flags += ["the like"] * (len(shown) < len(paths))
     keyword = flag.removeprefix("--").replace("-", "_")
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",

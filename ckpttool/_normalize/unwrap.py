@@ -32,6 +32,7 @@ class Unwrapped:
     wrappers: list[str] = field(default_factory=list)  # outermost first
     counters: list[str] = field(default_factory=list)  # stored keys of AveragedModel's own counter
     inner: list[str] = field(default_factory=list)  # new paths with a sole `module`, left alone
+    only_scalars_beside: bool = False  # a leading `module` stayed for these, as for a `best_acc`
 
 
 @dataclass(slots=True, eq=False)
@@ -154,7 +155,7 @@ def _place(
 ) -> dict[str, Any]:
     """Give each node its new prefix, and say what was found on the way."""
     wrappers: list[str] = []
-    counters, inner = [], []
+    counters, inner, only_scalars = [], [], False
     pending = [(root, True)]
     while pending:
         node, is_leading = pending.pop()
@@ -171,13 +172,20 @@ def _place(
                 name = PARALLEL
             else:
                 inner.append(node.prefix[:-1])
+        elif is_only and not node.prefix and not by_class:
+            only_scalars = all(getattr(entries[key], "shape", None) == () for key in node.leaves)
         if name and (is_leading or name not in wrappers):
             wrappers.append(name)
         for segment, below in reversed(node.children.items()):
             vanishes = name is not None and below is child
             below.prefix = node.prefix if vanishes else f"{node.prefix}{segment}."
             pending.append((below, is_leading and (vanishes or is_averaged)))
-    return {"wrappers": wrappers, "counters": counters, "inner": inner}
+    return {
+        "wrappers": wrappers,
+        "counters": counters,
+        "inner": inner,
+        "only_scalars_beside": only_scalars,
+    }
 
 
 def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """The `fix` command."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Fixed:
             for plan in self.plans
         ):
             return False
-        doubts = {"inner-module", "pickled-module", "tie-filled"}
+        doubts = {"inner-module", "leading-module", "pickled-module", "tie-filled"}
         return self.output is not None and not any(note.code in doubts for note in self.notes)
 
 
@@ -83,10 +84,16 @@ def fix(
 
 
 def format_notes(weights: Weights, output: Output) -> list[Note]:
-    """What the output's format could not keep."""
+    """What the output's format could not keep, and a name that suggests another format."""
+    notes = []
+    if output.format != "safetensors" and "safet" in os.path.splitext(output.path)[1].lower():
+        what = "a folder of shards" if output.shards else "in torch's format"
+        message = f"{output.path} is {what}, whatever its name suggests"
+        hint = None if output.shards else "only the exact suffix .safetensors chooses that format"
+        notes.append(Note("misleading-name", message, "warning", hint))
     if output.format == "torch-zip":
-        return []
-    notes = checks.dropped_version_notes(weights)
+        return notes
+    notes += checks.dropped_version_notes(weights)
     if ties := tied_groups(weights.entries):
         groups = listed([" = ".join(group) for group in ties], 2)
         notes.append(

@@ -76,7 +76,8 @@ def file_target(checkpoint: Checkpoint, path: str | None = None) -> Target:
     )
     if any(other != first for other in others):  # only the layout matters, not the values
         raise CheckpointError(
-            f"{checkpoint.name} holds different models: {listed([c.path for c in candidates])}",
+            f"{checkpoint.name} holds sets of weights whose keys or shapes differ: "
+            + listed([c.path for c in candidates]),
             code="ambiguous-weights",
             hint="`ckpttool fix --select PATH` takes one out; pass that file to --like",
         )

@@ -127,8 +127,9 @@ class _Loader:
                 raise
             return Check("load", "failed", error.args[0])
         detail = f"{counted(len(self.plan.weights.entries), 'key')}, strictly"
-        if excluded := self.plan.target and self.plan.target.excluded:
-            detail += f"; {len(excluded):,} excluded keep their initial values"
+        target = self.plan.target
+        if untouched := target and len(target.excluded) - len(target.followers):
+            detail += f"; {untouched:,} excluded keep their initial values"
         return Check("load", "passed", detail)
 
 

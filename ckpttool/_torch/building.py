@@ -1,6 +1,7 @@
 """Building the model that `--model` names, with or without memory for its weights."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator
 
@@ -28,6 +29,13 @@ def build_model(spec: Spec) -> nn.Module:
 def build_hollow_model(spec: Spec) -> nn.Module:
     """The model with its parameters on the meta device, where they take no memory."""
     usercode.resolve(spec)  # tensors made at import time must stay real
+    with warnings.catch_warnings():
+        # A factory that loads weights would warn once for each, about a device that we chose.
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        return _build_as_hollow_as_possible(spec)
+
+
+def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:
     with contextlib.suppress(CheckpointError), torch.device("meta"):
         return build_model(spec)
     try:

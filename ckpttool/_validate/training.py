@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ckpttool._core.errors import CheckpointError, bad_argument
 from ckpttool._core.notes import Note
 from ckpttool._core.text import listed
+from ckpttool._torch.tensors import usable_device
 from ckpttool._validate.batches import Forward, default_forward, moved
 from ckpttool._validate.batchnorm import NOTHING_TO_UPDATE, Recalibration, kept_note
 from ckpttool._validate.job import METHODS
@@ -30,10 +31,10 @@ def update_in_place(
     recalibration = Recalibration(model, method)
     if not recalibration.layers:
         return BatchNormReport(method=method), [NOTHING_TO_UPDATE]
-    target = _only_device(model) if device is None else torch.device(device)
     call = forward or default_forward
     batches, failure = 0, None
     try:
+        target = _only_device(model) if device is None else usable_device(device)
         with recalibration.measuring() as collector:
             for batch in _batches_of(loader):
                 placed = batch if target is None else moved(batch, target)

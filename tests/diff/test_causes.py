@@ -238,3 +238,17 @@ def test_a_key_that_no_prefix_can_name_gets_an_exact_rule(diagnose, run_cli, odd
     moved, bias = torch.randn(2, 2), torch.randn(2)
     _, flags, arguments = diagnose({odd: moved, "fc.bias": bias}, {"out": moved, "fc.bias": bias})
     run_cli("diff", *arguments, *flags)
+
+
+def test_parameters_saved_alone_are_not_only_blamed_on_another_norm(diagnose, run_cli, net):
+    arguments = diagnose(dict(net.named_parameters()), Net)[2]
+    assert "unless only its parameters were saved" in run_cli("diff", *arguments, expect=1).said
+
+
+def test_a_folded_name_has_one_pair_of_shapes(diagnose, run_cli):
+    def build(width):
+        return nn.Sequential(nn.Linear(2, width, bias=False), nn.Linear(width, 3, bias=False))
+
+    arguments = diagnose(build(5).state_dict(), lambda: build(7))[2]
+    said = run_cli("diff", *arguments, expect=1).said
+    assert "0.weight [5, 2] against [7, 2], 1.weight [3, 5] against [3, 7]" in said

@@ -233,3 +233,14 @@ def test_an_average_that_is_no_state_dict_is_not_passed_over_in_silence(
     assert run_cli("diff", source, *spec(Net), "--select", "model", "--json").codes == [
         "left-behind"
     ]
+
+
+def test_an_excluded_key_that_is_tied_is_not_said_to_keep_its_values(save, run_cli, tmp_path):
+    path = save(Language(tied=False).state_dict())
+    flags = "--model", "tests.models:Language", "--exclude", "out.*", "--exclude", "mix.bias"
+    said = run_cli("fix", path, *flags).said
+    assert "mix.bias will keep the model's own values; out.weight will be loaded" in said
+
+    model, state = Language(), stock_load(tmp_path / "a.fixed.pth")
+    model.load_state_dict(state, strict=False)
+    assert torch.equal(model.out.weight, state["embed.weight"])

@@ -59,3 +59,30 @@ def test_doubts_about_statistics_are_reported(net, save, run_cli):
     assert codes(swa) == ["unwrapped", "never-averaged", "bn-unknown"]
     swa.update_parameters(net)
     assert codes(swa) == ["unwrapped", "bn-unknown"]
+
+
+def test_numbers_stand_for_indices():
+    state = {"2.weight": torch.ones(1), "4": torch.ones(1)}
+    assert list(ckpttool.load(state, rename={2: 3}, exclude=[4])) == ["3.weight"]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"rename": ("2", "3")},
+        {"rename": {"head": None}},
+        {"rename": 1},
+        {"exclude": [None]},
+        {"exclude": 1},
+    ],
+)
+def test_rules_of_the_wrong_type_are_explained(rules):
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        keys_after(**rules)
+    assert caught.value.code == "usage"
+
+
+@pytest.mark.parametrize("rules", [{"rename": {"module.head": "fc"}}, {"exclude": "module.head.*"}])
+def test_a_rule_in_the_wrapped_spelling_is_told_the_order(rules):
+    with pytest.raises(ckpttool.CheckpointError, match="wrappers are removed first"):
+        keys_after(**rules)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.models import Holder, Labelled, trained
-from tests.oracle import assert_identical
+from tests.oracle import assert_identical, pasted
 
 
 class Settings(dict):
@@ -131,3 +131,28 @@ def test_an_object_among_the_weights_is_refused_with_its_exclude(net, save, run_
 
     assert "argparse.Namespace" in said and "--exclude _extra_state" in said
     assert_identical(fixed(source, "--exclude", "_extra_state"), net.state_dict())
+
+
+def test_lightnings_prefix_is_named_with_the_flag_that_removes_it(net, save, run_cli, fixed):
+    module = Holder(model=net, loss=nn.CrossEntropyLoss(torch.ones(3)))
+    path = save({"state_dict": module.state_dict(), "pytorch-lightning_version": "2.2"})
+    note = run_cli("fix", path, "--json").json["notes"][-1]
+    assert note["code"] == "lightning-prefix"
+    assert_identical(fixed(path, *pasted(note["hint"], "--select", 1)), net.state_dict())
+
+
+def test_taking_weights_out_of_a_container_is_reported(net, save, run_cli):
+    assert "took the weights at inner" in run_cli("fix", save({"inner": net.state_dict()})).said
+
+
+@pytest.mark.parametrize("miss", ["ema", "state_dict.ema"])
+def test_a_near_miss_is_shown_the_path(net, save, run_cli, fixed, miss):
+    path = save({"state_dict": Holder(model=trained(1), ema=net).state_dict()})
+    hint = run_cli("fix", path, "--select", miss, "--json", expect=2).json["error"]["hint"]
+    assert_identical(fixed(path, *pasted(hint, "--select", 1)), net.state_dict())
+
+
+def test_a_long_path_is_offered_like_a_short_one(net, save, run_cli):
+    ema = {"EMA": {"ema_state_dict": trained(1).state_dict()}}
+    path = save({"state_dict": net.state_dict(), "callbacks": ema})
+    assert "--select callbacks/EMA/ema_state_dict" in run_cli("fix", path, expect=2).said

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckpttool
 from tests.models import Gain, Holder, Net, trained
-from tests.oracle import assert_identical, snapshot, stock_load
+from tests.oracle import assert_identical, pasted, snapshot, stock_load
 
 
 def parallel(model):
@@ -164,3 +164,44 @@ def test_a_pickled_module_needs_no_class_and_keeps_a_real_sole_child(net, save, 
     source = save(parallel(model), _use_new_zipfile_serialization=False)
     source.write_bytes(source.read_bytes().replace(b"tests.models", b"gone.forever"))
     assert_identical(fixed(source), model.state_dict())
+
+
+@pytest.mark.parametrize("container", [False, True])
+def test_a_score_saved_beside_wrapped_keys_is_a_doubt_and_not_clean(
+    net, save, run_cli, fixed, container
+):
+    state = parallel(net).state_dict()
+    state["best_acc"] = torch.tensor(0.9)
+    path = save({"net": state} if container else state)
+
+    report = run_cli("fix", path, "--json").json
+    note = report["notes"][-1]
+    assert note["code"] == "leading-module" and not report["result"]["clean"]
+    with pytest.warns(ckpttool.CheckpointWarning, match="best_acc"):
+        ckpttool.load(path)
+    Net().load_state_dict(fixed(path, *pasted(note["hint"], "--select", 1)), strict=True)
+
+
+def test_a_real_module_child_names_its_sibling(save, run_cli):
+    path = save(Holder(module=nn.Linear(2, 2), head=nn.Linear(2, 2)).state_dict())
+    said = run_cli("fix", path).said
+    assert "is clean" in said and "head stands beside it" in said
+
+
+def test_one_rule_removes_every_inner_module(save, run_cli, fixed):
+    def build(wrap):
+        return Holder(a=wrap(wrap(nn.Linear(2, 2))), b=wrap(Holder(c=wrap(nn.Linear(2, 2)))))
+
+    path = save(build(parallel).state_dict())
+    (note,) = run_cli("fix", path, "--json").json["notes"]
+    state = fixed(path, *pasted(note["hint"], "--rename", 2))
+    build(lambda model: model).load_state_dict(state, strict=True)
+
+
+def test_the_rule_for_inner_modules_spares_a_real_child(save, run_cli, fixed):
+    real = Holder(module=nn.Linear(2, 2), head=nn.Linear(2, 2))
+    path = save(
+        Holder(a=parallel(nn.Linear(2, 2)), b=parallel(nn.Linear(2, 2)), c=real).state_dict()
+    )
+    (note,) = run_cli("fix", path, "--json").json["notes"]
+    assert {"a.bias", "c.module.bias"} <= fixed(path, *pasted(note["hint"], "--rename", 2)).keys()

@@ -98,3 +98,16 @@ def test_what_safetensors_cannot_hold_is_never_dropped_in_silence(net, save, run
 def test_bad_arguments_write_nothing(net, save, run_cli, tmp_path, arguments):
     run_cli("convert", save(net.state_dict()), *arguments, expect=2)
     assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "codes"),
+    [
+        (["out.safetensor"], ["misleading-name"]),
+        (["out.safetensors", "--max-shard-size", "1KB"], ["misleading-name"]),
+        (["out.safetensors"], []),
+        (["from.safetensors.pth"], []),
+    ],
+)
+def test_a_name_that_suggests_another_format_is_announced(save, run_cli, arguments, codes):
+    assert run_cli("convert", save({"w": torch.ones(2)}), *arguments, "--json").codes == codes

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.models import Language
+
 MODELS = """\
 import torch
 from torch import nn
@@ -83,3 +85,25 @@ def test_constructors_that_need_real_values_still_work(run_cli, save):
 )
 def test_a_bad_model_gives_the_users_own_error(run_cli, tmp_path, arguments, words):
     assert words.format(tmp_path) in run_cli("diff", "a.pth", "--model", *arguments, expect=2).said
+
+
+@pytest.mark.parametrize(
+    ("value", "codes"), [("false", ["string-argument"]), ("True", []), ("'false'", [])]
+)
+def test_a_string_that_looks_like_a_literal_is_announced(save, run_cli, value, codes):
+    flags = "--model", "tests.models:Language", "--model-arg", f"tied={value}"
+    path = save(Language().state_dict())
+    assert run_cli("diff", path, *flags, "--json").codes == codes
+    assert ("tied=False" in run_cli("diff", path, *flags).said) == bool(codes)
+
+
+def test_a_factory_that_loads_weights_brings_no_warnings(save, run_process, tmp_path):
+    path = save(nn.Linear(2, 2).state_dict())
+    (tmp_path / "loads.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    model = torch.nn.Linear(2, 2)\n"
+        "    model.load_state_dict(torch.load('a.pth', weights_only=True))\n"
+        "    return model\n"
+    )
+    assert "meta" not in run_process("diff", path, "--model", "loads:build").stderr

@@ -132,9 +132,9 @@ def uneven(sizes=(7, 7, 4, 7, 2)):
     return list(images(sum(sizes)).split(list(sizes)))
 
 
-def labelled():
+def labelled(classes=3):
     x = images(40)
-    return list(zip(x.split(10), (torch.arange(40) % 3).split(10), strict=True))
+    return list(zip(x.split(10), (torch.arange(40) % classes).split(10), strict=True))
 
 
 def named():

@@ -178,3 +178,9 @@ def test_statistics_that_were_excluded_are_written_anew(saved, validate):
     excludes = "--exclude", "*running_*", "--exclude", "*_tracked"
     validate(saved.path, *excludes, "--update-bn", "--force", data="uneven")
     torch.testing.assert_close(dict(torch.load(saved.out, weights_only=True)), dict(whole))
+
+
+def test_accuracy_says_how_many_labels_were_no_class(saved, run_cli):
+    flags = "--model", spec("Net"), "--data", spec("labelled"), "--data-arg", "classes=4"
+    said = run_cli("validate", saved.path, *flags, "--device", "cpu").said
+    assert "of 40 sampled" in said and "accuracy on the 30 of them" in said

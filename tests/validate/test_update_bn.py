@@ -282,3 +282,9 @@ def test_names_are_importable_without_torch():
         "import sys; from ckpttool import BatchNormReport, update_bn; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu"])
+def test_an_absent_device_is_explained(device):
+    with pytest.raises(CheckpointError, match="cannot use the device"):
+        ckpttool.update_bn(models.uneven(), models.Net(), device)
