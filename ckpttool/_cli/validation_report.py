@@ -6,6 +6,7 @@ from typing import Any
 from ckpttool._cli.outcome import lines_of
 from ckpttool._cli.serialize import diff_json, output_json
 from ckpttool._cli.written import output_line
+from ckpttool._core.keys import is_index
 from ckpttool._core.notes import Note, note_lines
 from ckpttool._core.text import bar, byte_size, clipped, counted, table, wrapped
 from ckpttool._diff import report
@@ -86,7 +87,7 @@ def _drift_lines(found: BatchNormReport) -> list[str]:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.1%}" if share < 10 else f"{share:.3g}x"
+    return f"{share:.1%}" if share < 10 else f"{100 * share:.4g}%"
 
 
 def _prediction_lines(found: Predictions) -> list[str]:
@@ -135,7 +136,12 @@ def _operations(names: Sequence[str], width: int) -> str:
 
 
 def _name(name: str, width: int) -> str:
-    return clipped(name or "(top level)", width)
+    """Shorten the words of a long path, since its indices are what tells layers apart."""
+    for most in (None, 6, 4, 3, 1):
+        short = ".".join(part if is_index(part) else part[:most] for part in name.split("."))
+        if len(short) <= width:
+            return short or "(top level)"
+    return clipped(name, width)
 
 
 def _rest(total: int, what: str) -> list[str]:

@@ -140,6 +140,18 @@ class Recalibration:
                 buffer.data.copy_(old)
             raise
 
+    def notes(self, report: BatchNormReport) -> list[Note]:
+        """Doubts about the layers that were, and were not, updated."""
+        notes = [_kept_note(report)] if report.kept else []
+        resting = (layer.name for layer in self.layers if not layer.module.training)
+        # A wrapper's mode shows nothing: an AveragedModel of a model in eval mode is "training".
+        is_training = any(m.training and m._parameters for m in self._model.modules())
+        if is_training and (thawed := [n for n in resting if n in report.updated]):
+            message = f"updated {listed(folded(thawed))} despite being in eval mode, as torch does"
+            hint = "to freeze a layer, call its eval() in the model's own train()"
+            notes.append(Note("batchnorm-thawed", message, "warning", hint))
+        return notes
+
     def by_key(self, update: Update) -> dict[str, Any]:
         """The new values as numpy arrays, under every key that names their buffer."""
         arrays = {id(buffer): value.numpy() for buffer, value in self._pairs(update)}
@@ -204,7 +216,7 @@ def no_batches() -> CheckpointError:
     )
 
 
-def kept_note(report: BatchNormReport) -> Note:
+def _kept_note(report: BatchNormReport) -> Note:
     return Note(
         "batchnorm-kept",
         f"{counted(len(report.kept), 'BatchNorm layer')} kept the old statistics: "

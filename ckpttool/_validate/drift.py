@@ -19,7 +19,6 @@ from ckpttool._validate.batchnorm import (
     BadStatistics,
     Recalibration,
     find_layers,
-    kept_note,
 )
 from ckpttool._validate.borrowing import borrowed
 from ckpttool._validate.dealing import Numbered, Shard, reseed
@@ -56,6 +55,7 @@ class DataPass:
         self.predictions: Predictions | None = None
         self.buffers: dict[str, Any] = {}
         self.batches = 0
+        self._choice_notes: list[Note] = []
 
     def skip(self, why: str | None) -> None:
         with contextlib.suppress(CheckpointError):  # layers that only an update would stumble on
@@ -100,6 +100,7 @@ class DataPass:
         total = sum(self._team.gather(sum(counts, Predictions())), Predictions())
         self.predictions = total if total.total else None
         self.buffers = recalibration.by_key(update)
+        self.notes += recalibration.notes(update.report) + self._choice_notes
         self._describe(update.report)
 
     def _measure(
@@ -128,6 +129,8 @@ class DataPass:
                 found.append(predictions.classes(output, labels_of(batch)))
                 if found[0] is None:  # no classifier, so the other batches would tell nothing
                     return [None] * len(sample)
+                if number == 0:
+                    self._choice_notes = predictions.choice_notes(output, labels_of(batch))
         return found
 
     @contextlib.contextmanager
@@ -149,8 +152,6 @@ class DataPass:
 
     def _describe(self, report: BatchNormReport) -> None:
         self.report = report
-        if report.kept:
-            self.notes.append(kept_note(report))
         if not report.updated:
             self.check = Check("batchnorm", "skipped", "no batch reached a layer that can change")
             return

@@ -80,7 +80,15 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         raise_unless_the_models_fault(error)
         layer = tracer.current
         where = "the call" if layer is None else layer_text(layer)
-        hint = "check the input's shape and dtype; --forward can say how to call the model"
+        given = [
+            f"{str(tensor.dtype).removeprefix('torch.')} {shape_text(tensor.shape)}"
+            for tensor in tensors_in(batch)
+            if is_plain(tensor)
+        ]
+        hint = (
+            f"the batch held {listed(given, 3) or 'no tensor'}; --input-dtype sets a random "
+            "input's dtype, and --forward how to call the model"
+        )
         detail = f"{where} raised {describe(error)}"
         return Trace(check=Check("forward", "failed", detail, layer, hint=hint))
     if not all(map(is_finite, outputs)):

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ckpttool._core.notes import Note
+from ckpttool._core.text import listed, shape_text
 from ckpttool._validate.batches import tensors_in
 from ckpttool._validate.borrowing import is_plain
 from ckpttool._validate.results import Predictions
@@ -12,9 +14,7 @@ from ckpttool._validate.results import Predictions
 
 def classes(output: Any, labels: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
     """The predicted classes and the labels that fit them; None if the output has no classes."""
-    if isinstance(output, Mapping) and "logits" in output:
-        output = output["logits"]
-    scores = next((t for t in tensors_in(output) if is_plain(t) and t.ndim > 1), None)
+    scores = next(iter(_possible_scores(output)), None)
     if scores is None or not scores.is_floating_point():
         return None
     # Beyond two dimensions only labels can show that these are scores, and along which axis.
@@ -31,6 +31,21 @@ def classes(output: Any, labels: Tensor | None) -> tuple[Tensor, Tensor | None] 
     if scores.ndim == 2 and scores.shape[1] > 1:
         return scores.argmax(1).cpu(), None
     return None
+
+
+def _possible_scores(output: Any) -> list[Tensor]:
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    return [tensor for tensor in tensors_in(output) if is_plain(tensor) and tensor.ndim > 1]
+
+
+def choice_notes(output: Any, labels: Tensor | None) -> list[Note]:
+    """Features look like scores, so say which output was taken if another would do too."""
+    shapes = [shape_text(t.shape) for t in _possible_scores(output) if classes(t, labels)]
+    if len(shapes) < 2:
+        return []
+    message = f"of the outputs {listed(shapes)}, predictions and accuracy come from the first"
+    return [Note("several-scores", message, "warning", "--forward can return the scores alone")]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -13,7 +13,7 @@ from ckpttool._core.notes import Note
 from ckpttool._core.text import listed
 from ckpttool._torch.tensors import usable_device
 from ckpttool._validate.batches import Forward, default_forward, moved
-from ckpttool._validate.batchnorm import NOTHING_TO_UPDATE, Recalibration, kept_note
+from ckpttool._validate.batchnorm import NOTHING_TO_UPDATE, Recalibration
 from ckpttool._validate.job import METHODS
 from ckpttool._validate.report import BatchNormReport
 
@@ -53,7 +53,7 @@ def update_in_place(
 
     update = recalibration.conclude(batches, total)
     recalibration.apply(update)
-    notes = [kept_note(update.report)] if update.report.kept else []
+    notes = recalibration.notes(update.report)
     if distributed is None and _ranks() > 1:
         message = f"update_bn used only this rank's data, so the {_ranks()} ranks now differ"
         hint = "pass distributed=True on every rank, or distributed=False if this is intended"

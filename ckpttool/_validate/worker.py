@@ -1,9 +1,12 @@
 """What one worker does on its device, and how the workers' findings become one result."""
 
+import contextlib
 import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -202,6 +205,10 @@ def _peak_bytes(device: torch.device) -> int | None:
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
+    # Linux's ru_maxrss starts at that of the parent process, so its own count goes first.
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024

@@ -225,3 +225,23 @@ class Endless(IterableDataset):
 
 def endless(folder, loader_workers=0):
     return DataLoader(Endless(folder), batch_size=None, num_workers=loader_workers)
+
+
+class WithFeatures(Net):
+    def forward(self, x):
+        return x.flatten(1), super().forward(x)
+
+
+def deeply_named():
+    def stage():
+        return nn.ModuleDict({"convolution_normalization": nn.BatchNorm2d(2)})
+
+    class Deep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.feature_extractor_stages = nn.ModuleList([stage(), stage()])
+
+        def forward(self, x):
+            return sum(s.convolution_normalization(x) for s in self.feature_extractor_stages)
+
+    return Deep()

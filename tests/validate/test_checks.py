@@ -174,3 +174,15 @@ def test_report_fits_a_terminal(saved, run_cli, shape):
     ).stdout
     assert all(word in text for word in ("load", "passed", "skipped", "forward"))
     assert max(len(line) for line in text.splitlines() if "models.py" not in line) <= 80
+
+
+def test_failed_forward_shows_the_batch(saved, validate):
+    check = validate(saved.path, "--input-shape", "4,3,6,6", exit_code=1).checks["forward"]
+    assert "float32 [4, 3, 6, 6]" in check["hint"]
+
+
+def test_peak_memory_is_not_the_parents(saved, run_process):
+    ballast = torch.ones(1 << 30, dtype=torch.uint8)
+    flags = "--model", spec("Net"), "--device", "cpu", "--json"
+    (use,) = run_process("validate", saved.path, *flags).json["result"]["devices"]
+    assert use["peak_bytes"] < ballast.numel()

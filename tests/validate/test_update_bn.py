@@ -4,6 +4,7 @@ import copy
 import doctest
 import subprocess
 import sys
+import warnings
 from collections import Counter
 
 import pytest
@@ -288,3 +289,15 @@ def test_names_are_importable_without_torch():
 def test_an_absent_device_is_explained(device):
     with pytest.raises(CheckpointError, match="cannot use the device"):
         ckpttool.update_bn(models.uneven(), models.Net(), device)
+
+
+def test_updating_a_layer_that_was_put_in_eval_mode_is_announced():
+    net = models.Net()
+    net.second.eval()
+    with pytest.warns(CheckpointWarning, match="updated second despite"):
+        ckpttool.update_bn(models.uneven(), net)
+    assert net.training and not net.second.training
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CheckpointWarning)
+        ckpttool.update_bn(models.uneven(), swa_utils.AveragedModel(net.eval()))
