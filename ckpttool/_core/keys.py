@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ckpttool._core.text import Labels
+
 
 def parent(key: str) -> str:
     return key.rpartition(".")[0]
@@ -79,4 +81,4 @@ def _fold_family(family: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def folded(keys: Iterable[str]) -> list[str]:
-    return [label or "(top level)" for label, _ in fold(keys)]
+    return Labels([(label or "(top level)", len(group)) for label, group in fold(keys)])

@@ -33,10 +33,19 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+class Labels(list[str]):
+    """Labels that each stand for several things, so that `listed` counts the things."""
+
+    def __init__(self, sizes: Sequence[tuple[str, int]]) -> None:
+        super().__init__(label for label, _ in sizes)
+        self.sizes = [size for _, size in sizes]
+
+
 def listed(items: Sequence[str], most: int = 4) -> str:
     """The first few items, and how many more there are."""
     shown = ", ".join(clipped(item, 120) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+    more = sum(items.sizes[most:]) if isinstance(items, Labels) else len(items) - most
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def clipped(text: str, width: int) -> str:

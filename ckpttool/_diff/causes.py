@@ -1,14 +1,14 @@
 """Grouping changes by cause. Specific explanations go first, and each change gets one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ckpttool._core.keys import folded, join, leaf, parent
+from ckpttool._core.keys import fold, folded, join, leaf, parent
 from ckpttool._core.tensors import Tensor
-from ckpttool._core.text import counted, listed, shape_text
+from ckpttool._core.text import Labels, counted, listed, shape_text
 from ckpttool._core.weights import tied_groups
 from ckpttool._diff import layers, leftovers, renames, structure
 from ckpttool._diff.evidence import Evidence, shape_of
-from ckpttool._diff.records import Cause, Kind
+from ckpttool._diff.records import Cause, Change, Kind
 
 
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
@@ -30,6 +30,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         layers.explain_transposed,
         layers.explain_blocks,
         layers.explain_resized,
+        layers.explain_regrouped,
         _explain_the_rest,
     ):
         if evidence.changes and (is_structural or step in on_values):
@@ -95,7 +96,9 @@ def _explain_the_rest(evidence: Evidence) -> None:
         if evidence.mostly_matches():  # else excluding would only hide that it is another model
             flags = evidence.excluding(keys)
             advice = "only if they may keep their initial values" if kind == "missing" else None
-        message = f"{counted(len(keys), 'key')} only in {name}: {listed(folded(keys))}"
+        message = (
+            f"{counted(len(keys), 'key')} only in {name}: {listed(folded(evidence.stored(keys)))}"
+        )
         evidence.explain(
             kind, message, keys, flags=flags, advice=advice if evidence.is_target else None
         )
@@ -103,9 +106,13 @@ def _explain_the_rest(evidence: Evidence) -> None:
         by_shapes: dict[str, list[str]] = {}
         for key in keys:
             by_shapes.setdefault(_shapes(evidence, key), []).append(key)
-        examples = [
-            f"{label} {text}" for text, alike in by_shapes.items() for label in folded(alike)
-        ]
+        examples = Labels(
+            [
+                (f"{label} {text}", len(group))
+                for text, alike in by_shapes.items()
+                for label, group in fold(alike)
+            ]
+        )
         evidence.explain(
             "shape", f"{counted(len(keys), 'shape')} changed: {listed(examples, 3)}", keys
         )
@@ -118,18 +125,26 @@ def _explain_the_rest(evidence: Evidence) -> None:
         message = (
             f"{counted(len(keys), 'tensor')} {ours} against {theirs}: {listed(folded(keys), 3)}"
         )
+        if evidence.read_values:
+            unequal = [evidence.changes[k] for k in keys if evidence.changes[k].max_abs is not None]
+            if unequal:
+                message += f"; values differ in {len(unequal):,}{_largest_gap(unequal)}"
+            elif all(_has_numbers(side[key]) for key in keys for side in (evidence.a, evidence.b)):
+                message += "; their values agree"
         evidence.explain("dtype", message, keys)
-    if changes := list(evidence.changes.values()):
-        worst = max(changes, key=lambda change: change.max_abs or 0)
-        largest = (
-            f"; the largest gap is {worst.max_abs:.3g}, in {worst.key}" if worst.max_abs else ""
-        )
-        keys = list(evidence.changes)
-        evidence.explain(
-            "value",
-            f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}{largest}",
-            keys,
-        )
+    if keys := list(evidence.changes):
+        message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
+        evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
+
+
+def _has_numbers(value: object) -> bool:
+    """Only these are measured across dtypes."""
+    return isinstance(value, Tensor) and value.dtype.kind != "opaque"
+
+
+def _largest_gap(changes: Iterable[Change]) -> str:
+    worst = max(changes, key=lambda change: change.max_abs or 0)
+    return f"; the largest gap is {worst.max_abs:.3g}, in {worst.key}" if worst.max_abs else ""
 
 
 def _shapes(evidence: Evidence, key: str) -> str:

@@ -55,6 +55,10 @@ class Evidence:
             self.stands_for[new] = [old, new] if new in self.changes else [old]
             self.changes[new] = Change(key=new, kind="shape" if new in self.b else "unexpected")
 
+    def stored(self, keys: Iterable[str]) -> list[str]:
+        """Keys as they were before `assume`, which is how the user knows them."""
+        return [self.stands_for.get(key, [key])[0] for key in keys]
+
     def mostly_matches(self) -> bool:
         """Whether the two sides are one model, give or take."""
         return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))

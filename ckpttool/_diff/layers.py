@@ -213,6 +213,34 @@ def explain_blocks(evidence: Evidence) -> None:
         )
 
 
+def explain_regrouped(evidence: Evidence) -> None:
+    """A module whose unmatched tensors hold equally many values on both sides."""
+    if not evidence.keys("unexpected") or not evidence.keys("missing"):
+        return
+    paths = [{path for key in side for path in ancestors(key)} for side in (evidence.a, evidence.b)]
+    shared = paths[0] & paths[1]
+    groups: dict[str, tuple[list[str], list[str]]] = {}
+    for side, keys in enumerate((evidence.keys("unexpected"), evidence.keys("missing"))):
+        for key in keys:
+            module = next((path for path in ancestors(key) if path in shared), "")
+            groups.setdefault(module, ([], []))[side].append(key)
+
+    def size(entries: Mapping[str, Any], keys: list[str]) -> int:
+        return sum(_numel(entries[key]) or 0 for key in keys)
+
+    ours, theirs = [], []
+    for in_a, in_b in groups.values():
+        if len(in_a) != len(in_b) and 0 < size(evidence.a, in_a) == size(evidence.b, in_b):
+            ours += in_a
+            theirs += in_b
+    message = (
+        f"{listed(folded(evidence.stored(ours)), 2)} hold as many values as "
+        f"{listed(folded(theirs), 2)}: probably the same weights, fused or split"
+    )
+    advice = "no flag mends that; convert them with the model's library, as from_pretrained does"
+    evidence.explain("regrouped", message, [*ours, *theirs], advice=advice)
+
+
 def _block_counts(entries: Mapping[str, Any], containers: Mapping[str, Any]) -> dict[str, int]:
     blocks = {path for key in entries for path in (key, *ancestors(key)) if is_index(leaf(path))}
     counts = dict.fromkeys(containers, 0)

@@ -6,12 +6,13 @@ from typing import Any
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import bad_argument
 from ckpttool._core.notes import Note
-from ckpttool._core.text import counted
+from ckpttool._core.text import counted, listed, shell_word
 from ckpttool._core.tree import Instance, Ordered, walk
 from ckpttool._core.weights import Plan
 from ckpttool._normalize import modules, parts, select, text_keys
-from ckpttool._normalize.candidates import TOP, Candidate, tensor_sets
+from ckpttool._normalize.candidates import TOP, Candidate, models_among, tensor_sets
 from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._normalize.unwrap import COUNTER, PARALLEL
 
 
 def unwrap_in_place(
@@ -28,20 +29,43 @@ def unwrap_in_place(
             f"--keep-container edits whole sets of weights, and {rules.select} is a part of one"
         )
         raise bad_argument(message, "select the dict that holds it")
-    plans, pickled = [], []
-    for candidate in tensor_sets(value, checkpoint.name, steps):
+    sets = tensor_sets(value, checkpoint.name, steps)
+    plans, pickled, models = [], [], set(models_among(sets) or sets)
+    for candidate in sets:
         if modules.is_module(candidate.holder):
             if rules.renames or rules.excludes:
                 message = "--keep-container cannot rename or exclude keys of a pickled module"
                 raise bad_argument(message, "drop --keep-container to get its weights alone")
             pickled.append(candidate.holder)
-        plans.append(normalizer.draft(candidate, keep_averaged=True).plan(candidate.path))
-        if not modules.is_module(candidate.holder) and (plans[-1].edits or plans[-1].wrappers):
-            _rewrite(candidate, plans[-1])
+        plan = normalizer.draft(candidate, keep_averaged=True).plan(candidate.path)
+        is_changed = plan.edits or plan.wrappers
+        if is_changed and not modules.is_module(candidate.holder):
+            _rewrite(candidate, plan)
+        if is_changed or candidate in models:  # a callback's best score is not worth a mention
+            plans.append(plan)
     if pickled and rules.unwrap:
         checkpoint.root = _without_wrapper_objects(checkpoint.root, pickled)
-    notes = _follow_in_optimizers(checkpoint.root, plans)
+    notes = _helper_notes(plans) + _follow_in_optimizers(checkpoint.root, plans)
     return plans, notes + (text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else [])
+
+
+def _helper_notes(plans: Sequence[Plan]) -> list[Note]:
+    """An EMA helper with no counter, such as timm's, saves the same keys as DataParallel."""
+    averages = [plan for plan in plans if select.sounds_averaged(plan.selected)]
+    others = [plan.selected for plan in plans if not select.sounds_averaged(plan.selected)]
+    doubtful = [
+        plan.selected
+        for plan in averages
+        if PARALLEL in plan.wrappers and COUNTER not in plan.weights.entries
+    ]
+    if not doubtful or not others:
+        return []
+    message = (
+        f"{listed(doubtful)} lost its `module`, which resuming needs if it was saved from a "
+        "helper that holds the model under that name, such as timm's ModelEma"
+    )
+    hint = f"--select {shell_word(others[0])} leaves it as it is"
+    return [Note("average-unwrapped", message, "warning", hint)]
 
 
 def _rewrite(candidate: Candidate, plan: Plan) -> None:
@@ -93,7 +117,7 @@ def _follow_in_optimizers(root: Any, plans: Sequence[Plan]) -> list[Note]:
         untouched = plan.weights.entries.keys() - moves.values()
         renamings.append({key: key for key in untouched} | moves)
     # An AveragedModel's keys can spell a wrapped model's names, but no optimizer trains it.
-    renamings.sort(key=lambda moves: "n_averaged" in moves.values())
+    renamings.sort(key=lambda moves: COUNTER in moves.values())
     renamed = 0
     for value in walk(root):
         if not (lists := _name_lists(value)):

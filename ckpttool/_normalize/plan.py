@@ -160,6 +160,6 @@ class Draft:
         dropped = [key for key in found.counters if key not in final]
         notes = [unwrap_notes.removed(found, dropped)] if found.wrappers else []
         if self._target is None:  # which would have settled these
-            notes += unwrap_notes.inner_modules(found, entries)
+            notes += unwrap_notes.inner_modules(found, entries, self._keeps_averaged)
             notes += unwrap_notes.leading_module(found, entries, selected, self._keeps_averaged)
         return notes

@@ -116,6 +116,11 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
     ]
 
 
+def sounds_averaged(path: str) -> bool:
+    """Names prove little, so this only ever decides on a warning."""
+    return bool(_AVERAGE.search(path.rpartition("/")[2]))
+
+
 def passed_over_averages(
     checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str]
 ) -> list[Note]:
@@ -125,7 +130,7 @@ def passed_over_averages(
         _, value, rest = follow(checkpoint.root, path)
         return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
 
-    named = [path for path in left if _AVERAGE.search(path.rpartition("/")[2])][:8]
+    named = [path for path in left if sounds_averaged(path)][:8]
     if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
         return []
     message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"

@@ -32,7 +32,7 @@ def _removed_text(old: str, new: str) -> str:
     return "".join(f"{segment}." for segment in gone.elements())
 
 
-def inner_modules(found: Unwrapped, entries: Mapping[str, Any]) -> list[Note]:
+def inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool) -> list[Note]:
     paths = {path for key in entries if ".module." in key for path in ancestors(key)}
     left = {path for path in paths if path.endswith(".module")}
     if not (inner := [path for path in found.inner if f"{path}.module" in left]):
@@ -44,7 +44,7 @@ def inner_modules(found: Unwrapped, entries: Mapping[str, Any]) -> list[Note]:
     rule, what = (f"{inner[0]}.module", inner[0]), "it" if len(inner) == 1 else "the first"
     if 1 < len(inner) == len(left):  # no real child shares the name
         rule, what = (r"re:(\.module)+\.", "."), "them"
-    hint = f"fix --model settles it; {rename_flag(*rule)} removes {what}"
+    hint = f"{'' if in_place else 'fix --model settles it; '}{rename_flag(*rule)} removes {what}"
     return [Note("inner-module", message, "warning", hint)]
 
 

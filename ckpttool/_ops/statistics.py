@@ -39,7 +39,7 @@ def merged(parts: Iterable[Statistics]) -> Statistics:
 
 
 def statistics_of(entries: Mapping[str, Any], progress: Progress) -> dict[str, Statistics]:
-    """For each tensor that has arithmetic; of a sparse one, for its stored values."""
+    """For each tensor that has arithmetic."""
     values = {
         k: v.parts[-1] if isinstance(v, Composite) and v.family == "sparse" else v
         for k, v in entries.items()
@@ -64,6 +64,8 @@ def statistics_of(entries: Mapping[str, Any], progress: Progress) -> dict[str, S
                 blocks.append(next(results))
                 progress.advance(size)
             storage.verify()
+            if (zeros := entries[key].numel - tensors[key].numel) > 0:  # a sparse one omits them
+                blocks.append(Statistics(zeros, 0, 0, 0.0))
             found[key] = merged(blocks)
     return found
 

@@ -252,3 +252,39 @@ def test_a_folded_name_has_one_pair_of_shapes(diagnose, run_cli):
     arguments = diagnose(build(5).state_dict(), lambda: build(7))[2]
     said = run_cli("diff", *arguments, expect=1).said
     assert "0.weight [5, 2] against [7, 2], 1.weight [3, 5] against [3, 7]" in said
+
+
+def test_a_change_of_dtype_says_whether_the_values_agree(net, save, run_cli):
+    def against_half_of(model):
+        half = {
+            key: v.half() if v.is_floating_point() else v for key, v in model.state_dict().items()
+        }
+        return run_cli(
+            "diff", save(net.state_dict()), save(half, "b.pth"), "--atol", "1e-2", expect=1
+        ).said
+
+    assert "their values agree" in against_half_of(net)
+    assert "values differ in 12; the largest gap" in against_half_of(trained(1))
+
+
+def test_fused_weights_are_not_offered_for_exclusion(diagnose):
+    def build(name, **attention):
+        return Holder(net=Net(), **{name: Holder(out=nn.Linear(4, 5), **attention)})
+
+    split = build("attn", **{name: nn.Linear(4, 4) for name in "qkv"})
+    found = diagnose(split.state_dict(), lambda: build("attn", qkv=nn.Linear(4, 12)))
+    assert found[:2] == (["regrouped"], [])
+    other_size = diagnose(split.state_dict(), lambda: build("attn", qkv=nn.Linear(4, 13)))
+    assert other_size[0] == ["missing", "unexpected"]
+
+
+def test_leftover_keys_are_named_as_the_file_has_them(diagnose, run_cli):
+    state = {**Holder(old=Net()).state_dict(), "old.spare": torch.ones(7)}
+    arguments = diagnose(state, lambda: Holder(new=Net()))[2]
+    assert ": old.spare" in run_cli("diff", *arguments, expect=1).said
+
+
+def test_more_counts_keys_and_not_folded_groups(save, run_cli):
+    a, b = (transformer("attn").state_dict() for _ in range(2))
+    said = run_cli("diff", save(a), save(b, "b.pth"), expect=1).said
+    assert "72 values changed" in said and "and 36 more" in said

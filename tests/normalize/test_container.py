@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
-from tests.models import Net
-from tests.oracle import assert_identical, stock_load
+from tests.models import Holder, Net
+from tests.oracle import assert_identical, pasted, stock_load
 
 
 class Outer:
@@ -153,3 +153,31 @@ def test_training_resumes_from_a_distributed_checkpoint(net, run_cli, tmp_path, 
     train(*original)
     train(*resumed)
     assert_identical(resumed[0].state_dict(), net.state_dict())
+
+
+def test_an_ema_helpers_own_module_is_a_doubt_with_a_way_out(net, save, run_cli, tmp_path):
+    ema = Holder(module=Net())
+    best = {"best_score": torch.tensor(0.9)}
+    path = save(
+        {"model": nn.DataParallel(net).state_dict(), "ema": ema.state_dict(), "callback": best}
+    )
+
+    report = run_cli("fix", path, "--keep-container", "--json").json
+    assert len(report["result"]["weights"]) == 2
+    assert report["notes"][-1]["code"] == "average-unwrapped"
+    run_cli(
+        "fix",
+        path,
+        "--keep-container",
+        "--force",
+        *pasted(report["notes"][-1]["hint"], "--select", 1),
+    )
+    saved = stock_load(tmp_path / "a.fixed.pth")
+    ema.load_state_dict(saved["ema"], strict=True)
+    Net().load_state_dict(saved["model"], strict=True)
+
+
+def test_a_kept_container_is_not_advised_to_take_a_target(save, run_cli):
+    path = save(Holder(part=nn.DataParallel(nn.Linear(2, 2))).state_dict())
+    said = run_cli("fix", path, "--keep-container").said
+    assert "--rename part.module part" in said and "--model" not in said

@@ -57,3 +57,12 @@ def test_stats_read_the_data(save, run_cli, dtype):
     assert found == pytest.approx({**expected, "nan": 1, "inf": 2})
     assert empty["mean"] is None and result["crcs_checked"] == 2
     assert "NaN or Inf in w" in run_cli("inspect", "a.pth", "--stats").said
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_stats_count_the_zeros_of_a_sparse_tensor(save, run_cli, layout):
+    save({"w": torch.tensor([[0.0, 2], [6, 0]]).to_sparse(layout=layout)})
+    result = run_cli("inspect", "a.pth", "--stats", "--json").json["result"]
+    stats = result["weights"][0]["entries"][0]["stats"]
+    assert stats == {"min": 0, "max": 6, "mean": 2, "nan": 0, "inf": 0}
