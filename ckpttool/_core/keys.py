@@ -57,13 +57,14 @@ def fold(keys: Iterable[str]) -> list[tuple[str, list[str]]]:
 
 
 def _fold_family(family: Sequence[str]) -> list[tuple[str, list[str]]]:
-    columns = list(zip(*[key.split(".") for key in family], strict=True))
+    segments, width = ".".join(family).split("."), family[0].count(".") + 1
+    columns = [segments[position::width] for position in range(width)]
     varying = [column for column in columns if len(set(column)) > 1]
     if len(varying) == 1 and all(map(is_index, varying[0])):  # the usual case, and far quicker
-        segments = (ranges(map(int, c)) if c is varying[0] else c[0] for c in columns)
-        return [(".".join(segments), list(family))]
+        parts = (ranges(map(int, c)) if c is varying[0] else c[0] for c in columns)
+        return [(".".join(parts), list(family))]
     rows = {row: [key] for row, key in zip(zip(*columns, strict=True), family, strict=True)}
-    for position in reversed(range(family[0].count(".") + 1)):
+    for position in reversed(range(width)):
         if len(rows) == 1 or not all(is_index(row[position]) for row in rows):
             continue
         alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}

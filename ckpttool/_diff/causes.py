@@ -40,11 +40,11 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
 
 def _explain_forms(evidence: Evidence) -> None:
     by_forms: dict[tuple[str, str], list[str]] = {}
-    for key in evidence.keys("value"):
-        a, b = evidence.a[key], evidence.b[key]
-        if type(a) is type(b) is Tensor:  # the usual case, and there may be a million
+    for key, change in evidence.changes.items():
+        if change.kind != "value" or change.max_abs is not None:  # those were measured, so dense
             continue
-        if (forms := (structure.form(a), structure.form(b)))[0] != forms[1]:
+        forms = structure.form(evidence.a[key]), structure.form(evidence.b[key])
+        if forms[0] != forms[1]:
             by_forms.setdefault(forms, []).append(key)
     for (ours, theirs), keys in by_forms.items():
         message = (

@@ -14,7 +14,7 @@ def by_module(
 ) -> list[Row]:
     """Each module's mean relative L2 change, weighted by elements, as deep as the rows allow."""
     relative = {c.key: c.rel_l2 if math.isfinite(c.rel_l2) else 1.0 for c in changes if c.rel_l2}
-    if not relative.keys() & sizes.keys():
+    if relative.keys().isdisjoint(sizes):
         return []
     totals: dict[str, list[float]] = {}
     for key, size in sizes.items():

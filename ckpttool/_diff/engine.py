@@ -1,6 +1,6 @@
 """Comparing a plan with another plan, or with its target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ckpttool._core.equality import same_value
@@ -123,12 +123,19 @@ def _add_value_changes(
         elif key not in changes and not same_value(ours, theirs, close):
             changes[key] = Change(key=key, kind="value", a=summary(ours), b=summary(theirs))
     progress.start("comparing", sum(ours.nbytes for ours, _ in pairs.values()))
+    summaries: dict[Hashable, Mapping[str, Any]] = {}  # a model has few distinct shapes
+
+    def shared_summary(tensor: Tensor) -> Mapping[str, Any]:
+        kind = tensor.dtype.name, tensor.shape
+        return summaries.get(kind) or summaries.setdefault(kind, summary(tensor))
+
     for key, distance in distances(pairs, tolerance, progress).items():
+        ours, theirs = pairs[key]
         changes[key] = Change(
             key=key,
             kind="dtype" if key in changes else "value",
-            a=summary(a[key]),
-            b=summary(b[key]),
+            a=shared_summary(ours),
+            b=shared_summary(theirs),
             max_abs=distance.max_abs,
             rel_l2=distance.rel_l2,
         )

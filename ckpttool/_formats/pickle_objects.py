@@ -95,9 +95,8 @@ class Builder:
         mapping = target.entries if isinstance(target, Instance) else target
         if not isinstance(mapping, dict) or len(items) % 2:
             raise TypeError("entries for something that is no dict")
-        for index in range(0, len(items), 2):
-            key = items[index]
-            mapping[key if type(key) is str else self._hashable(key)] = items[index + 1]
+        keys = [key if type(key) is str else self._hashable(key) for key in items[::2]]
+        dict.update(mapping, zip(keys, items[1::2], strict=True))
 
     def add(self, target: Any, items: Iterable[Any]) -> None:
         set.update(target, map(self._hashable, items))

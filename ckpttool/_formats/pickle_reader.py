@@ -18,8 +18,9 @@ from ckpttool._core.packing import Slice
 from ckpttool._core.storage import Storage
 from ckpttool._core.tree import ByteString, Global
 from ckpttool._formats.pickle_limits import refuse_a_tower_of_tuples
+from ckpttool._formats.pickle_memo import Slots
 from ckpttool._formats.pickle_objects import Builder
-from ckpttool._formats.pickle_shortcut import read_call
+from ckpttool._formats.pickle_shortcut import read_call, read_version
 
 _WINDOW = 256 << 10
 _LOOKAHEAD = 16  # an opcode and its fixed-size argument
@@ -39,8 +40,9 @@ class EndOfData(Exception):
 class PickleReader:
     """Reads consecutive pickles, and the raw bytes between them, from a storage."""
 
-    def __init__(self, source: Storage, builder: Builder) -> None:
+    def __init__(self, source: Storage, builder: Builder, fetched: Slots | None = None) -> None:
         self.protocol = 0
+        self._fetched = fetched
         self._source = source
         self._builder = builder
         self._data = b""  # a window of the source, starting at _origin
@@ -91,7 +93,7 @@ class PickleReader:
         # The opcodes that make up nine tenths of a state dict are handled here, on local
         # variables, in order of frequency. That halves the time that a table alone would take.
         memo, stack, data, at, refill_at = self._memo, self._stack, self._data, self._at, -1
-        builder = self._builder
+        builder, fetched = self._builder, self._fetched
         try:
             while True:
                 if at > refill_at:
@@ -101,12 +103,15 @@ class PickleReader:
                 opcode = data[at]
                 at += 1
                 if opcode == 0x72:  # LONG_BINPUT
-                    memo[_UINT32(data, at)[0]] = stack[-1]
+                    if fetched is None or data[at : at + 4] in fetched:
+                        memo[_UINT32(data, at)[0]] = stack[-1]
                     at += 4
                 elif opcode == 0x68:  # BINGET
                     stack.append(memo[data[at]])
                     at += 1
-                elif opcode == 0x28 and (after := read_call(data, at - 1, stack, memo, builder)):
+                elif opcode == 0x28 and (
+                    after := read_call(data, at - 1, stack, memo, fetched, builder)
+                ):
                     at = after  # MARK, and all the rest of a tensor
                 elif opcode == 0x4B:  # BININT1
                     stack.append(data[at])
@@ -114,6 +119,8 @@ class PickleReader:
                 elif opcode == 0x58 and (end := at + 4 + _UINT32(data, at)[0]) <= len(data):
                     stack.append(data[at + 4 : end].decode("utf-8", "surrogatepass"))  # BINUNICODE
                     at = end
+                elif opcode == 0x7D and (after := read_version(data, at - 1, stack, memo)):
+                    at = after  # EMPTY_DICT, and its one entry
                 elif opcode == 0x2E:  # STOP
                     self._at = at
                     return stack.pop()
@@ -256,6 +263,11 @@ class PickleReader:
             raise ValueError("a memo index out of range")
         self._memo[index] = self._stack[-1]
 
+    def _whole_memo(self) -> dict[int, Any]:
+        if self._fetched is not None:
+            raise ValueError("a memo opcode of another protocol")
+        return self._memo
+
     def _unknown(self) -> None:
         raise ValueError(f"opcode {self._data[self._at - 1]:#x}")
 
@@ -335,8 +347,8 @@ _HANDLERS: dict[bytes, Callable[[PickleReader], Any]] = {
     # The memo
     pickle.PUT: lambda r: r._put(int(r._line())),
     pickle.BINPUT: lambda r: r._put(r.take(1)[0]),
-    pickle.MEMOIZE: lambda r: r._put(len(r._memo)),
-    pickle.GET: lambda r: r._push(r._memo[int(r._line())]),
+    pickle.MEMOIZE: lambda r: r._put(len(r._whole_memo())),
+    pickle.GET: lambda r: r._push(r._whole_memo()[int(r._line())]),
     pickle.LONG_BINGET: lambda r: r._push(r._memo[r._number("<I")]),
     # Objects
     pickle.GLOBAL: lambda r: r._push(r._global()),

@@ -1,12 +1,13 @@
-"""One match in place of the thirty opcodes with which protocol 2 spells an ordinary tensor.
+"""One match in place of the opcodes with which protocol 2 spells a tensor or a module's version.
 
-It does exactly what those opcodes would, memo included, and leaves anything else to them.
+Each does exactly what those opcodes would, and leaves anything else to them.
 """
 
 import functools
 import re
 from typing import Any
 
+from ckpttool._formats.pickle_memo import Slots
 from ckpttool._formats.pickle_objects import Builder
 
 _GET = rb"(h.|j....)"
@@ -27,11 +28,17 @@ _TENSOR = re.compile(
     ),
     re.DOTALL,
 ).match
+_VERSION = re.compile(rb"\}r(....)" + _GET + rb"K(.)s", re.DOTALL).match
 _EACH_INT = re.compile(_INT, re.DOTALL).findall
 
 
 def read_call(
-    data: bytes, at: int, stack: list[Any], memo: dict[int, Any], builder: Builder
+    data: bytes,
+    at: int,
+    stack: list[Any],
+    memo: dict[int, Any],
+    fetched: Slots | None,
+    builder: Builder,
 ) -> int | None:
     """If a tensor's arguments start at `at`, call the stack's top with them; return the end."""
     match = _TENSOR(data, at)
@@ -44,6 +51,9 @@ def read_call(
     if key_size[0] != len(key):
         return None
     number = int.from_bytes
+    puts = key_put, gpu_put, id_put, shape_put, stride_put, hooks_put, arguments_put
+    if fetched is not None and fetched.isdisjoint(puts):
+        key_put = gpu_put = id_put = shape_put = stride_put = hooks_put = arguments_put = None
     kind, cls, key = memo[_index(kind)], memo[_index(cls)], key.decode()
     if key_put:
         memo[number(key_put, "little")] = key
@@ -52,9 +62,12 @@ def read_call(
         memo[number(gpu_put, "little")] = location
     identifier = kind, cls, key, location, _integer(count)
     shape, stride = _integers(shape), _integers(stride)
-    for put, value in ((id_put, identifier), (shape_put, shape), (stride_put, stride)):
-        if put:
-            memo[number(put, "little")] = value
+    if id_put:
+        memo[number(id_put, "little")] = identifier
+    if shape_put:
+        memo[number(shape_put, "little")] = shape
+    if stride_put:
+        memo[number(stride_put, "little")] = stride
     storage, hooks = builder.persistent(identifier), builder.call(memo[_index(hooks)], ())
     arguments = storage, _integer(offset), shape, stride, False, hooks
     if hooks_put:
@@ -62,6 +75,20 @@ def read_call(
     if arguments_put:
         memo[number(arguments_put, "little")] = arguments
     stack[-1] = builder.call(stack[-1], arguments)
+    return match.end()
+
+
+def read_version(data: bytes, at: int, stack: list[Any], memo: dict[int, Any]) -> int | None:
+    """If a dict such as `{"version": 1}` starts at `at`, push it; return the end."""
+    match = _VERSION(data, at)
+    if match is None:
+        return None
+    put, get, version = match.groups()
+    index, name_index = int.from_bytes(put, "little"), _index(get)
+    if index == name_index or type(name := memo.get(name_index)) is not str:
+        return None
+    memo[index] = entry = {name: version[0]}
+    stack.append(entry)
     return match.end()
 
 

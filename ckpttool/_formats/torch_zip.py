@@ -10,6 +10,7 @@ from ckpttool._core.storage import Storage
 from ckpttool._core.tree import StorageRef
 from ckpttool._formats import weights_only
 from ckpttool._formats.pickle_limits import refuse_a_flood_of_tensors
+from ckpttool._formats.pickle_memo import fetched_slots
 from ckpttool._formats.pickle_reader import EndOfData, PickleReader
 from ckpttool._formats.pickle_tensors import TensorBuilder, storage_dtype
 from ckpttool._formats.zip_reader import Archive
@@ -30,7 +31,7 @@ def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> 
     builder = builder or ZipBuilder(archive, folder)
     pickled = archive.open_document(folder + PICKLE)
     refuse_a_flood_of_tensors(pickled, archive.name)
-    reader = PickleReader(pickled, builder)
+    reader = PickleReader(pickled, builder, fetched_slots(pickled))
     try:
         root = reader.load()
     except EndOfData:

@@ -37,6 +37,14 @@ def training_state(value: Any) -> str | None:
         return "optimizer state"
     if "last_epoch" in fields and fields.keys() & {"base_lrs", "_last_lr", "_schedulers"}:
         return "scheduler state"
+    first_key, first = next(iter(fields.items()))
+    if (
+        isinstance(first, AnyTensor)
+        and first.shape
+        and leaf(name_text(first_key)) == "weight"
+        and not _is_bytes(first)
+    ):
+        return None  # nearly every state dict, and it may be long
     tensors = [(key, item) for key, item in fields.items() if isinstance(item, AnyTensor)]
     # With nested parts it is a container, however its own loose tensors look.
     if not tensors or any(isinstance(item, (dict, Instance)) for item in fields.values()):

@@ -24,6 +24,7 @@ class Draft:
         self._rule_keys: Mapping[str, str] = {}  # stored key -> as the rules see it
         self._unwrapped: Unwrapped | None = None
         self._keeps_averaged = False
+        self._was_respelt = False  # since unwrapping
         self._notes: list[Note] = []
         self._excluded: list[str] = []
         self._target: Target | None = None
@@ -120,6 +121,7 @@ class Draft:
         entries = moved(self.weights.entries, moves)
         metadata = moved_metadata(self.weights.metadata, moves)
         self._record(moves, reason)
+        self._was_respelt = True
         self.weights = dataclasses.replace(self.weights, entries=entries, metadata=metadata)
 
     def _record(self, moves: Mapping[str, str], reason: str) -> None:
@@ -140,7 +142,8 @@ class Draft:
         counters = (self._stored.entries[key] for key in (found.counters if found else ()))
         notes += checks.statistics_notes(self.weights.entries, counters)
         notes += checks.adapter_notes(self.weights.entries)
-        seen = ((key, self._rule_keys.get(source, source)) for key, source in self._source.items())
+        sources = self._source.items() if self._was_respelt or self._target else ()
+        seen = ((key, self._rule_keys.get(source, source)) for key, source in sources)
         return Plan(
             weights=self.weights,
             selected=selected,
