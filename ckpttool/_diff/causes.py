@@ -17,13 +17,13 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     on_values = _explain_forms, layers.explain_transposed, _explain_the_rest
     is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
     for step in (
-        _explain_forms,
         leftovers.explain_adapter,
         leftovers.explain_profiler,
         leftovers.explain_reparametrizations,
         _explain_dropped_ties,
         layers.explain_hand_written_norm,
         renames.explain_renames,
+        _explain_forms,
         layers.explain_norm_swap,
         layers.explain_counters,
         _explain_averaged_target,

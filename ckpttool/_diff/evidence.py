@@ -7,6 +7,7 @@ from typing import Any
 from ckpttool._core.rules import exclude_globs
 from ckpttool._core.tensors import Shape
 from ckpttool._diff.records import Cause, Change, Kind
+from ckpttool._diff.structure import kind_of_change
 
 
 @dataclass(slots=True, kw_only=True)
@@ -53,7 +54,8 @@ class Evidence:
         self.a = {moves.get(key, key): value for key, value in self.a.items()}
         for old, new in carried.items():
             self.stands_for[new] = [old, new] if new in self.changes else [old]
-            self.changes[new] = Change(key=new, kind="shape" if new in self.b else "unexpected")
+            kind = kind_of_change(self.a[new], self.b[new]) if new in self.b else "unexpected"
+            self.changes[new] = Change(key=new, kind=kind or "value")
 
     def stored(self, keys: Iterable[str]) -> list[str]:
         """Keys as they were before `assume`, which is how the user knows them."""

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from ckpttool._core.keys import ancestors, is_index, leaf
 from ckpttool._core.rules import REGEX, Rename, Renamer
 from ckpttool._core.text import counted
-from ckpttool._diff.evidence import Evidence, shape_of
+from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing import Pairing
+from ckpttool._diff.structure import kind_of_change
 
 
 def explain_renames(evidence: Evidence) -> None:
@@ -25,7 +26,7 @@ def explain_renames(evidence: Evidence) -> None:
     # A key that lands on a name and shape of b is mended too.
     a, b = evidence.a, evidence.b
     mended = moves | {
-        o: n for o, n in carried.items() if n in b and shape_of(a[o]) == shape_of(b[n])
+        o: n for o, n in carried.items() if n in b and kind_of_change(a[o], b[n]) in (None, "dtype")
     }
     what = "shifted in a Sequential" if shifted else "renamed or moved"
     proof, advice = "equal bytes", None

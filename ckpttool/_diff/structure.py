@@ -20,7 +20,9 @@ def changes_between(
     for key, ours in a.items():
         if key not in b:
             changes[key] = Change(key=key, kind="unexpected", a=summary(ours))
-        elif (kind := _kind(ours, b[key])) and not (loading and leaf(key) == "_extra_state"):
+        elif (kind := kind_of_change(ours, b[key])) and not (
+            loading and leaf(key) == "_extra_state"
+        ):
             changes[key] = Change(key=key, kind=kind, a=summary(ours), b=summary(b[key]))
     for key, theirs in b.items():
         if key not in a:
@@ -28,7 +30,7 @@ def changes_between(
     return changes
 
 
-def _kind(a: Any, b: Any) -> Kind | None:
+def kind_of_change(a: Any, b: Any) -> Kind | None:
     if type(a) is type(b) is Tensor:
         return "shape" if a.shape != b.shape else None if a.dtype is b.dtype else "dtype"
     if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):

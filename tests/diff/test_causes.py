@@ -288,3 +288,17 @@ def test_more_counts_keys_and_not_folded_groups(save, run_cli):
     a, b = (transformer("attn").state_dict() for _ in range(2))
     said = run_cli("diff", save(a), save(b, "b.pth"), expect=1).said
     assert "72 values changed" in said and "and 36 more" in said
+
+
+def test_a_rename_may_carry_along_what_is_no_tensor(diagnose, net):
+    state = {**Holder(old=net).state_dict(), "old.head.bias": [1, 2, 3]}
+    assert diagnose(state, Holder(new=net).state_dict())[0] == ["renamed", "layout"]
+
+
+def test_a_rename_may_carry_along_a_lazy_layer(diagnose, run_cli, net):
+    state = Holder(old=Holder(net=net, last=nn.Linear(2, 3))).state_dict()
+    codes, flags, arguments = diagnose(
+        state, lambda: Holder(new=Holder(net=Net(), last=nn.LazyLinear(3)))
+    )
+    assert codes == ["renamed"]
+    run_cli("diff", *arguments, *flags)
