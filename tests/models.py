@@ -76,10 +76,6 @@ def group_norm(channels):
     return nn.GroupNorm(2, channels)
 
 
-def parallel_net():
-    return nn.DataParallel(Net())
-
-
 def trained(seed=0, factory=Net, **options):
     """A model whose parameters and statistics all differ from a new one's."""
     torch.manual_seed(seed)

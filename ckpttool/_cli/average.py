@@ -3,12 +3,12 @@
 import click
 
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome, lines_of
+from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
 from ckpttool._cli.serialize import output_json
 from ckpttool._cli.written import output_line
 from ckpttool._core.keys import folded
-from ckpttool._core.notes import Note
+from ckpttool._core.notes import Note, lines_of
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
 from ckpttool._core.text import counted, listed, shell_word, wrapped

@@ -3,9 +3,10 @@
 import click
 
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome, lines_of
+from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
 from ckpttool._cli.serialize import diff_json
+from ckpttool._core.notes import lines_of
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
 from ckpttool._core.spec import Spec

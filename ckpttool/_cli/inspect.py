@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from ckpttool._cli.options import KEY_TEXT
-from ckpttool._cli.outcome import Outcome, lines_of
+from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
 from ckpttool._core.keys import folded
+from ckpttool._core.notes import lines_of
 from ckpttool._core.progress import Progress
 from ckpttool._core.text import byte_size, clipped, counted, listed, table, wrapped
 from ckpttool._diff.records import summary

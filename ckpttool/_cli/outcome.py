@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.notes import Note, hint_lines, note_lines
+from ckpttool._core.notes import Note, hint_lines
 from ckpttool._core.text import printable, wrapped
 
 DONE, FAILED, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
@@ -34,10 +34,6 @@ class Outcome:
     lines: Callable[[], Sequence[str]]  # the report, with the notes where they belong in it
     notes: Sequence[Note] = field(default_factory=list)
     silent: bool = False  # another process reports, as rank 0 does under torchrun
-
-
-def lines_of(notes: Sequence[Note]) -> list[str]:
-    return [line for note in notes for line in note_lines(note)]
 
 
 def show(outcome: Outcome, command: str, *, as_json: bool, quiet: bool) -> None:

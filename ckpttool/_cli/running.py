@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from ckpttool._cli.outcome import DONE, FAILED, Outcome, lines_of, show
-from ckpttool._core.notes import Note
+from ckpttool._cli.outcome import DONE, FAILED, Outcome, show
+from ckpttool._core.notes import Note, lines_of
 from ckpttool._core.progress import Progress
 
 _REMARKS = "ckpttool.remarks"

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ckpttool._cli.outcome import lines_of
 from ckpttool._cli.serialize import diff_json, output_json
 from ckpttool._cli.written import output_line
 from ckpttool._core.keys import is_index
-from ckpttool._core.notes import Note, note_lines
+from ckpttool._core.notes import Note, lines_of, note_lines
 from ckpttool._core.text import bar, byte_size, clipped, counted, table, wrapped
 from ckpttool._diff import report
 from ckpttool._ops.validate import Validated

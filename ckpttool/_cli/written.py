@@ -1,8 +1,9 @@
 """Reporting a written file, for the commands that write one."""
 
-from ckpttool._cli.outcome import Outcome, lines_of
+from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.serialize import diff_json, output_json, plan_json
 from ckpttool._core.keys import folded
+from ckpttool._core.notes import lines_of
 from ckpttool._core.text import byte_size, counted, listed, wrapped
 from ckpttool._core.weights import Plan
 from ckpttool._diff import report

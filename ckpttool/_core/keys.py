@@ -24,6 +24,10 @@ def ancestors(key: str) -> Iterator[str]:
         yield key
 
 
+def first_segments(keys: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(key.partition(".")[0] for key in keys))
+
+
 def is_index(segment: str) -> bool:
     return segment.isascii() and segment.isdigit() and len(segment) < 10
 

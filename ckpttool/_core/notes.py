@@ -43,6 +43,10 @@ def note_lines(note: Note) -> list[str]:
     return wrapped(note.message, f"{label}: ") + hint_lines(note.hint, "  ")
 
 
+def lines_of(notes: Iterable[Note]) -> list[str]:
+    return [line for note in notes for line in note_lines(note)]
+
+
 def hint_lines(hint: str | None, indent: str = "") -> list[str]:
     """Prose is wrapped, but a line with flags in it stays whole, so that they can be pasted."""
     if not hint:

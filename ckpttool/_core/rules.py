@@ -125,7 +125,11 @@ def rename_flag(old: str, new: str) -> str:
 
 
 def exclude_flags(keys: Sequence[str], among: Iterable[str]) -> str:
-    return shell_line(word for text in exclude_globs(keys, among) for word in ("--exclude", text))
+    return shell_line(exclude_words(keys, among))
+
+
+def exclude_words(keys: Sequence[str], among: Iterable[str]) -> list[str]:
+    return [word for text in exclude_globs(keys, among) for word in ("--exclude", text)]
 
 
 def exclude_globs(keys: Sequence[str], among: Iterable[str]) -> list[str]:

@@ -112,6 +112,11 @@ def is_torch_constant(value: Any) -> bool:
     )
 
 
+def saved_metadata(state: Any) -> Any:
+    """What a state dict has as its `_metadata`, or None."""
+    return (getattr(state, "attributes", None) or {}).get("_metadata")
+
+
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
     """The (name, child) pairs that a slash path can step through."""
     if isinstance(value, dict):

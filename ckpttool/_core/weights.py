@@ -47,9 +47,8 @@ class Plan:
 
 
 class Rehearsal(NamedTuple):
-    """What `load_state_dict` said of the keys under `prefix`, where a hook has its own rules."""
+    """What `load_state_dict` said of the keys of one module, where a hook has its own rules."""
 
-    prefix: str
     missing: Sequence[str]
     unexpected: Sequence[str]
     failure: str | None = None  # the exception, if it raised even with real values

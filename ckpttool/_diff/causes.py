@@ -85,6 +85,15 @@ def _explain_averaged_target(evidence: Evidence) -> None:
 
 
 def _explain_the_rest(evidence: Evidence) -> None:
+    _explain_lone_keys(evidence)
+    _explain_shapes(evidence)
+    _explain_dtypes(evidence)
+    if keys := list(evidence.changes):
+        message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
+        evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
+
+
+def _explain_lone_keys(evidence: Evidence) -> None:
     sides: tuple[tuple[Kind, str], ...] = (
         ("missing", evidence.b_name),
         ("unexpected", evidence.a_name),
@@ -102,25 +111,27 @@ def _explain_the_rest(evidence: Evidence) -> None:
         evidence.explain(
             kind, message, keys, flags=flags, advice=advice if evidence.is_target else None
         )
-    if keys := evidence.keys("shape"):
-        by_shapes: dict[str, list[str]] = {}
-        for key in keys:
-            by_shapes.setdefault(_shapes(evidence, key), []).append(key)
-        examples = Labels(
-            [
-                (f"{label} {text}", len(group))
-                for text, alike in by_shapes.items()
-                for label, group in fold(alike)
-            ]
-        )
-        evidence.explain(
-            "shape", f"{counted(len(keys), 'shape')} changed: {listed(examples, 3)}", keys
-        )
+
+
+def _explain_shapes(evidence: Evidence) -> None:
+    keys = evidence.keys("shape")
+    by_shapes: dict[str, list[str]] = {}
+    for key in keys:
+        by_shapes.setdefault(_shapes(evidence, key), []).append(key)
+    examples = [
+        (f"{label} {text}", len(group))
+        for text, alike in by_shapes.items()
+        for label, group in fold(alike)
+    ]
+    message = f"{counted(len(keys), 'shape')} changed: {listed(Labels(examples), 3)}"
+    evidence.explain("shape", message, keys)
+
+
+def _explain_dtypes(evidence: Evidence) -> None:
     by_dtypes: dict[tuple[str, str], list[str]] = {}
     for key in evidence.keys("dtype"):
-        by_dtypes.setdefault((evidence.a[key].dtype.name, evidence.b[key].dtype.name), []).append(
-            key
-        )
+        names = evidence.a[key].dtype.name, evidence.b[key].dtype.name
+        by_dtypes.setdefault(names, []).append(key)
     for (ours, theirs), keys in by_dtypes.items():
         message = (
             f"{counted(len(keys), 'tensor')} {ours} against {theirs}: {listed(folded(keys), 3)}"
@@ -132,9 +143,6 @@ def _explain_the_rest(evidence: Evidence) -> None:
             elif all(_has_numbers(side[key]) for key in keys for side in (evidence.a, evidence.b)):
                 message += "; their values agree"
         evidence.explain("dtype", message, keys)
-    if keys := list(evidence.changes):
-        message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
-        evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
 
 
 def _has_numbers(value: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpttool._core.rules import exclude_globs
+from ckpttool._core.rules import exclude_words
 from ckpttool._core.tensors import Shape
 from ckpttool._diff.records import Cause, Change, Kind
 from ckpttool._diff.structure import kind_of_change
@@ -66,8 +66,7 @@ class Evidence:
         return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
 
     def excluding(self, keys: Sequence[str]) -> list[str]:
-        globs = exclude_globs(keys, {**self.a, **self.b})
-        return [word for glob in globs for word in ("--exclude", glob)]
+        return exclude_words(keys, {**self.a, **self.b})
 
 
 def shape_of(value: Any) -> Shape | None:

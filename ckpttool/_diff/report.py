@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._core.notes import note_lines
+from ckpttool._core.notes import lines_of
 from ckpttool._core.text import bar, clipped, counted, shape_text, shell_line, table, wrapped
 from ckpttool._diff import chart
 from ckpttool._diff.records import Cause, Change, Diff
@@ -24,8 +24,7 @@ _STEPS = {
 
 
 def full_text(diff: Diff) -> str:
-    notes = [line for note in diff.notes for line in note_lines(note)]
-    return "\n".join(notes + lines(diff))
+    return "\n".join(lines_of(diff.notes) + lines(diff))
 
 
 def lines(diff: Diff, *, everything: bool = False) -> list[str]:

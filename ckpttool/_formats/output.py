@@ -11,7 +11,6 @@ from ckpttool._core.progress import SILENT, Progress
 from ckpttool._core.tree import Ordered
 from ckpttool._core.weights import Weights
 from ckpttool._formats import atomic, safetensors_writer
-from ckpttool._formats.shard_writer import Shards
 from ckpttool._formats.zip_writer import TorchZip
 
 _NOT_WRITTEN = (
@@ -92,6 +91,8 @@ def write_weights(
     if destination.max_shard_bytes is None:
         file = safetensors_writer.Safetensors(weights.entries, header)
         return _write_file(file, destination, inputs, progress, dry_run)
+    from ckpttool._formats.shard_writer import Shards  # shutil is slow to import
+
     check_destination(destination, inputs)
     folder = destination.path.rstrip("/" + os.sep) or destination.path
     shards = Shards(weights.entries, header, destination.max_shard_bytes)

@@ -85,12 +85,6 @@ class Builder:
     def append(self, target: Any, items: list[Any]) -> None:
         list.extend(target.items if isinstance(target, Instance) else target, items)
 
-    def set_item(self, target: Any, key: Any, value: Any) -> None:
-        if type(target) is dict and type(key) is str:  # each entry of a `_metadata`
-            target[key] = value
-        else:
-            self.set_items(target, [key, value])
-
     def set_items(self, target: Any, items: list[Any]) -> None:
         mapping = target.entries if isinstance(target, Instance) else target
         if not isinstance(mapping, dict) or len(items) % 2:

@@ -231,11 +231,6 @@ class PickleReader:
     def _persistent(self) -> None:
         self._stack[-1] = self._builder.persistent(self._stack[-1])
 
-    def _set_item(self) -> None:
-        stack = self._stack
-        value, key = stack.pop(), stack.pop()
-        self._builder.set_item(stack[-1], key, value)
-
     def _into_top(self, method: str, items: Any) -> None:
         getattr(self._builder, method)(self._stack[-1], items)
 
@@ -339,7 +334,7 @@ _HANDLERS: dict[bytes, Callable[[PickleReader], Any]] = {
     pickle.APPENDS: lambda r: r._into_top("append", r._marked()),
     pickle.EMPTY_DICT: lambda r: r._stack.append({}),
     pickle.DICT: lambda r: r._push(r._collect("set_items", {})),
-    pickle.SETITEM: PickleReader._set_item,
+    pickle.SETITEM: lambda r: r._into_top("set_items", r._last(2)),
     pickle.SETITEMS: lambda r: r._into_top("set_items", r._marked()),
     pickle.EMPTY_SET: lambda r: r._push(set()),
     pickle.ADDITEMS: lambda r: r._into_top("add", r._marked()),

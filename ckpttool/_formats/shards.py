@@ -6,7 +6,7 @@ from ckpttool._core import limits
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.text import listed
-from ckpttool._core.tree import Ordered, name_text
+from ckpttool._core.tree import Ordered, name_text, saved_metadata
 from ckpttool._formats import json_text, safetensors_reader, single_file
 from ckpttool._formats.files import File
 from ckpttool._formats.folders import Opened
@@ -51,7 +51,7 @@ def read(index: File, opened: Opened, name: str) -> Checkpoint:
         whole.header.update(part.header)
         whole.blockers = sorted({*whole.blockers, *part.blockers})
         whole.notes += (note for note in part.notes if note.code != "ties-dropped")
-        saved = (getattr(part.root, "attributes", None) or {}).get("_metadata")
+        saved = saved_metadata(part.root)
         versions.update(saved if isinstance(saved, dict) else {})
     if versions:
         whole.root.attributes = {"_metadata": versions}

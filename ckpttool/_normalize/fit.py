@@ -20,11 +20,17 @@ def score(keys: Any, target: Target) -> int:
 
 
 def respell(
-    weights: Weights, target: Target, several: Callable[[list[str]], Exception]
+    weights: Weights,
+    target: Target,
+    bare_keys: Mapping[str, str],
+    several: Callable[[list[str]], Exception],
 ) -> tuple[dict[str, str], list[Note]]:
-    """Each key as the target spells it. Keys outside a prefix that fits are left out."""
+    """Each key as the target spells it. Keys outside a prefix that fits are left out.
+
+    `bare_keys` maps the target's keys to their spelling without anything that could be a wrapper.
+    """
     ours = unwrap(weights, everywhere=True).moves
-    theirs = {bare: key for key, bare in unwrap(target.weights, everywhere=True).moves.items()}
+    theirs = {bare: key for key, bare in bare_keys.items()}
     notes: list[Note] = []
     needed = _needs(theirs, target)
     present = set(ours.values())

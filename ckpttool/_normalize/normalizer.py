@@ -16,7 +16,7 @@ from ckpttool._core.weights import Plan, Target
 from ckpttool._normalize import select
 from ckpttool._normalize.candidates import Candidate, candidate_at, path_text
 from ckpttool._normalize.plan import Draft
-from ckpttool._normalize.unwrap import unwrap
+from ckpttool._normalize.unwrap import may_hold_a_wrapper, unwrap
 
 Judge = Callable[[Plan], bool]  # whether a plan fits its target
 
@@ -67,8 +67,8 @@ class Normalizer:
 
     def _too_late(self, rule: str) -> str:
         """Keys pasted from torch's error still have their wrappers."""
-        names_a_wrapper = "module" in rule or "_orig_mod" in rule
-        return ", as wrappers are removed first" if self.rules.unwrap and names_a_wrapper else ""
+        is_late = self.rules.unwrap and may_hold_a_wrapper(rule)
+        return ", as wrappers are removed first" if is_late else ""
 
     def _plan(
         self,

@@ -1,12 +1,13 @@
 """Telling the parts of a training checkpoint apart by their structure."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from ckpttool._core import dtypes
 from ckpttool._core.keys import leaf
 from ckpttool._core.tensors import AnyTensor
-from ckpttool._core.tree import Instance, is_torch_constant, name_text
+from ckpttool._core.tree import Instance, is_torch_constant, name_text, saved_metadata
 from ckpttool._core.weights import Metadata, Weights
 from ckpttool._normalize.modules import is_module
 
@@ -37,26 +38,25 @@ def training_state(value: Any) -> str | None:
         return "optimizer state"
     if "last_epoch" in fields and fields.keys() & {"base_lrs", "_last_lr", "_schedulers"}:
         return "scheduler state"
-    first_key, first = next(iter(fields.items()))
-    if (
-        isinstance(first, AnyTensor)
-        and first.shape
-        and leaf(name_text(first_key)) == "weight"
-        and not _is_bytes(first)
-    ):
-        return None  # nearly every state dict, and it may be long
-    tensors = [(key, item) for key, item in fields.items() if isinstance(item, AnyTensor)]
+    kind = _state_by_tensors(fields)
     # With nested parts it is a container, however its own loose tensors look.
-    if not tensors or any(isinstance(item, (dict, Instance)) for item in fields.values()):
+    if kind and not any(isinstance(item, (dict, Instance)) for item in fields.values()):
+        return kind
+    return None
+
+
+def _state_by_tensors(fields: dict[Any, Any]) -> str | None:
+    def tensors() -> Iterator[tuple[Any, Any]]:  # lazily: a model's first weight ends each test
+        return ((key, item) for key, item in fields.items() if isinstance(item, AnyTensor))
+
+    if not any(item.shape for _, item in tensors()):
         return None
-    if any(item.shape for _, item in tensors):
-        if all(not item.shape or leaf(name_text(key)) in _OPTIMIZER_SLOTS for key, item in tensors):
-            return "optimizer state"
-        if any(item.shape == _RNG_SIZES[:1] for _, item in tensors) and all(
-            _is_bytes(item) and item.numel in _RNG_SIZES for _, item in tensors
-        ):
-            return "random generator state"
-    if all(is_generator_state(key, item) for key, item in tensors):
+    if all(not item.shape or leaf(name_text(key)) in _OPTIMIZER_SLOTS for key, item in tensors()):
+        return "optimizer state"
+    by_size = all(_is_bytes(item) and item.numel in _RNG_SIZES for _, item in tensors()) and any(
+        item.shape == _RNG_SIZES[:1] for _, item in tensors()
+    )
+    if by_size or all(is_generator_state(key, item) for key, item in tensors()):
         return "random generator state"
     return None
 
@@ -90,8 +90,7 @@ def as_weights(value: Any) -> Weights:
     """A mapping that `holds_tensors`, as flat weights."""
     entries, strays = {}, {}
     mapping = mapping_of(value) or {}
-    attributes = getattr(value, "attributes", None) or {}
-    metadata = _metadata(attributes.get("_metadata"))
+    metadata = _metadata(saved_metadata(value))
     for key, item in mapping.items():
         if type(key) is str and "." in key:
             entries[key] = item

@@ -24,7 +24,6 @@ class Draft:
         self._rule_keys: Mapping[str, str] = {}  # stored key -> as the rules see it
         self._unwrapped: Unwrapped | None = None
         self._keeps_averaged = False
-        self._was_respelt = False  # since unwrapping
         self._notes: list[Note] = []
         self._excluded: list[str] = []
         self._target: Target | None = None
@@ -59,9 +58,10 @@ class Draft:
         stored_score = -len(as_stored) - 1 if was_renamed else fit.score(as_stored, target)
         perfect = len(target.weights.entries)
         if max(best, stored_score) < perfect:
-            moves, notes = fit.respell(self.weights, target, several)
+            bare_target = unwrap(target.weights, everywhere=True)
+            moves, notes = fit.respell(self.weights, target, bare_target.moves, several)
             # An AveragedModel target takes the file's own counter.
-            wanted = unwrap(target.weights, everywhere=True).counters
+            wanted = bare_target.counters
             carried = (
                 dict(zip(wanted, counters, strict=True)) if len(wanted) == len(counters) else {}
             )
@@ -121,7 +121,6 @@ class Draft:
         entries = moved(self.weights.entries, moves)
         metadata = moved_metadata(self.weights.metadata, moves)
         self._record(moves, reason)
-        self._was_respelt = True
         self.weights = dataclasses.replace(self.weights, entries=entries, metadata=metadata)
 
     def _record(self, moves: Mapping[str, str], reason: str) -> None:
@@ -142,7 +141,8 @@ class Draft:
         counters = (self._stored.entries[key] for key in (found.counters if found else ()))
         notes += checks.statistics_notes(self.weights.entries, counters)
         notes += checks.adapter_notes(self.weights.entries)
-        sources = self._source.items() if self._was_respelt or self._target else ()
+        as_the_rules_see_it = found.weights if found else self._stored
+        sources = () if self.weights is as_the_rules_see_it else self._source.items()
         seen = ((key, self._rule_keys.get(source, source)) for key, source in sources)
         return Plan(
             weights=self.weights,

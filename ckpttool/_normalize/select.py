@@ -8,10 +8,12 @@ from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import CheckpointError
+from ckpttool._core.keys import first_segments
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor
 from ckpttool._core.text import listed, shell_word
 from ckpttool._core.tree import Instance, children, describe, name_text, walk
+from ckpttool._core.weights import Weights
 from ckpttool._normalize import modules, parts
 from ckpttool._normalize.candidates import (
     TOP,
@@ -66,10 +68,10 @@ def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag:
     whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
     names = [name_text(key) for key, _ in children(value)]
     if whole:
-        bare = dataclasses.replace(whole, weights=unwrap(whole.weights).weights)
-        if found := under_prefix(whole, prefix) or under_prefix(bare, prefix):
+        found, bare = _under_either_spelling(whole, prefix)
+        if found:
             return found
-        names = _first_segments([*bare.weights.entries, *bare.weights.strays])
+        names = first_segments([*bare.entries, *bare.strays])
     there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
     wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
     near = [path for model in models if (path := _near_miss(model, wanted))]
@@ -85,13 +87,14 @@ def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag:
 def _near_miss(model: Candidate, wanted: str) -> str | None:
     """`state_dict/ema`, for someone who asked for `ema` or `state_dict.ema`."""
     prefix = wanted.replace("/", ".").removeprefix(model.path.replace("/", ".") + ".")
-    bare = dataclasses.replace(model, weights=unwrap(model.weights).weights)
-    found = under_prefix(model, prefix) or under_prefix(bare, prefix)
+    found, _ = _under_either_spelling(model, prefix)
     return found.path if found else None
 
 
-def _first_segments(keys: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(key.partition(".")[0] for key in keys))
+def _under_either_spelling(candidate: Candidate, prefix: str) -> tuple[Candidate | None, Weights]:
+    """The keys under a prefix, as stored or else unwrapped; and all the unwrapped weights."""
+    bare = dataclasses.replace(candidate, weights=unwrap(candidate.weights).weights)
+    return under_prefix(candidate, prefix) or under_prefix(bare, prefix), bare.weights
 
 
 def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
@@ -110,7 +113,7 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
         taken = {id(value) for value in chosen.weights.entries.values()}
         bare = unwrap(whole.weights).weights
         others = [key for key, value in bare.entries.items() if id(value) not in taken]
-        beside = _first_segments([*others, *bare.strays])
+        beside = first_segments([*others, *bare.strays])
     return [
         path_text(steps) for steps in (*siblings(), *((*chosen.steps, name) for name in beside))
     ]

@@ -17,9 +17,8 @@ def restore(root: Any) -> list[Note]:
     doubtful: list[str] = []
     for holder in [value for value in walk(root) if isinstance(value, dict)]:
         if _numbers_its_parameters(holder):
-            if _has_digit_keys(
-                state := holder.setdefault("state", {})
-            ):  # an empty one is not saved
+            state = holder.setdefault("state", {})  # an empty one is not saved
+            if _has_digit_keys(state):
                 holder["state"] = _numbered(state)
                 restored["the optimizer's state"] = None
         elif parts.training_state(holder) == "scheduler state":

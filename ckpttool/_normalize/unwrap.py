@@ -73,14 +73,14 @@ class _Tree:
         for name in names:
             rest = name[len(head) :]
             # Neighbours nearly always share their wrappers, which spares the search.
-            if not name.startswith(head) or _may_hold_a_wrapper(rest):
+            if not name.startswith(head) or may_hold_a_wrapper(rest):
                 head = name[: match.end()] if (match := _TO_THE_LAST_WRAPPER(name)) else ""
                 node, rest = self.at(head), name[len(head) :]
             places.append((node, rest))
         return places
 
 
-def _may_hold_a_wrapper(name: str) -> bool:
+def may_hold_a_wrapper(name: str) -> bool:
     return "module" in name or "_orig_mod" in name
 
 
@@ -101,7 +101,7 @@ def unwrap(weights: Weights, *, everywhere: bool = False, keep_averaged: bool = 
     model then coincide. `keep_averaged` leaves AveragedModel's level, which resuming needs.
     """
     entries, metadata = weights.entries, weights.metadata
-    if not _may_hold_a_wrapper(".".join((*entries, *(metadata or ())))):
+    if not may_hold_a_wrapper(".".join((*entries, *(metadata or ())))):
         return Unwrapped(weights=weights, moves={key: key for key in entries})
     tree = _Tree()
     keys = tree.grow(entries)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._core.keys import ancestors, folded
+from ckpttool._core.keys import ancestors, first_segments, folded
 from ckpttool._core.notes import Note
 from ckpttool._core.rules import rename_flag
 from ckpttool._core.text import counted, listed, shell_word
@@ -57,10 +57,8 @@ def leading_module(
     if in_place and COUNTER in entries:
         message = "kept AveragedModel's own `module` and n_averaged, which resuming needs"
         return [Note("module-kept", message)]
-    beside, remove = (
-        [key for key in bare if not key.startswith("module.")],
-        rename_flag("module", ""),
-    )
+    beside = [key for key in bare if not key.startswith("module.")]
+    remove = rename_flag("module", "")
     if found.only_scalars_beside:
         message = (
             f"kept the leading `module`, since {listed(beside, 3)} stands beside it: "
@@ -71,7 +69,7 @@ def leading_module(
         path = "module" if selected == TOP else f"{selected}/module"
         hint = f"fix --model settles it; --select {shell_word(path)} takes only what is inside"
         return [Note("leading-module", message, "warning", hint)]
-    siblings = listed(list(dict.fromkeys(key.partition(".")[0] for key in beside)), 3)
+    siblings = listed(first_segments(beside), 3)
     why = f"{siblings} stands beside it" if beside else "a sibling or its class says so"
     message = f"kept the leading `module` as a real child: {why}"
     return [Note("module-kept", message, hint=f"{remove} removes it")]

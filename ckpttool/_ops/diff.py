@@ -22,6 +22,7 @@ from ckpttool._ops.sources import (
     model_target,
     normalize,
     open_source,
+    plan_for,
 )
 
 if TYPE_CHECKING:
@@ -70,10 +71,8 @@ def diff(
     from ckpttool._torch.targets import target_of
 
     with open_source(a, "a") as checkpoint:
-        normalizer = Normalizer(rules)
-        target: Any = b
-        plan = normalizer.plan(checkpoint, (target_of(target, "the model"), engine.fits))
-        normalizer.check_rules()
+        model: Any = b
+        plan = plan_for(checkpoint, rules, target_of(model, "the model"))
         if not is_module(a):
             check_usable(plan, checkpoint.name)
         return engine.compare_with_target(plan, checkpoint.name, tolerance=tolerance)

@@ -41,10 +41,15 @@ def open_source(source: Any, name: str = "the mapping") -> Checkpoint:
 
 def normalize(checkpoint: Checkpoint, rules: KeyRules, target: Target | None = None) -> Plan:
     """The plan for weights that are to be written or loaded."""
+    plan = plan_for(checkpoint, rules, target)
+    check_usable(plan, checkpoint.name)
+    return plan
+
+
+def plan_for(checkpoint: Checkpoint, rules: KeyRules, target: Target | None) -> Plan:
     normalizer = Normalizer(rules)
     plan = normalizer.plan(checkpoint, (target, engine.fits) if target else None)
     normalizer.check_rules()
-    check_usable(plan, checkpoint.name)
     return plan
 
 

@@ -12,6 +12,7 @@ from ckpttool._core.errors import CheckpointError, bad_argument
 from ckpttool._core.text import listed
 from ckpttool._core.weights import Weights
 from ckpttool._torch import usercode
+from ckpttool._torch.records import bare_name
 from ckpttool._torch.tensors import state_dict_of
 
 
@@ -93,7 +94,7 @@ def _refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
 
 def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
     return CheckpointError(
-        f"{key} holds {what}, which would overflow the model's {str(dtype).removeprefix('torch.')}",
+        f"{key} holds {what}, which would overflow the model's {bare_name(dtype)}",
         code="overflow",
         hint="keep that part of the model in a wider dtype",
     )

@@ -27,6 +27,11 @@ def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoin
     return Checkpoint(name=name, format="memory", root=Recorder(name).record(source))
 
 
+def bare_name(constant: object) -> str:
+    """`float32` for `torch.float32`; likewise for layouts and quantization schemes."""
+    return str(constant).removeprefix("torch.")
+
+
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors on one storage. Data pointers would not do: on `meta` they are all 0."""
     return int(tensor.untyped_storage()._cdata)
@@ -83,7 +88,7 @@ class Recorder:
         if isinstance(value, torch.Size):
             return Size(value)
         if isinstance(value, (torch.dtype, torch.qscheme)):
-            return Global("torch", str(value).removeprefix("torch."))
+            return Global("torch", bare_name(value))
         if isinstance(value, torch.device):
             where = (value.type,) if value.index is None else (value.type, value.index)
             return Instance(Global("torch", "device"), where)
@@ -129,7 +134,7 @@ class Recorder:
         integers, shape = self._view(tensor), tuple(tensor.shape)
         if per_byte := dtypes.ELEMENTS_PER_BYTE.get(integers.dtype.name):
             integers.shape, integers.stride = (-(-tensor.numel() // per_byte),), (1,)
-        layout = str(tensor.qscheme()).removeprefix("torch.")
+        layout = bare_name(tensor.qscheme())
         if layout == "per_tensor_affine":
             settings = tensor.q_scale(), tensor.q_zero_point()
             return Composite(layout, integers.dtype, shape, (integers,), settings)
@@ -141,7 +146,7 @@ class Recorder:
         return Composite("per_channel_affine", integers.dtype, shape, (integers, *channels), axis)
 
     def _sparse(self, tensor: torch.Tensor) -> Composite:
-        layout = str(tensor.layout).removeprefix("torch.")
+        layout = bare_name(tensor.layout)
         settings: tuple[Any, ...] = ()
         if layout == "sparse_coo":
             parts, settings = [tensor._indices(), tensor._values()], (tensor.is_coalesced(),)
@@ -154,7 +159,7 @@ class Recorder:
 
 
 def _dtype(tensor: torch.Tensor) -> DType:
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = bare_name(tensor.dtype)
     if name not in dtypes.BY_NAME:
         message = f"a tensor has the dtype {name}, which checkpoints cannot hold"
         raise CheckpointError(message, code="unsupported-value", hint="cast it to a wider dtype")

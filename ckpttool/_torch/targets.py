@@ -16,7 +16,7 @@ from ckpttool._core.errors import CheckpointError
 from ckpttool._core.keys import join, leaf
 from ckpttool._core.spec import Spec
 from ckpttool._core.text import clipped
-from ckpttool._core.tree import plain_tensors
+from ckpttool._core.tree import plain_tensors, saved_metadata
 from ckpttool._core.weights import Rehearsal, Target, Weights
 from ckpttool._torch import building, usercode
 from ckpttool._torch.records import Recorder, has_plain_storage, memory_of
@@ -46,7 +46,7 @@ def target_of(model: nn.Module, name: str) -> Target:
             message, code="bad-model", hint="the error is in the model's code"
         ) from error
     recorded = Recorder(name).record(state)
-    metadata = (getattr(recorded, "attributes", None) or {}).get("_metadata")
+    metadata = saved_metadata(recorded)
     norms = {
         path for path, m in model.named_modules(remove_duplicate=False) if isinstance(m, _NormBase)
     }
@@ -120,11 +120,11 @@ def _attempt(
         try:
             result = double.load_state_dict(state, strict=False)
         except Exception as error:
-            return Rehearsal(prefix, (), (), clipped(usercode.describe(error), 300))
+            return Rehearsal((), (), clipped(usercode.describe(error), 300))
     if result is None:  # an override that tells nothing
         return None
     missing, unexpected = ([prefix + key for key in keys] for keys in result)
-    return Rehearsal(prefix, missing, unexpected)
+    return Rehearsal(missing, unexpected)
 
 
 def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ckpttool._core.errors import CheckpointError
 
+HOST = torch.device("cpu")
+
 Forward = Callable[[Any, Any], Any]
 
 

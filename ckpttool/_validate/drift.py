@@ -13,7 +13,7 @@ from ckpttool._core.progress import Progress
 from ckpttool._core.text import counted
 from ckpttool._torch.usercode import describe
 from ckpttool._validate import predictions
-from ckpttool._validate.batches import Forward, copied, labels_of, moved
+from ckpttool._validate.batches import HOST, Forward, copied, labels_of, moved
 from ckpttool._validate.batchnorm import (
     NOTHING_TO_UPDATE,
     BadStatistics,
@@ -33,8 +33,6 @@ SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' num
 # data and about 0.1 on a sorted shard of it; those that SWA leaves behind, by over 0.5.
 STALE_DRIFT = 0.25
 
-_CPU = torch.device("cpu")
-
 
 class DataPass:
     """Call `run` or `skip` in every worker, then read the attributes."""
@@ -42,13 +40,8 @@ class DataPass:
     def __init__(
         self, job: Job, model: nn.Module, call: Forward, device: torch.device, team: Team
     ) -> None:
-        self._job, self._model, self._call, self._device, self._team = (
-            job,
-            model,
-            call,
-            device,
-            team,
-        )
+        self._job, self._model, self._call = job, model, call
+        self._device, self._team = device, team
         self.check = Check("batchnorm", "skipped", "only --data can show stale statistics")
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
@@ -110,7 +103,7 @@ class DataPass:
         with recalibration.measuring() as collector:
             for number, batch in batches:
                 if number < SAMPLE_BATCHES:
-                    sample.append((number, copied(batch, _CPU)))
+                    sample.append((number, copied(batch, HOST)))
                 with self._running(number):
                     placed = moved(batch, self._device)
                     with collector:
@@ -136,7 +129,7 @@ class DataPass:
     @contextlib.contextmanager
     def _running(self, number: int) -> Iterator[None]:
         self._team.watch()
-        reseed(self._job.seed, "forward", number, cuda=self._device != _CPU)
+        reseed(self._job.seed, "forward", number, cuda=self._device != HOST)
         try:
             yield
         except CheckpointError:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.text import listed, shape_text
+from ckpttool._torch.records import bare_name
 from ckpttool._torch.usercode import describe
 from ckpttool._validate.batches import Forward, copied, tensors_in
 from ckpttool._validate.borrowing import borrowed, is_plain
@@ -81,7 +82,7 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         layer = tracer.current
         where = "the call" if layer is None else layer_text(layer)
         given = [
-            f"{str(tensor.dtype).removeprefix('torch.')} {shape_text(tensor.shape)}"
+            f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}"
             for tensor in tensors_in(batch)
             if is_plain(tensor)
         ]

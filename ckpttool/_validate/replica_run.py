@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from ckpttool._core.keys import join
 from ckpttool._torch.frames import current_line, forward_line, raising_line
 from ckpttool._torch.usercode import one_line
-from ckpttool._validate.batches import copied, tensors_in
+from ckpttool._validate.batches import HOST, copied, tensors_in
 from ckpttool._validate.borrowing import (
     buffers_kept,
     is_plain,
@@ -27,8 +27,6 @@ from ckpttool._validate.layers import LayerWatch
 from ckpttool._validate.places import Inheritance, Place, Places, storage_key
 from ckpttool._validate.results import Hazard
 from ckpttool._validate.simulation import Key, Simulation
-
-_CPU = torch.device("cpu")
 
 
 def _replica(model: nn.Module) -> nn.Module:
@@ -67,7 +65,7 @@ class ReplicaRun:
             with torch.set_grad_enabled(model.training), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they would be about devices that don't exist
                 with buffers_kept(model):
-                    self._run(_replica(model) if replicated else model, copied(inputs, _CPU))
+                    self._run(_replica(model) if replicated else model, copied(inputs, HOST))
         except (Exception, SystemExit) as error:
             raise_unless_the_models_fault(error)
             self.error = error

@@ -11,7 +11,7 @@ from ckpttool._core.keys import leaf, parent
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import extent
 from ckpttool._torch.usercode import describe
-from ckpttool._validate.batches import Forward, copied, mapped, tensors_in
+from ckpttool._validate.batches import HOST, Forward, copied, mapped, tensors_in
 from ckpttool._validate.borrowing import (
     is_plain,
     same_values,
@@ -22,8 +22,6 @@ from ckpttool._validate.hazards import hazard_note, verdict
 from ckpttool._validate.places import Places
 from ckpttool._validate.replica_run import ReplicaRun
 from ckpttool._validate.results import Check, Hazard
-
-_CPU = torch.device("cpu")
 
 
 def probe(
@@ -71,7 +69,7 @@ def _probe_mode(
 ) -> tuple[list[Hazard], str | None]:
     """The hazards, and whatever stopped the probe without being one."""
     try:
-        call(_Interceptor(model), copied(batch, _CPU))
+        call(_Interceptor(model), copied(batch, HOST))
         return [], "--forward never calls the model itself, and only that call is replicated"
     except _Called as called:
         halves = _halves(called.args)

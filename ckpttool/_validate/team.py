@@ -172,9 +172,8 @@ def _joining() -> Iterator[None]:
 
 
 def _lost(error: RuntimeError) -> CheckpointError:
-    cause = re.sub(r"^\[.*?\] ", "", str(error)).partition(". ")[
-        0
-    ]  # without gloo's file and advice
+    # Without gloo's file and advice.
+    cause = re.sub(r"^\[.*?\] ", "", str(error)).partition(". ")[0]
     return CheckpointError(
         f"lost contact with another worker: {cause}",
         code="worker-lost",

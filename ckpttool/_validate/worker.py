@@ -19,15 +19,13 @@ from ckpttool._torch import usercode
 from ckpttool._torch.building import build_model
 from ckpttool._torch.frames import raising_line
 from ckpttool._validate import activations, forward, replicas, values
-from ckpttool._validate.batches import Forward, copied, default_forward
+from ckpttool._validate.batches import HOST, Forward, copied, default_forward
 from ckpttool._validate.batchnorm import no_batches
 from ckpttool._validate.dealing import Numbered, Shard, random_input, reseed
 from ckpttool._validate.drift import DataPass
 from ckpttool._validate.job import Device, Job
 from ckpttool._validate.results import Check, DeviceUse, Validation
 from ckpttool._validate.team import Team
-
-_CPU = torch.device("cpu")
 
 # Loads the checkpoint into a model, and says how that went.
 Reload = Callable[[nn.Module], Check]
@@ -123,23 +121,23 @@ class _Worker:
     def _forward_checks(self, model: nn.Module, first: Sequence[Numbered]) -> list[Check]:
         def trace(model: nn.Module, device: torch.device) -> forward.Trace:
             number, batch = first[0]
-            reseed(self._job.seed, "forward", number, cuda=device != _CPU)
+            reseed(self._job.seed, "forward", number, cuda=device != HOST)
             return forward.trace(model, batch, self._call, device)
 
         model.to(self._target)
         if not first:
             why = "no batch was left for this worker" if self._job.data else _NO_INPUT
             return [Check("forward", "skipped", why), Check("agreement", "skipped", why)]
-        if self._target == _CPU:
+        if self._target == HOST:
             skipped = Check("agreement", "skipped", "it compares GPUs with the CPU")
-            return [trace(model, _CPU).check, skipped]
+            return [trace(model, HOST).check, skipped]
         with forward.without_tf32():
             found = trace(model, self._target)
-        reference = trace(self._second_model(), _CPU)
+        reference = trace(self._second_model(), HOST)
         return [found.check, forward.check_agreement(reference, found)]
 
     def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
-        reseed(self._job.seed, "memory", cuda=self._target != _CPU)
+        reseed(self._job.seed, "memory", cuda=self._target != HOST)
         check, found = activations.measure(model, first[0][1], self._call, self._target)
         self._checks.append(check)
         self._found["activations"] = found
@@ -181,12 +179,12 @@ _NO_INPUT = "it needs --data or --input-shape"
 
 def _cloned(batches: Iterable[Numbered]) -> Iterator[Numbered]:
     """The first batch is used again later, and a model may overwrite its input."""
-    return ((number, copied(batch, _CPU)) for number, batch in batches)
+    return ((number, copied(batch, HOST)) for number, batch in batches)
 
 
 def _open(device: Device) -> torch.device:
     if device.uuid is None:
-        return _CPU
+        return HOST
     try:
         torch.zeros(1, device="cuda:0")
     except (RuntimeError, AssertionError) as error:
@@ -201,7 +199,7 @@ def _open(device: Device) -> torch.device:
 
 
 def _peak_bytes(device: torch.device) -> int | None:
-    if device != _CPU:
+    if device != HOST:
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None
