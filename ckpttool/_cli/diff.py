@@ -6,6 +6,7 @@ from ckpttool._cli import options
 from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
 from ckpttool._cli.serialize import diff_json
+from ckpttool._cli.written import loading_lines
 from ckpttool._core.notes import lines_of
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
@@ -74,9 +75,8 @@ def command(
 
     def lines() -> list[str]:
         text = lines_of(diff.notes) + report.lines(diff, everything=everything)
-        if diff.ok and plan and plan.target and plan.target.excluded:
-            text.append("the model keeps its own values for the excluded keys; load with")
-            text.append(f"  {_loading_call(a, rules)}")
+        if diff.ok and plan:
+            text += loading_lines(plan, _loading_call(a, rules))
         return text
 
     return Outcome(ok=diff.ok, notes=diff.notes, lines=lines, result=lambda: diff_json(diff))

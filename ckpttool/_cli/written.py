@@ -17,17 +17,20 @@ def output_line(output: Output, keys: int) -> str:
     return f"{verb} {output.path} ({counted(keys, 'key')}, {byte_size(output.data_bytes)}{shards})"
 
 
-def loading_lines(plan: Plan, output: Output) -> list[str]:
-    """Stock torch needs `strict=False` for excluded keys; say so, and how to stay strict."""
+def loading_lines(plan: Plan, call: str) -> list[str]:
+    """What becomes of the target's excluded keys, and the `call` that loads the rest."""
     if plan.target is None or not plan.target.excluded:
         return []
     tied = [key for key in plan.target.excluded if key in plan.target.followers]
     own = [key for key in plan.target.excluded if key not in plan.target.followers]
     fates = (own, "keep the model's own values"), (tied, "be loaded all the same, through a tie")
     said = [f"{listed(folded(keys))} will {fate}" for keys, fate in fates if keys]
-    lines = wrapped("; ".join([*said, "load with"]))
+    return [*wrapped("; ".join([*said, "load with"])), f"  {call}"]
+
+
+def _stock_call(output: Output) -> str:
     load = "torch.load" if output.format == "torch-zip" else "safetensors.torch.load_file"
-    return [*lines, f"  model.load_state_dict({load}({output.path!r}), strict=False)"]
+    return f"model.load_state_dict({load}({output.path!r}), strict=False)"
 
 
 def fixed_outcome(path: str, fixed: Fixed, *, say_clean: bool) -> Outcome:
@@ -43,7 +46,7 @@ def fixed_outcome(path: str, fixed: Fixed, *, say_clean: bool) -> Outcome:
         return [
             *text,
             output_line(fixed.output, keys),
-            *loading_lines(fixed.plans[0], fixed.output),
+            *loading_lines(fixed.plans[0], _stock_call(fixed.output)),
         ]
 
     return Outcome(

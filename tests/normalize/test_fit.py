@@ -244,3 +244,4 @@ def test_an_excluded_key_that_is_tied_is_not_said_to_keep_its_values(save, run_c
     model, state = Language(), stock_load(tmp_path / "a.fixed.pth")
     model.load_state_dict(state, strict=False)
     assert torch.equal(model.out.weight, state["embed.weight"])
+    assert "out.weight will be loaded" in run_cli("diff", path, *flags).said
