@@ -28,6 +28,11 @@ def first_segments(keys: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(key.partition(".")[0] for key in keys))
 
 
+def is_extra_state(key: str) -> bool:
+    """Whether a module's `get_extra_state` made this entry, which is then its own business."""
+    return leaf(key) == "_extra_state"
+
+
 def is_index(segment: str) -> bool:
     return segment.isascii() and segment.isdigit() and len(segment) < 10
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._core.equality import same_value
-from ckpttool._core.keys import ancestors, folded, join, leaf, parent
+from ckpttool._core.keys import ancestors, folded, is_extra_state, join, parent
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor, Composite, Tensor
 from ckpttool._core.text import counted, listed
@@ -20,9 +20,7 @@ def changes_between(
     for key, ours in a.items():
         if key not in b:
             changes[key] = Change(key=key, kind="unexpected", a=summary(ours))
-        elif (kind := kind_of_change(ours, b[key])) and not (
-            loading and leaf(key) == "_extra_state"
-        ):
+        elif (kind := kind_of_change(ours, b[key])) and not (loading and is_extra_state(key)):
             changes[key] = Change(key=key, kind=kind, a=summary(ours), b=summary(b[key]))
     for key, theirs in b.items():
         if key not in a:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._core.equality import same_value
-from ckpttool._core.keys import ancestors, folded, join, leaf
+from ckpttool._core.keys import ancestors, folded, is_extra_state, join, leaf
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor, Shape, Tensor
 from ckpttool._core.text import listed
 from ckpttool._core.weights import Metadata, Target, Weights
-from ckpttool._normalize.parts import EXTRA_STATE
 from ckpttool._normalize.unwrap import unwrap, without_transparent
 
 
@@ -133,7 +132,7 @@ def reshaped(entries: Mapping[str, Any], target: Target) -> dict[str, Tensor]:
         shape = getattr(target.weights.entries.get(key), "shape", None)
         if not isinstance(value, Tensor) or shape is None or shape == value.shape:
             continue
-        if _squeezed(shape) == _squeezed(value.shape) and leaf(key) != EXTRA_STATE:
+        if _squeezed(shape) == _squeezed(value.shape) and not is_extra_state(key):
             stride = (*value.stride, *[1] * len(shape))[: len(shape)]
             result[key] = dataclasses.replace(value, shape=shape, stride=stride)
     return result

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckpttool._core import dtypes
-from ckpttool._core.keys import leaf
+from ckpttool._core.keys import is_extra_state, leaf
 from ckpttool._core.tensors import AnyTensor
 from ckpttool._core.tree import Instance, is_torch_constant, name_text, saved_metadata
 from ckpttool._core.weights import Metadata, Weights
 from ckpttool._normalize.modules import is_module
-
-EXTRA_STATE = "_extra_state"
 
 _OPTIMIZER_SLOTS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
@@ -81,7 +79,7 @@ def belongs_to_a_module(key: Any, value: Any) -> bool:
     """Whether a state dict could have this entry, unlike an `epoch` saved among the weights."""
     if not isinstance(key, str):
         return False
-    if isinstance(value, AnyTensor) or "." in key or key == EXTRA_STATE:
+    if isinstance(value, AnyTensor) or "." in key or is_extra_state(key):
         return True
     return is_torch_constant(value) or key == "_packed_params"  # a quantized module at the top
 

@@ -11,7 +11,7 @@ from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.derived import Mean
 from ckpttool._core.equality import same_value
 from ckpttool._core.errors import CheckpointError, bad_argument
-from ckpttool._core.keys import folded
+from ckpttool._core.keys import folded, is_extra_state
 from ckpttool._core.notes import Note
 from ckpttool._core.packing import packed
 from ckpttool._core.progress import Progress
@@ -115,7 +115,7 @@ def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, Tensor]:
     means, tied = {}, dict[Hashable, Tensor]()
     for key, first in plans[0].weights.entries.items():
         values = [plan.weights.entries[key] for plan in plans]
-        if key.endswith("_extra_state"):
+        if is_extra_state(key):
             continue
         if isinstance(first, Tensor) and first.dtype.kind in ("float", "complex"):
             mean = Mean([packed(value) for value in values], first.dtype, shares)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpttool._core.derived import Cast
 from ckpttool._core.dtypes import DType
+from ckpttool._core.keys import is_extra_state
 from ckpttool._core.notes import Note
 from ckpttool._core.packing import packed
 from ckpttool._core.progress import Progress
@@ -43,7 +44,7 @@ def _cast(entries: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
         if isinstance(value, (Tensor, Composite))
         and value.dtype.kind == "float"
         and value.dtype is not dtype
-        and not key.endswith("_extra_state")
+        and not is_extra_state(key)
     }
     # Where one tensor covers a storage, the storage is cast, and every view of it stays a view.
     whole: dict[Hashable, Storage] = {}

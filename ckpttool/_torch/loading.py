@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.keys import is_extra_state
 from ckpttool._core.text import listed
 from ckpttool._core.weights import Weights
 from ckpttool._torch import usercode
@@ -40,7 +41,7 @@ def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequen
         value = state.get(key)
         if not isinstance(own, torch.Tensor) or not isinstance(value, torch.Tensor):
             continue
-        if value.dtype != own.dtype and not key.endswith("_extra_state"):
+        if value.dtype != own.dtype and not is_extra_state(key):
             _refuse_overflow(key, value, own.dtype)
         if hasattr(own, "placements"):
             state[key] = _distributed_like(own, value)

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import join, leaf
+from ckpttool._core.keys import is_extra_state, join
 from ckpttool._core.spec import Spec
 from ckpttool._core.text import clipped
 from ckpttool._core.tree import plain_tensors, saved_metadata
@@ -67,7 +67,7 @@ def target_of(model: nn.Module, name: str) -> Target:
 def _ties(state: Mapping[str, Any]) -> list[list[str]]:
     groups: dict[Hashable, list[str]] = {}
     for key, value in state.items():
-        if isinstance(value, torch.Tensor) and leaf(key) != "_extra_state":
+        if isinstance(value, torch.Tensor) and not is_extra_state(key):
             identity: Hashable = id(value)
             if has_plain_storage(value) and value.numel():
                 identity = memory_of(value), value.storage_offset(), value.shape, value.stride()

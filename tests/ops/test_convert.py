@@ -4,7 +4,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.models import Gain, Labelled, Language, trained
+import ckpttool
+from tests.models import Gain, Holder, Labelled, Language, trained
 from tests.oracle import assert_identical, stock_load
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
@@ -111,3 +112,17 @@ def test_bad_arguments_write_nothing(net, save, run_cli, tmp_path, arguments):
 )
 def test_a_name_that_suggests_another_format_is_announced(save, run_cli, arguments, codes):
     assert run_cli("convert", save({"w": torch.ones(2)}), *arguments, "--json").codes == codes
+
+
+def test_only_the_exact_name_is_extra_state(save, run_cli, tmp_path):
+    state = {"a._extra_state": torch.ones(2), "a.has_extra_state": torch.full((2,), 1e5)}
+    paths = save(state), save({key: 3 * value for key, value in state.items()}, "b.pth")
+
+    run_cli("convert", paths[0], "cast.pth", "--dtype", "float64")
+    cast = stock_load(tmp_path / "cast.pth")
+    assert [value.dtype for value in cast.values()] == [torch.float32, torch.float64]
+    run_cli("average", *paths, "-o", "mean.pth")
+    assert [value[0] for value in stock_load(tmp_path / "mean.pth").values()] == [3, 2e5]
+    model = Holder(a=Holder(has_extra_state=nn.Parameter(torch.ones(2)))).half()
+    with pytest.raises(ckpttool.CheckpointError, match="overflow"):
+        ckpttool.load_into(model, paths[0], exclude="a._extra_state")
