@@ -1,15 +1,19 @@
 """Make a PyTorch checkpoint load, and prove that it loaded right.
 
-Importing this package imports no torch.
+Importing this package imports no torch. Each name is imported when it is first used, so that the
+command line starts quickly.
 """
 
-from ckpttool._core.errors import CheckpointError, CheckpointWarning
-from ckpttool._diff.records import Change, Diff, MismatchError
-from ckpttool._ops.diff import diff
-from ckpttool._ops.load import load
-from ckpttool._ops.load_into import load_into
-from ckpttool._ops.update_bn import update_bn
-from ckpttool._validate.report import BatchNormReport
+TYPE_CHECKING = False  # type checkers take this name for true, and it spares importing `typing`
+if TYPE_CHECKING:
+    from ckpttool._core.errors import CheckpointError, CheckpointWarning
+    from ckpttool._diff.records import Change, Diff, MismatchError
+    from ckpttool._ops.diff import diff
+    from ckpttool._ops.load import load
+    from ckpttool._ops.load_into import load_into
+    from ckpttool._ops.update_bn import update_bn
+    from ckpttool._validate.report import BatchNormReport
+del TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -26,3 +30,27 @@ __all__ = [
     "load_into",
     "update_bn",
 ]
+
+_HOMES = {
+    "BatchNormReport": "_validate.report",
+    "Change": "_diff.records",
+    "CheckpointError": "_core.errors",
+    "CheckpointWarning": "_core.errors",
+    "Diff": "_diff.records",
+    "MismatchError": "_diff.records",
+    "diff": "_ops.diff",
+    "load": "_ops.load",
+    "load_into": "_ops.load_into",
+    "update_bn": "_ops.update_bn",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ckpttool' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(f"ckpttool.{_HOMES[name]}", fromlist=[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

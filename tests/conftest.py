@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ckpttool._cli.main import run
+from ckpttool._cli.commands import run
+
+pytest_plugins = ["tests.code_coverage"]
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,6 +40,10 @@ class Result:
         return json.loads(self.stdout)
 
     @property
+    def error(self):
+        return self.json["error"]["code"]
+
+    @property
     def codes(self):
         return [note["code"] for note in self.json["notes"]]
 
@@ -59,6 +66,32 @@ def run_cli(capfd, tmp_path, monkeypatch):
         return _checked(Result(code, *capfd.readouterr()), expect)
 
     return invoke
+
+
+@pytest.fixture
+def refusal(run_cli):
+    """Run a command that cannot run, and return the code of its error."""
+    return lambda *arguments: run_cli(*arguments, "--json", expect=2).error
+
+
+@pytest.fixture(autouse=True, scope="session")
+def data_parallel_sees_no_gpu():
+    """With exactly one GPU, `nn.DataParallel(net)` moves `net` there, and with more it needs that.
+
+    So the tests get the wrapper of a machine without any, unless they ask for the real one.
+    """
+    module = importlib.import_module("torch.nn.parallel.data_parallel")
+    real = module._get_available_device_type
+    module._get_available_device_type = lambda: None
+    yield module, real
+    module._get_available_device_type = real
+
+
+@pytest.fixture
+def real_data_parallel(data_parallel_sees_no_gpu, monkeypatch):
+    module, real = data_parallel_sees_no_gpu
+    monkeypatch.setattr(module, "_get_available_device_type", real)
+    return module.DataParallel
 
 
 @pytest.fixture

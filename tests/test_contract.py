@@ -8,18 +8,18 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool._cli.main import COMMANDS, cli
+from ckpttool._cli.commands import COMMANDS, cli
 from tests.models import trained
 
-KEYS = "--select --rename --exclude --no-unwrap"
+KEYS = "--select --rename --exclude --no-unwrap --no-verify"
 MODEL = "--model --model-arg"
 FLAGS = {
-    "inspect": "--select --depth --stats",
+    "inspect": "--select --depth --stats --no-verify",
     "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all",
     "validate": f"{KEYS} {MODEL} --data --data-arg --batches --batch-size --input-shape "
     "--input-dtype --device --gpus --update-bn -o --output --force --bn-method --data-parallel "
-    "--memory --forward --seed",
+    "--memory --forward --seed --no-agreement",
     "convert": f"{KEYS} --dtype --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }

@@ -5,10 +5,9 @@ from typing import Any
 
 import click
 
-from ckpttool._cli.options import KEY_TEXT
+from ckpttool._cli.options import KEY_TEXT, no_verify
 from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
-from ckpttool._core.keys import folded
 from ckpttool._core.notes import lines_of
 from ckpttool._core.progress import Progress
 from ckpttool._core.text import byte_size, clipped, counted, listed, table, wrapped
@@ -35,9 +34,16 @@ _MOST_PARTS, _MOST_SETS, _MOST_MODULES = 20, 3, 24
     "--depth", type=click.IntRange(min=1), metavar="N", help="Levels of modules to list, in full."
 )
 @click.option("--stats", is_flag=True, help="Read the data: range, mean, NaN and Inf counts, CRCs.")
+@no_verify
 @reporting
 def command(
-    *, file: str, select: str | None, depth: int | None, stats: bool, progress: Progress
+    *,
+    file: str,
+    select: str | None,
+    depth: int | None,
+    stats: bool,
+    no_verify: bool,
+    progress: Progress,
 ) -> Outcome:
     """Show what a checkpoint holds, without reading its tensors.
 
@@ -46,7 +52,9 @@ def command(
       ckpttool inspect swa_model.pth
       ckpttool inspect run.ckpt --select state_dict --depth 3 --stats
     """
-    found = inspect(file, selected=select, depth=depth, stats=stats, progress=progress)
+    found = inspect(
+        file, selected=select, verify=not no_verify, depth=depth, stats=stats, progress=progress
+    )
     return Outcome(
         ok=True, notes=found.notes, lines=lambda: _lines(found, depth), result=lambda: _json(found)
     )
@@ -78,9 +86,7 @@ def _lines(found: Inspection, depth: int | None) -> list[str]:
         lines += ["", *_set_lines(weights, depth)]
     lines += _more(len(found.sets) - _MOST_SETS, "--select")
     if found.crcs_checked is not None:
-        checked = (
-            f"all {found.crcs_checked:,} match" if found.crcs_checked else "this file has none"
-        )
+        checked = f"all {found.crcs_checked:,} match" if found.crcs_checked else "none was checked"
         lines.append(f"CRCs: {checked}")
     return lines + lines_of(found.notes)
 
@@ -116,8 +122,6 @@ def _set_lines(weights: WeightSet, depth: int | None) -> list[str]:
     else:
         headers = "module", "params", "min", "max", "mean", "NaN", "Inf"
         lines += table([_statistics_row(m, weights, depth) for m in shown], headers, "lrrrrrr")
-        if broken := [key for key, found in statistics.items() if found.nans or found.infinities]:
-            lines += wrapped(f"NaN or Inf in {listed(folded(broken))}", "warning: ")
     return lines + _more(len(weights.modules) - len(shown), "--depth")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ckpttool._cli import streams
 from ckpttool._cli.running import remark
 from ckpttool._core.notes import Note
 from ckpttool._core.rules import KeyRules
@@ -29,6 +30,9 @@ class _KeyText(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 KEY_TEXT = _KeyText()
 
 force = click.option("--force", is_flag=True, help="Replace the output if it exists.")
+no_verify = click.option(
+    "--no-verify", is_flag=True, help="Skip CRC checks, for a file that was edited in place."
+)
 like = click.option(
     "--like", metavar="FILE", help="A checkpoint whose keys and shapes are the target."
 )
@@ -59,11 +63,16 @@ def key_rules(function: Command) -> Command:
         help="Leave matching keys out. Repeatable.",
     )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
+    @no_verify
     @functools.wraps(function)
-    def run(
-        *, select: str | None, rename: Any, exclude: Any, no_unwrap: bool, **options: Any
-    ) -> Any:
-        rules = KeyRules(select=select, unwrap=not no_unwrap, renames=rename, excludes=exclude)
+    def run(**options: Any) -> Any:
+        rules = KeyRules(
+            select=options.pop("select"),
+            unwrap=not options.pop("no_unwrap"),
+            renames=options.pop("rename"),
+            excludes=options.pop("exclude"),
+            verify=not options.pop("no_verify"),
+        )
         return function(rules=rules, **options)
 
     return run
@@ -86,6 +95,8 @@ def spec(name: str, description: str, *, required: bool = False) -> Callable[[Co
             text, arguments = options.pop(name), options.pop(f"{name}_arg")
             if arguments and text is None:
                 raise click.UsageError(f"{flag}-arg needs {flag}")
+            if text is not None:
+                streams.expect_user_code()
             named = None if text is None else Spec(flag, text, _arguments(flag, arguments))
             return function(**{name: named}, **options)
 

@@ -1,5 +1,6 @@
 """What a command hands back, and printing it as text or as JSON."""
 
+import contextlib
 import json
 import math
 import os
@@ -10,11 +11,12 @@ from typing import Any
 
 import click
 
+from ckpttool._cli import streams
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.notes import Note, hint_lines
 from ckpttool._core.text import printable, wrapped
 
-DONE, FAILED, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
+DONE, FAILED, COULD_NOT_RUN = 0, 1, 2
 SCHEMA = 1
 
 _COLOURS = {
@@ -50,11 +52,12 @@ def show_error(error: CheckpointError, command: str | None, *, as_json: bool) ->
     from ckpttool._diff import report
 
     diff = getattr(error, "diff", None)
-    if as_json:
+    if as_json and not isinstance(error, streams.LostReport):
         fields = {"code": error.code, "message": error.args[0], "hint": error.hint}
         notes, result = ([], None) if diff is None else (diff.notes, diff_json(diff))
-        _show_json(command, False, fields, notes, result)
-        return
+        with contextlib.suppress(streams.LostReport):  # then stderr gets the error
+            _show_json(command, False, fields, notes, result)
+            return
     if sys.stderr.isatty():
         lines = wrapped(error.args[0], "error: ") + hint_lines(error.hint)
     else:  # in a log, whole lines are easier to search
@@ -79,7 +82,7 @@ def _show_json(
         text = json.dumps(document, allow_nan=False)
     except ValueError:
         text = json.dumps(_finite(document))
-    _write(text, to_stderr=False)
+    streams.write(text, streams.report_stream())
 
 
 def _finite(value: Any) -> Any:
@@ -92,11 +95,11 @@ def _finite(value: Any) -> Any:
 
 
 def _show_lines(lines: Sequence[str], *, to_stderr: bool) -> None:
-    stream = sys.stderr if to_stderr else sys.stdout
+    stream = sys.stderr if to_stderr else streams.report_stream()
     shown = [printable(line) for line in lines]
     if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         shown = [_coloured(line) for line in shown]
-    _write("\n".join(shown), to_stderr=to_stderr)
+    streams.write("\n".join(shown), stream)
 
 
 def _coloured(line: str) -> str:
@@ -104,11 +107,3 @@ def _coloured(line: str) -> str:
         if line.startswith(start):
             return click.style(start, fg=colour, bold=True) + line[len(start) :]
     return line
-
-
-def _write(text: str, *, to_stderr: bool) -> None:
-    stream = sys.stderr if to_stderr else sys.stdout
-    try:
-        click.echo(text, stream)
-    except BrokenPipeError:  # `| head` has seen enough; the exit code still tells the result
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from ckpttool._cli import streams
 from ckpttool._cli.outcome import DONE, FAILED, Outcome, show
 from ckpttool._core.notes import Note, lines_of
 from ckpttool._core.progress import Progress
@@ -26,7 +26,8 @@ def reporting(function: Callable[..., Outcome]) -> Callable[..., int]:
     def run(*, as_json: bool, quiet: bool, **options: Any) -> int:
         bar = _Bar()
         watched = sys.stderr.isatty() and not quiet
-        with _stdout_to_stderr(), contextlib.closing(bar):
+        streams.reserve_stdout()
+        with contextlib.closing(bar):
             outcome = function(progress=bar if watched else Progress(), **options)
         context = click.get_current_context()
         outcome = _opening_with(context.meta.get(_REMARKS, []), outcome)
@@ -75,18 +76,3 @@ class _Bar(Progress):
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep what the user's code prints, in C or in child processes too, out of the report."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -1,12 +1,11 @@
 """`ckpttool validate`."""
 
 import math
-import os
 import re
 
 import click
 
-from ckpttool._cli import options
+from ckpttool._cli import options, streams
 from ckpttool._cli.outcome import Outcome
 from ckpttool._cli.running import reporting
 from ckpttool._cli.validation_report import report_lines, result_json
@@ -64,6 +63,9 @@ def _shape(
     help="auto, all, or a list such as cuda:5,cuda:6 or cpu.  [default: auto]",
 )
 @click.option("--gpus", type=_COUNT, metavar="N", help="Use the N GPUs with the most free memory.")
+@click.option(
+    "--no-agreement", is_flag=True, help="Skip comparing each GPU's output with the CPU's."
+)
 @click.option("--update-bn", is_flag=True, help="Write the weights with new BatchNorm statistics.")
 @click.option("-o", "--output", metavar="OUT", help="Where to write.  [default: NAME.bn.SUFFIX]")
 @options.force
@@ -94,6 +96,7 @@ def command(
     forward: str | None,
     device: str | None,
     gpus: int | None,
+    no_agreement: bool,
     update_bn: bool,
     output: str | None,
     force: bool,
@@ -121,7 +124,7 @@ def command(
     silent = seat is not None and seat.rank > 0
     if silent:
         # Ranks share a stdout that must hold one JSON object, so their errors go to stderr.
-        click.get_current_context().call_on_close(lambda: os.dup2(2, 1))
+        streams.give_up_stdout()
     options.at_most_one(data=data, input_shape=input_shape)
     options.at_most_one(device=device, gpus=gpus)
     _need("--data: random input never recalibrates", data, update_bn=update_bn)
@@ -140,6 +143,7 @@ def command(
         input_dtype=input_dtype,
         method=bn_method or "pooled",
         must_update=update_bn,
+        agreement=not no_agreement,
         data_parallel=data_parallel,
         memory=memory,
         seed=seed,

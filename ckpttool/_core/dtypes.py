@@ -9,7 +9,7 @@ Kind = Literal["float", "complex", "int", "bool", "opaque"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DType:
-    name: str  # as in `torch.<name>`; numpy and ml_dtypes agree wherever they have the type
+    name: str  # as in `torch.<name>`; numpy agrees wherever it has the type
     itemsize: int  # bytes
     kind: Kind
     storage_class: str | None = None  # None is saved over an untyped storage

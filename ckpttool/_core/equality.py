@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ckpttool._core.packing import packed
+from ckpttool._core.packing import in_storage_order, packed
 from ckpttool._core.storage import SMALL, Storage, spans
 from ckpttool._core.tensors import Composite, Tensor
-from ckpttool._core.tree import SCALARS, Foreign, Global, Instance, StorageRef
+from ckpttool._core.tree import SCALARS, Foreign, Global, Instance, StorageRef, Unread
 
 
 def same_bytes(a: Storage, b: Storage) -> bool:
@@ -24,7 +24,9 @@ def same_bytes(a: Storage, b: Storage) -> bool:
 def same_tensor(a: Tensor, b: Tensor) -> bool:
     if a.dtype is not b.dtype or a.shape != b.shape:
         return False
-    return (a.storage is b.storage and a.view == b.view) or same_bytes(packed(a), packed(b))
+    if a.storage is b.storage and a.view == b.view:
+        return True
+    return same_bytes(*map(packed, in_storage_order(a, b)))
 
 
 def same_value(a: Any, b: Any, tensors: Callable[[Tensor, Tensor], bool] = same_tensor) -> bool:
@@ -59,12 +61,12 @@ def _inner_pairs(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
         return list(zip(a, b, strict=True)) if len(a) == len(b) else None
     if isinstance(a, Composite):
         return [((a.layout, a.shape, a.parts), (b.layout, b.shape, b.parts))] + (
-            [(a.settings, b.settings)] if a.family == "quantized" else []
+            [(a.settings, b.settings)] if a.family in ("quantized", "jagged") else []
         )
     if isinstance(a, Instance):
         fields = ("maker", "arguments", "state", "items", "entries")
         return [(getattr(a, name), getattr(b, name)) for name in fields]
-    if isinstance(a, StorageRef):
+    if isinstance(a, (StorageRef, Unread)):
         return [] if same_bytes(a.storage, b.storage) else None
     if isinstance(a, Foreign):
         equal: Any = a.value is b.value or a.value == b.value

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ckpttool._core import float8
 from ckpttool._core.dtypes import DType
 from ckpttool._core.storage import Bytes
 
@@ -21,11 +22,8 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
         return np.dtype(_QUANTIZED_INTEGERS.get(dtype.name, f"u{dtype.itemsize}"))
     if dtype.name == "complex32":
         return np.dtype(np.float16)
-    if dtype.name.startswith("float8"):
-        import ml_dtypes  # this can take most of a second, so bfloat16 does without it
-
-        extension: type[np.generic] = getattr(ml_dtypes, dtype.name)
-        return np.dtype(extension)
+    if dtype.name in float8.FORMATS:
+        return np.dtype(np.uint8)
     return np.dtype(dtype.name)
 
 
@@ -45,19 +43,26 @@ def values(data: Bytes, dtype: DType) -> Array:
 
 @functools.cache
 def _table(dtype: DType) -> Array:
+    if dtype.name in float8.FORMATS:
+        return float8.every_value(dtype.name)
     patterns = np.arange(256**dtype.component_size, dtype=f"u{dtype.component_size}")
     with np.errstate(all="ignore"):
         return patterns.view(_numpy_type(dtype)).astype(np.float32)
 
 
-@np.errstate(all="ignore")
 def rounded(wide: Array, dtype: DType) -> memoryview:
     """The bytes of `wide` in `dtype`, rounded as torch does: through float32, ties to even."""
-    if dtype.name == "complex32":
-        wide = wide.astype(np.complex64).view(np.float32)
-    if dtype.kind != "int" and dtype.component_size < 4:
-        wide = wide.astype(np.float32, copy=False)
-    narrow = _bfloat16_bits(wide) if dtype.name == "bfloat16" else wide.astype(_numpy_type(dtype))
+    with np.errstate(all="ignore"):
+        if dtype.name == "complex32":
+            wide = wide.astype(np.complex64).view(np.float32)
+        if dtype.kind != "int" and dtype.component_size < 4:
+            wide = wide.astype(np.float32, copy=False)
+        if dtype.name == "bfloat16":
+            narrow = _bfloat16_bits(wide)
+        elif dtype.name in float8.FORMATS:
+            narrow = float8.bits_of(wide, dtype.name)
+        else:
+            narrow = wide.astype(_numpy_type(dtype))
     return narrow.view(np.uint8).data
 
 

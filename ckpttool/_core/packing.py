@@ -1,14 +1,17 @@
 """A view's elements as one run of bytes in row-major order."""
 
+import dataclasses
+import threading
 from collections.abc import Iterable, Sequence
 
 from ckpttool._core import limits
-from ckpttool._core.storage import Bytes, Storage
+from ckpttool._core.errors import CheckpointError
+from ckpttool._core.scratch import Scratch
+from ckpttool._core.storage import BLOCK, Bytes, Storage
 from ckpttool._core.tensors import Tensor, extent
 from ckpttool._core.text import byte_size
 
-# Each block of a transposed matrix takes a read per stored row, so such blocks are made large.
-_SCATTERED_BLOCK = 8 * limits.MIB
+_WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
 
 def packed(tensor: Tensor) -> Storage:
@@ -56,11 +59,21 @@ class Slice(Storage):
 
 
 class _Gathered(Storage):
-    __slots__ = ("_tensor",)
+    """A strided view in row-major order.
+
+    Each block of a large transposed matrix has a few bytes in every stored row, so reading it
+    block by block costs the square of its size. Such a view is first copied, tile by tile, into a
+    temporary file, which goes once the reading is verified.
+    """
+
+    __slots__ = ("_copy", "_has_room", "_lock", "_tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.nbytes = tensor.nbytes
         self._tensor = tensor
+        self._lock = threading.Lock() if _is_scattered(tensor) else None
+        self._copy: Storage | None = None
+        self._has_room = True
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -68,12 +81,68 @@ class _Gathered(Storage):
 
     @property
     def block_size(self) -> int:
-        return _SCATTERED_BLOCK
+        return BLOCK if self._lock else _WHOLE_UP_TO
 
     def read(self, start: int, size: int) -> Bytes:
         from ckpttool._core import strides  # imports numpy
 
         tensor = self._tensor
+        if self._lock:
+            with self._lock:
+                copy = self._copy = self._copy or self._reordered()
+            if copy:
+                return copy.read(start, size)
         return strides.read_rows(
             tensor.dtype, tensor.shape, [((0,) * len(tensor.shape), tensor)], start, size
         )
+
+    def _reordered(self) -> Storage | None:
+        """None if the temporary folder has no room, which only makes the reading slow."""
+        from ckpttool._core import strides
+
+        copy = Scratch("reorder a transposed tensor")
+        for runs in strides.tiles(self._tensor) if self._has_room else ():
+            try:
+                copy.write(runs)
+            except CheckpointError:
+                self._has_room = False
+                break
+        return copy if self._has_room else None
+
+    def verify(self) -> None:
+        self._copy = None
+        super().verify()
+
+
+def _is_scattered(tensor: Tensor) -> bool:
+    """Whether neighbouring blocks of the view interleave in its storage."""
+    steps = [
+        (size, step) for size, step in zip(tensor.shape, tensor.stride, strict=True) if size > 1
+    ]
+    nbytes = tensor.nbytes
+    for axis, (size, step) in enumerate(steps):
+        if nbytes <= _WHOLE_UP_TO:
+            break
+        if step and any(inner > step for _, inner in steps[axis + 1 :]):
+            return True
+        nbytes //= size
+    return False
+
+
+def in_storage_order(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors with their axes permuted alike, so that the first is read from start to end.
+
+    For work such as a sum or a comparison, to which the order of the elements is no matter.
+    """
+    first = tensors[0]
+    if first.is_contiguous:
+        return tensors
+    axes = sorted(range(len(first.shape)), key=lambda axis: -first.stride[axis])
+    return tuple(
+        dataclasses.replace(
+            tensor,
+            shape=tuple(tensor.shape[axis] for axis in axes),
+            stride=tuple(tensor.stride[axis] for axis in axes),
+        )
+        for tensor in tensors
+    )

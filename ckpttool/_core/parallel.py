@@ -2,10 +2,11 @@
 
 import functools
 import os
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from ckpttool._core.limits import MIB
 
@@ -25,15 +26,15 @@ def in_order(
     No job is still running once the generator is exhausted or closed.
     """
     _keep_freed_blocks()
-    pool = ThreadPoolExecutor(_THREADS)
-    pending: deque[tuple[int, Future[Result] | Callable[[], Result]]] = deque()
+    pool = _Pool()
+    pending: deque[tuple[int, Callable[[], Result]]] = deque()
     load = 0
 
     def oldest() -> Result:
         nonlocal load
-        size, job = pending.popleft()
+        size, result = pending.popleft()
         load -= size
-        return job.result() if isinstance(job, Future) else job()
+        return result()
 
     try:
         for size, function in jobs:
@@ -47,7 +48,63 @@ def in_order(
         while pending:
             yield oldest()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.close()
+
+
+class _Job(Generic[Result]):
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._function = function
+        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self._outcome.put((self._function(), None))
+        except BaseException as error:
+            self._outcome.put((None, error))
+
+    def result(self) -> Result:
+        value, error = self._outcome.get()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+
+class _Pool:
+    """A few threads. `concurrent.futures` takes no work once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job[Any] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._room = _THREADS
+        self._is_closed = False
+
+    def submit(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """Start `function`, and return another that waits for its result."""
+        if self._room:
+            self._room -= 1
+            thread = threading.Thread(target=self._work, daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:  # Python is exiting, or the process may have no more threads
+                self._room = 0
+        if not self._threads:
+            return function
+        job = _Job(function)
+        self._jobs.put(job)
+        return job.result
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self._is_closed:
+            job.run()
+            del job  # its result must not outlive its use
+
+    def close(self) -> None:
+        self._is_closed = True
+        for _ in range(_THREADS):
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
 
 
 @functools.cache

@@ -2,8 +2,9 @@
 
 import fnmatch
 import glob
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckpttool._core.errors import CheckpointError, bad_argument
@@ -21,6 +22,7 @@ class KeyRules:
     unwrap: bool = True
     renames: Sequence[Rename] = ()
     excludes: Sequence[str] = ()
+    verify: bool = True  # whether CRCs are checked
 
     @classmethod
     def from_arguments(
@@ -100,24 +102,54 @@ def _compile(old: str, new: str) -> re.Pattern[str]:
 
 
 class Excluder:
-    """Says whether an `--exclude` glob matches a key."""
+    """Says whether an `--exclude` glob matches a key.
+
+    There may be thousands, so each is filed under its longest run of literal segments:
+    `layers.*.experts.7.*` is only tried on keys that have the segments `experts.7`.
+    """
 
     def __init__(self, globs: Sequence[str]) -> None:
-        self._tests: dict[str, Callable[[str], object]] = {
-            text: re.compile(fnmatch.translate(text)).match for text in globs
-        }
-        self._matched: set[str] = set()
+        self._unmatched = dict.fromkeys(globs)
+        self._filed: dict[tuple[str, ...], list[str]] = {}
+        for text in self._unmatched:
+            self._filed.setdefault(_literal_run(text), []).append(text)
+        self._anywhere = self._filed.pop((), [])
+        self._lengths: dict[str, set[int]] = {}  # of the runs that start with each segment
+        for run in self._filed:
+            self._lengths.setdefault(run[0], set()).add(len(run))
 
     def __bool__(self) -> bool:
-        return bool(self._tests)
+        return bool(self._filed or self._anywhere)
 
     def __call__(self, key: str) -> bool:
-        matches = [text for text, test in self._tests.items() if test(key)]
-        self._matched.update(matches)
+        segments, globs = tuple(key.split(".")), self._anywhere
+        for start, segment in enumerate(segments):
+            for length in self._lengths.get(segment, ()):
+                if filed := self._filed.get(segments[start : start + length]):
+                    globs = globs + filed
+        matches = [text for text in globs if _glob_matches(text, key)]
+        for text in matches:
+            self._unmatched.pop(text, None)
         return bool(matches)
 
     def unmatched(self) -> list[str]:
-        return [text for text in self._tests if text not in self._matched]
+        return list(self._unmatched)
+
+
+def _literal_run(text: str) -> tuple[str, ...]:
+    """The most consecutive segments without a wildcard."""
+    text, bracket, _ = text.partition("[")  # a dot between brackets divides no segments
+    segments = (text + "*" * len(bracket)).split(".")
+    runs = itertools.groupby(segments, lambda segment: "*" in segment or "?" in segment)
+    return max((tuple(run) for is_wild, run in runs if not is_wild), key=len, default=())
+
+
+def _glob_matches(text: str, key: str) -> bool:
+    head, star, tail = text.partition("*")
+    if "*" in tail or "?" in text or "[" in text:
+        return fnmatch.fnmatchcase(key, text)
+    # The usual globs, without the cost of compiling each one.
+    return key.startswith(head) and key[len(head) :].endswith(tail) if star else key == text
 
 
 def rename_flag(old: str, new: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool._core.paths import working_folder
+
 
 @dataclass(frozen=True, slots=True)
 class Spec:
@@ -12,3 +14,4 @@ class Spec:
     flag: str  # the option that named it, such as --model; errors quote it
     text: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    named_in: str = field(default_factory=working_folder)  # what a relative path starts from

@@ -45,6 +45,11 @@ class Storage(abc.ABC):
         """The CRC-32 that the file declares for these bytes, and that `verify` enforces."""
         return None
 
+    @property
+    def wants_crcs(self) -> bool:
+        """Whether CRCs that these bytes declare are to be checked; false under `--no-verify`."""
+        return all(source.wants_crcs for source in self.sources)
+
     def verify(self) -> None:
         """Raise if the bytes are not those that were saved, reading what is still unread."""
         for source in self.sources:

@@ -1,5 +1,6 @@
 """Gathering strided elements with numpy, in memory that does not grow with the tensor."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ from numpy.typing import NDArray
 
 from ckpttool._core.dtypes import DType
 from ckpttool._core.limits import MIB
-from ckpttool._core.tensors import Shape, Tensor, extent
+from ckpttool._core.tensors import Shape, Tensor, extent, row_major
 
 Piece = tuple[Shape, Tensor]  # a tensor, and the index of its first element in a larger one
 
 _LARGEST_READ = 2 * MIB
-_CHEAP_GAP = 16 << 10  # reading this much to skip it costs about as much as one more call
+_CHEAP_GAP = 2 << 10  # reading this much to skip it costs less than one more call
+_TILE = 8 * MIB
 
 
 def read_rows(
@@ -29,6 +31,44 @@ def read_rows(
         for origin, piece in pieces:
             _fill(box, corner, origin, piece)
     return out.view(np.uint8).data
+
+
+def tiles(tensor: Tensor) -> Iterator[Iterator[tuple[int, memoryview]]]:
+    """The whole tensor, a tile at a time. Each tile is (row-major position, bytes) runs."""
+    shape, width = tensor.shape, tensor.dtype.itemsize
+    tile, places = _tile_shape(tensor), row_major(shape)
+    starts = (range(0, size, step) for size, step in zip(shape, tile, strict=True))
+    for corner in itertools.product(*starts):
+        sizes = [min(step, size - at) for size, step, at in zip(shape, tile, corner, strict=True)]
+        box = np.empty(sizes, _element(tensor.dtype))
+        _fill(box, corner, (0,) * len(shape), tensor)
+        # A run ends at the last axis that the tile cuts.
+        cut = max((axis for axis, size in enumerate(sizes) if size < shape[axis]), default=0)
+        first = sum(at * place for at, place in zip(corner, places, strict=True))
+        positions = run_starts(first, sizes[:cut], places[:cut]) * width
+        rows = box.reshape(len(positions), -1).view(np.uint8)
+        yield zip(positions.tolist(), (row.data for row in rows), strict=True)
+
+
+def run_starts(first: int, shape: Sequence[int], stride: Sequence[int]) -> NDArray[np.int64]:
+    """The storage offset of every index of a view, in row-major order."""
+    starts = np.array([first], np.int64)
+    for size, step in zip(shape, stride, strict=True):
+        starts = (starts[:, None] + np.arange(size, dtype=np.int64) * step).reshape(-1)
+    return starts
+
+
+def _tile_shape(tensor: Tensor) -> list[int]:
+    """A box with long runs both in the storage and in row-major order: they grow in turn."""
+    shape, tile = tensor.shape, [1] * len(tensor.shape)
+    as_written = list(reversed(range(len(shape))))
+    as_stored = sorted(as_written, key=lambda axis: tensor.stride[axis] or math.inf)
+    for order in itertools.cycle((as_stored, as_written)):
+        axis = next((axis for axis in order if tile[axis] < shape[axis]), None)
+        if axis is None or 2 * math.prod(tile) * tensor.dtype.itemsize > _TILE:
+            break
+        tile[axis] = min(2 * tile[axis], shape[axis])
+    return tile
 
 
 def _element(dtype: DType) -> np.dtype[Any]:

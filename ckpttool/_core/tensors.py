@@ -70,6 +70,7 @@ class Composite:
     | `sparse_coo` | indices, values | coalesced |
     | `sparse_csr` and its kin | compressed indices, plain indices, values | |
     | `nested` | buffer, sizes, strides, offsets | |
+    | `jagged` | values, offsets, and perhaps lengths | the ragged dimension |
     """
 
     layout: str
@@ -81,7 +82,7 @@ class Composite:
 
     @property
     def family(self) -> str:
-        """`quantized`, `sparse` or `nested`."""
+        """`quantized`, `sparse`, `nested` or `jagged`."""
         return "quantized" if self.layout.startswith("per_") else self.layout.partition("_")[0]
 
     @property

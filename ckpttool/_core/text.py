@@ -1,6 +1,8 @@
 """Wording shared by messages and reports. Text from a file passes through here to stay text."""
 
+import re
 import shlex
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +16,8 @@ def printable(text: str) -> str:
 
 def shell_word(word: str) -> str:
     """Quote `word` so that pasting it into a shell gives exactly `word` back."""
+    if sys.platform == "win32":
+        return _windows_word(word)
     if word.isprintable():
         return shlex.quote(word)
     # Only $'...' (bash, zsh) can carry a control character without printing it.
@@ -22,6 +26,15 @@ def shell_word(word: str) -> str:
         chr(byte) if 32 <= byte < 127 and byte not in b"'\\!" else f"\\x{byte:02x}" for byte in raw
     )
     return f"$'{body}'"
+
+
+def _windows_word(word: str) -> str:
+    """Only double quotes work in both cmd and PowerShell, and some characters act inside them."""
+    if re.fullmatch(r"[A-Za-z0-9_./:\\=+-]+", word):
+        return word
+    if word.isprintable() and not re.search(r'["%!`\u201c-\u201e]|\$[\w$({?^:]|\\$', word):
+        return f'"{word}"'
+    return '"(cannot be quoted here; see --json)"'
 
 
 def shell_line(words: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """The objects in a checkpoint: plain Python values, tensor records and inert stand-ins."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from ckpttool._core import dtypes
 from ckpttool._core.dtypes import DType
 from ckpttool._core.storage import Storage
 from ckpttool._core.tensors import AnyTensor, Composite, Tensor
-from ckpttool._core.text import clipped, counted, shape_text
+from ckpttool._core.text import byte_size, clipped, counted, shape_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +76,14 @@ class StorageRef:
     offset: int  # elements
     count: int
     big_endian: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Unread:
+    """Text or bytes too long to be held, such as a replay buffer's, left where they lie."""
+
+    storage: Storage
+    convert: Callable[[bytes], Any]  # gives the value
 
 
 @dataclass(slots=True, eq=False)
@@ -180,6 +188,8 @@ def describe(value: Any) -> str:
         return f"{type(value).__name__} of {counted(len(value), 'item')}"
     if isinstance(value, Instance):
         return clipped(value.class_name, 80)
+    if isinstance(value, Unread):
+        return f"{byte_size(value.storage.nbytes)} of data"
     if isinstance(value, Foreign):
         return type(value.value).__name__
     return clipped(str(value), 80) if isinstance(value, Global) else "storage"

@@ -67,7 +67,11 @@ class Target:
     counters: frozenset[str] = frozenset()  # the `num_batches_tracked` keys of its norm layers
     exempt: frozenset[str] | None = None  # paths whose version is harmless; None goes by keys
     hooked: Sequence[str] = ()  # prefixes of the outermost modules with their own loading rules
-    rehearse: Callable[[Weights, str], Rehearsal | None] = lambda weights, prefix: None
+    # From the weights under some of those prefixes to each verdict. An absent one is unknown.
+    rehearse: Callable[[Mapping[str, Weights]], Mapping[str, Rehearsal]] = lambda weights: {}
+    expanded: frozenset[str] = (
+        frozenset()
+    )  # keys whose tensors `expand` made, and torch cannot fill
 
 
 def saved_version(metadata: Metadata | None, path: str) -> int | None:

@@ -1,6 +1,9 @@
 """The numbers behind a value change, for one block."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -15,8 +18,24 @@ Measures = tuple[bool, float, float, float]
 _SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
 _RUN = 2048
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
-@np.errstate(all="ignore")
+
+def _without_float_warnings(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result]:
+    """Before numpy 2, `np.errstate` as a decorator mixes up the settings of different threads."""
+
+    @functools.wraps(function)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return run
+
+
+@_without_float_warnings
 def gap(
     a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
 ) -> Measures:
@@ -31,7 +50,7 @@ def gap(
     return gaps(a, b, [0], rtol, atol)[0]
 
 
-@np.errstate(all="ignore")
+@_without_float_warnings
 def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> list[Measures]:
     """The same, exactly, for each run of elements from one of `starts` to the next."""
     sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
@@ -46,7 +65,7 @@ def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> lis
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-@np.errstate(all="ignore")
+@_without_float_warnings
 def norm_of(data: Bytes, dtype: DType) -> float:
     return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
 

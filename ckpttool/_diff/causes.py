@@ -13,7 +13,9 @@ from ckpttool._diff.records import Cause, Change, Kind
 
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     for cause in known:
-        evidence.explain(cause.code, cause.message, cause.keys, advice=cause.advice)
+        evidence.explain(
+            cause.code, cause.message, cause.keys, flags=cause.flags, advice=cause.advice
+        )
     on_values = _explain_forms, layers.explain_transposed, _explain_the_rest
     is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
     for step in (

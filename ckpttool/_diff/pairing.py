@@ -24,7 +24,7 @@ class Pairing:
 
     def __init__(self, evidence: Evidence) -> None:
         self.moves: dict[str, str] = {}
-        self.by_bytes = 0
+        self.by_bytes: set[str] = set()  # old keys whose bytes are those of their new key
         self.by_order = False  # some pairs rest on nothing but their order
         self._evidence = evidence
         self._taken: set[str] = set()
@@ -63,7 +63,7 @@ class Pairing:
             # Chance makes a pair or two of equal CRCs, not thousands.
             if len(pairs) > _TOO_MANY_FOR_CHANCE or same_tensor(ours[old], theirs[new]):
                 self._pair(old, new)
-        self.by_bytes = len(self.moves)
+        self.by_bytes = set(self.moves)
         if len(self.moves) == len(a):
             return
         # A module's other keys, such as a bias of zeros, go where its proven ones went.

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from ckpttool._core.equality import same_value
 from ckpttool._core.keys import ancestors, is_index, leaf
 from ckpttool._core.rules import REGEX, Rename, Renamer
 from ckpttool._core.text import counted
@@ -29,9 +30,14 @@ def explain_renames(evidence: Evidence) -> None:
         o: n for o, n in carried.items() if n in b and kind_of_change(a[o], b[n]) in (None, "dtype")
     }
     what = "shifted in a Sequential" if shifted else "renamed or moved"
+    equal = sum(
+        old in pairing.by_bytes or (bool(pairing.by_bytes) and same_value(a[old], b[new]))
+        for old, new in mended.items()
+    )
     proof, advice = "equal bytes", None
-    if not pairing.by_bytes:
-        proof, advice = "their shapes", "check that each layer has the same role under its new name"
+    if equal < len(mended):
+        proof = f"their shapes ({equal:,} with equal bytes)" if equal else "their shapes"
+        advice = "check that each layer has the same role under its new name"
     if pairing.by_order:
         advice = "some layers have the same shapes and were paired by their order alone; check them"
     example = " to ".join(next(iter(moves.items())))

@@ -6,6 +6,7 @@ from typing import Any
 from ckpttool._core.equality import same_value
 from ckpttool._core.keys import ancestors, folded, is_extra_state, join, parent
 from ckpttool._core.notes import Note
+from ckpttool._core.rules import exclude_words
 from ckpttool._core.tensors import AnyTensor, Composite, Tensor
 from ckpttool._core.text import counted, listed
 from ckpttool._core.weights import Target, Weights, saved_version
@@ -77,8 +78,27 @@ def changes_on_loading(
         message = f"no num_batches_tracked in {layers}, which torch allows in old files"
         notes.append(Note("old-batchnorm", message))
     failures: list[Cause] = []
+    fillable = (
+        key for key in weights.entries if key not in changes or changes[key].kind == "dtype"
+    )
+    expanded = [key for key in fillable if key in target.expanded] if target.expanded else []
+    for key in expanded:
+        sides = summary(weights.entries[key]), summary(target.weights.entries[key])
+        changes[key] = Change(key=key, kind="value", a=sides[0], b=sides[1])
     if target.hooked:
         notes += _ask_the_hooks(weights, target, changes, failures, rehearse_all)
+    if expanded := [key for key in expanded if key in changes]:
+        failures.append(
+            Cause(
+                code="expanded-tensor",
+                message=f"{listed(folded(expanded))}: made with expand() in {target.name}, "
+                "so torch cannot load values there",
+                keys=expanded,
+                flags=exclude_words(expanded, {**weights.entries, **target.weights.entries}),
+                advice="the model then keeps its own values; to load the file's, "
+                "add .clone() after .expand() in the model",
+            )
+        )
     return changes, notes, failures
 
 
@@ -98,18 +118,25 @@ def _ask_the_hooks(
     )
     accepted: list[str] = []
     unknown, excluded = [], set(target.excluded)
-    for prefix in target.hooked:
-        doubted = [key for key, change in objections[prefix].items() if change.kind != "dtype"]
-        path = prefix.removesuffix(".")
-        version = saved_version(weights.metadata, path) or 1
-        is_old = version < (saved_version(target.weights.metadata, path) or 1)
-        if not doubted and not is_old and not rehearse_all:
-            continue
+    doubts = {
+        prefix: [key for key, change in objections[prefix].items() if change.kind != "dtype"]
+        for prefix in target.hooked
+    }
+
+    def is_old(prefix: str) -> bool:
+        ours, theirs = (saved_version(w.metadata, prefix[:-1]) for w in (weights, target.weights))
+        return (ours or 1) < (theirs or 1)
+
+    def inside(prefix: str) -> Weights:
         versions = {p[len(prefix) :].removesuffix("."): v for p, v in metadata[prefix].items()}
-        inside = Weights(
+        return Weights(
             entries=entries[prefix], metadata=None if weights.metadata is None else versions
         )
-        verdict = target.rehearse(inside, prefix)
+
+    asked = [prefix for prefix in target.hooked if rehearse_all or doubts[prefix] or is_old(prefix)]
+    verdicts = target.rehearse({prefix: inside(prefix) for prefix in asked}) if asked else {}
+    for prefix in asked:
+        doubted, path, verdict = doubts[prefix], prefix.removesuffix("."), verdicts.get(prefix)
         if verdict is None:
             unknown += [] if doubted else [path]
             continue
@@ -118,7 +145,7 @@ def _ask_the_hooks(
                 message = f"{path or target.name}: its own loading code raises {verdict.failure}"
                 advice = (
                     "the weights lack its version, in _metadata; save state_dict() as it is"
-                    if is_old
+                    if is_old(prefix)
                     else None
                 )
                 failures.append(
@@ -144,7 +171,9 @@ def _ask_the_hooks(
         )
     if unknown:
         where = listed(folded(unknown))
-        message = f"judged {where} by keys and shapes alone: its loading code needs real values"
+        message = (
+            f"judged {where} by keys and shapes alone: its loading code cannot be tried on a copy"
+        )
         notes.append(Note("hook-unchecked", message))
     return notes
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckpttool._core.dtypes import DType
-from ckpttool._core.packing import check_expansion, packed
+from ckpttool._core.packing import check_expansion, in_storage_order, packed
 from ckpttool._core.parallel import in_order
 from ckpttool._core.progress import Progress
 from ckpttool._core.storage import SMALL, spans
@@ -41,7 +41,7 @@ class _Pair:
     __slots__ = ("a", "b", "blocks", "packed_a", "packed_b")
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
-        self.a, self.b = a, b
+        self.a, self.b = a, b = in_storage_order(a, b)
         self.packed_a, self.packed_b = packed(a), packed(b)
         block_size = max(self.packed_a.block_size, self.packed_b.block_size)
         self.blocks = list(spans(a.numel, block_size // max(a.dtype.itemsize, b.dtype.itemsize)))

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Collection, Iterator
 
+from ckpttool._core import interrupts
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.limits import MIB
 from ckpttool._core.storage import Bytes
@@ -37,9 +38,6 @@ class Sink:
                 size = self.position - start
                 os.posix_fadvise(self._file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
-    def flush(self) -> None:
-        self._file.flush()
-
     def __enter__(self) -> "Sink":
         return self
 
@@ -47,24 +45,42 @@ class Sink:
         try:
             if kind is None:
                 self._file.flush()
-                os.fsync(self._file.fileno())
+                _sync(self._file.fileno())
         finally:
             with contextlib.suppress(OSError):  # a full disk fails again on closing
                 self._file.close()
 
 
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no such call. Any other error means lost data.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+
+
 def check_destination(path: str, inputs: Collection[Identity], *, force: bool) -> None:
     """Refuse a file that must not or cannot be written, before any work is done."""
     check_parent(path)
-    if not os.path.lexists(path):
-        return
     if os.path.exists(path):
         refuse_input(path, inputs)
         if not stat.S_ISREG(os.stat(path).st_mode):
             message = f"{path} is {'a folder' if os.path.isdir(path) else 'not a regular file'}"
             raise CheckpointError(message, code="unwritable", hint="name the file to write")
-    if not force:
+    if os.path.lexists(path) and not force:
         raise exists(path)
+    check_writable(path)
+
+
+def check_writable(path: str) -> None:
+    """Make and remove an empty file beside `path`. Permissions alone do not tell, on NFS say."""
+    probe = staging_name(path)
+    try:
+        with writing(path), open(probe, "xb"):
+            pass
+    finally:
+        remove(probe)
 
 
 def check_parent(path: str) -> None:
@@ -95,12 +111,15 @@ def staging_name(path: str) -> str:
 
 
 @contextlib.contextmanager
-def atomic_file(path: str, *, force: bool) -> Iterator[Sink]:
+def atomic_file(path: str, *, force: bool, is_last: bool = True) -> Iterator[Sink]:
+    """A sink that becomes `path`. Once the run's last file is whole, no signal stops the run."""
     staged = staging_name(path)
     try:
         with writing(path):
             with Sink(staged) as sink:
                 yield sink
+            if is_last:
+                interrupts.finish_regardless()
             if force:
                 os.replace(staged, path)
             else:

@@ -67,7 +67,11 @@ class Checksummed(Storage):
         return data
 
     def mismatch(self) -> DamagedData:
-        return DamagedData(self, "fails its CRC check")
+        hint = (
+            "download or copy it again; if it was edited in place on purpose, as through mmap, "
+            "`ckpttool fix --no-verify` writes a copy with new CRCs"
+        )
+        return DamagedData(self, "fails its CRC check", hint)
 
     def _computed_crc(self, pieces: dict[int, tuple[int, int]]) -> int:
         crc = position = 0

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 from ckpttool._core import limits
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.dtypes import DType
-from ckpttool._core.errors import damaged, truncated, unsupported
+from ckpttool._core.errors import CheckpointError, damaged, truncated, unsupported
+from ckpttool._core.keys import folded
+from ckpttool._core.notes import Note
 from ckpttool._core.packing import Slice, check_expansion, packed
 from ckpttool._core.storage import Bytes, Storage
 from ckpttool._core.tensors import Shape, Tensor
-from ckpttool._core.text import clipped
+from ckpttool._core.text import clipped, listed
 from ckpttool._core.tree import Instance
 from ckpttool._formats import single_file
 from ckpttool._formats.files import File
@@ -24,32 +27,78 @@ from ckpttool._formats.pickle_tensors import dtype_of, shape_of
 
 METADATA = ".metadata"
 
+# `use_collectives=False` has each rank save a metadata file of its own.
+_RANK_METADATA = re.compile(r"__(0|[1-9][0-9]{0,6})\.metadata")
+_RANK_DATA = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
 _MOST_SPLIT_AXES = 8
 
 
-def read(metadata: File, opened: Opened, name: str) -> Checkpoint:
+def is_metadata(name: str) -> bool:
+    return name == METADATA or bool(_RANK_METADATA.fullmatch(name))
+
+
+def metadata_names(folder: str, names: Sequence[str]) -> list[str]:
+    """The folder's one metadata file, or each rank's in order if the ranks saved on their own."""
+    if METADATA in names:
+        return [METADATA]
+    ranks = {int(match[1]) for match in map(_RANK_METADATA.fullmatch, names) if match}
+    if ranks:
+        ranks_with_data = {int(match[1]) for match in map(_RANK_DATA.fullmatch, names) if match}
+        count = 1 + max(ranks | ranks_with_data)
+        if (absent := next((r for r in range(count) if r not in ranks), None)) is not None:
+            raise CheckpointError(
+                f"{folder} lacks __{absent}{METADATA}, which rank {absent} should have saved",
+                code="missing-shard",
+                hint="copy the files of every rank into the one folder",
+            )
+    return [f"__{rank}{METADATA}" for rank in sorted(ranks)]
+
+
+def read(metadata: Sequence[File], opened: Opened, name: str) -> Checkpoint:
+    file = metadata[0]
+    folder = _Folder(file.name, opened)
     try:
-        fields = PickleReader(metadata, Builder(metadata.name)).load().attributes
-        root = _Folder(fields, metadata.name, opened).tree()
+        for file in metadata:
+            folder.add(PickleReader(file, Builder(file.name)).load().attributes)
+        root = folder.tree()
     except EndOfData:
-        raise truncated(metadata.name, "its pickle ends early") from None
+        raise truncated(file.name, "its pickle ends early") from None
     except MALFORMED:
-        raise damaged(metadata.name, "it does not describe a distributed checkpoint") from None
-    return Checkpoint(name=name, format="dcp", root=root)
+        raise damaged(file.name, "it does not describe a distributed checkpoint") from None
+    notes = []
+    if folder.disputed:
+        message = f"the ranks saved different values for {listed(folded(folder.disputed))}"
+        notes.append(Note("ranks-differ", f"{message}; the first rank's are taken", "warning"))
+    return Checkpoint(name=name, format="dcp", root=root, notes=notes)
 
 
 class _Folder:
-    def __init__(self, fields: dict[str, Any], name: str, opened: Opened) -> None:
+    def __init__(self, name: str, opened: Opened) -> None:
+        self.disputed: dict[str, None] = {}  # keys of which two ranks hold different copies
         self._name = name
         self._opened = opened
-        self._items = fields["state_dict_metadata"]
-        self._paths = fields.get("planner_data") or {}
-        self._places: dict[tuple[str, Shape | None], dict[str, Any]] = {}
-        limits.check_tensor_count(name, max(len(self._items), len(fields["storage_data"])))
-        for index, place in fields["storage_data"].items():
+        self._items: dict[Any, Instance] = {}
+        self._paths: dict[Any, Any] = {}
+        self._chunks: dict[Any, dict[Shape, Shape]] = {}  # key -> origin -> sizes
+        self._places: dict[tuple[str, Shape | None], list[dict[str, Any]]] = {}
+
+    def add(self, fields: dict[str, Any]) -> None:
+        """Take in one metadata file."""
+        items, places = fields["state_dict_metadata"], fields["storage_data"]
+        limits.check_tensor_count(self._name, len(self._places) + max(len(items), len(places)))
+        self._paths.update(fields.get("planner_data") or {})
+        for key, item in items.items():
+            first = self._items.setdefault(key, item)
+            if first.attributes.get("size") != item.attributes.get("size"):
+                raise damaged(self._name, f"its ranks disagree on the shape of {clipped(key, 120)}")
+            for chunk in item.attributes.get("chunks", ()):
+                origin, sizes = (shape_of(chunk.attributes[name]) for name in ("offsets", "sizes"))
+                if 0 not in sizes:  # else a rank with no share
+                    self._chunks.setdefault(key, {}).setdefault(origin, sizes)
+        for index, place in places.items():
             offset = index.attributes.get("offset")
-            key = "" + index.attributes["fqn"], None if offset is None else shape_of(offset)
-            self._places[key] = place.attributes
+            at = "" + index.attributes["fqn"], None if offset is None else shape_of(offset)
+            self._places.setdefault(at, []).append(place.attributes)
 
     def tree(self) -> Any:
         """The nested state dict that was flattened for saving."""
@@ -69,7 +118,12 @@ class _Folder:
         return root.settled()
 
     def _saved(self, key: str, origin: Shape | None) -> Any:
-        place = self._places.pop((key, origin))
+        first, *others = (self._at(key, place) for place in self._places.pop((key, origin)))
+        if isinstance(first, Tensor) and any(_differ(first, other) for other in others):
+            self.disputed[key] = None
+        return first
+
+    def _at(self, key: str, place: dict[str, Any]) -> Any:
         if place.get("transform_descriptors"):
             what = "a distributed checkpoint with encoded (compressed or encrypted) chunks"
             raise unsupported(self._name, what, "save it without stream extensions")
@@ -83,13 +137,7 @@ class _Folder:
         properties = item.attributes["properties"].state
         dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
         shape, pieces = shape_of(item.attributes["size"]), []
-        for chunk in item.attributes["chunks"]:
-            origin, sizes = (
-                shape_of(chunk.attributes["offsets"]),
-                shape_of(chunk.attributes["sizes"]),
-            )
-            if 0 in sizes:  # a rank with no share
-                continue
+        for origin, sizes in self._chunks.get(key, {}).items():
             piece = self._saved(key, origin)
             if not isinstance(piece, Tensor) or piece.dtype is not dtype or piece.shape != sizes:
                 raise damaged(self._name, f"a chunk of {clipped(key, 120)} is not what it lists")
@@ -100,6 +148,11 @@ class _Folder:
             return pieces[0][1]
         check_expansion(piece for _, piece in pieces)
         return Tensor.dense(dtype, shape, _Assembled(dtype, shape, pieces))
+
+
+def _differ(first: Tensor, other: Any) -> bool:
+    """Judged by the CRCs that the chunks declare, so that no data is read."""
+    return not isinstance(other, Tensor) or first.storage.crc != other.storage.crc
 
 
 class _Branch(dict[Any, Any]):

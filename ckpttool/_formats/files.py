@@ -4,13 +4,16 @@ They are read, never mapped: a mapped file that shrinks kills the process with S
 """
 
 import contextlib
+import io
 import os
 import stat
 import threading
 from collections.abc import Iterator
 
 from ckpttool._core.errors import CheckpointError
+from ckpttool._core.paths import working_folder
 from ckpttool._core.storage import Bytes, Storage
+from ckpttool._formats.descriptors import Descriptor
 
 _HAS_PREAD = hasattr(os, "preadv")  # Windows has neither it nor os.pread
 _READ_AHEAD = 32 << 10
@@ -22,34 +25,54 @@ class File(Storage):
 
     __slots__ = (
         "_ahead",
-        "_file",
+        "_descriptor",
         "_is_checked",
         "_last_end",
         "_lock",
         "_stamp",
+        "_wants_crcs",
         "identity",
         "name",
     )
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, check_crcs: bool = True) -> None:
         self.name = path
+        self._wants_crcs = check_crcs
         with _reading(path):
-            if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would block
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
                 raise CheckpointError(
                     f"{path} is not a regular file",
                     code="unreadable",
                     hint="checkpoints are read out of order; save it to a file first",
                 )
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
-        _keep_descriptors_spare(self._file.fileno())
-        status = os.fstat(self._file.fileno())
+            # The working directory may have changed by the time that it is opened again.
+            whole_path = os.path.join(working_folder(), path)
+            self._stamp: tuple[int, int] | None = None
+            self._descriptor = Descriptor(lambda: self._open(whole_path))
+            with self._descriptor as file:
+                status = os.fstat(file.fileno())
         self.nbytes = status.st_size
         self.identity = status.st_dev, status.st_ino
-        self._stamp = status.st_size, status.st_mtime_ns
+        self._stamp = _stamp(status)
         self._lock = threading.Lock()
         self._ahead = 0, b""  # where the bytes that were read ahead start, and those bytes
         self._last_end = 0
         self._is_checked = False  # nothing was read from the system since the last check
+
+    def _open(self, path: str) -> io.FileIO:
+        """Open the file, which must still be the one that was opened first."""
+        file = io.FileIO(path)
+        status = os.fstat(file.fileno())
+        found = (status.st_dev, status.st_ino), _stamp(status)
+        if self._stamp is not None and found != (self.identity, self._stamp):
+            file.close()
+            raise self._changed()
+        return file
+
+    @property
+    def wants_crcs(self) -> bool:
+        return self._wants_crcs
 
     def read(self, start: int, size: int) -> Bytes:
         origin, ahead = self._ahead
@@ -66,9 +89,10 @@ class File(Storage):
         self._last_end = start + size
         if _HAS_PREAD:
             try:
-                data = os.pread(self._file.fileno(), size, start)
+                with self._descriptor as file:
+                    data = os.pread(file.fileno(), size, start)
             except OSError as error:
-                raise _unreadable(self.name, error) from None
+                raise self._failed(error) from None
             self._is_checked = False
             if len(data) == size:
                 return data
@@ -81,30 +105,39 @@ class File(Storage):
             try:
                 count = self._read_some(start, buffer)
             except OSError as error:
-                raise _unreadable(self.name, error) from None
+                raise self._failed(error) from None
             self._is_checked = False
             if not count:  # every range was checked against the size at opening
                 raise self._changed()
             start, buffer = start + count, buffer[count:]
 
     def _read_some(self, start: int, buffer: memoryview) -> int:
-        if _HAS_PREAD:
-            return os.preadv(self._file.fileno(), [buffer], start)
-        with self._lock:
-            self._file.seek(start)
-            return self._file.readinto(buffer) or 0
+        with self._descriptor as file:
+            if _HAS_PREAD:
+                return os.preadv(file.fileno(), [buffer], start)
+            with self._lock:
+                file.seek(start)
+                return file.readinto(buffer) or 0
 
     def verify(self) -> None:
         if self._is_checked:
             return
         self._is_checked = True  # first, so that a read during the check is not lost
-        status = os.fstat(self._file.fileno())
-        if (status.st_size, status.st_mtime_ns) != self._stamp:
+        try:
+            with self._descriptor as file:
+                is_same = _stamp(os.fstat(file.fileno())) == self._stamp
+        except (OSError, CheckpointError):
+            is_same = False
+        if not is_same:
             self._is_checked = False
             raise self._changed()
 
     def close(self) -> None:
-        self._file.close()
+        self._descriptor.close()
+
+    def _failed(self, error: OSError) -> CheckpointError:
+        is_gone = isinstance(error, FileNotFoundError)
+        return self._changed() if is_gone else _unreadable(self.name, error)
 
     def _changed(self) -> CheckpointError:
         return CheckpointError(
@@ -130,12 +163,5 @@ def _unreadable(path: str, error: Exception) -> CheckpointError:
     return CheckpointError(f"cannot read {path}: {cause}", code="unreadable", hint=hint)
 
 
-def _keep_descriptors_spare(newest: int) -> None:
-    """Every shard stays open, and a large job writes more than the default limit allows."""
-    with contextlib.suppress(ImportError, OSError, ValueError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < newest + 32:
-            wanted = soft * 4 if hard == resource.RLIM_INFINITY else min(soft * 4, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

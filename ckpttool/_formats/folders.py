@@ -11,12 +11,13 @@ from ckpttool._formats.files import File
 class Opened:
     """Every file that one checkpoint has open."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, check_crcs: bool = True) -> None:
+        self._check_crcs = check_crcs
         self.files: list[File] = []
         self._members: dict[str, File] = {}
 
     def file(self, path: str) -> File:
-        self.files.append(File(path))
+        self.files.append(File(path, check_crcs=self._check_crcs))
         return self.files[-1]
 
     def member(self, index: str, relative: str) -> File:

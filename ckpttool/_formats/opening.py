@@ -1,6 +1,5 @@
 """Opening whatever path the user gave: a file, an index or a folder."""
 
-import gc
 import os
 import re
 
@@ -26,18 +25,16 @@ _USUAL_NAMES = tuple(
 )
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
 _TRAINING_STATE = re.compile(r"optimizer|scheduler|scaler|rng_state|random_states|training_args")
+_VARIANT_INDEX = re.compile(r"[^.].*\.index\.[^.]+\.json")  # model.safetensors.index.fp16.json
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 
 
-def open_path(path: str) -> Checkpoint:
+def open_path(path: str, *, check_crcs: bool = True) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays on disk."""
     if re.match(r"\w{2,}://", path) and not os.path.exists(path):
         hint = "download it first (curl -LO, or `hf download` for a model), and pass the local path"
         raise unsupported(path, "a URL, and ckpttool reads only local files", hint)
-    opened = Opened()
-    # Parsing makes millions of objects and no garbage; collections would double its time.
-    collecting = gc.isenabled()
-    gc.disable()
+    opened = Opened(check_crcs=check_crcs)
     try:
         checkpoint = _read_folder(path, opened) if os.path.isdir(path) else _read_file(path, opened)
     except BaseException as error:
@@ -48,17 +45,19 @@ def open_path(path: str) -> Checkpoint:
         finally:
             opened.close()
         raise
-    finally:
-        if collecting:
-            gc.enable()
     checkpoint.files = opened.files
+    if not check_crcs:
+        message = f"the CRCs of {path} were not checked, so damage would go unnoticed"
+        checkpoint.notes.append(Note("not-verified", message, "warning"))
     return checkpoint
 
 
 def _read_file(path: str, opened: Opened) -> Checkpoint:
     file = opened.file(path)
     if os.path.basename(path) == dcp.METADATA:
-        return dcp.read(file, opened, path)
+        return dcp.read([file], opened, path)
+    if dcp.is_metadata(os.path.basename(path)):  # one rank's, which may not describe all
+        return _read_folder(os.path.dirname(path) or ".", opened)
     if path.endswith(".distcp"):  # it would read as its last chunk alone
         raise unsupported(path, "one part of a distributed checkpoint", "pass its folder")
     if shards.matches(bytes(file.read(0, min(file.nbytes, 512)))):
@@ -84,8 +83,11 @@ def _read_folder(folder: str, opened: Opened) -> Checkpoint:
         raise CheckpointError(
             f"cannot read {folder}: {error.strerror}", code="unreadable"
         ) from None
-    if dcp.METADATA in names:
-        return dcp.read(opened.file(os.path.join(folder, dcp.METADATA)), opened, folder)
+    # A folder with one rank's metadata and a gathered file beside it is read as that file.
+    is_dcp = dcp.METADATA in names or not _whole_files(names)
+    if is_dcp and (metadata := dcp.metadata_names(folder, names)):
+        files = [opened.file(os.path.join(folder, name)) for name in metadata]
+        return dcp.read(files, opened, folder)
     chosen, *others = _weights_files(folder, names)
     checkpoint = _read_file(os.path.join(folder, chosen), opened)
     if others:
@@ -94,14 +96,19 @@ def _read_folder(folder: str, opened: Opened) -> Checkpoint:
     return checkpoint
 
 
-def _weights_files(folder: str, names: list[str]) -> list[str]:
-    """The file to read, then the other weights files beside it."""
-    found = [
+def _whole_files(names: list[str]) -> list[str]:
+    """The weights files and indexes among `names`. A variant's index counts if none else does."""
+    return [
         name
         for name in names
         if name.endswith((shards.INDEX_SUFFIX, *_WEIGHTS_SUFFIXES))
         and not (name.startswith(".") or _SHARD.search(name) or _TRAINING_STATE.match(name))
-    ]
+    ] or list(filter(_VARIANT_INDEX.fullmatch, names))
+
+
+def _weights_files(folder: str, names: list[str]) -> list[str]:
+    """The file to read, then the other weights files beside it."""
+    found = _whole_files(names)
     indexes = [name for name in found if name.endswith(shards.INDEX_SUFFIX)]
     usual = [name for name in _USUAL_NAMES if name in found]
     # Published models often come as both safetensors and .bin, and every library prefers the

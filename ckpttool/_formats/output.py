@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import CheckpointError, bad_argument
+from ckpttool._core.paths import as_seen_from, working_folder
 from ckpttool._core.progress import SILENT, Progress
 from ckpttool._core.tree import Ordered
 from ckpttool._core.weights import Weights
@@ -24,6 +25,12 @@ class Destination:
     path: str
     force: bool = False
     max_shard_bytes: int | None = None
+    named_in: str = field(default_factory=working_folder)
+
+    @property
+    def place(self) -> str:
+        """`path` for system calls: the user's code may have changed the working directory."""
+        return as_seen_from(self.named_in, self.path)
 
     @property
     def format(self) -> str:
@@ -69,7 +76,7 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
             hint="end the name in .pth for torch's format, or in .safetensors",
         )
     with atomic.writing(path):
-        atomic.check_destination(path, _identities(inputs), force=destination.force)
+        atomic.check_destination(destination.place, _identities(inputs), force=destination.force)
 
 
 def write_weights(
@@ -95,11 +102,12 @@ def write_weights(
 
     check_destination(destination, inputs)
     folder = destination.path.rstrip("/" + os.sep) or destination.path
+    place = as_seen_from(destination.named_in, folder)
     shards = Shards(weights.entries, header, destination.max_shard_bytes)
-    shards.check(folder, _identities(inputs), force=destination.force)
+    shards.check(place, _identities(inputs), force=destination.force)
     if not dry_run:
         progress.start("writing", shards.nbytes)
-        shards.write(folder, progress, force=destination.force)
+        shards.write(place, progress, force=destination.force)
     return Output(
         path=folder,
         format="sharded",
@@ -126,7 +134,7 @@ def _write_file(
     check_destination(destination, inputs)
     if not dry_run:
         progress.start("writing", file.nbytes)
-        with atomic.atomic_file(destination.path, force=destination.force) as sink:
+        with atomic.atomic_file(destination.place, force=destination.force) as sink:
             file.write(sink, progress)
     return Output(
         path=destination.path,

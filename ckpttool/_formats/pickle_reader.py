@@ -7,7 +7,6 @@ It builds plain containers itself. What a name, a call or a persistent id means 
 import codecs
 import pickle
 import struct
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,8 +14,9 @@ from typing import Any
 from ckpttool._core import limits
 from ckpttool._core.errors import CheckpointError, damaged
 from ckpttool._core.packing import Slice
+from ckpttool._core.quiet import ignoring_warnings
 from ckpttool._core.storage import Storage
-from ckpttool._core.tree import ByteString, Global
+from ckpttool._core.tree import ByteString, Global, Unread
 from ckpttool._formats.pickle_limits import refuse_a_tower_of_tuples
 from ckpttool._formats.pickle_memo import Slots
 from ckpttool._formats.pickle_objects import Builder
@@ -24,6 +24,7 @@ from ckpttool._formats.pickle_shortcut import read_call, read_version
 
 _WINDOW = 256 << 10
 _LOOKAHEAD = 16  # an opcode and its fixed-size argument
+_LONG_VALUE = 4 << 10
 _LONGEST_LINE = 64 * limits.MIB
 _UINT32 = struct.Struct("<I").unpack_from
 
@@ -40,8 +41,13 @@ class EndOfData(Exception):
 class PickleReader:
     """Reads consecutive pickles, and the raw bytes between them, from a storage."""
 
-    def __init__(self, source: Storage, builder: Builder, fetched: Slots | None = None) -> None:
+    def __init__(
+        self, source: Storage, builder: Builder, fetched: Slots | None = None, is_huge: bool = False
+    ) -> None:
+        """`is_huge` promises a pickle that is nearly all long values, which then stay unread."""
         self.protocol = 0
+        self._budget = limits.HUGE_PICKLE_OPCODE_BYTES if is_huge else limits.PICKLE_BYTES
+        self._is_huge = is_huge
         self._fetched = fetched
         self._source = source
         self._builder = builder
@@ -116,7 +122,11 @@ class PickleReader:
                 elif opcode == 0x4B:  # BININT1
                     stack.append(data[at])
                     at += 1
-                elif opcode == 0x58 and (end := at + 4 + _UINT32(data, at)[0]) <= len(data):
+                elif (
+                    opcode == 0x58
+                    and (end := at + 4 + _UINT32(data, at)[0]) <= len(data)
+                    and end - at < _LONG_VALUE
+                ):
                     stack.append(data[at + 4 : end].decode("utf-8", "surrogatepass"))  # BINUNICODE
                     at = end
                 elif opcode == 0x7D and (after := read_version(data, at - 1, stack, memo)):
@@ -160,8 +170,8 @@ class PickleReader:
 
     def _check_limits(self, coming: int) -> None:
         name, parsed = self._builder.name, self.position - self._skipped + coming
-        if parsed > limits.PICKLE_BYTES:
-            raise limits.exceeded(name, f"its pickle is over {limits.PICKLE_BYTES >> 20} MiB")
+        if parsed > self._budget:
+            raise limits.pickle_too_large(name)
         if len(self._stack) + sum(map(len, self._outer)) > limits.PICKLE_STACK:
             raise limits.exceeded(name, f"its pickle stacks over {limits.PICKLE_STACK:,} objects")
 
@@ -189,13 +199,22 @@ class PickleReader:
         self._stack.append(self._number(layout))
 
     def _push_counted(self, layout: str, convert: Callable[[bytes], Any]) -> None:
-        self._stack.append(convert(self.take(self._number(layout))))
+        self._push_value(self._number(layout), convert)
+
+    def _push_value(self, size: int, convert: Callable[[bytes], Any]) -> None:
+        is_beyond = self._is_huge or self.position - self._skipped + size > self._budget
+        if size >= _LONG_VALUE and is_beyond:
+            self._stack.append(Unread(self.skip(size), convert))
+        else:
+            self._stack.append(convert(self.take(size)))
 
     def _push_bytes(self, layout: str) -> None:
         size = self._number(layout)
         # A storage that `pickle.dump` embedded stays in the file, like any other.
-        lazy = bool(self._stack) and self._builder.embeds_storage(self._stack[-1])
-        self._stack.append(self.skip(size) if lazy else self.take(size))
+        if self._stack and self._builder.embeds_storage(self._stack[-1]):
+            self._stack.append(self.skip(size))
+        else:
+            self._push_value(size, bytes)
 
     def _mark(self) -> None:
         self._outer.append(self._stack)
@@ -283,8 +302,7 @@ def _text_int(line: bytes) -> int:
 
 
 def _unescaped(line: bytes) -> bytes:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # an invalid escape is the file's fault
+    with ignoring_warnings():  # an invalid escape is the file's fault
         return codecs.decode(line[1:-1], "unicode_escape").encode("latin-1")
 
 

@@ -58,6 +58,7 @@ class TensorBuilder(Builder):
             f"{_REBUILD}sparse_tensor": _sparse,
             f"{_REBUILD}sparse_csr_tensor": _sparse,
             f"{_REBUILD}nested_tensor": _nested,
+            "torch.nested._internal.nested_tensor._rebuild_njt": _jagged,
             f"{_REBUILD}meta_tensor_no_storage": _meta,
             f"{_REBUILD}wrapper_subclass": _wrapper_subclass,
             "torch._tensor._rebuild_from_type": self._from_type,
@@ -263,6 +264,13 @@ def _sparse(layout: Any, data: Any) -> Composite:
 def _nested(buffer: Any, sizes: Any, strides: Any, offsets: Any) -> Composite:
     parts = _tensors((buffer, sizes, strides, offsets))
     return Composite("nested", parts[0].dtype, parts[0].shape, parts)
+
+
+def _jagged(fields: Any) -> Composite:
+    lengths = [] if fields.get("lengths") is None else [fields["lengths"]]
+    parts = _tensors((fields["values"], fields["offsets"], *lengths))
+    ragged = _integers([fields.get("_ragged_idx", 1)])
+    return Composite("jagged", parts[0].dtype, parts[0].shape, parts, ragged)
 
 
 def _meta(dtype: Any, size: Any, *_: Any) -> Hollow:

@@ -9,10 +9,12 @@ from typing import Any
 from ckpttool._core import dtypes, limits
 from ckpttool._core.derived import Swapped
 from ckpttool._core.dtypes import DType
+from ckpttool._core.errors import damaged
 from ckpttool._core.packing import Slice
 from ckpttool._core.storage import Storage
 from ckpttool._core.tensors import Composite, Hollow, Shape, Tensor, row_major
-from ckpttool._core.tree import ByteString, Global, Instance, Ordered, Size, StorageRef
+from ckpttool._core.tree import ByteString, Global, Instance, Ordered, Size, StorageRef, Unread
+from ckpttool._core.trimming import Trimming
 
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
@@ -28,7 +30,9 @@ class PickleWriter:
     is written as `state_dict()` would give it.
     """
 
-    def __init__(self, *, faithful: bool) -> None:
+    def __init__(self, *, faithful: bool, trimming: Trimming | None = None) -> None:
+        self.tensors: list[Tensor] = []  # every view that was written, for `Trimming`
+        self._trimming = trimming
         self.storages: list[Storage] = []
         self.globals: set[Global] = set()
         self.oddities: set[str] = set()  # what else `weights_only` would stop at
@@ -167,6 +171,13 @@ class PickleWriter:
         self._entries(value.entries)
         self._state(value.state)
 
+    def _unread(self, value: Unread) -> None:
+        try:
+            self._save(value.convert(value.storage.read_all()))
+        except UnicodeError:
+            raise damaged("the checkpoint", "a long text in its pickle is not UTF-8") from None
+        self._remember(value)
+
     def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
         """Torch allows one dtype per key, and takes an untyped storage for uint8."""
         key = self._keys.get((id(storage), dtype))
@@ -177,6 +188,7 @@ class PickleWriter:
 
     def _storage_reference(self, value: StorageRef) -> None:
         storage, dtype = value.storage, value.dtype or dtypes.UINT8
+        self.tensors.append(Tensor.dense(dtypes.UINT8, (storage.nbytes,), storage))
         if value.count * dtype.itemsize != storage.nbytes:
             storage = Slice(storage, value.offset * dtype.itemsize, value.count * dtype.itemsize)
         storage = Swapped(storage, dtype) if value.big_endian else storage
@@ -207,14 +219,16 @@ class PickleWriter:
         if self._faithful and value.pickled_as:
             self._instance(value.pickled_as, value)
             return
-        storage, dtype = value.storage, value.dtype
+        self.tensors.append(value)
+        kept = self._trimming(value) if self._trimming else value
+        storage, dtype = kept.storage, kept.dtype
         typed = bool(dtype.storage_class) and not storage.nbytes % dtype.itemsize
         frame = self._frames.get((dtype, typed))
         if frame is None:
             frame = self._frame(dtype, typed)
             self._frames[dtype, typed] = self._frame(dtype, typed)  # now all fetches
         stored = dtype if typed else dtypes.UINT8
-        view = _view(storage.nbytes // stored.itemsize, value.offset, value.shape, value.stride)
+        view = _view(storage.nbytes // stored.itemsize, kept.offset, kept.shape, kept.stride)
         grad = pickle.NEWTRUE if self._faithful and value.requires_grad else pickle.NEWFALSE
         self._out += (
             frame[0] + self._storage_key(storage, stored) + frame[1] + view + grad + frame[2]
@@ -227,18 +241,28 @@ class PickleWriter:
             self._instance(value.pickled_as, value)
         elif value.family == "quantized":
             integers, *channels = value.parts
+            self.tensors.append(integers)
+            integers = self._trimming(integers) if self._trimming else integers
             stride = integers.stride if integers.shape == value.shape else row_major(value.shape)
             count = integers.storage.nbytes // value.dtype.itemsize
             view = StorageRef(value.dtype, integers.storage, "cpu", 0, count), integers.offset
             quantizer = Global("torch", value.layout), *channels, *value.settings
             arguments = *view, value.shape, stride, quantizer, False, Ordered()
+            before = len(self.tensors)
             self._made_by(value, "torch._utils", "_rebuild_qtensor", *arguments)
+            del self.tensors[before]  # its storage, of which only `integers` is in use
         elif value.family == "sparse":
             layout = Instance(
                 Global("torch.serialization", "_get_layout"), (f"torch.{value.layout}",)
             )
             data = *value.parts, Size(value.shape), *value.settings
             self._made_by(value, "torch._utils", "_rebuild_sparse_tensor", layout, data)
+        elif value.family == "jagged":
+            fields: dict[str, Any] = dict(
+                zip(("values", "offsets", "lengths"), value.parts, strict=False)
+            )
+            fields["_ragged_idx"] = value.settings[0]
+            self._made_by(value, "torch.nested._internal.nested_tensor", "_rebuild_njt", fields)
         else:
             self._made_by(value, "torch._utils", "_rebuild_nested_tensor", *value.parts)
 
@@ -298,4 +322,5 @@ _OBJECTS: dict[type, _Saver] = {
     Hollow: lambda w, v: w._instance(v.pickled_as, v),
     # Bytes that a plain pickle left in its file, but that no tensor came to use.
     Slice: lambda w, v: w._save(v.read_all()),
+    Unread: PickleWriter._unread,
 }

@@ -74,16 +74,3 @@ class Safetensors:
             for _, blocks in storages:
                 for block in blocks:
                     sink.write(block)
-        sink.flush()
-        _have_the_library_check(sink.path)
-
-
-def _have_the_library_check(path: str) -> None:
-    import safetensors
-
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            pass
-    except safetensors.SafetensorError as error:
-        message = f"the safetensors library rejects what was to be written: {error}"
-        raise CheckpointError(message, code="unsupported-value", hint="write a .pth file") from None

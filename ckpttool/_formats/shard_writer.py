@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping
 
+from ckpttool._core import interrupts
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.progress import Progress
 from ckpttool._core.tensors import Tensor
@@ -44,6 +45,7 @@ class Shards:
     def check(self, folder: str, inputs: Collection[atomic.Identity], *, force: bool) -> None:
         atomic.check_parent(folder)
         if not os.path.lexists(folder):
+            atomic.check_writable(folder)
             return
         if not os.path.isdir(folder):
             message = f"{folder} is a file, but --max-shard-size writes a folder"
@@ -67,6 +69,7 @@ class Shards:
                 code="output-exists",
                 hint="--force replaces only an earlier index and its shards; move that file away",
             )
+        atomic.check_writable(os.path.join(folder, INDEX))
 
     def write(self, folder: str, progress: Progress, *, force: bool) -> None:
         # In a folder that exists, staging inside it needs no right to its parent.
@@ -81,6 +84,7 @@ class Shards:
                 self._write_index(staged, self.names)
                 if inside or not _rename_folder(staged, folder):
                     with _locked(folder):
+                        interrupts.finish_regardless()
                         if os.path.lexists(os.path.join(folder, INDEX)) and not force:
                             raise atomic.exists(folder)
                         self._move_in(staged, folder)
@@ -92,7 +96,7 @@ class Shards:
             key: name for name, keys in zip(names, self._groups, strict=True) for key in keys
         }
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-        with atomic.atomic_file(os.path.join(folder, INDEX), force=True) as sink:
+        with atomic.atomic_file(os.path.join(folder, INDEX), force=True, is_last=False) as sink:
             sink.write(json.dumps(index, indent=2).encode() + b"\n")
 
     def _move_in(self, staged: str, folder: str) -> None:
@@ -133,6 +137,7 @@ def _own_shards(folder: str) -> set[str]:
 
 def _rename_folder(staged: str, folder: str) -> bool:
     """False if another run made the folder first."""
+    interrupts.finish_regardless()
     try:
         os.rename(staged, folder)
     except OSError:

@@ -16,6 +16,12 @@ from ckpttool._formats import (
 from ckpttool._formats.pickle_limits import refuse_a_flood_of_tensors
 
 
+def matches(head: bytes) -> bool:
+    """Whether bytes that start so are worth reading as a checkpoint."""
+    is_pickle = head[:1] == b"\x80" and plain_pickle.matches(head)
+    return is_pickle or head.startswith(zip_reader.SIGNATURE) or safetensors_reader.matches(head)
+
+
 def read(source: Storage, name: str) -> Checkpoint:
     if not source.nbytes:
         hint = f"the save or the download never got going (a full disk?); {FETCH_AGAIN}"

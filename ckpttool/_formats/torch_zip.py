@@ -1,8 +1,9 @@
 """Reading the ZIP that `torch.save` writes."""
 
+import math
 from typing import Any
 
-from ckpttool._core import dtypes
+from ckpttool._core import dtypes, limits
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import damaged
 from ckpttool._core.notes import Note
@@ -29,9 +30,10 @@ def find_folders(archive: Archive) -> list[str]:
 
 def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
     builder = builder or ZipBuilder(archive, folder)
-    pickled = archive.open_document(folder + PICKLE)
+    pickled = archive.open_document(folder + PICKLE, most_bytes=math.inf)
     refuse_a_flood_of_tensors(pickled, archive.name)
-    reader = PickleReader(pickled, builder, fetched_slots(pickled))
+    is_huge = pickled.nbytes > limits.PICKLE_BYTES
+    reader = PickleReader(pickled, builder, None if is_huge else fetched_slots(pickled), is_huge)
     try:
         root = reader.load()
     except EndOfData:
@@ -62,7 +64,9 @@ class ZipBuilder(TensorBuilder):
         self._big_endian = order == b"big"
 
     def persistent(self, identifier: Any) -> StorageRef:
-        kind, cls, key, location, count = identifier
+        kind, cls, key, location, count, *view = identifier
+        if view and view != [None]:  # TorchScript had the legacy format's sixth field until 2020
+            raise ValueError("a storage view in a ZIP")
         if kind != "storage" or not isinstance(key, str) or not isinstance(location, str):
             raise ValueError("a persistent id that is no storage")
         storage = self._storages.get(key)

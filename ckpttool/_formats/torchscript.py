@@ -17,8 +17,12 @@ from ckpttool._formats.zip_reader import Archive
 
 # Only the archive's source text says which attributes are parameters or buffers.
 _MODULE_CLASS = re.compile(
-    r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
+    r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(  __buffers__ = \[.*\]\n)?"
+    r"((?:  (?!def ).*\n)*)",
+    re.M,
 )
+# Until torch 1.5 there was no list of buffers: they were the other attributes of this type.
+_TENSOR_ATTRIBUTE = re.compile(r'^  (?:(\w+) :|__annotations__\["(.*)"\] =) Tensor$', re.M)
 _QUOTED = re.compile(r'"([^"]*)"')
 
 
@@ -41,6 +45,13 @@ def read(archive: Archive, folder: str) -> Checkpoint:
     checkpoint.format, checkpoint.root = "torchscript", flattener.state
     checkpoint.blockers = ["the TorchScript format"]
     return checkpoint
+
+
+def _tensor_names(parameters: str, buffers: str, attributes: str) -> list[str]:
+    names = _QUOTED.findall(parameters + buffers)
+    if not buffers:
+        names += map("".join, _TENSOR_ATTRIBUTE.findall(attributes))
+    return list(dict.fromkeys(names))
 
 
 class _ScriptBuilder(torch_zip.ZipBuilder):
@@ -67,8 +78,7 @@ class _Flattener:
         if path not in self._sources and path in self._archive.entries:
             source = self._archive.open_document(path).read_all().decode(errors="replace")
             self._sources[path] = {
-                name: _QUOTED.findall(parameters + buffers)
-                for name, parameters, buffers in _MODULE_CLASS.findall(source)
+                name: _tensor_names(*lists) for name, *lists in _MODULE_CLASS.findall(source)
             }
         return self._sources.get(path, {}).get(value.maker.name)
 

@@ -1,16 +1,14 @@
 """The entries of a ZIP archive, as storages."""
 
-import contextlib
 import struct
-import threading
 from collections.abc import Iterator, Sequence
-from typing import IO
 
 from zlib_ng import zlib_ng
 
 from ckpttool._core import limits
-from ckpttool._core.errors import CheckpointError, damaged, unsupported
-from ckpttool._core.storage import BLOCK, Bytes, DamagedData, MemoryStorage, Storage, spans
+from ckpttool._core.errors import damaged, unsupported
+from ckpttool._core.scratch import Scratch
+from ckpttool._core.storage import BLOCK, DamagedData, MemoryStorage, Storage, spans
 from ckpttool._core.text import byte_size
 from ckpttool._formats import zip_directory
 from ckpttool._formats.checksums import Checksummed
@@ -29,10 +27,11 @@ class Archive:
     def __init__(self, source: Storage, name: str) -> None:
         self.source = source
         self.name = name
-        self.spill = _Spill()
+        self.spill = Scratch("inflate a compressed checkpoint")
         self.entries = zip_directory.read(source, name)
         # `set_crc32_options(False)` writes zero for every entry.
         self.has_crcs = any(entry.crc for entry in self.entries.values())
+        self.checks_crcs = self.has_crcs and source.wants_crcs
         self._check_sizes()
 
     def _check_sizes(self) -> None:
@@ -59,13 +58,13 @@ class Archive:
             raise damaged(self.name, f"its entry {path} has two different sizes")
         return _Entry(self, entry)
 
-    def open_document(self, path: str) -> Storage:
+    def open_document(self, path: str, most_bytes: float = limits.PICKLE_BYTES) -> Storage:
         """An entry that is parsed rather than copied, so checked first and limited in size."""
         storage, entry = self.open(path), self.entries[path]
         most = max(
             limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compressed_size
         )
-        if storage.nbytes > min(most, limits.PICKLE_BYTES):
+        if storage.nbytes > min(most, most_bytes):
             raise limits.exceeded(self.name, f"its entry {path} takes {byte_size(storage.nbytes)}")
         try:
             storage.verify()
@@ -78,7 +77,7 @@ class _Entry(Checksummed):
     __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
 
     def __init__(self, archive: Archive, entry: zip_directory.Listing) -> None:
-        super().__init__(entry.size, entry.crc if archive.has_crcs else None)
+        super().__init__(entry.size, entry.crc if archive.checks_crcs else None)
         self._archive = archive
         self._header = entry.header_offset
         self._compressed_size = entry.compressed_size
@@ -100,8 +99,9 @@ class _Entry(Checksummed):
             elif self.nbytes <= 4096:
                 return MemoryStorage(b"".join(self._inflated())), 0
             else:
-                with self._archive.spill.lock:
-                    self._place = self._place or self._archive.spill.add(self._inflated())
+                spill = self._archive.spill  # deflate allows no random access
+                with spill.lock:
+                    self._place = self._place or (spill, spill.append(self._inflated()))
         return self._place
 
     def mismatch(self) -> DamagedData:
@@ -131,42 +131,3 @@ class _Entry(Checksummed):
             raise DamagedData(self, "cannot be inflated") from None
         if left:
             raise DamagedData(self, "inflates to fewer bytes than it declares")
-
-
-class _Spill(Storage):
-    """A nameless temporary file for inflated entries, as deflate allows no random access."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self.lock = threading.Lock()
-        self._file: IO[bytes] | None = None
-
-    def add(self, blocks: Iterator[bytes]) -> tuple[Storage, int]:
-        """Append the blocks and say where they start. The caller holds the lock."""
-        import tempfile
-
-        start = self.nbytes
-        try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.seek(start)
-            for block in blocks:
-                self.nbytes += self._file.write(block)
-            self._file.flush()
-        except OSError as error:
-            raise CheckpointError(
-                f"cannot inflate a compressed checkpoint into a temporary file: {error.strerror}",
-                code="unreadable",
-                hint="set TMPDIR to a folder with room for the unpacked checkpoint",
-            ) from None
-        return self, start
-
-    def read(self, start: int, size: int) -> Bytes:
-        with self.lock:
-            assert self._file is not None
-            self._file.seek(start)
-            return self._file.read(size)
-
-    def __del__(self) -> None:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                self._file.close()

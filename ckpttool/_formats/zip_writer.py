@@ -9,6 +9,7 @@ from zlib_ng import zlib_ng
 from ckpttool._core.progress import Progress
 from ckpttool._core.storage import Bytes
 from ckpttool._core.streaming import streamed
+from ckpttool._core.trimming import Trimming
 from ckpttool._formats import weights_only
 from ckpttool._formats.atomic import Sink
 from ckpttool._formats.pickle_writer import PickleWriter
@@ -31,6 +32,9 @@ class TorchZip:
     def __init__(self, root: Any, *, faithful: bool = False) -> None:
         writer = PickleWriter(faithful=faithful)
         self._pickle = writer.dump(root)
+        if trimming := Trimming(writer.tensors):
+            writer = PickleWriter(faithful=faithful, trimming=trimming)
+            self._pickle = writer.dump(root)
         self._storages = writer.storages
         self.nbytes = sum(storage.nbytes for storage in writer.storages)
         self.blockers = weights_only.blockers(writer.globals) + sorted(writer.oddities)

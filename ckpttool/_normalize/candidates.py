@@ -11,6 +11,7 @@ from ckpttool._core import limits
 from ckpttool._core.keys import join
 from ckpttool._core.notes import Note
 from ckpttool._core.tensors import AnyTensor
+from ckpttool._core.text import listed, shell_word
 from ckpttool._core.tree import SCALARS, children, name_text
 from ckpttool._core.weights import Weights
 from ckpttool._normalize import modules, parts
@@ -23,7 +24,6 @@ _BOOKKEEPING = re.compile(
     r"(?<![a-z])(hyper_?param|hparam|callback|loss|criterion|metric|loops|args|config|cfg)",
     re.IGNORECASE,
 )
-_PARAMETER_NAME = re.compile(r"\.|weight$|bias$")
 _NEGLIGIBLE = 0.01  # of the largest set's elements
 
 
@@ -68,6 +68,12 @@ def tensor_sets(root: Any, name: str, steps: Path = ()) -> list[Candidate]:
         steps, value = pending.popleft()
         limits.check_nesting(name, len(steps))
         if parts.training_state(value):
+            if value is root:  # the weights may have been saved into the optimizer's own dict
+                pending += (
+                    ((*steps, name_text(key)), child)
+                    for key, child in children(value)
+                    if key not in ("state", "param_groups") and parts.looks_like_weights(child)
+                )
             continue
         candidate = candidate_at(value, steps, name)
         if candidate and candidate.weights.entries:
@@ -79,7 +85,7 @@ def tensor_sets(root: Any, name: str, steps: Path = ()) -> list[Candidate]:
         for key, child in children(value):
             if isinstance(child, (*SCALARS, AnyTensor)) or id(child) in seen:
                 continue
-            if not (candidate and parts.belongs_to_a_module(key, child)):
+            if not (candidate and key in candidate.weights.entries):
                 seen.add(id(child))
                 pending.append(((*steps, name_text(key)), child))
     return found
@@ -99,9 +105,9 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
         if candidate.steps in containers:  # loose tensors beside a model: losses, class weights
             return any(
                 value.shape
-                and (_PARAMETER_NAME.search(key) or (len(value.shape) > 1 and not negligible))
+                and (parts.PARAMETER_NAME.search(key) or (len(value.shape) > 1 and not negligible))
                 for key, value in candidate.weights.entries.items()
-                if isinstance(value, AnyTensor)
+                if isinstance(value, AnyTensor) and not _is_class_weights(key, value)
             )
         return _has_shape(candidate)
 
@@ -111,6 +117,28 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
         for candidate in sets
         if not candidate.weights.strays and not any(map(_BOOKKEEPING.search, candidate.steps))
     ]
+
+
+def _is_class_weights(key: str, value: AnyTensor) -> bool:
+    """Such as skorch's `criterion__weight`, whose name sounds like a parameter's."""
+    return "." not in key and len(value.shape or ()) == 1 and key.startswith(("criterion", "loss"))
+
+
+def doubt_notes(candidate: Candidate) -> list[Note]:
+    """Warn of a few tensors among settings, such as a constructor's arguments, taken as weights."""
+    weights = candidate.weights
+    is_outnumbered = len(weights.strays) >= max(3, len(weights.entries))
+    is_among_settings = is_outnumbered or any(map(_BOOKKEEPING.search, candidate.steps[-1:]))
+    if not is_among_settings or weights.metadata is not None or weights.wrappers is not None:
+        return []
+    if any(map(parts.PARAMETER_NAME.search, weights.entries)):
+        return []
+    message = (
+        f"{listed(list(weights.entries))} may be no model's weights: "
+        "none is named like a parameter, and they lie among settings"
+    )
+    hint = f"if they are, --select {shell_word(candidate.path)} confirms it"
+    return [Note("doubtful-weights", message, "warning", hint)]
 
 
 def _has_shape(candidate: Candidate) -> bool:

@@ -18,6 +18,7 @@ from ckpttool._core.tree import (
     Global,
     Instance,
     StorageRef,
+    Unread,
     describe,
     is_torch_constant,
     walk,
@@ -95,7 +96,7 @@ def _first_object(root: Any) -> Any:
         elif isinstance(value, int):
             if value.bit_length() > 2030:  # needs an opcode that weights_only lacks
                 return value
-        elif isinstance(value, (frozenset, Hollow, StorageRef, Storage)):
+        elif isinstance(value, (frozenset, Hollow, StorageRef, Storage, Unread)):
             return value
     return None
 

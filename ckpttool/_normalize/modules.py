@@ -1,6 +1,7 @@
 """Deriving `state_dict()` from a pickled `nn.Module` whose class is nowhere to be found."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from ckpttool._core import limits
@@ -8,7 +9,7 @@ from ckpttool._core.errors import damaged
 from ckpttool._core.keys import join, leaf
 from ckpttool._core.notes import Note
 from ckpttool._core.text import listed
-from ckpttool._core.tree import Instance
+from ckpttool._core.tree import Instance, name_text
 from ckpttool._core.weights import Weights
 from ckpttool._normalize.unwrap import TRANSPARENT
 
@@ -50,6 +51,7 @@ def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
     entries: dict[str, Any] = {}
     wrappers: dict[str, str | None] = {}
     shaped_by_code = []
+    scripted: list[str] = []
     pending = [("", module)]
     while pending:
         path, current = pending.pop()
@@ -58,6 +60,7 @@ def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
         inner = submodules(current)
         if _has_own_saving_code(current) and not inner.keys() & TRANSPARENT:
             shaped_by_code.append(path or "the top module")
+        scripted += (join(path, part) for part in _scripted_parts(current))
         pending += reversed([(join(path, key), child) for key, child in inner.items()])
     message = "read a pickled module without its code, so extra state and module versions are lost"
     notes = [Note("pickled-module", message)]
@@ -65,7 +68,27 @@ def flatten(module: Instance, name: str) -> tuple[Weights, list[Note]]:
         message = f"state_dict() may differ, as code shapes it in {listed(shaped_by_code)}"
         hint = "where its classes exist, load the module and save its state_dict()"
         notes.append(Note("shaped-by-code", message, "warning", hint))
+    if scripted:
+        message = f"left out the tensors of {listed(scripted)}, which lie inside TorchScript bytes"
+        hint = "where its classes exist, load the module and save its state_dict()"
+        notes.append(Note("scripted-part", message, "warning", hint))
     return Weights(entries=entries, wrappers=wrappers), notes
+
+
+def _scripted_parts(module: Instance) -> Iterator[str]:
+    """The children with tensors that the module saved as TorchScript archives, as e3nn's do."""
+    for name, value in module.attributes.items():
+        if name in ("_parameters", "_buffers", "_modules"):
+            continue
+        for part, saved in islice(value.items(), 64) if type(value) is dict else [(name, value)]:
+            for item in saved[:4] if type(saved) is tuple else [saved]:
+                if isinstance(item, bytes) and item[:2] == b"PK" and _lists_a_tensor(item):
+                    yield name_text(part)
+
+
+def _lists_a_tensor(archive: bytes) -> bool:
+    directory = int.from_bytes(archive[-6:-2], "little")  # from the ZIP's end record
+    return b"/data/0" in archive[directory : directory + 4096]
 
 
 def _size(module: Instance, known: dict[int, int | None], name: str, depth: int) -> int:

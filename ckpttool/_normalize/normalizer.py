@@ -14,7 +14,7 @@ from ckpttool._core.rules import Excluder, KeyRules, Renamer, rename_flag
 from ckpttool._core.text import listed, shell_word
 from ckpttool._core.weights import Plan, Target
 from ckpttool._normalize import select
-from ckpttool._normalize.candidates import Candidate, candidate_at, path_text
+from ckpttool._normalize.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._normalize.plan import Draft
 from ckpttool._normalize.unwrap import may_hold_a_wrapper, unwrap
 
@@ -114,6 +114,8 @@ class Normalizer:
             notes += select.lightning_notes(checkpoint, chosen, plan.weights.entries)
         if path is None and not any(note.code == "identical" for note in notes):
             notes += select.passed_over_averages(checkpoint, chosen, left)
+        if path is None and not target:
+            notes += doubt_notes(chosen)
         notes = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
         return dataclasses.replace(plan, left_behind=left, notes=notes)
 

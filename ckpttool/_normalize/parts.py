@@ -1,19 +1,21 @@
 """Telling the parts of a training checkpoint apart by their structure."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckpttool._core import dtypes
-from ckpttool._core.keys import is_extra_state, leaf
-from ckpttool._core.tensors import AnyTensor
-from ckpttool._core.tree import Instance, is_torch_constant, name_text, saved_metadata
+from ckpttool._core.keys import first_segments, is_extra_state, leaf, parent
+from ckpttool._core.tensors import AnyTensor, Tensor
+from ckpttool._core.tree import Instance, is_torch_constant, name_text, saved_metadata, walk
 from ckpttool._core.weights import Metadata, Weights
 from ckpttool._normalize.modules import is_module
 
 _OPTIMIZER_SLOTS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
 )
+PARAMETER_NAME = re.compile(r"\.|weight$|bias$")
 _RNG_NAME = re.compile(r"rng|random", re.IGNORECASE)
 _RNG_SIZES = (5056, 816, 16)  # the CPU generator, and old and new CUDA ones
 
@@ -75,30 +77,56 @@ def holds_tensors(value: Any) -> bool:
     return any(isinstance(item, AnyTensor) and isinstance(key, str) for key, item in items)
 
 
-def belongs_to_a_module(key: Any, value: Any) -> bool:
-    """Whether a state dict could have this entry, unlike an `epoch` saved among the weights."""
-    if not isinstance(key, str):
-        return False
-    if isinstance(value, AnyTensor) or "." in key or is_extra_state(key):
-        return True
-    return is_torch_constant(value) or key == "_packed_params"  # a quantized module at the top
+def looks_like_weights(value: Any) -> bool:
+    """Whether `value` is a pickled module, or holds a tensor that is named as a parameter is."""
+    for item in walk(value):
+        if is_module(item):
+            return True
+        tensors = (k for k, v in (mapping_of(item) or {}).items() if isinstance(v, AnyTensor))
+        if any(isinstance(key, str) and PARAMETER_NAME.search(key) for key in tensors):
+            return True
+    return False
 
 
 def as_weights(value: Any) -> Weights:
-    """A mapping that `holds_tensors`, as flat weights."""
+    """A mapping that `holds_tensors`, as flat weights. What belongs to no module is a stray."""
     entries, strays = {}, {}
     mapping = mapping_of(value) or {}
     metadata = _metadata(saved_metadata(value))
+
+    @functools.cache
+    def modules() -> set[str]:
+        """The first segments of the paths that are known to be modules."""
+        tensors = (k for k, v in mapping.items() if isinstance(v, AnyTensor) and v.shape != ())
+        paths = (*(parent(key) for key in tensors if isinstance(key, str)), *(metadata or ()))
+        return set(first_segments(paths)) - {""}
+
     for key, item in mapping.items():
-        if type(key) is str and "." in key:
+        if type(key) is str and "." in key and type(item) is Tensor:
             entries[key] = item
-        elif not belongs_to_a_module(key, item):
+        elif not isinstance(key, str) or not _belongs_to_a_module(key, item, modules):
             strays[name_text(key)] = item
         elif metadata is None and is_generator_state(key, item) and item.numel in _RNG_SIZES:
             strays[key] = item
         else:
             entries[str(key)] = item
     return Weights(entries=entries, metadata=metadata, strays=strays)
+
+
+def _belongs_to_a_module(key: str, value: Any, modules: Callable[[], set[str]]) -> bool:
+    """Whether a state dict could have this entry, unlike an `epoch` saved among the weights."""
+    if isinstance(value, AnyTensor) or is_extra_state(key) or is_torch_constant(value):
+        return True
+    if leaf(key) == "_packed_params":  # a quantized module's
+        return True
+    if "." not in key:
+        return False
+    # A dot proves little, since `teacher_0.999` may be a set of weights and `mAP_0.5` a score.
+    if not leaf(key).isidentifier() and not isinstance(value, (tuple, list)):
+        return False
+    if key.partition(".")[0] in modules() or not (mapping_of(value) or is_module(value)):
+        return True
+    return bool(modules()) and not looks_like_weights(value)
 
 
 def _metadata(saved: Any) -> Metadata | None:

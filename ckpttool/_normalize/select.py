@@ -28,6 +28,7 @@ from ckpttool._normalize.candidates import (
 )
 from ckpttool._normalize.unwrap import unwrap
 
+_UNREAD = ("damaged", "truncated", "limit")  # notes on a nested checkpoint that failed to open
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow", re.IGNORECASE)
 
 
@@ -159,6 +160,8 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
     inside = list(walk(value))
     hint = "`ckpttool inspect` shows what is in it"
+    if damage := [note for note in checkpoint.notes if note.code in _UNREAD]:
+        return CheckpointError(damage[0].message, code=damage[0].code, hint=damage[0].hint)
     if any(parts.training_state(item) == "optimizer state" for item in inside):
         what, hint = "optimizer state", "pass the file that model.state_dict() was saved to"
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):

@@ -11,11 +11,12 @@ from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.derived import Mean
 from ckpttool._core.equality import same_value
 from ckpttool._core.errors import CheckpointError, bad_argument
-from ckpttool._core.keys import folded, is_extra_state
+from ckpttool._core.keys import folded, is_extra_state, leaf
 from ckpttool._core.notes import Note
-from ckpttool._core.packing import packed
+from ckpttool._core.packing import in_storage_order, packed
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules, exclude_flags
+from ckpttool._core.storage import spans
 from ckpttool._core.tensors import Composite, Tensor
 from ckpttool._core.text import counted, listed, shell_line
 from ckpttool._core.tree import describe, walk
@@ -47,7 +48,7 @@ def average(
 ) -> Averaged:
     shares = _checked_weights(weights, len(paths))
     with ExitStack() as stack:
-        inputs = [stack.enter_context(open_source(path)) for path in paths]
+        inputs = [stack.enter_context(open_source(path, rules)) for path in paths]
         check_destination(destination, inputs)
         normalizer = Normalizer(rules)
         plans = [_plan(normalizer, checkpoint) for checkpoint in inputs]
@@ -55,6 +56,9 @@ def average(
         for path, plan in zip(paths, plans, strict=True):
             check_usable(plan, path)
             _refuse_mismatch((plan, plans[0]), (path, paths[0]))
+        mask_notes = _check_masks(
+            [plan for plan, share in zip(plans, shares, strict=True) if share]
+        )
         means = _means(plans, shares)
         last = plans[-1].weights
         entries = {key: means.get(key, last.entries[key]) for key in plans[0].weights.entries}
@@ -62,6 +66,7 @@ def average(
         result = dataclasses.replace(last, entries=entries, metadata=metadata)
         output = write_weights(result, destination, inputs, progress)
     notes = _input_notes(paths, plans) + _not_finite_notes(means) + format_notes(result, output)
+    notes += mask_notes + _spectral_norm_notes(means)
     return Averaged(
         output=output,
         weights=[share / sum(shares) for share in shares],
@@ -129,6 +134,49 @@ def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, Tensor]:
                 + exclude_flags([key], plans[0].weights.entries),
             )
     return means
+
+
+def _check_masks(plans: Sequence[Plan]) -> list[Note]:
+    """Refuse floating masks that differ, since a mean of 0 and 1 is no mask; warn of the others."""
+    first = plans[0].weights.entries
+    masks = {
+        key: [plan.weights.entries[key] for plan in plans]
+        for key, value in first.items()
+        if isinstance(value, Tensor) and "mask" in leaf(key) and value.dtype.kind != "opaque"
+    }
+    differing = [
+        key
+        for key, values in masks.items()
+        if not all(same_value(values[0], other) for other in values[1:])
+        and all(map(_is_zeros_and_ones, values))  # unlike a learnt `mask_token`
+    ]
+    if not differing:
+        return []
+    message = f"the inputs were pruned or masked differently, in {listed(folded(differing), 3)}"
+    hint = "fold each input's masks in first (torch.nn.utils.prune.remove), and prune the average"
+    if any(first[key].dtype.kind in ("float", "complex") for key in differing):
+        raise CheckpointError(message, code="masks-differ", hint=hint)
+    return [Note("masks-differ", f"{message}; the last input's are taken", "warning", hint)]
+
+
+def _is_zeros_and_ones(tensor: Tensor) -> bool:
+    from ckpttool._core import numbers
+
+    storage = packed(*in_storage_order(tensor))
+    blocks = (numbers.values(storage.read(*span), tensor.dtype) for span in spans(storage.nbytes))
+    return all(((block == 0) | (block == 1)).all() for block in blocks)
+
+
+def _spectral_norm_notes(means: Mapping[str, Tensor]) -> list[Note]:
+    """Its vectors belong to one matrix, as BatchNorm's statistics belong to one set of weights."""
+    keys = [k for k in means if k.endswith("._u") or f"{k.removesuffix('_u')}_orig" in means]
+    if not (keys := [key for key in keys if key.endswith("_u")]):
+        return []
+    message = (
+        f"spectral norm's vectors were averaged too, and no longer fit: {listed(folded(keys), 2)}"
+    )
+    hint = "run some batches in training mode, which finds them again, before using the model"
+    return [Note("spectral-norm-stale", message, "warning", hint)]
 
 
 def _holds_weights(value: Any) -> bool:

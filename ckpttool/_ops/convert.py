@@ -22,7 +22,7 @@ from ckpttool._ops.sources import normalize, open_source
 def convert(
     path: str, destination: Destination, rules: KeyRules, dtype: DType | None, progress: Progress
 ) -> Fixed:
-    with open_source(path) as checkpoint:
+    with open_source(path, rules) as checkpoint:
         check_destination(destination, [checkpoint])
         plan = normalize(checkpoint, rules)
         weights, notes = plan.weights, list(plan.notes)

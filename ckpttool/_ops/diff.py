@@ -23,6 +23,7 @@ from ckpttool._ops.sources import (
     normalize,
     open_source,
     plan_for,
+    reference_rules,
 )
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def diff(
         )
     from ckpttool._torch.targets import target_of
 
-    with open_source(a, "a") as checkpoint:
+    with open_source(a, rules, "a") as checkpoint:
         model: Any = b
         plan = plan_for(checkpoint, rules, target_of(model, "the model"))
         if not is_module(a):
@@ -95,7 +96,10 @@ def diff_sources(
     tolerance: Tolerance | None,
     progress: Progress = SILENT,
 ) -> Diff:
-    with open_source(a, "a") as first, open_source(b, "b") as second:
+    with (
+        open_source(a, rules, "a") as first,
+        open_source(b, reference_rules(rules, select_b), "b") as second,
+    ):
         normalizer = Normalizer(rules)
         plans = normalizer.plan(first), normalizer.plan_reference(second, select_b)
         normalizer.check_rules()
@@ -111,7 +115,7 @@ def diff_sources(
 
 
 def diff_with_model(path: str, spec: Spec, rules: KeyRules) -> tuple[Plan, Diff]:
-    with open_source(path) as checkpoint:
+    with open_source(path, rules) as checkpoint:
         plan = normalize(checkpoint, rules, model_target(spec))
         return plan, engine.compare_with_target(plan, path)
 
@@ -119,6 +123,9 @@ def diff_with_model(path: str, spec: Spec, rules: KeyRules) -> tuple[Plan, Diff]
 def diff_with_like(
     path: str, like: str, rules: KeyRules, select_b: str | None
 ) -> tuple[Plan, Diff]:
-    with open_source(path) as checkpoint, open_source(like) as other:
+    with (
+        open_source(path, rules) as checkpoint,
+        open_source(like, reference_rules(rules, select_b)) as other,
+    ):
         plan = normalize(checkpoint, rules, file_target(other, select_b))
         return plan, engine.compare_with_target(plan, path)

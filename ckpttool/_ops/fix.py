@@ -24,7 +24,7 @@ from ckpttool._formats.output import (
 )
 from ckpttool._normalize import checks, container
 from ckpttool._normalize.normalizer import Normalizer
-from ckpttool._ops.sources import file_target, model_target, normalize, open_source
+from ckpttool._ops.sources import file_target, model_target, normalize, open_source, reference_rules
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,11 +57,9 @@ def fix(
     progress: Progress,
 ) -> Fixed:
     with ExitStack() as stack:
-        inputs = [
-            stack.enter_context(open_source(source))
-            for source in (path, like)
-            if source is not None
-        ]
+        inputs = [stack.enter_context(open_source(path, rules))]
+        if like is not None:
+            inputs.append(stack.enter_context(open_source(like, reference_rules(rules, None))))
         check_destination(destination, inputs)
         target = model_target(model) if model else file_target(inputs[1]) if inputs[1:] else None
         for other in inputs[1:]:
@@ -108,7 +106,7 @@ def fix_container(
     if destination.format != "torch-zip":
         message = "--keep-container needs torch's format, as safetensors holds only tensors"
         raise bad_argument(message, "name a .pth file with -o")
-    with open_source(path) as checkpoint:
+    with open_source(path, rules, nested=False) as checkpoint:
         check_destination(destination, [checkpoint])
         normalizer = Normalizer(rules)
         plans, optimizer_notes = container.unwrap_in_place(checkpoint, normalizer)

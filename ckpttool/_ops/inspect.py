@@ -7,13 +7,13 @@ from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
 from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import fold, parent
+from ckpttool._core.keys import fold, folded, parent
 from ckpttool._core.notes import Note
 from ckpttool._core.progress import Progress
 from ckpttool._core.rules import KeyRules
-from ckpttool._core.tensors import AnyTensor, Composite
-from ckpttool._core.text import counted
-from ckpttool._core.tree import children, describe, name_text, plain_tensors
+from ckpttool._core.tensors import AnyTensor, Composite, Tensor
+from ckpttool._core.text import counted, listed
+from ckpttool._core.tree import SCALARS, children, describe, name_text, plain_tensors, walk
 from ckpttool._core.weights import Plan, tied_groups
 from ckpttool._normalize import checks, modules, parts, select
 from ckpttool._normalize.candidates import TOP, Candidate, Path, path_text
@@ -68,16 +68,26 @@ class Inspection:
 
 
 def inspect(
-    path: str, *, selected: str | None, depth: int | None, stats: bool, progress: Progress
+    path: str,
+    *,
+    selected: str | None,
+    verify: bool = True,
+    depth: int | None,
+    stats: bool,
+    progress: Progress,
 ) -> Inspection:
-    with open_source(path) as checkpoint:
+    with open_source(path, KeyRules(select=selected, verify=verify)) as checkpoint:
         candidates = select.choices(checkpoint, selected)
         steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
         notes, sets = list(checkpoint.notes), []
         for candidate in candidates[:_MOST_SETS]:
             plan, found = _plan(candidate, checkpoint)
             sets.append(_describe(plan, depth, progress if stats else None))
+            found += _uncounted_notes(plan) + _not_finite_notes(sets[-1].statistics or {})
             notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
+        if stats:
+            others = _other_tensors(value, steps, [one.plan for one in sets])
+            notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
         if not candidates:
             notes.append(Note("no-weights", select.no_weights(checkpoint, selected).args[0]))
         if len(candidates) > _MOST_SETS:
@@ -112,6 +122,50 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
         problems.append(error)
     doubts = [note for note in plan.notes if note.code != "unwrapped"]
     return plan, doubts + [Note(e.code, e.args[0], "warning", e.hint) for e in problems]
+
+
+def _uncounted_notes(plan: Plan) -> list[Note]:
+    """A quantized layer keeps its weight and bias in one tuple, which is no tensor."""
+    inside = {
+        key: sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
+        for key, value in plan.weights.entries.items()
+        if not isinstance(value, AnyTensor)
+    }
+    if not (keys := [key for key, count in inside.items() if count]):
+        return []
+    message = (
+        f"the counts leave out {counted(sum(inside.values()), 'parameter')} packed inside "
+        f"{listed(folded(keys), 3)}"
+    )
+    return [Note("uncounted-tensors", message)]
+
+
+def _other_tensors(root: Any, steps: Path, plans: Sequence[Plan]) -> dict[str, Tensor]:
+    """By slash path, the floating tensors that no set of weights lists: the optimizer's, mostly."""
+    found = {}
+    seen = {id(v) for p in plans for v in p.weights.entries.values() if isinstance(v, AnyTensor)}
+    pending = [(path_text(steps) if steps else "", root, False)]
+    while pending:
+        path, value, in_optimizer = pending.pop()
+        if id(value) in seen or isinstance(value, SCALARS):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            # A lone number elsewhere is a score, and the best one so far starts at infinity.
+            if value.dtype.kind in ("float", "complex") and (value.shape or in_optimizer):
+                found[path or TOP] = value
+            continue
+        in_optimizer |= parts.training_state(value) == "optimizer state"
+        above = path and f"{path[-400:]}/"
+        pending += reversed([(above + name_text(k), v, in_optimizer) for k, v in children(value)])
+    return found
+
+
+def _not_finite_notes(statistics: Mapping[str, Statistics]) -> list[Note]:
+    if not (keys := [key for key, found in statistics.items() if found.nans or found.infinities]):
+        return []
+    message = f"NaN or infinity in {listed(folded(keys))}"
+    return [Note("not-finite", message, "warning")]
 
 
 def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part]:

@@ -39,8 +39,9 @@ def load(
     from ckpttool._torch.tensors import state_dict_of, usable_device
 
     place = usable_device(device)
-    with open_source(source) as checkpoint:
-        plan = normalize(checkpoint, KeyRules.from_arguments(select, rename, exclude, unwrap))
+    rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
+    with open_source(source, rules) as checkpoint:
+        plan = normalize(checkpoint, rules)
         state = state_dict_of(plan.weights, place)
     warn_about(plan.notes)
     return state

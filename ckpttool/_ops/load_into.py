@@ -48,8 +48,8 @@ def load_into(
         CheckpointError: The source is damaged or ambiguous, or loading would corrupt a value.
         FileNotFoundError: There is no such file.
     """
-    with open_source(source) as checkpoint:
-        rules = KeyRules.from_arguments(select, rename, exclude)
+    rules = KeyRules.from_arguments(select, rename, exclude)
+    with open_source(source, rules) as checkpoint:
         _, diff = load_checkpoint(model, checkpoint, rules, strict=strict)
     warn_about(diff.notes)
     return diff
@@ -82,6 +82,15 @@ def load_checkpoint(
     wanted = _target(plan).weights.entries
     if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
         raise loading.partly_loaded(f"it did not accept {listed(surprises)}")
+    trained = wanted.keys() - _target(plan).counters
+    if 2 * len(left := trained & unfit) > len(trained):
+        message = (
+            f"only {len(trained) - len(left):,} of the model's {len(trained):,} keys were loaded; "
+            "the others keep the values that they had"
+        )
+        hint = "print the result for the causes; exclude= what is meant to stay as it is"
+        note = Note("mostly-unloaded", message, "warning", hint)
+        diff = dataclasses.replace(diff, notes=[*diff.notes, note])
     return plan, diff
 
 

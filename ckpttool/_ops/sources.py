@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from ckpttool._diff import engine
 from ckpttool._formats.opening import open_path
 from ckpttool._normalize import checks, select
 from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._ops.nested import open_nested
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,10 +29,30 @@ def is_module(value: object) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
-def open_source(source: Any, name: str = "the mapping") -> Checkpoint:
-    """`name` is what messages call a source that has no path."""
+def open_source(
+    source: Any, rules: KeyRules, name: str = "the mapping", *, nested: bool = True
+) -> Checkpoint:
+    """Open a path, a mapping or a module. `name` is what messages call one that has no path.
+
+    `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted.
+    """
+    checkpoint = _open(source, name, rules.verify)
+    with ExitStack() as on_failure:
+        on_failure.enter_context(checkpoint)
+        if nested:
+            open_nested(checkpoint, rules.select)
+        on_failure.pop_all()
+    return checkpoint
+
+
+def reference_rules(rules: KeyRules, select: str | None) -> KeyRules:
+    """The rules with which to open the other file of a diff, or a `--like` file."""
+    return KeyRules(select=select, verify=rules.verify)
+
+
+def _open(source: Any, name: str, check_crcs: bool) -> Checkpoint:
     if isinstance(source, (str, os.PathLike)):
-        return open_path(os.fsdecode(source))
+        return open_path(os.fsdecode(source), check_crcs=check_crcs)
     if isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.records import checkpoint_of
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from ckpttool._core.packing import check_expansion, packed
+from ckpttool._core.packing import check_expansion, in_storage_order, packed
 from ckpttool._core.parallel import in_order
 from ckpttool._core.progress import Progress
 from ckpttool._core.storage import Storage, spans
@@ -48,7 +48,7 @@ def statistics_of(entries: Mapping[str, Any], progress: Progress) -> dict[str, S
         k: v for k, v in values.items() if isinstance(v, Tensor) and v.dtype.kind != "opaque"
     }
     check_expansion(tensors.values())
-    storages = {key: packed(tensor) for key, tensor in tensors.items()}
+    storages = {key: packed(*in_storage_order(tensor)) for key, tensor in tensors.items()}
 
     def jobs() -> Iterator[tuple[int, Callable[[], Statistics]]]:
         for key, storage in storages.items():

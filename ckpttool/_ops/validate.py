@@ -54,7 +54,7 @@ def validate(
     progress: Progress,
 ) -> Validated:
     def precheck() -> None:
-        with open_source(path) as checkpoint:
+        with open_source(path, rules) as checkpoint:
             if destination:
                 check_destination(destination, [checkpoint])
 
@@ -86,7 +86,7 @@ def _work(
     """One worker's part. Each opens the file itself, since under torchrun no parent does."""
     from ckpttool._validate.worker import examine
 
-    with open_source(path) as checkpoint:
+    with open_source(path, rules) as checkpoint:
         loader = _Loader(checkpoint, rules)
         validation, buffers = examine(job, device, team, loader.load, progress)
         notes, output = [] if loader.diff is None else [*loader.diff.notes], None

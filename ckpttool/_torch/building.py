@@ -1,7 +1,6 @@
 """Building the model that `--model` names, with or without memory for its weights."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ckpttool._core.errors import CheckpointError
+from ckpttool._core.quiet import ignoring_warnings
 from ckpttool._core.spec import Spec
 from ckpttool._torch import usercode
 
@@ -29,9 +29,8 @@ def build_model(spec: Spec) -> nn.Module:
 def build_hollow_model(spec: Spec) -> nn.Module:
     """The model with its parameters on the meta device, where they take no memory."""
     usercode.resolve(spec)  # tensors made at import time must stay real
-    with warnings.catch_warnings():
-        # A factory that loads weights would warn once for each, about a device that we chose.
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+    # A factory that loads weights would warn once for each, about a device that we chose.
+    with ignoring_warnings(".*copying from a non-meta parameter"):
         return _build_as_hollow_as_possible(spec)
 
 
@@ -43,8 +42,8 @@ def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:
         with _parameters_on_meta():
             return build_model(spec)
     except CheckpointError as error:
-        # Torch has no exception type for this, and any other failure would only recur.
-        if "meta" not in str(error.__cause__).lower():
+        # The meta device shows in too many kinds of error to tell. These it never causes.
+        if isinstance(error.__cause__, ImportError | NameError | OSError | SystemExit | None):
             raise
     return build_model(spec)
 

@@ -1,6 +1,7 @@
 """Copying checked weights into a model, after refusing what stock torch would let pass."""
 
 import contextlib
+import importlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,6 +104,7 @@ def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
 
 def _distributed_like(own: Any, value: torch.Tensor) -> Any:
     """This rank's part of `value`, for a model that `fully_shard` or tensor parallelism split."""
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value, own.device_mesh, own.placements)
+    # The function has been public under this name since torch 2.5.
+    names = ("torch.distributed.tensor", "torch.distributed._tensor")
+    home = next(m for m in map(importlib.import_module, names) if hasattr(m, "distribute_tensor"))
+    return home.distribute_tensor(value, own.device_mesh, own.placements)

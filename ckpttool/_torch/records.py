@@ -18,9 +18,12 @@ from ckpttool._core.tensors import (
     lazy_parameter,
     meta_tensor,
     partial_tensor,
+    row_major,
     subclass_tensor,
 )
 from ckpttool._core.tree import SCALARS, Foreign, Global, Instance, Ordered, Size
+
+STORAGE_DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")  # where a tensor is a view of a storage
 
 
 def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoint:
@@ -53,6 +56,21 @@ class _LiveStorage(Storage):
 
     def read(self, start: int, size: int) -> Bytes:
         return self._bytes[start : start + size].cpu().numpy().data
+
+
+class _FetchedStorage(Storage):
+    """The elements of a tensor on a device without storages, in row-major order."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.nbytes = tensor.numel() * tensor.element_size()
+        self._tensor = tensor
+
+    def read(self, start: int, size: int) -> Bytes:
+        width = self._tensor.element_size()
+        block = self._tensor.reshape(-1)[start // width : (start + size) // width]
+        return block.cpu().contiguous().view(torch.uint8).numpy().data
 
 
 class Recorder:
@@ -107,7 +125,10 @@ class Recorder:
             )
             return Composite("nested", dtype, tuple(parts[0].shape), tuple(map(self._view, parts)))
         if tensor.is_nested:
-            return subclass_tensor("jagged tensor", dtype, ())
+            jagged: Any = tensor.detach()
+            held = (jagged._values, jagged._offsets, jagged._lengths)
+            views = tuple(self._view(part) for part in held if part is not None)
+            return Composite("jagged", dtype, views[0].shape, views, (jagged._ragged_idx,))
         shape = tuple(tensor.shape)
         if tensor.is_meta:
             return meta_tensor(dtype, shape)
@@ -121,6 +142,9 @@ class Recorder:
             return self._sparse(tensor.detach())
         if not has_plain_storage(tensor):
             return subclass_tensor(type(tensor).__name__, dtype, shape)
+        if tensor.device.type not in STORAGE_DEVICES:
+            storage = _FetchedStorage(tensor.detach())
+            return Tensor(dtype, shape, row_major(shape), 0, storage, str(tensor.device))
         return self._view(tensor.detach().resolve_conj().resolve_neg())
 
     def _view(self, tensor: torch.Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Records as live tensors, which own their memory."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -16,7 +16,9 @@ from ckpttool._core.storage import Storage, spans
 from ckpttool._core.tensors import Composite, Tensor, row_major
 from ckpttool._core.text import clipped
 from ckpttool._core.tree import ByteString, Foreign, Global, Instance, Ordered, Size, plain_tensors
+from ckpttool._core.trimming import Trimming
 from ckpttool._core.weights import Weights
+from ckpttool._torch.records import STORAGE_DEVICES
 
 StateDict = collections.OrderedDict[str, Any]
 
@@ -36,17 +38,15 @@ def usable_device(name: Any) -> torch.device:
 def state_dict_of(
     weights: Weights, device: torch.device | str = "cpu", *, hollow_above: int | None = None
 ) -> StateDict:
-    """Read and check every value. Tensors of more than `hollow_above` bytes go to `meta` unread."""
+    """Read and check every value. Tensors of over `hollow_above` elements go to `meta` unread."""
     state: StateDict = collections.OrderedDict()
     builder = _Builder(torch.device(device))
     read = {
         key: value
         for key, value in weights.entries.items()
-        if hollow_above is None
-        or not isinstance(value, Tensor)
-        or value.storage.nbytes <= hollow_above
+        if hollow_above is None or not isinstance(value, Tensor) or value.numel <= hollow_above
     }
-    builder.read([tensor.storage for tensor in plain_tensors([read, weights.metadata])])
+    builder.read(plain_tensors([read, weights.metadata]))
     for key, value in weights.entries.items():
         try:
             if key in read:
@@ -67,11 +67,17 @@ def state_dict_of(
 class _Builder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # Other devices, such as XLA's, have no storages to make views of.
+        self._home = device if device.type in STORAGE_DEVICES else torch.device("cpu")
+        self._trimmed = Trimming(())
+        self._moved: dict[Hashable, torch.Tensor] = {}
         self._memory: dict[int, torch.UntypedStorage] = {}
         self._built: dict[int, tuple[Any, Any]] = {}
 
-    def read(self, storages: list[Storage]) -> None:
+    def read(self, tensors: list[Tensor]) -> None:
         """Read straight into torch's memory. A storage moves to the device once checked."""
+        self._trimmed = Trimming(tensors)
+        storages = [self._trimmed(tensor).storage for tensor in tensors]
 
         def jobs() -> Iterator[tuple[int, Callable[[], Any]]]:
             for storage in {id(storage): storage for storage in storages}.values():
@@ -83,7 +89,7 @@ class _Builder:
 
         def finish(storage: Storage, memory: torch.Tensor) -> None:
             storage.verify()
-            self._memory[id(storage)] = memory.to(self._device).untyped_storage()
+            self._memory[id(storage)] = memory.to(self._home).untyped_storage()
 
         with closing(in_order(jobs(), in_flight=64 * limits.MIB)) as done:
             collections.deque(done, maxlen=0)
@@ -96,10 +102,7 @@ class _Builder:
 
     def _build(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            empty = torch.empty(0, dtype=_dtype(value.dtype), device=self._device)
-            return empty.set_(
-                self._memory[id(value.storage)], value.offset, value.shape, value.stride
-            )
+            return self._tensor(self._trimmed(value))
         if isinstance(value, Composite):
             return self._composite(value)
         if isinstance(value, dict):
@@ -126,9 +129,16 @@ class _Builder:
             return value.value
         return str(value) if isinstance(value, ByteString) else value
 
+    def _tensor(self, value: Tensor) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=_dtype(value.dtype), device=self._home)
+        tensor.set_(self._memory[id(value.storage)], value.offset, value.shape, value.stride)
+        if self._home == self._device:
+            return tensor
+        return self._moved.setdefault(value.view, tensor.to(self._device))  # ties stay
+
     def _composite(self, value: Composite) -> torch.Tensor:
         if value.family == "quantized":
-            integers, *channels = value.parts
+            integers, channels = self._trimmed(value.parts[0]), value.parts[1:]
             storage = torch.TypedStorage(
                 wrap_storage=self._memory[id(integers.storage)],
                 dtype=_dtype(value.dtype),
@@ -141,17 +151,33 @@ class _Builder:
         parts = [self.build(part) for part in value.parts]
         if value.layout == "nested":
             return torch._nested_view_from_buffer(parts[0], *(part.cpu() for part in parts[1:]))
+        if value.layout == "jagged":
+            return _jagged(value.settings[0], *parts)
         # Unchecked indices from a file would let later operations write out of bounds.
-        with torch.sparse.check_sparse_tensor_invariants():
-            if value.layout == "sparse_coo":
-                coalesced = value.settings[0] if value.settings else None
-                return torch.sparse_coo_tensor(
-                    parts[0], parts[1], value.shape, is_coalesced=coalesced
-                )
-            layout = getattr(torch, value.layout)
-            return torch.sparse_compressed_tensor(
-                parts[0], parts[1], parts[2], value.shape, layout=layout, device=self._device
+        if value.layout == "sparse_coo":
+            coalesced = value.settings[0] if value.settings else None
+            return torch.sparse_coo_tensor(
+                parts[0], parts[1], value.shape, is_coalesced=coalesced, check_invariants=True
             )
+        return torch.sparse_compressed_tensor(
+            parts[0],
+            parts[1],
+            parts[2],
+            value.shape,
+            layout=getattr(torch, value.layout),
+            device=self._device,
+            check_invariants=True,
+        )
+
+
+def _jagged(
+    ragged: int, values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor | None = None
+) -> torch.Tensor:
+    starts = offsets[:-1]
+    ends = offsets[1:] if lengths is None else starts + lengths
+    if ragged < 1 or ((starts < 0) | (ends < starts) | (ends > values.shape[ragged - 1])).any():
+        raise ValueError("its offsets lie outside its values")
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, jagged_dim=ragged)
 
 
 def _dtype(dtype: DType) -> torch.dtype:

@@ -2,9 +2,7 @@
 
 import contextlib
 import importlib
-import importlib.util
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +10,7 @@ from typing import Any
 
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.spec import Spec
+from ckpttool._torch import user_files
 from ckpttool._torch.frames import raising_line
 
 
@@ -20,14 +19,13 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     location, _, name = spec.text.rpartition(":")
     if not location or not name:
         raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
-    if location.endswith(".py") and not os.path.isfile(location):
+    path = Path(spec.named_in, location) if location.endswith(".py") else None
+    if path and not os.path.isfile(path):
         raise _bad(spec, f"names no such file: {location}", "check the path before the colon")
-    _make_importable(os.getcwd())
+    user_files.put_first(spec.named_in)
     with blamed(spec):
         found: Any = (
-            _import_file(Path(location).resolve())
-            if location.endswith(".py")
-            else importlib.import_module(location)
+            user_files.import_file(path.resolve()) if path else importlib.import_module(location)
         )
     for attribute in name.split("."):
         if not hasattr(found, attribute):
@@ -67,31 +65,6 @@ def describe(error: BaseException) -> str:
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-
-
-def _import_file(path: Path) -> ModuleType:
-    _make_importable(str(path.parent))  # as `python file.py` would, for the file's own imports
-    name = path.stem
-    while name in sys.modules:
-        loaded = getattr(sys.modules[name], "__file__", None)
-        if loaded and Path(loaded).resolve() == path:
-            return sys.modules[name]
-        name += "_"
-    found = importlib.util.spec_from_file_location(name, path)
-    if found is None or found.loader is None:
-        raise ImportError(f"cannot import {path}")
-    module = sys.modules[name] = importlib.util.module_from_spec(found)
-    try:
-        found.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-def _make_importable(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
 
 
 def _similar(owner: object, name: str) -> str:

@@ -20,16 +20,27 @@ def default_forward(model: nn.Module, batch: Any) -> Any:
     """A mapping is keyword arguments; of a tuple or list, the first item is the input."""
     if isinstance(batch, Mapping):
         return model(**batch)
-    if isinstance(batch, Tensor | PackedSequence):
-        return model(batch)
-    if isinstance(batch, tuple | list) and batch:
+    if isinstance(batch, tuple | list) and batch and not isinstance(batch, PackedSequence):
         return model(batch[0])
+    if _moves_itself(batch):
+        return model(batch)
     what = "an empty" if isinstance(batch, tuple | list) else "a"
     raise CheckpointError(
         f"a batch is {what} {type(batch).__name__}, not a tensor, a tuple or a mapping",
         code="bad-batch",
         hint="give one loader, or say how to call the model with --forward (forward= in Python)",
     )
+
+
+def _moves_itself(value: Any) -> bool:
+    """Whether it has a `to` method, as a tensor does, or PyG's batch of graphs."""
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, nn.Module)
+
+
+def needed_by(call: Forward, batch: Any) -> Any:
+    """The batch without the labels that the default rule never passes on."""
+    is_pair = isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence)
+    return tuple(batch[:1]) if is_pair and call is default_forward else batch
 
 
 def labels_of(batch: Any) -> Tensor | None:
@@ -58,37 +69,56 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(getattr(value, field.name, None))
 
 
-def mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of `value` in containers of the same types, with `change` applied to each tensor."""
+def mapped(
+    value: Any, change: Callable[[Tensor], Tensor], other: Callable[[Any], Any] | None = None
+) -> Any:
+    """A copy of `value` in containers of the same types, with `change` applied to each tensor.
+
+    `other` is applied to each object that has a `to` method of its own, and is no mapping.
+    """
+
+    def inner(item: Any) -> Any:
+        return mapped(item, change, other)
+
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
         data, sizes, *orders = value
-        return PackedSequence(change(data), sizes, *mapped(orders, change))
+        return PackedSequence(change(data), sizes, *inner(orders))
     if isinstance(value, MutableMapping):
         twin = copy.copy(value)
         for key, item in value.items():
-            twin[key] = mapped(item, change)
+            twin[key] = inner(item)
         return twin
     if isinstance(value, Mapping):
-        return {key: mapped(item, change) for key, item in value.items()}
+        return {key: inner(item) for key, item in value.items()}
+    if other and _moves_itself(value):
+        return other(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(mapped(item, change) for item in value))
+        return type(value)(*map(inner, value))
     if type(value) in (tuple, list):
-        return type(value)(mapped(item, change) for item in value)
+        return type(value)(map(inner, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
             if hasattr(value, field.name):
-                object.__setattr__(record, field.name, mapped(getattr(value, field.name), change))
+                object.__setattr__(record, field.name, inner(getattr(value, field.name)))
         return record
     return value
 
 
 def moved(batch: Any, device: torch.device) -> Any:
-    return mapped(batch, lambda tensor: tensor.to(device))
+    def move(value: Any) -> Any:
+        result = value.to(device)
+        return value if result is None else result  # some objects move in place
+
+    return mapped(batch, move, move)
 
 
 def copied(batch: Any, device: torch.device) -> Any:
     """A batch that a model may overwrite, and that is no view of a whole dataset."""
-    return mapped(batch, lambda tensor: tensor.detach().to(device, copy=True))
+    return mapped(
+        batch,
+        lambda tensor: tensor.detach().to(device, copy=True),
+        lambda value: moved(copy.deepcopy(value), device),
+    )

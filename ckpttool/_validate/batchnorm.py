@@ -14,8 +14,9 @@ from ckpttool._core.errors import CheckpointError
 from ckpttool._core.keys import folded
 from ckpttool._core.notes import Note
 from ckpttool._core.text import counted, listed
-from ckpttool._validate.borrowing import borrowed, train_alone
-from ckpttool._validate.moments import Collector, Sums
+from ckpttool._validate.borrowing import borrowed, overwrite, train_alone
+from ckpttool._validate.collector import COUNTER, Collector, Meter, own_buffers
+from ckpttool._validate.moments import Sums
 from ckpttool._validate.report import BatchNormReport, Drift
 from ckpttool._validate.results import layer_text
 
@@ -25,16 +26,11 @@ NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")), "warni
 class Layer(NamedTuple):
     name: str
     module: _BatchNorm
-    mean: Tensor
-    variance: Tensor
 
 
-class Statistics(NamedTuple):
-    """A layer's new buffers, under their names. The first two are float64."""
-
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
+Statistics = dict[
+    str, Tensor
+]  # a layer's new buffers by name, on the CPU; floating ones in float64
 
 
 class BadStatistics(CheckpointError):
@@ -74,7 +70,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
                     code="unsupported-model",
                     hint="load the model's weights first",
                 )
-            layers.append(Layer(name, module, mean, variance))
+            layers.append(Layer(name, module))
     return layers
 
 
@@ -85,13 +81,14 @@ class Recalibration:
         self.layers = find_layers(model)
         self._model = model
         self._method = method
-        self._collector = Collector([], allow_lone=False)
-        self._measured: set[int] = set()
+        self._order: dict[str, int] = {}
+        self._found: dict[str, Tensor] = {}  # by layer: its sums, packed as `_packed` says
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[Collector]:
         """Prepare the model. Each call of it belongs in a `with` block of the yielded collector."""
-        with torch.no_grad(), borrowed(self._model):
+        is_frozen = any(buffer.is_inference() for buffer in self._model.buffers())
+        with torch.inference_mode() if is_frozen else torch.no_grad(), borrowed(self._model):
             self._model.train()
             # What stays in eval mode now was frozen in training too, so its statistics are right.
             live = [layer for layer in self.layers if layer.module.training]
@@ -99,32 +96,39 @@ class Recalibration:
                 train_alone(self._model)
             else:
                 self._model.eval()
+            collector = Collector([layer.module for layer in live], self._method)
+            with collector.installed():
+                yield collector
             for layer in live:
-                layer.module.training = False
-            self._measured = {id(layer.mean) for layer in live}
-            self._collector = Collector(
-                [layer.mean for layer in live], allow_lone=self._method == "pooled"
-            )
-            yield self._collector
+                self._order[layer.name] = collector.turn(layer.module)
+                self._found[layer.name] = self._packed(layer, collector.meters[id(layer.module)])
 
     def conclude(self, batches: int, total: Callable[[Tensor], Tensor]) -> Update:
         """Check the sums, once `total` has added those of the other workers to them."""
         parts = [torch.tensor([batches], dtype=torch.float64, device="cpu")]
-        parts += [self._packed(layer) for layer in self.layers]
+        parts += (
+            self._found[layer.name] if layer.name in self._found else self._packed(layer, None)
+            for layer in self.layers
+        )
         count, *merged = total(torch.cat(parts)).split([len(part) for part in parts])
         if count == 0:
             raise no_batches()
-        sums = {
-            layer.name: Sums.unpacked(flat) for layer, flat in zip(self.layers, merged, strict=True)
-        }
-        reached = [layer for layer in self.layers if sums[layer.name].calls > 0]
         # NaN spreads forward, so the layer to name is the first that ran.
-        in_turn = sorted(reached, key=lambda layer: self._collector.turn(layer.mean))
-        new = {layer.name: self._checked(layer, sums[layer.name]) for layer in in_turn}
+        in_turn = sorted(
+            zip(self.layers, merged, strict=True),
+            key=lambda pair: self._order.get(pair[0].name, len(self.layers)),
+        )
+        new = {
+            layer.name: found for layer, flat in in_turn if (found := self._unpacked(layer, flat))
+        }
         report = BatchNormReport(
             method=self._method,
             batches=int(count),
-            updated={layer.name: _drift(layer, new[layer.name]) for layer in reached},
+            updated={
+                layer.name: _drift(layer, new[layer.name])
+                for layer in self.layers
+                if layer.name in new
+            },
             kept=tuple(layer.name for layer in self.layers if layer.name not in new),
         )
         return Update(report, new)
@@ -134,10 +138,10 @@ class Recalibration:
         writes = [(buffer, value, buffer.clone()) for buffer, value in self._pairs(update)]
         try:
             for buffer, value, _ in writes:
-                buffer.data.copy_(value.to(buffer.dtype))
+                overwrite(buffer, value.to(buffer.dtype))
         except BaseException:
             for buffer, _, old in writes:
-                buffer.data.copy_(old)
+                overwrite(buffer, old)
             raise
 
     def notes(self, report: BatchNormReport) -> list[Note]:
@@ -164,48 +168,99 @@ class Recalibration:
             (buffer, value)
             for layer in self.layers
             if layer.name in update.statistics
-            for name, value in update.statistics[layer.name]._asdict().items()
+            for name, value in update.statistics[layer.name].items()
             if (buffer := getattr(layer.module, name)) is not None
         ]
 
-    def _packed(self, layer: Layer) -> Tensor:
-        if id(layer.mean) in self._measured:
-            return self._collector.packed(layer.mean)
-        return torch.zeros(3 + 4 * layer.mean.numel(), dtype=torch.float64, device="cpu")
+    def _packed(self, layer: Layer, meter: Meter | None) -> Tensor:
+        """One vector that adds across workers.
 
-    def _checked(self, layer: Layer, sums: Sums) -> Statistics:
-        if 2 * sums.lone_calls > sums.elements:
-            raise BadStatistics(
-                layer.name,
-                "mostly got one value per channel, from which no batch can be normalized",
-                code="batch-too-small",
-                hint="use batches of at least 2 samples, and at best as large as in training",
+        It holds whether the layer's own values must be taken, their weight, the tally, and then
+        each buffer: a floating one times that weight, a counter as its increase.
+        """
+        shapes = own_buffers(layer.module)
+        if meter is None:
+            size = 2 + len(Sums._fields) * _old(layer)[0].numel()
+            size += sum(buffer.numel() for buffer in shapes.values())
+            return torch.zeros(size, dtype=torch.float64, device="cpu")
+        weight, values = meter.own_result()
+        # A parent may update some channels itself, between calls of the layer.
+        counted = float(values[COUNTER].sum()) if COUNTER in values else meter.tally.calls
+        is_mixed = self._method == "torch" and (meter.calls > 0 or counted != meter.tally.calls)
+        parts = [torch.tensor([is_mixed, weight], dtype=torch.float64, device="cpu")]
+        parts.append(meter.tally.packed())
+        for name, start in meter.start.items():
+            value = values.get(name, start.cpu().double())
+            parts.append(
+                value * weight if start.is_floating_point() else value - start.cpu().double()
             )
-        mean, variance = sums.statistics(self._method)
-        both = torch.stack([mean, variance])
-        if not both.isfinite().all():
-            raise BadStatistics(
-                layer.name,
-                "received NaN or infinity, so no statistics were changed",
-                code="non-finite",
-                hint="look for such values in the data, and in the weights before that layer",
-            )
-        if not both.to(layer.variance.dtype).isfinite().all():
-            raise BadStatistics(
-                layer.name,
-                f"has statistics up to {both.abs().max():.3g}, beyond {layer.variance.dtype}",
-                code="overflow",
-                hint="check the scale of the data, or keep BatchNorm layers in float32",
-            )
-        return Statistics(mean, variance, sums.calls.long())
+        return torch.cat([part.flatten() for part in parts])
+
+    def _unpacked(self, layer: Layer, flat: Tensor) -> Statistics:
+        """The layer's new buffers, checked. There are none if it was never updated."""
+        buffers, old = own_buffers(layer.module), _old(layer)
+        sizes = [1, 1, len(Sums._fields) * old[0].numel(), *(b.numel() for b in buffers.values())]
+        is_mixed, weight, tally, *own = flat.split(sizes)
+        new: Statistics = {}
+        for (name, buffer), value in zip(buffers.items(), own, strict=True) if weight > 0 else ():
+            value, before = value.view(buffer.shape), buffer.detach().cpu()
+            if buffer.is_floating_point():
+                new[name] = value / weight
+            elif buffer.dtype != torch.bool:
+                new[name] = value.long() + (0 if name == COUNTER else before)
+        sums = Sums(*tally.view(len(Sums._fields), -1))
+        if sums.calls.any() and not is_mixed:
+            if (2 * sums.lone_calls > sums.elements).any():
+                raise BadStatistics(
+                    layer.name,
+                    "mostly got one value per channel, from which no batch can be normalized",
+                    code="batch-too-small",
+                    hint="use batches of at least 2 samples, and at best as large as in training",
+                )
+            found = zip(sums.statistics(self._method), old, strict=True)
+            mean, variance = (value.where(sums.calls > 0, before) for value, before in found)
+            new.update(running_mean=mean, running_var=variance)
+            new[COUNTER] = sums.calls.max().long()
+        for name, value in new.items():
+            _check_range(layer.name, value, getattr(layer.module, name))
+        return new
+
+
+def _old(layer: Layer) -> list[Tensor]:
+    """The layer's present mean and variance, in float64 on the CPU."""
+    buffers: Any = layer.module.running_mean, layer.module.running_var
+    return [buffer.detach().cpu().double().flatten() for buffer in buffers]
+
+
+def _check_range(layer: str, value: Tensor, buffer: Tensor | None) -> None:
+    if buffer is None or not buffer.is_floating_point():
+        return
+    if not value.isfinite().all():
+        raise BadStatistics(
+            layer,
+            "received NaN or infinity, so no statistics were changed",
+            code="non-finite",
+            hint="look for such values in the data, and in the weights before that layer",
+        )
+    if not value.to(buffer.dtype).isfinite().all():
+        raise BadStatistics(
+            layer,
+            f"has statistics up to {value.abs().max():.3g}, beyond {buffer.dtype}",
+            code="overflow",
+            hint="check the scale of the data, or keep BatchNorm layers in float32",
+        )
 
 
 def _drift(layer: Layer, new: Statistics) -> Drift:
-    scale = (new.running_var + layer.module.eps).clamp_min(torch.finfo(torch.float64).tiny)
-    mean = (layer.mean.cpu().double() - new.running_mean).abs() / scale.sqrt()
-    variance = (layer.variance.cpu().double() - new.running_var).abs() / scale
+    old = _old(layer)
+    mean, variance = (
+        new.get(name, before).flatten()
+        for name, before in zip(("running_mean", "running_var"), old, strict=True)
+    )
+    scale = (variance + layer.module.eps).clamp_min(torch.finfo(torch.float64).tiny)
+    gaps = (old[0] - mean).abs() / scale.sqrt(), (old[1] - variance).abs() / scale
     # Old statistics that were NaN are as far off as can be.
-    return Drift(*(float(gap.nan_to_num(math.inf, math.inf).max()) for gap in (mean, variance)))
+    return Drift(*(float(gap.nan_to_num(math.inf, math.inf).max()) for gap in gaps))
 
 
 def no_batches() -> CheckpointError:
@@ -222,6 +277,6 @@ def _kept_note(report: BatchNormReport) -> Note:
         f"{counted(len(report.kept), 'BatchNorm layer')} kept the old statistics: "
         f"{listed(folded(report.kept))}",
         "warning",
-        "no batch reached them, or train() keeps them frozen; "
+        "no batch reached them, or their own code or train() keeps them frozen; "
         "the torch method also runs training-only branches",
     )

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ckpttool._torch.records import STORAGE_DEVICES
+
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
@@ -58,7 +60,25 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
             if buffer.shape != value.shape or buffer.dtype != value.dtype:
                 buffer.data = value
             elif not same_values(buffer, value):
-                buffer.data.copy_(value)
+                overwrite(buffer, value)
+
+
+def overwrite(buffer: Tensor, value: Tensor) -> None:
+    """Write a buffer's values, also one that was made in inference mode."""
+    is_special = buffer.is_inference() or buffer.requires_grad
+    (buffer.data if is_special or buffer.device.type in STORAGE_DEVICES else buffer).copy_(value)
+
+
+@contextlib.contextmanager
+def attributes_kept(module: nn.Module) -> Iterator[None]:
+    """Put the module's own plain attributes back afterwards."""
+    attributes = dict(vars(module))
+    try:
+        yield
+    finally:
+        vars(module).update(attributes)
+        for name in vars(module).keys() - attributes.keys():
+            del vars(module)[name]
 
 
 def _alike(module: nn.Module, name: str, old: Tensor | None) -> bool:

@@ -12,10 +12,15 @@ from typing import NamedTuple
 
 from ckpttool._core.errors import CheckpointError, bad_argument
 from ckpttool._core.notes import Note
+from ckpttool._core.paths import working_folder
 from ckpttool._core.text import byte_size, counted
 from ckpttool._validate import driver
 from ckpttool._validate.job import CPU, Device
 
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
+)
 _SURVEY_SECONDS = 120  # a driver without persistence mode takes seconds for each card
 
 
@@ -97,7 +102,7 @@ def survey() -> Survey:
         return Survey([], "this machine has no NVIDIA driver")
     try:
         done = subprocess.run(
-            [sys.executable, "-m", driver.__name__],
+            [sys.executable, "-c", _BOOT, driver.__file__, *_libraries()],
             capture_output=True,
             text=True,
             timeout=_SURVEY_SECONDS,
@@ -113,6 +118,12 @@ def survey() -> Survey:
         ) from None
     gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(answer["cards"])]
     return Survey(gpus, answer["why"])
+
+
+def _libraries() -> list[str]:
+    """Where this process finds modules, without the working directory and its `uuid.py`."""
+    here = os.path.realpath(working_folder())
+    return [folder for folder in sys.path if folder and os.path.realpath(folder) != here]
 
 
 def free_memory(gpus: Sequence[Device]) -> dict[Device, int]:

@@ -22,6 +22,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# What torchrun, Slurm and MPI would tell the only process of a job.
+_ALONE = {
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "NODE_RANK"), "0"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), "1"),
+    **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "PMI_RANK"), "0"),
+    **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "PMI_SIZE"), "1"),
+    **dict.fromkeys(("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"), "0"),
+    **dict.fromkeys(("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), "1"),
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",  # any free one, should that code start a process group of its own
+}
+
 
 def dispatch(
     task: Callable[[Device, Team, Progress], T],
@@ -39,6 +51,7 @@ def dispatch(
         from ckpttool._validate.team import join_torchrun
 
         team = join_torchrun()  # first, so that a refusal on one machine reaches the others
+        _look_like_one_process()
         with _announcing(team):
             if team.rank == 0:
                 precheck()
@@ -47,12 +60,22 @@ def dispatch(
             team.gather(None)
             return task(own, team, progress), notes
     precheck()
+    _look_like_one_process()
     chosen, notes = devices.choose(device, gpus)
     if list(chosen) == [CPU]:  # nothing to isolate, and the user's debugger keeps working
         from ckpttool._validate.team import Team
 
         return task(CPU, Team(), progress), notes
     return launch.run_workers(functools.partial(_seated, task), chosen, progress), notes
+
+
+def _look_like_one_process() -> None:
+    """Hide the job from the user's code, or data that goes by rank would be split twice."""
+    for name in list(os.environ):
+        if name in _ALONE:
+            os.environ[name] = _ALONE[name]
+        elif name.startswith("TORCHELASTIC_"):
+            del os.environ[name]
 
 
 def _seated(

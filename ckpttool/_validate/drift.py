@@ -13,7 +13,7 @@ from ckpttool._core.progress import Progress
 from ckpttool._core.text import counted
 from ckpttool._torch.usercode import describe
 from ckpttool._validate import predictions
-from ckpttool._validate.batches import HOST, Forward, copied, labels_of, moved
+from ckpttool._validate.batches import HOST, Forward, copied, labels_of, moved, needed_by
 from ckpttool._validate.batchnorm import (
     NOTHING_TO_UPDATE,
     BadStatistics,
@@ -105,7 +105,7 @@ class DataPass:
                 if number < SAMPLE_BATCHES:
                     sample.append((number, copied(batch, HOST)))
                 with self._running(number):
-                    placed = moved(batch, self._device)
+                    placed = moved(needed_by(self._call, batch), self._device)
                     with collector:
                         self._call(self._model, placed)
                 self.batches += 1
@@ -129,7 +129,7 @@ class DataPass:
     @contextlib.contextmanager
     def _running(self, number: int) -> Iterator[None]:
         self._team.watch()
-        reseed(self._job.seed, "forward", number, cuda=self._device != HOST)
+        reseed(self._job.seed, "forward", number, cuda=self._device.type == "cuda")
         try:
             yield
         except CheckpointError:

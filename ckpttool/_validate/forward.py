@@ -1,8 +1,6 @@
-"""The forward check, and the comparison of a GPU's results with the CPU's."""
+"""The forward check: one pass in eval mode, with a sample of each layer's output."""
 
-import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +33,7 @@ class Trace:
     outputs: Sequence[Tensor] = ()  # on the CPU
     steps: Sequence[Step] = ()  # in the order in which the layers returned
     random: bool = False  # whether it drew from the CPU's generator
+    overflowed: bool = False  # it ran, but gave NaN or infinity
 
 
 class _Tracer(LayerWatch):
@@ -45,15 +44,16 @@ class _Tracer(LayerWatch):
 
     def left(self, name: str, args: Any, output: Any) -> None:
         tensors = list(tensors_in(output))
-        self.steps.append(Step(name, [_sample(tensor) for tensor in tensors if is_plain(tensor)]))
+        self.steps.append(Step(name, [sample(tensor) for tensor in tensors if is_plain(tensor)]))
         if not all(map(is_finite, tensors)):
             self.spoiled = name if self.spoiled is None else self.spoiled
         elif self.spoiled is not None and not all(map(is_finite, tensors_in(args))):
             self.spoiled = None  # it was a mask, and this layer used it up
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    step = tensor.numel() // _SAMPLED | 1  # odd, so that it does not keep to one column
+def sample(tensor: Tensor, about: int = _SAMPLED) -> Tensor:
+    """Evenly spread elements of the tensor, on the CPU."""
+    step = tensor.numel() // about | 1  # odd, so that it does not keep to one column
     return tensor.detach().reshape(-1)[::step].to("cpu", copy=True)
 
 
@@ -97,7 +97,9 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         hint = "look at that layer's weights, and at the range of its input"
         if not all(map(is_finite, tensors_in(batch))):
             hint = "the input itself holds NaN or infinity"
-        return Trace(check=Check("forward", "failed", detail, tracer.spoiled, hint=hint))
+        return Trace(
+            check=Check("forward", "failed", detail, tracer.spoiled, hint=hint), overflowed=True
+        )
     shapes = [shape_text(None if tensor.is_nested else tensor.shape) for tensor in outputs]
     detail = f"finite output {listed(shapes, 3)}" if outputs else "ran, and returned no tensor"
     return Trace(
@@ -106,73 +108,3 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         steps=tracer.steps,
         random=not torch.equal(generator, torch.get_rng_state()),
     )
-
-
-def check_agreement(reference: Trace, found: Trace) -> Check:
-    """Compare a GPU's pass with the CPU's pass over the same batch."""
-    if found.check.status != "passed":
-        return Check("agreement", "skipped", "the forward pass failed")
-    if reference.check.status != "passed":
-        return Check("agreement", "skipped", f"on the CPU, {reference.check.detail}")
-    if reference.random:
-        detail = "the model draws random numbers in eval mode, and devices draw different ones"
-        return Check("agreement", "skipped", detail)
-    if not any(map(is_plain, reference.outputs)):
-        return Check("agreement", "skipped", "the model returned no tensor to compare")
-    # The output can be no more precise than the coarsest layer, as under autocast.
-    seen = [*found.outputs, *(tensor for step in found.steps for tensor in step.sample)]
-    halved = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in seen)
-    tolerance = 5e-2 if halved else 1e-3
-    gap = _gap(reference.outputs, found.outputs)
-    if gap <= tolerance:
-        return Check("agreement", "passed", f"within {gap:.1e} of the CPU's output")
-    layer = next(
-        (
-            ours.layer
-            for ours, theirs in zip(reference.steps, found.steps, strict=False)
-            if ours.layer != theirs.layer or _gap(ours.sample, theirs.sample) > tolerance
-        ),
-        "",
-    )
-    detail = f"differs from the CPU by {gap:.1e} (limit {tolerance:.0e}), from {layer_text(layer)}"
-    hint = "look there for a branch on the device, a custom kernel, or ties in a sort"
-    return Check("agreement", "failed", detail, layer, hint=hint)
-
-
-def _gap(reference: Sequence[Tensor], found: Sequence[Tensor]) -> float:
-    """The largest difference, as a share of the largest value in its tensor."""
-    if len(reference) != len(found):
-        return math.inf
-    worst = 0.0
-    for ours, theirs in zip(reference, found, strict=True):
-        if not is_plain(ours) or not is_plain(theirs):
-            continue
-        if ours.shape != theirs.shape:
-            return math.inf
-        wide = torch.complex128 if ours.is_complex() else torch.float64
-        ours, theirs = (tensor.to(wide).nan_to_num(0, 0, 0) for tensor in (ours, theirs))
-        if not torch.equal(ours, theirs):
-            scale = max(float(ours.abs().max()), float(theirs.abs().max()))
-            worst = max(worst, float((ours - theirs).abs().max()) / scale)
-    return worst
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    """TF32 keeps ten bits of mantissa, which would hide real differences from the CPU."""
-    backends: Any = torch.backends
-    owners, name, off = [backends.cuda.matmul, backends.cudnn], "allow_tf32", False
-    try:
-        before = [getattr(owner, name) for owner in owners]
-        value: object = off
-    except RuntimeError:  # the user's code chose torch's newer settings, and the two don't mix
-        owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-        name, value = "fp32_precision", "ieee"
-        before = [getattr(owner, name) for owner in owners]
-    try:
-        for owner in owners:
-            setattr(owner, name, value)
-        yield
-    finally:
-        for owner, old in zip(owners, before, strict=True):
-            setattr(owner, name, old)

@@ -18,6 +18,7 @@ class Job:
     input_dtype: str | None = None
     method: str = "pooled"
     must_update: bool = False  # whether layers that cannot be updated are an error
+    agreement: bool = True
     data_parallel: bool = False
     memory: bool = False
     seed: int = 0

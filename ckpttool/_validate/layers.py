@@ -1,12 +1,13 @@
 """Knowing which layer of a model is running."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ckpttool._core.quiet import ignoring_warnings
 
 
 class LayerWatch:
@@ -36,10 +37,9 @@ class LayerWatch:
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave),
-            warnings.catch_warnings(),
-        ):
             # It is about these hooks, and the user can do nothing about it.
-            warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+            ignoring_warnings("Using `torch.compile.*global hooks"),
+        ):
             yield
 
     def _enter(self, module: nn.Module, args: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ckpttool._core.keys import join
+from ckpttool._core.quiet import ignoring_warnings
 from ckpttool._torch.frames import current_line, forward_line, raising_line
 from ckpttool._torch.usercode import one_line
 from ckpttool._validate.batches import HOST, copied, tensors_in
@@ -62,10 +62,9 @@ class ReplicaRun:
         self._backward = False
         reseed(seed, "probe")  # the same for both, so that only their data can set them apart
         try:
-            with torch.set_grad_enabled(model.training), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # they would be about devices that don't exist
-                with buffers_kept(model):
-                    self._run(_replica(model) if replicated else model, copied(inputs, HOST))
+            # Warnings would be about devices that don't exist.
+            with torch.set_grad_enabled(model.training), ignoring_warnings(), buffers_kept(model):
+                self._run(_replica(model) if replicated else model, copied(inputs, HOST))
         except (Exception, SystemExit) as error:
             raise_unless_the_models_fault(error)
             self.error = error

@@ -10,6 +10,7 @@ import os
 import pickle
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -27,9 +28,11 @@ T = TypeVar("T")
 _c10d: Any = dist  # its stores are public, but its type hints do not export them
 
 _JOINING = timedelta(minutes=5)
+_CONNECTING = timedelta(seconds=30)  # once all have arrived
 _STRAGGLING = timedelta(hours=2)  # how far the slowest worker may fall behind
 _REPORTING = timedelta(seconds=30)
 _WATCH_SECONDS = 0.5
+_LARGEST_VALUE = 4 << 20  # torchrun's store refuses 8 MiB
 
 
 class Team:
@@ -65,7 +68,27 @@ class GlooTeam(Team):
         everyone = [f"here/{other}" for other in range(size)]
         if not _poll(lambda: store.check(everyone), _JOINING):
             raise TimeoutError(f"not all {size} workers arrived within {_JOINING}")
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, _STRAGGLING)
+        self._group = self._connect()
+
+    def _connect(self) -> Any:
+        """Gloo connects in one call that hears no signal, so another thread makes it."""
+        outcome: list[Any] = []
+
+        def connect() -> None:
+            try:
+                outcome.append(
+                    dist.ProcessGroupGloo(self._store, self.rank, self.size, _CONNECTING)
+                )
+            except RuntimeError as error:
+                outcome.append(error)
+
+        threading.Thread(target=connect, daemon=True).start()
+        if not _poll(lambda: bool(outcome), _CONNECTING):
+            raise TimeoutError(f"no connection within {_CONNECTING.total_seconds():.0f} s")
+        if isinstance(outcome[0], RuntimeError):
+            raise outcome[0]
+        outcome[0]._set_default_timeout(_STRAGGLING)
+        return outcome[0]
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         def finished() -> bool:
@@ -83,9 +106,13 @@ class GlooTeam(Team):
         self._round += 1
         keys = [f"round/{self._round}/{rank}" for rank in range(self.size)]
         with self._contact():
-            self._store.set(keys[self.rank], pickle.dumps(value))
+            data = pickle.dumps(value)
+            starts = range(0, len(data), _LARGEST_VALUE)
+            for number, start in enumerate(starts):
+                self._store.set(f"{keys[self.rank]}/{number}", data[start : start + _LARGEST_VALUE])
+            self._store.set(keys[self.rank], str(len(starts)))
             self._meet()
-            values = [pickle.loads(self._store.get(key)) for key in keys]
+            values = [pickle.loads(b"".join(self._pieces(key))) for key in keys]
             self._meet()  # the store may go with rank 0, so nobody leaves before all have read
         return values
 
@@ -111,6 +138,9 @@ class GlooTeam(Team):
             else:
                 _poll(lambda: self._store.check(["reported"]), _REPORTING)
                 self._store.add("left", 1)
+
+    def _pieces(self, key: str) -> Iterator[bytes]:
+        return (self._store.get(f"{key}/{number}") for number in range(int(self._store.get(key))))
 
     def _is_time(self) -> bool:
         due = time.monotonic() - self._watched > _WATCH_SECONDS
@@ -167,7 +197,9 @@ def _joining() -> Iterator[None]:
         raise CheckpointError(
             f"the workers could not meet: {describe(error)}",
             code="worker-lost",
-            hint="run the same command on every machine; GLOO_SOCKET_IFNAME picks the network",
+            hint="run the same command on every machine, with GLOO_SOCKET_IFNAME set to the "
+            "interface that links them. Without it, each offers the address of its host name, "
+            "which Debian's /etc/hosts makes 127.0.1.1",
         ) from None
 
 

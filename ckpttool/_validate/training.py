@@ -1,7 +1,8 @@
 """`update_bn` inside the user's own process, and their own process group."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from ckpttool._core.errors import CheckpointError, bad_argument
 from ckpttool._core.notes import Note
 from ckpttool._core.text import listed
 from ckpttool._torch.tensors import usable_device
-from ckpttool._validate.batches import Forward, default_forward, moved
+from ckpttool._validate.batches import Forward, default_forward, moved, needed_by
 from ckpttool._validate.batchnorm import NOTHING_TO_UPDATE, Recalibration
+from ckpttool._validate.collector import has_own_forward
 from ckpttool._validate.job import METHODS
+from ckpttool._validate.lockstep import Lockstep, message_device
 from ckpttool._validate.report import BatchNormReport
 
 
@@ -33,23 +36,28 @@ def update_in_place(
         return BatchNormReport(method=method), [NOTHING_TO_UPDATE]
     call = forward or default_forward
     batches, failure = 0, None
+    home = next(recalibration.layers[0].module.buffers()).device
+    steps = Lockstep(home) if distributed and _communicates(model, recalibration) else None
     try:
         target = _only_device(model) if device is None else usable_device(device)
         with recalibration.measuring() as collector:
-            for batch in _batches_of(loader):
+            own = (needed_by(call, batch) for batch in _batches_of(loader))
+            for batch, counts in steps.through(own) if steps else zip(own, itertools.repeat(True)):
                 placed = batch if target is None else moved(batch, target)
-                with collector:
+                with contextlib.nullcontext() if counts else collector.paused(model), collector:
                     call(model, placed)
-                batches += 1
+                batches += counts
     except Exception as error:
         if not distributed:
             raise
         failure = error  # the other ranks are on their way to the all-reduce, and must be told
+        if steps:
+            steps.stop()
 
     def total(sums: Tensor) -> Tensor:
         if not distributed:
             return sums
-        return _all_reduce(sums, failure, recalibration.layers[0].mean.device)
+        return _all_reduce(sums, failure, home)
 
     update = recalibration.conclude(batches, total)
     recalibration.apply(update)
@@ -59,6 +67,16 @@ def update_in_place(
         hint = "pass distributed=True on every rank, or distributed=False if this is intended"
         notes.append(Note("local-statistics", message, "warning", hint))
     return update.report, notes
+
+
+def _communicates(model: nn.Module, recalibration: Recalibration) -> bool:
+    """Whether a forward pass may wait for the other ranks: for shards, or in a custom norm."""
+    is_sharded = any(
+        base.__name__ in ("FSDPModule", "FullyShardedDataParallel")
+        for module in model.modules()
+        for base in type(module).__mro__
+    )
+    return is_sharded or any(has_own_forward(x.module) for x in recalibration.layers)
 
 
 def _check_arguments(model: object, method: str, distributed: bool | None) -> None:
@@ -76,10 +94,10 @@ def _check_arguments(model: object, method: str, distributed: bool | None) -> No
         )
 
 
-def _batches_of(loader: Iterable[Any]) -> Iterable[Any]:
+def _batches_of(loader: Iterable[Any]) -> Iterator[Any]:
     if isinstance(loader, Tensor):  # its rows would pass for batches, one dimension short
         raise bad_argument("the loader is one tensor", "cut it into batches with tensor.split(64)")
-    return loader
+    yield from loader
 
 
 def _ranks() -> int:
@@ -96,8 +114,7 @@ def _all_reduce(sums: Tensor, failure: Exception | None, device: torch.device) -
     failed = sums.new_zeros(_ranks())
     failed[dist.get_rank()] = failure is not None
     message = torch.cat([failed, sums])
-    if "cpu:" not in dist.get_backend_config():  # NCCL alone, which takes no CPU tensors
-        message = message.to("cuda" if device.type == "cpu" else device)
+    message = message.to(message_device(device))
     dist.all_reduce(message)
     if failure is not None:
         raise failure

@@ -18,7 +18,9 @@ from ckpttool._core.progress import Progress
 from ckpttool._torch import usercode
 from ckpttool._torch.building import build_model
 from ckpttool._torch.frames import raising_line
-from ckpttool._validate import activations, forward, replicas, values
+from ckpttool._torch.model_copy import copy_of, own_tensors
+from ckpttool._validate import activations, agreement, forward, replicas, values
+from ckpttool._validate.agreement import Reference
 from ckpttool._validate.batches import HOST, Forward, copied, default_forward
 from ckpttool._validate.batchnorm import no_batches
 from ckpttool._validate.dealing import Numbered, Shard, random_input, reseed
@@ -108,36 +110,64 @@ class _Worker:
         reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
         return build_model(self._job.model)
 
-    def _second_model(self) -> nn.Module:
-        """A new one on the CPU. A model that has run may hold cached tensors that never move."""
+    def _second_model(self, first: nn.Module | None = None) -> nn.Module:
+        """A new one on the CPU. A model that has run may hold cached tensors that never move.
+
+        The factory may hand out one model, or one backbone, each time. That is then copied, so
+        that the `first` stays where it is.
+        """
         model = self._build()
+        used = set() if first is None else {*map(id, first.modules()), *map(id, own_tensors(first))}
+        if any(id(part) in used for part in (*model.modules(), *own_tensors(model))):
+            model = copy_of(model)
         self._reload(model)
         return model.cpu()
 
-    def _made_up(self, model: nn.Module) -> list[Numbered]:
+    def _made_up(self, model: nn.Module, *, uniform: bool = False) -> list[Numbered]:
         shape = self._job.input_shape
-        return [] if shape is None else [(0, random_input(self._job, shape, model))]
+        return (
+            [] if shape is None else [(0, random_input(self._job, shape, model, uniform=uniform))]
+        )
 
-    def _forward_checks(self, model: nn.Module, first: Sequence[Numbered]) -> list[Check]:
-        def trace(model: nn.Module, device: torch.device) -> forward.Trace:
-            number, batch = first[0]
-            reseed(self._job.seed, "forward", number, cuda=device != HOST)
-            return forward.trace(model, batch, self._call, device)
+    def _forward_checks(self, model: nn.Module, first: list[Numbered]) -> list[Check]:
+        """The forward and agreement checks. `first` is replaced if other noise suits the model."""
+
+        def trace(number: int, batch: Any) -> forward.Trace:
+            reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
+            return forward.trace(model, batch, self._call, self._target)
 
         model.to(self._target)
+        why = "no batch was left for this worker" if self._job.data else _NO_INPUT
+        found = trace(*first[0]) if first else forward.Trace(check=Check("forward", "skipped", why))
+        # Image models may take logarithms or roots of pixels, which are never negative.
+        uniform = self._made_up(model, uniform=True) if found.overflowed else []
+        if uniform and (again := trace(*uniform[0])).check.status == "passed":
+            found, first[:] = again, uniform
+            message = "normal noise gave NaN or infinity, so the input is uniform from 0 to 1"
+            self._notes.append(Note("uniform-input", message))
+        reference = self._reference(model, first if found.check.status == "passed" else [])
         if not first:
-            why = "no batch was left for this worker" if self._job.data else _NO_INPUT
-            return [Check("forward", "skipped", why), Check("agreement", "skipped", why)]
+            return [found.check, Check("agreement", "skipped", why)]
         if self._target == HOST:
-            skipped = Check("agreement", "skipped", "it compares GPUs with the CPU")
-            return [trace(model, HOST).check, skipped]
-        with forward.without_tf32():
-            found = trace(model, self._target)
-        reference = trace(self._second_model(), HOST)
-        return [found.check, forward.check_agreement(reference, found)]
+            return [found.check, Check("agreement", "skipped", "it compares GPUs with the CPU")]
+        if found.check.status != "passed":
+            return [found.check, Check("agreement", "skipped", "the forward pass failed")]
+        return [found.check, agreement.check_against(reference, model, self._call, self._target)]
+
+    def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:
+        """The CPU's pass. Rank 0 makes it, if any worker has a GPU, and every worker gets it."""
+        reference: Reference | Check = Check("agreement", "skipped", "--no-agreement was given")
+        if not self._job.agreement or not any(self._team.gather(self._target != HOST)):
+            return reference
+        if self._team.rank == 0 and not first:
+            reference = Check("agreement", "skipped", "the first worker's forward pass failed")
+        elif self._team.rank == 0:
+            reseed(self._job.seed, "forward", first[0][0])
+            reference = agreement.reference_of(self._second_model(model), first[0][1], self._call)
+        return self._team.gather(reference if self._team.rank == 0 else None)[0] or reference
 
     def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
-        reseed(self._job.seed, "memory", cuda=self._target != HOST)
+        reseed(self._job.seed, "memory", cuda=self._target.type == "cuda")
         check, found = activations.measure(model, first[0][1], self._call, self._target)
         self._checks.append(check)
         self._found["activations"] = found
@@ -199,7 +229,7 @@ def _open(device: Device) -> torch.device:
 
 
 def _peak_bytes(device: torch.device) -> int | None:
-    if device != HOST:
+    if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return None

@@ -1,13 +1,14 @@
 """Any dtype, shape and stride survives a round trip."""
 
 import random
+import tempfile
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttool
-from ckpttool._core import dtypes, packing, strides
+from ckpttool._core import dtypes, float8, packing, strides
 from tests.oracle import assert_identical, can_save, stock_load
 
 PLAIN = [
@@ -58,7 +59,8 @@ def test_views_are_gathered_right_across_block_boundaries(
     monkeypatch, save, run_cli, tmp_path, seed
 ):
     rng = random.Random(seed)
-    monkeypatch.setattr(packing, "_SCATTERED_BLOCK", rng.choice([16, 64, 256]))
+    monkeypatch.setattr(packing, "_WHOLE_UP_TO", rng.choice([16, 64, 256]))
+    monkeypatch.setattr(strides, "_TILE", rng.choice([8, 40, 200]))
     monkeypatch.setattr(strides, "_LARGEST_READ", rng.choice([8, 100, 1000]))
     monkeypatch.setattr(strides, "_CHEAP_GAP", rng.choice([0, 50]))
     flat = torch.randn(2500)
@@ -133,3 +135,27 @@ def test_sparse_indices_out_of_range_are_refused(save):
     wild = torch.sparse_coo_tensor([[99]], [1.0], (2,), check_invariants=False)
     with pytest.raises(ckpttool.CheckpointError, match="cannot build w"):
         ckpttool.load(save({"w": wild}))
+
+
+def test_a_transposed_tensor_is_packed_without_room_for_a_temporary_file(
+    save, run_cli, tmp_path, monkeypatch
+):
+    state = {"w": torch.randn(1100, 2100).t()}
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+        run_cli("convert", save(state), "out.safetensors")
+    assert_identical(load_file(tmp_path / "out.safetensors"), state)
+
+
+@pytest.mark.parametrize("name", [name for name in float8.FORMATS if hasattr(torch, name)])
+def test_float8_is_read_and_rounded_as_by_torch(name):
+    dtype = getattr(torch, name)
+    every = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    torch.testing.assert_close(
+        torch.from_numpy(float8.every_value(name)), every, rtol=0, atol=0, equal_nan=True
+    )
+    halves = torch.arange(1 << 16) << 16  # with their neighbours: every tie, and both its sides
+    wide = torch.cat([halves - 1, halves, halves + 1]).to(torch.int32).view(torch.float32)
+    wide = wide[(wide.abs() <= every.nan_to_num(0, 0, 0).max()) & (wide.abs() > 1e-37)]
+    ours = torch.from_numpy(float8.bits_of(wide.numpy(), name))
+    assert torch.equal(ours, wide.to(dtype).view(torch.uint8))

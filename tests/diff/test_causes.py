@@ -302,3 +302,33 @@ def test_a_rename_may_carry_along_a_lazy_layer(diagnose, run_cli, net):
     )
     assert codes == ["renamed"]
     run_cli("diff", *arguments, *flags)
+
+
+@pytest.mark.parametrize("equal", [1, 8])
+def test_a_rename_needs_checking_unless_every_key_has_equal_bytes(save, run_cli, equal):
+    old = {f"old.{n}.weight": torch.randn(n + 2, 3) for n in range(8)}
+    new = {f"new.{n}.weight": value + (n >= equal) for n, value in enumerate(old.values())}
+    result = run_cli("diff", save(old), save(new, "b.pth"), "--json", expect=1).json["result"]
+    (cause,) = result["causes"]
+    assert (cause["advice"] is None) == ("by equal bytes" in cause["message"]) == (equal == 8)
+
+
+def test_a_counter_or_a_tied_key_on_one_side_only(diagnose):
+    state = Net().state_dict()
+    without = {key: value for key, value in state.items() if "num_batches" not in key}
+    assert diagnose(state, without)[0] == ["batchnorm-counter"]
+    state = Language().state_dict()
+    without = {key: value for key, value in state.items() if key != "out.weight"}
+    assert diagnose(without, state)[0] == ["tied-key"]
+
+
+def test_any_other_parametrization_is_named(diagnose):
+    def constrain(layer):
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+
+    assert diagnose(head(constrain)().state_dict(), Net)[0] == ["parametrization"]
+
+
+def test_a_hook_that_raises_is_named(diagnose):
+    build = head(lambda layer: layer._register_load_state_dict_pre_hook(lambda *_: 1 / 0))
+    assert diagnose(Net().state_dict(), build)[0] == ["hook-fails"]

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ckpttool._cli.main import COMMANDS, run
+from ckpttool._cli.commands import COMMANDS, run
 from tests.models import HandNorm, Language, Net, trained
 
 ROOT = Path(__file__).parents[2]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.code_coverage import documented
 from tests.docs.examples import PAGES, ROOT, in_a_copy_of, make_files, rerun, with_reference
 
 
@@ -47,3 +48,12 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_documented_code_is_named_in_a_test():
+    tests = "".join(
+        path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py")
+    )
+    tests += (ROOT / "tests" / "validate" / "hazard_models.py").read_text(encoding="utf-8")
+    assert len(documented()) > 100
+    assert {code for _, code in documented() if f'"{code}"' not in tests} == set()

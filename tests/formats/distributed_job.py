@@ -1,5 +1,6 @@
 """One rank of a job that saves sharded state: `python -m ... FOLDER RANK WORLD`."""
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def main(folder, rank, world):
     model["module.steps"] = torch.tensor(3)
     optimizer = {"state": {"w": {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1}]}
     dcp.save({"model": model, "optim": optimizer, "epoch": 2}, checkpoint_id=folder / "dcp")
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        dcp.save({"model": model}, checkpoint_id=folder / "alone", use_collectives=False)
+        own = {"w": torch.full((2,), float(rank))}
+        dcp.save(own, checkpoint_id=folder / "disputed", use_collectives=False)
     replicated = {
         key: distribute_tensor(tensor, mesh, [Replicate()]) for key, tensor in whole.items()
     }

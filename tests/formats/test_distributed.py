@@ -36,7 +36,7 @@ def test_dcp_gives_what_torchs_own_converter_gives(saved, fixed, tmp_path):
 def test_a_whole_dtensor_is_plain_and_a_ranks_part_is_refused(saved, fixed, run_cli):
     assert_identical(fixed(saved / "replicated.pth"), whole_tensors())
     for name in ("part.pth", "partial.pth"):
-        assert "one rank's part" in run_cli("fix", saved / name, "-o", "x.pth", expect=2).said
+        assert run_cli("fix", saved / name, "-o", "x.pth", "--json", expect=2).error == "no-values"
 
 
 def test_damage_to_a_folder_is_named(saved, run_cli, tmp_path):
@@ -45,7 +45,7 @@ def test_damage_to_a_folder_is_named(saved, run_cli, tmp_path):
 
     folder = shutil.copytree(saved / "dcp", tmp_path / "dcp")
     part = folder / "__0_0.distcp"
-    assert "pass its folder" in run_cli("inspect", part, expect=2).said
+    assert run_cli("inspect", part, "--json", expect=2).error == "unsupported-format"
     flip_a_bit_of(whole_tensors()["rows.weight"][0], part)
     assert "rows.weight fails its CRC" in error()
     metadata = pickle.loads((folder / ".metadata").read_bytes())
@@ -56,3 +56,16 @@ def test_damage_to_a_folder_is_named(saved, run_cli, tmp_path):
     assert f"{part.name} is missing" in error()
     (folder / ".metadata").unlink()
     assert "no index" in error()
+
+
+def test_ranks_that_saved_without_collectives(saved, fixed, run_cli, refusal, tmp_path):
+    if not (saved / "alone").exists():
+        pytest.skip("this torch has no use_collectives")
+    wanted = {**whole_tensors(), "steps": torch.tensor(3)}
+    for source in (saved / "alone", saved / "alone" / "__1.metadata"):
+        assert_identical(fixed(source), wanted, ordered=False)
+    assert "ranks-differ" not in run_cli("inspect", saved / "alone", "--json").codes
+    assert "ranks-differ" in run_cli("inspect", saved / "disputed", "--json").codes
+    shutil.copytree(saved / "alone", tmp_path / "part")
+    max((tmp_path / "part").glob("*.metadata")).unlink()
+    assert refusal("inspect", "part") == "missing-shard"

@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import tarfile
 import zipfile
 
@@ -33,6 +34,17 @@ def npz():
     return stream.getvalue()
 
 
+CODES = {
+    "is empty": "empty",
+    "Git LFS pointer": "lfs-pointer",
+    "web page": "web-page",
+    "is text": "unknown-format",
+    "nothing but zeros": "unknown-format",
+    "not a shard index": "bad-index",
+    "no format that ckpttool knows": "unknown-format",
+}
+
+
 @pytest.mark.parametrize(
     ("words", "data"),
     [
@@ -56,10 +68,11 @@ def npz():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_no_checkpoint_is_named(run_cli, tmp_path, words, data):
+def test_what_is_no_checkpoint_is_named(run_cli, refusal, tmp_path, words, data):
     (tmp_path / "a.pth").write_bytes(data)
     result = run_cli("fix", "a.pth", expect=2)
     assert words in result.stderr and "\nhint: " in result.stderr and not result.stdout
+    assert refusal("fix", "a.pth") == CODES.get(words, "unsupported-format")
     assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
 
 
@@ -78,7 +91,7 @@ def test_a_storage_of_the_wrong_size_is_refused(save, run_cli, tmp_path, edit):
         tmp_path / "b.pth",
         edit=lambda n, d: (n, edit(d) if "data/" in n else d),
     )
-    assert "is damaged" in run_cli("fix", "b.pth", expect=2).said
+    assert run_cli("fix", "b.pth", "--json", expect=2).error == "damaged"
 
 
 def test_bzip2_entries_are_named(samples, run_cli, tmp_path):
@@ -92,9 +105,10 @@ def test_torch_export_is_named(run_cli, tmp_path):
     assert "torch.export" in run_cli("fix", "a.pt2", expect=2).said
 
 
-def test_paths_that_are_no_file(run_cli, tmp_path):
-    assert "a URL" in run_cli("inspect", "https://example.invalid/a.pth", expect=2).said
-    assert "no file gone.pth" in run_cli("inspect", "gone.pth", expect=2).said
-    assert "no weights file" in run_cli("inspect", tmp_path, expect=2).said
+def test_paths_that_are_no_file(refusal, tmp_path):
+    assert refusal("inspect", "https://example.invalid/a.pth") == "unsupported-format"
+    assert refusal("inspect", "gone.pth") == "not-found"
+    assert refusal("inspect", tmp_path) == "no-weights"
+    assert refusal("inspect", os.devnull) == "unreadable"
     with pytest.raises(FileNotFoundError):
         ckpttool.load(tmp_path / "gone.pth")

@@ -51,9 +51,9 @@ def test_a_missing_or_wrong_shard_is_named(net, tmp_path, run_cli):
     )
     assert "one-shard" in run_cli("inspect", shard, "--json").codes
     save_file({"other": torch.ones(1)}, shard)
-    assert f"{shard.name} does not match" in run_cli("inspect", "model", expect=2).said
+    assert run_cli("inspect", "model", "--json", expect=2).error == "wrong-shard"
     shard.unlink()
-    assert f"{shard.name} is missing" in run_cli("inspect", "model", expect=2).said
+    assert run_cli("inspect", "model", "--json", expect=2).error == "missing-shard"
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_an_index_cannot_point_outside_its_folder(tmp_path, run_cli, spelling):
     (tmp_path / "model" / INDEX).write_text(
         json.dumps({"weight_map": {"w": spelling.format(tmp_path)}})
     )
-    assert "points outside" in run_cli("inspect", "model", expect=2).said
+    assert run_cli("inspect", "model", "--json", expect=2).error == "bad-index"
 
 
 def test_a_model_folder_with_one_weights_file(net, tmp_path, run_cli):
@@ -79,7 +79,7 @@ def test_a_model_folder_with_one_weights_file(net, tmp_path, run_cli):
     torch.save(net.state_dict(), folder / "pytorch_model.bin")
     assert run_cli("inspect", folder, "--json").codes == ["folder-choice"]
     torch.save(net.state_dict(), folder / "epoch2.pth")
-    assert "3 weights files" in run_cli("inspect", folder, expect=2).said
+    assert run_cli("inspect", folder, "--json", expect=2).error == "ambiguous-folder"
 
 
 def test_more_shards_than_the_open_file_limit(tmp_path, save, run_cli, run_process):

@@ -193,7 +193,7 @@ def test_torchscript_gives_what_jit_load_gives(net, fixed, run_cli, tmp_path, ho
     scripted.save(str(tmp_path / "a.pt"))
     assert_identical(fixed("a.pt"), torch.jit.load(tmp_path / "a.pt").state_dict())
     torch.jit.freeze(scripted.eval()).save(str(tmp_path / "frozen.pt"))
-    assert "frozen TorchScript" in run_cli("fix", "frozen.pt", expect=2).said
+    assert run_cli("fix", "frozen.pt", "--json", expect=2).error == "unsupported-format"
 
 
 def test_output_is_aligned_and_the_same_every_time(net, save, run_cli, tmp_path):

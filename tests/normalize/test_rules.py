@@ -1,8 +1,12 @@
+import random
+from fnmatch import fnmatchcase
+
 import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
 
 import ckpttool
+from ckpttool._core.rules import Excluder
 from tests.models import Net
 
 KEYS = ["backbone.0.weight", "backbone.1.gamma", "backbone2.weight", "head.weight"]
@@ -86,3 +90,21 @@ def test_rules_of_the_wrong_type_are_explained(rules):
 def test_a_rule_in_the_wrapped_spelling_is_told_the_order(rules):
     with pytest.raises(ckpttool.CheckpointError, match="wrappers are removed first"):
         keys_after(**rules)
+
+
+def test_many_globs_match_as_fnmatch_does():
+    rng = random.Random(0)
+
+    def path(parts):
+        return ".".join(rng.choices(parts, k=rng.randint(1, 4)))
+
+    keys = [path(["a", "b", "ab", "1", ""]) for _ in range(200)]
+    for _ in range(300):
+        globs = [
+            path(["a", "b", "ab", "1", "*", "a*", "?", "[a.]", "[!a]", "*b"]) for _ in range(3)
+        ]
+        excluder = Excluder(globs)
+        wanted = [key for key in keys if any(fnmatchcase(key, glob) for glob in globs)]
+        assert list(filter(excluder, keys)) == wanted, globs
+        unused = {glob for glob in globs if not any(fnmatchcase(key, glob) for key in keys)}
+        assert set(excluder.unmatched()) == unused

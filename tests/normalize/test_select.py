@@ -156,3 +156,35 @@ def test_a_long_path_is_offered_like_a_short_one(net, save, run_cli):
     ema = {"EMA": {"ema_state_dict": trained(1).state_dict()}}
     path = save({"state_dict": net.state_dict(), "callbacks": ema})
     assert "--select callbacks/EMA/ema_state_dict" in run_cli("fix", path, expect=2).said
+
+
+@pytest.mark.parametrize("name", ["teacher_0.999", "model_v1.0", "net.ema"])
+@pytest.mark.parametrize("beside", [{"loss": torch.tensor(0.3)}, {"val.loss": torch.tensor(0.3)}])
+def test_a_set_with_a_dot_in_its_name_is_a_set(net, save, refusal, fixed, name, beside):
+    state, other = net.state_dict(), trained(1).state_dict()
+    source = save({"student": other, name: state, **beside})
+    assert refusal("fix", source) == "ambiguous-weights"
+    assert_identical(fixed(source, "--select", name), state)
+    assert_identical(fixed(save({name: state, **beside})), state)
+    assert refusal("fix", save({**other, name: state})) == "ambiguous-weights"
+
+
+def test_a_modules_own_dict_stays_among_its_weights(net, save, fixed):
+    state = {**net.state_dict(), "head.quant_state": {"absmax": torch.ones(2)}}
+    assert_identical(fixed(save({**state, "mAP_0.5": 0.3})), state)
+
+
+def test_weights_saved_into_the_optimizers_dict_are_found(net, save, fixed):
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1).state_dict()
+    assert_identical(fixed(save({**optimizer, "model": net.state_dict()})), net.state_dict())
+
+
+def test_a_constructors_arguments_are_doubted(net, save, run_cli):
+    settings = {"cutoff": 5.0, "layers": 3, "activation": "silu", "width": 8}
+    source = save({**settings, "mean": torch.ones(1), "std": torch.ones(1), "z": torch.ones(3)})
+    (*_, note) = run_cli("fix", source, "--dry-run", "--json").json["notes"]
+    assert (note["code"], note["level"]) == ("doubtful-weights", "warning")
+    confirmed = run_cli("fix", source, "--dry-run", "--json", *pasted(note["hint"], "--select", 1))
+    assert "doubtful-weights" not in confirmed.codes
+    source = save({**settings, "fc.weight": torch.ones(2, 2)})
+    assert "doubtful-weights" not in run_cli("fix", source, "--dry-run", "--json").codes

@@ -142,7 +142,7 @@ def test_metadata_left_stale_by_hand_is_mended(net, save, fixed, keys_are_wrappe
 
 def test_keys_that_collide_are_refused(save, run_cli):
     source = save({"_orig_mod.w": torch.ones(2), "w": torch.zeros(2)})
-    assert "would both become w" in run_cli("fix", source, expect=2).said
+    assert run_cli("fix", source, "--json", expect=2).error == "collision"
     assert "collision" in run_cli("inspect", source, "--json").codes
 
 

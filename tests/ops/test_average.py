@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
 from tests.models import Holder, Language, Net, trained
@@ -76,7 +77,9 @@ def test_quantized_weights_are_not_averaged_in_silence(save, run_cli):
         save({"w": torch.quantize_per_tensor(torch.randn(9), 0.1, 0, torch.qint8)}, f"{n}.pth")
         for n in range(2)
     ]
-    assert "cannot be averaged" in run_cli("average", *paths, "-o", "out.pth", expect=2).said
+    assert (
+        run_cli("average", *paths, "-o", "out.pth", "--json", expect=2).error == "unsupported-value"
+    )
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
@@ -100,3 +103,33 @@ def test_a_select_that_suits_only_some_inputs_points_to_fix(net, save, run_cli):
     paths = save({"ema": net.state_dict()}), save(net.state_dict(), "b.pth")
     said = run_cli("average", *paths, "-o", "out.pth", "--select", "ema", expect=2).said
     assert "b.pth has no ema" in said and "ckpttool fix" in said
+
+
+def pruned(seed, mask_seed):
+    model = trained(seed)
+    mask = torch.rand(3, 6, generator=torch.Generator().manual_seed(mask_seed)) > 0.5
+    prune.custom_from_mask(model.head, "weight", mask)
+    model.mask_token = nn.Parameter(torch.randn(3))
+    return model.state_dict()
+
+
+def test_masks_are_kept_if_equal_and_refused_if_not(save, run_cli, refusal, tmp_path):
+    a, b = pruned(0, 0), pruned(1, 0)
+    run_cli("average", save(a), save(b, "b.pth"), "-o", "out.pth", "--weights", "1,2")
+    mean = torch.load(tmp_path / "out.pth", weights_only=True)
+    assert torch.equal(mean["head.weight_mask"], a["head.weight_mask"])
+    torch.testing.assert_close(mean["mask_token"], (a["mask_token"] + 2 * b["mask_token"]) / 3)
+    assert (
+        refusal("average", "a.pth", save(pruned(1, 1), "b.pth"), "-o", "no.pth") == "masks-differ"
+    )
+
+
+def test_boolean_masks_that_differ_bring_a_warning(save, run_cli):
+    paths = (save({"w": torch.ones(2), "mask": torch.arange(2) == n}, f"{n}.pth") for n in (0, 1))
+    assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == ["masks-differ"]
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_averaged_spectral_norm_brings_a_warning(save, run_cli, norm):
+    paths = (save(norm(nn.Linear(3, 3)).state_dict(), f"{n}.pth") for n in (0, 1))
+    assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == ["spectral-norm-stale"]

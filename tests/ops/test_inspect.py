@@ -56,7 +56,7 @@ def test_stats_read_the_data(save, run_cli, dtype):
     }
     assert found == pytest.approx({**expected, "nan": 1, "inf": 2})
     assert empty["mean"] is None and result["crcs_checked"] == 2
-    assert "NaN or Inf in w" in run_cli("inspect", "a.pth", "--stats").said
+    assert run_cli("inspect", "a.pth", "--stats", "--json").codes == ["not-finite"]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -66,3 +66,23 @@ def test_stats_count_the_zeros_of_a_sparse_tensor(save, run_cli, layout):
     result = run_cli("inspect", "a.pth", "--stats", "--json").json["result"]
     stats = result["weights"][0]["entries"][0]["stats"]
     assert stats == {"min": 0, "max": 6, "mean": 2, "nan": 0, "inf": 0}
+
+
+def test_stats_look_at_the_optimizer_but_not_at_a_best_score(net, save, run_cli):
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.randn(2, 3, 8, 8)).sum().backward()
+    optimizer.step()
+    run = {"model": net.state_dict(), "best": torch.tensor(math.inf)}
+    save({**run, "optimizer": optimizer.state_dict()})
+    assert run_cli("inspect", "a.pth", "--stats", "--json").codes == []
+
+    optimizer.state[net.stem.bias]["exp_avg_sq"][0] = math.nan
+    save({**run, "optimizer": optimizer.state_dict()})
+    (note,) = run_cli("inspect", "a.pth", "--stats", "--json").json["notes"]
+    assert note["code"] == "not-finite" and "optimizer/state/1/exp_avg_sq" in note["message"]
+
+
+def test_tensors_inside_other_entries_are_said_to_be_uncounted(save, run_cli):
+    save({"fc.scale": torch.ones(1), "fc._packed_params": (torch.ones(30, 4), torch.ones(3))})
+    (note,) = run_cli("inspect", "a.pth", "--json").json["notes"]
+    assert note["code"] == "uncounted-tensors" and "123" in note["message"]

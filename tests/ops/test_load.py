@@ -183,7 +183,7 @@ def test_a_flag_left_by_assign_does_not_break_ties(save):
 def test_work_on_files_imports_no_torch(samples, tmp_path):
     script = """if True:
         import sys, ckpttool
-        from ckpttool._cli.main import run
+        from ckpttool._cli.commands import run
         out, first, *others = sys.argv[1:]
         for path in others:
             assert ckpttool.diff(first, path).ok
@@ -208,3 +208,11 @@ def test_a_model_built_in_inference_mode_loads(net):
         model = Net()
     ckpttool.load_into(model, net.state_dict())
     assert_identical(model.state_dict(), net.state_dict())
+
+
+def test_a_lenient_load_warns_if_most_of_the_model_is_left(net):
+    state = net.state_dict()
+    with pytest.warns(ckpttool.CheckpointWarning):
+        result = ckpttool.load_into(Net(), {"head.bias": state["head.bias"]}, strict=False)
+    assert [note.code for note in result.notes] == ["mostly-unloaded"]
+    assert ckpttool.load_into(Net(classes=7), state, strict=False).notes == []

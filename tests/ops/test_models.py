@@ -107,3 +107,54 @@ def test_a_factory_that_loads_weights_brings_no_warnings(save, run_process, tmp_
         "    return model\n"
     )
     assert "meta" not in run_process("diff", path, "--model", "loads:build").stderr
+
+
+def test_a_constructor_that_assigns_weight_data(run_cli, tmp_path):
+    (tmp_path / "assigns.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    model = torch.nn.ModuleDict({'out': torch.nn.Linear(2, 5)})\n"
+        "    model.out.weight.data = torch.ones(5, 2, device='cpu')\n"
+        "    return model\n"
+    )
+    run_cli("diff", "a.pth", "--model", "assigns.py:build")
+
+
+@pytest.mark.parametrize("package", ["research", "json", "my-project"])
+@pytest.mark.parametrize("has_init", [True, False])
+def test_a_file_with_relative_imports(run_process, tmp_path, package, has_init):
+    (folder := tmp_path / "code" / package / "nets").mkdir(parents=True)
+    (folder.parent / "sizes.py").write_text("WIDTH = 5\n")
+    (folder / "blocks.py").write_text("from torch.nn import Linear, ModuleDict\n")
+    (folder / "net.py").write_text(
+        "from . import blocks\nfrom ..sizes import WIDTH\n"
+        "def build(): return blocks.ModuleDict({'out': blocks.Linear(2, WIDTH)})\n"
+    )
+    for place in (folder, folder.parent) if has_init else ():
+        (place / "__init__.py").touch()
+    run_process("diff", "a.pth", "--model", f"code/{package}/nets/net.py:build")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fix in.pth --model repo/net.py:Net",
+        "fix in.pth --model repo.net:Net",
+        "validate in.pth --model repo/net.py:Net --data data.py:data --device cpu --update-bn",
+        "validate in.pth --model repo.net:Net --data data:data --device cpu,cpu --update-bn",
+    ],
+)
+def test_paths_keep_their_meaning_when_user_code_changes_directory(
+    save, run_process, tmp_path, command
+):
+    moves = f"import os, torch\nos.chdir({str(tmp_path / 'repo')!r})\n"
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / "net.py").write_text(moves + "def Net(): return torch.nn.BatchNorm1d(2)")
+    (tmp_path / "data.py").write_text(moves + "def data(): return [torch.eye(2)] * 2")
+    (tmp_path / "repo" / "out.pth").write_text("precious")
+    save(nn.BatchNorm1d(2).state_dict(), "in.pth")
+
+    run_process(*command.split(), "-o", "out.pth", "--force")
+
+    assert (tmp_path / "repo" / "out.pth").read_text() == "precious"
+    nn.BatchNorm1d(2).load_state_dict(torch.load(tmp_path / "out.pth", weights_only=True))

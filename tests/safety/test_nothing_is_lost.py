@@ -1,9 +1,12 @@
 """Real processes, for every command that writes."""
 
+import errno
+import json
 import os
 import random
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -105,10 +108,11 @@ def work(request, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing_behind(work, number):
-    process = work.start()
+    process = work.start("--json")
     process.send_signal(number)
     assert process.wait(timeout=60) == 130
-    assert "Traceback" not in process.communicate()[1]
+    printed, errors = process.communicate()
+    assert json.loads(printed)["error"]["code"] == "interrupted" and "Traceback" not in errors
     work.assert_untouched()
 
 
@@ -190,7 +194,10 @@ def test_a_shard_of_the_input_is_refused_as_output(net, save, run_cli, tmp_path)
         [next(tmp_path.glob("model/*.safetensors"))],
         ["model", "--max-shard-size", "1GB"],
     ):
-        assert "is the input" in run_cli("convert", "model", *arguments, "--force", expect=2).said
+        assert (
+            run_cli("convert", "model", *arguments, "--force", "--json", expect=2).error
+            == "output-is-input"
+        )
     assert {path: path.read_bytes() for path in (tmp_path / "model").iterdir()} == before
 
 
@@ -220,11 +227,97 @@ def test_permissions_follow_the_umask(work, run_cli):
 
 @pytest.mark.parametrize("change", ["shrinks", "is rewritten"])
 def test_an_input_that_changes_midway_is_an_error(work, change):
-    process = work.start()
+    process = work.start("--json")
     if change == "shrinks":
         os.truncate(work.folder / "in.pth", 1 << 20)
     else:
         torch.save(Bulky().state_dict(), work.folder / "in.pth")
-    said = process.communicate("\n", timeout=120)[1]
-    assert process.returncode == 2 and "changed while it was being read" in said
+    printed = process.communicate("\n", timeout=120)[0]
+    assert process.returncode == 2 and json.loads(printed)["error"]["code"] == "input-changed"
     assert [path.name for path in work.folder.iterdir()] == ["in.pth"]
+
+
+def test_data_is_synced_before_it_takes_its_name_and_the_folder_after(work, run_cli, monkeypatch):
+    events, real = [], os.fsync
+
+    def fsync(descriptor):
+        status = os.fstat(descriptor)
+        events.append((stat.S_ISDIR(status.st_mode), status.st_ino, work.out.exists()))
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    run_cli(*work.arguments())
+    for file in [work.out] if work.out.is_file() else work.out.iterdir():
+        assert (False, file.stat().st_ino, False) in events
+    assert events[-1] == (True, work.folder.stat().st_ino, True)
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(errno.EINVAL, 0), (errno.ENOTSUP, 0), (errno.EIO, 2)]
+)
+def test_only_a_sync_that_fails_loses_the_output(work, run_cli, monkeypatch, number, code):
+    def fsync(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    run_cli(*work.arguments(), expect=code)
+    work.assert_untouched() if code else work.assert_whole()
+
+
+def test_safetensors_is_written_with_less_address_space_than_its_size(save, run_process, tmp_path):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (300 << 20, 300 << 20))
+
+    save({"w": torch.zeros(80 << 20)})
+    run_process("convert", "a.pth", "out.safetensors", preexec_fn=limit)
+    run_process("diff", "a.pth", "out.safetensors")
+
+
+@pytest.mark.skipif(
+    not os.path.isdir("/proc/self"), reason="needs a folder that even root cannot write"
+)
+def test_an_unwritable_folder_is_found_before_any_work(net, save, refusal):
+    source = save(net.state_dict())
+    assert refusal("fix", source, "--dry-run", "-o", "/proc/out.pth") == "unwritable"
+    assert refusal("convert", source, "/proc/out", "--max-shard-size", "1GB") == "unwritable"
+    never_imported = "--model", "absent:Net", "--data", "absent:data"
+    assert (
+        refusal("validate", source, *never_imported, "--update-bn", "-o", "/proc/o") == "unwritable"
+    )
+
+
+# The real command line, which signals itself just after its Nth renaming.
+SIGNALLING = """
+import os, signal, sys
+from ckpttool._cli.main import main
+
+left = [int(sys.argv.pop(1))]
+
+def signalling(real):
+    def call(source, target):
+        real(source, target)
+        if ".partial" not in target:
+            left[0] -= 1
+            if left[0] == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+    return call
+
+os.rename, os.replace = signalling(os.rename), signalling(os.replace)
+main()
+"""
+
+
+@pytest.mark.parametrize(("name", "step"), [("fix", 1), *(("shards", n) for n in (1, 11, 12, 22))])
+def test_a_late_signal_lets_the_run_finish(tmp_path, run_cli, name, step):
+    work = Work(tmp_path, name)
+    run_cli(*work.arguments())
+    names = sorted(tmp_path.rglob("*"))
+    work.state = Bulky().state_dict()
+    torch.save(work.state, tmp_path / "in.pth")
+
+    command = [sys.executable, "-c", SIGNALLING, str(step), *work.arguments(), "--force"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+    assert sorted(tmp_path.rglob("*")) == names
+    work.assert_whole()

@@ -1,6 +1,7 @@
 """Models and data for the validator's tests. Worker processes import this file by its path."""
 
 import atexit
+import functools
 import os
 import random
 import signal
@@ -73,17 +74,22 @@ class HasNoBuffers(Net):
 
 
 class Logarithm(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
     def forward(self, x):
-        return x.log()
+        return (x + self.shift).log()
 
 
-def takes_logarithm():
-    return nn.Sequential(nn.Identity(), nn.Sequential(Logarithm(), nn.Tanh()), nn.Linear(6, 2))
+def takes_logarithm(shift=-0.5):
+    inner = nn.Sequential(Logarithm(shift), nn.Tanh())
+    return nn.Sequential(nn.Identity(), inner, nn.Linear(6, 2))
 
 
 class AddsOneOnGpu(nn.Module):
     def forward(self, x):
-        return x + int(x.is_cuda)
+        return x + int(not x.is_cpu)
 
 
 def differs_on_gpu():
@@ -245,3 +251,66 @@ def deeply_named():
             return sum(s.convolution_normalization(x) for s in self.feature_extractor_stages)
 
     return Deep()
+
+
+class Graph:
+    """A batch as PyG makes them: no container, but with a `to` method."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return Graph(self.x.to(device))
+
+
+class OnGraphs(Net):
+    def forward(self, graph):
+        return super().forward(graph.x)
+
+
+def graphs():
+    return list(map(Graph, uneven()))
+
+
+@functools.cache
+def cached():
+    return Net()
+
+
+@functools.cache
+def _stem():
+    return Net().stem
+
+
+def shares_its_stem():
+    net = Net()
+    net.stem = _stem()
+    return net
+
+
+def in_dtype(name):
+    return Net().to(getattr(torch, name))
+
+
+def uneven_in_dtype(name):
+    return [batch.to(getattr(torch, name)) for batch in uneven()]
+
+
+class Autocast(Net):
+    def forward(self, x):
+        with torch.autocast(x.device.type):
+            return super().forward(x)
+
+
+def channels_last():
+    return Net().to(memory_format=torch.channels_last)
+
+
+def pinned(loader_workers=0):
+    return DataLoader(dataset(), 5, pin_memory=True, num_workers=loader_workers)
+
+
+def split_by_rank():
+    """As webdataset does, from the environment."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    yield from uneven()[rank::size]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -68,3 +69,19 @@ def assert_all_gone(folder, at_least):
     pids = [int(path.stem) for path in folder.glob("*.pid")]
     assert len(pids) >= at_least
     wait_until(lambda: not any(map(is_running, pids)))
+
+
+def two_launchers(*arguments, device="cpu"):
+    """Run the command as a job of two machines, both on loopback: (status, stdout, stderr) each."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    command = ["-m", "ckpttool", "validate", *arguments, "--device", device, "--json"]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*launcher, f"--node-rank={node}", *command))
+            for node in range(2)
+        ]
+        outputs = [node.communicate(timeout=PATIENCE) for node in nodes]
+    return [(node.returncode, *output) for node, output in zip(nodes, outputs, strict=True)]

@@ -186,3 +186,9 @@ def test_peak_memory_is_not_the_parents(saved, run_process):
     flags = "--model", spec("Net"), "--device", "cpu", "--json"
     (use,) = run_process("validate", saved.path, *flags).json["result"]["devices"]
     assert use["peak_bytes"] < ballast.numel()
+
+
+def test_model_that_needs_pixels_in_range_gets_uniform_noise(saved, validate):
+    torch.save(models.takes_logarithm().state_dict(), saved.path)
+    found = validate(saved.path, *SHAPE, "--model-arg", "shift=1e-6", model="takes_logarithm")
+    assert found.checks["forward"]["status"] == "passed" and "uniform-input" in found.notes

@@ -8,8 +8,9 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
+from ckpttool._validate import devices
 from tests.validate import models
-from tests.validate.running import run_ranks
+from tests.validate.running import run_ranks, spec, two_launchers
 
 pytestmark = [
     pytest.mark.gpu,
@@ -36,11 +37,54 @@ def test_gpus_flag_takes_a_card(saved, validate):
     assert use["name"] == torch.cuda.get_device_name(use["device"])
 
 
-def test_layer_that_differs_on_the_gpu_is_named(saved, validate):
-    torch.save(models.differs_on_gpu().state_dict(), saved.path)
-    options = {"model": "differs_on_gpu", "device": "cuda:0", "exit_code": 1}
-    check = validate(saved.path, "--input-shape", "4,6", **options).checks["agreement"]
-    assert (check["status"], check["layer"]) == ("failed", "1")
+def test_real_nvml_gives_each_cards_free_memory():
+    gpus = devices.survey().gpus
+    assert [gpu.name for gpu in gpus] == list(map(torch.cuda.get_device_name, range(len(gpus))))
+    assert len(gpus) == torch.cuda.device_count()
+    for index, free in enumerate(devices.free_memory(gpus).values()):
+        assert 0 < free <= 1.1 * torch.cuda.get_device_properties(index).total_memory
+
+
+def test_the_real_data_parallel_saves_loads_and_is_updated(real_data_parallel, saved):
+    model = real_data_parallel(copy.deepcopy(saved.net).cuda())
+    ckpttool.update_bn(models.uneven(), model)
+    ckpttool.update_bn(models.uneven(), saved.net)
+    torch.save(model.state_dict(), saved.path)
+    assert_close(ckpttool.load(saved.path), saved.net.state_dict(), **TF32)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_models(saved, validate, dtype):
+    flags = "--model-arg", f"name={dtype}", "--data-arg", f"name={dtype}", "--update-bn"
+    found = validate(saved.path, *flags, model="in_dtype", data="uneven_in_dtype", device="cuda:0")
+    assert found.checks["agreement"]["status"] == "passed"
+    ckpttool.update_bn(models.uneven(), saved.net)
+    written = torch.load(saved.out, weights_only=True)
+    assert_close(written, saved.net.state_dict(), rtol=5e-2, atol=5e-2)
+
+
+@pytest.mark.parametrize(("model", "error"), [("Autocast", 5e-2), ("channels_last", 5e-3)])
+def test_autocast_and_channels_last(saved, validate, model, error):
+    found = validate(saved.path, "--update-bn", model=model, data="uneven", device="cuda:0")
+    assert found.checks["agreement"]["status"] == "passed"
+    ckpttool.update_bn(models.uneven(), saved.net)
+    written = torch.load(saved.out, weights_only=True)
+    assert_close(written, saved.net.state_dict(), rtol=error, atol=error)
+
+
+def test_loader_workers_and_pinned_memory(saved, validate):
+    flags = "--data-arg", "loader_workers=2", "--update-bn"
+    validate(saved.path, *flags, data="pinned", device="cuda:0,cuda:0")
+    ckpttool.update_bn(models.pinned(), saved.net)
+    assert_close(torch.load(saved.out, weights_only=True), saved.net.state_dict(), **TF32)
+
+
+def test_under_torchrun(saved):
+    flags = "--model", spec("Net"), "--data", spec("uneven"), "--update-bn"
+    first, second = two_launchers(saved.path, *flags, device="cuda:0")
+    assert (first[0], second[0]) == (0, 0), first[2] + second[2]
+    ckpttool.update_bn(models.uneven(), saved.net)
+    assert_close(torch.load(saved.out, weights_only=True), saved.net.state_dict(), **TF32)
 
 
 def test_full_card_ends_the_run(saved, validate, tmp_path):
@@ -76,6 +120,6 @@ def test_library_pools_over_nccl(tmp_path):
     net = models.Net()
     swa_utils.update_bn(models.uneven(), net)
     for rank in ranks:
-        for case in ("torch", "synced"):
+        for case in ("torch", "synced", "sharded"):
             assert rank[case]["error"] is None
             assert_close(rank[case]["state"], net.state_dict(), **TF32)

@@ -81,7 +81,7 @@ def test_gpus_takes_those_with_the_most_free_memory(machine):
     nvml = machine(range(8))
     choice = devices.choose("auto", 3)
     assert chosen(choice) == [(f"cuda:{card}", card_uuid(card)) for card in (1, 3, 6)]
-    assert "cuda:3 (79.0 GiB)" in choice.notes[0].message
+    assert choice.notes[0].code == "device-chosen" and "cuda:3" in choice.notes[0].message
     assert not nvml.open
 
 
@@ -137,7 +137,11 @@ def test_driver_names_mig_instances_and_reports_its_errors():
         driver.list_cards(Driver([2], status=803))
 
 
-def test_survey_process_finds_no_gpu_when_all_are_hidden(monkeypatch):
+def test_survey_process_finds_no_hidden_gpu_and_runs_no_local_file(monkeypatch, tmp_path):
+    for name in ("uuid", "logging", "json"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('it ran')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(devices.ctypes, "CDLL", lambda name: None)  # so that the process starts
     found = devices.survey()

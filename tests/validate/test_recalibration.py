@@ -9,6 +9,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
+from ckpttool._validate import training
 from tests.oracle import CAN_SCRIPT
 from tests.validate import models
 from tests.validate.running import spec
@@ -197,3 +198,26 @@ def test_long_layer_names_keep_their_indices(saved, run_cli):
     flags = "--model", spec("deeply_named"), "--data", spec("uneven"), "--device", "cpu"
     said = run_cli("validate", saved.path, *flags).said
     assert "featur.0.convol " in said and "featur.1.convol " in said
+
+
+def partly_frozen():
+    model = models.Net()
+    model.spare = torch.nn.BatchNorm2d(1)
+    model.second.eval()
+    return model
+
+
+def test_layers_that_are_kept_or_thawed_and_a_file_that_is_not_written(save, run_cli):
+    flags = "--data", spec("uneven"), "--device", "cpu", "--json"
+    source = save(partly_frozen().state_dict())
+    codes = run_cli("validate", source, "--model", f"{__name__}:partly_frozen", *flags).codes
+    assert {"batchnorm-kept", "batchnorm-thawed"} <= set(codes)
+    result = run_cli("validate", source, "--model", spec("Net"), *flags, "--update-bn", expect=1)
+    assert "not-written" in result.codes
+
+
+def test_a_rank_that_stays_local_says_so(monkeypatch):
+    monkeypatch.setattr(training, "_ranks", lambda: 2)
+    options = {"method": "pooled", "distributed": None, "forward": None}
+    _, notes = training.update_in_place(models.uneven(), models.Net(), None, **options)
+    assert [note.code for note in notes] == ["local-statistics"]

@@ -9,6 +9,8 @@ import ckpttool
 from tests.validate import models
 from tests.validate.running import run_ranks
 
+SHARDS = pytest.mark.skipif(torch.__version__ < "2.6", reason="fully_shard needs a GPU here")
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
@@ -27,6 +29,7 @@ def net():
         ("pooled", ckpttool.update_bn),
         ("torch", swa_utils.update_bn),
         ("synced", swa_utils.update_bn),
+        pytest.param("sharded", swa_utils.update_bn, marks=SHARDS),
     ],
 )
 def test_all_ranks_end_with_the_statistics_of_all_the_data(ranks, net, case, alone):
@@ -41,6 +44,7 @@ def test_all_ranks_end_with_the_statistics_of_all_the_data(ranks, net, case, alo
     ("case", "errors"),
     [
         ("raises", ["failed on rank 1", "OSError: the disk went away", "failed on rank 1"]),
+        pytest.param("sharded raises", ["rank 1", "OSError", "rank 1"], marks=SHARDS),
         ("nan", ["first received NaN"] * 3),
         ("empty", ["no batches"] * 3),
     ],
@@ -58,3 +62,8 @@ def test_staying_local_warns_unless_it_was_asked_for(ranks, net):
         assert_close(rank["unsaid"]["state"], net.state_dict())
         assert rank["local"]["warnings"] == []
         assert "distributed=True" in rank["unsaid"]["warnings"][0]
+
+
+def test_load_into_fills_each_ranks_part_of_a_dtensor(ranks):
+    for rank in ranks:
+        assert torch.equal(rank["dtensor"], torch.eye(6, 4))

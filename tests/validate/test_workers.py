@@ -1,9 +1,11 @@
 """Several real worker processes over gloo, started by the command or by torchrun."""
 
-import contextlib
 import json
 import signal
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -11,11 +13,21 @@ import torch
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
+from ckpttool import CheckpointError
 from ckpttool._core.progress import Progress
-from ckpttool._validate.job import CPU
+from ckpttool._core.spec import Spec
+from ckpttool._validate import dealing, team
+from ckpttool._validate.job import CPU, Job, Seat
 from ckpttool._validate.launch import run_workers
 from tests.validate import models, probes
-from tests.validate.running import PATIENCE, assert_all_gone, spec, started, wait_until
+from tests.validate.running import (
+    PATIENCE,
+    assert_all_gone,
+    spec,
+    started,
+    two_launchers,
+    wait_until,
+)
 
 
 def load(path):
@@ -116,24 +128,9 @@ def test_worker_that_is_stopped_while_writing_cleans_up(tmp_path):
     assert not (tmp_path / "half").exists()
 
 
-def two_launchers(*arguments):
-    """Run the command as a job of two machines, both on loopback: (status, stdout, stderr) each."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    command = ["-m", "ckpttool", "validate", *arguments, "--device", "cpu", "--json"]
-    with contextlib.ExitStack() as stack:
-        nodes = [
-            stack.enter_context(started(*launcher, f"--node-rank={node}", *command))
-            for node in range(2)
-        ]
-        outputs = [node.communicate(timeout=PATIENCE) for node in nodes]
-    return [(node.returncode, *output) for node, output in zip(nodes, outputs, strict=True)]
-
-
-def test_under_torchrun_rank_0_reports_and_writes(saved):
-    flags = ["--model", spec("Net"), "--data", spec("uneven"), "--update-bn", "--bn-method=torch"]
+@pytest.mark.parametrize("data", ["uneven", "split_by_rank"])
+def test_under_torchrun_rank_0_reports_and_writes(saved, data):
+    flags = ["--model", spec("Net"), "--data", spec(data), "--update-bn", "--bn-method=torch"]
     first, second = two_launchers(saved.path, *flags)
 
     assert (first[0], second[0], second[1]) == (0, 0, ""), first[2] + second[2]
@@ -162,3 +159,61 @@ def test_workers_start_where_network_interfaces_cannot_be_listed(saved, validate
     monkeypatch.setattr(socket, "if_nameindex", refuse)
     found = validate(saved.path, data="uneven", device="cpu,cpu")
     assert [use["batches"] for use in found.devices] == [3, 2]
+
+
+def test_a_rank_of_a_training_job_shows_the_data_one_process(saved, validate, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert validate(saved.path, data="split_by_rank").batchnorm["batches"] == 5
+
+
+def test_workers_that_cannot_connect_give_up_soon(tmp_path, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(team, "_CONNECTING", timedelta(seconds=0.2))
+    monkeypatch.setattr(team.dist, "ProcessGroupGloo", lambda *_: released.wait())
+    with ThreadPoolExecutor(2) as pool:
+        joins = [pool.submit(team.join, Seat(rank, 2, str(tmp_path / "store"))) for rank in (0, 1)]
+        errors = [join.exception(timeout=PATIENCE) for join in joins]
+    released.set()
+    assert [(type(error), error.code) for error in errors] == [(CheckpointError, "worker-lost")] * 2
+
+
+def test_a_connected_team_outwaits_the_connection_timeout_and_shares_large_values(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(team, "_CONNECTING", timedelta(seconds=2))
+    monkeypatch.setattr(team, "_LARGEST_VALUE", 100)
+
+    def work(rank):
+        joined = team.join(Seat(rank, 2, str(tmp_path / "store")))
+        threading.Event().wait(3 * rank)
+        return joined.gather(bytes([rank]) * 1000)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (0, 1))) == [[bytes(1000), b"\1" * 1000]] * 2
+
+
+def test_a_rebuilt_loader_still_pins_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    data = Spec("--data", spec("pinned"))
+    shard = dealing.Shard(Job(model=data), data, 0, 1)
+    assert shard._fetched(shard._source).pin_memory
+
+
+@pytest.mark.parametrize("forward", [False, True])
+def test_spawned_loader_workers_find_files_that_share_a_name(save, run_process, tmp_path, forward):
+    sources = {
+        "model": "def Net(): return torch.nn.BatchNorm1d(2)\ndef call(model, x): return model(x)",
+        "data": "class Rows(torch.utils.data.Dataset):\n"
+        "    def __len__(self): return 4\n"
+        "    def __getitem__(self, index): return torch.full((2,), float(index))\n"
+        "def rows(): return torch.utils.data.DataLoader(\n"
+        "    Rows(), 4, num_workers=1, multiprocessing_context='spawn')",
+    }
+    for folder, source in sources.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "main.py").write_text(f"import torch\n{source}\n")
+    flags = ["--model", "model/main.py:Net", "--data", "data/main.py:rows", "--device", "cpu"]
+    flags += ["--forward", "model/main.py:call"] * forward  # which is imported before the data
+    run_process("validate", save(torch.nn.BatchNorm1d(2).state_dict()), *flags, "--update-bn")
+    assert load(tmp_path / "a.bn.pth")["running_mean"].tolist() == [1.5, 1.5]

@@ -1,0 +1,120 @@
+"""Finding the command, and turning every failure into a message and a code."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import click
+
+import ckpttool
+from ckpttool._cli import streams
+from ckpttool._cli.outcome import COULD_NOT_RUN, DONE, show_error
+from ckpttool._core import interrupts
+from ckpttool._core.errors import CheckpointError
+
+COMMANDS = ("inspect", "fix", "diff", "validate", "convert", "average")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is named."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"ckpttool._cli.{cmd_name}").command
+        return command
+
+
+@click.group("ckpttool", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ckpttool.__version__, message="ckpttool %(version)s")
+def cli() -> None:
+    """Make a PyTorch checkpoint load, and prove that it loaded right.
+
+    \b
+    Examples:
+      ckpttool fix swa_model.pth
+      ckpttool diff swa_model.pth last_epoch_model.pth
+
+    Exit codes: 0 done, same or fits; 1 differs, does not fit or failed validation; 2 could not
+    run; 130 interrupted.
+    """
+
+
+def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
+    """Run one command line, and return its exit code.
+
+    If it `owns_process`, signals stop it, and stdout stays the report's alone until the exit.
+    """
+    command = next((word for word in arguments[:1] if word in COMMANDS), None)
+    with streams.restored(owns_process):
+        try:
+            if owns_process:
+                interrupts.allow()
+            # Not `cli.main`, which has its own exit codes for Ctrl-C and closed pipes.
+            with cli.make_context("ckpttool", _expanded(arguments) or ["--help"]) as context:
+                code: int = cli.invoke(context)
+            interrupts.finish_regardless()
+            return code
+        except click.exceptions.Exit:
+            return DONE if arguments else COULD_NOT_RUN
+        except BrokenPipeError:  # while printing --help
+            streams.discard(sys.stdout)
+            return DONE
+        except (Exception, KeyboardInterrupt) as raised:
+            interrupts.finish_regardless()
+            error = _explained(KeyboardInterrupt() if interrupts.has_arrived() else raised, command)
+        show_error(error, command, as_json="--json" in arguments)
+        return interrupts.EXIT_CODE if error.code == "interrupted" else COULD_NOT_RUN
+
+
+def _expanded(arguments: Sequence[str]) -> list[str]:
+    """Expand patterns of file names on Windows, whose shells leave that to the program."""
+    if sys.platform != "win32" or not arguments or arguments[0] not in COMMANDS:
+        return list(arguments)
+    import glob
+
+    command = cli.get_command(click.Context(cli), arguments[0])
+    options = [p for p in (command.params if command else ()) if isinstance(p, click.Option)]
+    arity = {flag: option.nargs for option in options if not option.is_flag for flag in option.opts}
+    words, values_left = [], 0
+    for word in arguments:
+        if values_left or word.startswith("-"):  # `--exclude 'head.*'` is about keys
+            words.append(word)
+            values_left = values_left - 1 if values_left else arity.get(word, 0)
+        else:
+            path = os.path.expanduser(word)
+            words += [path] if os.path.exists(path) else sorted(glob.glob(path)) or [path]
+    return words
+
+
+def _explained(error: BaseException, command: str | None) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return CheckpointError("interrupted", code="interrupted")
+    if isinstance(error, click.ClickException):
+        hint = f"see `ckpttool {command} --help`" if command else "see `ckpttool --help`"
+        return CheckpointError(" ".join(error.format_message().split()), code="usage", hint=hint)
+    if isinstance(error, FileNotFoundError):
+        return CheckpointError(
+            f"there is no file {error.filename}", code="not-found", hint="check the path"
+        )
+    if isinstance(error, MemoryError):
+        return CheckpointError(
+            "out of memory", code="out-of-memory", hint="free some, and try again"
+        )
+    if isinstance(error, RecursionError):
+        return CheckpointError("the checkpoint nests too deeply to be handled", code="limit")
+    if isinstance(error, OSError):
+        return CheckpointError(f"the system refused: {error}", code="system")
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"internal error: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
+    return CheckpointError(
+        message, code="internal", hint="this is a fault in ckpttool; please report it"
+    )

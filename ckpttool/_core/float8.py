@@ -1,0 +1,75 @@
+"""The 8-bit floating types, which numpy lacks.
+
+ml_dtypes has them, but installing it replaces the numpy of many training environments.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class _Format(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    largest: int  # the bits of the largest finite value
+    nan: int
+    infinity: int | None = None
+
+
+FORMATS = {
+    "float8_e4m3fn": _Format(3, 7, 0x7E, nan=0x7F),
+    "float8_e4m3fnuz": _Format(3, 8, 0x7F, nan=0x80),  # NaN takes the place of -0
+    "float8_e5m2": _Format(2, 15, 0x7B, nan=0x7F, infinity=0x7C),
+    "float8_e5m2fnuz": _Format(2, 16, 0x7F, nan=0x80),
+    "float8_e8m0fnu": _Format(0, 127, 0xFE, nan=0xFF),  # powers of two: no sign and no zero
+}
+
+
+def every_value(name: str) -> NDArray[np.float32]:
+    """The value of each of the 256 bit patterns."""
+    form = FORMATS[name]
+    values = np.full(256, np.nan)
+    values[: form.largest + 1] = _magnitudes(form)[:-1]
+    if form.infinity:
+        values[form.infinity] = np.inf
+    if form.mantissa_bits:
+        values[128:] = -values[:128]
+    values[form.nan] = np.nan
+    return values.astype(np.float32)
+
+
+def bits_of(wide: NDArray[np.float32], name: str) -> NDArray[np.uint8]:
+    """The nearest bit patterns. What is too large becomes infinity, or else NaN."""
+    bits = wide.view(np.uint32)
+    # The upper half decides, once its last bit also says whether any lower bit is set.
+    upper = (bits | ((bits & 0xFFFF) + 0xFFFF)) >> 16
+    return _rounding_table(name).take(upper)
+
+
+def _magnitudes(form: _Format) -> NDArray[Any]:
+    """The finite values from the smallest up, and then the first that is too large."""
+    exponent, mantissa = np.divmod(np.arange(form.largest + 2), 1 << form.mantissa_bits)
+    fraction = mantissa / (1 << form.mantissa_bits)
+    is_normal = (exponent > 0) | (form.mantissa_bits == 0)
+    scale = 2.0 ** (np.where(is_normal, exponent, 1) - form.bias)
+    return np.asarray((is_normal + fraction) * scale)
+
+
+@functools.cache
+def _rounding_table(name: str) -> NDArray[np.uint8]:
+    """The result for each value that the upper half of a float32 can have."""
+    form = FORMATS[name]
+    with np.errstate(all="ignore"):
+        values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+    magnitudes = _magnitudes(form)
+    middles = (magnitudes[:-1] + magnitudes[1:]) / 2
+    down, up = (np.searchsorted(middles, abs(values), side) for side in ("left", "right"))
+    # Ties go to the even pattern; without a mantissa they go up.
+    bits = np.where(down % 2 == 0, down, up) if form.mantissa_bits else up
+    is_nan = np.isnan(values) | ((bits > form.largest) & (form.infinity is None))
+    if form.mantissa_bits:
+        has_sign = np.signbit(values) & ((bits > 0) | (form.nan != 0x80))
+        bits = bits | has_sign << 7
+    return np.where(is_nan, form.nan, bits).astype(np.uint8)

@@ -1,0 +1,147 @@
+"""Trying a module's own loading code on a copy, to learn which keys it accepts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ckpttool._core.quiet import ignoring_warnings
+from ckpttool._core.text import clipped
+from ckpttool._core.tree import plain_tensors
+from ckpttool._core.weights import Rehearsal, Weights
+from ckpttool._torch import usercode
+from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
+from ckpttool._torch.records import has_plain_storage, memory_of
+from ckpttool._torch.tensors import state_dict_of
+
+_AFFORDABLE = 256 << 20  # up to this size, a failed rehearsal is tried again with real values
+
+
+def rehearse(
+    model: nn.Module, hooked: Mapping[str, nn.Module], weights: Mapping[str, Weights]
+) -> dict[str, Rehearsal]:
+    """Load each prefix's weights into a copy of its module. `model` is left as it was.
+
+    A prefix has no verdict if its module cannot be copied, or needs more real values than are
+    affordable, or if any hook finds a way to the real model.
+    """
+    with _Shield(model) as shield:
+        verdicts = {
+            prefix: _rehearse_one(hooked[prefix], inside, prefix, shield)
+            for prefix, inside in weights.items()
+        }
+    return {} if shield.was_hit else {prefix: v for prefix, v in verdicts.items() if v}
+
+
+def _rehearse_one(
+    module: nn.Module, weights: Weights, prefix: str, shield: "_Shield"
+) -> Rehearsal | None:
+    inside = {key[len(prefix) :]: value for key, value in weights.entries.items()}
+    weights = dataclasses.replace(weights, entries=inside)
+
+    def attempt(*, hollow: bool) -> Rehearsal | None:
+        state = state_dict_of(weights, hollow_above=SMALL if hollow else None)
+        with ignoring_warnings():  # every copy into a meta tensor warns
+            try:
+                double = copy_of(module, within=shield.parts, hollow=hollow)
+            except Exception:
+                return None
+            try:
+                with shield.refusing_writes():
+                    result = double.load_state_dict(state, strict=False)
+            except Exception as error:
+                return Rehearsal((), (), clipped(usercode.describe(error), 300))
+        if result is None:  # an override that tells nothing
+            return None
+        missing, unexpected = ([prefix + key for key in keys] for keys in result)
+        return Rehearsal(missing, unexpected)
+
+    verdict = attempt(hollow=True)
+    if verdict and not verdict.failure:
+        return verdict
+    # The failure may only be for want of real values.
+    if any(hasattr(parameter, "placements") for parameter in module.parameters()):
+        return None  # plain tensors never load into sharded ones
+    sizes = (
+        sum(t.nbytes for t in tensors) for tensors in (plain_tensors(inside), own_tensors(module))
+    )
+    return None if max(sizes) > _AFFORDABLE else attempt(hollow=False)
+
+
+class _Shield:
+    """Undoes what a hook does to the real model, which it may reach through any other object.
+
+    Attributes are put back afterwards. Values are too large to keep, so writing them raises.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.was_hit = False
+        modules, tensors = list(model.modules()), list(own_tensors(model))
+        self.parts = {id(part) for part in (*modules, *tensors)}
+        tables = (
+            table
+            for module in modules
+            for table in (vars(module), module._parameters, module._buffers, module._modules)
+        )
+        self._tables: list[Any] = [
+            (table, dict(table)) for table in tables if isinstance(table, dict)
+        ]
+        self._data = [(tensor, tensor.data) for tensor in tensors]
+        self._memory = {memory_of(tensor) for tensor in tensors}
+
+    def __enter__(self) -> "_Shield":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for table, before in self._tables:
+            if table.keys() != before.keys() or any(table[k] is not v for k, v in before.items()):
+                self.was_hit = True
+                table.clear()
+                table.update(before)
+        for tensor, data in self._data:
+            if memory_of(tensor) != memory_of(data) or tensor.shape != data.shape:
+                self.was_hit = True
+                tensor.data = data
+
+    @contextlib.contextmanager
+    def refusing_writes(self) -> Iterator[None]:
+        def check(tensor: Any) -> None:
+            is_plain = isinstance(tensor, torch.Tensor) and has_plain_storage(tensor)
+            if is_plain and memory_of(tensor) in self._memory:
+                self.was_hit = True
+                raise RuntimeError("a load hook writes to the real model during a rehearsal")
+
+        with _Writes(check):
+            yield
+
+
+class _Writes(TorchDispatchMode):
+    """Calls `check` with each tensor that an operation of this thread is about to write to."""
+
+    def __init__(self, check: Callable[[Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._check = check
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and importing dynamo takes seconds
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                given = (
+                    args[position] if position < len(args) else (kwargs or {}).get(argument.name)
+                )
+                for tensor in given if isinstance(given, list | tuple) else [given]:
+                    self._check(tensor)
+        return func(*args, **(kwargs or {}))
