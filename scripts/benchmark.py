@@ -29,6 +29,8 @@ GROUPS = {
     "convert": files.convert,
     "limits": limits.refusals,
     "scaling": limits.scaling,
+    "transposed": limits.transposed,
+    "globs": limits.globs,
     "batchnorm": batchnorm,
 }
 

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from tabulate import tabulate
 from torch import nn
 from torch.optim.swa_utils import update_bn as torch_update_bn
+from torch.utils.data import DataLoader, Dataset
 
 import ckpttool
 
@@ -119,6 +120,40 @@ def one_device(device: str) -> Row:
     return f"update_bn time / torch's, ResNet-18, {device}", measured, "<= 1.05x", ratio <= 1.05
 
 
+class Pictures(Dataset[tuple[torch.Tensor, int]]):
+    """Labelled images that are kept as bytes, and normalized as they are loaded."""
+
+    def __init__(self, count: int, side: int) -> None:
+        self.count = count
+        self.pixels = torch.randint(256, (64, 3, side, side), dtype=torch.uint8)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return (self.pixels[index % 64] - 127.5) / 64, index % 1000
+
+
+def with_a_loader(device: str) -> Row:
+    ours = resnet18().to(device)
+    theirs = copy.deepcopy(ours)
+    if device == "cpu":
+        loader = DataLoader(Pictures(96, 112), 16, shuffle=True, num_workers=1)
+    else:
+        loader = DataLoader(Pictures(3200, 224), 64, shuffle=True, num_workers=4, pin_memory=True)
+    ratio, mine, stock = median_ratio(
+        lambda: seconds(lambda: ckpttool.update_bn(loader, ours, device), device),
+        lambda: seconds(lambda: torch_update_bn(loader, theirs, device), device),
+    )
+    measured = f"{ratio:.2f}x ({mine:.2f} s / {stock:.2f} s)"
+    return (
+        f"The same, from a DataLoader with workers, {device}",
+        measured,
+        "<= 1.05x",
+        ratio <= 1.05,
+    )
+
+
 def scaling_rank(rank: int, folder: str) -> None:
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -161,7 +196,7 @@ def scaling() -> Row:
 
 def rows(device: str = "cpu") -> list[Row]:
     found = [accuracy(device, workers) for workers in (1, 2, 3, 4)]
-    found.append(one_device(device))
+    found += one_device(device), with_a_loader(device)
     if device == "cpu":
         found.append(scaling())
     return found

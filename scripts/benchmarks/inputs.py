@@ -1,5 +1,6 @@
 """Makes the benchmark's inputs in the working directory: `python inputs.py NAME...`."""
 
+import itertools
 import pickle
 import struct
 import sys
@@ -31,6 +32,19 @@ def small_tensors(seed: int, count: int = 50_000, name: str = "layers") -> State
     every_path = ["", "module", f"module.{name}", *paths]
     state._metadata = OrderedDict((path, {"version": 1}) for path in every_path)
     return state
+
+
+def transposed(seed: int, rows: int) -> dict[str, torch.Tensor]:
+    """One matrix of 8 KiB a stored row, so 250 MiB for 32,000 rows."""
+    torch.manual_seed(seed)
+    return {"w": torch.randn(rows, 2048).t()}
+
+
+def experts() -> State:
+    """11,520 keys: 30 layers of 128 experts."""
+    parts = itertools.product(range(30), range(128), ("gate", "up", "down"))
+    keys = (f"layers.{layer}.experts.{expert}.{name}.weight" for layer, expert, name in parts)
+    return OrderedDict((key, torch.randn(8, 8)) for key in keys)
 
 
 def pickled(body: bytes, path: str, method: int = zipfile.ZIP_STORED) -> None:
@@ -76,6 +90,15 @@ MAKERS: dict[str, Callable[[str], object]] = {
     "many-other.pth": lambda path: torch.save(small_tensors(1), path),
     "many-renamed.pth": lambda path: torch.save(small_tensors(0, name="blocks"), path),
     "many-more.pth": lambda path: torch.save(small_tensors(0, 500_000), path),
+    "turned.pth": lambda path: torch.save(transposed(0, 32_000), path),
+    "turned-other.pth": lambda path: torch.save(
+        {"w": transposed(1, 32_000)["w"].contiguous()}, path
+    ),
+    "turned-ten.pth": lambda path: torch.save(transposed(0, 320_000), path),
+    "turned-ten-other.pth": lambda path: torch.save(
+        {"w": transposed(1, 320_000)["w"].contiguous()}, path
+    ),
+    "experts.pth": lambda path: torch.save(experts(), path),
     "limit-pickle-size": lambda path: pickled(b"N0" * (257 << 20), path),
     "limit-pickle-stack": lambda path: pickled(b"}" * 20_000_000, path),
     "limit-header-size": lambda path: Path(path).write_bytes(struct.pack("<Q", 1 << 27) + b"{}"),

@@ -17,6 +17,7 @@ _HERE = Path(__file__).resolve().parent
 class Result(NamedTuple):
     seconds: float
     mib: float
+    bytes_read: int  # by read calls, from any file
 
 
 class Contestant(NamedTuple):
@@ -57,7 +58,11 @@ class Bench:
         """Each one's median time and highest peak, after a round that warms the cache."""
         rounds = [[self._run(c) for c in contestants] for _ in range((runs or self.runs) + 1)][1:]
         return [
-            Result(statistics.median(r.seconds for r in results), max(r.mib for r in results))
+            Result(
+                statistics.median(r.seconds for r in results),
+                max(r.mib for r in results),
+                max(r.bytes_read for r in results),
+            )
             for results in zip(*rounds, strict=True)
         ]
 
@@ -71,13 +76,16 @@ class Bench:
         ) as process:
             assert process.stdout is not None
             output = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters stay readable
             seconds = time.perf_counter() - start
+            bytes_read = int(Path(f"/proc/{process.pid}/io").read_text().split()[1])
+            _, status, usage = os.wait4(process.pid, 0)
         if os.waitstatus_to_exitcode(status) != contestant.exit_code:
             sys.exit(f"{shlex.join(contestant.command)} ended wrongly:\n{output.decode()}")
         return Result(
             float(output.split()[-1]) if contestant.times_itself else seconds,
             usage.ru_maxrss / 1024,
+            bytes_read,
         )
 
 
