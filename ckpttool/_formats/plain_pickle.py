@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckpttool._core.checkpoint import Checkpoint
-from ckpttool._core.errors import truncated
+from ckpttool._core.errors import CheckpointError, truncated, unsupported
 from ckpttool._core.storage import MemoryStorage, Storage
 from ckpttool._core.text import byte_size
 from ckpttool._core.tree import ByteString, Global
@@ -28,6 +28,12 @@ def read(source: Storage, name: str) -> Checkpoint:
         root = PickleReader(source, builder).load()
     except EndOfData:
         raise truncated(name, f"its pickle ends early, after {byte_size(source.nbytes)}") from None
+    except CheckpointError:
+        if ("joblib.numpy_pickle", "NumpyArrayWrapper") not in builder.globals:
+            raise
+        # It writes each array's bytes into the middle of the pickle.
+        hint = "load it with joblib.load, and torch.save the model's state_dict()"
+        raise unsupported(name, "a joblib file, which ckpttool does not read", hint) from None
     return Checkpoint(name=name, format="pickle", root=root, blockers=["the plain pickle format"])
 
 

@@ -7,15 +7,17 @@ with weights of its own never becomes ambiguous.
 import contextlib
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ckpttool._core import limits
 from ckpttool._core.checkpoint import Checkpoint
+from ckpttool._core.equality import same_value
 from ckpttool._core.errors import CheckpointError
 from ckpttool._core.notes import Note
 from ckpttool._core.storage import MemoryStorage, Storage
 from ckpttool._core.tensors import AnyTensor
-from ckpttool._core.text import listed
+from ckpttool._core.text import listed, shell_word
 from ckpttool._core.tree import Instance, Unread, children, name_text, walk
 from ckpttool._formats import single_file
 from ckpttool._normalize import select
@@ -56,11 +58,29 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
             one.holder[one.key] = inner.root
             checkpoint.notes += inner.notes
             opened.append(path_text(one.steps))
+    if path is None and not tried:
+        checkpoint.notes += _passed_over(checkpoint)
     if opened:
         message = f"read what {checkpoint.name} keeps as bytes at {listed(opened)}"
         checkpoint.notes.append(Note("nested-checkpoint", message))
     # One of them may have been the model, or another set of weights.
     checkpoint.notes += (Note(e.code, e.args[0], "warning", e.hint) for e in failures)
+
+
+def _passed_over(checkpoint: Checkpoint) -> list[Note]:
+    """Warn of other weights inside bytes. skorch may keep an untrained module beside them."""
+    paths = []
+    for one in islice(_find(checkpoint.root), limits.NESTED_CHECKPOINTS):
+        with contextlib.suppress(CheckpointError):
+            outer = [candidate.weights.entries for candidate in select.choices(checkpoint, None)]
+            for inner in select.choices(single_file.read(one.storage, checkpoint.name), None):
+                if not any(same_value(inner.weights.entries, entries) for entries in outer):
+                    paths.append(path_text((*one.steps, *inner.steps)))
+    if not paths:
+        return []
+    message = f"{checkpoint.name} also holds other weights, as bytes, at {listed(paths)}"
+    hint = f"--select {shell_word(paths[0])} takes those; for skorch they are the trained ones"
+    return [Note("nested-left-behind", message, "warning", hint)]
 
 
 def _wanted(checkpoint: Checkpoint, path: str | None) -> list[_Nested]:

@@ -72,7 +72,7 @@ class Meter:
         return any(not same_values(now[k], old) for k, old in snapshot.items() if k != COUNTER)
 
     def reset_once(self) -> None:
-        """Start from 0 and 1, as torch does. That waits for the layer to prove that it updates."""
+        """Start from 0 and 1, as torch does. A custom layer must first prove that it updates."""
         if not self.is_reset:
             self.is_reset = True
             self.module.running_mean.zero_()
@@ -120,6 +120,9 @@ class Collector(TorchFunctionMode):
                 undo.enter_context(attributes_kept(module))
                 if not meter.is_custom:
                     forward = functools.partial(self._stock_forward, meter)
+                    if self._is_torch:  # a parent may read them first, as QAT's ConvBn does
+                        meter.reset_once()
+                        meter.start = meter.snapshot()
                 else:
                     if isinstance(module, nn.SyncBatchNorm):
                         undo.callback(setattr, module, "__class__", type(module))
@@ -142,10 +145,9 @@ class Collector(TorchFunctionMode):
         """Torch's own forward would wait for the device to read its counter, or for other ranks."""
         layer = meter.module
         layer._check_input_dim(input)
-        if self._is_torch and not self._is_paused and input.numel():
-            meter.reset_once()
-            if layer.num_batches_tracked is not None:
-                layer.num_batches_tracked.add_(1)
+        is_counted = self._is_torch and not self._is_paused and input.numel()
+        if is_counted and layer.num_batches_tracked is not None:
+            layer.num_batches_tracked.add_(1)
         stored = layer.running_mean, layer.running_var, layer.weight, layer.bias
         return self._tallied_norm(meter, 0, input, *stored, eps=layer.eps)
 

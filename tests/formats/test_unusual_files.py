@@ -5,6 +5,7 @@ import pickle
 import re
 import zipfile
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 import ckpttool
 from ckpttool._core import limits
 from tests.models import Holder, trained
-from tests.oracle import CAN_SCRIPT, assert_identical, flip_a_bit_of, rezip, stock_load
+from tests.oracle import CAN_SCRIPT, assert_identical, flip_a_bit_of, pasted, rezip, stock_load
 from tests.samples import write_shards
 
 needs_script = pytest.mark.skipif(not CAN_SCRIPT, reason="this torch cannot make TorchScript")
@@ -58,11 +59,13 @@ def test_a_nested_checkpoint_counts_where_nothing_else_holds_weights(net, tmp_pa
     assert_identical(stock_load(tmp_path / "out.pth"), net.state_dict())
 
 
-def test_a_nested_checkpoint_beside_weights_counts_only_when_selected(net, save, fixed):
+def test_a_nested_checkpoint_beside_weights_counts_only_when_selected(net, save, fixed, run_cli):
     other = trained(1).state_dict()
     source = save({"model": net.state_dict(), "best": as_bytes({"model": other})})
     assert_identical(fixed(source), net.state_dict())
-    for path in ("best", "best/model"):
+    note = run_cli("fix", source, "--dry-run", "--json").json["notes"][0]
+    assert note["code"] == "nested-left-behind"
+    for path in ("best", pasted(note["hint"], "--select", 1)[1]):
         assert_identical(fixed(source, "--select", path), other)
     assert fixed(source, "--keep-container")["best"] == stock_load(source)["best"]
 
@@ -143,3 +146,8 @@ def test_a_jagged_tensor_survives(save, run_cli, refusal, tmp_path):
         assert_identical(dict(enumerate(loaded["a.rows"].unbind())), dict(enumerate(rows)))
     assert ckpttool.diff(source, state).ok
     assert refusal("convert", source, "out.safetensors") == "unsupported-value"
+
+
+def test_a_joblib_file_is_named_and_not_called_damaged(net, refusal, tmp_path):
+    joblib.dump({"classes": np.arange(9), "model": net.state_dict()}, tmp_path / "a.joblib")
+    assert refusal("inspect", "a.joblib") == "unsupported-format"

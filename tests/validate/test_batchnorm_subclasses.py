@@ -124,6 +124,13 @@ class DrivenByItsParent(nn.Module):
         return self.norm(x)
 
 
+class ReadByItsParent(DrivenByItsParent):
+    """As a fused QAT layer, whose rounding depends on the running variance."""
+
+    def forward(self, x):
+        return self.norm(x + self.norm.running_var / 100)
+
+
 class WithAnotherBuffer(nn.BatchNorm1d):
     def __init__(self, channels):
         super().__init__(channels)
@@ -154,6 +161,7 @@ TORCH_UPDATES = [
     RepeatingGhost,
     Slimmable,
     DrivenByItsParent,
+    ReadByItsParent,
     WithAnotherBuffer,
     Synced,
 ]
