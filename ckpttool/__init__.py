@@ -6,13 +6,13 @@ command line starts quickly.
 
 TYPE_CHECKING = False  # type checkers take this name for true, and it spares importing `typing`
 if TYPE_CHECKING:
-    from ckpttool._core.errors import CheckpointError, CheckpointWarning
-    from ckpttool._diff.records import Change, Diff, MismatchError
+    from ckpttool._base.errors import CheckpointError, CheckpointWarning
+    from ckpttool._batchnorm.report import BatchNormReport
+    from ckpttool._diff.changes import Change, Diff, MismatchError
     from ckpttool._ops.diff import diff
     from ckpttool._ops.load import load
     from ckpttool._ops.load_into import load_into
     from ckpttool._ops.update_bn import update_bn
-    from ckpttool._validate.report import BatchNormReport
 del TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -32,12 +32,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "BatchNormReport": "_validate.report",
-    "Change": "_diff.records",
-    "CheckpointError": "_core.errors",
-    "CheckpointWarning": "_core.errors",
-    "Diff": "_diff.records",
-    "MismatchError": "_diff.records",
+    "BatchNormReport": "_batchnorm.report",
+    "Change": "_diff.changes",
+    "CheckpointError": "_base.errors",
+    "CheckpointWarning": "_base.errors",
+    "Diff": "_diff.changes",
+    "MismatchError": "_diff.changes",
     "diff": "_ops.diff",
     "load": "_ops.load",
     "load_into": "_ops.load_into",

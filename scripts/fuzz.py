@@ -34,8 +34,8 @@ TARGETS = {
 def write_samples(folder: Path) -> None:
     import torch
 
-    from tests.core.test_tensors import special_tensors
     from tests.samples import write_all
+    from tests.tensor.test_tensors import special_tensors
 
     warnings.simplefilter("ignore")
     write_all(folder)

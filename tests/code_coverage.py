@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ckpttool._core.errors import CheckpointError
-from ckpttool._core.notes import Note
-from ckpttool._diff.records import Cause
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._diff.changes import Cause
 
 DOCS = Path(__file__).parents[1] / "docs"
 

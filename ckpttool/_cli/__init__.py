@@ -1,1 +1,1 @@
-"""A module per command. Each parses and renders, nothing else."""
+"""A module for each command. They parse arguments and print reports, and do nothing else."""

@@ -2,18 +2,18 @@
 
 import click
 
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted, listed, shell_word, wrapped
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._cli.serialize import output_json
-from ckpttool._cli.written import output_line
-from ckpttool._core.keys import folded
-from ckpttool._core.notes import Note, lines_of
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.text import counted, listed, shell_word, wrapped
-from ckpttool._formats.output import Destination
+from ckpttool._io.output import Destination
 from ckpttool._ops.average import average
+from ckpttool._report.json_fields import output_json
+from ckpttool._report.written import output_line
+from ckpttool._weights.rules import KeyRules
 
 
 def _numbers(
@@ -40,7 +40,7 @@ def command(
     weights: list[float] | None,
     force: bool,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Average the weights of several checkpoints.
 
     Floating tensors are summed in float64 and keep their dtype; everything else comes from the
@@ -66,7 +66,7 @@ def command(
         written = output_line(done.output, done.averaged + len(done.copied))
         return [*lines_of(done.notes), *wrapped(summary), written, *lines_of(next_steps)]
 
-    return Outcome(
+    return Report(
         ok=True,
         notes=[*done.notes, *next_steps],
         lines=lines,

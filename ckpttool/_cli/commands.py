@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import click
 
 import ckpttool
+from ckpttool._base import interrupts
+from ckpttool._base.errors import CheckpointError
 from ckpttool._cli import streams
-from ckpttool._cli.outcome import COULD_NOT_RUN, DONE, show_error
-from ckpttool._core import interrupts
-from ckpttool._core.errors import CheckpointError
+from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
 
 COMMANDS = ("inspect", "fix", "diff", "validate", "convert", "average")
 

@@ -4,16 +4,16 @@ import re
 
 import click
 
+from ckpttool._base.progress import Progress
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._cli.written import fixed_outcome
-from ckpttool._core import dtypes
-from ckpttool._core.dtypes import DType
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._formats.output import Destination
+from ckpttool._io.output import Destination
 from ckpttool._ops.convert import convert
+from ckpttool._report.written import fixed_outcome
+from ckpttool._tensor import dtypes
+from ckpttool._tensor.dtypes import DType
+from ckpttool._weights.rules import KeyRules
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _ALIASES = {
@@ -65,7 +65,7 @@ def command(
     max_shard_size: int | None,
     force: bool,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Write the weights in another format or dtype, in constant memory.
 
     FILE may be a file, a sharded model's folder or index, or a distributed checkpoint's folder.

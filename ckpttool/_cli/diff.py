@@ -2,17 +2,17 @@
 
 import click
 
+from ckpttool._base.notes import lines_of
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._cli.serialize import diff_json
-from ckpttool._cli.written import loading_lines
-from ckpttool._core.notes import lines_of
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
 from ckpttool._diff import report
 from ckpttool._ops.diff import diff_sources, diff_with_like, diff_with_model, tolerance_of
+from ckpttool._report.json_fields import diff_json
+from ckpttool._report.written import loading_lines
+from ckpttool._weights.rules import KeyRules
 
 
 @click.command("diff")
@@ -46,7 +46,7 @@ def command(
     atol: float,
     everything: bool,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Say what differs, why, and which flags would mend it.
 
     Compares A with the checkpoint B, or asks whether it would load into a target. Both sides are
@@ -79,7 +79,7 @@ def command(
             text += loading_lines(plan, _loading_call(a, rules))
         return text
 
-    return Outcome(ok=diff.ok, notes=diff.notes, lines=lines, result=lambda: diff_json(diff))
+    return Report(ok=diff.ok, notes=diff.notes, lines=lines, result=lambda: diff_json(diff))
 
 
 def _loading_call(path: str, rules: KeyRules) -> str:

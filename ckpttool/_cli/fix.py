@@ -2,15 +2,15 @@
 
 import click
 
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
 from ckpttool._cli import options
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._cli.written import fixed_outcome
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
-from ckpttool._formats.output import Destination, default_path
+from ckpttool._io.output import Destination, default_path
 from ckpttool._ops.fix import fix, fix_container
+from ckpttool._report.written import fixed_outcome
+from ckpttool._weights.rules import KeyRules
 
 
 @click.command("fix")
@@ -36,7 +36,7 @@ def command(
     dry_run: bool,
     force: bool,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Write bare weights that load_state_dict accepts.
 
     Removes DataParallel, DDP, AveragedModel, torch.compile, FSDP and activation checkpoint

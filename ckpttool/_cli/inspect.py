@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
+from ckpttool._base.notes import lines_of
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import byte_size, clipped, counted, listed, table, wrapped
 from ckpttool._cli.options import KEY_TEXT, no_verify
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._core.notes import lines_of
-from ckpttool._core.progress import Progress
-from ckpttool._core.text import byte_size, clipped, counted, listed, table, wrapped
-from ckpttool._diff.records import summary
+from ckpttool._diff.changes import summary
 from ckpttool._ops.inspect import Inspection, Module, WeightSet, inspect
-from ckpttool._ops.statistics import Statistics, merged
+from ckpttool._ops.value_stats import Statistics, merged
 
 _FORMATS = {
     "torch-zip": "torch ZIP",
@@ -44,7 +44,7 @@ def command(
     stats: bool,
     no_verify: bool,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Show what a checkpoint holds, without reading its tensors.
 
     \b
@@ -55,7 +55,7 @@ def command(
     found = inspect(
         file, selected=select, verify=not no_verify, depth=depth, stats=stats, progress=progress
     )
-    return Outcome(
+    return Report(
         ok=True, notes=found.notes, lines=lambda: _lines(found, depth), result=lambda: _json(found)
     )
 

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-from ckpttool._core import interrupts
+from ckpttool._base import interrupts
 
 _FRAMES = 5000  # the deepest nesting that a file may have takes several frames for each level
 

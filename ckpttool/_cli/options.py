@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from ckpttool._base.notes import Note
+from ckpttool._base.spec import Spec
 from ckpttool._cli import streams
 from ckpttool._cli.running import remark
-from ckpttool._core.notes import Note
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
+from ckpttool._weights.rules import KeyRules
 
 Command = Callable[..., Any]
 

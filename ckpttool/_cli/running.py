@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.progress import Progress
 from ckpttool._cli import streams
-from ckpttool._cli.outcome import DONE, FAILED, Outcome, show
-from ckpttool._core.notes import Note, lines_of
-from ckpttool._core.progress import Progress
+from ckpttool._cli.printing import DONE, FAILED, Report, show
 
 _REMARKS = "ckpttool.remarks"
 
 
-def reporting(function: Callable[..., Outcome]) -> Callable[..., int]:
+def reporting(function: Callable[..., Report]) -> Callable[..., int]:
     """The innermost decorator of a command. The function also receives `progress`."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
@@ -42,7 +42,7 @@ def remark(note: Note) -> None:
     click.get_current_context().meta.setdefault(_REMARKS, []).append(note)
 
 
-def _opening_with(notes: list[Note], outcome: Outcome) -> Outcome:
+def _opening_with(notes: list[Note], outcome: Report) -> Report:
     return dataclasses.replace(
         outcome, notes=[*notes, *outcome.notes], lines=lambda: [*lines_of(notes), *outcome.lines()]
     )

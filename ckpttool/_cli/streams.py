@@ -8,7 +8,7 @@ from typing import TextIO
 
 import click
 
-from ckpttool._core.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError
 
 
 class _Reserved:

@@ -5,17 +5,17 @@ import re
 
 import click
 
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
 from ckpttool._cli import options, streams
-from ckpttool._cli.outcome import Outcome
+from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._cli.validation_report import report_lines, result_json
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
-from ckpttool._formats.output import Destination, default_path
+from ckpttool._io.output import Destination, default_path
 from ckpttool._ops.validate import validate
+from ckpttool._report.validate import report_lines, result_json
 from ckpttool._validate.job import METHODS, Job
-from ckpttool._validate.launch import torchrun_seat
+from ckpttool._validate.workers.launch import torchrun_rank
+from ckpttool._weights.rules import KeyRules
 
 _INPUT_DTYPES = (
     "float32", "float64", "float16", "bfloat16", "complex64",
@@ -105,7 +105,7 @@ def command(
     memory: bool,
     seed: int,
     progress: Progress,
-) -> Outcome:
+) -> Report:
     """Reload the weights into the real model, and run it.
 
     Checks the values and a forward pass on each device. With --data, it also recomputes the
@@ -120,8 +120,8 @@ def command(
       ckpttool validate a.pth --model net.py:Net --input-shape 8,64 \\
           --data-parallel --memory
     """
-    seat = torchrun_seat()
-    silent = seat is not None and seat.rank > 0
+    member = torchrun_rank()
+    silent = member is not None and member.rank > 0
     if silent:
         # Ranks share a stdout that must hold one JSON object, so their errors go to stderr.
         streams.give_up_stdout()
@@ -154,7 +154,7 @@ def command(
         destination = Destination(path=path, force=force)
     device = "auto" if device is None else device
     done = validate(file, rules, job, destination, device=device, gpus=gpus, progress=progress)
-    return Outcome(
+    return Report(
         ok=done.validation.ok,
         notes=[*done.notes, *done.validation.notes],
         result=lambda: result_json(file, done),

@@ -7,10 +7,10 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
-from ckpttool._core import numbers
-from ckpttool._core.dtypes import DType
-from ckpttool._core.numbers import Array
-from ckpttool._core.storage import Bytes
+from ckpttool._tensor.blocks import numbers
+from ckpttool._tensor.blocks.numbers import Array
+from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.storage import Bytes
 
 Measures = tuple[bool, float, float, float]
 

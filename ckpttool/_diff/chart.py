@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ckpttool._core.keys import is_index, leaf, parent, ranges
-from ckpttool._diff.records import Change
+from ckpttool._base.keys import is_index, leaf, parent, ranges
+from ckpttool._diff.changes import Change
 
 Row = tuple[str, float]
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._core.notes import lines_of
-from ckpttool._core.text import bar, clipped, counted, shape_text, shell_line, table, wrapped
+from ckpttool._base.notes import lines_of
+from ckpttool._base.text import bar, clipped, counted, shape_text, shell_line, table, wrapped
 from ckpttool._diff import chart
-from ckpttool._diff.records import Cause, Change, Diff
+from ckpttool._diff.changes import Cause, Change, Diff
 
 _CAUSES, _CHART_ROWS, _FLAG_WORDS = 6, 10, 36
 # After any of these, stock torch would not load the file as it is stored.

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool._core.equality import same_value
-from ckpttool._core.keys import ancestors, folded, is_extra_state, join, parent
-from ckpttool._core.notes import Note
-from ckpttool._core.rules import exclude_words
-from ckpttool._core.tensors import AnyTensor, Composite, Tensor
-from ckpttool._core.text import counted, listed
-from ckpttool._core.weights import Target, Weights, saved_version
-from ckpttool._diff.records import Cause, Change, Kind, summary
+from ckpttool._base.keys import ancestors, folded, is_extra_state, join, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed
+from ckpttool._diff.changes import Cause, Change, Kind, summary
+from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
+from ckpttool._weights.rules import exclude_words
+from ckpttool._weights.state_dict import StateDict, Target, saved_version
 
 
 def changes_between(
@@ -30,7 +30,7 @@ def changes_between(
 
 
 def kind_of_change(a: Any, b: Any) -> Kind | None:
-    if type(a) is type(b) is Tensor:
+    if type(a) is type(b) is LazyTensor:
         return "shape" if a.shape != b.shape else None if a.dtype is b.dtype else "dtype"
     if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):
         return None if form(a) == form(b) else "value"
@@ -55,7 +55,7 @@ def would_load(changes: Mapping[str, Change]) -> bool:
 
 
 def changes_on_loading(
-    weights: Weights, target: Target, *, rehearse_all: bool
+    weights: StateDict, target: Target, *, rehearse_all: bool
 ) -> tuple[dict[str, Change], list[Note], list[Cause]]:
     """What strict `load_state_dict` would object to, and changes of dtype.
 
@@ -103,7 +103,7 @@ def changes_on_loading(
 
 
 def _ask_the_hooks(
-    weights: Weights,
+    weights: StateDict,
     target: Target,
     changes: dict[str, Change],
     failures: list[Cause],
@@ -127,9 +127,9 @@ def _ask_the_hooks(
         ours, theirs = (saved_version(w.metadata, prefix[:-1]) for w in (weights, target.weights))
         return (ours or 1) < (theirs or 1)
 
-    def inside(prefix: str) -> Weights:
+    def inside(prefix: str) -> StateDict:
         versions = {p[len(prefix) :].removesuffix("."): v for p, v in metadata[prefix].items()}
-        return Weights(
+        return StateDict(
             entries=entries[prefix], metadata=None if weights.metadata is None else versions
         )
 

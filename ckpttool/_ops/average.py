@@ -7,26 +7,26 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool._core.checkpoint import Checkpoint
-from ckpttool._core.derived import Mean
-from ckpttool._core.equality import same_value
-from ckpttool._core.errors import CheckpointError, bad_argument
-from ckpttool._core.keys import folded, is_extra_state, leaf
-from ckpttool._core.notes import Note
-from ckpttool._core.packing import in_storage_order, packed
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules, exclude_flags
-from ckpttool._core.storage import spans
-from ckpttool._core.tensors import Composite, Tensor
-from ckpttool._core.text import counted, listed, shell_line
-from ckpttool._core.tree import describe, walk
-from ckpttool._core.weights import Plan
-from ckpttool._diff import engine, structure
-from ckpttool._diff.records import MismatchError
-from ckpttool._formats.output import Destination, Output, check_destination, write_weights
-from ckpttool._normalize.normalizer import Normalizer
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.keys import folded, is_extra_state, leaf
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._diff import compare, structure
+from ckpttool._diff.changes import MismatchError
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.output import Destination, Output, check_destination, write_weights
 from ckpttool._ops.fix import format_notes
-from ckpttool._ops.sources import check_usable, open_source
+from ckpttool._ops.pipeline import check_usable, open_source
+from ckpttool._tensor.computed import Mean
+from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.lazy import Composite, LazyTensor
+from ckpttool._tensor.storage import spans
+from ckpttool._tensor.tree import describe, walk
+from ckpttool._tensor.views import in_storage_order, packed
+from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.rules import KeyRules, exclude_flags
+from ckpttool._weights.state_dict import Plan
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,7 +104,7 @@ def _plan(normalizer: Normalizer, checkpoint: Checkpoint) -> Plan:
 def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     if not structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
         return
-    diff = engine.compare_plans(plans, names, None)
+    diff = compare.compare_plans(plans, names, None)
     hint = "inputs need the same keys, shapes and dtypes; `ckpttool convert --dtype` casts one"
     causes = diff._details.causes
     if renames := [word for cause in causes if "--rename" in cause.flags for word in cause.flags]:
@@ -116,16 +116,16 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
 
 
-def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, Tensor]:
-    means, tied = {}, dict[Hashable, Tensor]()
+def _means(plans: Sequence[Plan], shares: Sequence[float]) -> dict[str, LazyTensor]:
+    means, tied = {}, dict[Hashable, LazyTensor]()
     for key, first in plans[0].weights.entries.items():
         values = [plan.weights.entries[key] for plan in plans]
         if is_extra_state(key):
             continue
-        if isinstance(first, Tensor) and first.dtype.kind in ("float", "complex"):
+        if isinstance(first, LazyTensor) and first.dtype.kind in ("float", "complex"):
             mean = Mean([packed(value) for value in values], first.dtype, shares)
             views = tuple(value.view for value in values)
-            means[key] = tied.setdefault(views, Tensor.dense(first.dtype, first.shape, mean))
+            means[key] = tied.setdefault(views, LazyTensor.dense(first.dtype, first.shape, mean))
         elif _holds_weights(first) and not all(same_value(first, value) for value in values[1:]):
             raise CheckpointError(
                 f"{key} ({describe(first)}) differs between the inputs, and cannot be averaged",
@@ -142,7 +142,7 @@ def _check_masks(plans: Sequence[Plan]) -> list[Note]:
     masks = {
         key: [plan.weights.entries[key] for plan in plans]
         for key, value in first.items()
-        if isinstance(value, Tensor) and "mask" in leaf(key) and value.dtype.kind != "opaque"
+        if isinstance(value, LazyTensor) and "mask" in leaf(key) and value.dtype.kind != "opaque"
     }
     differing = [
         key
@@ -159,15 +159,15 @@ def _check_masks(plans: Sequence[Plan]) -> list[Note]:
     return [Note("masks-differ", f"{message}; the last input's are taken", "warning", hint)]
 
 
-def _is_zeros_and_ones(tensor: Tensor) -> bool:
-    from ckpttool._core import numbers
+def _is_zeros_and_ones(tensor: LazyTensor) -> bool:
+    from ckpttool._tensor.blocks import numbers
 
     storage = packed(*in_storage_order(tensor))
     blocks = (numbers.values(storage.read(*span), tensor.dtype) for span in spans(storage.nbytes))
     return all(((block == 0) | (block == 1)).all() for block in blocks)
 
 
-def _spectral_norm_notes(means: Mapping[str, Tensor]) -> list[Note]:
+def _spectral_norm_notes(means: Mapping[str, LazyTensor]) -> list[Note]:
     """Its vectors belong to one matrix, as BatchNorm's statistics belong to one set of weights."""
     keys = [k for k in means if k.endswith("._u") or f"{k.removesuffix('_u')}_orig" in means]
     if not (keys := [key for key in keys if key.endswith("_u")]):
@@ -182,12 +182,13 @@ def _spectral_norm_notes(means: Mapping[str, Tensor]) -> list[Note]:
 def _holds_weights(value: Any) -> bool:
     """Unlike a counter, these would be wrong to take from the last input alone."""
     return any(
-        isinstance(item, Composite) or (isinstance(item, Tensor) and item.dtype.kind == "opaque")
+        isinstance(item, Composite)
+        or (isinstance(item, LazyTensor) and item.dtype.kind == "opaque")
         for item in walk(value)
     )
 
 
-def _not_finite_notes(means: Mapping[str, Tensor]) -> list[Note]:
+def _not_finite_notes(means: Mapping[str, LazyTensor]) -> list[Note]:
     """Call once the means have been written, since reading them is what finds out."""
     keys = [k for k, v in means.items() if isinstance(v.storage, Mean) and not v.storage.is_finite]
     if not keys:

@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from ckpttool._core.derived import Cast
-from ckpttool._core.dtypes import DType
-from ckpttool._core.keys import is_extra_state
-from ckpttool._core.notes import Note
-from ckpttool._core.packing import packed
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.storage import Storage
-from ckpttool._core.tensors import Composite, Tensor
-from ckpttool._core.text import counted
-from ckpttool._formats.output import Destination, check_destination, write_weights
+from ckpttool._base.keys import is_extra_state
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted
+from ckpttool._io.output import Destination, check_destination, write_weights
 from ckpttool._ops.fix import Fixed, format_notes
-from ckpttool._ops.sources import normalize, open_source
+from ckpttool._ops.pipeline import normalize, open_source
+from ckpttool._tensor.computed import Cast
+from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.lazy import Composite, LazyTensor
+from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.views import packed
+from ckpttool._weights.rules import KeyRules
 
 
 def convert(
@@ -41,7 +41,7 @@ def _cast(entries: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     floating = {
         key: value
         for key, value in entries.items()
-        if isinstance(value, (Tensor, Composite))
+        if isinstance(value, (LazyTensor, Composite))
         and value.dtype.kind == "float"
         and value.dtype is not dtype
         and not is_extra_state(key)
@@ -50,20 +50,20 @@ def _cast(entries: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     whole: dict[Hashable, Storage] = {}
     for key, value in floating.items():
         if (
-            isinstance(value, Tensor)
+            isinstance(value, LazyTensor)
             and value.is_contiguous
             and value.nbytes == value.storage.nbytes
         ):
             whole.setdefault(
                 (id(value.storage), value.dtype), Cast(value.storage, value.dtype, dtype, key)
             )
-    views: dict[Hashable, Tensor] = {}
+    views: dict[Hashable, LazyTensor] = {}
 
-    def cast(tensor: Tensor, key: str) -> Tensor:
+    def cast(tensor: LazyTensor, key: str) -> LazyTensor:
         if storage := whole.get((id(tensor.storage), tensor.dtype)):
             return dataclasses.replace(tensor, dtype=dtype, storage=storage)
         storage = Cast(packed(tensor), tensor.dtype, dtype, key)
-        return views.setdefault(tensor.view, Tensor.dense(dtype, tensor.shape, storage))
+        return views.setdefault(tensor.view, LazyTensor.dense(dtype, tensor.shape, storage))
 
     def cast_parts(value: Composite, key: str) -> Composite:
         parts = tuple(
@@ -72,5 +72,6 @@ def _cast(entries: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
         return dataclasses.replace(value, dtype=dtype, parts=parts)
 
     return {
-        k: cast(v, k) if isinstance(v, Tensor) else cast_parts(v, k) for k, v in floating.items()
+        k: cast(v, k) if isinstance(v, LazyTensor) else cast_parts(v, k)
+        for k, v in floating.items()
     }

@@ -4,17 +4,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._core.errors import bad_argument
-from ckpttool._core.progress import SILENT, Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
-from ckpttool._core.weights import Plan
-from ckpttool._diff import engine
-from ckpttool._diff.records import Diff
-from ckpttool._diff.values import Tolerance
-from ckpttool._normalize import checks
-from ckpttool._normalize.normalizer import Normalizer
-from ckpttool._ops.sources import (
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.progress import SILENT, Progress
+from ckpttool._base.spec import Spec
+from ckpttool._diff import compare
+from ckpttool._diff.changes import Diff
+from ckpttool._diff.distances import Tolerance
+from ckpttool._ops.pipeline import (
     Source,
     check_usable,
     file_target,
@@ -25,6 +21,10 @@ from ckpttool._ops.sources import (
     plan_for,
     reference_rules,
 )
+from ckpttool._weights import checks
+from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import Plan
 
 if TYPE_CHECKING:
     from torch import nn
@@ -76,7 +76,7 @@ def diff(
         plan = plan_for(checkpoint, rules, target_of(model, "the model"))
         if not is_module(a):
             check_usable(plan, checkpoint.name)
-        return engine.compare_with_target(plan, checkpoint.name, tolerance=tolerance)
+        return compare.compare_with_target(plan, checkpoint.name, tolerance=tolerance)
 
 
 def tolerance_of(rtol: float, atol: float, compares_values: bool) -> Tolerance | None:
@@ -111,13 +111,13 @@ def diff_sources(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
-        return engine.compare_plans(plans, names, tolerance, progress)
+        return compare.compare_plans(plans, names, tolerance, progress)
 
 
 def diff_with_model(path: str, spec: Spec, rules: KeyRules) -> tuple[Plan, Diff]:
     with open_source(path, rules) as checkpoint:
         plan = normalize(checkpoint, rules, model_target(spec))
-        return plan, engine.compare_with_target(plan, path)
+        return plan, compare.compare_with_target(plan, path)
 
 
 def diff_with_like(
@@ -128,4 +128,4 @@ def diff_with_like(
         open_source(like, reference_rules(rules, select_b)) as other,
     ):
         plan = normalize(checkpoint, rules, file_target(other, select_b))
-        return plan, engine.compare_with_target(plan, path)
+        return plan, compare.compare_with_target(plan, path)

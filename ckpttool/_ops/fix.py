@@ -6,25 +6,31 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ckpttool._core.errors import bad_argument
-from ckpttool._core.notes import Note
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.spec import Spec
-from ckpttool._core.text import listed
-from ckpttool._core.weights import Plan, Weights, tied_groups
-from ckpttool._diff import engine
-from ckpttool._diff.records import Diff
-from ckpttool._formats.output import (
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed
+from ckpttool._diff import compare
+from ckpttool._diff.changes import Diff
+from ckpttool._io.output import (
     Destination,
     Output,
     check_destination,
     write_container,
     write_weights,
 )
-from ckpttool._normalize import checks, container
-from ckpttool._normalize.normalizer import Normalizer
-from ckpttool._ops.sources import file_target, model_target, normalize, open_source, reference_rules
+from ckpttool._ops.pipeline import (
+    file_target,
+    model_target,
+    normalize,
+    open_source,
+    reference_rules,
+)
+from ckpttool._weights import checks, container
+from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import Plan, StateDict, tied_groups
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,7 +77,7 @@ def fix(
             stripped = dataclasses.replace(
                 plan, weights=dataclasses.replace(plan.weights, metadata=None)
             )
-            diff = engine.compare_with_target(
+            diff = compare.compare_with_target(
                 plan if destination.format == "torch-zip" else stripped, path
             )
             if not diff.ok:
@@ -81,7 +87,7 @@ def fix(
         return Fixed(plans=[plan], notes=notes, output=output, diff=diff)
 
 
-def format_notes(weights: Weights, output: Output) -> list[Note]:
+def format_notes(weights: StateDict, output: Output) -> list[Note]:
     """What the output's format could not keep, and a name that suggests another format."""
     notes = []
     if output.format != "safetensors" and "safet" in os.path.splitext(output.path)[1].lower():

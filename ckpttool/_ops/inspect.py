@@ -5,22 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool._core.checkpoint import Checkpoint
-from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import fold, folded, parent
-from ckpttool._core.notes import Note
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.tensors import AnyTensor, Composite, Tensor
-from ckpttool._core.text import counted, listed
-from ckpttool._core.tree import SCALARS, children, describe, name_text, plain_tensors, walk
-from ckpttool._core.weights import Plan, tied_groups
-from ckpttool._normalize import checks, modules, parts, select
-from ckpttool._normalize.candidates import TOP, Candidate, Path, path_text
-from ckpttool._normalize.normalizer import Normalizer
-from ckpttool._normalize.plan import Draft
-from ckpttool._ops.sources import open_source
-from ckpttool._ops.statistics import Statistics, check_everything, statistics_of
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import fold, folded, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted, listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.pipeline import open_source
+from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
+from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
+from ckpttool._tensor.tree import SCALARS, children, describe, name_text, plain_tensors, walk
+from ckpttool._weights import checks
+from ckpttool._weights.finding import parts, pickled_modules, select
+from ckpttool._weights.finding.candidates import TOP, Candidate, Path, path_text
+from ckpttool._weights.plan import Draft
+from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import Plan, tied_groups
 
 _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
@@ -140,7 +141,7 @@ def _uncounted_notes(plan: Plan) -> list[Note]:
     return [Note("uncounted-tensors", message)]
 
 
-def _other_tensors(root: Any, steps: Path, plans: Sequence[Plan]) -> dict[str, Tensor]:
+def _other_tensors(root: Any, steps: Path, plans: Sequence[Plan]) -> dict[str, LazyTensor]:
     """By slash path, the floating tensors that no set of weights lists: the optimizer's, mostly."""
     found = {}
     seen = {id(v) for p in plans for v in p.weights.entries.values() if isinstance(v, AnyTensor)}
@@ -150,7 +151,7 @@ def _other_tensors(root: Any, steps: Path, plans: Sequence[Plan]) -> dict[str, T
         if id(value) in seen or isinstance(value, SCALARS):
             continue
         seen.add(id(value))
-        if isinstance(value, Tensor):
+        if isinstance(value, LazyTensor):
             # A lone number elsewhere is a score, and the best one so far starts at infinity.
             if value.dtype.kind in ("float", "complex") and (value.shape or in_optimizer):
                 found[path or TOP] = value
@@ -177,7 +178,11 @@ def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part
 
     def visit(value: Any, path: Path, is_top: bool) -> Iterator[Part]:
         for candidate in at.get(path, ()):
-            kind = f"pickled {value.class_name}" if modules.is_module(value) else "weights"
+            kind = (
+                f"pickled {value.class_name}"
+                if pickled_modules.is_pickled_module(value)
+                else "weights"
+            )
             yield Part(
                 candidate.path, f"{kind}, {counted(len(candidate.weights.entries), 'key')}", True
             )

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._core.notes import warn_about
-from ckpttool._core.rules import KeyRules
-from ckpttool._ops.sources import Source, normalize, open_source
+from ckpttool._base.notes import warn_about
+from ckpttool._ops.pipeline import Source, normalize, open_source
+from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +36,7 @@ def load(
         CheckpointError: The source is damaged, ambiguous or holds no weights.
         FileNotFoundError: There is no such file.
     """
-    from ckpttool._torch.tensors import state_dict_of, usable_device
+    from ckpttool._torch.materializing import state_dict_of, usable_device
 
     place = usable_device(device)
     rules = KeyRules.from_arguments(select, rename, exclude, unwrap)

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from ckpttool._core.checkpoint import Checkpoint
-from ckpttool._core.notes import Note, warn_about
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.text import listed
-from ckpttool._core.weights import Plan, Target
-from ckpttool._diff import engine
-from ckpttool._diff.records import Diff, MismatchError
-from ckpttool._normalize.unwrap import unwrap
-from ckpttool._ops.sources import Source, normalize, open_source
+from ckpttool._base.notes import Note, warn_about
+from ckpttool._base.text import listed
+from ckpttool._diff import compare
+from ckpttool._diff.changes import Diff, MismatchError
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.pipeline import Source, normalize, open_source
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import Plan, Target
+from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,7 +65,7 @@ def load_checkpoint(
     plan = _without_absent_counters(
         normalize(checkpoint, rules, targets.target_of(model, "the model"))
     )
-    diff = engine.compare_with_target(plan, checkpoint.name, rehearse_all=False)
+    diff = compare.compare_with_target(plan, checkpoint.name, rehearse_all=False)
     unfit = {change.key for change in diff.changes if change.kind != "dtype"}
     entries = {key: value for key, value in plan.weights.entries.items() if key not in unfit}
     if any(cause.code == "tie-conflict" for cause in diff._details.causes):

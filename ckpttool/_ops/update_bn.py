@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._core.notes import warn_about
-from ckpttool._validate.report import BatchNormReport
+from ckpttool._base.notes import warn_about
+from ckpttool._batchnorm.report import BatchNormReport
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +55,7 @@ def update_bn(
         >>> model[0].running_mean, model[0].running_var
         (tensor([3.]), tensor([2.5000]))
     """
-    from ckpttool._validate.training import update_in_place
+    from ckpttool._batchnorm.update import update_in_place
 
     report, notes = update_in_place(
         loader, model, device, method=method, distributed=distributed, forward=forward

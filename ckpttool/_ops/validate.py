@@ -7,31 +7,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._core.checkpoint import Checkpoint
-from ckpttool._core.dtypes import INT64
-from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import join, leaf, parent
-from ckpttool._core.notes import Note
-from ckpttool._core.progress import Progress
-from ckpttool._core.rules import KeyRules
-from ckpttool._core.storage import MemoryStorage
-from ckpttool._core.tensors import Tensor
-from ckpttool._core.text import counted
-from ckpttool._core.weights import Plan, Weights
-from ckpttool._diff.records import Diff, MismatchError
-from ckpttool._formats.output import Destination, Output, check_destination, write_weights
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted
+from ckpttool._diff.changes import Diff, MismatchError
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.output import Destination, Output, check_destination, write_weights
 from ckpttool._ops.fix import format_notes
 from ckpttool._ops.load_into import load_checkpoint
-from ckpttool._ops.sources import open_source
-from ckpttool._validate.dispatch import dispatch
+from ckpttool._ops.pipeline import open_source
+from ckpttool._tensor.dtypes import INT64
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._validate.job import Device, Job
-from ckpttool._validate.launch import cleaning_up
 from ckpttool._validate.results import Check, Validation
+from ckpttool._validate.workers.dispatch import dispatch
+from ckpttool._validate.workers.launch import cleaning_up
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import Plan, StateDict
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from ckpttool._validate.team import Team
+    from ckpttool._validate.workers.group import WorkerGroup
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,28 +80,28 @@ def _work(
     job: Job,
     destination: Destination | None,
     device: Device,
-    team: "Team",
+    peers: "WorkerGroup",
     progress: Progress,
 ) -> Validated:
     """One worker's part. Each opens the file itself, since under torchrun no parent does."""
-    from ckpttool._validate.worker import examine
+    from ckpttool._validate.examination import examine
 
     with open_source(path, rules) as checkpoint:
         loader = _Loader(checkpoint, rules)
-        validation, buffers = examine(job, device, team, loader.load, progress)
+        validation, buffers = examine(job, device, peers, loader.load, progress)
         notes, output = [] if loader.diff is None else [*loader.diff.notes], None
         keys = 0
         if destination and loader.plan and validation.ok and buffers:
-            if team.rank == 0:
+            if peers.rank == 0:
                 weights = _with_buffers(loader.plan, buffers)
                 keys = len(weights.entries)
                 with cleaning_up():
                     output = write_weights(weights, destination, [checkpoint], progress)
                 notes += format_notes(loader.plan.weights, output)
                 with contextlib.suppress(CheckpointError):  # the file is there, and it stands
-                    team.gather(None)
+                    peers.gather(None)
             else:
-                team.gather(None)  # so as to fail if the writing does
+                peers.gather(None)  # so as to fail if the writing does
         elif destination:
             why = "no BatchNorm layer was updated" if validation.ok else "a check failed"
             notes.append(Note("not-written", f"nothing was written, since {why}", "warning"))
@@ -145,24 +145,26 @@ def _does_not_fit(diff: Diff) -> Check:
     return Check("load", "failed", detail, parent(first.key))
 
 
-def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:
+def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> StateDict:
     """The plan's weights, with these float64 arrays in place of the stored buffers."""
     import numpy as np
 
-    from ckpttool._core import numbers
+    from ckpttool._tensor.blocks import numbers
 
     entries = dict(plan.weights.entries)
     excluded = set(plan.target.excluded if plan.target else ())
-    records: dict[int, Tensor] = {}  # a layer under two names stays one
+    records: dict[int, LazyTensor] = {}  # a layer under two names stays one
     for key, values in buffers.items():
         old, is_counter = entries.get(key), leaf(key) == "num_batches_tracked"
         if key in excluded:
             # Statistics alone are excluded to load a GroupNorm's weights; now they exist.
             weight = plan.weights.entries.get(join(parent(key), "weight"))
-            if not isinstance(weight, Tensor):
+            if not isinstance(weight, LazyTensor):
                 continue
-            old = Tensor.dense(INT64 if is_counter else weight.dtype, values.shape, weight.storage)
-        if not isinstance(old, Tensor) or old.numel != values.size:
+            old = LazyTensor.dense(
+                INT64 if is_counter else weight.dtype, values.shape, weight.storage
+            )
+        if not isinstance(old, LazyTensor) or old.numel != values.size:
             if is_counter:
                 continue
             raise CheckpointError(
@@ -180,6 +182,6 @@ def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> Weights:
                     hint="widen the file first, with `ckpttool convert --dtype float32`",
                 )
             storage = MemoryStorage(new.tobytes())
-            records[id(values)] = Tensor.dense(old.dtype, old.shape, storage)
+            records[id(values)] = LazyTensor.dense(old.dtype, old.shape, storage)
         entries[key] = records[id(values)]
     return dataclasses.replace(plan.weights, entries=entries)

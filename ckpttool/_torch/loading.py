@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpttool._core.errors import CheckpointError, bad_argument
-from ckpttool._core.keys import is_extra_state
-from ckpttool._core.text import listed
-from ckpttool._core.weights import Weights
-from ckpttool._torch import usercode
-from ckpttool._torch.records import bare_name
-from ckpttool._torch.tensors import state_dict_of
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.keys import is_extra_state
+from ckpttool._base.text import listed
+from ckpttool._torch.materializing import state_dict_of
+from ckpttool._torch.recording import bare_name
+from ckpttool._torch.usercode import specs
+from ckpttool._weights.state_dict import StateDict
 
 
 def check_model(model: Any) -> None:
@@ -31,7 +31,7 @@ def check_model(model: Any) -> None:
         )
 
 
-def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequence[str]]:
+def copy_into(model: nn.Module, weights: StateDict) -> tuple[Sequence[str], Sequence[str]]:
     """Read and check everything, then load it. Returns torch's missing and unexpected keys."""
     state = state_dict_of(weights)
     for entry in getattr(state, "_metadata", {}).values():
@@ -54,7 +54,7 @@ def copy_into(model: nn.Module, weights: Weights) -> tuple[Sequence[str], Sequen
         with torch.inference_mode() if is_frozen else contextlib.nullcontext():
             result = model.load_state_dict(state, strict=False)
     except Exception as error:
-        raise partly_loaded(usercode.describe(error)) from error
+        raise partly_loaded(specs.describe(error)) from error
     return getattr(result, "missing_keys", ()), getattr(result, "unexpected_keys", ())
 
 

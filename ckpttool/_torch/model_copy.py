@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpttool._core.tensors import extent
-from ckpttool._torch.records import STORAGE_DEVICES, has_plain_storage
+from ckpttool._tensor.lazy import extent
+from ckpttool._torch.recording import STORAGE_DEVICES, has_plain_storage
 
 SMALL = 16 << 10  # elements. A hollow copy has real values up to this size, for hooks that look.
 

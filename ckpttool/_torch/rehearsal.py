@@ -9,20 +9,20 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ckpttool._core.quiet import ignoring_warnings
-from ckpttool._core.text import clipped
-from ckpttool._core.tree import plain_tensors
-from ckpttool._core.weights import Rehearsal, Weights
-from ckpttool._torch import usercode
+from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.text import clipped
+from ckpttool._tensor.tree import plain_tensors
+from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
-from ckpttool._torch.records import has_plain_storage, memory_of
-from ckpttool._torch.tensors import state_dict_of
+from ckpttool._torch.recording import has_plain_storage, memory_of
+from ckpttool._torch.usercode import specs
+from ckpttool._weights.state_dict import Rehearsal, StateDict
 
 _AFFORDABLE = 256 << 20  # up to this size, a failed rehearsal is tried again with real values
 
 
 def rehearse(
-    model: nn.Module, hooked: Mapping[str, nn.Module], weights: Mapping[str, Weights]
+    model: nn.Module, hooked: Mapping[str, nn.Module], weights: Mapping[str, StateDict]
 ) -> dict[str, Rehearsal]:
     """Load each prefix's weights into a copy of its module. `model` is left as it was.
 
@@ -38,7 +38,7 @@ def rehearse(
 
 
 def _rehearse_one(
-    module: nn.Module, weights: Weights, prefix: str, shield: "_Shield"
+    module: nn.Module, weights: StateDict, prefix: str, shield: "_Shield"
 ) -> Rehearsal | None:
     inside = {key[len(prefix) :]: value for key, value in weights.entries.items()}
     weights = dataclasses.replace(weights, entries=inside)
@@ -54,7 +54,7 @@ def _rehearse_one(
                 with shield.refusing_writes():
                     result = double.load_state_dict(state, strict=False)
             except Exception as error:
-                return Rehearsal((), (), clipped(usercode.describe(error), 300))
+                return Rehearsal((), (), clipped(specs.describe(error), 300))
         if result is None:  # an override that tells nothing
             return None
         missing, unexpected = ([prefix + key for key in keys] for keys in result)

@@ -9,14 +9,14 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from ckpttool._core.errors import CheckpointError
-from ckpttool._core.keys import is_extra_state, join
-from ckpttool._core.spec import Spec
-from ckpttool._core.tree import saved_metadata
-from ckpttool._core.weights import Target, Weights
-from ckpttool._torch import building, usercode
-from ckpttool._torch.records import Recorder, has_plain_storage, memory_of
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import is_extra_state, join
+from ckpttool._base.spec import Spec
+from ckpttool._tensor.tree import saved_metadata
+from ckpttool._torch.recording import Recorder, has_plain_storage, memory_of
 from ckpttool._torch.rehearsal import rehearse
+from ckpttool._torch.usercode import building, specs
+from ckpttool._weights.state_dict import StateDict, Target
 
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
 _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _InstanceNorm)}
@@ -27,7 +27,7 @@ def target_from_spec(spec: Spec) -> Target:
     try:
         return target_of(model, "the model")
     except CheckpointError:  # get_extra_state may need real values
-        with usercode.blamed(spec):
+        with specs.blamed(spec):
             return target_of(building.build_model(spec), "the model")
 
 
@@ -35,7 +35,7 @@ def target_of(model: nn.Module, name: str) -> Target:
     try:
         state = model.state_dict(keep_vars=True)
     except Exception as error:
-        message = f"state_dict() failed on {name}: {usercode.describe(error)}"
+        message = f"state_dict() failed on {name}: {specs.describe(error)}"
         raise CheckpointError(
             message, code="bad-model", hint="the error is in the model's code"
         ) from error
@@ -49,7 +49,7 @@ def target_of(model: nn.Module, name: str) -> Target:
     hooked = dict(_hooked(model, ""))
     return Target(
         name=name,
-        weights=Weights(entries=dict(recorded), metadata=metadata),
+        weights=StateDict(entries=dict(recorded), metadata=metadata),
         ties=_ties(state),
         counters=frozenset({join(path, "num_batches_tracked") for path in paths} & state.keys()),
         exempt=frozenset(norms),

@@ -1,1 +1,1 @@
-"""The validator: devices, workers, BatchNorm, replicas, activations."""
+"""Running a loaded model on each device, and checking what it does."""

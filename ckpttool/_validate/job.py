@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ckpttool._core.spec import Spec
+from ckpttool._base.spec import Spec
 
 METHODS = ("pooled", "torch")
 
@@ -37,7 +37,7 @@ CPU = Device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Membership:
     """A worker's place among those that one command started."""
 
     rank: int

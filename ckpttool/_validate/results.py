@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ckpttool._core.notes import Note
-from ckpttool._validate.report import BatchNormReport
+from ckpttool._base.notes import Note
+from ckpttool._batchnorm.report import BatchNormReport
 
 Status = Literal["passed", "failed", "skipped"]
 

@@ -109,7 +109,7 @@ def test_long_work_shows_a_progress_bar(save):
     slowly = """if True:
         import time
         from ckpttool._cli.main import main
-        from ckpttool._formats.atomic import Sink
+        from ckpttool._io.atomic import Sink
         Sink._start_write_back = lambda self: time.sleep(0.4)
         main()
     """

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
+from ckpttool._base.text import shell_word
 from ckpttool._cli import commands
-from ckpttool._core.text import shell_word
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
 

@@ -2,13 +2,13 @@
 
 import contextlib
 
-from ckpttool._core.errors import CheckpointError
-from ckpttool._core.progress import SILENT
-from ckpttool._core.rules import KeyRules
-from ckpttool._formats.output import Destination
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.progress import SILENT
+from ckpttool._io.output import Destination
 from ckpttool._ops.diff import diff
 from ckpttool._ops.fix import fix, fix_container
 from ckpttool._ops.inspect import inspect
+from ckpttool._weights.rules import KeyRules
 
 
 def exercise(path, scratch, reference):

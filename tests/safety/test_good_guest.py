@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import ckpttool
-from ckpttool._core.quiet import ignoring_warnings
-from ckpttool._formats.opening import open_path
+from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._io.opening import open_path
 
 
 def python(code, *arguments):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import ckpttool
-from ckpttool._core import limits
+from ckpttool._base import limits
 from tests.models import Holder
 from tests.oracle import assert_identical, rezip, stock_load
 from tests.safety.mutation import exercise, mutated

@@ -46,7 +46,7 @@ COMMANDS = {
 PAUSING = """
 import sys
 from ckpttool._cli.main import main
-from ckpttool._formats.atomic import Sink
+from ckpttool._io.atomic import Sink
 
 def write(self, data, real=Sink.write, state={"paused": False}):
     if self.position > 1 << 19 and not state["paused"]:

@@ -3,10 +3,10 @@
 import os
 import time
 
-from ckpttool._validate.launch import cleaning_up
+from ckpttool._validate.workers.launch import cleaning_up
 
 
-def half_write(path, seat, device, progress):
+def half_write(path, member, device, progress):
     with cleaning_up():
         try:
             path.touch()
@@ -16,5 +16,5 @@ def half_write(path, seat, device, progress):
             path.unlink()
 
 
-def visible_cards(seat, device, progress):
+def visible_cards(member, device, progress):
     return os.environ["CUDA_VISIBLE_DEVICES"]

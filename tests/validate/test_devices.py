@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from ckpttool import CheckpointError
-from ckpttool._core.progress import SILENT
-from ckpttool._validate import devices, driver, launch
+from ckpttool._base.progress import SILENT
 from ckpttool._validate.job import CPU, Device
+from ckpttool._validate.workers import cuda_driver, devices, launch
 from tests.validate import probes
 
 GIB = 1 << 30
@@ -64,7 +64,7 @@ class Nvml:
 @pytest.fixture
 def machine(monkeypatch):
     def install(cards):
-        listed = driver.list_cards(Driver(list(cards)))
+        listed = cuda_driver.list_cards(Driver(list(cards)))
         gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(listed)]
         monkeypatch.setattr(devices, "survey", lambda: devices.Survey(gpus, "none is visible"))
         monkeypatch.setitem(sys.modules, "pynvml", nvml := Nvml())
@@ -132,9 +132,11 @@ def test_broken_nvml_stops_only_a_choice_by_memory(machine):
 
 
 def test_driver_names_mig_instances_and_reports_its_errors():
-    assert driver.list_cards(Driver([2], instance=40)) == [(f"MIG-{uuid.UUID(int=42)}", "Card 2")]
+    assert cuda_driver.list_cards(Driver([2], instance=40)) == [
+        (f"MIG-{uuid.UUID(int=42)}", "Card 2")
+    ]
     with pytest.raises(OSError, match="cuInit failed with error 803"):
-        driver.list_cards(Driver([2], status=803))
+        cuda_driver.list_cards(Driver([2], status=803))
 
 
 def test_survey_process_finds_no_hidden_gpu_and_runs_no_local_file(monkeypatch, tmp_path):

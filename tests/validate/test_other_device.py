@@ -14,8 +14,9 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
-from ckpttool._validate import devices, worker
+from ckpttool._validate import examination
 from ckpttool._validate.job import CPU
+from ckpttool._validate.workers import devices
 from tests.models import Language
 from tests.validate import models
 
@@ -44,7 +45,7 @@ def validate_there(device, validate, monkeypatch):
     if device.type == "cuda":
         return functools.partial(validate, device="cuda:0")
     monkeypatch.setattr(devices, "choose", lambda *_: devices.Choice([CPU]))
-    monkeypatch.setattr(worker, "_open", lambda _: device)
+    monkeypatch.setattr(examination, "_open", lambda _: device)
     return validate
 
 

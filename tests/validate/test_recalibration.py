@@ -9,7 +9,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
-from ckpttool._validate import training
+from ckpttool._batchnorm import update
 from tests.oracle import CAN_SCRIPT
 from tests.validate import models
 from tests.validate.running import spec
@@ -217,7 +217,7 @@ def test_layers_that_are_kept_or_thawed_and_a_file_that_is_not_written(save, run
 
 
 def test_a_rank_that_stays_local_says_so(monkeypatch):
-    monkeypatch.setattr(training, "_ranks", lambda: 2)
+    monkeypatch.setattr(update, "_ranks", lambda: 2)
     options = {"method": "pooled", "distributed": None, "forward": None}
-    _, notes = training.update_in_place(models.uneven(), models.Net(), None, **options)
+    _, notes = update.update_in_place(models.uneven(), models.Net(), None, **options)
     assert [note.code for note in notes] == ["local-statistics"]

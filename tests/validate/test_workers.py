@@ -14,11 +14,12 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 from ckpttool import CheckpointError
-from ckpttool._core.progress import Progress
-from ckpttool._core.spec import Spec
-from ckpttool._validate import dealing, team
-from ckpttool._validate.job import CPU, Job, Seat
-from ckpttool._validate.launch import run_workers
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
+from ckpttool._validate import sharding
+from ckpttool._validate.job import CPU, Job, Membership
+from ckpttool._validate.workers import group
+from ckpttool._validate.workers.launch import run_workers
 from tests.validate import models, probes
 from tests.validate.running import (
     PATIENCE,
@@ -169,10 +170,12 @@ def test_a_rank_of_a_training_job_shows_the_data_one_process(saved, validate, mo
 
 def test_workers_that_cannot_connect_give_up_soon(tmp_path, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(team, "_CONNECTING", timedelta(seconds=0.2))
-    monkeypatch.setattr(team.dist, "ProcessGroupGloo", lambda *_: released.wait())
+    monkeypatch.setattr(group, "_CONNECTING", timedelta(seconds=0.2))
+    monkeypatch.setattr(group.dist, "ProcessGroupGloo", lambda *_: released.wait())
     with ThreadPoolExecutor(2) as pool:
-        joins = [pool.submit(team.join, Seat(rank, 2, str(tmp_path / "store"))) for rank in (0, 1)]
+        joins = [
+            pool.submit(group.join, Membership(rank, 2, str(tmp_path / "store"))) for rank in (0, 1)
+        ]
         errors = [join.exception(timeout=PATIENCE) for join in joins]
     released.set()
     assert [(type(error), error.code) for error in errors] == [(CheckpointError, "worker-lost")] * 2
@@ -181,11 +184,11 @@ def test_workers_that_cannot_connect_give_up_soon(tmp_path, monkeypatch):
 def test_a_connected_team_outwaits_the_connection_timeout_and_shares_large_values(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(team, "_CONNECTING", timedelta(seconds=2))
-    monkeypatch.setattr(team, "_LARGEST_VALUE", 100)
+    monkeypatch.setattr(group, "_CONNECTING", timedelta(seconds=2))
+    monkeypatch.setattr(group, "_LARGEST_VALUE", 100)
 
     def work(rank):
-        joined = team.join(Seat(rank, 2, str(tmp_path / "store")))
+        joined = group.join(Membership(rank, 2, str(tmp_path / "store")))
         threading.Event().wait(3 * rank)
         return joined.gather(bytes([rank]) * 1000)
 
@@ -196,7 +199,7 @@ def test_a_connected_team_outwaits_the_connection_timeout_and_shares_large_value
 def test_a_rebuilt_loader_still_pins_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     data = Spec("--data", spec("pinned"))
-    shard = dealing.Shard(Job(model=data), data, 0, 1)
+    shard = sharding.Shard(Job(model=data), data, 0, 1)
     assert shard._fetched(shard._source).pin_memory
 
 

@@ -1,0 +1,54 @@
+"""What the library raises and warns with."""
+
+from typing import Any
+
+from ckpttool._base.text import printable
+
+
+class CheckpointError(Exception):
+    """A checkpoint could not be read, understood, loaded or written.
+
+    Attributes:
+        code: A stable name for the cause, such as ``"ambiguous-weights"``.
+        hint: The next step, or None.
+    """
+
+    def __init__(self, message: str, *, code: str = "error", hint: str | None = None) -> None:
+        # Messages quote keys and class names from strangers' files.
+        super().__init__(printable(message))
+        self.code = code
+        self.hint = hint and printable(hint)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\nhint: {self.hint}" if self.hint else str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments, and errors cross process boundaries.
+        return _restore, (type(self), self.args), self.__dict__
+
+
+def _restore(kind: type[CheckpointError], args: tuple[Any, ...]) -> CheckpointError:
+    return kind.__new__(kind, *args)
+
+
+class CheckpointWarning(UserWarning):
+    """A doubt about a checkpoint that does not stop it from loading."""
+
+
+FETCH_AGAIN = "download or copy it again; if a job is still writing it, wait until that ends"
+
+
+def damaged(name: str, evidence: str) -> CheckpointError:
+    return CheckpointError(f"{name} is damaged: {evidence}", code="damaged", hint=FETCH_AGAIN)
+
+
+def truncated(name: str, evidence: str) -> CheckpointError:
+    return CheckpointError(f"{name} is truncated: {evidence}", code="truncated", hint=FETCH_AGAIN)
+
+
+def unsupported(name: str, what: str, hint: str) -> CheckpointError:
+    return CheckpointError(f"{name} is {what}", code="unsupported-format", hint=hint)
+
+
+def bad_argument(message: str, hint: str | None = None) -> CheckpointError:
+    return CheckpointError(message, code="usage", hint=hint)

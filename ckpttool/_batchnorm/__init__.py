@@ -1,0 +1,1 @@
+"""Recomputing BatchNorm statistics, for `update_bn` and for the validator."""

@@ -1,0 +1,285 @@
+"""Recomputing BatchNorm statistics: measure, merge with other workers, and only then apply."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed
+from ckpttool._batchnorm.collector import COUNTER, Collector, Meter, own_buffers
+from ckpttool._batchnorm.moments import Sums
+from ckpttool._batchnorm.report import BatchNormReport, Drift
+from ckpttool._torch.restoring import overwrite, restored_afterwards, train_alone
+from ckpttool._validate.results import layer_text
+
+NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")), "warning")
+
+
+class Layer(NamedTuple):
+    name: str
+    module: _BatchNorm
+
+
+NewBuffers = dict[
+    str, Tensor
+]  # a layer's new buffers by name, on the CPU; floating ones in float64
+
+
+class BadStatistics(CheckpointError):
+    """The pass ran to its end, but what it measured cannot be used."""
+
+    def __init__(self, layer: str, problem: str, *, code: str, hint: str) -> None:
+        super().__init__(f"{layer_text(layer)} {problem}", code=code, hint=hint)
+        self.layer = layer
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """New statistics that have passed every check, and are not yet in the model."""
+
+    report: BatchNormReport
+    statistics: Mapping[str, NewBuffers]  # by layer name
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    """The BatchNorm layers that keep running statistics."""
+    layers = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            if "BatchNorm" in getattr(module, "original_name", "") and list(module.buffers()):
+                raise CheckpointError(
+                    f"{layer_text(name)} is a TorchScript BatchNorm, which cannot be updated",
+                    code="unsupported-model",
+                    hint="update the model before scripting or tracing it",
+                )
+        elif isinstance(module, _BatchNorm) and module.track_running_stats:
+            mean, variance = module.running_mean, module.running_var
+            if mean is None or variance is None:
+                continue
+            if nn.parameter.is_lazy(mean) or mean.is_meta:
+                raise CheckpointError(
+                    f"{layer_text(name)} is lazy or on the meta device, and has no values yet",
+                    code="unsupported-model",
+                    hint="load the model's weights first",
+                )
+            layers.append(Layer(name, module))
+    return layers
+
+
+class Recalibration:
+    """One pass over the data. Run the model inside `measuring`, then `conclude` and `apply`."""
+
+    def __init__(self, model: nn.Module, method: str) -> None:
+        self.layers = find_layers(model)
+        self._model = model
+        self._method = method
+        self._order: dict[str, int] = {}
+        self._found: dict[str, Tensor] = {}  # by layer: its sums, packed as `_packed` says
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[Collector]:
+        """Prepare the model. Each call of it belongs in a `with` block of the yielded collector."""
+        is_frozen = any(buffer.is_inference() for buffer in self._model.buffers())
+        with (
+            torch.inference_mode() if is_frozen else torch.no_grad(),
+            restored_afterwards(self._model),
+        ):
+            self._model.train()
+            # What stays in eval mode now was frozen in training too, so its statistics are right.
+            live = [layer for layer in self.layers if layer.module.training]
+            if self._method == "torch":
+                train_alone(self._model)
+            else:
+                self._model.eval()
+            collector = Collector([layer.module for layer in live], self._method)
+            with collector.installed():
+                yield collector
+            for layer in live:
+                self._order[layer.name] = collector.turn(layer.module)
+                self._found[layer.name] = self._packed(layer, collector.meters[id(layer.module)])
+
+    def conclude(self, batches: int, total: Callable[[Tensor], Tensor]) -> Update:
+        """Check the sums, once `total` has added those of the other workers to them."""
+        parts = [torch.tensor([batches], dtype=torch.float64, device="cpu")]
+        parts += (
+            self._found[layer.name] if layer.name in self._found else self._packed(layer, None)
+            for layer in self.layers
+        )
+        count, *merged = total(torch.cat(parts)).split([len(part) for part in parts])
+        if count == 0:
+            raise no_batches()
+        # NaN spreads forward, so the layer to name is the first that ran.
+        in_turn = sorted(
+            zip(self.layers, merged, strict=True),
+            key=lambda pair: self._order.get(pair[0].name, len(self.layers)),
+        )
+        new = {
+            layer.name: found for layer, flat in in_turn if (found := self._unpacked(layer, flat))
+        }
+        report = BatchNormReport(
+            method=self._method,
+            batches=int(count),
+            updated={
+                layer.name: _drift(layer, new[layer.name])
+                for layer in self.layers
+                if layer.name in new
+            },
+            kept=tuple(layer.name for layer in self.layers if layer.name not in new),
+        )
+        return Update(report, new)
+
+    def apply(self, update: Update) -> None:
+        """Write every new buffer or, if interrupted, none."""
+        writes = [(buffer, value, buffer.clone()) for buffer, value in self._pairs(update)]
+        try:
+            for buffer, value, _ in writes:
+                overwrite(buffer, value.to(buffer.dtype))
+        except BaseException:
+            for buffer, _, old in writes:
+                overwrite(buffer, old)
+            raise
+
+    def notes(self, report: BatchNormReport) -> list[Note]:
+        """Doubts about the layers that were, and were not, updated."""
+        notes = [_kept_note(report)] if report.kept else []
+        resting = (layer.name for layer in self.layers if not layer.module.training)
+        # A wrapper's mode shows nothing: an AveragedModel of a model in eval mode is "training".
+        is_training = any(m.training and m._parameters for m in self._model.modules())
+        if is_training and (thawed := [n for n in resting if n in report.updated]):
+            message = f"updated {listed(folded(thawed))} despite being in eval mode, as torch does"
+            hint = "to freeze a layer, call its eval() in the model's own train()"
+            notes.append(Note("batchnorm-thawed", message, "warning", hint))
+        return notes
+
+    def by_key(self, update: Update) -> dict[str, Any]:
+        """The new values as numpy arrays, under every key that names their buffer."""
+        arrays = {id(buffer): value.numpy() for buffer, value in self._pairs(update)}
+        state = self._model.state_dict(keep_vars=True)
+        return {key: arrays[id(value)] for key, value in state.items() if id(value) in arrays}
+
+    def _pairs(self, update: Update) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer that changes, with its new value."""
+        return [
+            (buffer, value)
+            for layer in self.layers
+            if layer.name in update.statistics
+            for name, value in update.statistics[layer.name].items()
+            if (buffer := getattr(layer.module, name)) is not None
+        ]
+
+    def _packed(self, layer: Layer, meter: Meter | None) -> Tensor:
+        """One vector that adds across workers.
+
+        It holds whether the layer's own values must be taken, their weight, the tally, and then
+        each buffer: a floating one times that weight, a counter as its increase.
+        """
+        shapes = own_buffers(layer.module)
+        if meter is None:
+            size = 2 + len(Sums._fields) * _old(layer)[0].numel()
+            size += sum(buffer.numel() for buffer in shapes.values())
+            return torch.zeros(size, dtype=torch.float64, device="cpu")
+        weight, values = meter.own_result()
+        # A parent may update some channels itself, between calls of the layer.
+        counted = float(values[COUNTER].sum()) if COUNTER in values else meter.tally.calls
+        is_mixed = self._method == "torch" and (meter.calls > 0 or counted != meter.tally.calls)
+        parts = [torch.tensor([is_mixed, weight], dtype=torch.float64, device="cpu")]
+        parts.append(meter.tally.packed())
+        for name, start in meter.start.items():
+            value = values.get(name, start.cpu().double())
+            parts.append(
+                value * weight if start.is_floating_point() else value - start.cpu().double()
+            )
+        return torch.cat([part.flatten() for part in parts])
+
+    def _unpacked(self, layer: Layer, flat: Tensor) -> NewBuffers:
+        """The layer's new buffers, checked. There are none if it was never updated."""
+        buffers, old = own_buffers(layer.module), _old(layer)
+        sizes = [1, 1, len(Sums._fields) * old[0].numel(), *(b.numel() for b in buffers.values())]
+        is_mixed, weight, tally, *own = flat.split(sizes)
+        new: NewBuffers = {}
+        for (name, buffer), value in zip(buffers.items(), own, strict=True) if weight > 0 else ():
+            value, before = value.view(buffer.shape), buffer.detach().cpu()
+            if buffer.is_floating_point():
+                new[name] = value / weight
+            elif buffer.dtype != torch.bool:
+                new[name] = value.long() + (0 if name == COUNTER else before)
+        sums = Sums(*tally.view(len(Sums._fields), -1))
+        if sums.calls.any() and not is_mixed:
+            if (2 * sums.lone_calls > sums.elements).any():
+                raise BadStatistics(
+                    layer.name,
+                    "mostly got one value per channel, from which no batch can be normalized",
+                    code="batch-too-small",
+                    hint="use batches of at least 2 samples, and at best as large as in training",
+                )
+            found = zip(sums.statistics(self._method), old, strict=True)
+            mean, variance = (value.where(sums.calls > 0, before) for value, before in found)
+            new.update(running_mean=mean, running_var=variance)
+            new[COUNTER] = sums.calls.max().long()
+        for name, value in new.items():
+            _check_range(layer.name, value, getattr(layer.module, name))
+        return new
+
+
+def _old(layer: Layer) -> list[Tensor]:
+    """The layer's present mean and variance, in float64 on the CPU."""
+    buffers: Any = layer.module.running_mean, layer.module.running_var
+    return [buffer.detach().cpu().double().flatten() for buffer in buffers]
+
+
+def _check_range(layer: str, value: Tensor, buffer: Tensor | None) -> None:
+    if buffer is None or not buffer.is_floating_point():
+        return
+    if not value.isfinite().all():
+        raise BadStatistics(
+            layer,
+            "received NaN or infinity, so no statistics were changed",
+            code="non-finite",
+            hint="look for such values in the data, and in the weights before that layer",
+        )
+    if not value.to(buffer.dtype).isfinite().all():
+        raise BadStatistics(
+            layer,
+            f"has statistics up to {value.abs().max():.3g}, beyond {buffer.dtype}",
+            code="overflow",
+            hint="check the scale of the data, or keep BatchNorm layers in float32",
+        )
+
+
+def _drift(layer: Layer, new: NewBuffers) -> Drift:
+    old = _old(layer)
+    mean, variance = (
+        new.get(name, before).flatten()
+        for name, before in zip(("running_mean", "running_var"), old, strict=True)
+    )
+    scale = (variance + layer.module.eps).clamp_min(torch.finfo(torch.float64).tiny)
+    gaps = (old[0] - mean).abs() / scale.sqrt(), (old[1] - variance).abs() / scale
+    # Old statistics that were NaN are as far off as can be.
+    return Drift(*(float(gap.nan_to_num(math.inf, math.inf).max()) for gap in gaps))
+
+
+def no_batches() -> CheckpointError:
+    return CheckpointError(
+        "the data has no batches, so nothing was changed",
+        code="no-data",
+        hint="look for an empty dataset, a used-up iterator, or drop_last=True on too few samples",
+    )
+
+
+def _kept_note(report: BatchNormReport) -> Note:
+    return Note(
+        "batchnorm-kept",
+        f"{counted(len(report.kept), 'BatchNorm layer')} kept the old statistics: "
+        f"{listed(folded(report.kept))}",
+        "warning",
+        "no batch reached them, or their own code or train() keeps them frozen; "
+        "the torch method also runs training-only branches",
+    )

@@ -1,0 +1,1 @@
+"""Tables of the names that torch and the field's libraries give to things."""

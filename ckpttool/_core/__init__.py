@@ -1,1 +1,0 @@
-"""Records and byte-level operations that every other package shares. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Explaining differences: each module recognises one family of causes."""

@@ -1,0 +1,162 @@
+"""Comparing tensors' values in streamed blocks: bytes first, numbers only where bytes differ."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+from ckpttool._base.progress import Progress
+from ckpttool._tensor.blocks.parallel import in_order
+from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import SMALL, spans
+from ckpttool._tensor.views import check_expansion, in_storage_order, packed
+
+
+class Tolerance(NamedTuple):
+    """Elements agree where `|a - b| <= atol + rtol * |b|`."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+class Gap(NamedTuple):
+    """How two blocks differ."""
+
+    exceeds: bool  # the tolerance
+    max_abs: float
+    norm: float  # of the difference
+    reference_norm: float
+
+
+class Distance(NamedTuple):
+    """Both are None for dtypes without arithmetic."""
+
+    max_abs: float | None
+    rel_l2: float | None
+
+
+class _Pair:
+    __slots__ = ("a", "b", "blocks", "packed_a", "packed_b")
+
+    def __init__(self, a: LazyTensor, b: LazyTensor) -> None:
+        self.a, self.b = a, b = in_storage_order(a, b)
+        self.packed_a, self.packed_b = packed(a), packed(b)
+        block_size = max(self.packed_a.block_size, self.packed_b.block_size)
+        self.blocks = list(spans(a.numel, block_size // max(a.dtype.itemsize, b.dtype.itemsize)))
+
+    def gap(self, start: int, count: int, tolerance: Tolerance) -> Gap | None:
+        """None for equal bytes."""
+        ours, theirs = self.a.dtype, self.b.dtype
+        a = self.packed_a.read(start * ours.itemsize, count * ours.itemsize)
+        b = self.packed_b.read(start * theirs.itemsize, count * theirs.itemsize)
+        if ours is theirs and bytes(a) == bytes(b):  # memoryviews compare slowly
+            return None
+        if "opaque" in (ours.kind, theirs.kind):
+            return Gap(True, math.nan, math.nan, math.nan)
+        from ckpttool._diff import arithmetic  # imports numpy, which equal files never need
+
+        return Gap(*arithmetic.gap(a, ours, b, theirs, *tolerance))
+
+    def reference_norm(self, start: int, count: int) -> float:
+        from ckpttool._diff import arithmetic
+
+        size = self.b.dtype.itemsize
+        return arithmetic.norm_of(self.packed_b.read(start * size, count * size), self.b.dtype)
+
+    def distance(self, gaps: list[Gap | None]) -> Distance | None:
+        found = [gap for gap in gaps if gap]
+        if not any(gap.exceeds for gap in found):
+            return None
+        if math.isnan(found[0].max_abs):
+            return Distance(None, None)
+        blocks = zip(gaps, self.blocks, strict=True)
+        reference = math.hypot(
+            *(g.reference_norm if g else self.reference_norm(*at) for g, at in blocks)
+        )
+        norm = math.hypot(*(gap.norm for gap in found))
+        return Distance(max(gap.max_abs for gap in found), _relative(norm, reference))
+
+
+def distances(
+    pairs: Mapping[str, tuple[LazyTensor, LazyTensor]], tolerance: Tolerance, progress: Progress
+) -> dict[str, Distance]:
+    """For each pair of one shape that does not agree, by how much."""
+    check_expansion(a for a, _ in pairs.values())
+    found: dict[str, Distance] = {}
+    large: dict[str, _Pair] = {}
+    batches: dict[tuple[DType, DType], _Batch] = {}
+    for key, (a, b) in pairs.items():
+        if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind):
+            large[key] = _Pair(a, b)
+            continue
+        ours, theirs = packed(a).read_all(), packed(b).read_all()
+        progress.advance(len(ours))
+        if ours and (ours != theirs or a.dtype is not b.dtype):
+            batch = batches.get((a.dtype, b.dtype))
+            if batch is None:
+                batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
+            batch.add(key, ours, theirs)
+    for batch in batches.values():
+        batch.finish()
+    return found | _streamed(large, tolerance, progress)
+
+
+class _Batch:
+    """Small tensors, measured together: each on its own would be all call overhead."""
+
+    def __init__(
+        self, a: DType, b: DType, tolerance: Tolerance, found: dict[str, Distance]
+    ) -> None:
+        self._dtypes = a, b
+        self._tolerance = tolerance
+        self._found = found
+        self._a, self._b = bytearray(), bytearray()
+        self._starts: dict[str, int] = {}
+
+    def add(self, key: str, a: bytes, b: bytes) -> None:
+        self._starts[key] = len(self._a) // self._dtypes[0].itemsize
+        self._a += a
+        self._b += b
+        if len(self._a) > 8 * SMALL:
+            self.finish()
+
+    def finish(self) -> None:
+        from ckpttool._diff import arithmetic
+        from ckpttool._tensor.blocks import numbers
+
+        if not self._starts:
+            return
+        a, b = map(numbers.values, (bytes(self._a), bytes(self._b)), self._dtypes)
+        gaps = arithmetic.gaps(a, b, list(self._starts.values()), *self._tolerance)
+        for key, (exceeds, max_abs, norm, reference) in zip(self._starts, gaps, strict=True):
+            if exceeds:
+                self._found[key] = Distance(max_abs, _relative(norm, reference))
+        self._a, self._b, self._starts = bytearray(), bytearray(), {}
+
+
+def _relative(norm: float, reference: float) -> float:
+    return norm / reference if 0 < reference < math.inf else math.inf
+
+
+def _streamed(
+    work: Mapping[str, _Pair], tolerance: Tolerance, progress: Progress
+) -> dict[str, Distance]:
+    def jobs() -> Iterator[tuple[int, Callable[[], Gap | None]]]:
+        for pair in work.values():
+            for start, count in pair.blocks:
+                yield count * pair.a.dtype.itemsize, partial(pair.gap, start, count, tolerance)
+
+    found = {}
+    with closing(in_order(jobs())) as results:
+        for key, pair in work.items():
+            gaps = []
+            for _, count in pair.blocks:
+                gaps.append(next(results))
+                progress.advance(count * pair.a.dtype.itemsize)
+            if distance := pair.distance(gaps):
+                found[key] = distance
+            pair.packed_a.verify()
+            pair.packed_b.verify()
+    return found

@@ -1,1 +1,0 @@
-"""Loaders and writers, a module per format. Nothing here runs code that a file names."""

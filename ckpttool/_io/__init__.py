@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. Nothing here runs code that a file names."""

@@ -1,0 +1,91 @@
+"""Reading safetensors."""
+
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.errors import damaged, truncated, unsupported
+from ckpttool._base.notes import Note
+from ckpttool._base.text import byte_size, clipped, listed
+from ckpttool._io import json_text
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.pickle.reader import MALFORMED
+from ckpttool._io.pickle.tensors import shape_of
+from ckpttool._tensor import dtypes
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.tree import Ordered
+from ckpttool._tensor.views import Slice
+
+
+def matches(head: bytes) -> bool:
+    return head[6:8] == b"\0\0" and head[8:].lstrip()[:1] == b"{"
+
+
+def read(source: Storage, name: str) -> Checkpoint:
+    header_size = int.from_bytes(source.read(0, 8), "little")
+    if header_size > limits.HEADER_BYTES:
+        raise limits.exceeded(name, f"its header takes {byte_size(header_size)}")
+    origin = 8 + header_size
+    if origin > source.nbytes:
+        raise truncated(name, f"it ends inside its header, after {byte_size(source.nbytes)}")
+    header = json_text.read_object(Slice(source, 8, header_size), name, "header")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise damaged(name, "its __metadata__ holds more than text")
+    limits.check_tensor_count(name, len(header))
+    state, ranges = Ordered(), []
+    for key, entry in header.items():
+        try:
+            start, end = entry["data_offsets"]
+            if type(start) is not int or type(end) is not int:
+                raise TypeError
+            state[key] = _tensor(entry, Slice(source, origin + start, end - start), name)
+        except MALFORMED:
+            raise damaged(name, f"its header entry for {clipped(key, 120)} is wrong") from None
+        ranges.append((start, end))
+    _check_cover(ranges, source.nbytes - origin, name)
+    notes = dropped_ties(metadata, state)
+    return Checkpoint(name=name, format="safetensors", root=state, header=metadata, notes=notes)
+
+
+def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
+    """`save_model` keeps one name per storage, and records the others as `dropped: kept`."""
+    dropped = [
+        key
+        for key, kept in metadata.items()
+        if isinstance(kept, str) and kept in state and key not in state
+    ]
+    if not dropped:
+        return []
+    # The record does not say which view of the kept tensor each one was.
+    message = f"tied keys were left out when this was saved: {listed(dropped)}"
+    return [
+        Note("ties-dropped", message, hint="fix --model and load_into fill in what the model ties")
+    ]
+
+
+def _tensor(entry: Any, storage: Storage, name: str) -> LazyTensor:
+    dtype, shape = dtypes.BY_SAFETENSORS_NAME.get(entry["dtype"]), shape_of(entry["shape"])
+    if dtype is None:
+        what = f"safetensors with the dtype {clipped(entry['dtype'], 20)}, which torch lacks"
+        raise unsupported(name, what, "convert those tensors with the tool that wrote them")
+    if dtype.safetensors == "F4":  # torch packs two to an element
+        if shape[-1] % 2:
+            raise ValueError
+        shape = (*shape[:-1], shape[-1] // 2)
+    tensor = LazyTensor.dense(dtype, shape, storage)
+    if tensor.nbytes != storage.nbytes:
+        raise ValueError
+    return tensor
+
+
+def _check_cover(ranges: list[tuple[int, int]], size: int, name: str) -> None:
+    covered = 0
+    for start, end in sorted(ranges):
+        if start != covered:
+            raise damaged(name, "its tensors overlap or leave a hole")
+        covered = end
+    if covered > size:
+        raise truncated(name, f"it has {size:,} of its {covered:,} bytes of data")
+    if covered < size:
+        raise damaged(name, f"it has {size - covered:,} bytes after its last tensor")

@@ -1,0 +1,75 @@
+"""Reading a sharded checkpoint from its `*.index.json`."""
+
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.text import listed
+from ckpttool._io import json_text, registry
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.file_set import FileSet
+from ckpttool._io.formats import safetensors
+from ckpttool._io.local import File
+from ckpttool._tensor.tree import Ordered, name_text, saved_metadata
+
+INDEX_SUFFIX = ".index.json"
+
+
+def matches(head: bytes) -> bool:
+    """Whether a file opens as a JSON object, in UTF-8 or UTF-16."""
+    if safetensors.matches(head):
+        return False
+    return head.translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b'{"', b"{}"))
+
+
+def weight_map(index: File) -> tuple[dict[str, str], dict[str, Any]]:
+    """The index's shard for each key, and its metadata."""
+    parsed = json_text.read_object(index, index.name, "index")
+    shard_of, metadata = parsed.get("weight_map"), parsed.get("metadata")
+    if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
+        raise CheckpointError(
+            f"{index.name} is JSON, but not a shard index: it has no weight_map of file names",
+            code="bad-index",
+            hint=f"pass the model's folder, its weights file or its *{INDEX_SUFFIX}",
+        )
+    limits.check_tensor_count(index.name, len(shard_of))
+    return shard_of, metadata if isinstance(metadata, dict) else {}
+
+
+def read(index: File, opened: FileSet, name: str) -> Checkpoint:
+    shard_of, metadata = weight_map(index)
+    keys_in: dict[str, set[str]] = {}
+    for key, shard in shard_of.items():
+        keys_in.setdefault(shard, set()).add(key)
+    whole = Checkpoint(name=name, format="sharded", root=Ordered())
+    versions: dict[Any, Any] = {}
+    # Keys come in the shards' order, since editors and `json.dump` reorder the index.
+    for shard in sorted(keys_in):
+        file = opened.member(index.name, shard)
+        part = registry.read(file, file.name)
+        _check_keys(part, keys_in[shard], index.name)
+        whole.root.update(part.root)
+        whole.header.update(part.header)
+        whole.blockers = sorted({*whole.blockers, *part.blockers})
+        whole.notes += (note for note in part.notes if note.code != "ties-dropped")
+        saved = saved_metadata(part.root)
+        versions.update(saved if isinstance(saved, dict) else {})
+    if versions:
+        whole.root.attributes = {"_metadata": versions}
+    whole.notes += safetensors.dropped_ties({**metadata, **whole.header}, whole.root)
+    return whole
+
+
+def _check_keys(shard: Checkpoint, expected: set[str], index: str) -> None:
+    held = set(shard.root) if isinstance(shard.root, dict) else set()
+    if held == expected:
+        return
+    if expected - held:
+        evidence = f"lacks {listed(sorted(expected - held))}"
+    else:
+        evidence = f"also holds {listed(sorted(map(name_text, held - expected)))}"
+    raise CheckpointError(
+        f"the shard {shard.name} does not match {index}: it {evidence}",
+        code="wrong-shard",
+        hint="the folder mixes files from different saves; download or copy it again",
+    )

@@ -1,0 +1,79 @@
+"""Reading the ZIP that `torch.save` writes."""
+
+import math
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.errors import damaged
+from ckpttool._base.notes import Note
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.pickle import weights_only
+from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
+from ckpttool._io.pickle.memo import fetched_slots
+from ckpttool._io.pickle.reader import EndOfData, PickleReader
+from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
+from ckpttool._io.zip.reader import Archive
+from ckpttool._tensor import dtypes
+from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.tree import StorageRef
+
+PICKLE = "data.pkl"
+
+
+def find_folders(archive: Archive) -> list[str]:
+    """The folders that hold a `data.pkl`, each with its slash. A re-zipped file may have none."""
+    return [
+        path.removesuffix(PICKLE)
+        for path in archive.entries
+        if path.endswith(PICKLE) and path.rpartition("/")[2] == PICKLE
+    ]
+
+
+def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
+    builder = builder or ZipBuilder(archive, folder)
+    pickled = archive.open_document(folder + PICKLE, most_bytes=math.inf)
+    refuse_a_flood_of_tensors(pickled, archive.name)
+    is_huge = pickled.nbytes > limits.PICKLE_BYTES
+    reader = PickleReader(pickled, builder, None if is_huge else fetched_slots(pickled), is_huge)
+    try:
+        root = reader.load()
+    except EndOfData:
+        raise damaged(archive.name, "its pickle ends early") from None
+    checkpoint = Checkpoint(
+        name=archive.name,
+        format="torch-zip",
+        root=root,
+        blockers=weights_only.blockers(builder.globals.values(), reader.protocol),
+    )
+    if not archive.has_crcs:
+        message = f"{archive.name} was saved without CRCs, so damage to its data cannot be detected"
+        checkpoint.notes.append(Note("no-crc", message))
+    return checkpoint
+
+
+class ZipBuilder(TensorBuilder):
+    def __init__(self, archive: Archive, folder: str) -> None:
+        super().__init__(archive.name)
+        self._archive = archive
+        self._folder = folder
+        self._storages: dict[str, Storage] = {}
+        order = b"little"
+        if f"{folder}byteorder" in archive.entries:
+            order = archive.open_document(f"{folder}byteorder").read_all()
+        if order not in (b"little", b"big"):
+            raise damaged(archive.name, "its byte order is neither little nor big")
+        self._big_endian = order == b"big"
+
+    def persistent(self, identifier: Any) -> StorageRef:
+        kind, cls, key, location, count, *view = identifier
+        if view and view != [None]:  # TorchScript had the legacy format's sixth field until 2020
+            raise ValueError("a storage view in a ZIP")
+        if kind != "storage" or not isinstance(key, str) or not isinstance(location, str):
+            raise ValueError("a persistent id that is no storage")
+        storage = self._storages.get(key)
+        if storage is None:
+            storage = self._storages[key] = self._archive.open(f"{self._folder}data/{key}")
+        dtype = storage_dtype(cls)
+        if type(count) is not int or count * (dtype or dtypes.UINT8).itemsize != storage.nbytes:
+            raise damaged(self.name, f"its entry data/{key[:40]} is not the size that it should be")
+        return StorageRef(dtype, storage, location, 0, count, self._big_endian)

@@ -1,0 +1,33 @@
+"""JSON objects from untrusted files."""
+
+import json
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError, damaged
+from ckpttool._base.text import byte_size
+from ckpttool._tensor.storage import Storage, spans
+
+
+def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
+    """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
+    if source.nbytes > limits.HEADER_BYTES:
+        raise limits.exceeded(name, f"its {what} takes {byte_size(source.nbytes)}")
+    if source.nbytes > 2 * limits.TENSORS:
+        # Refuse before parsing: a tensor takes one object and two arrays.
+        blocks = (bytes(source.read(start, size)) for start, size in spans(source.nbytes))
+        containers = sum(block.count(b"{") + block.count(b"[") for block in blocks)
+        limits.check_tensor_count(name, (containers - 2) // 3)
+    try:
+        parsed = json.loads(source.read_all())
+    except RecursionError:
+        raise limits.exceeded(name, f"its {what} nests too deeply") from None
+    except ValueError as error:
+        raise CheckpointError(
+            f"{name} is damaged: its {what} is not valid JSON ({error})",
+            code="damaged",
+            hint="if it was edited, mend it at that place; otherwise download or copy it again",
+        ) from None
+    if not isinstance(parsed, dict):
+        raise damaged(name, f"its {what} is not a JSON object")
+    return parsed

@@ -1,0 +1,167 @@
+"""Input files.
+
+They are read, never mapped: a mapped file that shrinks kills the process with SIGBUS.
+"""
+
+import contextlib
+import io
+import os
+import stat
+import threading
+from collections.abc import Iterator
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.paths import working_folder
+from ckpttool._io.descriptors import Descriptor
+from ckpttool._tensor.storage import Bytes, Storage
+
+_HAS_PREAD = hasattr(os, "preadv")  # Windows has neither it nor os.pread
+_READ_AHEAD = 32 << 10
+_SMALL_READ = 4 << 10
+
+
+class File(Storage):
+    """An open input. It fails its check if it was written to since it was opened."""
+
+    __slots__ = (
+        "_ahead",
+        "_descriptor",
+        "_is_checked",
+        "_last_end",
+        "_lock",
+        "_stamp",
+        "_wants_crcs",
+        "identity",
+        "name",
+    )
+
+    def __init__(self, path: str, *, check_crcs: bool = True) -> None:
+        self.name = path
+        self._wants_crcs = check_crcs
+        with _reading(path):
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
+                raise CheckpointError(
+                    f"{path} is not a regular file",
+                    code="unreadable",
+                    hint="checkpoints are read out of order; save it to a file first",
+                )
+            # The working directory may have changed by the time that it is opened again.
+            whole_path = os.path.join(working_folder(), path)
+            self._stamp: tuple[int, int] | None = None
+            self._descriptor = Descriptor(lambda: self._open(whole_path))
+            with self._descriptor as file:
+                status = os.fstat(file.fileno())
+        self.nbytes = status.st_size
+        self.identity = status.st_dev, status.st_ino
+        self._stamp = _stamp(status)
+        self._lock = threading.Lock()
+        self._ahead = 0, b""  # where the bytes that were read ahead start, and those bytes
+        self._last_end = 0
+        self._is_checked = False  # nothing was read from the system since the last check
+
+    def _open(self, path: str) -> io.FileIO:
+        """Open the file, which must still be the one that was opened first."""
+        file = io.FileIO(path)
+        status = os.fstat(file.fileno())
+        found = (status.st_dev, status.st_ino), _stamp(status)
+        if self._stamp is not None and found != (self.identity, self._stamp):
+            file.close()
+            raise self._changed()
+        return file
+
+    @property
+    def wants_crcs(self) -> bool:
+        return self._wants_crcs
+
+    def read(self, start: int, size: int) -> Bytes:
+        origin, ahead = self._ahead
+        if origin <= start and start + size <= origin + len(ahead):
+            return ahead[start - origin : start - origin + size]
+        if size > _SMALL_READ or not -_SMALL_READ <= start - self._last_end <= _SMALL_READ:
+            return self._fetch(start, size)
+        # A run of small tensors would otherwise take three system calls each.
+        ahead = bytes(self._fetch(start, max(size, min(_READ_AHEAD, self.nbytes - start))))
+        self._ahead = start, ahead
+        return ahead[:size]
+
+    def _fetch(self, start: int, size: int) -> Bytes:
+        self._last_end = start + size
+        if _HAS_PREAD:
+            try:
+                with self._descriptor as file:
+                    data = os.pread(file.fileno(), size, start)
+            except OSError as error:
+                raise self._failed(error) from None
+            self._is_checked = False
+            if len(data) == size:
+                return data
+        buffer = memoryview(bytearray(size))
+        self.read_into(start, buffer)
+        return buffer
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        while buffer:
+            try:
+                count = self._read_some(start, buffer)
+            except OSError as error:
+                raise self._failed(error) from None
+            self._is_checked = False
+            if not count:  # every range was checked against the size at opening
+                raise self._changed()
+            start, buffer = start + count, buffer[count:]
+
+    def _read_some(self, start: int, buffer: memoryview) -> int:
+        with self._descriptor as file:
+            if _HAS_PREAD:
+                return os.preadv(file.fileno(), [buffer], start)
+            with self._lock:
+                file.seek(start)
+                return file.readinto(buffer) or 0
+
+    def verify(self) -> None:
+        if self._is_checked:
+            return
+        self._is_checked = True  # first, so that a read during the check is not lost
+        try:
+            with self._descriptor as file:
+                is_same = _stamp(os.fstat(file.fileno())) == self._stamp
+        except (OSError, CheckpointError):
+            is_same = False
+        if not is_same:
+            self._is_checked = False
+            raise self._changed()
+
+    def close(self) -> None:
+        self._descriptor.close()
+
+    def _failed(self, error: OSError) -> CheckpointError:
+        is_gone = isinstance(error, FileNotFoundError)
+        return self._changed() if is_gone else _unreadable(self.name, error)
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} changed while it was being read",
+            code="input-changed",
+            hint="wait until the job that writes it has finished saving, then try again",
+        )
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (OSError, ValueError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: str, error: Exception) -> CheckpointError:
+    cause = getattr(error, "strerror", None) or error
+    hint = "check the path, its permissions and the disk"
+    return CheckpointError(f"cannot read {path}: {cause}", code="unreadable", hint=hint)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

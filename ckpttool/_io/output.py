@@ -1,0 +1,156 @@
+"""Where output goes and in which format, and writing it there."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.paths import as_seen_from, working_folder
+from ckpttool._base.progress import SILENT, Progress
+from ckpttool._io import atomic
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats import safetensors_writer
+from ckpttool._io.zip.writer import TorchZip
+from ckpttool._tensor.tree import Ordered
+from ckpttool._weights.state_dict import StateDict
+
+_NOT_WRITTEN = (
+    ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
+    ".tflite", ".pt2", ".json", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".engine", ".mlmodel",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Destination:
+    path: str
+    force: bool = False
+    max_shard_bytes: int | None = None
+    named_in: str = field(default_factory=working_folder)
+
+    @property
+    def place(self) -> str:
+        """`path` for system calls: the user's code may have changed the working directory."""
+        return as_seen_from(self.named_in, self.path)
+
+    @property
+    def format(self) -> str:
+        if self.max_shard_bytes is not None:
+            return "sharded"
+        return "safetensors" if self.path.lower().endswith(".safetensors") else "torch-zip"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Output:
+    """What was written, or in a dry run would be."""
+
+    path: str
+    format: str
+    data_bytes: int
+    written: bool
+    shards: Sequence[str] = ()
+    blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
+
+
+def default_path(source: str, tag: str) -> str:
+    """`swa.pth` becomes `swa.<tag>.pth`; `.pth.tar` counts as one suffix."""
+    if os.path.isdir(source) or source.endswith((".json", ".metadata")):
+        raise bad_argument(f"{source} is a folder or its index", "name the output file with -o")
+    stem, suffix = os.path.splitext(source)
+    inner_stem, inner = os.path.splitext(stem)
+    if suffix == ".tar" and inner in (".pth", ".pt", ".ckpt"):
+        stem, suffix = inner_stem, inner + suffix
+    return f"{stem}.{tag}{'.pth' if suffix.lower() in _NOT_WRITTEN else suffix}"
+
+
+def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
+    """Refuse a file that will not be written. `write_weights` does; this is for doing it early."""
+    path = destination.path
+    if not path or "\0" in path:
+        raise bad_argument("the output needs a name")
+    if destination.format == "sharded":
+        return
+    if path.lower().endswith(_NOT_WRITTEN):
+        raise CheckpointError(
+            f"{path} names a format that ckpttool does not write ({os.path.splitext(path)[1]})",
+            code="unsupported-format",
+            hint="end the name in .pth for torch's format, or in .safetensors",
+        )
+    with atomic.writing(path):
+        atomic.check_destination(destination.place, _identities(inputs), force=destination.force)
+
+
+def write_weights(
+    weights: StateDict,
+    destination: Destination,
+    inputs: Sequence[Checkpoint],
+    progress: Progress = SILENT,
+    *,
+    dry_run: bool = False,
+) -> Output:
+    """Write a bare state dict. The `inputs` are protected, and lend their safetensors metadata."""
+    if destination.format == "torch-zip":
+        state = Ordered(weights.entries)
+        if weights.metadata is not None:
+            state.attributes = {"_metadata": Ordered(weights.metadata)}
+        return _write_file(TorchZip(state), destination, inputs, progress, dry_run)
+    safetensors_writer.check_fits(weights.entries)
+    header = _shared_header(inputs)
+    if destination.max_shard_bytes is None:
+        file = safetensors_writer.Safetensors(weights.entries, header)
+        return _write_file(file, destination, inputs, progress, dry_run)
+    from ckpttool._io.formats.shard_writer import Shards  # shutil is slow to import
+
+    check_destination(destination, inputs)
+    folder = destination.path.rstrip("/" + os.sep) or destination.path
+    place = as_seen_from(destination.named_in, folder)
+    shards = Shards(weights.entries, header, destination.max_shard_bytes)
+    shards.check(place, _identities(inputs), force=destination.force)
+    if not dry_run:
+        progress.start("writing", shards.nbytes)
+        shards.write(place, progress, force=destination.force)
+    return Output(
+        path=folder,
+        format="sharded",
+        data_bytes=shards.nbytes,
+        written=not dry_run,
+        shards=shards.names,
+    )
+
+
+def write_container(
+    root: Any, destination: Destination, source: Checkpoint, progress: Progress, *, dry_run: bool
+) -> Output:
+    """Write a whole tree as a torch ZIP, with every object as it was pickled."""
+    return _write_file(TorchZip(root, faithful=True), destination, [source], progress, dry_run)
+
+
+def _write_file(
+    file: TorchZip | safetensors_writer.Safetensors,
+    destination: Destination,
+    inputs: Sequence[Checkpoint],
+    progress: Progress,
+    dry_run: bool,
+) -> Output:
+    check_destination(destination, inputs)
+    if not dry_run:
+        progress.start("writing", file.nbytes)
+        with atomic.atomic_file(destination.place, force=destination.force) as sink:
+            file.write(sink, progress)
+    return Output(
+        path=destination.path,
+        format=destination.format,
+        data_bytes=file.nbytes,
+        written=not dry_run,
+        blockers=file.blockers if isinstance(file, TorchZip) else (),
+    )
+
+
+def _identities(inputs: Sequence[Checkpoint]) -> set[atomic.Identity]:
+    return {file.identity for checkpoint in inputs for file in checkpoint.files}
+
+
+def _shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:
+    """The metadata that every input agrees on."""
+    first = inputs[0].header if inputs else {}
+    return {k: v for k, v in first.items() if all(other.header.get(k) == v for other in inputs)}

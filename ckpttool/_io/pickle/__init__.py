@@ -1,0 +1,1 @@
+"""Reading and writing pickles, without importing or calling anything that they name."""

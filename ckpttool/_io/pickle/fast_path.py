@@ -1,0 +1,107 @@
+"""One match in place of the opcodes with which protocol 2 spells a tensor or a module's version.
+
+Each does exactly what those opcodes would, and leaves anything else to them.
+"""
+
+import functools
+import re
+from typing import Any
+
+from ckpttool._io.pickle.memo import Slots
+from ckpttool._io.pickle.objects import Builder
+
+_GET = rb"(h.|j....)"
+_PUT = rb"(?:r(....))?"
+_INT = rb"(?:K.|M..|J....)"
+_INTS = rb"(\)|\(%s{0,64}t|%s\x85|%s{2}\x86|%s{3}\x87)" % ((_INT,) * 4)
+_TENSOR = re.compile(
+    b"".join(
+        [
+            rb"\(\(" + _GET + _GET,  # "storage", and its class
+            rb"X(.)\0\0\0(\d{1,20})" + _PUT,  # its key
+            rb"(?:" + _GET + rb"|X\x06\0\0\0(cuda:\d)" + _PUT + rb")",  # its location
+            rb"(" + _INT + rb")t" + _PUT + rb"Q(" + _INT + rb")",  # its size, then the offset
+            _INTS + _PUT + _INTS + _PUT,  # shape and stride
+            rb"\x89" + _GET + rb"\)R" + _PUT,  # no gradient, no hooks
+            rb"t" + _PUT + rb"R",
+        ]
+    ),
+    re.DOTALL,
+).match
+_VERSION = re.compile(rb"\}r(....)" + _GET + rb"K(.)s", re.DOTALL).match
+_EACH_INT = re.compile(_INT, re.DOTALL).findall
+
+
+def read_call(
+    data: bytes,
+    at: int,
+    stack: list[Any],
+    memo: dict[int, Any],
+    fetched: Slots | None,
+    builder: Builder,
+) -> int | None:
+    """If a tensor's arguments start at `at`, call the stack's top with them; return the end."""
+    match = _TENSOR(data, at)
+    if match is None:
+        return None
+    (
+        kind, cls, key_size, key, key_put, location, gpu, gpu_put, count, id_put, offset,
+        shape, shape_put, stride, stride_put, hooks, hooks_put, arguments_put,
+    ) = match.groups()  # fmt: skip
+    if key_size[0] != len(key):
+        return None
+    number = int.from_bytes
+    puts = key_put, gpu_put, id_put, shape_put, stride_put, hooks_put, arguments_put
+    if fetched is not None and fetched.isdisjoint(puts):
+        key_put = gpu_put = id_put = shape_put = stride_put = hooks_put = arguments_put = None
+    kind, cls, key = memo[_index(kind)], memo[_index(cls)], key.decode()
+    if key_put:
+        memo[number(key_put, "little")] = key
+    location = memo[_index(location)] if location else gpu.decode()
+    if gpu_put:
+        memo[number(gpu_put, "little")] = location
+    identifier = kind, cls, key, location, _integer(count)
+    shape, stride = _integers(shape), _integers(stride)
+    if id_put:
+        memo[number(id_put, "little")] = identifier
+    if shape_put:
+        memo[number(shape_put, "little")] = shape
+    if stride_put:
+        memo[number(stride_put, "little")] = stride
+    storage, hooks = builder.persistent(identifier), builder.call(memo[_index(hooks)], ())
+    arguments = storage, _integer(offset), shape, stride, False, hooks
+    if hooks_put:
+        memo[number(hooks_put, "little")] = hooks
+    if arguments_put:
+        memo[number(arguments_put, "little")] = arguments
+    stack[-1] = builder.call(stack[-1], arguments)
+    return match.end()
+
+
+def read_version(data: bytes, at: int, stack: list[Any], memo: dict[int, Any]) -> int | None:
+    """If a dict such as `{"version": 1}` starts at `at`, push it; return the end."""
+    match = _VERSION(data, at)
+    if match is None:
+        return None
+    put, get, version = match.groups()
+    index, name_index = int.from_bytes(put, "little"), _index(get)
+    if index == name_index or type(name := memo.get(name_index)) is not str:
+        return None
+    memo[index] = entry = {name: version[0]}
+    stack.append(entry)
+    return match.end()
+
+
+@functools.lru_cache(maxsize=256)
+def _index(opcode: bytes) -> int:
+    return int.from_bytes(opcode[1:], "little")
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer(opcode: bytes) -> int:
+    return int.from_bytes(opcode[1:], "little", signed=opcode[:1] == b"J")
+
+
+@functools.lru_cache(maxsize=4096)
+def _integers(opcodes: bytes) -> tuple[int, ...]:
+    return tuple(map(_integer, _EACH_INT(opcodes)))

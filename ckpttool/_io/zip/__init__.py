@@ -1,0 +1,1 @@
+"""ZIP archives, with their CRCs."""

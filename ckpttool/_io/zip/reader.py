@@ -1,0 +1,133 @@
+"""The entries of a ZIP archive, as storages."""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+from zlib_ng import zlib_ng
+
+from ckpttool._base import limits
+from ckpttool._base.errors import damaged, unsupported
+from ckpttool._base.text import byte_size
+from ckpttool._io.zip import directory
+from ckpttool._io.zip.checksums import Checksummed
+from ckpttool._tensor.blocks.scratch import Scratch
+from ckpttool._tensor.storage import BLOCK, DamagedData, MemoryStorage, Storage, spans
+
+SIGNATURE = b"PK\x03\x04"
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED = 0x1
+_STORED, _DEFLATED = 0, 8
+_OTHER_METHODS = {9: "deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd"}
+
+
+class Archive:
+    """A ZIP's directory. No entry is read until its bytes are asked for."""
+
+    def __init__(self, source: Storage, name: str) -> None:
+        self.source = source
+        self.name = name
+        self.spill = Scratch("inflate a compressed checkpoint")
+        self.entries = directory.read(source, name)
+        # `set_crc32_options(False)` writes zero for every entry.
+        self.has_crcs = any(entry.crc for entry in self.entries.values())
+        self.checks_crcs = self.has_crcs and source.wants_crcs
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        size, entries = self.source.nbytes, self.entries.values()
+        if sum(entry.compressed_size for entry in entries) > size or any(
+            entry.header_offset > size - _LOCAL_HEADER.size - entry.compressed_size
+            for entry in entries
+        ):
+            raise damaged(self.name, "its ZIP directory lists more bytes than the file holds")
+        inflated = sum(entry.size for entry in entries)
+        if inflated > max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * size):
+            raise limits.exceeded(self.name, f"it inflates to {byte_size(inflated)}")
+
+    def open(self, path: str) -> Storage:
+        entry = self.entries.get(path)
+        if entry is None:
+            raise damaged(self.name, f"its entry {path} is missing")
+        if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
+            method = _OTHER_METHODS.get(entry.method, "an unknown method")
+            what = "encrypted" if entry.flags & _ENCRYPTED else f"compressed with {method}"
+            hint = "unpack it, and zip its folder again with `zip -r -0`"
+            raise unsupported(self.name, f"a ZIP {what}, which torch cannot read either", hint)
+        if entry.method == _STORED and entry.compressed_size != entry.size:
+            raise damaged(self.name, f"its entry {path} has two different sizes")
+        return _Entry(self, entry)
+
+    def open_document(self, path: str, most_bytes: float = limits.PICKLE_BYTES) -> Storage:
+        """An entry that is parsed rather than copied, so checked first and limited in size."""
+        storage, entry = self.open(path), self.entries[path]
+        most = max(
+            limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compressed_size
+        )
+        if storage.nbytes > min(most, most_bytes):
+            raise limits.exceeded(self.name, f"its entry {path} takes {byte_size(storage.nbytes)}")
+        try:
+            storage.verify()
+        except DamagedData as error:
+            raise damaged(self.name, f"its entry {path} {error.args[0]}") from None
+        return storage
+
+
+class _Entry(Checksummed):
+    __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
+
+    def __init__(self, archive: Archive, entry: directory.Listing) -> None:
+        super().__init__(entry.size, entry.crc if archive.checks_crcs else None)
+        self._archive = archive
+        self._header = entry.header_offset
+        self._compressed_size = entry.compressed_size
+        self._is_deflated = entry.method == _DEFLATED
+        self._place: tuple[Storage, int] | None = None
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._archive.source,)
+
+    @property
+    def block_size(self) -> int:
+        return BLOCK
+
+    def locate(self) -> tuple[Storage, int]:
+        if self._place is None:
+            if not self._is_deflated:
+                self._place = self._archive.source, self._data_start()
+            elif self.nbytes <= 4096:
+                return MemoryStorage(b"".join(self._inflated())), 0
+            else:
+                spill = self._archive.spill  # deflate allows no random access
+                with spill.lock:
+                    self._place = self._place or (spill, spill.append(self._inflated()))
+        return self._place
+
+    def mismatch(self) -> DamagedData:
+        if self.crc != 0:
+            return super().mismatch()
+        hint = "save it again outside torch.serialization.skip_data()"
+        return DamagedData(self, "was never written: its CRC is 0, as skip_data() leaves it", hint)
+
+    def _data_start(self) -> int:
+        # The padding before the data is recorded in the local header alone.
+        source = self._archive.source
+        signature, name, extra = _LOCAL_HEADER.unpack(source.read(self._header, _LOCAL_HEADER.size))
+        start: int = self._header + _LOCAL_HEADER.size + name + extra
+        if signature != SIGNATURE or start + self._compressed_size > source.nbytes:
+            raise DamagedData(self, "has a broken ZIP header")
+        return start
+
+    def _inflated(self) -> Iterator[bytes]:
+        inflater, origin, left = zlib_ng.decompressobj(-15), self._data_start(), self.nbytes
+        try:
+            for start, size in spans(self._compressed_size):
+                data = self._archive.source.read(origin + start, size)
+                while left and (block := inflater.decompress(data, min(left, BLOCK))):
+                    data, left = inflater.unconsumed_tail, left - len(block)
+                    yield block
+        except zlib_ng.error:  # type: ignore[misc]
+            raise DamagedData(self, "cannot be inflated") from None
+        if left:
+            raise DamagedData(self, "inflates to fewer bytes than it declares")

@@ -1,1 +1,0 @@
-"""From a checkpoint tree to flat weights: select, unwrap, rename, exclude, fit."""

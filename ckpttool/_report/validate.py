@@ -1,0 +1,224 @@
+"""A validation as text and as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ckpttool._base.keys import is_index
+from ckpttool._base.notes import Note, lines_of, note_lines
+from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
+from ckpttool._batchnorm.report import BatchNormReport
+from ckpttool._diff import report
+from ckpttool._ops.validate import Validated
+from ckpttool._report.json_fields import diff_json, output_json
+from ckpttool._report.written import output_line
+from ckpttool._validate.results import Activations, Check, DeviceUse, Predictions, Saved
+
+_ROWS = 10  # of a table of layers; --json has them all
+
+
+def report_lines(path: str, done: Validated) -> list[str]:
+    found = done.validation
+    failed = dict.fromkeys(check.name for check in found.checks if check.status == "failed")
+    ending = [line for note in found.notes for line in _note_lines(note)]
+    if done.output:
+        ending.append(output_line(done.output, done.keys))
+    if failed:
+        ending += wrapped(f"{path} did not pass {', '.join(failed)}", "failed: ")
+    else:
+        skipped = sum(check.status == "skipped" for check in found.checks)
+        counts = f"{counted(len(found.checks) - skipped, 'check')}, {skipped} skipped"
+        ending += wrapped(f"{path} ({counts})", "passed: ")
+    sections = [
+        lines_of(done.notes),
+        _check_lines(found.checks),
+        report.lines(done.diff) if done.diff is not None and not done.diff.ok else [],
+        _device_lines(found.devices),
+        _drift_lines(found.batchnorm) if found.batchnorm else [],
+        _prediction_lines(found.predictions) if found.predictions else [],
+        *(_memory_sections(found.activations) if found.activations else []),
+        ending,
+    ]
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def _note_lines(note: Note) -> list[str]:
+    """These hints are prose, with nothing to paste, so they wrap."""
+    hint = wrapped(note.hint, "  hint: ", "    ") if note.hint else []
+    return note_lines(Note(note.code, note.message, note.level)) + hint
+
+
+def _check_lines(checks: Sequence[Check]) -> list[str]:
+    names = [f"{check.name} on {check.device}" if check.device else check.name for check in checks]
+    width = max(map(len, names))
+    indent = " " * (width + 11)
+    lines = [f"{'check':{width}}  result   detail", f"{'-' * width}  -------  ------"]
+    for name, check in zip(names, checks, strict=True):
+        status = "FAILED" if check.status == "failed" else check.status
+        lines += wrapped(check.detail, f"{name:{width}}  {status:7}  ", indent)
+        lines += wrapped(check.hint, f"{indent}hint: ", indent) if check.hint else []
+    return lines
+
+
+def _device_lines(devices: Sequence[DeviceUse]) -> list[str]:
+    rows = [
+        (
+            clipped(f"{use.device} {use.name or ''}".strip(), 50),
+            f"{use.batches:,}",
+            "?" if use.peak_bytes is None else byte_size(use.peak_bytes),
+        )
+        for use in devices
+    ]
+    if any(use.batches for use in devices):
+        return table(rows, ("device", "batches", "peak memory"), "lrr")
+    return table([row[::2] for row in rows], ("device", "peak memory"), "lr")
+
+
+def _drift_lines(found: BatchNormReport) -> list[str]:
+    worst = set(sorted(found.updated, key=lambda name: -found.updated[name].mean)[:_ROWS])
+    scale = max([1.0, *(min(drift.mean, 1e300) for drift in found.updated.values())])
+    rows = [
+        (_name(name, 30), f"{mean:.3g} sd", _percent(variance), bar(mean / scale, 16))
+        for name, (mean, variance) in found.updated.items()
+        if name in worst
+    ]
+    lines = table(rows, ("BatchNorm layer", "mean off", "variance off", ""), "lrrl")
+    return lines + _rest(len(found.updated), "drifted less")
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share < 10 else f"{100 * share:.4g}%"
+
+
+def _prediction_lines(found: Predictions) -> list[str]:
+    lines = [
+        f"the new statistics change {found.changed:,} of "
+        f"{counted(found.total, 'sampled prediction')} ({found.changed / found.total:.1%})"
+    ]
+    if found.labelled:
+        before, after = found.right_before / found.labelled, found.right_after / found.labelled
+        which = "that sample"
+        if found.labelled < found.total:
+            which = f"the {found.labelled:,} of them whose label is one of the model's classes"
+        lines += wrapped(f"accuracy on {which}: {before:.1%} before, {after:.1%} after")
+    return lines
+
+
+def _memory_sections(found: Activations) -> list[list[str]]:
+    largest = {row.name for row in sorted(found.by_layer, key=lambda row: -row.nbytes)[:_ROWS]}
+    layers = [
+        _memory_cells(found.by_layer, row, 44) for row in found.by_layer if row.name in largest
+    ]
+    types = [
+        (*_memory_cells(found.by_type, row, 22), _operations(row.operations, 21))
+        for row in found.by_type
+    ]
+    columns = ("saved", "", "x input")
+    return [
+        table(types, ("layer type", *columns, "saved by"), "lrlrl"),
+        table(layers, ("layer", *columns), "lrlr") + _rest(len(found.by_layer), "saved less"),
+    ]
+
+
+def _memory_cells(among: Sequence[Saved], row: Saved, width: int) -> tuple[str, ...]:
+    share = row.nbytes / max(other.nbytes for other in among)
+    copies = f"{row.nbytes / row.input_bytes:.1f}x" if row.input_bytes else ""
+    return _name(row.name, width), byte_size(row.nbytes), bar(share, 10), copies
+
+
+def _operations(names: Sequence[str], width: int) -> str:
+    """As many whole names as fit, since those that saved the most come first."""
+    for count in range(len(names), 0, -1):
+        text = ", ".join(names[:count]) + (", ..." if count < len(names) else "")
+        if len(text) <= width:
+            return text
+    return f"{names[0][: width - 3]}..."
+
+
+def _name(name: str, width: int) -> str:
+    """Shorten the words of a long path, since its indices are what tells layers apart."""
+    for most in (None, 6, 4, 3, 1):
+        short = ".".join(part if is_index(part) else part[:most] for part in name.split("."))
+        if len(short) <= width:
+            return short or "(top level)"
+    return clipped(name, width)
+
+
+def _rest(total: int, what: str) -> list[str]:
+    more = total - _ROWS
+    return [f"{counted(more, 'more layer')} {what}; --json lists them"] if more > 0 else []
+
+
+def result_json(path: str, done: Validated) -> dict[str, Any]:
+    found = done.validation
+    return {
+        "input": path,
+        "checks": [
+            {
+                "name": check.name,
+                "status": check.status,
+                "detail": check.detail,
+                "hint": check.hint,
+                "layer": check.layer,
+                "device": check.device,
+            }
+            for check in found.checks
+        ],
+        "diff": None if done.diff is None else diff_json(done.diff),
+        "devices": [
+            {
+                "device": use.device,
+                "name": use.name,
+                "batches": use.batches,
+                "peak_bytes": use.peak_bytes,
+            }
+            for use in found.devices
+        ],
+        "batchnorm": found.batchnorm and _batchnorm_json(found.batchnorm),
+        "predictions": found.predictions and _predictions_json(found.predictions),
+        "hazards": [
+            {"code": hazard.code, "module": hazard.module, "source": hazard.source}
+            for hazard in found.hazards
+        ],
+        "memory": found.activations and _memory_json(found.activations),
+        "output": output_json(done.output),
+    }
+
+
+def _batchnorm_json(found: BatchNormReport) -> dict[str, Any]:
+    return {
+        "method": found.method,
+        "batches": found.batches,
+        "layers": [
+            {"name": name, "mean_drift": drift.mean, "variance_drift": drift.variance}
+            for name, drift in found.updated.items()
+        ],
+        "kept": list(found.kept),
+    }
+
+
+def _predictions_json(found: Predictions) -> dict[str, Any]:
+    return {
+        "total": found.total,
+        "changed": found.changed,
+        "labelled": found.labelled,
+        "accuracy_before": found.right_before / found.labelled if found.labelled else None,
+        "accuracy_after": found.right_after / found.labelled if found.labelled else None,
+    }
+
+
+def _memory_json(found: Activations) -> dict[str, Any]:
+    def rows(saved: Sequence[Saved]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": row.name,
+                "type": row.type,
+                "layers": row.layers,
+                "tensors": row.tensors,
+                "bytes": row.nbytes,
+                "input_bytes": row.input_bytes,
+                "operations": list(row.operations),
+            }
+            for row in saved
+        ]
+
+    return {"bytes": found.nbytes, "layers": rows(found.by_layer), "types": rows(found.by_type)}

@@ -1,0 +1,117 @@
+"""Spreading block-sized work over a few threads, in order and in bounded memory."""
+
+import functools
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, TypeVar
+
+from ckpttool._base.limits import MIB
+
+Result = TypeVar("Result")
+
+# Reads, CRCs and numpy release the GIL. Past a few threads, memory bandwidth is the limit.
+_THREADS = min(4, os.cpu_count() or 1)
+_INLINE_BELOW = 128 << 10  # a hand-over between threads costs more than such a job
+_IN_FLIGHT = 12 * MIB
+
+
+def in_order(
+    jobs: Iterable[tuple[int, Callable[[], Result]]], *, in_flight: int = _IN_FLIGHT
+) -> Generator[Result, None, None]:
+    """Run each (bytes, function) job, and yield the results in the order of the jobs.
+
+    No job is still running once the generator is exhausted or closed.
+    """
+    _keep_freed_blocks()
+    pool = _Pool()
+    pending: deque[tuple[int, Callable[[], Result]]] = deque()
+    load = 0
+
+    def oldest() -> Result:
+        nonlocal load
+        size, result = pending.popleft()
+        load -= size
+        return result()
+
+    try:
+        for size, function in jobs:
+            if size < _INLINE_BELOW and not pending:
+                yield function()
+                continue
+            pending.append((size, function if size < _INLINE_BELOW else pool.submit(function)))
+            load += size
+            while pending and (load > in_flight or len(pending) > 1024):
+                yield oldest()
+        while pending:
+            yield oldest()
+    finally:
+        pool.close()
+
+
+class _Job(Generic[Result]):
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._function = function
+        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            self._outcome.put((self._function(), None))
+        except BaseException as error:
+            self._outcome.put((None, error))
+
+    def result(self) -> Result:
+        value, error = self._outcome.get()
+        if error is not None:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+
+class _Pool:
+    """A few threads. `concurrent.futures` takes no work once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job[Any] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._room = _THREADS
+        self._is_closed = False
+
+    def submit(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """Start `function`, and return another that waits for its result."""
+        if self._room:
+            self._room -= 1
+            thread = threading.Thread(target=self._work, daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:  # Python is exiting, or the process may have no more threads
+                self._room = 0
+        if not self._threads:
+            return function
+        job = _Job(function)
+        self._jobs.put(job)
+        return job.result
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self._is_closed:
+            job.run()
+            del job  # its result must not outlive its use
+
+    def close(self) -> None:
+        self._is_closed = True
+        for _ in range(_THREADS):
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+@functools.cache
+def _keep_freed_blocks() -> None:
+    """Spare each block its page faults, which are a quarter of the time of a diff.
+
+    glibc hands freed memory back to the system once there is more than twice the largest
+    allocation that it has seen freed. This one is never touched, so it costs nothing.
+    """
+    bytes(_IN_FLIGHT)

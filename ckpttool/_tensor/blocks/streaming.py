@@ -1,0 +1,38 @@
+"""Reading many storages from start to end, ahead of their consumer and checked."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+
+from ckpttool._base.progress import Progress
+from ckpttool._tensor.blocks.parallel import in_order
+from ckpttool._tensor.storage import SMALL, Bytes, Storage, spans
+
+
+@contextmanager
+def streamed(
+    storages: Sequence[Storage], progress: Progress
+) -> Iterator[Iterator[tuple[Storage, Iterable[Bytes]]]]:
+    """Each storage with its blocks, which must be consumed in turn and end with its check."""
+
+    def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
+        for storage in storages:
+            if storage.nbytes > SMALL:
+                for start, size in spans(storage.nbytes, storage.block_size):
+                    yield size, partial(storage.read, start, size)
+
+    def whole(storage: Storage) -> Iterable[Bytes]:
+        progress.advance(storage.nbytes)
+        return (storage.read_all(),)
+
+    def blocks_of(storage: Storage) -> Iterator[Bytes]:
+        left = storage.nbytes
+        while left:
+            block = next(results)
+            left -= len(block)
+            yield block
+            progress.advance(len(block))
+        storage.verify()
+
+    with closing(in_order(jobs())) as results:
+        yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

@@ -1,0 +1,91 @@
+"""Byte ranges that are read on demand.
+
+A file, a ZIP entry, a cast and an average are all a `Storage`, so readers, writers and the diff
+engine each deal with one interface, a block at a time and from any thread.
+"""
+
+import abc
+from collections.abc import Iterator, Sequence
+
+from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
+from ckpttool._base.limits import MIB
+
+Bytes = bytes | memoryview
+
+BLOCK = MIB  # large enough to hide a call's cost, small enough to stay in cache
+SMALL = 32 << 10  # up to this size, a storage is best taken whole with `read_all`
+
+
+class Storage(abc.ABC):
+    """`nbytes` bytes. What `read` returned counts only once `verify` has passed."""
+
+    __slots__ = ("nbytes",)
+
+    nbytes: int
+
+    @abc.abstractmethod
+    def read(self, start: int, size: int) -> Bytes:
+        """Exactly `size` bytes. Computed storages need both numbers on element boundaries."""
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(start, len(buffer))
+
+    @property
+    def sources(self) -> Sequence["Storage"]:
+        """The storages that this one is computed from."""
+        return ()
+
+    @property
+    def block_size(self) -> int:
+        """The most economical size for one read; a power of two."""
+        return max((source.block_size for source in self.sources), default=BLOCK)
+
+    @property
+    def crc(self) -> int | None:
+        """The CRC-32 that the file declares for these bytes, and that `verify` enforces."""
+        return None
+
+    @property
+    def wants_crcs(self) -> bool:
+        """Whether CRCs that these bytes declare are to be checked; false under `--no-verify`."""
+        return all(source.wants_crcs for source in self.sources)
+
+    def verify(self) -> None:
+        """Raise if the bytes are not those that were saved, reading what is still unread."""
+        for source in self.sources:
+            source.verify()
+
+    def read_all(self) -> bytes:
+        """All the bytes, verified. For storages known to be small."""
+        data = bytes(self.read(0, self.nbytes))
+        self.verify()
+        return data
+
+
+class MemoryStorage(Storage):
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self.nbytes = len(data)
+        self._data = data
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self._data[start : start + size]
+
+
+class DamagedData(CheckpointError):
+    """A storage failed its check. The checkpoint that owns it adds the tensor's name."""
+
+    def __init__(self, storage: Storage, evidence: str, hint: str = FETCH_AGAIN) -> None:
+        super().__init__(evidence, code="damaged", hint=hint)
+        self.storage = storage
+
+
+def spans(nbytes: int, block_size: int = BLOCK) -> Iterator[tuple[int, int]]:
+    """Cut `nbytes` into (start, size) blocks."""
+    for start in range(0, nbytes, block_size):
+        yield start, min(block_size, nbytes - start)
+
+
+def reads_from(storage: Storage, source: Storage) -> bool:
+    return storage is source or any(reads_from(inner, source) for inner in storage.sources)

@@ -1,0 +1,1 @@
+"""Importing and running the user's own code."""

@@ -1,0 +1,79 @@
+"""Running the user's own code, named by a SPEC, and reporting its errors as theirs."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.spec import Spec
+from ckpttool._torch.usercode import files
+from ckpttool._torch.usercode.frames import raising_line
+
+
+def resolve(spec: Spec) -> Callable[..., Any]:
+    """Import the callable that `spec` names."""
+    location, _, name = spec.text.rpartition(":")
+    if not location or not name:
+        raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
+    path = Path(spec.named_in, location) if location.endswith(".py") else None
+    if path and not os.path.isfile(path):
+        raise _bad(spec, f"names no such file: {location}", "check the path before the colon")
+    files.put_first(spec.named_in)
+    with blamed(spec):
+        found: Any = (
+            files.import_file(path.resolve()) if path else importlib.import_module(location)
+        )
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            raise _bad(spec, f"names nothing: {location} has no {name}", _similar(found, attribute))
+        found = getattr(found, attribute)
+    if isinstance(found, ModuleType) or not callable(found):
+        raise _bad(spec, f"is a {type(found).__name__}, not a callable", "name a function or class")
+    return found  # type: ignore[no-any-return]
+
+
+def call(spec: Spec) -> Any:
+    """Call what `spec` names with its arguments."""
+    function = resolve(spec)
+    with blamed(spec):
+        return function(**spec.arguments)
+
+
+@contextlib.contextmanager
+def blamed(spec: Spec) -> Iterator[None]:
+    """Turn an exception from the user's code into an error that shows where it arose."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        hint = f"the error is in the code that {spec.flag} names"
+        if isinstance(error, SystemExit):
+            hint = 'put argument parsing and training under `if __name__ == "__main__":`'
+        elif not raising_line(error):
+            hint = f"check the name, and the arguments given with {spec.flag}-arg NAME=VALUE"
+        raise _bad(spec, f"failed: {describe(error)}", hint) from error
+
+
+def describe(error: BaseException) -> str:
+    """One line: the exception, then the user's file and line where there is one."""
+    text, where = one_line(error), raising_line(error)
+    return f"{text} ({where})" if where else text
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def _similar(owner: object, name: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, dir(owner))
+    return f"did you mean {' or '.join(close)}?" if close else "check the name after the colon"
+
+
+def _bad(spec: Spec, problem: str, hint: str) -> CheckpointError:
+    code = f"bad-{spec.flag.removeprefix('--')}"
+    return CheckpointError(f"{spec.flag} {spec.text} {problem}", code=code, hint=hint)

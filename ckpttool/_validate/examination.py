@@ -1,0 +1,246 @@
+"""What one worker does on its device, and how the workers' findings become one result."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._batchnorm.recalibration import no_batches
+from ckpttool._torch.batches import HOST, Forward, copied, default_forward
+from ckpttool._torch.model_copy import copy_of, own_tensors
+from ckpttool._torch.usercode import specs
+from ckpttool._torch.usercode.building import build_model
+from ckpttool._torch.usercode.frames import raising_line
+from ckpttool._validate.checks import agreement, finite, forward, memory
+from ckpttool._validate.checks.agreement import Reference
+from ckpttool._validate.checks.statistics import DataPass
+from ckpttool._validate.data_parallel import probe
+from ckpttool._validate.job import Device, Job
+from ckpttool._validate.results import Check, DeviceUse, Validation
+from ckpttool._validate.sharding import Numbered, Shard, random_input, reseed
+from ckpttool._validate.workers.group import WorkerGroup
+
+# Loads the checkpoint into a model, and says how that went.
+Reload = Callable[[nn.Module], Check]
+
+
+class Examined(NamedTuple):
+    validation: Validation  # the same in every worker
+    buffers: dict[str, Any]  # the new BatchNorm buffers by key, as numpy arrays
+
+
+def examine(
+    job: Job, device: Device, peers: WorkerGroup, reload: Reload, progress: Progress
+) -> Examined:
+    """Do this worker's part. Every worker of the group must call it."""
+    try:
+        return _Worker(job, device, peers, reload).run(progress)
+    except Exception as error:
+        causes = [cause for cause in (error, error.__cause__) if cause is not None]
+        full = next(filter(forward.is_out_of_memory, causes), None)
+        if full is None:
+            if isinstance(error, CheckpointError) or not raising_line(error):
+                raise
+            with specs.blamed(job.model):  # its train() or state_dict(), say
+                raise
+        raise CheckpointError(
+            f"{device.label} ran out of memory: {specs.describe(full)}",
+            code="out-of-memory",
+            hint="use smaller batches, fewer workers on that device, or one with more free memory",
+        ) from None
+
+
+class _Worker:
+    def __init__(self, job: Job, device: Device, peers: WorkerGroup, reload: Reload) -> None:
+        self._job, self._device, self._peers, self._reload = job, device, peers, reload
+        self._target = _open(device)
+        self._call: Forward = specs.resolve(job.forward) if job.forward else default_forward
+        self._checks: list[Check] = []
+        self._notes: list[Note] = []
+        self._found: dict[str, Any] = {}  # further fields of the Validation
+        self._batches = 0
+
+    def run(self, progress: Progress) -> Examined:
+        job, peers = self._job, self._peers
+        if job.data:
+            specs.resolve(job.data)  # a misspelt name should not wait for the weights
+        model = self._build()
+        masks = finite.infinite_by_design(model)
+        if not self._agree([self._reload(model)]):
+            later = ["finite", "variances", "forward", "agreement", "batchnorm"]
+            later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
+            self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
+            return Examined(self._result(), {})
+        sound = self._agree([finite.check_finite(model, masks), finite.check_variances(model)])
+
+        shard = job.data and Shard(job, job.data, peers.rank, peers.size)
+        batches = iter(shard or self._made_up(model))
+        first = list(itertools.islice(batches, 1))
+        if shard and peers.rank == 0 and not first:
+            raise no_batches()
+        sound &= self._agree(self._forward_checks(model, first), by_device=True)
+
+        data_pass = DataPass(job, model, self._call, self._target, peers)
+        if shard and sound:
+            data_pass.run(itertools.chain(_cloned(first), batches), shard, progress)
+        else:
+            data_pass.skip("an earlier check failed" if shard else None)
+        self._checks.append(data_pass.check)
+        self._notes += data_pass.notes
+        self._found.update(batchnorm=data_pass.report, predictions=data_pass.predictions)
+        self._batches = data_pass.batches
+        buffers = data_pass.buffers
+
+        if peers.rank == 0:
+            if job.memory:
+                self._measure_memory(model, first)
+            del model, data_pass  # the probe needs room for three more copies of the weights
+            if job.data_parallel:
+                self._probe(first)
+        return Examined(self._result(), buffers)
+
+    def _build(self) -> nn.Module:
+        reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
+        return build_model(self._job.model)
+
+    def _second_model(self, first: nn.Module | None = None) -> nn.Module:
+        """A new one on the CPU. A model that has run may hold cached tensors that never move.
+
+        The factory may hand out one model, or one backbone, each time. That is then copied, so
+        that the `first` stays where it is.
+        """
+        model = self._build()
+        used = set() if first is None else {*map(id, first.modules()), *map(id, own_tensors(first))}
+        if any(id(part) in used for part in (*model.modules(), *own_tensors(model))):
+            model = copy_of(model)
+        self._reload(model)
+        return model.cpu()
+
+    def _made_up(self, model: nn.Module, *, uniform: bool = False) -> list[Numbered]:
+        shape = self._job.input_shape
+        return (
+            [] if shape is None else [(0, random_input(self._job, shape, model, uniform=uniform))]
+        )
+
+    def _forward_checks(self, model: nn.Module, first: list[Numbered]) -> list[Check]:
+        """The forward and agreement checks. `first` is replaced if other noise suits the model."""
+
+        def trace(number: int, batch: Any) -> forward.Trace:
+            reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
+            return forward.trace(model, batch, self._call, self._target)
+
+        model.to(self._target)
+        why = "no batch was left for this worker" if self._job.data else _NO_INPUT
+        found = trace(*first[0]) if first else forward.Trace(check=Check("forward", "skipped", why))
+        # Image models may take logarithms or roots of pixels, which are never negative.
+        uniform = self._made_up(model, uniform=True) if found.overflowed else []
+        if uniform and (again := trace(*uniform[0])).check.status == "passed":
+            found, first[:] = again, uniform
+            message = "normal noise gave NaN or infinity, so the input is uniform from 0 to 1"
+            self._notes.append(Note("uniform-input", message))
+        reference = self._reference(model, first if found.check.status == "passed" else [])
+        if not first:
+            return [found.check, Check("agreement", "skipped", why)]
+        if self._target == HOST:
+            return [found.check, Check("agreement", "skipped", "it compares GPUs with the CPU")]
+        if found.check.status != "passed":
+            return [found.check, Check("agreement", "skipped", "the forward pass failed")]
+        return [found.check, agreement.check_against(reference, model, self._call, self._target)]
+
+    def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:
+        """The CPU's pass. Rank 0 makes it, if any worker has a GPU, and every worker gets it."""
+        reference: Reference | Check = Check("agreement", "skipped", "--no-agreement was given")
+        if not self._job.agreement or not any(self._peers.gather(self._target != HOST)):
+            return reference
+        if self._peers.rank == 0 and not first:
+            reference = Check("agreement", "skipped", "the first worker's forward pass failed")
+        elif self._peers.rank == 0:
+            reseed(self._job.seed, "forward", first[0][0])
+            reference = agreement.reference_of(self._second_model(model), first[0][1], self._call)
+        return self._peers.gather(reference if self._peers.rank == 0 else None)[0] or reference
+
+    def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
+        reseed(self._job.seed, "memory", cuda=self._target.type == "cuda")
+        check, found = memory.measure(model, first[0][1], self._call, self._target)
+        self._checks.append(check)
+        self._found["activations"] = found
+
+    def _probe(self, first: Sequence[Numbered]) -> None:
+        model = self._second_model()
+        check, hazards, notes = probe.probe(model, first[0][1], self._call, self._job.seed)
+        self._checks.append(check)
+        self._notes += notes
+        self._found["hazards"] = hazards
+
+    def _agree(self, checks: Sequence[Check], *, by_device: bool = False) -> bool:
+        """Record every worker's outcome of these checks, and say whether none failed."""
+        everyone = self._peers.gather((self._device.label, checks))
+        for position in range(len(checks)):
+            outcomes = [(label, own[position]) for label, own in everyone]
+            alike = len({check for _, check in outcomes}) == 1
+            if alike and not (by_device and outcomes[0][1].status != "skipped"):
+                self._checks.append(outcomes[0][1])
+            else:
+                labelled = (dataclasses.replace(check, device=label) for label, check in outcomes)
+                self._checks += dict.fromkeys(labelled)
+        return all(check.status != "failed" for _, own in everyone for check in own)
+
+    def _result(self) -> Validation:
+        use = DeviceUse(
+            device=self._device.label,
+            name=self._device.name,
+            batches=self._batches,
+            peak_bytes=_peak_bytes(self._target),
+        )
+        own = Validation(checks=self._checks, notes=self._notes, **self._found)
+        everyone = self._peers.gather((use, own if self._peers.rank == 0 else None))
+        return dataclasses.replace(everyone[0][1] or own, devices=[use for use, _ in everyone])
+
+
+_NO_INPUT = "it needs --data or --input-shape"
+
+
+def _cloned(batches: Iterable[Numbered]) -> Iterator[Numbered]:
+    """The first batch is used again later, and a model may overwrite its input."""
+    return ((number, copied(batch, HOST)) for number, batch in batches)
+
+
+def _open(device: Device) -> torch.device:
+    if device.uuid is None:
+        return HOST
+    try:
+        torch.zeros(1, device="cuda:0")
+    except (RuntimeError, AssertionError) as error:
+        if forward.is_out_of_memory(error):
+            raise
+        raise CheckpointError(
+            f"torch cannot use {device.label}: {specs.describe(error)}",
+            code="no-gpu",
+            hint="choose another card with --device, or use --device cpu",
+        ) from None
+    return torch.device("cuda:0")
+
+
+def _peak_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    # Linux's ru_maxrss starts at that of the parent process, so its own count goes first.
+    with contextlib.suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,1 @@
+"""Choosing devices, and starting and supervising a process for each."""

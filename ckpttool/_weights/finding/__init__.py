@@ -1,0 +1,1 @@
+"""Finding the sets of weights in a checkpoint, and selecting one."""

@@ -1,0 +1,177 @@
+"""Finding the sets of weights in a container. Names prove little, so structure decides."""
+
+import dataclasses
+import re
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.keys import join
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed, shell_word
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import SCALARS, children, name_text
+from ckpttool._weights.finding import parts, pickled_modules
+from ckpttool._weights.state_dict import StateDict
+
+TOP = "."
+
+Path = tuple[str, ...]
+
+_BOOKKEEPING = re.compile(
+    r"(?<![a-z])(hyper_?param|hparam|callback|loss|criterion|metric|loops|args|config|cfg)",
+    re.IGNORECASE,
+)
+_NEGLIGIBLE = 0.01  # of the largest set's elements
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Candidate:
+    """A set of tensors that may be the model."""
+
+    steps: Path
+    holder: Any  # the mapping or pickled module that holds it
+    weights: StateDict
+    prefix: str = ""  # for a part of a flat dict; the keys are already without it
+    notes: Sequence[Note] = ()
+
+    @property
+    def path(self) -> str:
+        """As `--select` takes it."""
+        return path_text((*self.steps, self.prefix) if self.prefix else self.steps)
+
+    @property
+    def numel(self) -> int:
+        values = self.weights.entries.values()
+        return sum(value.numel for value in values if isinstance(value, AnyTensor))
+
+
+def path_text(steps: Path) -> str:
+    return "/".join(steps) or TOP
+
+
+def candidate_at(value: Any, steps: Path, name: str) -> Candidate | None:
+    if pickled_modules.is_pickled_module(value):
+        weights, notes = pickled_modules.flatten(value, name)
+        return Candidate(steps=steps, holder=value, weights=weights, notes=notes)
+    if parts.holds_tensors(value):
+        return Candidate(steps=steps, holder=value, weights=parts.as_weights(value))
+    return None
+
+
+def tensor_sets(root: Any, name: str, steps: Path = ()) -> list[Candidate]:
+    """Every set of named tensors under `root`, outside optimizer, scheduler and generator state."""
+    found, pending, seen, size = [], deque([(steps, root)]), {id(root)}, 0
+    while pending:
+        steps, value = pending.popleft()
+        limits.check_nesting(name, len(steps))
+        if parts.training_state(value):
+            if value is root:  # the weights may have been saved into the optimizer's own dict
+                pending += (
+                    ((*steps, name_text(key)), child)
+                    for key, child in children(value)
+                    if key not in ("state", "param_groups") and parts.looks_like_weights(child)
+                )
+            continue
+        candidate = candidate_at(value, steps, name)
+        if candidate and candidate.weights.entries:
+            found.append(candidate)
+        if candidate and candidate.weights.wrappers is not None:
+            size += len(candidate.weights.entries) + len(candidate.weights.wrappers)
+            limits.check_tensor_count(name, size)  # pickled modules can share their children
+            continue
+        for key, child in children(value):
+            if isinstance(child, (*SCALARS, AnyTensor)) or id(child) in seen:
+                continue
+            if not (candidate and key in candidate.weights.entries):
+                seen.add(id(child))
+                pending.append(((*steps, name_text(key)), child))
+    return found
+
+
+def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
+    """Leave out the sets that are no model. A small `head` beside a large `encoder` stays."""
+    if len(sets) == 1 and _has_shape(sets[0]):
+        return list(sets)
+    largest = max((candidate.numel for candidate in sets), default=0)
+    containers = {c.steps[:depth] for c in sets if _has_shape(c) for depth in range(len(c.steps))}
+
+    def is_model(candidate: Candidate) -> bool:
+        negligible = candidate.numel < _NEGLIGIBLE * largest
+        if negligible and any(map(_BOOKKEEPING.search, candidate.steps)):
+            return False
+        if candidate.steps in containers:  # loose tensors beside a model: losses, class weights
+            return any(
+                value.shape
+                and (parts.PARAMETER_NAME.search(key) or (len(value.shape) > 1 and not negligible))
+                for key, value in candidate.weights.entries.items()
+                if isinstance(value, AnyTensor) and not _is_class_weights(key, value)
+            )
+        return _has_shape(candidate)
+
+    # Scalars alone are a model, such as a learnt temperature, only where nothing else is.
+    return list(filter(is_model, sets)) or [
+        candidate
+        for candidate in sets
+        if not candidate.weights.strays and not any(map(_BOOKKEEPING.search, candidate.steps))
+    ]
+
+
+def _is_class_weights(key: str, value: AnyTensor) -> bool:
+    """Such as skorch's `criterion__weight`, whose name sounds like a parameter's."""
+    return "." not in key and len(value.shape or ()) == 1 and key.startswith(("criterion", "loss"))
+
+
+def doubt_notes(candidate: Candidate) -> list[Note]:
+    """Warn of a few tensors among settings, such as a constructor's arguments, taken as weights."""
+    weights = candidate.weights
+    is_outnumbered = len(weights.strays) >= max(3, len(weights.entries))
+    is_among_settings = is_outnumbered or any(map(_BOOKKEEPING.search, candidate.steps[-1:]))
+    if not is_among_settings or weights.metadata is not None or weights.wrappers is not None:
+        return []
+    if any(map(parts.PARAMETER_NAME.search, weights.entries)):
+        return []
+    message = (
+        f"{listed(list(weights.entries))} may be no model's weights: "
+        "none is named like a parameter, and they lie among settings"
+    )
+    hint = f"if they are, --select {shell_word(candidate.path)} confirms it"
+    return [Note("doubtful-weights", message, "warning", hint)]
+
+
+def _has_shape(candidate: Candidate) -> bool:
+    return any(
+        isinstance(v, AnyTensor) and v.shape != () for v in candidate.weights.entries.values()
+    )
+
+
+def inner_models(candidate: Candidate) -> list[Candidate]:
+    """The two models that ema-pytorch keeps in one flat dict, if that is what this is."""
+    if not {"initted", "step"} <= candidate.weights.entries.keys():
+        return []
+    found = (under_prefix(candidate, prefix) for prefix in ("online_model", "ema_model"))
+    return [inner for inner in found if inner]
+
+
+def under_prefix(candidate: Candidate, prefix: str) -> Candidate | None:
+    """The keys under a dotted prefix, without it."""
+
+    def within(table: Any) -> Any:
+        if table is None:
+            return None
+        inside = (
+            (key, value) for key, value in table.items() if f"{key}.".startswith(f"{prefix}.")
+        )
+        return {key[len(prefix) + 1 :]: value for key, value in inside}
+
+    whole = candidate.weights
+    entries = within(whole.entries)
+    entries.pop("", None)  # a tensor of that very name is not under it
+    if not entries:
+        return None
+    weights = StateDict(
+        entries=entries, metadata=within(whole.metadata), wrappers=within(whole.wrappers)
+    )
+    return dataclasses.replace(candidate, weights=weights, prefix=join(candidate.prefix, prefix))

@@ -1,0 +1,127 @@
+"""Opening checkpoints that lie as bytes inside another, as skorch keeps its module.
+
+They count only where `--select` leads into one, or where nothing else holds weights. So a file
+with weights of its own never becomes ambiguous.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed, shell_word
+from ckpttool._io import registry
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.storage import MemoryStorage, Storage
+from ckpttool._tensor.tree import Instance, Unread, children, name_text, walk
+from ckpttool._weights.finding import select
+from ckpttool._weights.finding.candidates import Path, path_text
+from ckpttool._weights.finding.pickled_modules import is_pickled_module
+
+
+class _Nested(NamedTuple):
+    steps: Path
+    holder: Any  # the dict or list in which the bytes lie
+    key: Any
+    storage: Storage
+
+
+def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
+    """Replace, in the checkpoint's tree, the bytes that count by what they hold."""
+    opened: list[str] = []
+    failures: list[CheckpointError] = []
+    tried: set[Path] = set()
+    tensors = 0
+    while wanted := [one for one in _wanted(checkpoint, path) if one.steps not in tried]:
+        room = limits.NESTED_CHECKPOINTS - len(tried)
+        if len(wanted) > room:
+            message = f"{checkpoint.name} has too many checkpoints inside it for all to be read"
+            failures.append(CheckpointError(message, code="limit", hint="name one with --select"))
+            break
+        for one in wanted:
+            tried.add(one.steps)
+            try:
+                inner = registry.read(one.storage, f"{path_text(one.steps)} in {checkpoint.name}")
+            except CheckpointError as error:
+                failures.append(error)
+                continue
+            tensors += sum(isinstance(value, AnyTensor) for value in walk(inner.root))
+            limits.check_tensor_count(checkpoint.name, tensors)
+            one.holder[one.key] = inner.root
+            checkpoint.notes += inner.notes
+            opened.append(path_text(one.steps))
+    if path is None and not tried:
+        checkpoint.notes += _passed_over(checkpoint)
+    if opened:
+        message = f"read what {checkpoint.name} keeps as bytes at {listed(opened)}"
+        checkpoint.notes.append(Note("nested-checkpoint", message))
+    # One of them may have been the model, or another set of weights.
+    checkpoint.notes += (Note(e.code, e.args[0], "warning", e.hint) for e in failures)
+
+
+def _passed_over(checkpoint: Checkpoint) -> list[Note]:
+    """Warn of other weights inside bytes. skorch may keep an untrained module beside them."""
+    paths = []
+    for one in islice(_find(checkpoint.root), limits.NESTED_CHECKPOINTS):
+        with contextlib.suppress(CheckpointError):
+            outer = [candidate.weights.entries for candidate in select.choices(checkpoint, None)]
+            for inner in select.choices(registry.read(one.storage, checkpoint.name), None):
+                if not any(same_value(inner.weights.entries, entries) for entries in outer):
+                    paths.append(path_text((*one.steps, *inner.steps)))
+    if not paths:
+        return []
+    message = f"{checkpoint.name} also holds other weights, as bytes, at {listed(paths)}"
+    hint = f"--select {shell_word(paths[0])} takes those; for skorch they are the trained ones"
+    return [Note("nested-left-behind", message, "warning", hint)]
+
+
+def _wanted(checkpoint: Checkpoint, path: str | None) -> list[_Nested]:
+    found = list(_find(checkpoint.root))
+    if not found:
+        return []
+    steps, _, _ = select.follow(checkpoint.root, path or ".")
+    if on_the_way := [one for one in found if one.steps == steps]:
+        return on_the_way
+    below = [one for one in found if one.steps[: len(steps)] == steps]
+    return [] if _has_weights(checkpoint, path) else below
+
+
+def _has_weights(checkpoint: Checkpoint, path: str | None) -> bool:
+    with contextlib.suppress(CheckpointError):
+        return bool(select.choices(checkpoint, path))
+    return False
+
+
+def _find(root: Any) -> Iterator[_Nested]:
+    pending: deque[tuple[Path, Any]] = deque([((), root)])
+    seen = {id(root)}
+    while pending:
+        steps, value = pending.popleft()
+        holder = (value.entries or value.attributes) if isinstance(value, Instance) else value
+        for key, child in children(value) if len(steps) < limits.NESTING else ():
+            if not isinstance(child, _SEARCHED) or id(child) in seen or is_pickled_module(child):
+                continue
+            seen.add(id(child))
+            if not isinstance(child, (bytes, bytearray, Unread)):
+                pending.append(((*steps, name_text(key)), child))
+            elif holder and isinstance(holder, (dict, list)) and (storage := _checkpoint_in(child)):
+                yield _Nested((*steps, name_text(key)), holder, key, storage)
+
+
+_SEARCHED = (dict, list, tuple, Instance, bytes, bytearray, Unread)
+
+
+def _checkpoint_in(value: bytes | bytearray | Unread) -> Storage | None:
+    if isinstance(value, Unread):
+        storage = value.storage
+    elif len(value) < 64 or not registry.matches(bytes(value[:512])):
+        return None
+    else:
+        storage = MemoryStorage(bytes(value))
+    return storage if registry.matches(bytes(storage.read(0, min(512, storage.nbytes)))) else None

@@ -1,0 +1,195 @@
+"""Following `--select`, and explaining a file that has no weights or several sets."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import first_segments
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed, shell_word
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import Instance, children, describe, name_text, walk
+from ckpttool._weights.finding import parts, pickled_modules
+from ckpttool._weights.finding.candidates import (
+    TOP,
+    Candidate,
+    Path,
+    candidate_at,
+    inner_models,
+    models_among,
+    path_text,
+    tensor_sets,
+    under_prefix,
+)
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.wrappers.detect import unwrap
+
+_UNREAD = ("damaged", "truncated", "limit")  # notes on a nested checkpoint that failed to open
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow", re.IGNORECASE)
+
+
+def choices(checkpoint: Checkpoint, select: str | None, flag: str = "--select") -> list[Candidate]:
+    """The models at or under the selected path. There may be none."""
+    steps, value, rest = follow(checkpoint.root, select or TOP)
+    if rest:
+        return [_by_prefix(checkpoint, steps, value, rest, flag)]
+    sets = tensor_sets(value, checkpoint.name, steps)
+    found = models_among(sets)
+    if select is not None:  # what the user pointed at wins over anything inside it
+        exact = [candidate for candidate in found if candidate.steps == steps]
+        if exact or not found:
+            return exact or list(filter(None, [candidate_at(value, steps, checkpoint.name)]))
+    found.sort(key=lambda candidate: candidate.steps == steps)  # loose tensors beside models last
+    return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
+
+
+def follow(root: Any, select: str) -> tuple[Path, Any, str]:
+    """Walk a slash path as far as it goes: the steps taken, the value there, and what is left."""
+    steps: Path = ()
+    value, rest = root, "" if select == TOP else select
+    while rest and not pickled_modules.is_pickled_module(value):
+        # A key may itself hold slashes, so the longest name that fits is taken.
+        fitting = [
+            (name, child)
+            for name, child in ((name_text(key), child) for key, child in children(value))
+            if f"{rest}/".startswith(f"{name}/")
+        ]
+        if not fitting:
+            break
+        name, value = max(fitting, key=lambda pair: len(pair[0]))
+        steps, rest = (*steps, name), rest[len(name) + 1 :]
+    return steps, value, rest
+
+
+def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag: str) -> Candidate:
+    whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
+    names = [name_text(key) for key, _ in children(value)]
+    if whole:
+        found, bare = _under_either_spelling(whole, prefix)
+        if found:
+            return found
+        names = first_segments([*bare.entries, *bare.strays])
+    there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
+    wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
+    near = [path for model in models if (path := _near_miss(model, wanted))]
+    flags = listed([f"{flag} {shell_word(path)}" for path in near or [m.path for m in models]])
+    hint = f"{'try' if near else 'its weights are at'} {flags}"
+    raise CheckpointError(
+        f"{checkpoint.name} has no {wanted}; {there}",
+        code="no-such-path",
+        hint=hint if models else "`ckpttool inspect` shows the paths",
+    )
+
+
+def _near_miss(model: Candidate, wanted: str) -> str | None:
+    """`state_dict/ema`, for someone who asked for `ema` or `state_dict.ema`."""
+    prefix = wanted.replace("/", ".").removeprefix(model.path.replace("/", ".") + ".")
+    found, _ = _under_either_spelling(model, prefix)
+    return found.path if found else None
+
+
+def _under_either_spelling(candidate: Candidate, prefix: str) -> tuple[Candidate | None, StateDict]:
+    """The keys under a prefix, as stored or else unwrapped; and all the unwrapped weights."""
+    bare = dataclasses.replace(candidate, weights=unwrap(candidate.weights).weights)
+    return under_prefix(candidate, prefix) or under_prefix(bare, prefix), bare.weights
+
+
+def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
+    """The paths of everything in the file that is not among the chosen weights."""
+
+    def siblings() -> Iterator[Path]:
+        value = checkpoint.root
+        for depth, step in enumerate(chosen.steps):
+            named = {name_text(key): child for key, child in children(value)}
+            yield from ((*chosen.steps[:depth], name) for name in named if name != step)
+            value = named[step]
+
+    beside = list(chosen.weights.strays)
+    whole = chosen.prefix and candidate_at(chosen.holder, chosen.steps, checkpoint.name)
+    if whole:
+        taken = {id(value) for value in chosen.weights.entries.values()}
+        bare = unwrap(whole.weights).weights
+        others = [key for key, value in bare.entries.items() if id(value) not in taken]
+        beside = first_segments([*others, *bare.strays])
+    return [
+        path_text(steps) for steps in (*siblings(), *((*chosen.steps, name) for name in beside))
+    ]
+
+
+def sounds_averaged(path: str) -> bool:
+    """Names prove little, so this only ever decides on a warning."""
+    return bool(_AVERAGE.search(path.rpartition("/")[2]))
+
+
+def passed_over_averages(
+    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str]
+) -> list[Note]:
+    """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
+
+    def size(path: str) -> int:
+        _, value, rest = follow(checkpoint.root, path)
+        return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
+
+    named = [path for path in left if sounds_averaged(path)][:8]
+    if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
+        return []
+    message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
+    hint = f"--select {shell_word(chosen.path)} confirms the raw weights"
+    return [Note("average-left-behind", message, "warning", hint)]
+
+
+def lightning_notes(checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str]) -> list[Note]:
+    """Lightning saves its own module, in which the user's network is usually one attribute."""
+    if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
+        return []
+    nested = Counter(key.partition(".")[0] for key in keys if key.count(".") > 1)
+    if not (names := [name for name, count in nested.items() if 4 * count > len(keys)]):
+        return []
+    starts = " or ".join(f"{name}." for name in names)
+    flags = (f"--select {shell_word(path_text((*chosen.steps, name)))}" for name in names)
+    message = f"the keys are the LightningModule's, so its network's start with {starts}"
+    return [Note("lightning-prefix", message, hint=f"{' or '.join(flags)} takes the network alone")]
+
+
+def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
+    steps, value, _ = follow(checkpoint.root, select or TOP)
+    where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
+    inside = list(walk(value))
+    hint = "`ckpttool inspect` shows what is in it"
+    if damage := [note for note in checkpoint.notes if note.code in _UNREAD]:
+        return CheckpointError(damage[0].message, code=damage[0].code, hint=damage[0].hint)
+    if any(parts.training_state(item) == "optimizer state" for item in inside):
+        what, hint = "optimizer state", "pass the file that model.state_dict() was saved to"
+    elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
+        what = f"{'one tensor' if isinstance(value, AnyTensor) else 'tensors'} with no name"
+        hint = "weights are a dict of named tensors, as model.state_dict() gives"
+    elif any(
+        isinstance(item, Instance) and item.class_name.startswith("numpy.") for item in inside
+    ):
+        what, hint = (
+            "NumPy values",
+            "wrap its arrays with torch.from_numpy, and save them with torch.save",
+        )
+    else:
+        names = listed([name_text(key) for key, _ in children(value)], 8)
+        what = names or ("an empty dict" if value == {} else describe(value))
+    return CheckpointError(
+        f"{where} holds no model weights, only {what}", code="no-weights", hint=hint
+    )
+
+
+def ambiguous(name: str, paths: Sequence[str], flag: str, detail: str = "") -> CheckpointError:
+    # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
+    shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
+    flags = [f"{flag} {shell_word(path)}" for path in shown]
+    flags += ["the like"] * (len(shown) < len(paths))
+    keyword = flag.removeprefix("--").replace("-", "_")
+    return CheckpointError(
+        f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",
+        code="ambiguous-weights",
+        hint=f"choose one with {' or '.join(flags)} ({keyword}= in Python)",
+    )

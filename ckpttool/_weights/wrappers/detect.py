@@ -1,0 +1,235 @@
+"""Taking wrappers out of keys, by whole segments and by the shape of the module tree."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.keys import leaf, parent
+from ckpttool._tensor import dtypes
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._weights.moves import moved
+from ckpttool._weights.state_dict import Metadata, StateDict
+
+PARALLEL = "DataParallel/DDP"
+AVERAGED = "AveragedModel"
+COUNTER = "n_averaged"
+# No model names a child like this, so these go wherever they stand.
+TRANSPARENT = {
+    "_orig_mod": "torch.compile",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+    "_fsdp_wrapped_module": "FSDP",
+}
+
+_TO_THE_LAST_WRAPPER = re.compile(rf"(?:.*\.)?(?:module|{'|'.join(TRANSPARENT)})\.", re.S).match
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unwrapped:
+    weights: StateDict
+    moves: Mapping[str, str]  # stored key -> new key, for all but the counters
+    wrappers: list[str] = field(default_factory=list)  # outermost first
+    counters: list[str] = field(default_factory=list)  # stored keys of AveragedModel's own counter
+    inner: list[str] = field(default_factory=list)  # new paths with a sole `module`, left alone
+    only_scalars_beside: bool = False  # a leading `module` stayed for these, as for a `best_acc`
+
+
+@dataclass(slots=True, eq=False)
+class _Node:
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    leaves: list[str] = field(default_factory=list)  # stored keys
+    has_other_children: bool = False
+    transparent: tuple[str, ...] = ()
+    wrapper: str | None = None  # known from a pickled class
+    has_tensors: bool = False
+    prefix: str = ""  # after unwrapping, with its trailing dot
+
+
+class _Tree:
+    """The modules on the way to anything that could be a wrapper, which are usually few."""
+
+    def __init__(self) -> None:
+        self.root = _Node()
+        self._nodes = {"": self.root}
+
+    def at(self, prefix: str) -> _Node:
+        """A transparent segment leads back to the node above it."""
+        node = self._nodes.get(prefix)
+        if node is None:
+            limits.check_nesting("a key in the checkpoint", prefix.count("."))
+            above, dot, name = prefix[:-1].rpartition(".")
+            node = self.at(above + dot)
+            if name in TRANSPARENT:
+                node.transparent += (TRANSPARENT[name],)
+            else:
+                node = node.children.setdefault(name, _Node())
+            self._nodes[prefix] = node
+        return node
+
+    def grow(self, names: Iterable[str]) -> list[tuple[_Node, str]]:
+        """For each name, the node of its last wrapper-like segment, and what follows that."""
+        places, head, node = [], "", self.root
+        for name in names:
+            rest = name[len(head) :]
+            # Neighbours nearly always share their wrappers, which spares the search.
+            if not name.startswith(head) or may_hold_a_wrapper(rest):
+                head = name[: match.end()] if (match := _TO_THE_LAST_WRAPPER(name)) else ""
+                node, rest = self.at(head), name[len(head) :]
+            places.append((node, rest))
+        return places
+
+
+def may_hold_a_wrapper(name: str) -> bool:
+    return "module" in name or "_orig_mod" in name
+
+
+def _descend(node: _Node, rest: str) -> tuple[_Node, str]:
+    """Follow `rest` as far as the tree goes."""
+    while node.children:
+        name, dot, deeper = rest.partition(".")
+        if not dot or name not in node.children:
+            break
+        node, rest = node.children[name], deeper
+    return node, rest
+
+
+def unwrap(
+    weights: StateDict, *, everywhere: bool = False, keep_averaged: bool = False
+) -> Unwrapped:
+    """Remove every wrapper that the weights themselves give evidence of.
+
+    `everywhere` removes whatever could be one, judged by tensor keys alone; two spellings of one
+    model then coincide. `keep_averaged` leaves AveragedModel's level, which resuming needs.
+    """
+    entries, metadata = weights.entries, weights.metadata
+    if not may_hold_a_wrapper(".".join((*entries, *(metadata or ())))):
+        return Unwrapped(weights=weights, moves={key: key for key in entries})
+    tree = _Tree()
+    keys = tree.grow(entries)
+    _mark_tensors(tree.root)
+    is_stale = metadata is not None and _is_stale(metadata, entries)
+    evidence = {} if everywhere or is_stale else metadata or {}
+    classes = None if everywhere else weights.wrappers
+    # A sibling without tensors shows only in these paths.
+    paths = tree.grow(path and f"{path}." for path in evidence)
+    for path, name in (classes or {}).items():
+        node = tree.at(path and f"{path}.")
+        node.wrapper = node.wrapper or name
+    keys, paths = (
+        [_descend(*place) if place[0].children else place for place in places]
+        for places in (keys, paths)
+    )
+    for key, (node, rest) in zip(entries, keys, strict=True):
+        node.has_tensors = True
+        if "." in rest:
+            node.has_other_children = True
+        else:
+            node.leaves.append(key)
+    for node, rest in paths:
+        node.has_other_children |= bool(rest)
+    found = _place(tree.root, entries, everywhere, keep_averaged, by_class=classes is not None)
+    moves = {key: node.prefix + rest for key, (node, rest) in zip(entries, keys, strict=True)}
+    for counter in found["counters"]:
+        del moves[counter]
+    if metadata is not None and not everywhere:
+        new_paths = ((node.prefix + rest)[:-1] for node, rest in paths)
+        metadata = _mended(metadata, moves.values()) if is_stale else _renamed(metadata, new_paths)
+    bare = dataclasses.replace(
+        weights, entries=moved(entries, moves), metadata=metadata, wrappers=None
+    )
+    return Unwrapped(weights=bare, moves=moves, **found)
+
+
+def _mark_tensors(node: _Node) -> None:
+    node.has_tensors = True
+    for child in node.children.values():
+        _mark_tensors(child)
+
+
+def _place(
+    root: _Node,
+    entries: Mapping[str, Any],
+    everywhere: bool,
+    keep_averaged: bool,
+    *,
+    by_class: bool,
+) -> dict[str, Any]:
+    """Give each node its new prefix, and say what was found on the way."""
+    wrappers: list[str] = []
+    counters, inner, only_scalars = [], [], False
+    pending = [(root, True)]
+    while pending:
+        node, is_leading = pending.pop()
+        wrappers += (name for name in node.transparent if is_leading or name not in wrappers)
+        child = node.children.get("module")
+        has_siblings = node.has_other_children or len(node.children) > 1
+        is_only = child is not None and child.has_tensors and not has_siblings
+        name, is_averaged = node.wrapper, is_only and _is_counter(node.leaves, entries)
+        if is_averaged:
+            name = None if keep_averaged else AVERAGED
+            counters += [] if keep_averaged else node.leaves
+        elif is_only and not node.leaves and not by_class:
+            if is_leading or everywhere:
+                name = PARALLEL
+            else:
+                inner.append(node.prefix[:-1])
+        elif is_only and not node.prefix and not by_class:
+            only_scalars = all(getattr(entries[key], "shape", None) == () for key in node.leaves)
+        if name and (is_leading or name not in wrappers):
+            wrappers.append(name)
+        for segment, below in reversed(node.children.items()):
+            vanishes = name is not None and below is child
+            below.prefix = node.prefix if vanishes else f"{node.prefix}{segment}."
+            pending.append((below, is_leading and (vanishes or is_averaged)))
+    return {
+        "wrappers": wrappers,
+        "counters": counters,
+        "inner": inner,
+        "only_scalars_beside": only_scalars,
+    }
+
+
+def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
+    if len(keys) != 1 or leaf(keys[0]) != COUNTER:
+        return False
+    value = entries[keys[0]]
+    return isinstance(value, AnyTensor) and value.dtype is dtypes.INT64 and value.shape == ()
+
+
+def _renamed(metadata: Metadata, new_paths: Iterable[str]) -> Metadata:
+    """Where a wrapper and its model land on one path, the deeper entry is the model's."""
+    renamed: Metadata = {}
+    depths: dict[str, int] = {}
+    for (path, entry), new in zip(metadata.items(), new_paths, strict=True):
+        if len(path) >= depths.get(new, 0):
+            renamed[new], depths[new] = entry, len(path)
+    return renamed
+
+
+def without_transparent(path: str) -> str:
+    return ".".join(segment for segment in path.split(".") if segment not in TRANSPARENT)
+
+
+def _is_stale(metadata: Metadata, keys: Iterable[str]) -> bool:
+    """Whether someone renamed the keys by hand and left `_metadata` as it was."""
+    if any(path and path in metadata for path in map(parent, keys)):
+        return False
+    if not (paths := {parent(key) for key in keys} - {""}):
+        return False
+    return {*map(without_transparent, paths)}.isdisjoint(map(without_transparent, metadata))
+
+
+def _mended(metadata: Metadata, keys: Iterable[str]) -> Metadata:
+    """Strip leading wrappers from stale paths until they meet the keys again."""
+    paths = {parent(key) for key in keys} - {""}
+    mended = {without_transparent(path): entry for path, entry in metadata.items()}
+    for _ in range(8):
+        if not paths.isdisjoint(mended):
+            return mended
+        inside = (
+            (path, entry) for path, entry in mended.items() if f"{path}.".startswith("module.")
+        )
+        mended = {path[len("module.") :]: entry for path, entry in inside}
+    return metadata

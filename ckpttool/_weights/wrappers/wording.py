@@ -1,0 +1,75 @@
+"""Saying what unwrapping removed, and why a `module` stayed.
+
+`entries` are the weights after the user's own rules, which may have settled a doubt.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool._base.keys import ancestors, first_segments, folded
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed, shell_word
+from ckpttool._weights.finding.candidates import TOP
+from ckpttool._weights.rules import rename_flag
+from ckpttool._weights.wrappers.detect import COUNTER, Unwrapped
+
+
+def removed(found: Unwrapped, dropped: list[str]) -> Note:
+    changed = [(old, new) for old, new in found.moves.items() if old != new]
+    sample = changed[:: 1 + len(changed) // 1000]
+    texts = dict.fromkeys(_removed_text(old, new) for old, new in sample)
+    what = " and ".join(list(texts)[:2]) if changed else "its paths"
+    where = counted(len(changed), "key") if changed else "_metadata"
+    message = f"wrapped in {' > '.join(found.wrappers)}: removed {what} from {where}"
+    return Note("unwrapped", message + (f", dropped {listed(dropped, 2)}" if dropped else ""))
+
+
+def _removed_text(old: str, new: str) -> str:
+    if old.endswith(f".{new}"):
+        return old[: -len(new)]
+    gone = Counter(old.split(".")) - Counter(new.split("."))
+    return "".join(f"{segment}." for segment in gone.elements())
+
+
+def inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool) -> list[Note]:
+    paths = {path for key in entries if ".module." in key for path in ancestors(key)}
+    left = {path for path in paths if path.endswith(".module")}
+    if not (inner := [path for path in found.inner if f"{path}.module" in left]):
+        return []
+    message = (
+        f"left the inner `module` of {listed(folded(inner), 3)}: "
+        "the file cannot show whether it is a wrapper or a real child"
+    )
+    rule, what = (f"{inner[0]}.module", inner[0]), "it" if len(inner) == 1 else "the first"
+    if 1 < len(inner) == len(left):  # no real child shares the name
+        rule, what = (r"re:(\.module)+\.", "."), "them"
+    hint = f"{'' if in_place else 'fix --model settles it; '}{rename_flag(*rule)} removes {what}"
+    return [Note("inner-module", message, "warning", hint)]
+
+
+def leading_module(
+    found: Unwrapped, entries: Mapping[str, Any], selected: str, in_place: bool
+) -> list[Note]:
+    bare = found.weights.entries
+    if not all(any(key.startswith("module.") for key in keys) for keys in (entries, bare)):
+        return []
+    if in_place and COUNTER in entries:
+        message = "kept AveragedModel's own `module` and n_averaged, which resuming needs"
+        return [Note("module-kept", message)]
+    beside = [key for key in bare if not key.startswith("module.")]
+    remove = rename_flag("module", "")
+    if found.only_scalars_beside:
+        message = (
+            f"kept the leading `module`, since {listed(beside, 3)} stands beside it: "
+            "the file cannot show whether that is the model's, or was saved with a wrapped one"
+        )
+        if in_place:
+            return [Note("leading-module", message, "warning", f"{remove} removes it")]
+        path = "module" if selected == TOP else f"{selected}/module"
+        hint = f"fix --model settles it; --select {shell_word(path)} takes only what is inside"
+        return [Note("leading-module", message, "warning", hint)]
+    siblings = listed(first_segments(beside), 3)
+    why = f"{siblings} stands beside it" if beside else "a sibling or its class says so"
+    message = f"kept the leading `module` as a real child: {why}"
+    return [Note("module-kept", message, hint=f"{remove} removes it")]
