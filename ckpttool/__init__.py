@@ -8,7 +8,8 @@ TYPE_CHECKING = False  # type checkers take this name for true, and it spares im
 if TYPE_CHECKING:
     from ckpttool._base.errors import CheckpointError, CheckpointWarning
     from ckpttool._batchnorm.report import BatchNormReport
-    from ckpttool._diff.changes import Change, Diff, MismatchError
+    from ckpttool._diff.changes import Change
+    from ckpttool._diff.result import Diff, MismatchError
     from ckpttool._ops.diff import diff
     from ckpttool._ops.load import load
     from ckpttool._ops.load_into import load_into
@@ -36,8 +37,8 @@ _HOMES = {
     "Change": "_diff.changes",
     "CheckpointError": "_base.errors",
     "CheckpointWarning": "_base.errors",
-    "Diff": "_diff.changes",
-    "MismatchError": "_diff.changes",
+    "Diff": "_diff.result",
+    "MismatchError": "_diff.result",
     "diff": "_ops.diff",
     "load": "_ops.load",
     "load_into": "_ops.load_into",

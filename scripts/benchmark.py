@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits
+from benchmarks import files, limits, startup
 from benchmarks.measuring import Bench, Row
 from tabulate import tabulate
 
@@ -22,6 +22,7 @@ def batchnorm(bench: Bench) -> list[Row]:
 
 
 GROUPS = {
+    "startup": startup.against_the_release,
     "fix": files.fix,
     "many": files.many,
     "load": files.load,

@@ -1,16 +1,13 @@
 """A pytest plugin: a run of the whole suite fails if a documented code was never produced."""
 
 import functools
-import re
-from pathlib import Path
 
 import pytest
 
+from ckpttool._base import codes
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._diff.changes import Cause
-
-DOCS = Path(__file__).parents[1] / "docs"
 
 # Only this process is watched. Each of these needs another, and a test there asserts on it.
 IN_OTHER_PROCESSES = {
@@ -21,23 +18,9 @@ _produced = set()
 
 
 def documented():
-    """(kind, code) for each code in the docs' tables. A hazard is a note."""
-    pages = (DOCS / "json.md").read_text(), (DOCS / "validation.md").read_text()
-    sections = {
-        "cause": [pages[0].split("## Causes")[1].split("## Notes")[0]],
-        "note": [
-            pages[0].split("## Notes")[1].split("## Errors")[0],
-            pages[1].split("## DataParallel hazards")[1].split("## Activation")[0],
-            pages[1].split("| Note |")[1].split("| Error |")[0],
-        ],
-        "error": [pages[0].split("## Errors")[1], pages[1].split("| Error |")[1]],
-    }
-    return {
-        (kind, code)
-        for kind, texts in sections.items()
-        for cell in re.findall(r"^\| (`.*?) \|", "\n".join(texts), re.M)
-        for code in re.findall(r"`([a-z-]+)`", cell)
-    }
+    """(kind, code) for each code in the table, from which docs/codes.md is generated."""
+    tables = {"cause": codes.CAUSES, "note": codes.NOTES, "error": codes.ERRORS}
+    return {(kind, code) for kind, table in tables.items() for code in table}
 
 
 def _watch(cls, kind):

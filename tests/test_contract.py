@@ -40,7 +40,7 @@ OUTPUT = "path format written data_bytes shards"
 WRITTEN = {
     "": "input output clean weights diff",
     "output": OUTPUT,
-    "weights": "path keys wrappers edits left_behind",
+    "weights": "path keys wrappers edits steps left_behind",
     "weights.edits": "from to reasons",
 }
 RESULTS = {

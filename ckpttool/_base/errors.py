@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckpttool._base.text import printable
+from ckpttool._base.options import made_printable, phrase
 
 
 class CheckpointError(Exception):
@@ -15,9 +15,10 @@ class CheckpointError(Exception):
 
     def __init__(self, message: str, *, code: str = "error", hint: str | None = None) -> None:
         # Messages quote keys and class names from strangers' files.
-        super().__init__(printable(message))
+        self._phrases = made_printable(message), hint and made_printable(hint)
+        super().__init__(str(self._phrases[0]))
         self.code = code
-        self.hint = hint and printable(hint)
+        self.hint = hint and str(self._phrases[1])
 
     def __str__(self) -> str:
         return f"{self.args[0]}\nhint: {self.hint}" if self.hint else str(self.args[0])
@@ -29,6 +30,14 @@ class CheckpointError(Exception):
 
 def _restore(kind: type[CheckpointError], args: tuple[Any, ...]) -> CheckpointError:
     return kind.__new__(kind, *args)
+
+
+def restated(
+    error: CheckpointError, template: str = "{}", hint: str | None = None
+) -> CheckpointError:
+    """A plain error with the same code: its message put into `template`, or with another hint."""
+    message, own_hint = error._phrases
+    return CheckpointError(phrase(template, message), code=error.code, hint=hint or own_hint)
 
 
 class CheckpointWarning(UserWarning):

@@ -92,3 +92,7 @@ def _fold_family(family: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 def folded(keys: Iterable[str]) -> list[str]:
     return Labels([(label or "(top level)", len(group)) for label, group in fold(keys)])
+
+
+def layer_text(path: str) -> str:
+    return path or "the model itself"

@@ -3,30 +3,45 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-from ckpttool._base.errors import CheckpointWarning
-from ckpttool._base.text import printable, wrapped
+from ckpttool._base.codes import NOTES, Level
+from ckpttool._base.errors import CheckpointError, CheckpointWarning
+from ckpttool._base.options import made_printable, on_command_line, phrase
+from ckpttool._base.text import wrapped
 
-Level = Literal["info", "warning", "error"]
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, init=False)
 class Note:
     """A step that was taken (`info`), a doubt (`warning`) or a failed check (`error`)."""
 
     code: str
     message: str
-    level: Level = "info"
-    hint: str | None = None
+    level: Level
+    hint: str | None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "message", printable(self.message))
-        object.__setattr__(self, "hint", self.hint and printable(self.hint))
+    def __init__(
+        self, code: str, message: str, hint: str | None = None, *, level: Level | None = None
+    ) -> None:
+        """The level is by default that of the code, in the table of codes."""
+        phrases = made_printable(message), hint and made_printable(hint)
+        plain = {"message": str(phrases[0]), "hint": hint and str(phrases[1])}
+        vars(self).update(code=code, level=level or NOTES[code][0], _phrases=phrases, **plain)
+
+    @classmethod
+    def of_error(cls, error: CheckpointError) -> "Note":
+        """An error as a warning, where it does not stop the work."""
+        return cls(error.code, *error._phrases, level="warning")
 
     def about(self, subject: str) -> "Note":
         """The same note, saying which file or set of weights it concerns."""
-        return Note(self.code, f"{subject}: {self.message}", self.level, self.hint)
+        message, hint = vars(self)["_phrases"]
+        return Note(self.code, phrase("{}: {}", subject, message), hint, level=self.level)
+
+    def with_flags(self) -> "Note":
+        """The same note, worded for the command line."""
+        message, hint = vars(self)["_phrases"]
+        flags = on_command_line(message), hint and on_command_line(hint)
+        return Note(self.code, *flags, level=self.level)
 
 
 def warn_about(notes: Iterable[Note]) -> None:
@@ -44,12 +59,13 @@ def note_lines(note: Note) -> list[str]:
 
 
 def lines_of(notes: Iterable[Note]) -> list[str]:
-    return [line for note in notes for line in note_lines(note)]
+    """Notes as the command line shows them."""
+    return [line for note in notes for line in note_lines(note.with_flags())]
 
 
 def hint_lines(hint: str | None, indent: str = "") -> list[str]:
-    """Prose is wrapped, but a line with flags in it stays whole, so that they can be pasted."""
+    """Prose is wrapped, but a line with options in it stays whole, so that they can be pasted."""
     if not hint:
         return []
     start = f"{indent}hint: "
-    return [start + hint] if "--" in hint else wrapped(hint, start, f"{indent}  ")
+    return [start + hint] if "--" in hint or "=" in hint else wrapped(hint, start, f"{indent}  ")

@@ -20,10 +20,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ckpttool._batchnorm.moments import Tally
+from ckpttool._conventions.norms import COUNTER, MEAN, VARIANCE
 from ckpttool._torch.batches import mapped, tensors_in
 from ckpttool._torch.restoring import attributes_kept, buffers_kept, is_plain, same_values
-
-COUNTER = "num_batches_tracked"
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -86,10 +85,10 @@ class Meter:
             return 0.0, {}
         if self.leftover is not None:  # take out what is left of the old statistics
             left = self.leftover.cpu().double() ** self.calls
-            for name in ("running_mean", "running_var"):
+            for name in (MEAN, VARIANCE):
                 fresh = (values[name] - left * self.start[name].cpu().double()) / (1 - left)
                 values[name] = fresh.where(left < 1, values[name])
-            values["running_var"].clamp_(min=0)
+            values[VARIANCE].clamp_(min=0)
         counted = float(values[COUNTER].sum()) if COUNTER in values else 0
         weight = self.elements if self.rate == "by size" else counted or self.calls or 1
         return float(weight) if self.changed_since(self.start) else 0.0, values
@@ -212,7 +211,7 @@ class Collector(TorchFunctionMode):
         with self.paused(layer), attributes_kept(layer):
             vars(layer).update(attributes)
             meter.restore(start)
-            shift = 1 + after.abs() + start["running_mean"].abs()
+            shift = 1 + after.abs() + start[MEAN].abs()
             layer.running_mean.add_(shift)
             run(meter.rate, on_a_copy=True)
             leftover = ((layer.running_mean - after) / shift).clamp(0, 1)

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import folded
+from ckpttool._base.keys import folded, layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
-from ckpttool._batchnorm.collector import COUNTER, Collector, Meter, own_buffers
+from ckpttool._batchnorm.collector import Collector, Meter, own_buffers
 from ckpttool._batchnorm.moments import Sums
 from ckpttool._batchnorm.report import BatchNormReport, Drift
+from ckpttool._conventions.norms import COUNTER, MEAN, VARIANCE
 from ckpttool._torch.restoring import overwrite, restored_afterwards, train_alone
-from ckpttool._validate.results import layer_text
 
-NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")), "warning")
+NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")))
 
 
 class Layer(NamedTuple):
@@ -156,7 +156,7 @@ class Recalibration:
         if is_training and (thawed := [n for n in resting if n in report.updated]):
             message = f"updated {listed(folded(thawed))} despite being in eval mode, as torch does"
             hint = "to freeze a layer, call its eval() in the model's own train()"
-            notes.append(Note("batchnorm-thawed", message, "warning", hint))
+            notes.append(Note("batchnorm-thawed", message, hint))
         return notes
 
     def by_key(self, update: Update) -> dict[str, Any]:
@@ -257,8 +257,7 @@ def _check_range(layer: str, value: Tensor, buffer: Tensor | None) -> None:
 def _drift(layer: Layer, new: NewBuffers) -> Drift:
     old = _old(layer)
     mean, variance = (
-        new.get(name, before).flatten()
-        for name, before in zip(("running_mean", "running_var"), old, strict=True)
+        new.get(name, before).flatten() for name, before in zip((MEAN, VARIANCE), old, strict=True)
     )
     scale = (variance + layer.module.eps).clamp_min(torch.finfo(torch.float64).tiny)
     gaps = (old[0] - mean).abs() / scale.sqrt(), (old[1] - variance).abs() / scale
@@ -279,7 +278,6 @@ def _kept_note(report: BatchNormReport) -> Note:
         "batchnorm-kept",
         f"{counted(len(report.kept), 'BatchNorm layer')} kept the old statistics: "
         f"{listed(folded(report.kept))}",
-        "warning",
         "no batch reached them, or their own code or train() keeps them frozen; "
         "the torch method also runs training-only branches",
     )

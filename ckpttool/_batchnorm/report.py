@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ckpttool._base.keys import folded
 from ckpttool._base.text import counted, listed, printable
 
+METHODS = ("pooled", "torch")
+
 
 class Drift(NamedTuple):
     """How far a layer's old statistics were from its new ones, in the worst channel."""

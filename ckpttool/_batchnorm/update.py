@@ -15,10 +15,9 @@ from ckpttool._base.text import listed
 from ckpttool._batchnorm.collector import has_own_forward
 from ckpttool._batchnorm.lockstep import Lockstep, message_device
 from ckpttool._batchnorm.recalibration import NOTHING_TO_UPDATE, Recalibration
-from ckpttool._batchnorm.report import BatchNormReport
+from ckpttool._batchnorm.report import METHODS, BatchNormReport
 from ckpttool._torch.batches import Forward, default_forward, moved, needed_by
 from ckpttool._torch.materializing import usable_device
-from ckpttool._validate.job import METHODS
 
 
 def update_in_place(
@@ -65,7 +64,7 @@ def update_in_place(
     if distributed is None and _ranks() > 1:
         message = f"update_bn used only this rank's data, so the {_ranks()} ranks now differ"
         hint = "pass distributed=True on every rank, or distributed=False if this is intended"
-        notes.append(Note("local-statistics", message, "warning", hint))
+        notes.append(Note("local-statistics", message, hint))
     return update.report, notes
 
 

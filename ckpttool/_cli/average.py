@@ -2,17 +2,13 @@
 
 import click
 
-from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.progress import Progress
-from ckpttool._base.text import counted, listed, shell_word, wrapped
 from ckpttool._cli import options
-from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
 from ckpttool._io.output import Destination
 from ckpttool._ops.average import average
-from ckpttool._report.json_fields import output_json
-from ckpttool._report.written import output_line
+from ckpttool._report.average import average_report
+from ckpttool._report.report import Report
 from ckpttool._weights.rules import KeyRules
 
 
@@ -52,29 +48,4 @@ def command(
       ckpttool average a.pth b.safetensors -o soup.safetensors --weights 3,1
     """
     done = average(files, Destination(path=output, force=force), rules, weights, progress)
-    next_steps = []
-    if done.has_batchnorm:
-        hint = f"ckpttool validate {shell_word(output)} --model SPEC --data SPEC --update-bn"
-        next_steps.append(
-            Note("bn-stale", "averaged weights need new BatchNorm statistics", "warning", hint)
-        )
-
-    def lines() -> list[str]:
-        summary = f"averaged {counted(done.averaged, 'tensor')} over {len(files)} inputs"
-        if done.copied:
-            summary += f"; took {listed(folded(done.copied), 2)} from {files[-1]}"
-        written = output_line(done.output, done.averaged + len(done.copied))
-        return [*lines_of(done.notes), *wrapped(summary), written, *lines_of(next_steps)]
-
-    return Report(
-        ok=True,
-        notes=[*done.notes, *next_steps],
-        lines=lines,
-        result=lambda: {
-            "inputs": list(files),
-            "weights": list(done.weights),
-            "output": output_json(done.output),
-            "averaged": done.averaged,
-            "copied": list(done.copied),
-        },
-    )
+    return average_report(files, done)

@@ -6,11 +6,11 @@ import click
 
 from ckpttool._base.progress import Progress
 from ckpttool._cli import options
-from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
 from ckpttool._io.output import Destination
 from ckpttool._ops.convert import convert
-from ckpttool._report.written import fixed_outcome
+from ckpttool._report.report import Report
+from ckpttool._report.written import written_report
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.dtypes import DType
 from ckpttool._weights.rules import KeyRules
@@ -79,4 +79,4 @@ def command(
       ckpttool convert model.pth shards --max-shard-size 5GB
     """
     destination = Destination(path=out, force=force, max_shard_bytes=max_shard_size)
-    return fixed_outcome(file, convert(file, destination, rules, dtype, progress), say_clean=False)
+    return written_report(file, convert(file, destination, rules, dtype, progress), say_clean=False)

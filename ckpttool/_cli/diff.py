@@ -2,16 +2,13 @@
 
 import click
 
-from ckpttool._base.notes import lines_of
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._cli import options
-from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
-from ckpttool._diff import report
-from ckpttool._ops.diff import diff_sources, diff_with_like, diff_with_model, tolerance_of
-from ckpttool._report.json_fields import diff_json
-from ckpttool._report.written import loading_lines
+from ckpttool._ops.diff import diff_sources, diff_with_target, tolerance_of
+from ckpttool._report.diff import diff_report
+from ckpttool._report.report import Report
 from ckpttool._weights.rules import KeyRules
 
 
@@ -63,30 +60,11 @@ def command(
     options.at_most_one(B=b, model=model, like=like)
     options.at_most_one(model=model, select_b=select_b)
     tolerance = tolerance_of(rtol, atol, b is not None and not no_values)
-    plan = None
+    target = None
     if b is not None:
-        diff = diff_sources(a, b, rules, select_b, tolerance, progress)
-    elif model is not None:
-        plan, diff = diff_with_model(a, model, rules)
-    elif like is not None:
-        plan, diff = diff_with_like(a, like, rules, select_b)
+        found = diff_sources(a, b, rules, select_b, tolerance, progress)
+    elif model is not None or like is not None:
+        target, found = diff_with_target(a, rules, model=model, like=like, select_b=select_b)
     else:
         raise click.UsageError("name something to compare with: a checkpoint B, --model or --like")
-
-    def lines() -> list[str]:
-        text = lines_of(diff.notes) + report.lines(diff, everything=everything)
-        if diff.ok and plan:
-            text += loading_lines(plan, _loading_call(a, rules))
-        return text
-
-    return Report(ok=diff.ok, notes=diff.notes, lines=lines, result=lambda: diff_json(diff))
-
-
-def _loading_call(path: str, rules: KeyRules) -> str:
-    arguments = {
-        "select": rules.select,
-        "rename": dict(rules.renames),
-        "exclude": list(rules.excludes),
-    }
-    given = "".join(f", {name}={value!r}" for name, value in arguments.items() if value)
-    return f"ckpttool.load_into(model, {path!r}{given})"
+    return diff_report(found, target, rules, everything=everything)

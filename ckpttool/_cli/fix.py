@@ -5,11 +5,11 @@ import click
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._cli import options
-from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
 from ckpttool._io.output import Destination, default_path
 from ckpttool._ops.fix import fix, fix_container
-from ckpttool._report.written import fixed_outcome
+from ckpttool._report.report import Report
+from ckpttool._report.written import written_report
 from ckpttool._weights.rules import KeyRules
 
 
@@ -60,4 +60,4 @@ def command(
         fixed = fix(
             file, destination, rules, model=model, like=like, dry_run=dry_run, progress=progress
         )
-    return fixed_outcome(file, fixed, say_clean=True)
+    return written_report(file, fixed, say_clean=True)

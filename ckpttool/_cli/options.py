@@ -123,7 +123,7 @@ def _arguments(flag: str, pairs: Sequence[str]) -> dict[str, Any]:
             if literal := _NEAR_LITERALS.get(text.lower()):
                 message = f"{flag}-arg {pair} passes the string {text!r}"
                 hint = f"write {name}={literal} for the Python value"
-                remark(Note("string-argument", message, "warning", hint))
+                remark(Note("string-argument", message, hint))
     return arguments
 
 

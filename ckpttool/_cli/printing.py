@@ -1,20 +1,21 @@
-"""What a command hands back, and printing it as text or as JSON."""
+"""Printing a report or an error, as text or as JSON."""
 
 import contextlib
 import json
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note, hint_lines
+from ckpttool._base.options import on_command_line
 from ckpttool._base.text import printable, wrapped
 from ckpttool._cli import streams
+from ckpttool._report.report import Report
 
 DONE, FAILED, COULD_NOT_RUN = 0, 1, 2
 SCHEMA = 1
@@ -27,42 +28,33 @@ _COLOURS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    """`result` and `lines` are functions, since a run needs only one of them."""
-
-    ok: bool  # false exits 1
-    result: Callable[[], Mapping[str, Any]]  # for --json
-    lines: Callable[[], Sequence[str]]  # the report, with the notes where they belong in it
-    notes: Sequence[Note] = field(default_factory=list)
-    silent: bool = False  # another process reports, as rank 0 does under torchrun
-
-
-def show(outcome: Report, command: str, *, as_json: bool, quiet: bool) -> None:
-    if outcome.silent:
+def show(report: Report, command: str, *, as_json: bool, quiet: bool) -> None:
+    if report.silent:
         return
     if as_json:
-        _show_json(command, outcome.ok, None, outcome.notes, outcome.result())
+        _show_json(command, report.ok, None, report.notes, report.result())
     elif not quiet:
-        _show_lines(outcome.lines(), to_stderr=False)
+        _show_lines(report.lines(), to_stderr=False)
 
 
 def show_error(error: CheckpointError, command: str | None, *, as_json: bool) -> None:
-    from ckpttool._diff import report
-    from ckpttool._report.json_fields import diff_json
-
-    diff = getattr(error, "diff", None)
+    message, hint = error._phrases
+    message, hint = on_command_line(message), hint and on_command_line(hint)
+    found = error.diff._findings if hasattr(error, "diff") else None
+    if found:
+        from ckpttool._diff.report import lines as diff_lines
+        from ckpttool._report.findings import diff_json
     if as_json and not isinstance(error, streams.LostReport):
-        fields = {"code": error.code, "message": error.args[0], "hint": error.hint}
-        notes, result = ([], None) if diff is None else (diff.notes, diff_json(diff))
+        fields = {"code": error.code, "message": message, "hint": hint}
+        notes, result = (found.notes, diff_json(found)) if found else ([], None)
         with contextlib.suppress(streams.LostReport):  # then stderr gets the error
             _show_json(command, False, fields, notes, result)
             return
     if sys.stderr.isatty():
-        lines = wrapped(error.args[0], "error: ") + hint_lines(error.hint)
+        lines = wrapped(message, "error: ") + hint_lines(hint)
     else:  # in a log, whole lines are easier to search
-        lines = [f"error: {error.args[0]}", *([f"hint: {error.hint}"] if error.hint else [])]
-    _show_lines(lines + ([] if diff is None else report.lines(diff)), to_stderr=True)
+        lines = [f"error: {message}", *([f"hint: {hint}"] if hint else [])]
+    _show_lines(lines + (diff_lines(found) if found else []), to_stderr=True)
 
 
 def _show_json(
@@ -74,7 +66,8 @@ def _show_json(
         "ok": ok,
         "error": error,
         "notes": [
-            {"code": n.code, "message": n.message, "level": n.level, "hint": n.hint} for n in notes
+            {"code": n.code, "message": n.message, "level": n.level, "hint": n.hint}
+            for n in map(Note.with_flags, notes)
         ],
         "result": result,
     }

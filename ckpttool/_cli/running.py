@@ -12,7 +12,8 @@ import click
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.progress import Progress
 from ckpttool._cli import streams
-from ckpttool._cli.printing import DONE, FAILED, Report, show
+from ckpttool._cli.printing import DONE, FAILED, show
+from ckpttool._report.report import Report
 
 _REMARKS = "ckpttool.remarks"
 
@@ -28,11 +29,11 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
         watched = sys.stderr.isatty() and not quiet
         streams.reserve_stdout()
         with contextlib.closing(bar):
-            outcome = function(progress=bar if watched else Progress(), **options)
+            report = function(progress=bar if watched else Progress(), **options)
         context = click.get_current_context()
-        outcome = _opening_with(context.meta.get(_REMARKS, []), outcome)
-        show(outcome, context.command.name or "", as_json=as_json, quiet=quiet)
-        return DONE if outcome.ok else FAILED
+        report = _opening_with(context.meta.get(_REMARKS, []), report)
+        show(report, context.command.name or "", as_json=as_json, quiet=quiet)
+        return DONE if report.ok else FAILED
 
     return run
 
@@ -42,9 +43,9 @@ def remark(note: Note) -> None:
     click.get_current_context().meta.setdefault(_REMARKS, []).append(note)
 
 
-def _opening_with(notes: list[Note], outcome: Report) -> Report:
+def _opening_with(notes: list[Note], report: Report) -> Report:
     return dataclasses.replace(
-        outcome, notes=[*notes, *outcome.notes], lines=lambda: [*lines_of(notes), *outcome.lines()]
+        report, notes=[*notes, *report.notes], lines=lambda: [*lines_of(notes), *report.lines()]
     )
 
 

@@ -7,13 +7,14 @@ import click
 
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
+from ckpttool._batchnorm.report import METHODS
 from ckpttool._cli import options, streams
-from ckpttool._cli.printing import Report
 from ckpttool._cli.running import reporting
 from ckpttool._io.output import Destination, default_path
 from ckpttool._ops.validate import validate
-from ckpttool._report.validate import report_lines, result_json
-from ckpttool._validate.job import METHODS, Job
+from ckpttool._report.report import Report
+from ckpttool._report.validate import validation_report
+from ckpttool._validate.job import Job
 from ckpttool._validate.workers.launch import torchrun_rank
 from ckpttool._weights.rules import KeyRules
 
@@ -154,13 +155,7 @@ def command(
         destination = Destination(path=path, force=force)
     device = "auto" if device is None else device
     done = validate(file, rules, job, destination, device=device, gpus=gpus, progress=progress)
-    return Report(
-        ok=done.validation.ok,
-        notes=[*done.notes, *done.validation.notes],
-        result=lambda: result_json(file, done),
-        lines=lambda: report_lines(file, done),
-        silent=silent,
-    )
+    return validation_report(file, done, silent=silent)
 
 
 def _need(wanted: str, present: object, **given: object) -> None:

@@ -4,38 +4,30 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._base.notes import lines_of
-from ckpttool._base.text import bar, clipped, counted, shape_text, shell_line, table, wrapped
+from ckpttool._base.notes import note_lines
+from ckpttool._base.options import on_command_line, phrase, spelt
+from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._diff import chart
-from ckpttool._diff.changes import Cause, Change, Diff
+from ckpttool._diff.changes import Cause, Change, Findings
 
-_CAUSES, _CHART_ROWS, _FLAG_WORDS = 6, 10, 36
-# After any of these, stock torch would not load the file as it is stored.
-_STEPS = {
-    "unwrapped",
-    "renamed",
-    "prefix",
-    "fitted",
-    "reshaped",
-    "tie-filled",
-    "selected",
-    "left-behind",
-}
+_CAUSES, _CHART_ROWS, _OPTIONS = 6, 10, 15
 
 
-def full_text(diff: Diff) -> str:
-    return "\n".join(lines_of(diff.notes) + lines(diff))
+def for_python(diff: Findings) -> str:
+    notes = [line for note in diff.notes for line in note_lines(note)]
+    return "\n".join(notes + lines(diff, as_flags=False))
 
 
-def lines(diff: Diff, *, everything: bool = False) -> list[str]:
+def lines(diff: Findings, *, everything: bool = False, as_flags: bool = True) -> list[str]:
     """The verdict, the causes and the chart; the notes are the caller's to place."""
-    details = diff._details
     text = wrapped(verdict(diff))
-    for cause in details.causes if everything else details.causes[:_CAUSES]:
-        text += _cause_lines(cause, everything)
-    if not everything and len(details.causes) > _CAUSES:
-        text.append(f"- {counted(len(details.causes) - _CAUSES, 'more cause')}; --all lists them")
-    rows = chart.by_module(diff.changes, details.sizes, None if everything else _CHART_ROWS)
+    # Python has no way to ask for more, so it gets every cause.
+    causes = diff.causes if everything or not as_flags else diff.causes[:_CAUSES]
+    for cause in causes:
+        text += _cause_lines(cause, everything, as_flags)
+    if more := len(diff.causes) - len(causes):
+        text.append(phrase("- {}; {all} lists them", counted(more, "more cause")))
+    rows = chart.by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
         largest = max(change for _, change in rows) or 1.0
         cells = [
@@ -53,31 +45,31 @@ def lines(diff: Diff, *, everything: bool = False) -> list[str]:
     return text
 
 
-def verdict(diff: Diff) -> str:
-    details = diff._details
+def verdict(diff: Findings) -> str:
     kinds = Counter(change.kind for change in diff.changes)
     counts = ", ".join(
         f"{count:,} {kind}" if len(kinds) > 1 else kind for kind, count in kinds.items()
     )
-    keys = counted(details.keys, "key")
+    keys = counted(diff.keys, "key")
     share = f"{len(diff.changes):,} of {keys} ({counts})"
-    if details.values_compared:
+    if diff.values_compared:
         if diff.ok:
-            return f"same: {details.a} and {details.b} agree in all {keys}"
-        return f"differs: {details.a} against {details.b}, in {share}"
+            return f"same: {diff.a} and {diff.b} agree in all {keys}"
+        return f"differs: {diff.a} against {diff.b}, in {share}"
     if diff.ok:
-        once = " once normalized" if any(note.code in _STEPS for note in diff.notes) else ""
-        return f"fits: {details.a} loads into {details.b}{once} ({keys}; values not compared)"
-    return f"does not fit: {details.a} into {details.b}, in {share}"
+        once = " once normalized" if not diff.is_as_stored else ""
+        return f"fits: {diff.a} loads into {diff.b}{once} ({keys}; values not compared)"
+    return f"does not fit: {diff.a} into {diff.b}, in {share}"
 
 
-def _cause_lines(cause: Cause, everything: bool) -> list[str]:
+def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:
+    worded = on_command_line if as_flags else str
     text = wrapped(cause.message, "- ")
-    if len(cause.flags) > _FLAG_WORDS and not everything:
-        text.append("  it takes many flags to mend; --all prints them")
-    elif cause.flags:
-        text.append(f"  try: {shell_line(cause.flags)}")
-    return text + (wrapped(cause.advice, "  hint: ", "    ") if cause.advice else [])
+    if len(cause.options) > _OPTIONS and as_flags and not everything:
+        text.append(phrase("  it takes many flags to mend; {all} prints them"))
+    elif cause.options:
+        text.append(f"  try: {worded(spelt(cause.options))}")
+    return text + (wrapped(worded(cause.advice), "  hint: ", "    ") if cause.advice else [])
 
 
 def _change_row(change: Change) -> tuple[str, ...]:

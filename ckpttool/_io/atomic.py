@@ -4,14 +4,13 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.limits import MIB
+from ckpttool._base.options import phrase
 from ckpttool._tensor.storage import Bytes
-
-Identity = tuple[int, int]
 
 _WRITE_BACK_EVERY = 8 * MIB
 
@@ -60,7 +59,7 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-def check_destination(path: str, inputs: Collection[Identity], *, force: bool) -> None:
+def check_destination(path: str, inputs: Collection[Hashable], *, force: bool) -> None:
     """Refuse a file that must not or cannot be written, before any work is done."""
     check_parent(path)
     if os.path.exists(path):
@@ -90,7 +89,7 @@ def check_parent(path: str) -> None:
         raise CheckpointError(message, code="unwritable", hint="create it, or write elsewhere")
 
 
-def refuse_input(path: str, inputs: Collection[Identity]) -> None:
+def refuse_input(path: str, inputs: Collection[Hashable]) -> None:
     status = os.stat(path)
     if (status.st_dev, status.st_ino) in inputs:
         raise CheckpointError(
@@ -101,7 +100,7 @@ def refuse_input(path: str, inputs: Collection[Identity]) -> None:
 
 
 def exists(path: str) -> CheckpointError:
-    hint = "replace it with --force, or choose another name"
+    hint = phrase("replace it with {force}, or choose another name")
     return CheckpointError(f"{path} already exists", code="output-exists", hint=hint)
 
 

@@ -4,24 +4,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped
+from ckpttool._io.location import OpenFile
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import DamagedData, Storage, reads_from
 from ckpttool._tensor.tree import children, name_text, plain_tensors
-
-
-class OpenFile(Protocol):
-    nbytes: int
-    identity: tuple[int, int]  # device and inode: the same under every name
-
-    def verify(self) -> None:
-        """Raise if the file changed since it was opened."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -35,6 +26,7 @@ class Checkpoint:
     header: dict[str, str] = field(default_factory=dict)  # safetensors' `__metadata__`
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
     notes: list[Note] = field(default_factory=list)
+    unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
 
     def __enter__(self) -> "Checkpoint":
         return self

@@ -1,11 +1,10 @@
 """The files of a checkpoint that is spread over a folder."""
 
-import os
 from pathlib import PurePosixPath, PureWindowsPath
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import clipped
-from ckpttool._io.local import File
+from ckpttool._io.location import Location, OpenFile
 
 
 class FileSet:
@@ -13,35 +12,33 @@ class FileSet:
 
     def __init__(self, *, check_crcs: bool = True) -> None:
         self._check_crcs = check_crcs
-        self.files: list[File] = []
-        self._members: dict[str, File] = {}
+        self.files: list[OpenFile] = []
+        self._by_name: dict[str, OpenFile] = {}
 
-    def file(self, path: str) -> File:
-        self.files.append(File(path, check_crcs=self._check_crcs))
-        return self.files[-1]
+    def open(self, location: Location) -> OpenFile:
+        if location.name not in self._by_name:
+            file = self._by_name[location.name] = location.open()
+            file.check_crcs = self._check_crcs
+            self.files.append(file)
+        return self._by_name[location.name]
 
-    def member(self, index: str, relative: str) -> File:
+    def member(self, index: Location, relative: str) -> OpenFile:
         """A file that `index` names. It may be a link, as in the Hugging Face cache."""
-        name = os.fsdecode(relative.encode(errors="replace"))  # UTF-8, whatever the locale
-        path = os.path.join(os.path.dirname(index), name)
-        if path in self._members:
-            return self._members[path]
         for spelling in (PurePosixPath(relative), PureWindowsPath(relative)):
             if spelling.anchor or ".." in spelling.parts:
                 raise CheckpointError(
-                    f"{index} points outside its folder, at {clipped(relative, 200)}",
+                    f"{index.name} points outside its folder, at {clipped(relative, 200)}",
                     code="bad-index",
                     hint="an index may only name files in its own folder",
                 )
         try:
-            self._members[path] = self.file(path)
+            return self.open(index.parent().child(relative.encode(errors="replace").decode()))
         except FileNotFoundError:
             raise CheckpointError(
-                f"the shard {clipped(relative, 200)} is missing; {index} lists it",
+                f"the shard {clipped(relative, 200)} is missing; {index.name} lists it",
                 code="missing-shard",
                 hint="download or copy the whole folder",
             ) from None
-        return self._members[path]
 
     def close(self) -> None:
         for file in self.files:

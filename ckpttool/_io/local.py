@@ -1,4 +1,4 @@
-"""Input files.
+"""Files and folders on this machine.
 
 They are read, never mapped: a mapped file that shrinks kills the process with SIGBUS.
 """
@@ -6,6 +6,7 @@ They are read, never mapped: a mapped file that shrinks kills the process with S
 import contextlib
 import io
 import os
+import re
 import stat
 import threading
 from collections.abc import Iterator
@@ -13,14 +14,43 @@ from collections.abc import Iterator
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.paths import working_folder
 from ckpttool._io.descriptors import Descriptor
-from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._io.location import Location, OpenFile
+from ckpttool._tensor.storage import Bytes
 
 _HAS_PREAD = hasattr(os, "preadv")  # Windows has neither it nor os.pread
 _READ_AHEAD = 32 << 10
 _SMALL_READ = 4 << 10
 
 
-class File(Storage):
+class LocalPath(Location):
+    @classmethod
+    def claims(cls, name: str) -> bool:
+        return not re.match(r"\w{2,}://", name) or os.path.exists(name)
+
+    def open(self) -> "File":
+        return File(self.name)
+
+    def listing(self) -> list[str] | None:
+        if not os.path.isdir(self.name):
+            return None
+        with _reading(self.name):
+            return sorted(os.listdir(self.name))
+
+    @property
+    def basename(self) -> str:
+        return os.path.basename(self.name)
+
+    def child(self, name: str) -> "LocalPath":
+        # An index spells its names in UTF-8, whatever the locale.
+        return LocalPath(
+            os.path.join(self.name, os.fsdecode(name.encode(errors="surrogateescape")))
+        )
+
+    def parent(self) -> "LocalPath":
+        return LocalPath(os.path.dirname(self.name) or ".")
+
+
+class File(OpenFile):
     """An open input. It fails its check if it was written to since it was opened."""
 
     __slots__ = (
@@ -30,14 +60,9 @@ class File(Storage):
         "_last_end",
         "_lock",
         "_stamp",
-        "_wants_crcs",
-        "identity",
-        "name",
     )
 
-    def __init__(self, path: str, *, check_crcs: bool = True) -> None:
-        self.name = path
-        self._wants_crcs = check_crcs
+    def __init__(self, path: str) -> None:
         with _reading(path):
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
@@ -52,8 +77,7 @@ class File(Storage):
             self._descriptor = Descriptor(lambda: self._open(whole_path))
             with self._descriptor as file:
                 status = os.fstat(file.fileno())
-        self.nbytes = status.st_size
-        self.identity = status.st_dev, status.st_ino
+        super().__init__(path, status.st_size, (status.st_dev, status.st_ino))
         self._stamp = _stamp(status)
         self._lock = threading.Lock()
         self._ahead = 0, b""  # where the bytes that were read ahead start, and those bytes
@@ -69,10 +93,6 @@ class File(Storage):
             file.close()
             raise self._changed()
         return file
-
-    @property
-    def wants_crcs(self) -> bool:
-        return self._wants_crcs
 
     def read(self, start: int, size: int) -> Bytes:
         origin, ahead = self._ahead

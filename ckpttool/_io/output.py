@@ -1,7 +1,7 @@
 """Where output goes and in which format, and writing it there."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,9 @@ from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats import safetensors_writer
-from ckpttool._io.zip.writer import TorchZip
-from ckpttool._tensor.tree import Ordered
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._io.formats import shards, torch_zip
+from ckpttool._io.formats.torch_zip_writer import TorchZip
+from ckpttool._io.registry import FORMATS, Contents, Format, Layout
 
 _NOT_WRITTEN = (
     ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
@@ -34,10 +33,11 @@ class Destination:
         return as_seen_from(self.named_in, self.path)
 
     @property
-    def format(self) -> str:
+    def format(self) -> Format:
         if self.max_shard_bytes is not None:
-            return "sharded"
-        return "safetensors" if self.path.lower().endswith(".safetensors") else "torch-zip"
+            return shards.FORMAT
+        named = (form for form in FORMATS if self.path.lower().endswith(form.suffixes))
+        return next(named, torch_zip.FORMAT)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,9 +68,9 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
     path = destination.path
     if not path or "\0" in path:
         raise bad_argument("the output needs a name")
-    if destination.format == "sharded":
+    if destination.max_shard_bytes is not None:
         return
-    if path.lower().endswith(_NOT_WRITTEN):
+    if destination.format is torch_zip.FORMAT and path.lower().endswith(_NOT_WRITTEN):
         raise CheckpointError(
             f"{path} names a format that ckpttool does not write ({os.path.splitext(path)[1]})",
             code="unsupported-format",
@@ -81,7 +81,8 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
 
 
 def write_weights(
-    weights: StateDict,
+    entries: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None,
     destination: Destination,
     inputs: Sequence[Checkpoint],
     progress: Progress = SILENT,
@@ -89,32 +90,28 @@ def write_weights(
     dry_run: bool = False,
 ) -> Output:
     """Write a bare state dict. The `inputs` are protected, and lend their safetensors metadata."""
-    if destination.format == "torch-zip":
-        state = Ordered(weights.entries)
-        if weights.metadata is not None:
-            state.attributes = {"_metadata": Ordered(weights.metadata)}
-        return _write_file(TorchZip(state), destination, inputs, progress, dry_run)
-    safetensors_writer.check_fits(weights.entries)
-    header = _shared_header(inputs)
+    contents = Contents(entries, metadata, _shared_header(inputs))
     if destination.max_shard_bytes is None:
-        file = safetensors_writer.Safetensors(weights.entries, header)
-        return _write_file(file, destination, inputs, progress, dry_run)
+        assert destination.format.write
+        return _write_file(
+            destination.format.write(contents), destination, inputs, progress, dry_run
+        )
     from ckpttool._io.formats.shard_writer import Shards  # shutil is slow to import
 
     check_destination(destination, inputs)
     folder = destination.path.rstrip("/" + os.sep) or destination.path
     place = as_seen_from(destination.named_in, folder)
-    shards = Shards(weights.entries, header, destination.max_shard_bytes)
-    shards.check(place, _identities(inputs), force=destination.force)
+    layout = Shards(contents, destination.max_shard_bytes)
+    layout.check(place, _identities(inputs), force=destination.force)
     if not dry_run:
-        progress.start("writing", shards.nbytes)
-        shards.write(place, progress, force=destination.force)
+        progress.start("writing", layout.nbytes)
+        layout.write(place, progress, force=destination.force)
     return Output(
         path=folder,
-        format="sharded",
-        data_bytes=shards.nbytes,
+        format=destination.format.name,
+        data_bytes=layout.nbytes,
         written=not dry_run,
-        shards=shards.names,
+        shards=layout.names,
     )
 
 
@@ -126,7 +123,7 @@ def write_container(
 
 
 def _write_file(
-    file: TorchZip | safetensors_writer.Safetensors,
+    file: Layout,
     destination: Destination,
     inputs: Sequence[Checkpoint],
     progress: Progress,
@@ -139,14 +136,14 @@ def _write_file(
             file.write(sink, progress)
     return Output(
         path=destination.path,
-        format=destination.format,
+        format=destination.format.name,
         data_bytes=file.nbytes,
         written=not dry_run,
         blockers=file.blockers if isinstance(file, TorchZip) else (),
     )
 
 
-def _identities(inputs: Sequence[Checkpoint]) -> set[atomic.Identity]:
+def _identities(inputs: Sequence[Checkpoint]) -> set[Hashable]:
     return {file.identity for checkpoint in inputs for file in checkpoint.files}
 
 

@@ -1,53 +1,103 @@
-"""Telling a file's format from its content, and reading it."""
+"""What a format is, and reading a source with whichever one recognises it.
 
-from ckpttool._base.errors import FETCH_AGAIN, CheckpointError, truncated, unsupported
-from ckpttool._base.text import listed
+The formats themselves are in `formats/`, whose `__init__` fills `FORMATS`.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
+from ckpttool._base.progress import Progress
+from ckpttool._io import refused
+from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats import legacy, plain_pickle, refused, safetensors, torch_zip, torchscript
-from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
-from ckpttool._io.zip import reader
-from ckpttool._tensor.storage import Storage
+from ckpttool._io.file_set import FileSet
+from ckpttool._io.location import Location
+from ckpttool._io.zip.reader import SIGNATURE, Archive
+from ckpttool._tensor.storage import MemoryStorage, Storage
 
 
-def matches(head: bytes) -> bool:
-    """Whether bytes that start so are worth reading as a checkpoint."""
-    is_pickle = head[:1] == b"\x80" and plain_pickle.matches(head)
-    return is_pickle or head.startswith(reader.SIGNATURE) or safetensors.matches(head)
+class Source:
+    """Something to read: a file, a folder, or bytes inside another checkpoint."""
+
+    def __init__(
+        self,
+        name: str,
+        data: Storage | None,
+        location: Location | None = None,
+        files: FileSet | None = None,
+        listing: Sequence[str] | None = None,
+    ) -> None:
+        self.name = name
+        self.data = data or MemoryStorage(b"")  # a folder has none
+        self.head = bytes(self.data.read(0, min(self.data.nbytes, 512)))
+        self.location = location  # bytes inside another checkpoint have none
+        self.files = files or FileSet()  # opens the files beside it, and closes them in the end
+        self.listing = listing  # of a folder
+
+    @classmethod
+    def at(cls, location: Location, files: FileSet) -> "Source":
+        listing = location.listing()
+        return cls(
+            location.name,
+            files.open(location) if listing is None else None,
+            location,
+            files,
+            listing,
+        )
+
+    @functools.cached_property
+    def archive(self) -> Archive | None:
+        """Its directory, if it is a ZIP."""
+        return Archive(self.data, self.name) if self.head.startswith(SIGNATURE) else None
 
 
-def read(source: Storage, name: str) -> Checkpoint:
-    if not source.nbytes:
+class Contents(NamedTuple):
+    """A state dict to be written."""
+
+    entries: Mapping[str, Any]
+    metadata: Mapping[str, Any] | None  # torch's `_metadata`
+    header: Mapping[str, str]  # text about the whole file
+
+
+class Layout(Protocol):
+    """A file that is laid out and checked, and ready to be written."""
+
+    nbytes: int  # of tensor data
+
+    def write(self, sink: Sink, progress: Progress) -> None: ...
+
+
+class Format(NamedTuple):
+    name: str  # in JSON
+    title: str  # in reports
+    sniff: Callable[[Source], bool]
+    read: Callable[[Source], Checkpoint]
+    # For one that is written too:
+    suffixes: tuple[str, ...] = ()  # of the outputs that get it
+    write: Callable[[Contents], Layout] | None = None
+    keeps_ties: bool = False
+    keeps_versions: bool = False
+
+
+FORMATS: list[Format] = []  # the first whose `sniff` says yes reads a source
+
+
+def read(source: Source) -> Checkpoint:
+    if source.listing is None and not source.head:
         hint = f"the save or the download never got going (a full disk?); {FETCH_AGAIN}"
-        raise CheckpointError(f"{name} is empty", code="empty", hint=hint)
-    head = bytes(source.read(0, min(source.nbytes, 512)))
-    # safetensors goes first: its length field can spell any other signature.
-    if safetensors.matches(head):
-        return safetensors.read(source, name)
-    if head.startswith(reader.SIGNATURE):
-        return _read_zip(reader.Archive(source, name))
-    if legacy.matches(head):
-        refuse_a_flood_of_tensors(source, name)
-        return legacy.read(source, name)
-    if head[257:262] == b"ustar":
-        from ckpttool._io.formats import tar  # tarfile is slow to import
-
-        return tar.read(source, name)
-    if plain_pickle.matches(head):
-        refuse_a_flood_of_tensors(source, name)
-        checkpoint = plain_pickle.read(source, name)
-        refused.refuse_other_pickles(checkpoint.root, name)
-        return checkpoint
-    if reader.SIGNATURE.startswith(head):
-        raise truncated(name, "it ends inside its first header")
-    raise refused.refusal(head, name)
+        raise CheckpointError(f"{source.name} is empty", code="empty", hint=hint)
+    for form in FORMATS:
+        if form.sniff(source):
+            return form.read(source)
+    raise refused.refusal(source.head, source.name)
 
 
-def _read_zip(archive: reader.Archive) -> Checkpoint:
-    folders = torch_zip.find_folders(archive)
-    refused.refuse_other_zips(archive.entries, archive.name, has_pickle=bool(folders))
-    if len(folders) > 1:
-        what = f"a ZIP of several unpacked checkpoints: {listed(folders)}"
-        raise unsupported(archive.name, what, "unpack it, and zip each folder on its own")
-    if f"{folders[0]}constants.pkl" in archive.entries:
-        return torchscript.read(archive, folders[0])
-    return torch_zip.read(archive, folders[0])
+def read_bytes(data: Storage, name: str) -> Checkpoint:
+    """Read a checkpoint that is a part of another: a shard, a chunk, or a nested one."""
+    return read(Source(name, data))
+
+
+def title_of(name: str) -> str:
+    return next((form.title for form in FORMATS if form.name == name), name)

@@ -2,29 +2,23 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.options import either, phrase
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.spec import Spec
 from ckpttool._diff import compare
-from ckpttool._diff.changes import Diff
+from ckpttool._diff.changes import Findings
 from ckpttool._diff.distances import Tolerance
-from ckpttool._ops.pipeline import (
-    Source,
-    check_usable,
-    file_target,
-    is_module,
-    model_target,
-    normalize,
-    open_source,
-    plan_for,
-    reference_rules,
-)
-from ckpttool._weights import checks
-from ckpttool._weights.planning import Normalizer
+from ckpttool._diff.result import Diff, public
+from ckpttool._fit.target import Target
+from ckpttool._fit.verdict import same_as_target
+from ckpttool._ops.goal import Goal
+from ckpttool._ops.pipeline import Source, check_rules, is_module, open_source, plan_for, prepare
+from ckpttool._weights.checks import check_usable, refuse_absent_values
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Plan
 
 if TYPE_CHECKING:
     from torch import nn
@@ -64,26 +58,27 @@ def diff(
     compares = not (is_module(a) or is_module(b)) if values is None else values
     tolerance = tolerance_of(rtol, atol, compares)
     if not is_module(b):
-        return diff_sources(a, b, rules, select_b, tolerance)
+        return public(diff_sources(a, b, rules, select_b, tolerance))
     if select_b is not None:
         raise bad_argument(
             "select_b is for checkpoints, and b is a module", "pass the submodule itself"
         )
-    from ckpttool._torch.targets import target_of
-
     with open_source(a, rules, "a") as checkpoint:
-        model: Any = b
-        plan = plan_for(checkpoint, rules, target_of(model, "the model"))
+        goal = Goal.of_model(b, rules)
+        plan = plan_for(checkpoint, rules, goal)
+        check_rules(rules, [plan])
         if not is_module(a):
-            check_usable(plan, checkpoint.name)
-        return compare.compare_with_target(plan, checkpoint.name, tolerance=tolerance)
+            check_usable(plan.weights, checkpoint.name)
+        if tolerance is None:
+            return public(goal.judge(plan, checkpoint.name))
+        return public(same_as_target(plan, goal.target, checkpoint.name, tolerance))
 
 
 def tolerance_of(rtol: float, atol: float, compares_values: bool) -> Tolerance | None:
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise bad_argument("rtol and atol must be finite and not negative")
     if (rtol or atol) and not compares_values:
-        hint = "compare two checkpoints without --no-values, or pass values=True in Python"
+        hint = either("pass values=True", phrase("compare two checkpoints without {no_values}"))
         raise bad_argument("a tolerance has no effect where values are not compared", hint)
     return Tolerance(rtol, atol) if compares_values else None
 
@@ -95,37 +90,31 @@ def diff_sources(
     select_b: str | None,
     tolerance: Tolerance | None,
     progress: Progress = SILENT,
-) -> Diff:
-    with (
-        open_source(a, rules, "a") as first,
-        open_source(b, reference_rules(rules, select_b), "b") as second,
-    ):
-        normalizer = Normalizer(rules)
-        plans = normalizer.plan(first), normalizer.plan_reference(second, select_b)
-        normalizer.check_rules()
+) -> Findings:
+    b_rules = rules.for_reference(select_b)
+    with open_source(a, rules, "a") as first, open_source(b, b_rules, "b") as second:
+        plans = plan_for(first, rules), plan_for(second, b_rules)
+        check_rules(rules, plans)
         if not any(plan.weights.entries for plan in plans):
-            check_usable(plans[0], first.name)
+            check_usable(plans[0].weights, first.name)
         for source, checkpoint, plan in zip((a, b), (first, second), plans, strict=True):
             if not is_module(source):
-                checks.refuse_absent_values(plan.weights.entries, checkpoint.name)
+                refuse_absent_values(plan.weights.entries, checkpoint.name)
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
         return compare.compare_plans(plans, names, tolerance, progress)
 
 
-def diff_with_model(path: str, spec: Spec, rules: KeyRules) -> tuple[Plan, Diff]:
-    with open_source(path, rules) as checkpoint:
-        plan = normalize(checkpoint, rules, model_target(spec))
-        return plan, compare.compare_with_target(plan, path)
-
-
-def diff_with_like(
-    path: str, like: str, rules: KeyRules, select_b: str | None
-) -> tuple[Plan, Diff]:
-    with (
-        open_source(path, rules) as checkpoint,
-        open_source(like, reference_rules(rules, select_b)) as other,
-    ):
-        plan = normalize(checkpoint, rules, file_target(other, select_b))
-        return plan, compare.compare_with_target(plan, path)
+def diff_with_target(
+    path: str, rules: KeyRules, *, model: Spec | None, like: str | None, select_b: str | None
+) -> tuple[Target, Findings]:
+    """Would the file load into the `model`, or into the one that the file `like` stands for?"""
+    with ExitStack() as stack:
+        checkpoint = stack.enter_context(open_source(path, rules))
+        if model:
+            goal = Goal.of_spec(model, rules)
+        else:
+            other = stack.enter_context(open_source(like, rules.for_reference(select_b)))
+            goal = Goal.of_file(other, select_b, rules)
+        return goal.target, goal.judge(prepare(checkpoint, rules, goal), path)

@@ -8,20 +8,20 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import fold, folded, parent
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._ops.pipeline import open_source
+from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
 from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
 from ckpttool._tensor.tree import SCALARS, children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks
 from ckpttool._weights.finding import parts, pickled_modules, select
-from ckpttool._weights.finding.candidates import TOP, Candidate, Path, path_text
-from ckpttool._weights.plan import Draft
-from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.finding.candidates import Candidate, Path, path_text
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Plan, tied_groups
+from ckpttool._weights.state_dict import tied_groups
 
 _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
@@ -35,7 +35,7 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class Module:
+class ModuleTotals:
     """One module, or a run of repeated ones, with its totals. A tied tensor counts once."""
 
     name: str
@@ -45,10 +45,10 @@ class Module:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class WeightSet:
+class SetSummary:
     plan: Plan
-    total: Module
-    modules: Sequence[Module]
+    total: ModuleTotals
+    modules: Sequence[ModuleTotals]
     dtypes: Mapping[str, int]  # tensors of each
     devices: Mapping[str, int]
     ties: Sequence[Sequence[str]]
@@ -63,7 +63,7 @@ class Inspection:
     header: Mapping[str, str]
     blockers: Sequence[str]
     parts: Sequence[Part]
-    sets: Sequence[WeightSet]
+    sets: Sequence[SetSummary]
     crcs_checked: int | None  # None without --stats
     notes: Sequence[Note]
 
@@ -90,10 +90,11 @@ def inspect(
             others = _other_tensors(value, steps, [one.plan for one in sets])
             notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
         if not candidates:
-            notes.append(Note("no-weights", select.no_weights(checkpoint, selected).args[0]))
+            absence = select.no_weights(checkpoint, selected)
+            notes.append(Note("no-weights", absence.args[0], level="info"))
         if len(candidates) > _MOST_SETS:
             message = f"only {_MOST_SETS} of {len(candidates):,} sets of weights are described"
-            notes.append(Note("many-sets", message, hint="pick one with --select"))
+            notes.append(Note("many-sets", message, hint=phrase("pick one with {select}")))
         return Inspection(
             name=path,
             format=checkpoint.format,
@@ -111,18 +112,19 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
     """What would stop `fix` is only a remark here."""
     problems = []
     try:
-        plan = Normalizer(KeyRules()).draft(candidate).plan(candidate.path)
+        plan = plan_of(candidate, checkpoint.name, KeyRules())
     except CheckpointError as error:
         if error.code != "collision":
             raise
-        plan, problems = Draft(candidate.weights).plan(candidate.path), [error]
+        plan, problems = Plan.of(candidate.weights, candidate.path), [error]
     try:
         checks.refuse_absent_values(plan.weights.entries, checkpoint.name)
         checks.refuse_objects(plan.weights, checkpoint.name)
     except CheckpointError as error:
         problems.append(error)
-    doubts = [note for note in plan.notes if note.code != "unwrapped"]
-    return plan, doubts + [Note(e.code, e.args[0], "warning", e.hint) for e in problems]
+    # The report has a line of its own for the wrappers.
+    doubts = [note for note in with_doubts(plan).notes if note.code != "unwrapped"]
+    return plan, [*doubts, *map(Note.of_error, problems)]
 
 
 def _uncounted_notes(plan: Plan) -> list[Note]:
@@ -166,7 +168,7 @@ def _not_finite_notes(statistics: Mapping[str, Statistics]) -> list[Note]:
     if not (keys := [key for key, found in statistics.items() if found.nans or found.infinities]):
         return []
     message = f"NaN or infinity in {listed(folded(keys))}"
-    return [Note("not-finite", message, "warning")]
+    return [Note("not-finite", message)]
 
 
 def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part]:
@@ -199,7 +201,7 @@ def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part
     return list(visit(root, steps, True))
 
 
-def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> WeightSet:
+def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSummary:
     tensors = {
         key: value for key, value in plan.weights.entries.items() if isinstance(value, AnyTensor)
     }
@@ -221,9 +223,9 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> Weigh
     places = (
         part.location for value in plan.weights.entries.values() for part in plain_tensors(value)
     )
-    return WeightSet(
+    return SetSummary(
         plan=plan,
-        total=Module(
+        total=ModuleTotals(
             "total", list(tensors), sum(r.elements for r in rows), sum(r.nbytes for r in rows)
         ),
         modules=rows,
@@ -234,7 +236,7 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> Weigh
     )
 
 
-def _modules(own: Mapping[str, list[Any]], depth: int) -> list[Module]:
+def _modules(own: Mapping[str, list[Any]], depth: int) -> list[ModuleTotals]:
     paths: dict[str, list[list[Any]]] = {}
     for path, totals in own.items():
         paths.setdefault(".".join(path.split(".", depth)[:depth]), []).append(totals)
@@ -242,7 +244,7 @@ def _modules(own: Mapping[str, list[Any]], depth: int) -> list[Module]:
     for label, members in fold(paths):
         totals = [total for path in members for total in paths[path]]
         keys = [key for total in totals for key in total[0]]
-        rows.append(Module(label, keys, sum(t[1] for t in totals), sum(t[2] for t in totals)))
+        rows.append(ModuleTotals(label, keys, sum(t[1] for t in totals), sum(t[2] for t in totals)))
     return rows
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.notes import warn_about
-from ckpttool._ops.pipeline import Source, normalize, open_source
+from ckpttool._ops.pipeline import Source, open_source, prepare
 from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def load(
     place = usable_device(device)
     rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
     with open_source(source, rules) as checkpoint:
-        plan = normalize(checkpoint, rules)
+        plan = prepare(checkpoint, rules)
         state = state_dict_of(plan.weights, place)
     warn_about(plan.notes)
     return state

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.text import listed
-from ckpttool._diff import compare
-from ckpttool._diff.changes import Diff, MismatchError
+from ckpttool._diff.changes import Findings
+from ckpttool._diff.result import Diff, MismatchError, public
+from ckpttool._fit.target import Target
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._ops.pipeline import Source, normalize, open_source
+from ckpttool._ops.goal import Goal
+from ckpttool._ops.pipeline import Source, open_source, prepare
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Plan, Target
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
@@ -50,68 +52,64 @@ def load_into(
     """
     rules = KeyRules.from_arguments(select, rename, exclude)
     with open_source(source, rules) as checkpoint:
-        _, diff = load_checkpoint(model, checkpoint, rules, strict=strict)
-    warn_about(diff.notes)
-    return diff
+        findings = load_checkpoint(model, checkpoint, rules, strict=strict).findings
+    warn_about(findings.notes)
+    return public(findings)
+
+
+class Loaded(NamedTuple):
+    plan: Plan  # what `fix --model` would write
+    target: Target
+    findings: Findings
 
 
 def load_checkpoint(
     model: "nn.Module", checkpoint: Checkpoint, rules: KeyRules, *, strict: bool = True
-) -> tuple[Plan, Diff]:
-    """`load_into` for a checkpoint that is open. The plan is what `fix --model` would write."""
-    from ckpttool._torch import loading, targets
+) -> Loaded:
+    """`load_into` for a checkpoint that is open."""
+    from ckpttool._torch import loading
 
     loading.check_model(model)
-    plan = _without_absent_counters(
-        normalize(checkpoint, rules, targets.target_of(model, "the model"))
-    )
-    diff = compare.compare_with_target(plan, checkpoint.name, rehearse_all=False)
-    unfit = {change.key for change in diff.changes if change.kind != "dtype"}
+    goal, name = Goal.of_model(model, rules), checkpoint.name
+    plan, goal = _without_absent_counters(prepare(checkpoint, rules, goal), goal)
+    found, target = goal.judge(plan, name, load_follows=True), goal.target
+    unfit = {change.key for change in found.changes if change.kind != "dtype"}
     entries = {key: value for key, value in plan.weights.entries.items() if key not in unfit}
-    if any(cause.code == "tie-conflict" for cause in diff._details.causes):
-        message = f"{checkpoint.name} has different values for one tied parameter"
-        raise MismatchError(message, diff=diff, code="tie-conflict")
+    if any(cause.code == "tie-conflict" for cause in found.causes):
+        message = f"{name} has different values for one tied parameter"
+        raise MismatchError(message, diff=public(found), code="tie-conflict")
     if strict and unfit:
-        hint = "any flags below work as rename= and exclude=; strict=False loads what fits"
-        raise MismatchError(f"{checkpoint.name} does not fit the model", diff=diff, hint=hint)
-    if unfit and entries.keys() <= _target(plan).counters:  # a counter fits any BatchNorm
-        raise MismatchError(f"nothing in {checkpoint.name} fits the model", diff=diff)
-    missing, unexpected = loading.copy_into(
-        model, dataclasses.replace(plan.weights, entries=entries)
-    )
-    wanted = _target(plan).weights.entries
+        hint = "strict=False loads what fits"
+        raise MismatchError(f"{name} does not fit the model", diff=public(found), hint=hint)
+    if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
+        raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
+    missing, unexpected = loading.copy_into(model, plan.weights.but(entries=entries))
+    wanted = target.weights.entries.keys()
     if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
         raise loading.partly_loaded(f"it did not accept {listed(surprises)}")
-    trained = wanted.keys() - _target(plan).counters
-    if 2 * len(left := trained & unfit) > len(trained):
-        message = (
-            f"only {len(trained) - len(left):,} of the model's {len(trained):,} keys were loaded; "
-            "the others keep the values that they had"
-        )
-        hint = "print the result for the causes; exclude= what is meant to stay as it is"
-        note = Note("mostly-unloaded", message, "warning", hint)
-        diff = dataclasses.replace(diff, notes=[*diff.notes, note])
-    return plan, diff
+    notes = [*found.notes, *_unloaded_notes(wanted - target.counters, unfit)]
+    return Loaded(plan, target, dataclasses.replace(found, notes=notes))
 
 
-def _target(plan: Plan) -> Target:
-    assert plan.target is not None
-    return plan.target
-
-
-def _without_absent_counters(plan: Plan) -> Plan:
+def _without_absent_counters(plan: Plan, goal: Goal) -> tuple[Plan, Goal]:
     """An AveragedModel is a wrapper too: plain weights load into it, and its counter stays."""
-    target = _target(plan)
-    absent = set(unwrap(target.weights, everywhere=True).counters) - plan.weights.entries.keys()
-    if not absent:
-        return plan
-    entries = {key: value for key, value in target.weights.entries.items() if key not in absent}
-    target = dataclasses.replace(
-        target, weights=dataclasses.replace(target.weights, entries=entries)
-    )
+    counters = unwrap(goal.target.weights, everywhere=True).counters
+    if not (absent := set(counters) - plan.weights.entries.keys()):
+        return plan, goal
     message = (
         "the model's n_averaged stays as it is; at 0, update_parameters overwrites these weights"
     )
-    return dataclasses.replace(
-        plan, target=target, notes=[*plan.notes, Note("counter-kept", message)]
+    return plan.noting(Note("counter-kept", message)), goal._replace(
+        target=goal.target.without(absent)
     )
+
+
+def _unloaded_notes(keys: set[str], unfit: set[str]) -> list[Note]:
+    if 2 * len(loaded := keys - unfit) >= len(keys):
+        return []
+    message = (
+        f"only {len(loaded):,} of the model's {len(keys):,} keys were loaded; "
+        "the others keep the values that they had"
+    )
+    hint = "print the result for the causes; exclude= what is meant to stay as it is"
+    return [Note("mostly-unloaded", message, hint)]

@@ -1,31 +1,38 @@
-"""The steps that operations share: opening a source, and normalizing it."""
+"""The way from a source to a plan, which every operation takes.
+
+Planning reads no tensor data. The few choices that need values are made here, around it.
+"""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.keys import leaf
-from ckpttool._base.spec import Spec
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.keys import join
+from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._diff import compare
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.opening import open_path
-from ckpttool._tensor.lazy import AnyTensor
-from ckpttool._weights import checks
+from ckpttool._tensor.equality import same_value
+from ckpttool._weights import doubts, planning
+from ckpttool._weights.checks import check_usable
 from ckpttool._weights.finding import select
+from ckpttool._weights.finding.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._weights.finding.nested import open_nested
-from ckpttool._weights.planning import Normalizer
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Plan, Target, tied_groups
+from ckpttool._weights.wrappers.wording import with_wrapper_notes
+
+if TYPE_CHECKING:
+    from ckpttool._ops.goal import Goal
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def is_module(value: object) -> bool:
-    """If torch was never imported, nothing can be a module."""
+    """Whether it is a live `nn.Module`. If torch was never imported, nothing can be."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
 
@@ -37,7 +44,15 @@ def open_source(
 
     `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted.
     """
-    checkpoint = _open(source, name, rules.verify)
+    if isinstance(source, (str, os.PathLike)):
+        checkpoint = open_path(os.fsdecode(source), check_crcs=rules.verify)
+    elif isinstance(source, Mapping) or is_module(source):
+        from ckpttool._torch.recording import checkpoint_of
+
+        checkpoint = checkpoint_of(source, name)
+    else:
+        message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
+        raise bad_argument(message, "pass the file's path, or what torch.load returned")
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
         if nested:
@@ -46,71 +61,115 @@ def open_source(
     return checkpoint
 
 
-def reference_rules(rules: KeyRules, select: str | None) -> KeyRules:
-    """The rules with which to open the other file of a diff, or a `--like` file."""
-    return KeyRules(select=select, verify=rules.verify)
-
-
-def _open(source: Any, name: str, check_crcs: bool) -> Checkpoint:
-    if isinstance(source, (str, os.PathLike)):
-        return open_path(os.fsdecode(source), check_crcs=check_crcs)
-    if isinstance(source, Mapping) or is_module(source):
-        from ckpttool._torch.recording import checkpoint_of
-
-        return checkpoint_of(source, name)
-    message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
-    raise bad_argument(message, "pass the file's path, or what torch.load returned")
-
-
-def normalize(checkpoint: Checkpoint, rules: KeyRules, target: Target | None = None) -> Plan:
+def prepare(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
     """The plan for weights that are to be written or loaded."""
-    plan = plan_for(checkpoint, rules, target)
-    check_usable(plan, checkpoint.name)
+    plan = plan_for(checkpoint, rules, goal)
+    check_rules(rules, [plan])
+    check_usable(plan.weights, checkpoint.name)
     return plan
 
 
-def plan_for(checkpoint: Checkpoint, rules: KeyRules, target: Target | None) -> Plan:
-    normalizer = Normalizer(rules)
-    plan = normalizer.plan(checkpoint, (target, compare.fits) if target else None)
-    normalizer.check_rules()
-    return plan
+def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
+    """Refuse a rule that matched nothing in any of the plans."""
+    planning.check_rules(rules, {rule for plan in plans for rule in plan.matched}, plans[0])
 
 
-def check_usable(plan: Plan, name: str) -> None:
-    if not plan.weights.entries:
-        hint = "narrow the --exclude globs"
-        raise CheckpointError(f"every key of {name} is excluded", code="bad-rule", hint=hint)
-    checks.refuse_absent_values(plan.weights.entries, name)
-    checks.refuse_objects(plan.weights, name)
-
-
-def model_target(spec: Spec) -> Target:
-    from ckpttool._torch.targets import target_from_spec
-
-    return target_from_spec(spec)
-
-
-def file_target(checkpoint: Checkpoint, path: str | None = None) -> Target:
-    """A checkpoint that stands for a model, in its stored spelling."""
-    candidates = select.choices(checkpoint, path, "--select-b")
-    if not candidates:
-        raise select.no_weights(checkpoint, path)
-    first, *others = (
-        {
-            key: value.shape if isinstance(value, AnyTensor) else None
-            for key, value in c.weights.entries.items()
-        }
-        for c in candidates
-    )
-    if any(other != first for other in others):  # only the layout matters, not the values
-        raise CheckpointError(
-            f"{checkpoint.name} holds sets of weights whose keys or shapes differ: "
-            + listed([c.path for c in candidates]),
-            code="ambiguous-weights",
-            hint="`ckpttool fix --select PATH` takes one out; pass that file to --like",
+def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
+    """Choose the set of weights, and take it through the user's rules and the goal's needs."""
+    candidates = select.choices(checkpoint, rules.select, rules.select_option)
+    if not any(candidate.weights.entries for candidate in candidates):
+        raise select.no_weights(checkpoint, rules.select)
+    if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
+        candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
+    plans = {
+        candidate: plan_of(candidate, checkpoint.name, rules, goal) for candidate in candidates
+    }
+    chosen, notes = candidates[0], []
+    is_unanimous = False
+    if len(candidates) > 1:
+        suitable, detail, note = _suitable(plans, goal)
+        chosen, paths = suitable[0], [candidate.path for candidate in suitable]
+        _refuse_unless_equal(
+            [plans[one].weights.entries for one in suitable], paths, checkpoint.name, rules, detail
         )
-    weights = candidates[0].weights
-    counters = frozenset(key for key in weights.entries if leaf(key) == "num_batches_tracked")
-    return Target(
-        name=checkpoint.name, weights=weights, ties=tied_groups(weights.entries), counters=counters
+        is_unanimous = len(suitable) > 1
+        notes.append(
+            Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
+        )
+    plan = with_doubts(plans[chosen])
+    left = select.left_behind(checkpoint, chosen, plan.weights.strays)
+    if left:
+        taken = "" if plan.selected == TOP else f"took the weights at {plan.selected}; "
+        notes.append(Note("left-behind", f"{taken}left behind {listed(left, 6)}"))
+    elif chosen.steps and rules.select is None:
+        notes.append(Note("selected", f"took the weights at {plan.selected}"))
+    if not (goal or chosen.prefix or rules.renames):
+        notes += select.lightning_notes(
+            checkpoint, chosen, plan.weights.entries, rules.select_option
+        )
+    if rules.select is None and not is_unanimous:
+        notes += select.passed_over_averages(checkpoint, chosen, left, rules.select_option)
+    if rules.select is None and not goal:
+        notes += doubt_notes(chosen, rules.select_option)
+    matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
+    return plan.but(
+        notes=[*checkpoint.notes, *chosen.notes, *notes, *plan.notes],
+        left_behind=left,
+        matched=frozenset(matched | goal.target.excluded_by if goal else matched),
+        is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None,
+    )
+
+
+def plan_of(candidate: Candidate, name: str, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
+    """The plan for one set of weights."""
+    plan = planning.plan_by_rules(candidate.weights, candidate.path, rules)
+    if goal:
+        plan, rivals = goal.fit(plan, rules)
+        paths = [path_text((*candidate.steps, join(candidate.prefix, prefix))) for prefix in rivals]
+        detail = f" with the keys of {goal.target.name}"
+        _refuse_unless_equal(list(rivals.values()), paths, name, rules, detail)
+    return with_wrapper_notes(plan, has_target=goal is not None)
+
+
+def with_doubts(plan: Plan) -> Plan:
+    """Add the warnings about the weights themselves, which take a look at a few values."""
+    found, entries = plan.unwrapped, plan.weights.entries
+    counters = found.weights.counters.values() if found else ()
+    return plan.noting(*doubts.statistics_notes(entries, counters), *doubts.adapter_notes(entries))
+
+
+def _refuse_unless_equal(
+    sets: Sequence[Mapping[str, Any]], paths: Sequence[str], name: str, rules: KeyRules, detail: str
+) -> None:
+    """Taking the first of several sets of weights is a guess, unless all are equal."""
+    if not all(same_value(sets[0], other) for other in sets[1:]):
+        raise select.ambiguous(name, paths, rules.select_option, detail)
+
+
+def _whole_that_fits(candidates: Sequence[Candidate], name: str, goal: "Goal") -> list[Candidate]:
+    """A flat dict of two models is one set after all, if the target is the module that has both."""
+    keys = {*goal.target.weights.entries, *goal.target.excluded}
+    wholes = (candidate_at(part.holder, part.steps, name) for part in candidates if part.prefix)
+    return [whole for whole in wholes if whole and whole.weights.entries.keys() == keys][:1]
+
+
+def _suitable(
+    plans: Mapping[Candidate, Plan], goal: "Goal | None"
+) -> tuple[list[Candidate], str, Note]:
+    """The sets that the goal leaves in the running, words for why, and a note should one remain."""
+    suitable, detail, reason = list(plans), "", "fits"
+    if goal:
+        name, keys = goal.target.name, goal.target.weights.entries.keys()
+        suitable = [one for one, plan in plans.items() if goal.accepts(plan)]
+        detail, reason = f" that fit {name}", f"fits {name}"
+        if not suitable:  # a set that shares no key with the target is still no contender
+            related = [
+                one for one, plan in plans.items() if not keys.isdisjoint(plan.weights.entries)
+            ]
+            suitable = related or list(plans)
+            detail, reason = f", and none fits {name}", f"shares keys with {name}"
+    return (
+        suitable,
+        detail,
+        Note("selected", f"of {len(plans)} sets, only {suitable[0].path} {reason}"),
     )

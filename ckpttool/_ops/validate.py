@@ -12,12 +12,14 @@ from ckpttool._base.keys import join, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
-from ckpttool._diff.changes import Diff, MismatchError
+from ckpttool._conventions import norms
+from ckpttool._diff.changes import Findings
+from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination, Output, check_destination, write_weights
-from ckpttool._ops.fix import format_notes
-from ckpttool._ops.load_into import load_checkpoint
+from ckpttool._io.output import Destination, Output, check_destination
+from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.pipeline import open_source
+from ckpttool._ops.writing import write
 from ckpttool._tensor.dtypes import INT64
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
@@ -26,7 +28,7 @@ from ckpttool._validate.results import Check, Validation
 from ckpttool._validate.workers.dispatch import dispatch
 from ckpttool._validate.workers.launch import cleaning_up
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Plan, StateDict
+from ckpttool._weights.steps.values import ReplaceBuffers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Validated:
     validation: Validation
-    diff: Diff | None  # the file against the model
+    findings: Findings | None  # the file against the model
     notes: Sequence[Note]  # on loading and writing; the validation has its own
     output: Output | None
     keys: int  # in the output
@@ -71,7 +73,10 @@ def validate(
 
 def _mended(notes: Sequence[Note]) -> list[Note]:
     stale = ("stale-statistics", "bn-never-updated")
-    return [Note(note.code, note.message) if note.code in stale else note for note in notes]
+    return [
+        Note(note.code, note.message, level="info") if note.code in stale else note
+        for note in notes
+    ]
 
 
 def _work(
@@ -84,59 +89,54 @@ def _work(
     progress: Progress,
 ) -> Validated:
     """One worker's part. Each opens the file itself, since under torchrun no parent does."""
-    from ckpttool._validate.examination import examine
+    from ckpttool._validate.examination import Examination, explaining_failures
 
     with open_source(path, rules) as checkpoint:
-        loader = _Loader(checkpoint, rules)
-        validation, buffers = examine(job, device, peers, loader.load, progress)
-        notes, output = [] if loader.diff is None else [*loader.diff.notes], None
-        keys = 0
-        if destination and loader.plan and validation.ok and buffers:
+        with explaining_failures(job, device):
+            examination = Examination(job, device, peers)
+            check, loaded, findings = _load(examination.model, checkpoint, rules)
+            validation, buffers = examination.run(check, loaded and loaded.plan.weights, progress)
+        notes, output, keys = [*findings.notes] if findings else [], None, 0
+        if destination and loaded and validation.ok and buffers:
             if peers.rank == 0:
-                weights = _with_buffers(loader.plan, buffers)
-                keys = len(weights.entries)
+                state = loaded.plan.then([_new_buffers(loaded, buffers)]).weights
                 with cleaning_up():
-                    output = write_weights(weights, destination, [checkpoint], progress)
-                notes += format_notes(loader.plan.weights, output)
+                    output, more = write(state, destination, [checkpoint], progress)
+                notes, keys = notes + more, len(state.entries)
                 with contextlib.suppress(CheckpointError):  # the file is there, and it stands
                     peers.gather(None)
             else:
                 peers.gather(None)  # so as to fail if the writing does
         elif destination:
             why = "no BatchNorm layer was updated" if validation.ok else "a check failed"
-            notes.append(Note("not-written", f"nothing was written, since {why}", "warning"))
-    return Validated(validation=validation, diff=loader.diff, notes=notes, output=output, keys=keys)
+            notes.append(Note("not-written", f"nothing was written, since {why}"))
+    return Validated(
+        validation=validation, findings=findings, notes=notes, output=output, keys=keys
+    )
 
 
-class _Loader:
-    """Loads the checkpoint for the validator, and remembers how."""
-
-    def __init__(self, checkpoint: Checkpoint, rules: KeyRules) -> None:
-        self._checkpoint, self._rules = checkpoint, rules
-        self.plan: Plan | None = None
-        self.diff: Diff | None = None
-
-    def load(self, model: "nn.Module") -> Check:
-        try:
-            self.plan, self.diff = load_checkpoint(model, self._checkpoint, self._rules)
-        except MismatchError as error:
-            self.diff = error.diff
-            return _does_not_fit(error.diff)
-        except CheckpointError as error:
-            if error.code not in ("overflow", "partly-loaded"):  # those are verdicts on the fit
-                raise
-            return Check("load", "failed", error.args[0])
-        detail = f"{counted(len(self.plan.weights.entries), 'key')}, strictly"
-        target = self.plan.target
-        if untouched := target and len(target.excluded) - len(target.followers):
-            detail += f"; {untouched:,} excluded keep their initial values"
-        return Check("load", "passed", detail)
+def _load(
+    model: "nn.Module", checkpoint: Checkpoint, rules: KeyRules
+) -> tuple[Check, Loaded | None, Findings | None]:
+    """Load as `load_into` does, and say how that went."""
+    try:
+        loaded = load_checkpoint(model, checkpoint, rules)
+    except MismatchError as error:
+        return _does_not_fit(error.diff._findings), None, error.diff._findings
+    except CheckpointError as error:
+        if error.code not in ("overflow", "partly-loaded"):  # those are verdicts on the fit
+            raise
+        return Check("load", "failed", error.args[0]), None, None
+    detail = f"{counted(len(loaded.plan.weights.entries), 'key')}, strictly"
+    if untouched := len(loaded.target.excluded) - len(loaded.target.followers):
+        detail += f"; {untouched:,} excluded keep their initial values"
+    return Check("load", "passed", detail), loaded, loaded.findings
 
 
-def _does_not_fit(diff: Diff) -> Check:
+def _does_not_fit(diff: Findings) -> Check:
     first, *others = (change for change in diff.changes if change.kind != "dtype")
     if first.kind == "value":  # a tie, a hook or a layout: only its cause can say which
-        detail = next(cause.message for cause in diff._details.causes if first.key in cause.keys)
+        detail = next(cause.message for cause in diff.causes if first.key in cause.keys)
     else:
         verb = "has another shape" if first.kind == "shape" else f"is {first.kind}"
         detail = f"{first.key} {verb}"
@@ -145,20 +145,19 @@ def _does_not_fit(diff: Diff) -> Check:
     return Check("load", "failed", detail, parent(first.key))
 
 
-def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> StateDict:
-    """The plan's weights, with these float64 arrays in place of the stored buffers."""
+def _new_buffers(loaded: Loaded, buffers: Mapping[str, Any]) -> ReplaceBuffers:
+    """The step that puts these float64 arrays, rounded to the file's dtypes, in their places."""
     import numpy as np
 
     from ckpttool._tensor.blocks import numbers
 
-    entries = dict(plan.weights.entries)
-    excluded = set(plan.target.excluded if plan.target else ())
+    entries, excluded, new_values = loaded.plan.weights.entries, set(loaded.target.excluded), {}
     records: dict[int, LazyTensor] = {}  # a layer under two names stays one
     for key, values in buffers.items():
-        old, is_counter = entries.get(key), leaf(key) == "num_batches_tracked"
+        old, is_counter = entries.get(key), leaf(key) == norms.COUNTER
         if key in excluded:
             # Statistics alone are excluded to load a GroupNorm's weights; now they exist.
-            weight = plan.weights.entries.get(join(parent(key), "weight"))
+            weight = entries.get(join(parent(key), "weight"))
             if not isinstance(weight, LazyTensor):
                 continue
             old = LazyTensor.dense(
@@ -183,5 +182,5 @@ def _with_buffers(plan: Plan, buffers: Mapping[str, Any]) -> StateDict:
                 )
             storage = MemoryStorage(new.tobytes())
             records[id(values)] = LazyTensor.dense(old.dtype, old.shape, storage)
-        entries[key] = records[id(values)]
-    return dataclasses.replace(plan.weights, entries=entries)
+        new_values[key] = records[id(values)]
+    return ReplaceBuffers(new_values)

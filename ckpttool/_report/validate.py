@@ -9,14 +9,25 @@ from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
 from ckpttool._batchnorm.report import BatchNormReport
 from ckpttool._diff import report
 from ckpttool._ops.validate import Validated
-from ckpttool._report.json_fields import diff_json, output_json
-from ckpttool._report.written import output_line
+from ckpttool._report.findings import diff_json
+from ckpttool._report.report import Report
+from ckpttool._report.written import output_json, output_line
 from ckpttool._validate.results import Activations, Check, DeviceUse, Predictions, Saved
 
 _ROWS = 10  # of a table of layers; --json has them all
 
 
-def report_lines(path: str, done: Validated) -> list[str]:
+def validation_report(path: str, done: Validated, *, silent: bool) -> Report:
+    return Report(
+        ok=done.validation.ok,
+        notes=[*done.notes, *done.validation.notes],
+        result=lambda: _json(path, done),
+        lines=lambda: _lines(path, done),
+        silent=silent,
+    )
+
+
+def _lines(path: str, done: Validated) -> list[str]:
     found = done.validation
     failed = dict.fromkeys(check.name for check in found.checks if check.status == "failed")
     ending = [line for note in found.notes for line in _note_lines(note)]
@@ -31,7 +42,7 @@ def report_lines(path: str, done: Validated) -> list[str]:
     sections = [
         lines_of(done.notes),
         _check_lines(found.checks),
-        report.lines(done.diff) if done.diff is not None and not done.diff.ok else [],
+        report.lines(done.findings) if done.findings and not done.findings.ok else [],
         _device_lines(found.devices),
         _drift_lines(found.batchnorm) if found.batchnorm else [],
         _prediction_lines(found.predictions) if found.predictions else [],
@@ -43,8 +54,9 @@ def report_lines(path: str, done: Validated) -> list[str]:
 
 def _note_lines(note: Note) -> list[str]:
     """These hints are prose, with nothing to paste, so they wrap."""
+    note = note.with_flags()
     hint = wrapped(note.hint, "  hint: ", "    ") if note.hint else []
-    return note_lines(Note(note.code, note.message, note.level)) + hint
+    return note_lines(Note(note.code, note.message, level=note.level)) + hint
 
 
 def _check_lines(checks: Sequence[Check]) -> list[str]:
@@ -148,7 +160,7 @@ def _rest(total: int, what: str) -> list[str]:
     return [f"{counted(more, 'more layer')} {what}; --json lists them"] if more > 0 else []
 
 
-def result_json(path: str, done: Validated) -> dict[str, Any]:
+def _json(path: str, done: Validated) -> dict[str, Any]:
     found = done.validation
     return {
         "input": path,
@@ -163,7 +175,7 @@ def result_json(path: str, done: Validated) -> dict[str, Any]:
             }
             for check in found.checks
         ],
-        "diff": None if done.diff is None else diff_json(done.diff),
+        "diff": diff_json(done.findings) if done.findings else None,
         "devices": [
             {
                 "device": use.device,

@@ -1,14 +1,52 @@
 """Reporting a written file, for the commands that write one."""
 
+from typing import TYPE_CHECKING, Any
+
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import lines_of
 from ckpttool._base.text import byte_size, counted, listed, wrapped
-from ckpttool._cli.printing import Report
-from ckpttool._diff import report
+from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Output
-from ckpttool._ops.fix import Fixed
-from ckpttool._report.json_fields import diff_json, output_json, plan_json
-from ckpttool._weights.state_dict import Plan
+from ckpttool._ops.writing import Written
+from ckpttool._report.report import Report
+from ckpttool._weights.plan import Plan
+
+if TYPE_CHECKING:
+    from ckpttool._fit.target import Target
+
+
+def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
+    if done.findings:  # without a target, the diff engine is not needed
+        from ckpttool._diff import report
+        from ckpttool._report.findings import diff_json
+
+    def lines() -> list[str]:
+        text = lines_of(done.notes) + (report.lines(done.findings) if done.findings else [])
+        if done.output is None:
+            return [*text, "nothing was written"]
+        if say_clean and done.is_clean:
+            text.insert(0, f"{path} is clean: its keys needed no change")
+        text.append(output_line(done.output, sum(len(plan.weights.entries) for plan in done.plans)))
+        load = (
+            "torch.load"
+            if done.output.format == torch_zip.FORMAT.name
+            else "safetensors.torch.load_file"
+        )
+        call = f"model.load_state_dict({load}({done.output.path!r}), strict=False)"
+        return text + (loading_lines(done.target, call) if done.target else [])
+
+    return Report(
+        ok=done.output is not None,
+        notes=done.notes,
+        lines=lines,
+        result=lambda: {
+            "input": path,
+            "output": output_json(done.output),
+            "clean": done.is_clean,
+            "weights": [_plan_json(plan) for plan in done.plans],
+            "diff": diff_json(done.findings) if done.findings else None,
+        },
+    )
 
 
 def output_line(output: Output, keys: int) -> str:
@@ -17,47 +55,38 @@ def output_line(output: Output, keys: int) -> str:
     return f"{verb} {output.path} ({counted(keys, 'key')}, {byte_size(output.data_bytes)}{shards})"
 
 
-def loading_lines(plan: Plan, call: str) -> list[str]:
+def loading_lines(target: "Target", call: str) -> list[str]:
     """What becomes of the target's excluded keys, and the `call` that loads the rest."""
-    if plan.target is None or not plan.target.excluded:
+    if not target.excluded:
         return []
-    tied = [key for key in plan.target.excluded if key in plan.target.followers]
-    own = [key for key in plan.target.excluded if key not in plan.target.followers]
+    tied = [key for key in target.excluded if key in target.followers]
+    own = [key for key in target.excluded if key not in target.followers]
     fates = (own, "keep the model's own values"), (tied, "be loaded all the same, through a tie")
     said = [f"{listed(folded(keys))} will {fate}" for keys, fate in fates if keys]
     return [*wrapped("; ".join([*said, "load with"])), f"  {call}"]
 
 
-def _stock_call(output: Output) -> str:
-    load = "torch.load" if output.format == "torch-zip" else "safetensors.torch.load_file"
-    return f"model.load_state_dict({load}({output.path!r}), strict=False)"
+def output_json(output: Output | None) -> dict[str, Any] | None:
+    if output is None:
+        return None
+    return {
+        "path": output.path,
+        "format": output.format,
+        "written": output.written,
+        "data_bytes": output.data_bytes,
+        "shards": list(output.shards),
+    }
 
 
-def fixed_outcome(path: str, fixed: Fixed, *, say_clean: bool) -> Report:
-    def lines() -> list[str]:
-        text = lines_of(fixed.notes)
-        if fixed.diff is not None:
-            text += report.lines(fixed.diff)
-        if fixed.output is None:
-            return [*text, "nothing was written"]
-        if say_clean and fixed.is_clean:
-            text.insert(0, f"{path} is clean: its keys needed no change")
-        keys = sum(len(plan.weights.entries) for plan in fixed.plans)
-        return [
-            *text,
-            output_line(fixed.output, keys),
-            *loading_lines(fixed.plans[0], _stock_call(fixed.output)),
-        ]
-
-    return Report(
-        ok=fixed.output is not None,
-        notes=fixed.notes,
-        lines=lines,
-        result=lambda: {
-            "input": path,
-            "output": output_json(fixed.output),
-            "clean": fixed.is_clean,
-            "weights": [plan_json(plan) for plan in fixed.plans],
-            "diff": None if fixed.diff is None else diff_json(fixed.diff),
-        },
-    )
+def _plan_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "path": plan.selected,
+        "keys": len(plan.weights.entries),
+        "wrappers": list(plan.wrappers),
+        "edits": [
+            {"from": key, "to": fate.destination, "reasons": list(fate.reasons)}
+            for key, fate in plan.fates().items()
+        ],
+        "steps": [{"step": step.name, **step.saved()} for step in plan.steps],
+        "left_behind": list(plan.left_behind),
+    }

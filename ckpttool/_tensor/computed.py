@@ -1,140 +1,120 @@
-"""Storages computed from others a block at a time: swapped, negated, cast or averaged."""
+"""Tensors that are computed from others as they are read, a block of rows at a time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._tensor.views import packed
+
+# From each input's block, a numpy array with a row for each row of the result, to that result.
+Compute = Callable[[Iterator[Any]], Any]
 
 
-class _Elementwise(Storage):
-    __slots__ = ("_dtype", "_source")
+class Computed(Storage):
+    """The floating values that `compute` makes of the `inputs`, rounded to `dtype`.
 
-    def __init__(self, source: Storage, dtype: DType) -> None:
-        self.nbytes = source.nbytes
-        self._source = source
-        self._dtype = dtype
+    `rows` says how finely the work can be cut: row i of the result needs only row i of each
+    input. It is the number of elements for elementwise work, and 1 where the maths needs the whole.
+    `key` names the tensor if a value overflows.
+    """
+
+    __slots__ = ("_compute", "_dtype", "_inputs", "_key", "_rows", "is_finite")
+
+    def __init__(
+        self,
+        inputs: Sequence[LazyTensor],
+        compute: Compute,
+        *,
+        dtype: DType,
+        shape: Shape,
+        rows: int,
+        key: str,
+    ) -> None:
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.is_finite = True  # as far as it has been read
+        self._inputs = [(packed(tensor), tensor.dtype) for tensor in inputs]
+        self._compute, self._dtype, self._rows, self._key = compute, dtype, max(rows, 1), key
 
     @property
     def sources(self) -> Sequence[Storage]:
-        return (self._source,)
-
-
-class Swapped(_Elementwise):
-    """Big-endian elements, made little-endian."""
-
-    __slots__ = ()
-
-    def read(self, start: int, size: int) -> Bytes:
-        import numpy as np
-
-        data, width = self._source.read(start, size), self._dtype.component_size
-        swapped = np.frombuffer(data, f"u{width}", size // width).byteswap()
-        return swapped.tobytes() + bytes(data[swapped.nbytes :])
-
-
-class Negated(_Elementwise):
-    """Elements with a pending negation, or conjugation, carried out."""
-
-    __slots__ = ("_imaginary", "_real")
-
-    def __init__(self, source: Storage, dtype: DType, *, neg: bool, conj: bool) -> None:
-        super().__init__(source, dtype)
-        self._real = neg
-        self._imaginary = neg != conj
-
-    def read(self, start: int, size: int) -> Bytes:
-        import numpy as np
-
-        data, dtype = self._source.read(start, size), self._dtype
-        width, whole = dtype.component_size, size - size % dtype.itemsize
-        bits = np.frombuffer(data, f"u{width}", whole // width).copy()
-        sign = bits.dtype.type(1 << (8 * width - 1))
-        if dtype.kind == "complex":
-            bits[0::2] ^= sign * self._real
-            bits[1::2] ^= sign * self._imaginary
-        elif self._real:
-            bits = bits ^ sign if dtype.kind == "float" else -bits
-        return bits.tobytes() + bytes(data[whole:])
-
-
-class Cast(_Elementwise):
-    """Floating elements in another floating dtype. `key` names them if one overflows."""
-
-    __slots__ = ("_key", "_to")
-
-    def __init__(self, source: Storage, dtype: DType, to: DType, key: str) -> None:
-        super().__init__(source, dtype)
-        self.nbytes = source.nbytes // dtype.itemsize * to.itemsize
-        self._to = to
-        self._key = key
+        return [storage for storage, _ in self._inputs]
 
     @property
     def block_size(self) -> int:
-        return (
-            self._source.block_size
-            * self._to.itemsize
-            // max(self._dtype.itemsize, self._to.itemsize)
-        )
+        """Small enough for the widest input's block to be of the usual size, but at least a row."""
+        widest = max(self._dtype.itemsize, *(dtype.itemsize for _, dtype in self._inputs))
+        usual = super().block_size * self._dtype.itemsize // widest
+        return max(usual, 1 << (self.nbytes // self._rows - 1).bit_length())
 
     def read(self, start: int, size: int) -> Bytes:
+        if not size:
+            return b""
+        from ckpttool._tensor.blocks import numbers  # imports numpy
+
+        row = self.nbytes // self._rows
+        first, end = start // row, -(-(start + size) // row)
+
+        def block(storage: Storage, dtype: DType) -> Any:
+            width = storage.nbytes // self._rows
+            data = storage.read(first * width, (end - first) * width)
+            return numbers.values(data, dtype).reshape(end - first, -1)
+
+        wide = self._compute(block(*source) for source in self._inputs).reshape(-1)
+        narrow = numbers.rounded(wide, self._dtype)
+        self._check_range(wide, narrow)
+        return narrow[start - first * row :][:size]
+
+    def _check_range(self, wide: Any, narrow: Bytes) -> None:
         import numpy as np
 
         from ckpttool._tensor.blocks import numbers
 
-        old, new = self._dtype.itemsize, self._to.itemsize
-        wide = numbers.values(self._source.read(start // new * old, size // new * old), self._dtype)
-        # Rounding keeps order, so if the two extremes stay finite then everything does.
-        extremes = np.array([wide.min(initial=0), wide.max(initial=0)])
-        narrow = numbers.rounded(wide, self._to)
-        if not np.isfinite(numbers.values(numbers.rounded(extremes, self._to), self._to)).all():
-            after = numbers.values(narrow, self._to)
-            lost = wide[~np.isnan(wide) & ~np.isfinite(after) & (after != wide)]
-            if lost.size:
-                self._source.verify()  # a flipped exponent bit is damage, not overflow
-                raise CheckpointError(
-                    f"{self._key} holds {lost[0]:.6g}, which overflows {self._to.name}",
-                    code="overflow",
-                    hint="choose a dtype with a wider range, such as bfloat16 or float32",
-                )
-        return narrow
-
-
-class Mean(Storage):
-    """The weighted mean of several runs of floating elements, summed in float64."""
-
-    __slots__ = ("_dtype", "_sources", "_weights", "is_finite")
-
-    def __init__(self, sources: Sequence[Storage], dtype: DType, weights: Sequence[float]) -> None:
-        self.nbytes = sources[0].nbytes
-        self._sources = sources
-        self._dtype = dtype
-        self._weights = weights
-        self.is_finite = True  # as far as it has been read
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return self._sources
-
-    def read(self, start: int, size: int) -> Bytes:
-        import numpy as np
-
-        from ckpttool._tensor.blocks import numbers
-
-        def term(source: Storage, weight: float) -> numbers.Array:
-            block = numbers.values(source.read(start, size), self._dtype)
-            parts = block.view(block.real.dtype)  # a complex number's halves average separately
-            return parts if weight == 1 else np.multiply(parts, weight, dtype=np.float64)
-
-        # An input of weight 0 is left out, or its infinities would become NaN.
-        terms = (term(s, w) for s, w in zip(self._sources, self._weights, strict=True) if w)
-        with np.errstate(all="ignore"):
-            total = next(terms).astype(np.float64)
-            for block in terms:
-                total += block
-            total /= sum(self._weights)
-        if not np.isfinite(total).all():
-            self.is_finite = False
         if self._dtype.kind == "complex":
-            total = total.view(np.complex128)
-        return numbers.rounded(total, self._dtype)
+            self.is_finite &= bool(np.isfinite(wide).all())
+            return
+        # Rounding keeps order, so if the two extremes stay finite then everything does.
+        extremes = np.array([wide.min(), wide.max()])
+        if np.isfinite(numbers.values(numbers.rounded(extremes, self._dtype), self._dtype)).all():
+            return
+        after = numbers.values(narrow, self._dtype)
+        self.is_finite &= bool(np.isfinite(after).all())
+        lost = wide[~np.isnan(wide) & ~np.isfinite(after) & (after != wide)]
+        if lost.size:
+            self.verify()  # a flipped exponent bit is damage, not overflow
+            raise CheckpointError(
+                f"{self._key} holds {lost[0]:.6g}, which overflows {self._dtype.name}",
+                code="overflow",
+                hint="choose a dtype with a wider range, such as bfloat16 or float32",
+            )
+
+
+def elementwise(
+    inputs: Sequence[LazyTensor], compute: Compute, dtype: DType, key: str
+) -> LazyTensor:
+    """A tensor of the inputs' shape, each element of which comes from theirs at its place."""
+    shape = inputs[0].shape
+    storage = Computed(inputs, compute, dtype=dtype, shape=shape, rows=inputs[0].numel, key=key)
+    return LazyTensor.dense(dtype, shape, storage)
+
+
+def cast_storage(storage: Storage, dtype: DType, to: DType, key: str) -> Storage:
+    """A whole storage in another floating dtype, so that every view of it stays a view."""
+    flat = LazyTensor.dense(dtype, (storage.nbytes // dtype.itemsize,), storage)
+    return elementwise([flat], next, to, key).storage
+
+
+def keeping_ties(
+    inputs: Mapping[str, Sequence[LazyTensor]],
+    make: Callable[[str, Sequence[LazyTensor]], LazyTensor],
+) -> dict[str, LazyTensor]:
+    """`make(key, its inputs)` for each key. Keys whose inputs are all tied share one result."""
+    made: dict[Hashable, LazyTensor] = {}
+    result = {}
+    for key, tensors in inputs.items():
+        views = tuple(tensor.view for tensor in tensors)
+        result[key] = made[views] = made.get(views) or make(key, tensors)
+    return result

@@ -198,3 +198,14 @@ def describe(value: Any) -> str:
 def name_text(name: Any) -> str:
     """A dict key or a list index as a path spells it."""
     return name if isinstance(name, str) else describe(name)
+
+
+def summary(value: Any) -> dict[str, Any]:
+    """A value as JSON and `Change` give it: a dtype and a shape, or a few words."""
+    if type(value) is LazyTensor:
+        return {"dtype": value.dtype.name, "shape": list(value.shape)}
+    if not isinstance(value, AnyTensor):
+        return {"value": describe(value)}
+    shape = None if value.shape is None else list(value.shape)
+    layout = {"layout": value.layout} if isinstance(value, Composite) else {}
+    return {"dtype": value.dtype and value.dtype.name, "shape": shape, **layout}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.options import phrase
 
 HOST = torch.device("cpu")
 
@@ -28,7 +29,7 @@ def default_forward(model: nn.Module, batch: Any) -> Any:
     raise CheckpointError(
         f"a batch is {what} {type(batch).__name__}, not a tensor, a tuple or a mapping",
         code="bad-batch",
-        hint="give one loader, or say how to call the model with --forward (forward= in Python)",
+        hint=phrase("give one loader, or say how to call the model with {forward}"),
     )
 
 

@@ -11,19 +11,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpttool._base.quiet import ignoring_warnings
 from ckpttool._base.text import clipped
+from ckpttool._fit.hooks import Rehearsal
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
 from ckpttool._torch.recording import has_plain_storage, memory_of
 from ckpttool._torch.usercode import specs
-from ckpttool._weights.state_dict import Rehearsal, StateDict
+from ckpttool._weights.state_dict import StateDict
 
 _AFFORDABLE = 256 << 20  # up to this size, a failed rehearsal is tried again with real values
 
 
-def rehearse(
-    model: nn.Module, hooked: Mapping[str, nn.Module], weights: Mapping[str, StateDict]
-) -> dict[str, Rehearsal]:
+def rehearse(model: nn.Module, weights: Mapping[str, StateDict]) -> dict[str, Rehearsal]:
     """Load each prefix's weights into a copy of its module. `model` is left as it was.
 
     A prefix has no verdict if its module cannot be copied, or needs more real values than are
@@ -31,10 +30,16 @@ def rehearse(
     """
     with _Shield(model) as shield:
         verdicts = {
-            prefix: _rehearse_one(hooked[prefix], inside, prefix, shield)
+            prefix: _rehearse_one(_module_at(model, prefix), inside, prefix, shield)
             for prefix, inside in weights.items()
         }
     return {} if shield.was_hit else {prefix: v for prefix, v in verdicts.items() if v}
+
+
+def _module_at(model: Any, prefix: str) -> nn.Module:
+    for name in prefix.split(".")[:-1]:
+        model = model._modules[name]  # a wrapper may pass `getattr` on to the model inside
+    return model  # type: ignore[no-any-return]
 
 
 def _rehearse_one(

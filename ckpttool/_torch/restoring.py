@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ckpttool._conventions.wrappers import COMPILED
 from ckpttool._torch.recording import STORAGE_DEVICES
 
 
@@ -114,8 +115,8 @@ def wrappers_bypassed(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, DataParallel | DistributedDataParallel):
                 undo.enter_context(_shadowed(module, "forward", module.module))
-            elif "_orig_mod" in module._modules:
-                undo.enter_context(_shadowed(module, "forward", module._orig_mod))
+            elif COMPILED in module._modules:
+                undo.enter_context(_shadowed(module, "forward", module._modules[COMPILED]))
             if vars(module).get("_compiled_call_impl") is not None:
                 undo.enter_context(_shadowed(module, "_compiled_call_impl", None))
         yield

@@ -1,7 +1,6 @@
 """A live model as a target: its keys, its ties, and the hooks that bend the rules of loading."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,23 +11,27 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
+from ckpttool._conventions.norms import COUNTER
+from ckpttool._conventions.wrappers import CHECKPOINTED
+from ckpttool._fit.target import Target
 from ckpttool._tensor.tree import saved_metadata
 from ckpttool._torch.recording import Recorder, has_plain_storage, memory_of
-from ckpttool._torch.rehearsal import rehearse
 from ckpttool._torch.usercode import building, specs
-from ckpttool._weights.state_dict import StateDict, Target
+from ckpttool._weights.state_dict import StateDict
 
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
 _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _InstanceNorm)}
 
 
-def target_from_spec(spec: Spec) -> Target:
+def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
+    """The target, and the model that it describes, which has as little memory as can be."""
     model = building.build_hollow_model(spec)
     try:
-        return target_of(model, "the model")
+        return target_of(model, "the model"), model
     except CheckpointError:  # get_extra_state may need real values
         with specs.blamed(spec):
-            return target_of(building.build_model(spec), "the model")
+            model = building.build_model(spec)
+            return target_of(model, "the model"), model
 
 
 def target_of(model: nn.Module, name: str) -> Target:
@@ -45,16 +48,14 @@ def target_of(model: nn.Module, name: str) -> Target:
         path for path, m in model.named_modules(remove_duplicate=False) if isinstance(m, _NormBase)
     }
     # An activation checkpoint's segment is in a module's path but not in its keys.
-    paths = {path.replace("_checkpoint_wrapped_module.", "") for path in norms}
-    hooked = dict(_hooked(model, ""))
+    paths = {path.replace(f"{CHECKPOINTED}.", "") for path in norms}
     return Target(
         name=name,
         weights=StateDict(entries=dict(recorded), metadata=metadata),
         ties=_ties(state),
-        counters=frozenset({join(path, "num_batches_tracked") for path in paths} & state.keys()),
+        counters=frozenset({join(path, COUNTER) for path in paths} & state.keys()),
         exempt=frozenset(norms),
-        hooked=list(hooked),
-        rehearse=partial(rehearse, model, hooked),
+        hooked=list(_hooked(model, "")),
         expanded=frozenset(key for key, value in state.items() if _is_expanded(key, value)),
     )
 
@@ -78,15 +79,15 @@ def _ties(state: Mapping[str, Any]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _hooked(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that take part in loading, by their prefix."""
+def _hooked(module: nn.Module, prefix: str) -> Iterator[str]:
+    """The prefixes of the outermost modules that take part in loading."""
     if (
         type(module)._load_from_state_dict not in _KNOWN_LOADERS
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
         or (not prefix and type(module).load_state_dict is not nn.Module.load_state_dict)
     ):
-        yield prefix, module
+        yield prefix
         return
     for name, child in module._modules.items():
         if child is not None:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,11 @@ from torch import nn
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._batchnorm.recalibration import no_batches
 from ckpttool._torch.batches import HOST, Forward, copied, default_forward
+from ckpttool._torch.loading import copy_into
 from ckpttool._torch.model_copy import copy_of, own_tensors
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.building import build_model
@@ -24,14 +26,12 @@ from ckpttool._torch.usercode.frames import raising_line
 from ckpttool._validate.checks import agreement, finite, forward, memory
 from ckpttool._validate.checks.agreement import Reference
 from ckpttool._validate.checks.statistics import DataPass
-from ckpttool._validate.data_parallel import probe
+from ckpttool._validate.data_parallel import fence
 from ckpttool._validate.job import Device, Job
 from ckpttool._validate.results import Check, DeviceUse, Validation
 from ckpttool._validate.sharding import Numbered, Shard, random_input, reseed
 from ckpttool._validate.workers.group import WorkerGroup
-
-# Loads the checkpoint into a model, and says how that went.
-Reload = Callable[[nn.Module], Check]
+from ckpttool._weights.state_dict import StateDict
 
 
 class Examined(NamedTuple):
@@ -39,12 +39,11 @@ class Examined(NamedTuple):
     buffers: dict[str, Any]  # the new BatchNorm buffers by key, as numpy arrays
 
 
-def examine(
-    job: Job, device: Device, peers: WorkerGroup, reload: Reload, progress: Progress
-) -> Examined:
-    """Do this worker's part. Every worker of the group must call it."""
+@contextlib.contextmanager
+def explaining_failures(job: Job, device: Device) -> Iterator[None]:
+    """Turn a full device, or an exception from the user's model, into an error that says so."""
     try:
-        return _Worker(job, device, peers, reload).run(progress)
+        yield
     except Exception as error:
         causes = [cause for cause in (error, error.__cause__) if cause is not None]
         full = next(filter(forward.is_out_of_memory, causes), None)
@@ -60,23 +59,29 @@ def examine(
         ) from None
 
 
-class _Worker:
-    def __init__(self, job: Job, device: Device, peers: WorkerGroup, reload: Reload) -> None:
-        self._job, self._device, self._peers, self._reload = job, device, peers, reload
+class Examination:
+    """One worker's part. Load the checkpoint into its `model`, and `run` it in every worker."""
+
+    def __init__(self, job: Job, device: Device, peers: WorkerGroup) -> None:
+        self._job, self._device, self._peers = job, device, peers
         self._target = _open(device)
         self._call: Forward = specs.resolve(job.forward) if job.forward else default_forward
         self._checks: list[Check] = []
         self._notes: list[Note] = []
         self._found: dict[str, Any] = {}  # further fields of the Validation
         self._batches = 0
-
-    def run(self, progress: Progress) -> Examined:
-        job, peers = self._job, self._peers
+        self._state = StateDict(entries={})
         if job.data:
             specs.resolve(job.data)  # a misspelt name should not wait for the weights
-        model = self._build()
-        masks = finite.infinite_by_design(model)
-        if not self._agree([self._reload(model)]):
+        self.model = self._build()
+        self._masks = finite.infinite_by_design(self.model)
+
+    def run(self, load: Check, state: StateDict | None, progress: Progress) -> Examined:
+        """Make the checks. `load` says how loading `state` into the model went."""
+        job, peers, model, masks = self._job, self._peers, self.model, self._masks
+        del self.model  # so that it can be freed before the probe
+        self._state = state or self._state
+        if not self._agree([load]):
             later = ["finite", "variances", "forward", "agreement", "batchnorm"]
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
@@ -123,7 +128,7 @@ class _Worker:
         used = set() if first is None else {*map(id, first.modules()), *map(id, own_tensors(first))}
         if any(id(part) in used for part in (*model.modules(), *own_tensors(model))):
             model = copy_of(model)
-        self._reload(model)
+        copy_into(model, self._state)
         return model.cpu()
 
     def _made_up(self, model: nn.Module, *, uniform: bool = False) -> list[Numbered]:
@@ -159,7 +164,9 @@ class _Worker:
 
     def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:
         """The CPU's pass. Rank 0 makes it, if any worker has a GPU, and every worker gets it."""
-        reference: Reference | Check = Check("agreement", "skipped", "--no-agreement was given")
+        reference: Reference | Check = Check(
+            "agreement", "skipped", phrase("{no_agreement} was given")
+        )
         if not self._job.agreement or not any(self._peers.gather(self._target != HOST)):
             return reference
         if self._peers.rank == 0 and not first:
@@ -177,7 +184,9 @@ class _Worker:
 
     def _probe(self, first: Sequence[Numbered]) -> None:
         model = self._second_model()
-        check, hazards, notes = probe.probe(model, first[0][1], self._call, self._job.seed)
+        check, hazards, notes = fence.probe_if_possible(
+            model, first[0][1], self._call, self._job.seed
+        )
         self._checks.append(check)
         self._notes += notes
         self._found["hazards"] = hazards
@@ -207,7 +216,7 @@ class _Worker:
         return dataclasses.replace(everyone[0][1] or own, devices=[use for use, _ in everyone])
 
 
-_NO_INPUT = "it needs --data or --input-shape"
+_NO_INPUT = phrase("it needs {data} or {input_shape}")
 
 
 def _cloned(batches: Iterable[Numbered]) -> Iterator[Numbered]:
@@ -226,7 +235,7 @@ def _open(device: Device) -> torch.device:
         raise CheckpointError(
             f"torch cannot use {device.label}: {specs.describe(error)}",
             code="no-gpu",
-            hint="choose another card with --device, or use --device cpu",
+            hint=phrase("choose another card with {device}, or use {device} cpu"),
         ) from None
     return torch.device("cuda:0")
 

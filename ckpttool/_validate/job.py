@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ckpttool._base.spec import Spec
 
-METHODS = ("pooled", "torch")
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:

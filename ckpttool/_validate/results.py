@@ -96,7 +96,3 @@ class Validation:
     @property
     def ok(self) -> bool:
         return all(check.status != "failed" for check in self.checks)
-
-
-def layer_text(name: str) -> str:
-    return name or "the model itself"

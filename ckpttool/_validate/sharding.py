@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.options import phrase
 from ckpttool._base.spec import Spec
 from ckpttool._torch.usercode import specs
 from ckpttool._validate.job import Job
@@ -166,8 +167,8 @@ def _batched(source: Any, spec: Spec, batch_size: int | None) -> Any:
             return DataLoader(source, batch_size or BATCH_SIZE, shuffle=len(source) > 0)
     if batch_size is not None:
         raise bad_argument(
-            f"--batch-size is for a bare Dataset, but {spec.text} returned a {kind}",
-            "leave it out, and pass your function a size with --data-arg",
+            phrase("{batch_size} is for a bare Dataset, but {} returned a {}", spec.text, kind),
+            phrase("leave it out, and pass your function a size with {data_arg}"),
         )
     return source
 

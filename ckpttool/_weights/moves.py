@@ -5,6 +5,7 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, join, leaf, parent
+from ckpttool._base.options import phrase
 from ckpttool._base.text import clipped
 from ckpttool._weights.state_dict import Metadata
 
@@ -20,14 +21,20 @@ def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any
                     f"{clipped(first, 120)} and {clipped(old, 120)} "
                     f"would both become {clipped(new, 120)}",
                     code="collision",
-                    hint="use a narrower --rename; where unwrapping causes it, "
-                    "pass --no-unwrap and then --rename or --exclude one of them",
+                    hint=phrase(
+                        "use a narrower {rename}; where unwrapping causes it, "
+                        "pass {no_unwrap} and then {rename} or {exclude} one of them"
+                    ),
                 )
     return result
 
 
 def moved_metadata(metadata: Metadata | None, moves: Mapping[str, str]) -> Metadata | None:
-    """Have each module's entry follow its keys. Modules without keys follow their parent."""
+    """Return `_metadata` with each module's version under the path that its keys moved to.
+
+    If `old.0.bias` becomes `new.0.bias`, then `old.0` becomes `new.0` and `old` becomes `new`. A
+    module without keys of its own, such as `old.1`, follows its parent.
+    """
     if metadata is None or all(old == new for old, new in moves.items()):
         return metadata
     # new path -> (how strong the claim is, old path). A module's own keys claim most strongly,

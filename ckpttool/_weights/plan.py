@@ -1,170 +1,110 @@
-"""One set of weights through every step: unwrap, rename, exclude, fit."""
+"""A set of weights, the steps that it has been through, and the result."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.text import counted, listed
-from ckpttool._fit import spelling
-from ckpttool._weights import checks
-from ckpttool._weights.moves import moved, moved_metadata
-from ckpttool._weights.rules import Excluder, Renamer
-from ckpttool._weights.state_dict import KeyEdit, Plan, StateDict, Target
-from ckpttool._weights.wrappers import wording
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Edit, Step
+from ckpttool._weights.steps.unwrap import Unwrap
 from ckpttool._weights.wrappers.detect import Unwrapped, unwrap
 
+TOP = "."  # the path of weights that are the whole file
 
-class Draft:
-    """Weights on their way to a plan, with a record of what happened to each stored key."""
 
-    def __init__(self, stored: StateDict) -> None:
-        self.weights = stored
-        self._stored = stored
-        self._source = {key: key for key in stored.entries}  # current key -> stored key
-        self._reasons: dict[str, tuple[str, ...]] = {}
-        self._rule_keys: Mapping[str, str] = {}  # stored key -> as the rules see it
-        self._unwrapped: Unwrapped | None = None
-        self._keeps_averaged = False
-        self._notes: list[Note] = []
-        self._excluded: list[str] = []
-        self._target: Target | None = None
+class Fate(NamedTuple):
+    """What became of one stored key."""
 
-    def unwrap(self, *, keep_averaged: bool = False) -> None:
-        self._unwrapped = found = unwrap(self.weights, keep_averaged=keep_averaged)
-        self._rule_keys, self._keeps_averaged = found.moves, keep_averaged
-        self._record(found.moves, "unwrapped")
-        self.weights = found.weights
+    destination: str | None  # None if it was dropped
+    reasons: tuple[str, ...]  # of the steps that touched it
 
-    def rename(self, renamer: Renamer) -> None:
-        moves = {key: renamer(key) for key in self.weights.entries}
-        if changed := [key for key, new in moves.items() if key != new]:
-            self._move(moves, "renamed")
-            example = f"{changed[0]} to {moves[changed[0]]}"
-            self._notes.append(
-                Note("renamed", f"renamed {counted(len(changed), 'key')}, such as {example}")
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """Making one reads no tensor data, so a plan that is not wanted is simply thrown away."""
+
+    selected: str  # the slash path of the weights
+    stored: StateDict
+    weights: StateDict  # after the steps
+    steps: Sequence[Step] = ()  # those that changed something
+    edits: Sequence[Edit] = ()
+    notes: Sequence[Note] = ()
+    matched: frozenset[Hashable] = frozenset()  # the user's rules that matched a key
+    left_behind: Sequence[str] = ()  # slash paths
+    is_doubtful: bool = False  # a `module` stayed, or a pickled module's code was wanting
+    # Stored key -> the key that the user's rules are matched against, where that differs.
+    rule_keys: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, stored: StateDict, selected: str) -> "Plan":
+        return cls(selected=selected, stored=stored, weights=stored)
+
+    def but(self, **fields: object) -> "Plan":
+        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
+
+    def noting(self, *notes: Note) -> "Plan":
+        return self.but(notes=[*self.notes, *notes])
+
+    def then(self, steps: Iterable[Step]) -> "Plan":
+        """A new plan, with these steps after this one's."""
+        plan = self
+        for step in steps:
+            done = step.apply(plan.weights)
+            plan = plan.but(
+                weights=done.state,
+                steps=plan.steps if done.state is plan.weights else [*plan.steps, step],
+                edits=[*plan.edits, *done.edits] if done.edits else plan.edits,
+                notes=[*plan.notes, *done.notes],
+                matched=plan.matched | done.matched,
             )
+        return plan
 
-    def exclude(self, excluder: Excluder) -> None:
-        kept = {key: key for key in self.weights.entries if not excluder(key)}
-        self._excluded += (key for key in self.weights.entries if key not in kept)
-        self._move(kept, "excluded")
+    @property
+    def unwrapped(self) -> Unwrapped | None:
+        """What unwrapping found, if it is among the steps."""
+        step = next((step for step in self.steps if isinstance(step, Unwrap)), None)
+        return unwrap(self.stored, keep_averaged=step.keep_averaged) if step else None
 
-    def respell(self, target: Target, several: Callable[[list[str]], Exception]) -> None:
-        """Take the spelling that fits best; in a draw, the unwrapped one, then the stored one."""
-        counters = self._unwrapped.counters if self._unwrapped else []
-        kept = {*self._source.values(), *counters}
-        as_stored = {key: key for key in self._stored.entries if key in kept}
-        was_renamed = any("renamed" in reasons for reasons in self._reasons.values())
-        best = spelling.score(self.weights.entries, target)
-        stored_score = -len(as_stored) - 1 if was_renamed else spelling.score(as_stored, target)
-        perfect = len(target.weights.entries)
-        if max(best, stored_score) < perfect:
-            bare_target = unwrap(target.weights, everywhere=True)
-            moves, notes = spelling.respell(self.weights, target, bare_target.moves, several)
-            # An AveragedModel target takes the file's own counter.
-            wanted = bare_target.counters
-            carried = (
-                dict(zip(wanted, counters, strict=True)) if len(wanted) == len(counters) else {}
-            )
-            if spelling.score([*moves.values(), *carried], target) > max(best, stored_score):
-                self._respell(moves, notes, target)
-                self._restore(carried, "fitted")
-                return
-        if stored_score > best:
-            message = f"kept the stored keys, wrappers and all, since {target.name} spells them so"
-            self._notes.append(Note("fitted", message))
-            self._reasons = {key: why for key, why in self._reasons.items() if key not in kept}
-            self._source, self._unwrapped = as_stored, None
-            self.weights = dataclasses.replace(
-                self._stored, entries=moved(self._stored.entries, as_stored)
-            )
+    @property
+    def wrappers(self) -> Sequence[str]:
+        """Those that were removed, outermost first."""
+        return found.wrappers if (found := self.unwrapped) else ()
 
-    def _respell(self, moves: Mapping[str, str], notes: list[Note], target: Target) -> None:
-        changed = [key for key, new in moves.items() if key != new]
-        if changed and not notes:
-            example = f"{changed[0]} as {moves[changed[0]]}"
-            message = (
-                f"spelt {counted(len(changed), 'key')} as {target.name} does, such as {example}"
-            )
-            notes = [Note("fitted", message)]
-        self._notes += notes
-        self._move(moves, "fitted")
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the file is these bare weights already, with nothing to mend."""
+        is_bare = self.selected == TOP and not self.left_behind and not self.wrappers
+        return is_bare and not any(edit.step.mends for edit in self.edits)
 
-    def _restore(self, sources: Mapping[str, str], reason: str) -> None:
-        """Put dropped entries back, first in order as AveragedModel has its counter."""
-        restored = {key: self._stored.entries[source] for key, source in sources.items()}
-        self.weights = dataclasses.replace(
-            self.weights, entries={**restored, **self.weights.entries}
+    def fates(self) -> dict[str, Fate]:
+        """For each stored key that was renamed, reshaped or dropped, in the stored order."""
+        fates: dict[str, Fate] = {}
+        origins: dict[str, str] = {}  # present key -> stored key, where they differ
+        for _, group in itertools.groupby(self.edits, lambda edit: id(edit.step)):
+            edits = [edit for edit in group if edit.step.reasons and len(edit.sources) == 1]
+            # A step's edits happen all at once, so its sources are looked up first.
+            keys = [origins.pop(edit.sources[0], edit.sources[0]) for edit in edits]
+            for key, edit in zip(keys, edits, strict=True):
+                new = edit.destinations[0] if edit.destinations else None
+                before = fates.get(key)
+                earlier = before.reasons if before and before.destination is not None else ()
+                fates[key] = Fate(new, earlier + edit.step.reasons)
+                if new is not None:
+                    origins[new] = key
+        return {key: fates[key] for key in self.stored.entries if key in fates}
+
+    def as_rules_see(self) -> dict[str, str]:
+        """Final key -> the key that a rename must match to move it, where the two differ."""
+        if all(isinstance(step, Unwrap) for step in self.steps) and self.steps:
+            return {}
+        fates = self.fates()
+        finals = (
+            (key, fates[key].destination if key in fates else key) for key in self.stored.entries
         )
-        self._source.update(sources)
-        self._reasons.update(dict.fromkeys(sources.values(), (reason,)))
-
-    def complete(self, target: Target) -> None:
-        """Give the target what it needs beyond names."""
-        self._target = target
-        entries, strays = dict(self.weights.entries), dict(self.weights.strays)
-        entries.update({key: strays.pop(key) for key in [*strays] if key in target.weights.entries})
-        if reshaped := spelling.reshaped(entries, target):
-            entries.update(reshaped)
-            for source in filter(None, map(self._source.get, reshaped)):
-                self._reasons[source] = (*self._reasons.get(source, ()), "reshaped")
-            message = f"changed trailing dimensions of size 1 to fit: {listed(folded(reshaped))}"
-            self._notes.append(Note("reshaped", message))
-        if fills := spelling.tied_fills(entries, target):
-            entries.update({key: entries[source] for key, source in fills.items()})
-            pairs = listed([f"{key} from {source}" for key, source in fills.items()], 2)
-            self._notes.append(Note("tie-filled", f"filled in what {target.name} ties: {pairs}"))
-        metadata = spelling.metadata_for(self.weights.metadata, target)
-        self.weights = StateDict(entries=entries, metadata=metadata, strays=strays)
-        self._notes += checks.missing_version_notes(self.weights, target)
-
-    def _move(self, moves: Mapping[str, str], reason: str) -> None:
-        entries = moved(self.weights.entries, moves)
-        metadata = moved_metadata(self.weights.metadata, moves)
-        self._record(moves, reason)
-        self.weights = dataclasses.replace(self.weights, entries=entries, metadata=metadata)
-
-    def _record(self, moves: Mapping[str, str], reason: str) -> None:
-        reasons = self._reasons
-        touched = (source for key, source in self._source.items() if moves.get(key) != key)
-        reasons.update({source: (*reasons.get(source, ()), reason) for source in touched})
-        self._source = {new: self._source[old] for old, new in moves.items()}
-
-    def plan(self, selected: str) -> Plan:
-        final = {source: key for key, source in self._source.items()}
-        reasons, found = self._reasons, self._unwrapped
-        notes = [*self._unwrapping_notes(final, selected), *self._notes]
-        if self._excluded:
-            names = listed(folded(self._excluded))
-            notes.append(
-                Note("excluded", f"excluded {counted(len(self._excluded), 'key')}: {names}")
-            )
-        counters = (self._stored.entries[key] for key in (found.counters if found else ()))
-        notes += checks.statistics_notes(self.weights.entries, counters)
-        notes += checks.adapter_notes(self.weights.entries)
-        as_the_rules_see_it = found.weights if found else self._stored
-        sources = () if self.weights is as_the_rules_see_it else self._source.items()
-        seen = ((key, self._rule_keys.get(source, source)) for key, source in sources)
-        return Plan(
-            weights=self.weights,
-            selected=selected,
-            edits=[
-                KeyEdit(k, final.get(k), reasons[k]) for k in self._stored.entries if k in reasons
-            ],
-            wrappers=found.wrappers if found else (),
-            notes=notes,
-            rule_keys={key: as_seen for key, as_seen in seen if key != as_seen},
-            target=self._target,
+        pairs = (
+            (final, self.rule_keys.get(key, key)) for key, final in finals if final is not None
         )
-
-    def _unwrapping_notes(self, final: Mapping[str, str], selected: str) -> list[Note]:
-        found, entries = self._unwrapped, self.weights.entries
-        if found is None:
-            return []
-        dropped = [key for key in found.counters if key not in final]
-        notes = [wording.removed(found, dropped)] if found.wrappers else []
-        if self._target is None:  # which would have settled these
-            notes += wording.inner_modules(found, entries, self._keeps_averaged)
-            notes += wording.leading_module(found, entries, selected, self._keeps_averaged)
-        return notes
+        return {final: seen for final, seen in pairs if final != seen}

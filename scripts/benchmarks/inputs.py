@@ -90,6 +90,7 @@ MAKERS: dict[str, Callable[[str], object]] = {
     "many-other.pth": lambda path: torch.save(small_tensors(1), path),
     "many-renamed.pth": lambda path: torch.save(small_tensors(0, name="blocks"), path),
     "many-more.pth": lambda path: torch.save(small_tensors(0, 500_000), path),
+    "small.pth": lambda path: torch.save(small_tensors(0, 20), path),
     "turned.pth": lambda path: torch.save(transposed(0, 32_000), path),
     "turned-other.pth": lambda path: torch.save(
         {"w": transposed(1, 32_000)["w"].contiguous()}, path

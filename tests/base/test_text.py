@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from ckpttool._base.globs import globs_for
 from ckpttool._base.keys import folded
 from ckpttool._base.text import shell_word
-from ckpttool._weights.rules import exclude_globs
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_a_folded_label_stands_for_exactly_its_keys(keys, labels):
 @pytest.mark.parametrize("chosen", [["a.b.w", "a.b.v"], ["a.c.w"], ["x[0].*", "ops", "a.ops"]])
 def test_suggested_globs_match_their_keys_and_no_other(chosen):
     keys = ["a.b.w", "a.b.v", "a.c.w", "a.c.v", "x[0].*", "x[0].y", "ops", "a.ops", "a.flops"]
-    globs = exclude_globs(chosen, keys)
+    globs = globs_for(chosen, keys)
     assert {key for key in keys for glob in globs if fnmatch.fnmatchcase(key, glob)} == set(chosen)
 
 

@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ckpttool
+from ckpttool._io.local import File
 from tests.io.distributed_job import whole_tensors
 from tests.oracle import assert_identical, flip_a_bit_of, stock_load
 
@@ -69,3 +71,21 @@ def test_ranks_that_saved_without_collectives(saved, fixed, run_cli, refusal, tm
     shutil.copytree(saved / "alone", tmp_path / "part")
     max((tmp_path / "part").glob("*.metadata")).unlink()
     assert refusal("inspect", "part") == "missing-shard"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_chunks_are_opened_only_when_their_data_is_needed(run_cli, refusal, monkeypatch, tmp_path):
+    state = {f"{n}.weight": torch.randn(50, 50) for n in range(200)}
+    dcp.save(state, checkpoint_id=tmp_path / "dcp")
+    reads, real = [], File.read
+    monkeypatch.setattr(File, "read", lambda file, *at: reads.append(file.name) or real(file, *at))
+
+    run_cli("inspect", "dcp")
+
+    assert reads and not [name for name in reads if name.endswith(".distcp")]
+    flip_a_bit_of(state["7.weight"], tmp_path / "dcp" / "__0_0.distcp")
+    assert refusal("fix", "dcp", "-o", "out.pth") == "damaged"
+
+
+def test_a_whole_checkpoint_may_be_named_like_a_part(net, save, fixed):
+    assert_identical(fixed(save(net.state_dict(), "m.distcp")), net.state_dict())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool._io.pickle.memo import fetched_slots
+from ckpttool._io.pickle.fast_path import fetched_slots
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import PickleReader
 from ckpttool._tensor.storage import MemoryStorage

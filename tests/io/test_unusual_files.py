@@ -67,7 +67,9 @@ def test_a_nested_checkpoint_beside_weights_counts_only_when_selected(net, save,
     assert note["code"] == "nested-left-behind"
     for path in ("best", pasted(note["hint"], "--select", 1)[1]):
         assert_identical(fixed(source, "--select", path), other)
-    assert fixed(source, "--keep-container")["best"] == stock_load(source)["best"]
+    run_cli("fix", source, "--keep-container", "-o", "kept.pth")
+    kept, before = (torch.load(path, weights_only=False) for path in ("kept.pth", source))
+    assert kept["best"] == before["best"]
 
 
 def test_nested_checkpoints_that_are_several_damaged_or_too_many(net, save, refusal):
@@ -142,7 +144,8 @@ def test_a_jagged_tensor_survives(save, run_cli, refusal, tmp_path):
     run_cli("fix", source)
     import torch._dynamo as _  # noqa: F401  (torch.load allows its class once this is imported)
 
-    for loaded in (ckpttool.load(source), stock_load(tmp_path / "a.fixed.pth")):
+    stock = torch.load(tmp_path / "a.fixed.pth", weights_only=torch.__version__ >= "2.6")
+    for loaded in (ckpttool.load(source), stock):
         assert_identical(dict(enumerate(loaded["a.rows"].unbind())), dict(enumerate(rows)))
     assert ckpttool.diff(source, state).ok
     assert refusal("convert", source, "out.safetensors") == "unsupported-value"

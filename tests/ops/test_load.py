@@ -89,7 +89,7 @@ def test_a_mismatch_or_damage_leaves_the_model_as_it_was(net, save):
     source = save(net.state_dict())
     error = refused(Net(classes=10), source, ckpttool.MismatchError)
     assert [change.key for change in error.diff.changes] == ["head.weight", "head.bias"]
-    assert "--exclude 'head.*'" in str(error)
+    assert "exclude=['head.*']" in str(error)
     assert [c.key for c in copy.deepcopy(error).diff.changes] == ["head.weight", "head.bias"]
     flip_a_bit_of(net.head.weight, source)
     assert "head.weight fails its CRC" in str(refused(Net(), source))

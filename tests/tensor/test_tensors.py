@@ -4,6 +4,7 @@ import random
 import tempfile
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -24,6 +25,15 @@ def random_bits(dtype, count, seed):
     top = 2 if dtype.name == "bool" else 256
     data = torch.randint(top, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator)
     return data.view(getattr(torch, dtype.name))
+
+
+def library_holds(tensor):
+    """Older releases of safetensors know fewer dtypes."""
+    try:
+        safetensors.torch.load(safetensors.torch.save({"w": tensor}))
+    except (KeyError, ValueError):
+        return False
+    return True
 
 
 def random_view(flat, rng):
@@ -49,7 +59,7 @@ def test_any_view_of_any_dtype_survives(save, fixed, run_cli, tmp_path, dtype):
         assert_identical(got, state)
         assert [got[key].stride() for key in state] == [view.stride() for view in state.values()]
     assert ckpttool.diff(source, state).ok
-    if dtype.safetensors and dtype.safetensors != "F4":
+    if dtype.safetensors and dtype.safetensors != "F4" and library_holds(flat):
         run_cli("convert", source, "out.safetensors")
         assert_identical(load_file(tmp_path / "out.safetensors"), state, ordered=False)
         assert_identical(ckpttool.load(tmp_path / "out.safetensors"), state)

@@ -1,5 +1,6 @@
 """`ckpttool validate --data-parallel`."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,17 @@ def test_forwards_own_lines_are_outside_the_replicas(probe):
     flags = ("--forward", spec("hazard_models:loss_outside"))
     assert probe(hazard_models.Plain, *flags).hazards == []
     assert "buffer-rebound" in probe(hazard_models.Rebinds, *flags, exit_code=1).notes
+
+
+@pytest.mark.parametrize("change", ["a name is gone", "a name means something else"])
+def test_a_torch_that_the_probe_cannot_drive_is_a_skipped_check(
+    saved, validate, monkeypatch, change
+):
+    replicate = importlib.import_module("torch.nn.parallel.replicate")
+    if change == "a name is gone":
+        monkeypatch.delattr(replicate, "_broadcast_coalesced_reshape")
+    else:
+        monkeypatch.setattr(replicate, "replicate", lambda *_, **__: [torch.nn.Identity()])
+    found = validate(saved.path, "--input-shape", "4,2,6,6", "--data-parallel")
+    assert found.checks["data-parallel"]["status"] == "skipped"
+    assert "probe-inconclusive" in found.notes and found.hazards == []

@@ -6,7 +6,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 import ckpttool
-from ckpttool._weights.rules import Excluder
+from ckpttool._base.globs import GlobSet
 from tests.models import Net
 
 KEYS = ["backbone.0.weight", "backbone.1.gamma", "backbone2.weight", "head.weight"]
@@ -103,8 +103,8 @@ def test_many_globs_match_as_fnmatch_does():
         globs = [
             path(["a", "b", "ab", "1", "*", "a*", "?", "[a.]", "[!a]", "*b"]) for _ in range(3)
         ]
-        excluder = Excluder(globs)
+        excluder = GlobSet(globs)
         wanted = [key for key in keys if any(fnmatchcase(key, glob) for glob in globs)]
         assert list(filter(excluder, keys)) == wanted, globs
         unused = {glob for glob in globs if not any(fnmatchcase(key, glob) for key in keys)}
-        assert set(excluder.unmatched()) == unused
+        assert set(globs) - excluder.matched == unused

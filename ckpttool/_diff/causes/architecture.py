@@ -1,26 +1,22 @@
 """Changes of architecture: another norm, another head, another size, more or fewer blocks."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent, pattern
 from ckpttool._base.text import counted, listed
+from ckpttool._conventions.names import EMBEDDING, HEAD
+from ckpttool._conventions.norms import COUNTER, HAND_WRITTEN, MEAN, STATISTICS
 from ckpttool._diff.causes.evidence import Evidence, shape_of
-from ckpttool._diff.causes.renames import flags_of, rules_for
+from ckpttool._diff.causes.renames import renaming, rules_for
 from ckpttool._diff.changes import Kind
 from ckpttool._tensor.equality import same_tensor
 from ckpttool._tensor.lazy import LazyTensor
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_HAND_WRITTEN = {"gamma": "weight", "beta": "bias"}
-_HEAD = re.compile(r"head|fc|classifier|logits|output|score|final|last|pred")
-_EMBEDDING = re.compile(r"emb|wte|wpe|token|shared|vocab")
-
 
 def explain_hand_written_norm(evidence: Evidence) -> None:
-    for names in (_HAND_WRITTEN, {new: old for old, new in _HAND_WRITTEN.items()}):
+    for names in (HAND_WRITTEN, {new: old for old, new in HAND_WRITTEN.items()}):
         moves = {}
         for key in evidence.keys("unexpected"):
             if not key.endswith(tuple(names)):
@@ -38,11 +34,11 @@ def explain_hand_written_norm(evidence: Evidence) -> None:
         if not evidence.is_target and any(
             shape_of(evidence.a[o]) != shape_of(evidence.b[n]) for o, n in moves.items()
         ):
-            advice += "; fix --like or --model also mends shapes such as [C, 1, 1]"
+            advice += "; fitting a target also mends shapes such as [C, 1, 1]"
         where = listed(folded(dict.fromkeys(map(parent, moves))), 3)
         message = f"{where}: a hand-written norm's gamma and beta against weight and bias"
         evidence.explain(
-            "gamma-beta", message, [*moves, *moves.values()], flags=flags_of(rules), advice=advice
+            "gamma-beta", message, [*moves, *moves.values()], remedy=renaming(rules), advice=advice
         )
 
 
@@ -60,12 +56,12 @@ def explain_norm_swap(evidence: Evidence) -> None:
         layers = [
             parent(key)
             for key in evidence.keys(kind)
-            if leaf(key) == "running_mean" and join(parent(key), "weight") in other
+            if leaf(key) == MEAN and join(parent(key), "weight") in other
         ]
         keys = [
             k
             for layer in layers
-            for name in _STATISTICS
+            for name in STATISTICS
             if evidence.is_a(k := join(layer, name), kind)
         ]
         if keys:
@@ -74,11 +70,11 @@ def explain_norm_swap(evidence: Evidence) -> None:
                 f"(GroupNorm, LayerNorm) in {lacks}"
             )
             is_file = kind == "missing" or not evidence.is_target
-            if is_file and not any(leaf(key) in _STATISTICS for key in other):
+            if is_file and not any(leaf(key) in STATISTICS for key in other):
                 message += ", unless only its parameters were saved"
                 advice = f"if so, update_bn is all it needs; if not, {advice}"
             evidence.explain(
-                "norm-swapped", message, keys, flags=evidence.excluding(keys), advice=advice
+                "norm-swapped", message, keys, remedy=evidence.excluding(keys), advice=advice
             )
 
 
@@ -86,13 +82,13 @@ def explain_counters(evidence: Evidence) -> None:
     keys = [
         key
         for key in (*evidence.keys("missing"), *evidence.keys("unexpected"))
-        if leaf(key) == "num_batches_tracked" and join(parent(key), "running_mean") in evidence.a
-        and join(parent(key), "running_mean") in evidence.b
+        if leaf(key) == COUNTER and join(parent(key), MEAN) in evidence.a
+        and join(parent(key), MEAN) in evidence.b
     ]  # fmt: skip
     if keys:
         layers = counted(len(keys), "layer")
-        message = f"only one side has num_batches_tracked, in {layers}; inference never reads it"
-        evidence.explain("batchnorm-counter", message, keys, flags=evidence.excluding(keys))
+        message = f"only one side has {COUNTER}, in {layers}; inference never reads it"
+        evidence.explain("batchnorm-counter", message, keys, remedy=evidence.excluding(keys))
 
 
 def explain_transposed(evidence: Evidence) -> None:
@@ -148,13 +144,13 @@ def explain_resized(evidence: Evidence) -> None:
                 f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
             )
             evidence.explain("embedding-resized", message, keys, advice=advice)
-        elif all(module in last or _HEAD.search(module) for module in modules):
+        elif all(module in last or HEAD.search(module) for module in modules):
             message = f"{where}: the head was replaced, from {old:,} to {new:,} outputs"
             _explain_head(evidence, message, modules)
     ours, theirs = _last_module(evidence.a), _last_module(evidence.b)
     a_key, b_key = join(ours, "weight"), join(theirs, "weight")
     is_swapped = evidence.is_a(a_key, "unexpected") and evidence.is_a(b_key, "missing")
-    if is_swapped and _HEAD.search(ours + theirs) and evidence.mostly_matches():
+    if is_swapped and HEAD.search(ours + theirs) and evidence.mostly_matches():
         _explain_head(evidence, f"the head {ours} was replaced by {theirs}", [ours, theirs])
 
 
@@ -162,7 +158,7 @@ def _explain_head(evidence: Evidence, message: str, modules: list[str]) -> None:
     chosen = set(modules)
     keys = [key for key in {**evidence.a, **evidence.b} if parent(key) in chosen]
     advice = "the new head then keeps its initial weights, and needs training"
-    evidence.explain("head-replaced", message, keys, flags=evidence.excluding(keys), advice=advice)
+    evidence.explain("head-replaced", message, keys, remedy=evidence.excluding(keys), advice=advice)
 
 
 def _last_module(entries: Mapping[str, Any]) -> str:
@@ -175,7 +171,7 @@ def _is_embedding(key: str, evidence: Evidence) -> bool:
     if len(shape_of(evidence.a[key]) or ()) != 2 or join(parent(key), "bias") in evidence.a:
         return False
     is_first = key == next(iter(evidence.b)) and parent(key) != _last_module(evidence.b)
-    return is_first or bool(_EMBEDDING.search(key))
+    return is_first or bool(EMBEDDING.search(key))
 
 
 def explain_blocks(evidence: Evidence) -> None:
@@ -205,11 +201,11 @@ def explain_blocks(evidence: Evidence) -> None:
         more = "more" if kind == "unexpected" else "fewer"
         keys = [key for group in extra.values() for key in group]
         message = f"{evidence.a_name} has {more} repeated blocks: {listed(sizes, 3)}"
-        advice = "check the model's depth setting first: with these flags the extra blocks are " + (
+        advice = "check the model's depth setting first: with this remedy the extra blocks are " + (
             "dropped" if kind == "unexpected" else "left untrained"
         )
         evidence.explain(
-            "block-count", message, keys, flags=evidence.excluding(keys), advice=advice
+            "block-count", message, keys, remedy=evidence.excluding(keys), advice=advice
         )
 
 
@@ -237,7 +233,7 @@ def explain_regrouped(evidence: Evidence) -> None:
         f"{listed(folded(evidence.stored(ours)), 2)} hold as many values as "
         f"{listed(folded(theirs), 2)}: probably the same weights, fused or split"
     )
-    advice = "no flag mends that; convert them with the model's library, as from_pretrained does"
+    advice = "no option mends that; convert them with the model's library, as from_pretrained does"
     evidence.explain("regrouped", message, [*ours, *theirs], advice=advice)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from ckpttool._diff.changes import Cause, Change, Kind
 from ckpttool._diff.structure import kind_of_change
 from ckpttool._tensor.lazy import Shape
-from ckpttool._weights.rules import exclude_words
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.exclude import Exclude
 
 
 @dataclass(slots=True, kw_only=True)
@@ -19,7 +20,7 @@ class Evidence:
     b_name: str
     is_target: bool
     read_values: bool  # equal bytes may serve as evidence
-    a_rule_keys: Mapping[str, str]  # keys as `--rename` sees them, where that differs
+    a_rule_keys: Mapping[str, str]  # keys as a rename sees them, where that differs
     b_rule_keys: Mapping[str, str]
     causes: list[Cause] = field(default_factory=list)
     # A key as a suggested rename would leave it -> the changes that it stands for.
@@ -37,19 +38,20 @@ class Evidence:
         message: str,
         keys: Iterable[str],
         *,
-        flags: Sequence[str] = (),
+        remedy: Sequence[Step] = (),
         advice: str | None = None,
     ) -> None:
+        """Record a cause for those of `keys` that no earlier cause has taken."""
         taken = [key for key in keys if self.changes.pop(key, None)]
         if self.stands_for:
             taken = [stored for key in taken for stored in self.stands_for.get(key, [key])]
         if taken:
             self.causes.append(
-                Cause(code=code, message=message, keys=taken, flags=flags, advice=advice)
+                Cause(code=code, message=message, keys=taken, remedy=remedy, advice=advice)
             )
 
     def assume(self, moves: Mapping[str, str]) -> None:
-        """Go on as if the suggested renames were applied, so that all flags work together."""
+        """Go on as if the suggested renames were applied, so that all remedies work together."""
         carried = {old: new for old, new in moves.items() if self.changes.pop(old, None)}
         self.a = {moves.get(key, key): value for key, value in self.a.items()}
         for old, new in carried.items():
@@ -65,8 +67,8 @@ class Evidence:
         """Whether the two sides are one model, give or take."""
         return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
 
-    def excluding(self, keys: Sequence[str]) -> list[str]:
-        return exclude_words(keys, {**self.a, **self.b})
+    def excluding(self, keys: Sequence[str]) -> list[Step]:
+        return [Exclude.just(keys, {**self.a, **self.b})]
 
 
 def shape_of(value: Any) -> Shape | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ckpttool._base.keys import fold, folded, join, leaf, parent
 from ckpttool._base.text import Labels, counted, listed, shape_text
+from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._diff import structure
 from ckpttool._diff.causes import architecture, renames, reparametrized
 from ckpttool._diff.causes.evidence import Evidence, shape_of
@@ -15,29 +16,12 @@ from ckpttool._weights.state_dict import tied_groups
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     for cause in known:
         evidence.explain(
-            cause.code, cause.message, cause.keys, flags=cause.flags, advice=cause.advice
+            cause.code, cause.message, cause.keys, remedy=cause.remedy, advice=cause.advice
         )
-    on_values = _explain_forms, architecture.explain_transposed, _explain_the_rest
     is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
-    for step in (
-        reparametrized.explain_adapter,
-        reparametrized.explain_profiler,
-        reparametrized.explain_reparametrizations,
-        _explain_dropped_ties,
-        architecture.explain_hand_written_norm,
-        renames.explain_renames,
-        _explain_forms,
-        architecture.explain_norm_swap,
-        architecture.explain_counters,
-        _explain_averaged_target,
-        architecture.explain_transposed,
-        architecture.explain_blocks,
-        architecture.explain_resized,
-        architecture.explain_regrouped,
-        _explain_the_rest,
-    ):
-        if evidence.changes and (is_structural or step in on_values):
-            step(evidence)
+    for explainer in EXPLAINERS if is_structural else _FOR_VALUES:
+        if evidence.changes:
+            explainer(evidence)
     return evidence.causes
 
 
@@ -68,7 +52,7 @@ def _explain_dropped_ties(evidence: Evidence) -> None:
                 message = (
                     f"{listed(folded(keys), 3)}: tied to another key, and left out of one side"
                 )
-                evidence.explain("tied-key", message, keys, flags=evidence.excluding(keys))
+                evidence.explain("tied-key", message, keys, remedy=evidence.excluding(keys))
 
 
 def _explain_averaged_target(evidence: Evidence) -> None:
@@ -77,12 +61,12 @@ def _explain_averaged_target(evidence: Evidence) -> None:
         return
     for key in evidence.keys("missing"):
         inside = join(parent(key), "module.")
-        if leaf(key) == "n_averaged" and any(other.startswith(inside) for other in evidence.a):
+        if leaf(key) == AVERAGED_COUNTER and any(other.startswith(inside) for other in evidence.a):
             evidence.explain(
                 "averaged-counter",
                 f"{evidence.b_name} is an AveragedModel, and {evidence.a_name} lacks its {key}",
                 [key],
-                flags=evidence.excluding([key]),
+                remedy=evidence.excluding([key]),
                 advice="inference never reads it; at 0, update_parameters overwrites the weights",
             )
 
@@ -104,15 +88,15 @@ def _explain_lone_keys(evidence: Evidence) -> None:
     for kind, name in sides:
         if not (keys := evidence.keys(kind)):
             continue
-        flags, advice = [], None
+        remedy, advice = [], None
         if evidence.mostly_matches():  # else excluding would only hide that it is another model
-            flags = evidence.excluding(keys)
+            remedy = evidence.excluding(keys)
             advice = "only if they may keep their initial values" if kind == "missing" else None
         message = (
             f"{counted(len(keys), 'key')} only in {name}: {listed(folded(evidence.stored(keys)))}"
         )
         evidence.explain(
-            kind, message, keys, flags=flags, advice=advice if evidence.is_target else None
+            kind, message, keys, remedy=remedy, advice=advice if evidence.is_target else None
         )
 
 
@@ -160,3 +144,24 @@ def _largest_gap(changes: Iterable[Change]) -> str:
 
 def _shapes(evidence: Evidence, key: str) -> str:
     return " against ".join(shape_text(shape_of(side[key])) for side in (evidence.a, evidence.b))
+
+
+# Each takes the changes that it can explain, so the most specific come first.
+EXPLAINERS = [
+    reparametrized.explain_adapter,
+    reparametrized.explain_profiler,
+    reparametrized.explain_reparametrizations,
+    _explain_dropped_ties,
+    architecture.explain_hand_written_norm,
+    renames.explain_renames,
+    _explain_forms,
+    architecture.explain_norm_swap,
+    architecture.explain_counters,
+    _explain_averaged_target,
+    architecture.explain_transposed,
+    architecture.explain_blocks,
+    architecture.explain_resized,
+    architecture.explain_regrouped,
+    _explain_the_rest,
+]
+_FOR_VALUES = [_explain_forms, architecture.explain_transposed, _explain_the_rest]

@@ -1,4 +1,4 @@
-"""Turning pairs of keys into the few `--rename` rules that would move exactly those."""
+"""Turning pairs of keys into the few rename rules that would move exactly those."""
 
 import re
 from collections import Counter
@@ -10,7 +10,9 @@ from ckpttool._diff.causes.evidence import Evidence
 from ckpttool._diff.causes.pairing import Pairing
 from ckpttool._diff.structure import kind_of_change
 from ckpttool._tensor.equality import same_value
-from ckpttool._weights.rules import REGEX, Rename, Renamer
+from ckpttool._weights.rules import RenameRule
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.rename import REGEX, Rename, Renamer
 
 
 def explain_renames(evidence: Evidence) -> None:
@@ -44,13 +46,13 @@ def explain_renames(evidence: Evidence) -> None:
     message = f"{counted(len(mended), 'key')} {what}, judging by {proof}, such as {example}"
     keys = dict.fromkeys((*mended, *mended.values()))
     code = "shifted" if shifted else "renamed"
-    evidence.explain(code, message, keys, flags=flags_of(rules), advice=advice)
+    evidence.explain(code, message, keys, remedy=renaming(rules), advice=advice)
     if evidence.changes:
         evidence.assume(moves | carried)
 
 
 def _carried_along(
-    rules: list[Rename], moves: Mapping[str, str], evidence: Evidence
+    rules: list[RenameRule], moves: Mapping[str, str], evidence: Evidence
 ) -> dict[str, str]:
     """The keys without a partner that the rules move as well."""
     rename, spelt = Renamer(rules), {bare: key for key, bare in evidence.b_rule_keys.items()}
@@ -60,14 +62,17 @@ def _carried_along(
     return {key: spelt.get(new, new) for key, old in seen.items() if (new := rename(old)) != old}
 
 
-def flags_of(rules: Iterable[Rename]) -> list[str]:
-    return [word for rule in rules for word in ("--rename", *rule)]
+def renaming(rules: Iterable[RenameRule]) -> list[Step]:
+    return [Rename(tuple(rules))]
 
 
 def rules_for(
     moves: Mapping[str, str], evidence: Evidence, *, narrow: bool = False
-) -> list[Rename]:
-    """Rules that carry out `moves` and spare every key in its place, or all if `narrow`."""
+) -> list[RenameRule]:
+    """Return a few rules that carry out `moves`, such as `("old", "new")` for all of `old.*`.
+
+    They leave alone each key that already matches b. If `narrow`, they leave every other key alone.
+    """
     ours, theirs = evidence.a_rule_keys, evidence.b_rule_keys
     wanted = {ours.get(old, old): theirs.get(new, new) for old, new in moves.items()}
     staying = [
@@ -83,7 +88,7 @@ def rules_for(
     options = {old: list(_prefix_rules(old, new)) for old, new in wanted.items()}
     votes = Counter(rule for rules in options.values() for rule in rules)
 
-    def shortest(old: str) -> Rename:
+    def shortest(old: str) -> RenameRule:
         """The shortest rule with which every key under its prefix agrees."""
         for prefix, new in reversed(options[old]):
             if votes[prefix, new] == under[prefix] and _is_plain_prefix(prefix, new):
@@ -110,8 +115,8 @@ def _moves_just(old: str, new: str, wanted: Mapping[str, str], staying: Iterable
     return all(moved) and not any(f"{key}.".startswith(old) for key in staying)
 
 
-def _prefix_rules(old: str, new: str) -> Iterator[Rename]:
-    """From the whole keys to the shortest prefixes, while what follows them is the same."""
+def _prefix_rules(old: str, new: str) -> Iterator[RenameRule]:
+    """Yield ever shorter rules that turn `old` into `new`: (`a.fc`, `b.fc`), then (`a`, `b`)."""
     while True:
         yield old, new
         (old_above, _, old_end), (new_above, _, new_end) = old.rpartition("."), new.rpartition(".")
@@ -120,7 +125,7 @@ def _prefix_rules(old: str, new: str) -> Iterator[Rename]:
         old, new = old_above, new_above
 
 
-def _as_patterns(rules: Iterable[Rename]) -> list[Rename]:
+def _as_patterns(rules: Iterable[RenameRule]) -> list[RenameRule]:
     """One regular expression for each rule that recurs in numbered blocks."""
     patterns = []
     for old, new in rules:

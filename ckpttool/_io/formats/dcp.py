@@ -1,10 +1,9 @@
 """Reading a `torch.distributed.checkpoint` folder: tensors in chunks, each a torch ZIP."""
 
-import itertools
 import math
 import re
-from collections import Counter
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ckpttool._base import limits
@@ -12,13 +11,15 @@ from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupport
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
-from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
-from ckpttool._io.local import File
+from ckpttool._io.formats.model_folder import whole_files
+from ckpttool._io.location import Location
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import dtype_of, shape_of
+from ckpttool._io.registry import Format, Source, read_bytes
+from ckpttool._tensor.assembled import Assembled, cover_exactly
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Storage
@@ -30,14 +31,24 @@ METADATA = ".metadata"
 # `use_collectives=False` has each rank save a metadata file of its own.
 _RANK_METADATA = re.compile(r"__(0|[1-9][0-9]{0,6})\.metadata")
 _RANK_DATA = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
-_MOST_SPLIT_AXES = 8
+_OPENING = threading.RLock()  # a chunk that two threads opened would have two sets of checks
 
 
-def is_metadata(name: str) -> bool:
-    return name == METADATA or bool(_RANK_METADATA.fullmatch(name))
+def _sniff(source: Source) -> bool:
+    """Its files have no signature of their own, so here names decide."""
+    if source.location is None:
+        return False
+    if source.listing is None:
+        name = source.location.basename
+        return name == METADATA or bool(
+            _RANK_METADATA.fullmatch(name) or _RANK_DATA.fullmatch(name)
+        )
+    # A folder with each rank's metadata and a gathered file beside it is read as that file.
+    has_ranks = any(map(_RANK_METADATA.fullmatch, source.listing))
+    return METADATA in source.listing or (has_ranks and not whole_files(source.listing))
 
 
-def metadata_names(folder: str, names: Sequence[str]) -> list[str]:
+def _metadata_names(folder: str, names: Sequence[str]) -> list[str]:
     """The folder's one metadata file, or each rank's in order if the ranks saved on their own."""
     if METADATA in names:
         return [METADATA]
@@ -54,11 +65,17 @@ def metadata_names(folder: str, names: Sequence[str]) -> list[str]:
     return [f"__{rank}{METADATA}" for rank in sorted(ranks)]
 
 
-def read(metadata: Sequence[File], opened: FileSet, name: str) -> Checkpoint:
-    file = metadata[0]
-    folder = _Folder(file.name, opened)
+def _read(source: Source) -> Checkpoint:
+    place, name = source.location, source.name
+    assert place
+    if source.listing is None:
+        if _RANK_DATA.fullmatch(place.basename):  # it would read as its last chunk alone
+            raise unsupported(name, "one part of a distributed checkpoint", "pass its folder")
+        place = place.parent()
+    metadata = list(map(place.child, _metadata_names(place.name, place.listing() or ())))
+    folder = _Folder(metadata[0], source.files)
     try:
-        for file in metadata:
+        for file in map(source.files.open, metadata):
             folder.add(PickleReader(file, Builder(file.name)).load().attributes)
         root = folder.tree()
     except EndOfData:
@@ -68,15 +85,15 @@ def read(metadata: Sequence[File], opened: FileSet, name: str) -> Checkpoint:
     notes = []
     if folder.disputed:
         message = f"the ranks saved different values for {listed(folded(folder.disputed))}"
-        notes.append(Note("ranks-differ", f"{message}; the first rank's are taken", "warning"))
+        notes.append(Note("ranks-differ", f"{message}; the first rank's are taken"))
     return Checkpoint(name=name, format="dcp", root=root, notes=notes)
 
 
 class _Folder:
-    def __init__(self, name: str, opened: FileSet) -> None:
+    def __init__(self, index: Location, files: FileSet) -> None:
         self.disputed: dict[str, None] = {}  # keys of which two ranks hold different copies
-        self._name = name
-        self._opened = opened
+        self._index, self._name = index, index.name
+        self._files = files
         self._items: dict[Any, Instance] = {}
         self._paths: dict[Any, Any] = {}
         self._chunks: dict[Any, dict[Shape, Shape]] = {}  # key -> origin -> sizes
@@ -114,49 +131,55 @@ class _Folder:
                 if not isinstance(branch, _Branch):
                     raise TypeError
             is_tensor = "chunks" in item.attributes
-            branch[last] = self._tensor(key, item) if is_tensor else self._saved(key, None)
+            branch[last] = self._tensor(key, item) if is_tensor else self._saved(key)
         return root.settled()
 
-    def _saved(self, key: str, origin: Shape | None) -> Any:
-        first, *others = (self._at(key, place) for place in self._places.pop((key, origin)))
-        if isinstance(first, LazyTensor) and any(_differ(first, other) for other in others):
-            self.disputed[key] = None
-        return first
+    def _saved(self, key: str) -> Any:
+        """An entry that is no tensor."""
+        return self._open(key, self._bytes_at(key, self._places.pop((key, None))[0]))
 
-    def _at(self, key: str, place: dict[str, Any]) -> Any:
+    def _bytes_at(self, key: str, place: dict[str, Any]) -> Slice:
         if place.get("transform_descriptors"):
             what = "a distributed checkpoint with encoded (compressed or encrypted) chunks"
             raise unsupported(self._name, what, "save it without stream extensions")
-        file = self._opened.member(self._name, place["relative_path"])
+        file = self._files.member(self._index, place["relative_path"])
         start, size = shape_of((place["offset"],))[0], shape_of((place["length"],))[0]
         if start + size > file.nbytes:
             raise truncated(file.name, f"it ends before the end of {clipped(key, 120)}")
-        return registry.read(Slice(file, start, size), f"{file.name} ({clipped(key, 120)})").root
+        return Slice(file, start, size)
+
+    def _open(self, key: str, data: Slice) -> Any:
+        file: Any = data.sources[0]
+        return read_bytes(data, f"{file.name} ({clipped(key, 120)})").root
+
+    def _chunk(self, key: str, dtype: DType, origin: Shape, sizes: Shape) -> LazyTensor:
+        first, *copies = (self._bytes_at(key, place) for place in self._places.pop((key, origin)))
+
+        def open_chunk(data: Slice = first) -> LazyTensor:
+            piece = self._open(key, data)
+            if not isinstance(piece, LazyTensor) or (piece.dtype, piece.shape) != (dtype, sizes):
+                raise damaged(self._name, f"a chunk of {clipped(key, 120)} is not what it lists")
+            return piece
+
+        # Copies are compared by the CRCs that they declare, so that no data is read.
+        if copies and len({open_chunk(data).storage.crc for data in (first, *copies)}) > 1:
+            self.disputed[key] = None
+        nbytes = math.prod(sizes) * dtype.itemsize
+        if nbytes > first.nbytes:  # only an expanded view can be that, and it has a limit
+            return open_chunk()
+        return LazyTensor.dense(dtype, sizes, _Chunk(nbytes, open_chunk))
 
     def _tensor(self, key: str, item: Instance) -> LazyTensor:
         properties = item.attributes["properties"].state
         dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
-        shape, pieces = shape_of(item.attributes["size"]), []
-        for origin, sizes in self._chunks.get(key, {}).items():
-            piece = self._saved(key, origin)
-            if (
-                not isinstance(piece, LazyTensor)
-                or piece.dtype is not dtype
-                or piece.shape != sizes
-            ):
-                raise damaged(self._name, f"a chunk of {clipped(key, 120)} is not what it lists")
-            pieces.append((origin, piece))
-        if not _tiles(shape, pieces):
+        shape, chunks = shape_of(item.attributes["size"]), self._chunks.get(key, {})
+        pieces = [(at, self._chunk(key, dtype, at, sizes)) for at, sizes in chunks.items()]
+        if not cover_exactly(shape, pieces):
             raise damaged(self._name, f"the chunks of {clipped(key, 120)} overlap or leave a hole")
         if len(pieces) == 1:
             return pieces[0][1]
         check_expansion(piece for _, piece in pieces)
-        return LazyTensor.dense(dtype, shape, _Assembled(dtype, shape, pieces))
-
-
-def _differ(first: LazyTensor, other: Any) -> bool:
-    """Judged by the CRCs that the chunks declare, so that no data is read."""
-    return not isinstance(other, LazyTensor) or first.storage.crc != other.storage.crc
+        return LazyTensor.dense(dtype, shape, Assembled(dtype, shape, pieces))
 
 
 class _Branch(dict[Any, Any]):
@@ -168,59 +191,31 @@ class _Branch(dict[Any, Any]):
         return items
 
 
-def _tiles(shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]) -> bool:
-    """Whether the pieces cover `shape` exactly once: then all inner corners cancel."""
-    if 0 in shape or not pieces:
-        return 0 in shape and not pieces
-    if any(len(origin) != len(shape) or len(piece.shape) != len(shape) for origin, piece in pieces):
-        return False
-    split = [
-        axis
-        for axis, size in enumerate(shape)
-        if any(origin[axis] or piece.shape[axis] != size for origin, piece in pieces)
-    ]
-    if len(split) > _MOST_SPLIT_AXES:
-        return False
-    corners: Counter[Shape] = Counter()
-    boxes = [(1, origin, piece.shape) for origin, piece in pieces] + [
-        (-1, (0,) * len(shape), shape)
-    ]
-    for sign, origin, sizes in boxes:
-        for far in itertools.product((0, 1), repeat=len(split)):
-            corner = tuple(origin[a] + f * sizes[a] for a, f in zip(split, far, strict=True))
-            corners[corner] += sign * (-1) ** sum(far)
-    return not any(corners.values())
+class _Chunk(Storage):
+    """A chunk's elements in row-major order. Its own small ZIP is opened on the first use."""
 
+    __slots__ = ("_open", "_packed")
 
-class _Assembled(Storage):
-    """A tensor's bytes, gathered from its chunks."""
-
-    __slots__ = ("_dtype", "_pieces", "_runs", "_shape")
-
-    def __init__(
-        self, dtype: DType, shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]
-    ) -> None:
-        self.nbytes = math.prod(shape) * dtype.itemsize
-        self._dtype = dtype
-        self._shape = shape
-        self._pieces = sorted(pieces, key=lambda piece: piece[0])
-        # Chunks of whole rows, as FSDP makes, simply follow one another.
-        by_rows = all(piece.shape[1:] == shape[1:] for _, piece in pieces)
-        self._runs = [packed(piece) for _, piece in self._pieces] if by_rows else None
+    def __init__(self, nbytes: int, open_chunk: Callable[[], LazyTensor]) -> None:
+        self.nbytes = nbytes
+        self._open = open_chunk
+        self._packed: Storage | None = None
 
     @property
     def sources(self) -> Sequence[Storage]:
-        return self._runs or [piece.storage for _, piece in self._pieces]
+        with _OPENING:
+            self._packed = self._packed or packed(self._open())
+        return (self._packed,)
+
+    @property
+    def crc(self) -> int | None:
+        return self.sources[0].crc
 
     def read(self, start: int, size: int) -> Bytes:
-        if self._runs is None:
-            from ckpttool._tensor import strides  # imports numpy
+        return self.sources[0].read(start, size)
 
-            return strides.read_rows(self._dtype, self._shape, self._pieces, start, size)
-        parts = []
-        for run in self._runs:
-            if size and start < run.nbytes:
-                parts.append(run.read(start, min(size, run.nbytes - start)))
-                size -= len(parts[-1])
-            start = max(0, start - run.nbytes)
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self.sources[0].read_into(start, buffer)
+
+
+FORMAT = Format("dcp", "distributed checkpoint", _sniff, _read)

@@ -8,8 +8,10 @@ from ckpttool._base.errors import damaged, truncated
 from ckpttool._base.text import byte_size
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.pickle import weights_only
+from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
+from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.storage import Bytes, Storage
 from ckpttool._tensor.tree import StorageRef
@@ -17,14 +19,17 @@ from ckpttool._tensor.tree import StorageRef
 _MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def matches(head: bytes) -> bool:
+def _sniff(source: Source) -> bool:
     """Whether the first pickle is the magic number, in binary or in text."""
+    head = source.head
     return b"\x8a\x0a" + _MAGIC.to_bytes(10, "little") in head[:24] or head.startswith(
         b"L%d" % _MAGIC
     )
 
 
-def read(source: Storage, name: str) -> Checkpoint:
+def read(given: Source) -> Checkpoint:
+    source, name = given.data, given.name
+    refuse_a_flood_of_tensors(source, name)
     builder = _LegacyBuilder(name)
     reader = PickleReader(source, builder)
     try:
@@ -98,3 +103,6 @@ class _LegacyBuilder(TensorBuilder):
             raise ValueError("one storage with two sizes")
         root = StorageRef(dtype, storage, location, 0, count)
         return root if view is None else window(root, view[1], view[2])
+
+
+FORMAT = Format("torch-legacy", "torch legacy format", _sniff, read)

@@ -5,10 +5,13 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError, truncated, unsupported
 from ckpttool._base.text import byte_size
+from ckpttool._io import refused
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import legacy
+from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder
+from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import ByteString, Global
 
@@ -16,13 +19,15 @@ _FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 
 
 def matches(head: bytes) -> bool:
-    if head[0] == 0x80:
+    if head[:1] == b"\x80":
         return head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
     # Protocols 0 and 1 have no header; these are how they open a dict or an object.
     return head.startswith((b"(dp", b"}q", b"(lp", b"]q", b"ccollections\n", b"ccopy_reg\n"))
 
 
-def read(source: Storage, name: str) -> Checkpoint:
+def _read(given: Source) -> Checkpoint:
+    source, name = given.data, given.name
+    refuse_a_flood_of_tensors(source, name)
     builder = _EmbeddedBuilder(name)
     try:
         root = PickleReader(source, builder).load()
@@ -34,6 +39,7 @@ def read(source: Storage, name: str) -> Checkpoint:
         # It writes each array's bytes into the middle of the pickle.
         hint = "load it with joblib.load, and torch.save the model's state_dict()"
         raise unsupported(name, "a joblib file, which ckpttool does not read", hint) from None
+    refused.refuse_other_pickles(root, name)
     return Checkpoint(name=name, format="pickle", root=root, blockers=["the plain pickle format"])
 
 
@@ -53,8 +59,10 @@ class _EmbeddedBuilder(TensorBuilder):
             source = data.raw if isinstance(data, ByteString) else data
             if not isinstance(source, (Storage, bytes)):
                 raise TypeError("a storage that is not bytes")
-            inner = legacy.read(
-                MemoryStorage(source) if isinstance(source, bytes) else source, self.name
-            )
+            storage = MemoryStorage(source) if isinstance(source, bytes) else source
+            inner = legacy.read(Source(self.name, storage))
             self._read[id(data)] = data, self.storage_of(inner.root)
         return self._read[id(data)][1]
+
+
+FORMAT = Format("pickle", "plain pickle", lambda source: matches(source.head), _read)

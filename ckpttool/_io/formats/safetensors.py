@@ -5,11 +5,14 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, truncated, unsupported
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.text import byte_size, clipped, listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats.safetensors_writer import Safetensors
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._io.pickle.tensors import shape_of
+from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage
@@ -21,7 +24,8 @@ def matches(head: bytes) -> bool:
     return head[6:8] == b"\0\0" and head[8:].lstrip()[:1] == b"{"
 
 
-def read(source: Storage, name: str) -> Checkpoint:
+def _read(given: Source) -> Checkpoint:
+    source, name = given.data, given.name
     header_size = int.from_bytes(source.read(0, 8), "little")
     if header_size > limits.HEADER_BYTES:
         raise limits.exceeded(name, f"its header takes {byte_size(header_size)}")
@@ -60,7 +64,9 @@ def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
     # The record does not say which view of the kept tensor each one was.
     message = f"tied keys were left out when this was saved: {listed(dropped)}"
     return [
-        Note("ties-dropped", message, hint="fix --model and load_into fill in what the model ties")
+        Note(
+            "ties-dropped", message, phrase("load_into and fix {model} fill in what the model ties")
+        )
     ]
 
 
@@ -89,3 +95,13 @@ def _check_cover(ranges: list[tuple[int, int]], size: int, name: str) -> None:
         raise truncated(name, f"it has {size:,} of its {covered:,} bytes of data")
     if covered < size:
         raise damaged(name, f"it has {size - covered:,} bytes after its last tensor")
+
+
+FORMAT = Format(
+    "safetensors",
+    "safetensors",
+    sniff=lambda source: matches(source.head),
+    read=_read,
+    suffixes=(".safetensors",),
+    write=Safetensors,
+)

@@ -6,14 +6,16 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.globs import globs_for
+from ckpttool._base.options import Option, phrase, spelt
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._io.atomic import Sink
+from ckpttool._io.registry import Contents
 from ckpttool._tensor.blocks.streaming import streamed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import describe
 from ckpttool._tensor.views import check_expansion, packed
-from ckpttool._weights.rules import exclude_flags
 
 
 def check_fits(entries: Mapping[str, Any]) -> None:
@@ -21,10 +23,11 @@ def check_fits(entries: Mapping[str, Any]) -> None:
     unfit = [key for key, value in entries.items() if not _fits(key, value)]
     if unfit:
         named = listed([f"{key} ({describe(entries[key])})" for key in unfit[:50]] + unfit[50:])
+        excluding = spelt([Option("exclude", (text,)) for text in globs_for(unfit, entries)])
         raise CheckpointError(
             f"safetensors cannot hold {named}",
             code="unsupported-value",
-            hint=f"write a .pth file, or leave them out with {exclude_flags(unfit, entries)}",
+            hint=phrase("write a .pth file, or leave them out with {}", excluding),
         )
     check_expansion(entries.values())
 
@@ -37,9 +40,11 @@ def _fits(key: str, value: Any) -> bool:
 
 
 class Safetensors:
-    """Tensors that passed `check_fits`, laid out and ready to be written."""
+    """Tensors that are laid out and ready to be written."""
 
-    def __init__(self, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> None:
+    def __init__(self, contents: Contents) -> None:
+        tensors, metadata = contents.entries, contents.header
+        check_fits(tensors)
         # The data goes widest dtype first, which keeps every tensor aligned.
         self._storages, starts, self.nbytes = [], {}, 0
         for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
@@ -65,7 +70,7 @@ class Safetensors:
             raise CheckpointError(
                 f"{len(tensors):,} tensors need a larger header than safetensors allows",
                 code="unsupported-value",
-                hint="write a .pth file, or shards with convert --max-shard-size",
+                hint=phrase("write a .pth file, or shards with convert {max_shard_size}"),
             )
 
     def write(self, sink: Sink, progress: Progress) -> None:

@@ -5,15 +5,17 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._io import atomic
 from ckpttool._io.formats import shards
-from ckpttool._io.formats.safetensors_writer import Safetensors
+from ckpttool._io.formats.safetensors_writer import Safetensors, check_fits
 from ckpttool._io.local import File
+from ckpttool._io.registry import Contents, Source
 from ckpttool._tensor.lazy import LazyTensor
 
 INDEX = "model.safetensors.index.json"
@@ -25,9 +27,9 @@ _OWN_SHARD = re.compile(r"model-\d+-of-\d+(\.[0-9a-f]{8})?\.safetensors")
 class Shards:
     """Tensors dealt into shards, in order. One larger than `most_bytes` gets its own."""
 
-    def __init__(
-        self, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str], most_bytes: int
-    ) -> None:
+    def __init__(self, contents: Contents, most_bytes: int) -> None:
+        tensors = contents.entries
+        check_fits(tensors)
         groups: list[dict[str, LazyTensor]] = [{}]
         used = 0
         for key, tensor in tensors.items():
@@ -40,16 +42,16 @@ class Shards:
             f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))
         ]
         self._groups = groups
-        self._files = [Safetensors(group, metadata) for group in groups]
+        self._files = [Safetensors(contents._replace(entries=group)) for group in groups]
         self.nbytes = sum(file.nbytes for file in self._files)
 
-    def check(self, folder: str, inputs: Collection[atomic.Identity], *, force: bool) -> None:
+    def check(self, folder: str, inputs: Collection[Hashable], *, force: bool) -> None:
         atomic.check_parent(folder)
         if not os.path.lexists(folder):
             atomic.check_writable(folder)
             return
         if not os.path.isdir(folder):
-            message = f"{folder} is a file, but --max-shard-size writes a folder"
+            message = phrase("{} is a file, but {max_shard_size} writes a folder", folder)
             raise CheckpointError(message, code="unwritable", hint="name a folder for the shards")
         with atomic.writing(folder):
             present, own = set(os.listdir(folder)), _own_shards(folder)
@@ -60,7 +62,7 @@ class Shards:
             raise CheckpointError(
                 f"{folder} holds {_UNSHARDED}, which loaders would take instead of the shards",
                 code="output-exists",
-                hint="--force does not delete it; move it away, or write to another folder",
+                hint=phrase("{force} does not delete it; move it away, or write to another folder"),
             )
         if present and not force:
             raise atomic.exists(folder)
@@ -68,7 +70,9 @@ class Shards:
             raise CheckpointError(
                 f"{os.path.join(folder, foreign[0])} is in the way, and no index there lists it",
                 code="output-exists",
-                hint="--force replaces only an earlier index and its shards; move that file away",
+                hint=phrase(
+                    "{force} replaces only an earlier index and its shards; move that file away"
+                ),
             )
         atomic.check_writable(os.path.join(folder, INDEX))
 
@@ -131,7 +135,11 @@ def _own_shards(folder: str) -> set[str]:
     """The shards that the folder's index lists, where their names are of our making."""
     try:
         with contextlib.closing(File(os.path.join(folder, INDEX))) as index:
-            return set(filter(_OWN_SHARD.fullmatch, shards.weight_map(index)[0].values()))
+            return set(
+                filter(
+                    _OWN_SHARD.fullmatch, shards.weight_map(Source(index.name, index))[0].values()
+                )
+            )
     except (FileNotFoundError, CheckpointError):
         return set()
 

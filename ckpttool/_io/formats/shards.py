@@ -5,26 +5,28 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import listed
-from ckpttool._io import json_text, registry
+from ckpttool._io import json_text, refused
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import FileSet
 from ckpttool._io.formats import safetensors
-from ckpttool._io.local import File
+from ckpttool._io.registry import Format, Source, read_bytes
 from ckpttool._tensor.tree import Ordered, name_text, saved_metadata
 
 INDEX_SUFFIX = ".index.json"
 
 
-def matches(head: bytes) -> bool:
-    """Whether a file opens as a JSON object, in UTF-8 or UTF-16."""
-    if safetensors.matches(head):
+def _sniff(source: Source) -> bool:
+    """Whether a file opens as a JSON object, in UTF-8 or UTF-16, or is a broken one by its name."""
+    if source.location is None:
         return False
-    return head.translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b'{"', b"{}"))
+    if source.head.translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b'{"', b"{}")):
+        return True
+    is_unknown = refused.refusal(source.head, source.name).code == "unknown-format"
+    return is_unknown and source.name.endswith(INDEX_SUFFIX)
 
 
-def weight_map(index: File) -> tuple[dict[str, str], dict[str, Any]]:
+def weight_map(index: Source) -> tuple[dict[str, str], dict[str, Any]]:
     """The index's shard for each key, and its metadata."""
-    parsed = json_text.read_object(index, index.name, "index")
+    parsed = json_text.read_object(index.data, index.name, "index")
     shard_of, metadata = parsed.get("weight_map"), parsed.get("metadata")
     if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
         raise CheckpointError(
@@ -36,17 +38,18 @@ def weight_map(index: File) -> tuple[dict[str, str], dict[str, Any]]:
     return shard_of, metadata if isinstance(metadata, dict) else {}
 
 
-def read(index: File, opened: FileSet, name: str) -> Checkpoint:
+def _read(index: Source) -> Checkpoint:
+    assert index.location
     shard_of, metadata = weight_map(index)
     keys_in: dict[str, set[str]] = {}
     for key, shard in shard_of.items():
         keys_in.setdefault(shard, set()).add(key)
-    whole = Checkpoint(name=name, format="sharded", root=Ordered())
+    whole = Checkpoint(name=index.name, format="sharded", root=Ordered())
     versions: dict[Any, Any] = {}
     # Keys come in the shards' order, since editors and `json.dump` reorder the index.
     for shard in sorted(keys_in):
-        file = opened.member(index.name, shard)
-        part = registry.read(file, file.name)
+        file = index.files.member(index.location, shard)
+        part = read_bytes(file, file.name)
         _check_keys(part, keys_in[shard], index.name)
         whole.root.update(part.root)
         whole.header.update(part.header)
@@ -73,3 +76,6 @@ def _check_keys(shard: Checkpoint, expected: set[str], index: str) -> None:
         code="wrong-shard",
         hint="the folder mixes files from different saves; download or copy it again",
     )
+
+
+FORMAT = Format("sharded", "sharded checkpoint", _sniff, _read)

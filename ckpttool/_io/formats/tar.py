@@ -2,7 +2,6 @@
 
 import io
 import struct
-import tarfile
 from typing import Any
 
 from ckpttool._base import limits
@@ -12,6 +11,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import legacy
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
+from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import StorageRef
@@ -21,8 +21,8 @@ _MOST_MEMBERS = 16  # torch writes four
 _LARGEST_HEADER = 8192
 
 
-def read(source: Storage, name: str) -> Checkpoint:
-    members = _members(source, name)
+def _read(source: Source) -> Checkpoint:
+    name, members = source.name, _members(source.data, source.name)
     if not {"storages", "pickle"} <= members.keys():
         what = f"a tar archive of {listed(list(members)) or 'other files'}, not a checkpoint"
         raise unsupported(name, what, "unpack it with `tar -xf`, and pass the checkpoint inside")
@@ -40,6 +40,8 @@ def read(source: Storage, name: str) -> Checkpoint:
 
 
 def _members(source: Storage, name: str) -> dict[str, Storage]:
+    import tarfile  # slow to import, and such files are rare
+
     members: dict[str, Storage] = {}
     try:
         with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
@@ -125,3 +127,6 @@ def _address(key: Any) -> int:
     if not 0 <= address < 1 << 64:
         raise ValueError("an impossible key")
     return address
+
+
+FORMAT = Format("torch-tar", "torch tar format", lambda s: s.head[257:262] == b"ustar", _read)

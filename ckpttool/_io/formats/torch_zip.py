@@ -1,21 +1,25 @@
-"""Reading the ZIP that `torch.save` writes."""
+"""The ZIP that `torch.save` writes."""
 
 import math
 from typing import Any
 
 from ckpttool._base import limits
-from ckpttool._base.errors import damaged
+from ckpttool._base.errors import damaged, unsupported
 from ckpttool._base.notes import Note
+from ckpttool._base.text import listed
+from ckpttool._io import refused
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats.torch_zip_writer import TorchZip
 from ckpttool._io.pickle import weights_only
 from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
-from ckpttool._io.pickle.memo import fetched_slots
+from ckpttool._io.pickle.fast_path import fetched_slots
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
+from ckpttool._io.registry import Contents, Format, Source
 from ckpttool._io.zip.reader import Archive
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.storage import Storage
-from ckpttool._tensor.tree import StorageRef
+from ckpttool._tensor.tree import Ordered, StorageRef
 
 PICKLE = "data.pkl"
 
@@ -29,7 +33,22 @@ def find_folders(archive: Archive) -> list[str]:
     ]
 
 
-def read(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
+def _read(source: Source) -> Checkpoint:
+    assert source.archive
+    return read_folder(source.archive, only_folder(source.archive))
+
+
+def only_folder(archive: Archive) -> str:
+    """The folder that holds the checkpoint. Any other kind of ZIP is refused by name."""
+    folders = find_folders(archive)
+    refused.refuse_other_zips(archive.entries, archive.name, has_pickle=bool(folders))
+    if len(folders) > 1:
+        what = f"a ZIP of several unpacked checkpoints: {listed(folders)}"
+        raise unsupported(archive.name, what, "unpack it, and zip each folder on its own")
+    return folders[0]
+
+
+def read_folder(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
     builder = builder or ZipBuilder(archive, folder)
     pickled = archive.open_document(folder + PICKLE, most_bytes=math.inf)
     refuse_a_flood_of_tensors(pickled, archive.name)
@@ -77,3 +96,21 @@ class ZipBuilder(TensorBuilder):
         if type(count) is not int or count * (dtype or dtypes.UINT8).itemsize != storage.nbytes:
             raise damaged(self.name, f"its entry data/{key[:40]} is not the size that it should be")
         return StorageRef(dtype, storage, location, 0, count, self._big_endian)
+
+
+def _write(contents: Contents) -> TorchZip:
+    state = Ordered(contents.entries)
+    if contents.metadata is not None:
+        state.attributes = {"_metadata": Ordered(contents.metadata)}
+    return TorchZip(state)
+
+
+FORMAT = Format(
+    "torch-zip",
+    "torch ZIP",
+    sniff=lambda source: source.archive is not None,
+    read=_read,
+    write=_write,  # for every name that no other format claims
+    keeps_ties=True,
+    keeps_versions=True,
+)

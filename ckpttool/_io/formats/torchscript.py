@@ -11,6 +11,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
+from ckpttool._io.registry import Format, Source
 from ckpttool._io.zip.reader import Archive
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Global, Instance, Ordered
@@ -26,8 +27,17 @@ _TENSOR_ATTRIBUTE = re.compile(r'^  (?:(\w+) :|__annotations__\["(.*)"\] =) Tens
 _QUOTED = re.compile(r'"([^"]*)"')
 
 
-def read(archive: Archive, folder: str) -> Checkpoint:
-    checkpoint = torch_zip.read(archive, folder, _ScriptBuilder(archive, folder))
+def _sniff(source: Source) -> bool:
+    archive = source.archive
+    if archive is None or not any(path.endswith("constants.pkl") for path in archive.entries):
+        return False
+    return f"{torch_zip.only_folder(archive)}constants.pkl" in archive.entries
+
+
+def _read(source: Source) -> Checkpoint:
+    assert source.archive
+    archive, folder = source.archive, torch_zip.only_folder(source.archive)
+    checkpoint = torch_zip.read_folder(archive, folder, _ScriptBuilder(archive, folder))
     flattener = _Flattener(archive, folder)
     if flattener.saved_names(checkpoint.root) is None:
         raise damaged(archive.name, "its top object is no TorchScript module")
@@ -41,7 +51,7 @@ def read(archive: Archive, folder: str) -> Checkpoint:
         message = (
             f"packed quantized weights are left out, as in state_dict(): {listed(flattener.packed)}"
         )
-        checkpoint.notes.append(Note("packed-weights", message, "warning"))
+        checkpoint.notes.append(Note("packed-weights", message))
     checkpoint.format, checkpoint.root = "torchscript", flattener.state
     checkpoint.blockers = ["the TorchScript format"]
     return checkpoint
@@ -99,3 +109,6 @@ class _Flattener:
                 self.add(child, join(path, name), depth + 1)
             elif ".classes.quantized." in child.class_name:
                 self.packed.append(join(path, name))
+
+
+FORMAT = Format("torchscript", "TorchScript", _sniff, _read)

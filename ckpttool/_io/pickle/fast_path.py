@@ -1,14 +1,23 @@
-"""One match in place of the opcodes with which protocol 2 spells a tensor or a module's version.
+"""The pickle reader's shortcuts for protocol 2, which files of many tensors need for their speed.
 
-Each does exactly what those opcodes would, and leaves anything else to them.
+One match stands for all the opcodes of a tensor, or of a module's version. And a pickler stores ten
+objects in its memo for each tensor but fetches next to none again, so only the slots that it does
+fetch are filled. Each shortcut does exactly what the opcodes would, and leaves anything else to
+them. The reader is right without this file.
 """
 
 import functools
 import re
 from typing import Any
 
-from ckpttool._io.pickle.memo import Slots
 from ckpttool._io.pickle.objects import Builder
+from ckpttool._tensor.storage import Storage, spans
+
+Slots = set[bytes]  # each as LONG_BINPUT spells it
+
+_AFTER_A_LONG_BINGET = re.compile(rb"j(?=(....))", re.DOTALL).findall
+_SHORT = frozenset(index.to_bytes(4, "little") for index in range(256))  # what BINGET can reach
+_SMALLEST, _BLOCK, _MOST_SLOTS = 4096, 256 << 10, 300_000
 
 _GET = rb"(h.|j....)"
 _PUT = rb"(?:r(....))?"
@@ -30,6 +39,22 @@ _TENSOR = re.compile(
 ).match
 _VERSION = re.compile(rb"\}r(....)" + _GET + rb"K(.)s", re.DOTALL).match
 _EACH_INT = re.compile(_INT, re.DOTALL).findall
+
+
+def fetched_slots(pickled: Storage) -> Slots | None:
+    """Every slot that BINGET or LONG_BINGET could name, wherever the opcodes turn out to start.
+
+    None means that all must be kept. Protocol 2, which is torch's, uses the memo in no other way.
+    """
+    if pickled.nbytes < _SMALLEST or bytes(pickled.read(0, 2)) != b"\x80\x02":
+        return None
+    slots = set(_SHORT)
+    for start, size in spans(pickled.nbytes, _BLOCK):
+        block = bytes(pickled.read(start, min(size + 4, pickled.nbytes - start)))
+        if block.count(b"j") > _BLOCK // 16 or len(slots) > _MOST_SLOTS:
+            return None  # looking would cost more than it saves
+        slots.update(_AFTER_A_LONG_BINGET(block))
+    return slots
 
 
 def read_call(

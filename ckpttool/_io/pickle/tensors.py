@@ -11,7 +11,8 @@ from ckpttool._base import limits
 from ckpttool._base.errors import damaged
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.computed import Cast, Negated, Swapped
+from ckpttool._tensor.adjusted import Negated, Swapped
+from ckpttool._tensor.computed import cast_storage
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import (
     AnyTensor,
@@ -176,7 +177,10 @@ class TensorBuilder(Builder):
         if wanted is not stored:  # bfloat16 travels as float32
             if not stored.kind == wanted.kind == "float":
                 return NotImplemented
-            tensor.dtype, tensor.storage = wanted, Cast(tensor.storage, stored, wanted, "a tensor")
+            tensor.dtype, tensor.storage = (
+                wanted,
+                cast_storage(tensor.storage, stored, wanted, "a tensor"),
+            )
         return tensor
 
     def _from_type(self, function: Any, cls: Any, arguments: Any, state: Any) -> Any:
@@ -185,6 +189,11 @@ class TensorBuilder(Builder):
         name = cls.name if isinstance(cls, Global) else ""
         if name == "ShardedTensor":
             return partial_tensor(getattr(inner, "dtype", None), getattr(inner, "shape", None))
+        if name == "NestedTensor" and isinstance(inner, Instance):  # as torch 2.4 saves one
+            fields = Instance(cls, (), state=state).attributes
+            values, offsets = inner.arguments
+            lengths = fields.get("_lengths")
+            return _jagged({**fields, "values": values, "offsets": offsets, "lengths": lengths})
         if name == "DTensor" and isinstance(inner, Hollow):
             return _whole_dtensor(inner, Instance(cls, (), state=state).attributes)
         return _inner_tensor(inner)

@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.computed import Swapped
+from ckpttool._tensor.adjusted import Swapped
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import Composite, Hollow, LazyTensor, Shape, row_major
 from ckpttool._tensor.storage import Storage
@@ -258,6 +258,11 @@ class PickleWriter:
             )
             data = *value.parts, Size(value.shape), *value.settings
             self._made_by(value, "torch._utils", "_rebuild_sparse_tensor", layout, data)
+        elif value.family == "jagged" and len(value.parts) == 2 and value.settings == (1,):
+            # Every torch opens this spelling; the other needs 2.5.
+            self._made_by(
+                value, "torch.nested._internal.nested_tensor", "NestedTensor", *value.parts
+            )
         elif value.family == "jagged":
             fields: dict[str, Any] = dict(
                 zip(("values", "offsets", "lengths"), value.parts, strict=False)

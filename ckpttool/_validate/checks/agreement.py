@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ckpttool._base.keys import layer_text
 from ckpttool._torch.batches import HOST, Forward, copied, mapped, needed_by, tensors_in
 from ckpttool._torch.precision import full_precision
 from ckpttool._torch.restoring import is_plain
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks.forward import Trace, sample, trace
-from ckpttool._validate.results import Check, layer_text
+from ckpttool._validate.results import Check
 
 SAMPLES = 2  # of the first batch
 _COMPARED = 1 << 18  # elements of each output

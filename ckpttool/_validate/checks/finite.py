@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.text import counted
+from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._validate.results import Check
 
 _BLOCK = 1 << 22  # elements; bounds the memory that a check of one huge tensor takes
@@ -63,16 +64,14 @@ def check_finite(model: nn.Module, may_be_infinite: frozenset[str]) -> Check:
         return Check("finite", "passed", f"no NaN or infinity in {counted(len(tensors), 'tensor')}")
     first = next(iter(faults))
     hint = "training diverged, or a value overflowed this dtype; try an earlier checkpoint"
-    if all(leaf(key) in ("running_mean", "running_var") for key in faults):
+    if all(leaf(key) in (MEAN, VARIANCE) for key in faults):
         hint = _RECOMPUTE
     detail = f"{first} holds {faults[first]}{_others(len(faults))}"
     return Check("finite", "failed", detail, parent(first), hint=hint)
 
 
 def check_variances(model: nn.Module) -> Check:
-    variances = {
-        key: tensor for key, tensor in _tensors(model).items() if leaf(key) == "running_var"
-    }
+    variances = {key: tensor for key, tensor in _tensors(model).items() if leaf(key) == VARIANCE}
     if not variances:
         return Check("variances", "skipped", "the model keeps no running variances")
     negative = [key for key, tensor in variances.items() if (tensor < 0).any()]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import layer_text
+from ckpttool._base.options import phrase
 from ckpttool._base.text import listed, shape_text
 from ckpttool._torch.batches import Forward, copied, tensors_in
 from ckpttool._torch.layer_watch import LayerWatch
@@ -15,7 +17,7 @@ from ckpttool._torch.recording import bare_name
 from ckpttool._torch.restoring import is_plain, restored_afterwards
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks.finite import is_finite
-from ckpttool._validate.results import Check, layer_text
+from ckpttool._validate.results import Check
 
 _SAMPLED = 1024  # elements kept of each layer's output
 
@@ -86,9 +88,10 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
             for tensor in tensors_in(batch)
             if is_plain(tensor)
         ]
-        hint = (
-            f"the batch held {listed(given, 3) or 'no tensor'}; --input-dtype sets a random "
-            "input's dtype, and --forward how to call the model"
+        hint = phrase(
+            "the batch held {}; {input_dtype} sets a random input's dtype, and {forward} "
+            "how to call the model",
+            listed(given, 3) or "no tensor",
         )
         detail = f"{where} raised {describe(error)}"
         return Trace(check=Check("forward", "failed", detail, layer, hint=hint))

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.text import listed, shape_text
 from ckpttool._torch.batches import tensors_in
 from ckpttool._torch.restoring import is_plain
@@ -45,7 +46,7 @@ def choice_notes(output: Any, labels: Tensor | None) -> list[Note]:
     if len(shapes) < 2:
         return []
     message = f"of the outputs {listed(shapes)}, predictions and accuracy come from the first"
-    return [Note("several-scores", message, "warning", "--forward can return the scores alone")]
+    return [Note("several-scores", message, phrase("{forward} can return the scores alone"))]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

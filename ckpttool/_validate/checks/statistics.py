@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
 from ckpttool._batchnorm.recalibration import (
@@ -23,7 +25,7 @@ from ckpttool._torch.restoring import restored_afterwards
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks import predictions
 from ckpttool._validate.job import Job
-from ckpttool._validate.results import Check, Predictions, layer_text
+from ckpttool._validate.results import Check, Predictions
 from ckpttool._validate.sharding import Numbered, Shard, reseed
 from ckpttool._validate.workers.group import WorkerGroup
 
@@ -42,7 +44,7 @@ class DataPass:
     ) -> None:
         self._job, self._model, self._call = job, model, call
         self._device, self._peers = device, peers
-        self.check = Check("batchnorm", "skipped", "only --data can show stale statistics")
+        self.check = Check("batchnorm", "skipped", phrase("only {data} can show stale statistics"))
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
         self.predictions: Predictions | None = None
@@ -66,17 +68,19 @@ class DataPass:
             return
         if not recalibration.layers:
             self.check = Check("batchnorm", "skipped", _NO_LAYERS)
-            self.notes.append(Note(NOTHING_TO_UPDATE.code, NOTHING_TO_UPDATE.message))
+            self.notes.append(Note(NOTHING_TO_UPDATE.code, NOTHING_TO_UPDATE.message, level="info"))
             return
         if self._peers.rank == 0:
             progress.start("BatchNorm", shard.expected, "batch")
         sample = self._measure(recalibration, batches, progress)
         if len(set(self._peers.gather(shard.fingerprint))) > 1:
             raise CheckpointError(
-                "the workers did not get the same sequence of batches from --data",
+                phrase("the workers did not get the same sequence of batches from {data}"),
                 code="bad-data",
-                hint="return all of the data in every worker, with no sampler that goes by rank, "
-                "and shuffle with the global generators, which --seed fixes",
+                hint=phrase(
+                    "return all of the data in every worker, with no sampler that goes by rank, "
+                    "and shuffle with the global generators, which {seed} fixes"
+                ),
             )
         try:
             update = recalibration.conclude(self.batches, self._peers.total)
@@ -138,9 +142,11 @@ class DataPass:
             raise CheckpointError(
                 f"the model failed on batch {number}: {describe(error)}",
                 code="batch-failed",
-                hint=f"see how that batch differs; --batches {number} stops before it"
+                hint=phrase("see how that batch differs; {batches} {} stops before it", number)
                 if number
-                else "the pass needs batch statistics, and --bn-method torch training mode too",
+                else phrase(
+                    "the pass needs batch statistics, and {bn_method} torch training mode too"
+                ),
             ) from error
 
     def _describe(self, report: BatchNormReport) -> None:
@@ -155,8 +161,8 @@ class DataPass:
         self.check = Check("batchnorm", "passed", detail)
         if evidence := _staleness(report):
             message = f"the file's BatchNorm statistics do not match this data: {evidence}"
-            hint = "if this is the training data, --update-bn writes the new ones"
-            self.notes.append(Note("stale-statistics", message, "warning", hint))
+            hint = phrase("if this is the training data, {update_bn} writes the new ones")
+            self.notes.append(Note("stale-statistics", message, hint))
 
 
 def _staleness(report: BatchNormReport) -> str | None:

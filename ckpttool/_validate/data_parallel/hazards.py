@@ -2,62 +2,55 @@
 
 from collections.abc import Sequence
 
-from ckpttool._base.notes import Level, Note
+from ckpttool._base.codes import NOTES
+from ckpttool._base.keys import layer_text
+from ckpttool._base.notes import Note
 from ckpttool._base.text import counted
-from ckpttool._validate.results import Check, Hazard, layer_text
+from ckpttool._validate.results import Check, Hazard
 
-_KINDS: dict[str, tuple[Level, str]] = {
+_REMEDIES = {
     "buffer-rebound": (
-        "error",
         "replicas are discarded after each call, and the new tensor with them; "
-        "update the buffer in place, with += or copy_",
+        "update the buffer in place, with += or copy_"
     ),
     "buffer-diverges": (
-        "warning",
         "only the first device's update survives; "
-        "update the buffer outside forward, from the whole batch",
+        "update the buffer outside forward, from the whole batch"
     ),
-    "fixed-device": ("error", "follow the input instead, with .to(x.device) or device=x.device"),
+    "fixed-device": ("follow the input instead, with .to(x.device) or device=x.device"),
     "needs-cuda": (
-        "warning",
-        "DataParallel allows this, but the model cannot run on a CPU; use .to(x.device)",
+        "DataParallel allows this, but the model cannot run on a CPU; use .to(x.device)"
     ),
     "host-tensor": (
-        "error",
-        "make it with device=x.device, or keep it with register_buffer so that it moves",
+        "make it with device=x.device, or keep it with register_buffer so that it moves"
     ),
     "stale-reference": (
-        "error",
         "replicas follow only registered attributes; use nn.ModuleList or nn.ParameterList, "
-        "and make helper objects and bound methods inside forward",
+        "and make helper objects and bound methods inside forward"
     ),
     "replica-raises": (
-        "error",
         "a replica is a shallow copy whose parameters() is empty; "
-        "take the dtype and device from the input or from a named weight",
+        "take the dtype and device from the input or from a named weight"
     ),
     "shared-storage": (
-        "warning",
-        "they part when the model is moved or cast; to tie them, assign the one Parameter to both",
+        "they part when the model is moved or cast; to tie them, assign the one Parameter to both"
     ),
     "scalar-output": (
-        "warning",
         "DataParallel returns one value for each device; return one for each sample, "
-        "and reduce outside the model",
+        "and reduce outside the model"
     ),
 }
 
 
 def hazard_note(hazard: Hazard, class_name: str) -> Note:
-    level, remedy = _KINDS[hazard.code]
     module = f"{hazard.module} ({class_name})" if hazard.module else class_name
     source = f" ({hazard.source})" if hazard.source else ""
-    return Note(hazard.code, f"{module} {hazard.evidence}{source}", level, remedy)
+    return Note(hazard.code, f"{module} {hazard.evidence}{source}", _REMEDIES[hazard.code])
 
 
 def verdict(hazards: Sequence[Hazard], modes: Sequence[str]) -> Check:
     """The check's outcome, given the modes in which replicas ran to the end."""
-    errors = [hazard for hazard in hazards if _KINDS[hazard.code][0] == "error"]
+    errors = [hazard for hazard in hazards if NOTES[hazard.code][0] == "error"]
     if errors:
         first = errors[0]
         detail = f"{first.code} in {layer_text(first.module)}"

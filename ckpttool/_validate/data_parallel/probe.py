@@ -9,6 +9,8 @@ from torch import nn
 
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
+from ckpttool._conventions.wrappers import COMPILED
 from ckpttool._tensor.lazy import extent
 from ckpttool._torch.batches import HOST, Forward, copied, mapped, tensors_in
 from ckpttool._torch.restoring import (
@@ -39,9 +41,11 @@ def probe(
         found, obstacle = _probe_mode(model, batch, call, places, seed)
         hazards += found
         if obstacle:
-            message = f"--data-parallel could not probe {mode} mode: {obstacle}"
-            hint = "give data that the model accepts in that mode, with --forward if need be"
-            notes.append(Note("probe-inconclusive", message, "warning", hint))
+            message = phrase("{data_parallel} could not probe {} mode: {}", mode, obstacle)
+            hint = phrase(
+                "give data that the model accepts in that mode, with {forward} if need be"
+            )
+            notes.append(Note("probe-inconclusive", message, hint))
         else:
             modes.append(mode)
     # A faulty line in a repeated block is one finding.
@@ -56,7 +60,7 @@ def probe(
 
 def _bare(model: nn.Module) -> nn.Module:
     """The model without its own DataParallel, and with compiled parts put back as they were."""
-    while isinstance(model, nn.DataParallel) or "_orig_mod" in model._modules:
+    while isinstance(model, nn.DataParallel) or COMPILED in model._modules:
         model = next(model.children())
     if not isinstance(model, torch.jit.ScriptModule):
         for name, child in model._modules.items():
@@ -70,7 +74,9 @@ def _probe_mode(
     """The hazards, and whatever stopped the probe without being one."""
     try:
         call(_Interceptor(model), copied(batch, HOST))
-        return [], "--forward never calls the model itself, and only that call is replicated"
+        return [], phrase(
+            "{forward} never calls the model itself, and only that call is replicated"
+        )
     except _Called as called:
         halves = _halves(called.args)
     except (Exception, SystemExit) as error:

@@ -11,7 +11,7 @@ import time
 import traceback
 from typing import IO, Any
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, restated
 from ckpttool._base.progress import Progress
 from ckpttool._validate.workers.launch import GRACE_SECONDS, signal_group
 
@@ -59,7 +59,7 @@ def main() -> None:
 def _portable(error: Exception) -> CheckpointError:
     """The error without subclass or cargo, which might make the parent import torch."""
     if isinstance(error, CheckpointError):
-        return CheckpointError(error.args[0], code=error.code, hint=error.hint)
+        return restated(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
     return CheckpointError(f"a worker failed: {cause}", code="worker-failed")

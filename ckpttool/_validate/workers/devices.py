@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.paths import working_folder
 from ckpttool._base.text import byte_size, counted
 from ckpttool._validate.job import CPU, Device
@@ -42,7 +43,7 @@ def choose(device: str, gpus: int | None) -> Choice:
     if gpus is None and device == "auto" and not found.gpus:
         return _cpu_instead(found)
     if len(found.gpus) < (gpus or 1):
-        raise _absent(f"--gpus {gpus}" if gpus else "--device all", found)
+        raise _absent(phrase("{gpus} {}", gpus) if gpus else phrase("{device} all"), found)
     if device == "all" or len(found.gpus) == (gpus or 1):
         return Choice(found.gpus)
     free = free_memory(found.gpus)
@@ -57,8 +58,10 @@ def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: 
     if gpus is not None:
         # Each rank would read the free memory at another moment, and two might take one card.
         raise bad_argument(
-            "--gpus cannot be used under torchrun, which has already started the workers",
-            "set --nproc-per-node, and name the cards with --device if they are not the first",
+            phrase("{gpus} cannot be used under torchrun, which has already started the workers"),
+            phrase(
+                "set --nproc-per-node, and name the cards with {device} if they are not the first"
+            ),
         )
     if device in ("auto", "all"):
         found = survey()
@@ -70,8 +73,11 @@ def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: 
     named = _named(device)
     if len(named) not in (1, local_size):
         raise bad_argument(
-            f"--device names {len(named)} devices, but torchrun started "
-            f"{counted(local_size, 'process', 'processes')} on this machine",
+            phrase(
+                "{device} names {} devices, but torchrun started {} on this machine",
+                len(named),
+                counted(local_size, "process", "processes"),
+            ),
             "name one device for each, or one for all",
         )
     return Choice([named[local_rank % len(named)]])
@@ -82,7 +88,7 @@ def _named(text: str) -> list[Device]:
     for word in words:
         if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", word):
             raise bad_argument(
-                f"--device cannot use {word!r}",
+                phrase("{device} cannot use {}", repr(word)),
                 "give auto, all, or a list of cpu and cuda:N, such as cuda:5,cuda:6",
             )
     found = Survey([]) if set(words) == {"cpu"} else survey()
@@ -91,7 +97,7 @@ def _named(text: str) -> list[Device]:
         known["cuda"] = found.gpus[0]
     for word in words:
         if word not in known:
-            raise _absent(f"--device {word}", found)
+            raise _absent(phrase("{device} {}", word), found)
     return [known[word] for word in words]
 
 
@@ -114,7 +120,7 @@ def survey() -> Survey:
         raise CheckpointError(
             f"could not list the GPUs: {said}",
             code="no-gpu",
-            hint="see whether nvidia-smi works, or use --device cpu",
+            hint=phrase("see whether nvidia-smi works, or use {device} cpu"),
         ) from None
     gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(answer["cards"])]
     return Survey(gpus, answer["why"])
@@ -138,7 +144,7 @@ def free_memory(gpus: Sequence[Device]) -> dict[Device, int]:
         raise CheckpointError(
             f"cannot tell which GPU has the most free memory: NVML says {error}",
             code="no-gpu",
-            hint="name the cards yourself, as in --device cuda:0",
+            hint=phrase("name the cards yourself, as in {device} cuda:0"),
         ) from None
     finally:
         with contextlib.suppress(pynvml.NVMLError):
@@ -160,8 +166,10 @@ def _cpu_instead(found: Survey) -> Choice:
 
 def _absent(wanted: str, found: Survey) -> CheckpointError:
     if not found.gpus:
-        evidence, hint = _why_none(found), "use --device cpu to run without a GPU"
+        evidence, hint = _why_none(found), phrase("use {device} cpu to run without a GPU")
     else:
         evidence = f"CUDA shows {counted(len(found.gpus), 'GPU')}{_visibility()}"
-        hint = f"choose among {', '.join(gpu.label for gpu in found.gpus)}, or use --device all"
+        hint = phrase(
+            "choose among {}, or use {device} all", ", ".join(gpu.label for gpu in found.gpus)
+        )
     return CheckpointError(f"cannot provide {wanted}: {evidence}", code="no-gpu", hint=hint)

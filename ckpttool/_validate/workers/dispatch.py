@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, restated
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._validate.job import CPU, Device, Membership
@@ -97,8 +97,7 @@ def _announcing(peers: WorkerGroup) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        message = f"rank {peers.rank}: {error.args[0]}"
-        peers.announce(CheckpointError(message, code=error.code, hint=error.hint))
+        peers.announce(restated(error, f"rank {peers.rank}: {{}}"))
         raise
     except BaseException as error:
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -71,13 +71,16 @@ class GlooGroup(WorkerGroup):
         self._group = self._connect()
 
     def _connect(self) -> Any:
-        """Gloo connects in one call that hears no signal, so another thread makes it."""
+        """Connect in another thread, which can be given up on.
+
+        Gloo's own call hears no signal, and has one timeout for connecting and for all later waits.
+        """
         outcome: list[Any] = []
 
         def connect() -> None:
             try:
                 outcome.append(
-                    dist.ProcessGroupGloo(self._store, self.rank, self.size, _CONNECTING)
+                    dist.ProcessGroupGloo(self._store, self.rank, self.size, _STRAGGLING)
                 )
             except RuntimeError as error:
                 outcome.append(error)
@@ -87,7 +90,6 @@ class GlooGroup(WorkerGroup):
             raise TimeoutError(f"no connection within {_CONNECTING.total_seconds():.0f} s")
         if isinstance(outcome[0], RuntimeError):
             raise outcome[0]
-        outcome[0]._set_default_timeout(_STRAGGLING)
         return outcome[0]
 
     def total(self, values: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
-"""Finding the sets of weights in a container. Names prove little, so structure decides."""
+"""Finding the sets of weights in a container. Structure decides, and names break ties."""
 
 import dataclasses
-import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +9,18 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed, shell_word
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
+from ckpttool._conventions.names import BOOKKEEPING, PARAMETER
+from ckpttool._conventions.wrappers import EMA_PYTORCH_BUFFERS, EMA_PYTORCH_MODELS
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import SCALARS, children, name_text
 from ckpttool._weights.finding import parts, pickled_modules
+from ckpttool._weights.plan import TOP
 from ckpttool._weights.state_dict import StateDict
-
-TOP = "."
 
 Path = tuple[str, ...]
 
-_BOOKKEEPING = re.compile(
-    r"(?<![a-z])(hyper_?param|hparam|callback|loss|criterion|metric|loops|args|config|cfg)",
-    re.IGNORECASE,
-)
 _NEGLIGIBLE = 0.01  # of the largest set's elements
 
 
@@ -100,12 +97,11 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
 
     def is_model(candidate: Candidate) -> bool:
         negligible = candidate.numel < _NEGLIGIBLE * largest
-        if negligible and any(map(_BOOKKEEPING.search, candidate.steps)):
+        if negligible and any(map(BOOKKEEPING.search, candidate.steps)):
             return False
         if candidate.steps in containers:  # loose tensors beside a model: losses, class weights
             return any(
-                value.shape
-                and (parts.PARAMETER_NAME.search(key) or (len(value.shape) > 1 and not negligible))
+                value.shape and (PARAMETER.search(key) or (len(value.shape) > 1 and not negligible))
                 for key, value in candidate.weights.entries.items()
                 if isinstance(value, AnyTensor) and not _is_class_weights(key, value)
             )
@@ -115,7 +111,7 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
     return list(filter(is_model, sets)) or [
         candidate
         for candidate in sets
-        if not candidate.weights.strays and not any(map(_BOOKKEEPING.search, candidate.steps))
+        if not candidate.weights.strays and not any(map(BOOKKEEPING.search, candidate.steps))
     ]
 
 
@@ -124,21 +120,21 @@ def _is_class_weights(key: str, value: AnyTensor) -> bool:
     return "." not in key and len(value.shape or ()) == 1 and key.startswith(("criterion", "loss"))
 
 
-def doubt_notes(candidate: Candidate) -> list[Note]:
+def doubt_notes(candidate: Candidate, select_option: str) -> list[Note]:
     """Warn of a few tensors among settings, such as a constructor's arguments, taken as weights."""
     weights = candidate.weights
     is_outnumbered = len(weights.strays) >= max(3, len(weights.entries))
-    is_among_settings = is_outnumbered or any(map(_BOOKKEEPING.search, candidate.steps[-1:]))
+    is_among_settings = is_outnumbered or any(map(BOOKKEEPING.search, candidate.steps[-1:]))
     if not is_among_settings or weights.metadata is not None or weights.wrappers is not None:
         return []
-    if any(map(parts.PARAMETER_NAME.search, weights.entries)):
+    if any(map(PARAMETER.search, weights.entries)):
         return []
     message = (
         f"{listed(list(weights.entries))} may be no model's weights: "
         "none is named like a parameter, and they lie among settings"
     )
-    hint = f"if they are, --select {shell_word(candidate.path)} confirms it"
-    return [Note("doubtful-weights", message, "warning", hint)]
+    hint = phrase("if they are, {} confirms it", option(select_option, candidate.path))
+    return [Note("doubtful-weights", message, hint)]
 
 
 def _has_shape(candidate: Candidate) -> bool:
@@ -149,9 +145,9 @@ def _has_shape(candidate: Candidate) -> bool:
 
 def inner_models(candidate: Candidate) -> list[Candidate]:
     """The two models that ema-pytorch keeps in one flat dict, if that is what this is."""
-    if not {"initted", "step"} <= candidate.weights.entries.keys():
+    if not candidate.weights.entries.keys() >= EMA_PYTORCH_BUFFERS:
         return []
-    found = (under_prefix(candidate, prefix) for prefix in ("online_model", "ema_model"))
+    found = (under_prefix(candidate, prefix) for prefix in EMA_PYTORCH_MODELS)
     return [inner for inner in found if inner]
 
 

@@ -1,7 +1,7 @@
 """Opening checkpoints that lie as bytes inside another, as skorch keeps its module.
 
-They count only where `--select` leads into one, or where nothing else holds weights. So a file
-with weights of its own never becomes ambiguous.
+They count only where the selected path leads into one, or where nothing else holds weights. So a
+file with weights of its own never becomes ambiguous.
 """
 
 import contextlib
@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed, shell_word
-from ckpttool._io import registry
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats import plain_pickle, safetensors
+from ckpttool._io.registry import read_bytes
+from ckpttool._io.zip.reader import SIGNATURE
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage, Storage
@@ -42,12 +45,14 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
         room = limits.NESTED_CHECKPOINTS - len(tried)
         if len(wanted) > room:
             message = f"{checkpoint.name} has too many checkpoints inside it for all to be read"
-            failures.append(CheckpointError(message, code="limit", hint="name one with --select"))
+            failures.append(
+                CheckpointError(message, code="limit", hint=phrase("name one with {select}"))
+            )
             break
         for one in wanted:
             tried.add(one.steps)
             try:
-                inner = registry.read(one.storage, f"{path_text(one.steps)} in {checkpoint.name}")
+                inner = read_bytes(one.storage, f"{path_text(one.steps)} in {checkpoint.name}")
             except CheckpointError as error:
                 failures.append(error)
                 continue
@@ -62,7 +67,8 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
         message = f"read what {checkpoint.name} keeps as bytes at {listed(opened)}"
         checkpoint.notes.append(Note("nested-checkpoint", message))
     # One of them may have been the model, or another set of weights.
-    checkpoint.notes += (Note(e.code, e.args[0], "warning", e.hint) for e in failures)
+    checkpoint.notes += map(Note.of_error, failures)
+    checkpoint.unread += failures
 
 
 def _passed_over(checkpoint: Checkpoint) -> list[Note]:
@@ -71,14 +77,16 @@ def _passed_over(checkpoint: Checkpoint) -> list[Note]:
     for one in islice(_find(checkpoint.root), limits.NESTED_CHECKPOINTS):
         with contextlib.suppress(CheckpointError):
             outer = [candidate.weights.entries for candidate in select.choices(checkpoint, None)]
-            for inner in select.choices(registry.read(one.storage, checkpoint.name), None):
+            for inner in select.choices(read_bytes(one.storage, checkpoint.name), None):
                 if not any(same_value(inner.weights.entries, entries) for entries in outer):
                     paths.append(path_text((*one.steps, *inner.steps)))
     if not paths:
         return []
     message = f"{checkpoint.name} also holds other weights, as bytes, at {listed(paths)}"
-    hint = f"--select {shell_word(paths[0])} takes those; for skorch they are the trained ones"
-    return [Note("nested-left-behind", message, "warning", hint)]
+    hint = phrase(
+        "{} takes those; for skorch they are the trained ones", option("select", paths[0])
+    )
+    return [Note("nested-left-behind", message, hint)]
 
 
 def _wanted(checkpoint: Checkpoint, path: str | None) -> list[_Nested]:
@@ -120,8 +128,14 @@ _SEARCHED = (dict, list, tuple, Instance, bytes, bytearray, Unread)
 def _checkpoint_in(value: bytes | bytearray | Unread) -> Storage | None:
     if isinstance(value, Unread):
         storage = value.storage
-    elif len(value) < 64 or not registry.matches(bytes(value[:512])):
+    elif len(value) < 64 or not _may_be_checkpoint(bytes(value[:512])):
         return None
     else:
         storage = MemoryStorage(bytes(value))
-    return storage if registry.matches(bytes(storage.read(0, min(512, storage.nbytes)))) else None
+    return storage if _may_be_checkpoint(bytes(storage.read(0, min(512, storage.nbytes)))) else None
+
+
+def _may_be_checkpoint(head: bytes) -> bool:
+    """Whether it starts as a binary pickle, a ZIP or safetensors does."""
+    is_pickle = head[:1] == b"\x80" and plain_pickle.matches(head)
+    return is_pickle or head.startswith(SIGNATURE) or safetensors.matches(head)

@@ -1,23 +1,16 @@
 """Telling the parts of a training checkpoint apart by their structure."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckpttool._base.keys import first_segments, is_extra_state, leaf, parent
+from ckpttool._conventions import names
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.lazy import AnyTensor, LazyTensor
 from ckpttool._tensor.tree import Instance, is_torch_constant, name_text, saved_metadata, walk
 from ckpttool._weights.finding.pickled_modules import is_pickled_module
 from ckpttool._weights.state_dict import Metadata, StateDict
-
-_OPTIMIZER_SLOTS = frozenset(
-    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg"}
-)
-PARAMETER_NAME = re.compile(r"\.|weight$|bias$")
-_RNG_NAME = re.compile(r"rng|random", re.IGNORECASE)
-_RNG_SIZES = (5056, 816, 16)  # the CPU generator, and old and new CUDA ones
 
 
 def mapping_of(value: Any) -> dict[Any, Any] | None:
@@ -51,18 +44,24 @@ def _state_by_tensors(fields: dict[Any, Any]) -> str | None:
 
     if not any(item.shape for _, item in tensors()):
         return None
-    if all(not item.shape or leaf(name_text(key)) in _OPTIMIZER_SLOTS for key, item in tensors()):
+    if all(
+        not item.shape or leaf(name_text(key)) in names.OPTIMIZER_SLOTS for key, item in tensors()
+    ):
         return "optimizer state"
-    by_size = all(_is_bytes(item) and item.numel in _RNG_SIZES for _, item in tensors()) and any(
-        item.shape == _RNG_SIZES[:1] for _, item in tensors()
-    )
+    by_size = all(
+        _is_bytes(item) and item.numel in names.GENERATOR_SIZES for _, item in tensors()
+    ) and any(item.shape == names.GENERATOR_SIZES[:1] for _, item in tensors())
     if by_size or all(is_generator_state(key, item) for key, item in tensors()):
         return "random generator state"
     return None
 
 
 def is_generator_state(key: Any, value: Any) -> bool:
-    return _is_bytes(value) and "." not in name_text(key) and bool(_RNG_NAME.search(name_text(key)))
+    return (
+        _is_bytes(value)
+        and "." not in name_text(key)
+        and bool(names.GENERATOR.search(name_text(key)))
+    )
 
 
 def _is_bytes(value: Any) -> bool:
@@ -83,7 +82,7 @@ def looks_like_weights(value: Any) -> bool:
         if is_pickled_module(item):
             return True
         tensors = (k for k, v in (mapping_of(item) or {}).items() if isinstance(v, AnyTensor))
-        if any(isinstance(key, str) and PARAMETER_NAME.search(key) for key in tensors):
+        if any(isinstance(key, str) and names.PARAMETER.search(key) for key in tensors):
             return True
     return False
 
@@ -106,7 +105,11 @@ def as_weights(value: Any) -> StateDict:
             entries[key] = item
         elif not isinstance(key, str) or not _belongs_to_a_module(key, item, modules):
             strays[name_text(key)] = item
-        elif metadata is None and is_generator_state(key, item) and item.numel in _RNG_SIZES:
+        elif (
+            metadata is None
+            and is_generator_state(key, item)
+            and item.numel in names.GENERATOR_SIZES
+        ):
             strays[key] = item
         else:
             entries[str(key)] = item

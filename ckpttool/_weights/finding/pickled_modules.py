@@ -9,11 +9,9 @@ from ckpttool._base.errors import damaged
 from ckpttool._base.keys import join, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
+from ckpttool._conventions.wrappers import AVERAGING_CLASSES, CHILD, COMPILED, TRANSPARENT
 from ckpttool._tensor.tree import Instance, name_text
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.wrappers.detect import TRANSPARENT
-
-_KEEP_THE_MODEL_IN_MODULE = ("AveragedModel", "ModelEmaV2", "ModelEmaV3")
 
 
 def is_pickled_module(value: Any) -> bool:
@@ -25,7 +23,7 @@ def is_pickled_module(value: Any) -> bool:
 
 def submodules(module: Instance) -> dict[str, Instance]:
     if compiled := _compiled_model(module):
-        return {"_orig_mod": compiled}
+        return {COMPILED: compiled}
     return {name: child for name, child in _table(module, "_modules") if is_pickled_module(child)}
 
 
@@ -33,8 +31,8 @@ def wrapper_name(module: Instance) -> str | None:
     """The class's name, if it is a wrapper that keeps the model in `module`."""
     name = leaf(module.class_name)
     is_parallel = name.endswith("DataParallel") or "device_ids" in module.attributes
-    is_wrapper = is_parallel or name in _KEEP_THE_MODEL_IN_MODULE
-    return name if is_wrapper and "module" in submodules(module) else None
+    is_wrapper = is_parallel or name in AVERAGING_CLASSES
+    return name if is_wrapper and CHILD in submodules(module) else None
 
 
 def wrapped_model(module: Instance) -> Instance | None:
@@ -67,11 +65,11 @@ def flatten(module: Instance, name: str) -> tuple[StateDict, list[Note]]:
     if shaped_by_code:
         message = f"state_dict() may differ, as code shapes it in {listed(shaped_by_code)}"
         hint = "where its classes exist, load the module and save its state_dict()"
-        notes.append(Note("shaped-by-code", message, "warning", hint))
+        notes.append(Note("shaped-by-code", message, hint))
     if scripted:
         message = f"left out the tensors of {listed(scripted)}, which lie inside TorchScript bytes"
         hint = "where its classes exist, load the module and save its state_dict()"
-        notes.append(Note("scripted-part", message, "warning", hint))
+        notes.append(Note("scripted-part", message, hint))
     return StateDict(entries=entries, wrappers=wrappers), notes
 
 

@@ -1,21 +1,21 @@
-"""Following `--select`, and explaining a file that has no weights or several sets."""
+"""Following a selected path, and explaining a file that has no weights or several sets."""
 
 import dataclasses
-import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import first_segments
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed, shell_word
+from ckpttool._base.options import joined, option, phrase
+from ckpttool._base.text import listed
+from ckpttool._conventions.names import AVERAGE
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, children, describe, name_text, walk
 from ckpttool._weights.finding import parts, pickled_modules
 from ckpttool._weights.finding.candidates import (
-    TOP,
     Candidate,
     Path,
     candidate_at,
@@ -25,18 +25,18 @@ from ckpttool._weights.finding.candidates import (
     tensor_sets,
     under_prefix,
 )
+from ckpttool._weights.plan import TOP
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.wrappers.detect import unwrap
 
-_UNREAD = ("damaged", "truncated", "limit")  # notes on a nested checkpoint that failed to open
-_AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow", re.IGNORECASE)
 
-
-def choices(checkpoint: Checkpoint, select: str | None, flag: str = "--select") -> list[Candidate]:
+def choices(
+    checkpoint: Checkpoint, select: str | None, select_option: str = "select"
+) -> list[Candidate]:
     """The models at or under the selected path. There may be none."""
     steps, value, rest = follow(checkpoint.root, select or TOP)
     if rest:
-        return [_by_prefix(checkpoint, steps, value, rest, flag)]
+        return [_by_prefix(checkpoint, steps, value, rest, select_option)]
     sets = tensor_sets(value, checkpoint.name, steps)
     found = models_among(sets)
     if select is not None:  # what the user pointed at wins over anything inside it
@@ -65,7 +65,9 @@ def follow(root: Any, select: str) -> tuple[Path, Any, str]:
     return steps, value, rest
 
 
-def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag: str) -> Candidate:
+def _by_prefix(
+    checkpoint: Checkpoint, steps: Path, value: Any, rest: str, select_option: str
+) -> Candidate:
     whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
     names = [name_text(key) for key, _ in children(value)]
     if whole:
@@ -76,8 +78,8 @@ def _by_prefix(checkpoint: Checkpoint, steps: Path, value: Any, rest: str, flag:
     there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
     wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
     near = [path for model in models if (path := _near_miss(model, wanted))]
-    flags = listed([f"{flag} {shell_word(path)}" for path in near or [m.path for m in models]])
-    hint = f"{'try' if near else 'its weights are at'} {flags}"
+    options = _any_of(select_option, near or [model.path for model in models])
+    hint = phrase("{} {}", "try" if near else "its weights are at", options)
     raise CheckpointError(
         f"{checkpoint.name} has no {wanted}; {there}",
         code="no-such-path",
@@ -98,7 +100,7 @@ def _under_either_spelling(candidate: Candidate, prefix: str) -> tuple[Candidate
     return under_prefix(candidate, prefix) or under_prefix(bare, prefix), bare.weights
 
 
-def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
+def left_behind(checkpoint: Checkpoint, chosen: Candidate, strays: Iterable[str]) -> list[str]:
     """The paths of everything in the file that is not among the chosen weights."""
 
     def siblings() -> Iterator[Path]:
@@ -108,7 +110,7 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
             yield from ((*chosen.steps[:depth], name) for name in named if name != step)
             value = named[step]
 
-    beside = list(chosen.weights.strays)
+    beside = list(strays)
     whole = chosen.prefix and candidate_at(chosen.holder, chosen.steps, checkpoint.name)
     if whole:
         taken = {id(value) for value in chosen.weights.entries.values()}
@@ -122,11 +124,11 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate) -> list[str]:
 
 def sounds_averaged(path: str) -> bool:
     """Names prove little, so this only ever decides on a warning."""
-    return bool(_AVERAGE.search(path.rpartition("/")[2]))
+    return bool(AVERAGE.search(path.rpartition("/")[2]))
 
 
 def passed_over_averages(
-    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str]
+    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str], select_option: str
 ) -> list[Note]:
     """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
 
@@ -138,11 +140,13 @@ def passed_over_averages(
     if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
         return []
     message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
-    hint = f"--select {shell_word(chosen.path)} confirms the raw weights"
-    return [Note("average-left-behind", message, "warning", hint)]
+    hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
+    return [Note("average-left-behind", message, hint)]
 
 
-def lightning_notes(checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str]) -> list[Note]:
+def lightning_notes(
+    checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str], select_option: str
+) -> list[Note]:
     """Lightning saves its own module, in which the user's network is usually one attribute."""
     if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
         return []
@@ -150,9 +154,9 @@ def lightning_notes(checkpoint: Checkpoint, chosen: Candidate, keys: Collection[
     if not (names := [name for name, count in nested.items() if 4 * count > len(keys)]):
         return []
     starts = " or ".join(f"{name}." for name in names)
-    flags = (f"--select {shell_word(path_text((*chosen.steps, name)))}" for name in names)
+    options = _any_of(select_option, [path_text((*chosen.steps, name)) for name in names])
     message = f"the keys are the LightningModule's, so its network's start with {starts}"
-    return [Note("lightning-prefix", message, hint=f"{' or '.join(flags)} takes the network alone")]
+    return [Note("lightning-prefix", message, phrase("{} takes the network alone", options))]
 
 
 def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
@@ -160,8 +164,8 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
     inside = list(walk(value))
     hint = "`ckpttool inspect` shows what is in it"
-    if damage := [note for note in checkpoint.notes if note.code in _UNREAD]:
-        return CheckpointError(damage[0].message, code=damage[0].code, hint=damage[0].hint)
+    if checkpoint.unread:  # the model may have been in there
+        return checkpoint.unread[0]
     if any(parts.training_state(item) == "optimizer state" for item in inside):
         what, hint = "optimizer state", "pass the file that model.state_dict() was saved to"
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
@@ -182,14 +186,19 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     )
 
 
-def ambiguous(name: str, paths: Sequence[str], flag: str, detail: str = "") -> CheckpointError:
+def ambiguous(
+    name: str, paths: Sequence[str], select_option: str, detail: str = ""
+) -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
-    shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
-    flags = [f"{flag} {shell_word(path)}" for path in shown]
-    flags += ["the like"] * (len(shown) < len(paths))
-    keyword = flag.removeprefix("--").replace("-", "_")
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",
         code="ambiguous-weights",
-        hint=f"choose one with {' or '.join(flags)} ({keyword}= in Python)",
+        hint=phrase("choose one with {}", _any_of(select_option, paths)),
     )
+
+
+def _any_of(select_option: str, paths: Sequence[str]) -> str:
+    """The option with each of the first few paths."""
+    shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
+    options: list[str] = [option(select_option, path) for path in shown]
+    return joined(" or ", options + ["the like"] * (len(shown) < len(paths)))

@@ -1,6 +1,5 @@
-"""Taking wrappers out of keys, by whole segments and by the shape of the module tree."""
+"""Finding the wrappers in keys, by whole segments and by the shape of the module tree."""
 
-import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,22 +7,11 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.keys import leaf, parent
+from ckpttool._conventions.wrappers import AVERAGED, AVERAGED_COUNTER, CHILD, PARALLEL, TRANSPARENT
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._weights.moves import moved
 from ckpttool._weights.state_dict import Metadata, StateDict
-
-PARALLEL = "DataParallel/DDP"
-AVERAGED = "AveragedModel"
-COUNTER = "n_averaged"
-# No model names a child like this, so these go wherever they stand.
-TRANSPARENT = {
-    "_orig_mod": "torch.compile",
-    "_checkpoint_wrapped_module": "activation checkpointing",
-    "_fsdp_wrapped_module": "FSDP",
-}
-
-_TO_THE_LAST_WRAPPER = re.compile(rf"(?:.*\.)?(?:module|{'|'.join(TRANSPARENT)})\.", re.S).match
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,18 +59,21 @@ class _Tree:
     def grow(self, names: Iterable[str]) -> list[tuple[_Node, str]]:
         """For each name, the node of its last wrapper-like segment, and what follows that."""
         places, head, node = [], "", self.root
+        segments = "|".join(map(re.escape, (CHILD, *TRANSPARENT)))
+        has_wrapper = re.compile(segments).search
+        to_the_last_wrapper = re.compile(rf"(?:.*\.)?(?:{segments})\.", re.S).match
         for name in names:
             rest = name[len(head) :]
             # Neighbours nearly always share their wrappers, which spares the search.
-            if not name.startswith(head) or may_hold_a_wrapper(rest):
-                head = name[: match.end()] if (match := _TO_THE_LAST_WRAPPER(name)) else ""
+            if not name.startswith(head) or has_wrapper(rest):
+                head = name[: match.end()] if (match := to_the_last_wrapper(name)) else ""
                 node, rest = self.at(head), name[len(head) :]
             places.append((node, rest))
         return places
 
 
 def may_hold_a_wrapper(name: str) -> bool:
-    return "module" in name or "_orig_mod" in name
+    return any(segment in name for segment in (CHILD, *TRANSPARENT))
 
 
 def _descend(node: _Node, rest: str) -> tuple[_Node, str]:
@@ -103,6 +94,14 @@ def unwrap(
     `everywhere` removes whatever could be one, judged by tensor keys alone; two spellings of one
     model then coincide. `keep_averaged` leaves AveragedModel's level, which resuming needs.
     """
+    if (question := ("unwrap", everywhere, keep_averaged)) not in weights.cache:
+        weights.cache[question] = _unwrap(weights, everywhere, keep_averaged)
+    found: Unwrapped = weights.cache[question]
+    return found
+
+
+def _unwrap(weights: StateDict, everywhere: bool, keep_averaged: bool) -> Unwrapped:
+    """Build a tree of the modules that lead to a wrapper's name, and judge each by its siblings."""
     entries, metadata = weights.entries, weights.metadata
     if not may_hold_a_wrapper(".".join((*entries, *(metadata or ())))):
         return Unwrapped(weights=weights, moves={key: key for key in entries})
@@ -136,8 +135,9 @@ def unwrap(
     if metadata is not None and not everywhere:
         new_paths = ((node.prefix + rest)[:-1] for node, rest in paths)
         metadata = _mended(metadata, moves.values()) if is_stale else _renamed(metadata, new_paths)
-    bare = dataclasses.replace(
-        weights, entries=moved(entries, moves), metadata=metadata, wrappers=None
+    counters = {key: entries[key] for key in found["counters"]}
+    bare = weights.but(
+        entries=moved(entries, moves), metadata=metadata, counters=counters, wrappers=None
     )
     return Unwrapped(weights=bare, moves=moves, **found)
 
@@ -156,14 +156,18 @@ def _place(
     *,
     by_class: bool,
 ) -> dict[str, Any]:
-    """Give each node its new prefix, and say what was found on the way."""
+    """Give each node its new prefix, and return the other fields of `Unwrapped`.
+
+    A `module` child goes if a pickled class says that its parent is a wrapper, if only
+    `n_averaged` stands beside it, or if nothing does and it leads the key.
+    """
     wrappers: list[str] = []
     counters, inner, only_scalars = [], [], False
     pending = [(root, True)]
     while pending:
         node, is_leading = pending.pop()
         wrappers += (name for name in node.transparent if is_leading or name not in wrappers)
-        child = node.children.get("module")
+        child = node.children.get(CHILD)
         has_siblings = node.has_other_children or len(node.children) > 1
         is_only = child is not None and child.has_tensors and not has_siblings
         name, is_averaged = node.wrapper, is_only and _is_counter(node.leaves, entries)
@@ -192,7 +196,7 @@ def _place(
 
 
 def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
-    if len(keys) != 1 or leaf(keys[0]) != COUNTER:
+    if len(keys) != 1 or leaf(keys[0]) != AVERAGED_COUNTER:
         return False
     value = entries[keys[0]]
     return isinstance(value, AnyTensor) and value.dtype is dtypes.INT64 and value.shape == ()

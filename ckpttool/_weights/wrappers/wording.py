@@ -9,13 +9,29 @@ from typing import Any
 
 from ckpttool._base.keys import ancestors, first_segments, folded
 from ckpttool._base.notes import Note
-from ckpttool._base.text import counted, listed, shell_word
-from ckpttool._weights.finding.candidates import TOP
-from ckpttool._weights.rules import rename_flag
-from ckpttool._weights.wrappers.detect import COUNTER, Unwrapped
+from ckpttool._base.options import either, option, phrase
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD
+from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.wrappers.detect import Unwrapped
+
+_SETTLES = either("load_into settles it; ", phrase("fix {model} settles it; "))
 
 
-def removed(found: Unwrapped, dropped: list[str]) -> Note:
+def with_wrapper_notes(plan: Plan, *, has_target: bool = False, in_place: bool = False) -> Plan:
+    """Open the plan's notes with those on its wrappers. A target leaves no doubt to mention."""
+    found, entries = plan.unwrapped, plan.weights.entries
+    if found is None:
+        return plan
+    notes = [_removed(found, list(plan.weights.counters))] if found.wrappers else []
+    if not has_target:
+        notes += _inner_modules(found, entries, in_place)
+        notes += _leading_module(found, entries, plan.selected, in_place)
+    is_doubtful = any(note.level == "warning" for note in notes)
+    return plan.but(notes=[*notes, *plan.notes], is_doubtful=is_doubtful)
+
+
+def _removed(found: Unwrapped, dropped: list[str]) -> Note:
     changed = [(old, new) for old, new in found.moves.items() if old != new]
     sample = changed[:: 1 + len(changed) // 1000]
     texts = dict.fromkeys(_removed_text(old, new) for old, new in sample)
@@ -32,7 +48,7 @@ def _removed_text(old: str, new: str) -> str:
     return "".join(f"{segment}." for segment in gone.elements())
 
 
-def inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool) -> list[Note]:
+def _inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool) -> list[Note]:
     paths = {path for key in entries if ".module." in key for path in ancestors(key)}
     left = {path for path in paths if path.endswith(".module")}
     if not (inner := [path for path in found.inner if f"{path}.module" in left]):
@@ -44,32 +60,32 @@ def inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool) 
     rule, what = (f"{inner[0]}.module", inner[0]), "it" if len(inner) == 1 else "the first"
     if 1 < len(inner) == len(left):  # no real child shares the name
         rule, what = (r"re:(\.module)+\.", "."), "them"
-    hint = f"{'' if in_place else 'fix --model settles it; '}{rename_flag(*rule)} removes {what}"
-    return [Note("inner-module", message, "warning", hint)]
+    hint = phrase("{}{} removes {}", "" if in_place else _SETTLES, option("rename", *rule), what)
+    return [Note("inner-module", message, hint)]
 
 
-def leading_module(
+def _leading_module(
     found: Unwrapped, entries: Mapping[str, Any], selected: str, in_place: bool
 ) -> list[Note]:
     bare = found.weights.entries
     if not all(any(key.startswith("module.") for key in keys) for keys in (entries, bare)):
         return []
-    if in_place and COUNTER in entries:
+    if in_place and AVERAGED_COUNTER in entries:
         message = "kept AveragedModel's own `module` and n_averaged, which resuming needs"
         return [Note("module-kept", message)]
     beside = [key for key in bare if not key.startswith("module.")]
-    remove = rename_flag("module", "")
+    remove = option("rename", CHILD, "")
     if found.only_scalars_beside:
         message = (
             f"kept the leading `module`, since {listed(beside, 3)} stands beside it: "
             "the file cannot show whether that is the model's, or was saved with a wrapped one"
         )
         if in_place:
-            return [Note("leading-module", message, "warning", f"{remove} removes it")]
+            return [Note("leading-module", message, phrase("{} removes it", remove))]
         path = "module" if selected == TOP else f"{selected}/module"
-        hint = f"fix --model settles it; --select {shell_word(path)} takes only what is inside"
-        return [Note("leading-module", message, "warning", hint)]
+        hint = phrase("{}{} takes only what is inside", _SETTLES, option("select", path))
+        return [Note("leading-module", message, hint)]
     siblings = listed(first_segments(beside), 3)
     why = f"{siblings} stands beside it" if beside else "a sibling or its class says so"
     message = f"kept the leading `module` as a real child: {why}"
-    return [Note("module-kept", message, hint=f"{remove} removes it")]
+    return [Note("module-kept", message, hint=phrase("{} removes it", remove))]

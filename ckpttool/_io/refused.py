@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from ckpttool._base.errors import FETCH_AGAIN, CheckpointError, unsupported
+from ckpttool._base.errors import FETCH_AGAIN, CheckpointError, truncated, unsupported
 from ckpttool._base.text import listed
 from ckpttool._tensor.tree import Instance, walk
 
@@ -46,6 +46,8 @@ _ZIP_MEMBERS = (
 
 def refusal(head: bytes, name: str) -> CheckpointError:
     """The error for a file that no loader recognised."""
+    if b"PK\x03\x04".startswith(head):
+        return truncated(name, "it ends inside its first header")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return CheckpointError(

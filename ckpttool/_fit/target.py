@@ -1,0 +1,77 @@
+"""What weights must fit: a model, or a checkpoint that stands for one. It is plain data."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.globs import GlobSet
+from ckpttool._base.keys import leaf
+from ckpttool._base.options import phrase
+from ckpttool._base.text import listed
+from ckpttool._conventions import norms
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._weights.finding import select
+from ckpttool._weights.state_dict import StateDict, tied_groups
+from ckpttool._weights.wrappers.detect import unwrap
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    name: str
+    weights: StateDict  # its keys, shapes and module versions, less the excluded keys
+    ties: Sequence[Sequence[str]] = ()  # groups of keys that are one parameter
+    counters: frozenset[str] = frozenset()  # BatchNorm's, which old files may lack
+    expanded: frozenset[str] = frozenset()  # keys that `expand` made, and torch cannot fill
+    exempt: frozenset[str] | None = None  # paths whose version is harmless; None goes by keys
+    hooked: Sequence[str] = ()  # prefixes of the outermost modules with their own loading code
+    bare_keys: Mapping[str, str] = field(default_factory=dict)  # each key without its wrappers
+    excluded: Sequence[str] = ()
+    excluded_by: frozenset[str] = frozenset()  # the globs that matched those
+    # Excluded keys that are still loaded, because they are tied to a key that is kept.
+    followers: frozenset[str] = frozenset()
+
+    def excluding(self, globs: Sequence[str]) -> "Target":
+        """The target without the keys that a glob matches, with or without their wrappers."""
+        matches, bare = GlobSet(globs), unwrap(self.weights).moves
+        if not globs:
+            return dataclasses.replace(self, bare_keys=bare)
+        entries = self.weights.entries
+        excluded = [key for key in entries if matches(key) or matches(bare.get(key, key))]
+        gone = set(excluded)
+        partly_kept = (group for group in self.ties if not gone.issuperset(group))
+        return dataclasses.replace(
+            self.without(gone),
+            excluded=excluded,
+            excluded_by=frozenset(matches.matched),
+            followers=frozenset(key for group in partly_kept for key in group if key in gone),
+            ties=[[key for key in group if key not in gone] for group in self.ties],
+            bare_keys=bare,
+        )
+
+    def without(self, keys: set[str]) -> "Target":
+        entries = {key: value for key, value in self.weights.entries.items() if key not in keys}
+        return dataclasses.replace(self, weights=self.weights.but(entries=entries))
+
+
+def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
+    """A checkpoint that stands for a model, in its stored spelling."""
+    candidates = select.choices(checkpoint, path, "select_b")
+    if not candidates:
+        raise select.no_weights(checkpoint, path)
+    first, *others = (
+        {key: getattr(value, "shape", None) for key, value in candidate.weights.entries.items()}
+        for candidate in candidates
+    )
+    if any(other != first for other in others):  # only the layout matters, not the values
+        raise CheckpointError(
+            f"{checkpoint.name} holds sets of weights whose keys or shapes differ: "
+            + listed([candidate.path for candidate in candidates]),
+            code="ambiguous-weights",
+            hint=phrase("`ckpttool fix {select} PATH` takes one out; pass that file to {like}"),
+        )
+    weights = candidates[0].weights
+    counters = frozenset(key for key in weights.entries if leaf(key) == norms.COUNTER)
+    return Target(
+        name=checkpoint.name, weights=weights, ties=tied_groups(weights.entries), counters=counters
+    )

@@ -1,0 +1,57 @@
+"""A target together with the live model behind it, which alone can answer for its load hooks."""
+
+from typing import Any, NamedTuple
+
+from ckpttool._base.spec import Spec
+from ckpttool._diff.changes import Findings
+from ckpttool._fit import fitting, hooks, verdict
+from ckpttool._fit.target import Target, file_target
+from ckpttool._fit.verdict import Verdict
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import StateDict
+
+
+class Goal(NamedTuple):
+    target: Target  # without the keys that the user's rules exclude
+    model: Any = None  # an nn.Module, unless the target is a file
+
+    @classmethod
+    def of_model(cls, model: Any, rules: KeyRules) -> "Goal":
+        from ckpttool._torch.targets import target_of
+
+        return cls(target_of(model, "the model").excluding(rules.excludes), model)
+
+    @classmethod
+    def of_spec(cls, spec: Spec, rules: KeyRules) -> "Goal":
+        from ckpttool._torch.targets import target_from_spec
+
+        target, model = target_from_spec(spec)
+        return cls(target.excluding(rules.excludes), model)
+
+    @classmethod
+    def of_file(cls, checkpoint: Checkpoint, path: str | None, rules: KeyRules) -> "Goal":
+        return cls(file_target(checkpoint, path).excluding(rules.excludes))
+
+    def fit(self, plan: Plan, rules: KeyRules) -> fitting.Fitted:
+        return fitting.fit(plan, self.target, rules)
+
+    def accepts(self, plan: Plan) -> bool:
+        """Whether the keys and shapes would load, which is enough to choose among sets."""
+        return self._without_values(plan.weights, ask_all=False).fits
+
+    def judge(self, plan: Plan, name: str, *, load_follows: bool = False) -> Findings:
+        """Would the plan's weights load? If a `load_follows`, it tries the hooks in no doubt."""
+        found = self._without_values(plan.weights, ask_all=not load_follows)
+        found = verdict.with_tie_conflicts(found, plan.weights, self.target)
+        return verdict.explained(found, plan, self.target, name)
+
+    def _without_values(self, state: StateDict, *, ask_all: bool) -> Verdict:
+        found = verdict.by_keys(state, self.target)
+        if asked := hooks.questions(found, state, self.target, ask_all=ask_all):
+            from ckpttool._torch.rehearsal import rehearse
+
+            answers = rehearse(self.model, asked)
+            found = hooks.after_rehearsals(found, state, self.target, asked, answers)
+        return found

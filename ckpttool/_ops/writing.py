@@ -1,0 +1,61 @@
+"""Writing a plan's weights, and saying what the format could not keep."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ckpttool._base.notes import Note
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats import safetensors
+from ckpttool._io.output import Destination, Output, write_weights
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict, tied_groups
+from ckpttool._weights.versions import dropped_version_notes
+
+if TYPE_CHECKING:
+    from ckpttool._diff.changes import Findings
+    from ckpttool._fit.target import Target
+
+
+class Written(NamedTuple):
+    """The result of `fix` or `convert`."""
+
+    plans: Sequence[Plan]  # one, unless the container was kept
+    notes: Sequence[Note]
+    output: Output | None  # None if the weights do not fit the target
+    target: "Target | None" = None
+    findings: "Findings | None" = None  # against that target
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether there was nothing to mend, and nothing that might need it."""
+        is_sound = all(plan.is_as_stored and not plan.is_doubtful for plan in self.plans)
+        return is_sound and self.output is not None
+
+
+def write(
+    state: StateDict,
+    destination: Destination,
+    inputs: Sequence[Checkpoint],
+    progress: Progress,
+    *,
+    dry_run: bool = False,
+) -> tuple[Output, list[Note]]:
+    output = write_weights(
+        state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run
+    )
+    form, notes = destination.format, []
+    if form is not safetensors.FORMAT and "safet" in os.path.splitext(output.path)[1].lower():
+        what = "a folder of shards" if output.shards else "in torch's format"
+        hint = None if output.shards else "only the exact suffix .safetensors chooses that format"
+        message = f"{output.path} is {what}, whatever its name suggests"
+        notes.append(Note("misleading-name", message, hint))
+    if not form.keeps_versions:
+        notes += dropped_version_notes(state)
+    if not form.keeps_ties and (ties := tied_groups(state.entries)):
+        groups = listed([" = ".join(group) for group in ties], 2)
+        message = f"this format has no ties, so each is written in full: {groups}"
+        notes.append(Note("ties-copied", message))
+    return output, notes

@@ -1,0 +1,72 @@
+"""Warnings about weights that load, but may not be what the user wants."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ckpttool._base.keys import folded, join, parent
+from ckpttool._base.limits import MIB
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions.norms import MEAN, VARIANCE
+from ckpttool._conventions.reparametrizations import LORA
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.views import packed
+
+UPDATE_BN_HINT = "ckpttool validate FILE --model SPEC --data SPEC --update-bn"
+
+_ONE = {
+    "float64": struct.pack("<d", 1),
+    "float32": struct.pack("<f", 1),
+    "float16": struct.pack("<e", 1),
+    "bfloat16": struct.pack("<f", 1)[2:],
+}
+
+
+def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any]) -> list[Note]:
+    """Doubts about BatchNorm statistics, and about the AveragedModel that `counters` belong to.
+
+    This reads the few small tensors that it judges.
+    """
+    notes, counters = [], list(counters)
+    if any(_is_filled_with(counter, bytes(8)) for counter in counters):
+        message = (
+            "n_averaged is 0: nothing was averaged, so these are the weights from before SWA began"
+        )
+        notes.append(Note("never-averaged", message, "call update_parameters during training"))
+    layers = [parent(key) for key in entries if key.endswith(MEAN)]
+    fresh = [layer for layer in layers if _is_fresh(entries, layer)]
+    if fresh:
+        message = (
+            f"BatchNorm statistics were never updated (mean 0, variance 1) in {len(fresh)} of "
+            f"{counted(len(layers), 'layer')}: {listed(folded(fresh), 3)}"
+        )
+        notes.append(Note("bn-never-updated", message, UPDATE_BN_HINT))
+    elif layers and counters:
+        message = (
+            "averaged weights need new BatchNorm statistics, "
+            "and the file cannot show whether update_bn ran"
+        )
+        notes.append(Note("bn-unknown", message, hint=UPDATE_BN_HINT))
+    return notes
+
+
+def _is_fresh(entries: Mapping[str, Any], layer: str) -> bool:
+    mean, variance = (entries.get(join(layer, name)) for name in (MEAN, VARIANCE))
+    if not isinstance(variance, LazyTensor) or variance.dtype.name not in _ONE:
+        return False
+    return _is_filled_with(mean, b"\0") and _is_filled_with(variance, _ONE[variance.dtype.name])
+
+
+def _is_filled_with(value: Any, element: bytes) -> bool:
+    if not isinstance(value, LazyTensor) or not 0 < value.nbytes <= MIB:
+        return False
+    # Unverified, as checking a small view would mean reading all of the storage behind it.
+    return packed(value).read(0, value.nbytes) == element * (value.nbytes // len(element))
+
+
+def adapter_notes(entries: Mapping[str, Any]) -> list[Note]:
+    if 2 * sum(LORA in key for key in entries) <= len(entries):
+        return []
+    hint = "load it with peft onto its base model; merge_and_unload() then gives a full one"
+    return [Note("adapter", "these weights are a LoRA adapter, not a full model", hint)]

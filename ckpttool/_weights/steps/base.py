@@ -1,0 +1,74 @@
+"""What every step has in common."""
+
+import abc
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ckpttool._base.notes import Note
+from ckpttool._base.options import Option
+from ckpttool._weights.moves import moved, moved_metadata
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import StateDict
+
+
+class Step(abc.ABC):
+    """One change to a state dict, as a frozen dataclass. Applying it reads no tensor data."""
+
+    name: ClassVar[str]  # in JSON
+    mends: ClassVar[bool] = True  # whether a file that needs it would not have loaded as it is
+    reasons: tuple[str, ...] = ()  # its codes in JSON's `edits`, where it has any
+
+    @classmethod
+    def from_rules(cls, rules: KeyRules) -> "Step | None":
+        """The step that the user's rules ask for. Only those in `planning.STEPS` are asked."""
+        return None
+
+    @abc.abstractmethod
+    def apply(self, state: StateDict) -> "Applied": ...
+
+    def options(self) -> list[Option]:
+        """The options that ask for this step, where there are any."""
+        return []
+
+    def saved(self) -> dict[str, Any]:
+        """The step's settings as plain data."""
+        fields: Any = self
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(fields)}
+
+
+class Edit(NamedTuple):
+    """Some keys became some others. A key that keeps its name is in both; a dropped one in one."""
+
+    sources: tuple[str, ...]
+    destinations: tuple[str, ...]
+    step: Step
+
+
+class Applied(NamedTuple):
+    """What a step did. `state` is the very one that it was given if it did nothing."""
+
+    state: StateDict
+    edits: Sequence[Edit] = ()
+    notes: Sequence[Note] = ()
+    matched: frozenset[Hashable] = frozenset()  # those of its rules that matched a key
+
+
+def moving(step: Step, state: StateDict, moves: Mapping[str, str]) -> Applied:
+    """Give each key its new name, `_metadata` too. A key that is not in `moves` is dropped."""
+    edits = edits_of(step, state, moves)
+    if not edits:
+        return Applied(state)
+    metadata = moved_metadata(state.metadata, moves)
+    return Applied(state.but(entries=moved(state.entries, moves), metadata=metadata), edits)
+
+
+def edits_of(step: Step, state: StateDict, moves: Mapping[str, str]) -> list[Edit]:
+    pairs = ((key, moves.get(key)) for key in state.entries)
+    return [Edit((old,), () if new is None else (new,), step) for old, new in pairs if old != new]
+
+
+def replacing(step: Step, state: StateDict, values: Mapping[str, Any]) -> Applied:
+    """Give these keys new values. One that is not there yet goes last."""
+    edits = [Edit((key,) * (key in state.entries), (key,), step) for key in values]
+    return Applied(state.but(entries={**state.entries, **values}) if values else state, edits)

@@ -1,0 +1,123 @@
+"""The steps that change values: casting, averaging, and putting in new buffers."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ckpttool._base.keys import is_extra_state
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted
+from ckpttool._tensor.computed import cast_storage, elementwise, keeping_ties
+from ckpttool._tensor.dtypes import BY_NAME
+from ckpttool._tensor.lazy import Composite, LazyTensor
+from ckpttool._tensor.storage import Storage
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Applied, Step, replacing
+
+
+@dataclass(frozen=True)
+class Cast(Step):
+    """Cast floating tensors. Extra state is the module's own business, as it is to `.to()`."""
+
+    name = "cast"
+    mends = False
+
+    dtype: str
+
+    def apply(self, state: StateDict) -> Applied:
+        to = BY_NAME[self.dtype]
+        floating = {
+            key: value
+            for key, value in state.entries.items()
+            if isinstance(value, (LazyTensor, Composite))
+            and value.dtype.kind == "float"
+            and value.dtype is not to
+            and not is_extra_state(key)
+        }
+        plain = {key: [value] for key, value in floating.items() if isinstance(value, LazyTensor)}
+        # Where one tensor covers a storage, the storage is cast, and every view of it stays a view.
+        whole: dict[Hashable, Storage] = {}
+        for key, (tensor,) in plain.items():
+            if tensor.is_contiguous and tensor.nbytes == tensor.storage.nbytes:
+                new = cast_storage(tensor.storage, tensor.dtype, to, key)
+                whole.setdefault((tensor.storage, tensor.dtype), new)
+
+        def cast(key: str, inputs: Sequence[LazyTensor]) -> LazyTensor:
+            if storage := whole.get((inputs[0].storage, inputs[0].dtype)):
+                return dataclasses.replace(inputs[0], dtype=to, storage=storage)
+            return elementwise(inputs, next, to, key)
+
+        values: dict[str, Any] = keeping_ties(plain, cast)
+        for key, value in floating.items():
+            if isinstance(value, Composite):
+                parts = (cast(key, [p]) if p.dtype.kind == "float" else p for p in value.parts)
+                values[key] = dataclasses.replace(value, dtype=to, parts=tuple(parts))
+        note = Note("cast", f"cast {counted(len(values), 'floating tensor')} to {self.dtype}")
+        return replacing(self, state, values)._replace(notes=[note])
+
+
+@dataclass(frozen=True)
+class Average(Step):
+    """Take the weighted mean with later state dicts. What is not floating comes from the last."""
+
+    name = "average"
+    mends = False
+
+    others: Sequence[StateDict]
+    shares: Sequence[float]  # this state's, then the others'
+
+    def apply(self, state: StateDict) -> Applied:
+        states = [state, *self.others]
+        # An input whose share is 0 is left out, or its infinities would become NaN.
+        counted_states = [one for one, share in zip(states, self.shares, strict=True) if share]
+        inputs = {
+            key: [one.entries[key] for one in counted_states]
+            for key, value in state.entries.items()
+            if isinstance(value, LazyTensor)
+            and value.dtype.kind in ("float", "complex")
+            and not is_extra_state(key)
+        }
+        mean = partial(_weighted_mean, [share for share in self.shares if share])
+        means = keeping_ties(inputs, lambda key, ts: elementwise(ts, mean, ts[0].dtype, key))
+        rest = state.but(
+            entries={key: states[-1].entries[key] for key in state.entries},
+            metadata=next((one.metadata for one in reversed(states) if one.metadata), None),
+        )
+        return replacing(self, rest, means)
+
+    def saved(self) -> dict[str, Any]:
+        return {"shares": [share / sum(self.shares) for share in self.shares]}
+
+
+def _weighted_mean(shares: Sequence[float], blocks: Iterator[Any]) -> Any:
+    """Summed in float64, with one input's block in memory at a time."""
+    import numpy as np
+
+    total: Any = None
+    with np.errstate(all="ignore"):
+        for share, block in zip(shares, blocks, strict=True):
+            parts = block.view(block.real.dtype)  # a complex number's halves average separately
+            term = parts if share == 1 else np.multiply(parts, share, dtype=np.float64)
+            if total is None:
+                total = term.astype(np.float64)
+            else:
+                total += term
+        total /= sum(shares)
+    return total.view(np.complex128) if block.dtype.kind == "c" else total
+
+
+@dataclass(frozen=True)
+class ReplaceBuffers(Step):
+    """Put in new values, such as recomputed BatchNorm statistics."""
+
+    name = "replace-buffers"
+
+    values: Mapping[str, LazyTensor]
+
+    def apply(self, state: StateDict) -> Applied:
+        return replacing(self, state, self.values)
+
+    def saved(self) -> dict[str, Any]:
+        return {"keys": list(self.values)}

@@ -1,0 +1,77 @@
+"""The rules of the source's layout that import-linter cannot state."""
+
+import ast
+import graphlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import ckpttool
+from ckpttool._base.options import flag
+from ckpttool._cli.commands import COMMANDS, cli
+
+ROOT = Path(ckpttool.__file__).parent
+TREES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_bytes())
+    for path in ROOT.rglob("*.py")
+    if path.name != "__init__.py"
+}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def imported(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+    graph = {name: TREES.keys() & set(imported(tree)) for name, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_no_folder_has_much_more_than_a_dozen_files():
+    folders = [name.rpartition(".")[0] for name in TREES]
+    assert {folder for folder in folders if folders.count(folder) > 14} == set()
+
+
+def strings_of(tree):
+    docstrings = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (
+        n for n in ast.walk(tree) if isinstance(n, ast.Constant) and id(n) not in docstrings
+    )
+    return [node.value for node in constants if isinstance(node.value, str)]
+
+
+def test_only_the_command_line_spells_flags():
+    """Elsewhere a flag may only stand in a whole shell command, which suits any reader."""
+    flags = re.compile(r"(?<![\w-])--(?!json|nproc)[a-z]")
+    spelt = {
+        text
+        for name, tree in TREES.items()
+        if not name.startswith(("ckpttool._cli", "ckpttool._report"))
+        for text in strings_of(tree)
+        if flags.search(text) and not re.search(r"ckpttool [a-z]+ ", text)
+    }
+    assert spelt == set()
+
+
+def test_every_option_that_a_message_names_exists():
+    commands = [cli.get_command(click.Context(cli), name) for name in COMMANDS]
+    real = {name for command in commands for option in command.params for name in option.opts}
+    calls = (n for tree in TREES.values() for n in ast.walk(tree) if isinstance(n, ast.Call))
+    templates = [call.args[0] for call in calls if getattr(call.func, "id", "") == "phrase"]
+    named = {name for t in templates for name in re.findall(r"{(\w+)}", getattr(t, "value", ""))}
+    assert len(named) > 15 and set(map(flag, named)) <= real
+
+
+@pytest.mark.parametrize("command", ["inspect", "fix"])
+def test_a_command_imports_only_what_it_needs(net, save, command):
+    code = (
+        "import sys; from ckpttool._cli.commands import run; run(sys.argv[1:]); "
+        "print(*{'ckpttool._diff', 'ckpttool._fit', 'numpy', 'torch'} & sys.modules.keys())"
+    )
+    arguments = [sys.executable, "-c", code, command, save(net.state_dict()), "--quiet"]
+    assert subprocess.check_output(arguments, text=True).split() == []
