@@ -12,7 +12,6 @@ from pathlib import Path
 
 from benchmarks import files, limits, startup
 from benchmarks.measuring import Bench, Row
-from tabulate import tabulate
 
 
 def batchnorm(bench: Bench) -> list[Row]:
@@ -53,7 +52,8 @@ def main() -> int:
             print(f"measuring {group}", file=sys.stderr)
             rows += GROUPS[group](bench)
     table = [(work, found, target, "met" if met else "MISSED") for work, found, target, met in rows]
-    print(tabulate(table, ("Work", "Measured", "Target", "Result"), "github"))
+    for row in [("Work", "Measured", "Target", "Result"), ("---",) * 4, *table]:
+        print("|", " | ".join(row), "|")
     return not all(met for *_, met in rows)
 
 

@@ -64,11 +64,11 @@ class ToyLayout:
         sink.write(b"TOY" + json.dumps(table).encode())
 
 
-TOY = registry.Format("toy", "toy", lambda s: s.head[:3] == b"TOY", read_toy, (".toy",), ToyLayout)
+FORMAT = registry.Format("toy", "toy", lambda s: s.head[:3] == b"TOY", read_toy, ToyLayout)
 
 
 def test_a_format(register, save, run_cli, tmp_path):
-    register(registry.FORMATS, TOY)
+    register(registry.FORMATS, registry.Listed(__name__, (".toy",)))
     state = nn.Linear(3, 2).state_dict()
     source = save({f"module.{key}": value for key, value in state.items()})
 

@@ -1,8 +1,8 @@
 """Matching keys with globs, and finding globs for keys."""
 
 import fnmatch
-import glob
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 from ckpttool._base.keys import ancestors, leaf, parent
@@ -63,15 +63,19 @@ def globs_for(keys: Sequence[str], among: Iterable[str]) -> list[str]:
 
     def by_subtree(key: str) -> str:
         free = [path for path in ancestors(key) if path and path not in taken_paths]
-        return f"{glob.escape(free[-1])}.*" if free else glob.escape(key)
+        return f"{_escaped(free[-1])}.*" if free else _escaped(key)
 
     def by_leaf(key: str) -> str:
         name = leaf(key)
         if name in taken_leaves:
             return by_subtree(key)
         if len(taken_leaves) > 1000 or any(other.endswith(name) for other in taken_leaves):
-            return f"*.{glob.escape(name)}" if "." in key else glob.escape(key)
-        return f"*{glob.escape(name)}"
+            return f"*.{_escaped(name)}" if "." in key else _escaped(key)
+        return f"*{_escaped(name)}"
 
     choices = [list(dict.fromkeys(map(spell, keys))) for spell in (by_subtree, by_leaf)]
     return min(choices, key=len)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[*?[]", r"[\g<0>]", text)

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -91,6 +90,11 @@ def bar(share: float, width: int = 20) -> str:
 
 def wrapped(text: str, first: str = "", rest: str = "  ", width: int = 80) -> list[str]:
     """Prose as lines. Keys, paths and flags are never broken."""
+    line = first + printable(text)
+    if len(line) <= width and text.strip() == text != "":  # spares most runs the import
+        return [line]
+    import textwrap
+
     return textwrap.wrap(
         printable(text),
         width,
@@ -103,13 +107,15 @@ def wrapped(text: str, first: str = "", rest: str = "  ", width: int = 80) -> li
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str] = (), align: str = "") -> list[str]:
     """Lines of a plain table. `align` has `l` or `r` for each column."""
-    from tabulate import tabulate  # slow to import, and many runs print no table
-
     if not rows:
         return []
-    cells = [[printable(cell) for cell in row] for row in rows]
-    sides = [{"l": "left", "r": "right"}[side] for side in align] or None
-    text = tabulate(
-        cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=sides
-    )
-    return [line.rstrip() for line in text.splitlines()]
+    cells = [[printable(cell).strip() for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if headers:
+        widths = [
+            max(width, len(header) + 2) for width, header in zip(widths, headers, strict=True)
+        ]
+        cells = [list(headers), ["-" * width for width in widths], *cells]
+    pads = [str.rjust if side == "r" else str.ljust for side in align.ljust(len(widths))]
+    lines = (zip(pads, row, widths, strict=True) for row in cells)
+    return ["  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in lines]

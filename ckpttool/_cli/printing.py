@@ -1,7 +1,6 @@
 """Printing a report or an error, as text or as JSON."""
 
 import contextlib
-import json
 import math
 import os
 import sys
@@ -60,6 +59,8 @@ def show_error(error: CheckpointError, command: str | None, *, as_json: bool) ->
 def _show_json(
     command: str | None, ok: bool, error: Any, notes: Sequence[Note], result: Any
 ) -> None:
+    import json
+
     document = {
         "schema": SCHEMA,
         "command": command,

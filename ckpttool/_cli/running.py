@@ -1,7 +1,6 @@
 """What surrounds every command: `--json`, `--quiet`, the progress bar and a stdout of its own."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -44,8 +43,8 @@ def remark(note: Note) -> None:
 
 
 def _opening_with(notes: list[Note], report: Report) -> Report:
-    return dataclasses.replace(
-        report, notes=[*notes, *report.notes], lines=lambda: [*lines_of(notes), *report.lines()]
+    return report._replace(
+        notes=[*notes, *report.notes], lines=lambda: [*lines_of(notes), *report.lines()]
     )
 
 

@@ -1,6 +1,5 @@
 """The keys under which torch's reparametrizations, LoRA and profilers store things."""
 
-import re
 from typing import NamedTuple
 
 
@@ -28,7 +27,7 @@ SCHEMES = (
     Scheme("a parametrization", ("parametrizations.{}.original",), _REMOVE),
 )
 # The first key of any scheme: the module's prefix, then the tensor's name.
-FIRST_KEY = re.compile(r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))")
+FIRST_KEY = r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))"
 
 LORA = "lora_"  # is in every key of an adapter
 PROFILER_BUFFERS = ("total_ops", "total_params")

@@ -80,7 +80,9 @@ def _as_stored(plan: Plan, target: Target) -> list[Plan]:
     for key, bare in plan.rule_keys.items() if gone else ():
         if bare in gone:  # the user's glob matched it as unwrapped
             drops.setdefault(Unwrap.reasons * (key != bare) + Exclude.reasons, []).append(key)
-    stored = Plan.of(plan.stored, plan.selected).but(matched=plan.matched, rule_keys=plan.rule_keys)
+    stored = Plan.of(plan.stored, plan.selected)._replace(
+        matched=plan.matched, rule_keys=plan.rule_keys
+    )
     stored = stored.then(Drop(tuple(keys), reasons) for reasons, keys in drops.items())
     message = f"kept the stored keys, wrappers and all, since {target.name} spells them so"
     return [stored.noting(Note("fitted", message), *excluded_notes(excluded))]

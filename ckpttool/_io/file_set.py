@@ -1,10 +1,12 @@
 """The files of a checkpoint that is spread over a folder."""
 
-from pathlib import PurePosixPath, PureWindowsPath
+import re
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import clipped
 from ckpttool._io.location import Location, OpenFile
+
+SHARD_NAME = r"-\d+-of-\d+\."
 
 
 class FileSet:
@@ -24,13 +26,13 @@ class FileSet:
 
     def member(self, index: Location, relative: str) -> OpenFile:
         """A file that `index` names. It may be a link, as in the Hugging Face cache."""
-        for spelling in (PurePosixPath(relative), PureWindowsPath(relative)):
-            if spelling.anchor or ".." in spelling.parts:
-                raise CheckpointError(
-                    f"{index.name} points outside its folder, at {clipped(relative, 200)}",
-                    code="bad-index",
-                    hint="an index may only name files in its own folder",
-                )
+        # The rules of POSIX and of Windows alike: no root, no drive and no step upwards.
+        if re.match(r"[/\\]|.:", relative) or ".." in re.split(r"[/\\]", relative):
+            raise CheckpointError(
+                f"{index.name} points outside its folder, at {clipped(relative, 200)}",
+                code="bad-index",
+                hint="an index may only name files in its own folder",
+            )
         try:
             return self.open(index.parent().child(relative.encode(errors="replace").decode()))
         except FileNotFoundError:

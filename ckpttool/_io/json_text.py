@@ -1,6 +1,5 @@
 """JSON objects from untrusted files."""
 
-import json
 from typing import Any
 
 from ckpttool._base import limits
@@ -11,6 +10,8 @@ from ckpttool._tensor.storage import Storage, spans
 
 def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
     """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
+    import json
+
     if source.nbytes > limits.HEADER_BYTES:
         raise limits.exceeded(name, f"its {what} takes {byte_size(source.nbytes)}")
     if source.nbytes > 2 * limits.TENSORS:

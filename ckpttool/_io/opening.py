@@ -1,11 +1,12 @@
 """Opening whatever the user named: a file, an index or a folder."""
 
+import re
+
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.notes import Note
 from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import FileSet
-from ckpttool._io.formats.model_folder import SHARD_NAME
+from ckpttool._io.file_set import SHARD_NAME, FileSet
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import Location
 
@@ -31,7 +32,11 @@ def open_path(path: str, *, check_crcs: bool = True) -> Checkpoint:
             files.close()
         raise
     checkpoint.files = files.files
-    if source.listing is None and SHARD_NAME.search(location.basename) and "-of-00001." not in path:
+    if (
+        source.listing is None
+        and re.search(SHARD_NAME, location.basename)
+        and "-of-00001." not in path
+    ):
         message = f"{path} is named like one shard of a larger checkpoint"
         checkpoint.notes.append(Note("one-shard", message, "pass its folder for all of it"))
     if not check_crcs:

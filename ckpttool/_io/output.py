@@ -3,16 +3,16 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats import shards, torch_zip
+from ckpttool._io.formats import torch_zip
 from ckpttool._io.formats.torch_zip_writer import TorchZip
-from ckpttool._io.registry import FORMATS, Contents, Format, Layout
+from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
 
 _NOT_WRITTEN = (
     ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
@@ -34,14 +34,10 @@ class Destination:
 
     @property
     def format(self) -> Format:
-        if self.max_shard_bytes is not None:
-            return shards.FORMAT
-        named = (form for form in FORMATS if self.path.lower().endswith(form.suffixes))
-        return next(named, torch_zip.FORMAT)
+        return format_for(self.path) if self.max_shard_bytes is None else Listed("shards").load()
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Output:
+class Output(NamedTuple):
     """What was written, or in a dry run would be."""
 
     path: str

@@ -74,19 +74,17 @@ def refusal(head: bytes, name: str) -> CheckpointError:
     return CheckpointError(f"{name} {what}", code="unknown-format", hint=hint)
 
 
-def refuse_other_zips(paths: Collection[str], name: str, *, has_pickle: bool) -> None:
-    """Raise unless this is a ZIP from `torch.save` or `torch.jit.save`."""
-    if has_pickle and not any(path.endswith("/extern_modules") for path in paths):
-        return
+def zip_refusal(paths: Collection[str], name: str) -> CheckpointError:
+    """The error for a ZIP that is from neither `torch.save` nor `torch.jit.save`."""
     names = {path.rpartition("/")[2] for path in paths}
     for member, what, hint in _ZIP_MEMBERS:
         if member in names:
-            raise unsupported(name, f"{what}, which ckpttool does not read", hint)
+            return unsupported(name, f"{what}, which ckpttool does not read", hint)
     if names and all(member.endswith(".npy") for member in names):
         hint = "wrap its arrays with torch.from_numpy, and save them with torch.save"
-        raise unsupported(name, "a NumPy .npz archive, which ckpttool does not read", hint)
+        return unsupported(name, "a NumPy .npz archive, which ckpttool does not read", hint)
     what = f"a ZIP archive of {listed(list(paths))}, not a checkpoint itself"
-    raise unsupported(name, what, _unpack("unzip"))
+    return unsupported(name, what, _unpack("unzip"))
 
 
 def refuse_other_pickles(root: object, name: str) -> None:

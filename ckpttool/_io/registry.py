@@ -1,15 +1,12 @@
-"""What a format is, and reading a source with whichever one recognises it.
-
-The formats themselves are in `formats/`, whose `__init__` fills `FORMATS`.
-"""
+"""What a format is, and reading a source with whichever one recognises it."""
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
 from ckpttool._base.progress import Progress
-from ckpttool._io import refused
 from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
@@ -75,22 +72,46 @@ class Format(NamedTuple):
     sniff: Callable[[Source], bool]
     read: Callable[[Source], Checkpoint]
     # For one that is written too:
-    suffixes: tuple[str, ...] = ()  # of the outputs that get it
     write: Callable[[Contents], Layout] | None = None
     keeps_ties: bool = False
     keeps_versions: bool = False
 
 
-FORMATS: list[Format] = []  # the first whose `sniff` says yes reads a source
+class Listed(NamedTuple):
+    """A line of the registry. A format's module is imported only once it is asked."""
+
+    module: str  # whose `FORMAT` it is; in `formats/` unless the name has a dot
+    suffixes: tuple[str, ...] = ()  # of the outputs that get it
+
+    def load(self) -> Format:
+        name = self.module if "." in self.module else f"{__package__}.formats.{self.module}"
+        form: Format = importlib.import_module(name).FORMAT
+        return form
+
+
+# The first whose `sniff` says yes reads a source, so the usual ones come first.
+FORMATS = [
+    Listed("safetensors", (".safetensors",)),  # its length field can spell any other signature
+    Listed("torch_zip"),  # also every output that no suffix claims
+    Listed("dcp"),
+    Listed("model_folder"),  # every other folder
+    Listed("torchscript"),
+    Listed("legacy"),
+    Listed("tar"),
+    Listed("plain_pickle"),
+    Listed("shards"),
+]
 
 
 def read(source: Source) -> Checkpoint:
     if source.listing is None and not source.head:
         hint = f"the save or the download never got going (a full disk?); {FETCH_AGAIN}"
         raise CheckpointError(f"{source.name} is empty", code="empty", hint=hint)
-    for form in FORMATS:
+    for form in map(Listed.load, FORMATS):
         if form.sniff(source):
             return form.read(source)
+    from ckpttool._io import refused
+
     raise refused.refusal(source.head, source.name)
 
 
@@ -99,5 +120,11 @@ def read_bytes(data: Storage, name: str) -> Checkpoint:
     return read(Source(name, data))
 
 
+def format_for(output: str) -> Format:
+    """The format that an output's name asks for."""
+    named = (listed for listed in FORMATS if output.lower().endswith(listed.suffixes))
+    return next(named, Listed("torch_zip")).load()
+
+
 def title_of(name: str) -> str:
-    return next((form.title for form in FORMATS if form.name == name), name)
+    return next((form.title for form in map(Listed.load, FORMATS) if form.name == name), name)

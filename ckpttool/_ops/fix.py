@@ -41,7 +41,7 @@ def fix(
         if goal:
             # The verdict is for the file as it will be, which may have no `_metadata`.
             metadata = plan.weights.metadata if destination.format.keeps_versions else None
-            findings = goal.judge(plan.but(weights=plan.weights.but(metadata=metadata)), path)
+            findings = goal.judge(plan._replace(weights=plan.weights.but(metadata=metadata)), path)
         notes, output = [*(findings or plan).notes], None
         if findings is None or findings.ok:
             output, more = write(plan.weights, destination, inputs, progress, dry_run=dry_run)

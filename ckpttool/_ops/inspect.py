@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import fold, folded, parent
@@ -27,15 +26,13 @@ _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+class Part(NamedTuple):
     path: str
     content: str
     is_weights: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ModuleTotals:
+class ModuleTotals(NamedTuple):
     """One module, or a run of repeated ones, with its totals. A tied tensor counts once."""
 
     name: str
@@ -44,8 +41,7 @@ class ModuleTotals:
     nbytes: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SetSummary:
+class SetSummary(NamedTuple):
     plan: Plan
     total: ModuleTotals
     modules: Sequence[ModuleTotals]
@@ -55,8 +51,7 @@ class SetSummary:
     statistics: Mapping[str, Statistics] | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Inspection:
+class Inspection(NamedTuple):
     name: str
     format: str
     file_bytes: int

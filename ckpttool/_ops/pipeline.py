@@ -112,7 +112,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
     if rules.select is None and not goal:
         notes += doubt_notes(chosen, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
-    return plan.but(
+    return plan._replace(
         notes=[*checkpoint.notes, *chosen.notes, *notes, *plan.notes],
         left_behind=left,
         matched=frozenset(matched | goal.target.excluded_by if goal else matched),

@@ -8,7 +8,6 @@ from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats import safetensors
 from ckpttool._io.output import Destination, Output, write_weights
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, tied_groups
@@ -47,7 +46,7 @@ def write(
         state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run
     )
     form, notes = destination.format, []
-    if form is not safetensors.FORMAT and "safet" in os.path.splitext(output.path)[1].lower():
+    if form.name != "safetensors" and "safet" in os.path.splitext(output.path)[1].lower():
         what = "a folder of shards" if output.shards else "in torch's format"
         hint = None if output.shards else "only the exact suffix .safetensors chooses that format"
         message = f"{output.path} is {what}, whatever its name suggests"

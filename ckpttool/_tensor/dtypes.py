@@ -7,7 +7,7 @@ from typing import Literal
 Kind = Literal["float", "complex", "int", "bool", "opaque"]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class DType:
     name: str  # as in `torch.<name>`; numpy agrees wherever it has the type
     itemsize: int  # bytes

@@ -66,7 +66,7 @@ class ByteString(str):
     raw: bytes
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class StorageRef:
     """A storage as a pickle mentions it: typed, tagged, and perhaps a window of a larger one."""
 
@@ -78,19 +78,19 @@ class StorageRef:
     big_endian: bool = False
 
 
-@dataclass(slots=True, eq=False)
 class Unread:
     """Text or bytes too long to be held, such as a replay buffer's, left where they lie."""
 
-    storage: Storage
-    convert: Callable[[bytes], Any]  # gives the value
+    def __init__(self, storage: Storage, convert: Callable[[bytes], Any]) -> None:
+        self.storage = storage
+        self.convert = convert  # gives the value
 
 
-@dataclass(slots=True, eq=False)
 class Foreign:
     """An object from a mapping in memory, which we pass along without looking inside."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 SCALARS = (str, int, float, complex, bytes, bytearray, type(None))

@@ -6,7 +6,7 @@ A view of a flat buffer would otherwise take the whole buffer along, excluded va
 import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttool._tensor.lazy import LazyTensor, extent, row_major
 from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
@@ -111,8 +111,7 @@ def _layout(view: LazyTensor) -> tuple[int, list[int], list[int]]:
     return length, shape, stride
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Runs:
+class _Runs(NamedTuple):
     """The bytes that a group of views uses, as numpy arrays in order."""
 
     starts: Any

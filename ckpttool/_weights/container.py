@@ -1,6 +1,5 @@
 """Unwrapping every set of weights where it stands, so that training can resume."""
 
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from ckpttool._weights.wrappers.wording import with_wrapper_notes
 
 def unwrap_in_place(checkpoint: Checkpoint, rules: KeyRules) -> tuple[list[Plan], list[Note]]:
     """Edit the checkpoint's tree, which is ours alone. Returns a plan for each set."""
-    rules = dataclasses.replace(rules, keep_averaged=True)
+    rules = rules._replace(keep_averaged=True)
     chosen = select.choices(checkpoint, rules.select)
     if not chosen:
         raise select.no_weights(checkpoint, rules.select)

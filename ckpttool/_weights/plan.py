@@ -1,9 +1,7 @@
 """A set of weights, the steps that it has been through, and the result."""
 
-import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckpttool._base.notes import Note
@@ -22,8 +20,7 @@ class Fate(NamedTuple):
     reasons: tuple[str, ...]  # of the steps that touched it
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Plan:
+class Plan(NamedTuple):
     """Making one reads no tensor data, so a plan that is not wanted is simply thrown away."""
 
     selected: str  # the slash path of the weights
@@ -36,24 +33,21 @@ class Plan:
     left_behind: Sequence[str] = ()  # slash paths
     is_doubtful: bool = False  # a `module` stayed, or a pickled module's code was wanting
     # Stored key -> the key that the user's rules are matched against, where that differs.
-    rule_keys: Mapping[str, str] = field(default_factory=dict)
+    rule_keys: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, stored: StateDict, selected: str) -> "Plan":
         return cls(selected=selected, stored=stored, weights=stored)
 
-    def but(self, **fields: object) -> "Plan":
-        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
-
     def noting(self, *notes: Note) -> "Plan":
-        return self.but(notes=[*self.notes, *notes])
+        return self._replace(notes=[*self.notes, *notes])
 
     def then(self, steps: Iterable[Step]) -> "Plan":
         """A new plan, with these steps after this one's."""
         plan = self
         for step in steps:
             done = step.apply(plan.weights)
-            plan = plan.but(
+            plan = plan._replace(
                 weights=done.state,
                 steps=plan.steps if done.state is plan.weights else [*plan.steps, step],
                 edits=[*plan.edits, *done.edits] if done.edits else plan.edits,

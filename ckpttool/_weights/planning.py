@@ -21,7 +21,7 @@ STEPS: list[type[Step]] = [Unwrap, Rename, Exclude]
 def plan_by_rules(stored: StateDict, selected: str, rules: KeyRules) -> Plan:
     steps = (kind.from_rules(rules) for kind in STEPS)
     plan = Plan.of(stored, selected).then(step for step in steps if step)
-    return plan.but(rule_keys=found.moves) if (found := plan.unwrapped) else plan
+    return plan._replace(rule_keys=found.moves) if (found := plan.unwrapped) else plan
 
 
 def check_rules(rules: KeyRules, matched: Collection[Hashable], example: Plan) -> None:

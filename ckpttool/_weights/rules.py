@@ -1,16 +1,14 @@
 """The user's instructions about a checkpoint: what to select, unwrap, rename and exclude."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckpttool._base.errors import bad_argument
 
 RenameRule = tuple[str, str]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class KeyRules:
+class KeyRules(NamedTuple):
     select: str | None = None
     unwrap: bool = True
     renames: Sequence[RenameRule] = ()
@@ -21,7 +19,7 @@ class KeyRules:
 
     def for_reference(self, select: str | None) -> "KeyRules":
         """The rules for the other side of a comparison, which is not renamed."""
-        return dataclasses.replace(self, select=select, renames=(), select_option="select_b")
+        return self._replace(select=select, renames=(), select_option="select_b")
 
     @classmethod
     def from_arguments(

@@ -20,7 +20,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from tabulate import tabulate
 from torch import nn
 from torch.optim.swa_utils import update_bn as torch_update_bn
 from torch.utils.data import DataLoader, Dataset
@@ -217,8 +216,8 @@ def main() -> int:
     if options.device != "cpu":
         name = torch.cuda.get_device_name(options.device)
     print(f"torch {torch.__version__}, {name}")
-    table = [(*row[:3], "yes" if row[3] else "NO") for row in found]
-    print(tabulate(table, ["work", "measured", "target", "met"], disable_numparse=True))
+    for work, measured, target, met in found:
+        print(f"{work}: {measured}; target {target}, {'met' if met else 'MISSED'}")
     return 0 if all(row[3] for row in found) else 1
 
 

@@ -1,6 +1,7 @@
 """Changes of architecture: another norm, another head, another size, more or fewer blocks."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -144,13 +145,13 @@ def explain_resized(evidence: Evidence) -> None:
                 f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
             )
             evidence.explain("embedding-resized", message, keys, advice=advice)
-        elif all(module in last or HEAD.search(module) for module in modules):
+        elif all(module in last or re.search(HEAD, module) for module in modules):
             message = f"{where}: the head was replaced, from {old:,} to {new:,} outputs"
             _explain_head(evidence, message, modules)
     ours, theirs = _last_module(evidence.a), _last_module(evidence.b)
     a_key, b_key = join(ours, "weight"), join(theirs, "weight")
     is_swapped = evidence.is_a(a_key, "unexpected") and evidence.is_a(b_key, "missing")
-    if is_swapped and HEAD.search(ours + theirs) and evidence.mostly_matches():
+    if is_swapped and re.search(HEAD, ours + theirs) and evidence.mostly_matches():
         _explain_head(evidence, f"the head {ours} was replaced by {theirs}", [ours, theirs])
 
 
@@ -171,7 +172,7 @@ def _is_embedding(key: str, evidence: Evidence) -> bool:
     if len(shape_of(evidence.a[key]) or ()) != 2 or join(parent(key), "bias") in evidence.a:
         return False
     is_first = key == next(iter(evidence.b)) and parent(key) != _last_module(evidence.b)
-    return is_first or bool(EMBEDDING.search(key))
+    return is_first or bool(re.search(EMBEDDING, key))
 
 
 def explain_blocks(evidence: Evidence) -> None:

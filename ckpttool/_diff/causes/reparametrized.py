@@ -1,5 +1,7 @@
 """Keys that torch's reparametrizations, profilers and adapters leave in a state dict."""
 
+import re
+
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.reparametrizations import (
@@ -91,7 +93,7 @@ def _find(keys: list[str]) -> _Found:
     present, found = set(keys), {}
     for key in keys:
         if key.endswith(("_g", "_orig", "original", "original0")) and (
-            match := FIRST_KEY.fullmatch(key)
+            match := re.fullmatch(FIRST_KEY, key)
         ):
             prefix, tensor = match[1], match[2] or match[3]
             for scheme in SCHEMES:

@@ -14,6 +14,7 @@ from ckpttool._base.text import clipped, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
 from ckpttool._io.formats.model_folder import whole_files
+from ckpttool._io.formats.torch_zip import DCP_PART
 from ckpttool._io.location import Location
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
@@ -30,7 +31,7 @@ METADATA = ".metadata"
 
 # `use_collectives=False` has each rank save a metadata file of its own.
 _RANK_METADATA = re.compile(r"__(0|[1-9][0-9]{0,6})\.metadata")
-_RANK_DATA = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
+_RANK_DATA = re.compile(DCP_PART)
 _OPENING = threading.RLock()  # a chunk that two threads opened would have two sets of checks
 
 

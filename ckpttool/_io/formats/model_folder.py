@@ -8,6 +8,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
 from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.file_set import SHARD_NAME
 from ckpttool._io.formats import shards
 from ckpttool._io.location import Location
 from ckpttool._io.registry import Format, Source
@@ -28,7 +29,7 @@ _USUAL_NAMES = tuple(
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
 _TRAINING_STATE = re.compile(r"optimizer|scheduler|scaler|rng_state|random_states|training_args")
 _VARIANT_INDEX = re.compile(r"[^.].*\.index\.[^.]+\.json")  # model.safetensors.index.fp16.json
-SHARD_NAME = re.compile(r"-\d+-of-\d+\.")
+_SHARD = re.compile(SHARD_NAME)
 
 
 def _read(folder: Source) -> Checkpoint:
@@ -47,7 +48,7 @@ def whole_files(names: Sequence[str]) -> list[str]:
         name
         for name in names
         if name.endswith((shards.INDEX_SUFFIX, *_WEIGHTS_SUFFIXES))
-        and not (name.startswith(".") or SHARD_NAME.search(name) or _TRAINING_STATE.match(name))
+        and not (name.startswith(".") or _SHARD.search(name) or _TRAINING_STATE.match(name))
     ] or list(filter(_VARIANT_INDEX.fullmatch, names))
 
 
@@ -72,7 +73,7 @@ def _weights_files(place: Location, names: Sequence[str]) -> list[str]:
             code="ambiguous-folder",
             hint=f"pass one of them, such as {shell_word(example)}",
         )
-    if any(name.endswith(".distcp") or SHARD_NAME.search(name) for name in names):
+    if any(name.endswith(".distcp") or _SHARD.search(name) for name in names):
         raise CheckpointError(
             f"{folder} holds shards, but no index (*{shards.INDEX_SUFFIX} or .metadata)",
             code="bad-index",

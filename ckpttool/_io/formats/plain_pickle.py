@@ -18,7 +18,8 @@ from ckpttool._tensor.tree import ByteString, Global
 _FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 
 
-def matches(head: bytes) -> bool:
+def _sniff(source: Source) -> bool:
+    head = source.head
     if head[:1] == b"\x80":
         return head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
     # Protocols 0 and 1 have no header; these are how they open a dict or an object.
@@ -65,4 +66,4 @@ class _EmbeddedBuilder(TensorBuilder):
         return self._read[id(data)][1]
 
 
-FORMAT = Format("pickle", "plain pickle", lambda source: matches(source.head), _read)
+FORMAT = Format("pickle", "plain pickle", _sniff, _read)

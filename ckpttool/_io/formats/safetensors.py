@@ -9,10 +9,9 @@ from ckpttool._base.options import phrase
 from ckpttool._base.text import byte_size, clipped, listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats.safetensors_writer import Safetensors
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._io.pickle.tensors import shape_of
-from ckpttool._io.registry import Format, Source
+from ckpttool._io.registry import Contents, Format, Layout, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage
@@ -97,11 +96,16 @@ def _check_cover(ranges: list[tuple[int, int]], size: int, name: str) -> None:
         raise damaged(name, f"it has {size - covered:,} bytes after its last tensor")
 
 
+def _write(contents: Contents) -> Layout:
+    from ckpttool._io.formats.safetensors_writer import Safetensors
+
+    return Safetensors(contents)
+
+
 FORMAT = Format(
     "safetensors",
     "safetensors",
     sniff=lambda source: matches(source.head),
     read=_read,
-    suffixes=(".safetensors",),
-    write=Safetensors,
+    write=_write,
 )

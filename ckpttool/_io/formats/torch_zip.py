@@ -1,13 +1,13 @@
 """The ZIP that `torch.save` writes."""
 
 import math
+import re
 from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, unsupported
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._io import refused
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats.torch_zip_writer import TorchZip
 from ckpttool._io.pickle import weights_only
@@ -22,6 +22,7 @@ from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import Ordered, StorageRef
 
 PICKLE = "data.pkl"
+DCP_PART = r"__([0-9]{1,7})_[0-9]+\.distcp"
 
 
 def find_folders(archive: Archive) -> list[str]:
@@ -33,6 +34,17 @@ def find_folders(archive: Archive) -> list[str]:
     ]
 
 
+def _sniff(source: Source) -> bool:
+    """Any ZIP but TorchScript, and but a part of a distributed checkpoint, which starts as one."""
+    is_part = source.location and re.fullmatch(DCP_PART, source.location.basename)
+    return not is_part and source.archive is not None and not is_torchscript(source.archive)
+
+
+def is_torchscript(archive: Archive) -> bool:
+    names = (path for path in archive.entries if path.endswith("constants.pkl"))
+    return any(path.removesuffix("constants.pkl") + PICKLE in archive.entries for path in names)
+
+
 def _read(source: Source) -> Checkpoint:
     assert source.archive
     return read_folder(source.archive, only_folder(source.archive))
@@ -41,7 +53,10 @@ def _read(source: Source) -> Checkpoint:
 def only_folder(archive: Archive) -> str:
     """The folder that holds the checkpoint. Any other kind of ZIP is refused by name."""
     folders = find_folders(archive)
-    refused.refuse_other_zips(archive.entries, archive.name, has_pickle=bool(folders))
+    if not folders or any(path.endswith("/extern_modules") for path in archive.entries):
+        from ckpttool._io.refused import zip_refusal
+
+        raise zip_refusal(archive.entries, archive.name)
     if len(folders) > 1:
         what = f"a ZIP of several unpacked checkpoints: {listed(folders)}"
         raise unsupported(archive.name, what, "unpack it, and zip each folder on its own")
@@ -108,9 +123,9 @@ def _write(contents: Contents) -> TorchZip:
 FORMAT = Format(
     "torch-zip",
     "torch ZIP",
-    sniff=lambda source: source.archive is not None,
+    sniff=_sniff,
     read=_read,
-    write=_write,  # for every name that no other format claims
+    write=_write,
     keeps_ties=True,
     keeps_versions=True,
 )

@@ -28,10 +28,7 @@ _QUOTED = re.compile(r'"([^"]*)"')
 
 
 def _sniff(source: Source) -> bool:
-    archive = source.archive
-    if archive is None or not any(path.endswith("constants.pkl") for path in archive.entries):
-        return False
-    return f"{torch_zip.only_folder(archive)}constants.pkl" in archive.entries
+    return source.archive is not None and torch_zip.is_torchscript(source.archive)
 
 
 def _read(source: Source) -> Checkpoint:

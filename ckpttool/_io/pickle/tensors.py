@@ -12,7 +12,6 @@ from ckpttool._base.errors import damaged
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.adjusted import Negated, Swapped
-from ckpttool._tensor.computed import cast_storage
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import (
     AnyTensor,
@@ -177,6 +176,8 @@ class TensorBuilder(Builder):
         if wanted is not stored:  # bfloat16 travels as float32
             if not stored.kind == wanted.kind == "float":
                 return NotImplemented
+            from ckpttool._tensor.computed import cast_storage
+
             tensor.dtype, tensor.storage = (
                 wanted,
                 cast_storage(tensor.storage, stored, wanted, "a tensor"),

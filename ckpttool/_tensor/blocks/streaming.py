@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from ckpttool._base.progress import Progress
-from ckpttool._tensor.blocks.parallel import in_order
 from ckpttool._tensor.storage import SMALL, Bytes, Storage, spans
 
 
@@ -33,6 +32,11 @@ def streamed(
             yield block
             progress.advance(len(block))
         storage.verify()
+
+    if all(storage.nbytes <= SMALL for storage in storages):  # spares a small file the threads
+        yield ((storage, whole(storage)) for storage in storages)
+        return
+    from ckpttool._tensor.blocks.parallel import in_order
 
     with closing(in_order(jobs())) as results:
         yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

@@ -1,6 +1,7 @@
 """Finding the sets of weights in a container. Structure decides, and names break ties."""
 
 import dataclasses
+import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,11 +98,12 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
 
     def is_model(candidate: Candidate) -> bool:
         negligible = candidate.numel < _NEGLIGIBLE * largest
-        if negligible and any(map(BOOKKEEPING.search, candidate.steps)):
+        if negligible and any(re.search(BOOKKEEPING, name) for name in candidate.steps):
             return False
         if candidate.steps in containers:  # loose tensors beside a model: losses, class weights
             return any(
-                value.shape and (PARAMETER.search(key) or (len(value.shape) > 1 and not negligible))
+                value.shape
+                and (re.search(PARAMETER, key) or (len(value.shape) > 1 and not negligible))
                 for key, value in candidate.weights.entries.items()
                 if isinstance(value, AnyTensor) and not _is_class_weights(key, value)
             )
@@ -111,7 +113,8 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
     return list(filter(is_model, sets)) or [
         candidate
         for candidate in sets
-        if not candidate.weights.strays and not any(map(BOOKKEEPING.search, candidate.steps))
+        if not candidate.weights.strays
+        and not any(re.search(BOOKKEEPING, name) for name in candidate.steps)
     ]
 
 
@@ -124,10 +127,12 @@ def doubt_notes(candidate: Candidate, select_option: str) -> list[Note]:
     """Warn of a few tensors among settings, such as a constructor's arguments, taken as weights."""
     weights = candidate.weights
     is_outnumbered = len(weights.strays) >= max(3, len(weights.entries))
-    is_among_settings = is_outnumbered or any(map(BOOKKEEPING.search, candidate.steps[-1:]))
+    is_among_settings = is_outnumbered or any(
+        re.search(BOOKKEEPING, name) for name in candidate.steps[-1:]
+    )
     if not is_among_settings or weights.metadata is not None or weights.wrappers is not None:
         return []
-    if any(map(PARAMETER.search, weights.entries)):
+    if any(re.search(PARAMETER, name) for name in weights.entries):
         return []
     message = (
         f"{listed(list(weights.entries))} may be no model's weights: "

@@ -16,7 +16,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.formats import plain_pickle, safetensors
+from ckpttool._io.formats import safetensors
 from ckpttool._io.registry import read_bytes
 from ckpttool._io.zip.reader import SIGNATURE
 from ckpttool._tensor.equality import same_value
@@ -137,5 +137,5 @@ def _checkpoint_in(value: bytes | bytearray | Unread) -> Storage | None:
 
 def _may_be_checkpoint(head: bytes) -> bool:
     """Whether it starts as a binary pickle, a ZIP or safetensors does."""
-    is_pickle = head[:1] == b"\x80" and plain_pickle.matches(head)
+    is_pickle = head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05"
     return is_pickle or head.startswith(SIGNATURE) or safetensors.matches(head)

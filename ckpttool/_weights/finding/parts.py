@@ -1,6 +1,7 @@
 """Telling the parts of a training checkpoint apart by their structure."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,7 +61,7 @@ def is_generator_state(key: Any, value: Any) -> bool:
     return (
         _is_bytes(value)
         and "." not in name_text(key)
-        and bool(names.GENERATOR.search(name_text(key)))
+        and bool(re.search(names.GENERATOR, name_text(key)))
     )
 
 
@@ -82,7 +83,7 @@ def looks_like_weights(value: Any) -> bool:
         if is_pickled_module(item):
             return True
         tensors = (k for k, v in (mapping_of(item) or {}).items() if isinstance(v, AnyTensor))
-        if any(isinstance(key, str) and names.PARAMETER.search(key) for key in tensors):
+        if any(isinstance(key, str) and re.search(names.PARAMETER, key) for key in tensors):
             return True
     return False
 

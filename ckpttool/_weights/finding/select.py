@@ -1,6 +1,7 @@
 """Following a selected path, and explaining a file that has no weights or several sets."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -124,7 +125,7 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate, strays: Iterable[str]
 
 def sounds_averaged(path: str) -> bool:
     """Names prove little, so this only ever decides on a warning."""
-    return bool(AVERAGE.search(path.rpartition("/")[2]))
+    return bool(re.search(AVERAGE, path.rpartition("/")[2]))
 
 
 def passed_over_averages(

@@ -13,7 +13,7 @@ from ckpttool._weights.state_dict import Metadata, StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step, replacing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CarryCounters(Step):
     """Give an AveragedModel the file's own `n_averaged`, first in order as it has it."""
 
@@ -30,7 +30,7 @@ class CarryCounters(Step):
         return Applied(state.but(entries={**counters, **state.entries}, counters={}), edits)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AdoptStrays(Step):
     """Count plain values among the weights after all, since the target has such keys."""
 
@@ -45,7 +45,7 @@ class AdoptStrays(Step):
         return done._replace(state=done.state.but(strays=strays)) if self.keys else done
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reshape(Step):
     """Add or remove trailing dimensions of size 1: `[C, 1, 1]` becomes `[C]`."""
 
@@ -64,7 +64,7 @@ class Reshape(Step):
         return replacing(self, state, values)._replace(notes=notes)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FillTies(Step):
     """Add keys that are tied to others: `out.weight` becomes another name for `embed.weight`."""
 
@@ -82,7 +82,7 @@ class FillTies(Step):
         return Applied(state.but(entries={**state.entries, **filled}), edits, [note])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AddVersions(Step):
     """Add paths to `_metadata`, under which a target's wrappers look a module's version up."""
 

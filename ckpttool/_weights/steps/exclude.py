@@ -14,7 +14,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Step, moving
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Exclude(Step):
     """Leave out the keys that any glob matches, such as `head.*`."""
 
@@ -42,7 +42,7 @@ class Exclude(Step):
         return [Option("exclude", (text,)) for text in self.globs]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Drop(Step):
     """Leave out exactly these keys, where a target settles which they are."""
 

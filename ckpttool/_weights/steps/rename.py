@@ -16,7 +16,7 @@ from ckpttool._weights.steps.base import Applied, Step, moving
 REGEX = "re:"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rename(Step):
     """Rename by rules: with `("old", "new")`, `old.0.bias` becomes `new.0.bias`."""
 
@@ -42,7 +42,7 @@ class Rename(Step):
         return [Option("rename", rule) for rule in self.rules]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Move(Step):
     """Rename many keys at once, each to the name that a target has for it."""
 

@@ -8,7 +8,7 @@ from ckpttool._weights.steps.base import Applied, Step, edits_of
 from ckpttool._weights.wrappers.detect import unwrap
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unwrap(Step):
     """Remove the wrappers that the keys give evidence of: `module.fc.bias` becomes `fc.bias`.
 

@@ -17,7 +17,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Step, replacing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cast(Step):
     """Cast floating tensors. Extra state is the module's own business, as it is to `.to()`."""
 
@@ -58,7 +58,7 @@ class Cast(Step):
         return replacing(self, state, values)._replace(notes=[note])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Average(Step):
     """Take the weighted mean with later state dicts. What is not floating comes from the last."""
 
@@ -108,7 +108,7 @@ def _weighted_mean(shares: Sequence[float], blocks: Iterator[Any]) -> Any:
     return total.view(np.complex128) if block.dtype.kind == "c" else total
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ReplaceBuffers(Step):
     """Put in new values, such as recomputed BatchNorm statistics."""
 

@@ -1,9 +1,8 @@
 """Finding the wrappers in keys, by whole segments and by the shape of the module tree."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.keys import leaf, parent
@@ -14,25 +13,26 @@ from ckpttool._weights.moves import moved
 from ckpttool._weights.state_dict import Metadata, StateDict
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Unwrapped:
+class Unwrapped(NamedTuple):
     weights: StateDict
     moves: Mapping[str, str]  # stored key -> new key, for all but the counters
-    wrappers: list[str] = field(default_factory=list)  # outermost first
-    counters: list[str] = field(default_factory=list)  # stored keys of AveragedModel's own counter
-    inner: list[str] = field(default_factory=list)  # new paths with a sole `module`, left alone
+    wrappers: Sequence[str] = ()  # outermost first
+    counters: Sequence[str] = ()  # stored keys of AveragedModel's own counter
+    inner: Sequence[str] = ()  # new paths with a sole `module`, left alone
     only_scalars_beside: bool = False  # a leading `module` stayed for these, as for a `best_acc`
 
 
-@dataclass(slots=True, eq=False)
 class _Node:
-    children: dict[str, "_Node"] = field(default_factory=dict)
-    leaves: list[str] = field(default_factory=list)  # stored keys
-    has_other_children: bool = False
-    transparent: tuple[str, ...] = ()
-    wrapper: str | None = None  # known from a pickled class
-    has_tensors: bool = False
-    prefix: str = ""  # after unwrapping, with its trailing dot
+    """A module on the way to something that may be a wrapper."""
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node] = {}
+        self.leaves: list[str] = []  # stored keys
+        self.has_other_children = False
+        self.transparent: tuple[str, ...] = ()
+        self.wrapper: str | None = None  # known from a pickled class
+        self.has_tensors = False
+        self.prefix = ""  # after unwrapping, with its trailing dot
 
 
 class _Tree:
@@ -52,7 +52,7 @@ class _Tree:
             if name in TRANSPARENT:
                 node.transparent += (TRANSPARENT[name],)
             else:
-                node = node.children.setdefault(name, _Node())
+                node = node.children.get(name) or node.children.setdefault(name, _Node())
             self._nodes[prefix] = node
         return node
 

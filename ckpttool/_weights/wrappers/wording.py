@@ -28,7 +28,7 @@ def with_wrapper_notes(plan: Plan, *, has_target: bool = False, in_place: bool =
         notes += _inner_modules(found, entries, in_place)
         notes += _leading_module(found, entries, plan.selected, in_place)
     is_doubtful = any(note.level == "warning" for note in notes)
-    return plan.but(notes=[*notes, *plan.notes], is_doubtful=is_doubtful)
+    return plan._replace(notes=[*notes, *plan.notes], is_doubtful=is_doubtful)
 
 
 def _removed(found: Unwrapped, dropped: list[str]) -> Note:
