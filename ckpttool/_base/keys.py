@@ -66,6 +66,7 @@ def fold(keys: Iterable[str]) -> list[tuple[str, list[str]]]:
 
 
 def _fold_family(family: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Join keys that differ only in their numbers, as `blocks.{0-3}.w`, with the keys of each."""
     segments, width = ".".join(family).split("."), family[0].count(".") + 1
     columns = [segments[position::width] for position in range(width)]
     varying = [column for column in columns if len(set(column)) > 1]

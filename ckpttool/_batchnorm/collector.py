@@ -151,6 +151,7 @@ class Collector(TorchFunctionMode):
         return self._tallied_norm(meter, 0, input, *stored, eps=layer.eps)
 
     def _custom_forward(self, meter: Meter, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run a layer with a forward of its own, at the momentum that makes it keep a mean."""
         size = next((tensor.numel() for tensor in tensors_in((args, kwargs))), 1)
         if not self._is_paused:
             self._order.setdefault(id(meter.module), len(self._order))
@@ -240,6 +241,7 @@ class Collector(TorchFunctionMode):
         momentum: float | None = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        """Stand in for `F.batch_norm`: measure the input if the buffers are a watched layer's."""
         stored = (input, running_mean, running_var, weight, bias)
         meter, start = self._owner(running_mean)
         # Under `pooled`, a parent that normalizes with its child's buffers is itself in eval mode.
@@ -267,6 +269,7 @@ class Collector(TorchFunctionMode):
     def _tallied_norm(
         self, meter: Meter, start: int, input: Tensor, *stored: Any, eps: float
     ) -> Tensor:
+        """Normalize a batch as training would, and add its statistics to the layer's tally."""
         running_mean, running_var, weight, bias = stored
         is_lone = input.numel() == input.shape[1] and not self._is_torch
         if is_lone or not input.numel():

@@ -29,6 +29,7 @@ def update_in_place(
     distributed: bool | None,
     forward: Forward | None,
 ) -> tuple[BatchNormReport, list[Note]]:
+    """Run the loader through the model and replace its BatchNorm statistics: all, or none."""
     _check_arguments(model, method, distributed)
     recalibration = Recalibration(model, method)
     if not recalibration.layers:

@@ -43,6 +43,7 @@ def average(
     weights: Sequence[float] | None,
     progress: Progress,
 ) -> Averaged:
+    """Bring each file to bare keys, check that they match, and write their weighted mean."""
     shares = _checked_weights(weights, len(paths))
     with ExitStack() as stack:
         inputs = [stack.enter_context(open_source(path, rules)) for path in paths]

@@ -26,6 +26,7 @@ def fix(
     dry_run: bool,
     progress: Progress,
 ) -> Written:
+    """Write a file's weights under bare keys. With a target, write them only if they load."""
     with ExitStack() as stack:
         inputs = [stack.enter_context(open_source(path, rules))]
         if like is not None:
@@ -52,6 +53,7 @@ def fix(
 def fix_container(
     path: str, destination: Destination, rules: KeyRules, *, dry_run: bool, progress: Progress
 ) -> Written:
+    """Write the whole checkpoint again, with each set of weights unwrapped where it stands."""
     from ckpttool._weights.container import unwrap_in_place
 
     if destination.format is not torch_zip.FORMAT:

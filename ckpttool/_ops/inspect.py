@@ -72,6 +72,7 @@ def inspect(
     stats: bool,
     progress: Progress,
 ) -> Inspection:
+    """Describe each set of weights in a file, what `fix` would do to it, and what else is there."""
     with open_source(path, KeyRules(select=selected, verify=verify)) as checkpoint:
         candidates = select.choices(checkpoint, selected)
         steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
@@ -197,6 +198,7 @@ def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part
 
 
 def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSummary:
+    """Count elements and bytes by module, tied tensors once. With `progress`, read values too."""
     tensors = {
         key: value for key, value in plan.weights.entries.items() if isinstance(value, AnyTensor)
     }

@@ -55,6 +55,8 @@ def validate(
     gpus: int | None,
     progress: Progress,
 ) -> Validated:
+    """Run the job's checks on the chosen devices, and gather the notes of all of them."""
+
     def precheck() -> None:
         with open_source(path, rules) as checkpoint:
             if destination:

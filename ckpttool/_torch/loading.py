@@ -67,6 +67,7 @@ def partly_loaded(cause: str) -> CheckpointError:
 
 
 def _refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
+    """Raise if `dtype` cannot hold the tensor's values. `copy_` would spoil them in silence."""
     if not value.numel() or value.is_quantized or value.layout != torch.strided:
         return
     if value.is_complex():

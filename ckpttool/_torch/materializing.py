@@ -109,6 +109,7 @@ class _Builder:
         return self._built[id(value)][1]
 
     def _build(self, value: Any, depth: int) -> Any:
+        """Turn a record into its torch object, and a container into one that holds such objects."""
         if isinstance(value, LazyTensor):
             return self._tensor(self._trimmed(value))
         if isinstance(value, Composite):
@@ -145,6 +146,7 @@ class _Builder:
         return self._moved.setdefault(value.view, tensor.to(self._device))  # ties stay
 
     def _composite(self, value: Composite) -> torch.Tensor:
+        """Put a quantized, nested or sparse tensor together from its plain parts."""
         if value.family == "quantized":
             integers, channels = self._trimmed(value.parts[0]), value.parts[1:]
             storage = torch.TypedStorage(

@@ -114,6 +114,7 @@ class Recorder:
         return set(value) if type(value) is set else Foreign(value)
 
     def _tensor(self, tensor: torch.Tensor) -> AnyTensor:
+        """Describe a live tensor with the record that reading it from a file would give."""
         if nn.parameter.is_lazy(tensor):
             return lazy_parameter()
         dtype = _dtype(tensor)

@@ -45,6 +45,7 @@ def _module_at(model: Any, prefix: str) -> nn.Module:
 def _rehearse_one(
     module: nn.Module, weights: StateDict, prefix: str, shield: "_Shield"
 ) -> Rehearsal | None:
+    """Load into a copy of one module, to see what its hooks do. None if that tells nothing."""
     inside = {key[len(prefix) :]: value for key, value in weights.entries.items()}
     weights = dataclasses.replace(weights, entries=inside)
 

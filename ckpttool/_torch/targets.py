@@ -35,6 +35,7 @@ def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
 
 
 def target_of(model: nn.Module, name: str) -> Target:
+    """Record what a live model expects: its keys, shapes and ties, and where it has load hooks."""
     try:
         state = model.state_dict(keep_vars=True)
     except Exception as error:

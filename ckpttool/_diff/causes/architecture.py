@@ -17,6 +17,7 @@ from ckpttool._tensor.lazy import LazyTensor
 
 
 def explain_hand_written_norm(evidence: Evidence) -> None:
+    """Pair a hand-written norm's names, such as `gamma` and `beta`, with torch's."""
     for names in (HAND_WRITTEN, {new: old for old, new in HAND_WRITTEN.items()}):
         moves = {}
         for key in evidence.keys("unexpected"):
@@ -48,6 +49,7 @@ def _numel(value: Any) -> int | None:
 
 
 def explain_norm_swap(evidence: Evidence) -> None:
+    """Find layers that are BatchNorm on one side and a norm without statistics on the other."""
     sides: tuple[tuple[Kind, str, str, str], ...] = (
         ("unexpected", evidence.a_name, evidence.b_name, "the maths differs; expect to fine-tune"),
         ("missing", evidence.b_name, evidence.a_name, "run update_bn and expect to fine-tune"),
@@ -176,6 +178,7 @@ def _is_embedding(key: str, evidence: Evidence) -> bool:
 
 
 def explain_blocks(evidence: Evidence) -> None:
+    """Find numbered blocks that only one side has, and that look like the other side's."""
     sides: tuple[tuple[Kind, Mapping[str, Any]], ...] = (
         ("unexpected", evidence.b),
         ("missing", evidence.a),

@@ -48,6 +48,7 @@ class Pairing:
         return ours, [key for key in self._missing if key not in self._taken]
 
     def _equal_bytes(self) -> None:
+        """Pair keys whose tensors hold the same bytes, then the other keys of their modules."""
         a, b = self._evidence.a, self._evidence.b
         changed = [key for key in self._evidence.changes if key in a and key in b]
         ours = {k: a[k] for k in (*self._unexpected, *changed) if isinstance(a[k], LazyTensor)}

@@ -16,6 +16,7 @@ from ckpttool._weights.steps.rename import REGEX, Rename, Renamer
 
 
 def explain_renames(evidence: Evidence) -> None:
+    """Pair unexpected keys with missing ones, and find the rules that move them there."""
     pairing = Pairing(evidence)
     moves = pairing.moves
     if not moves:

@@ -50,6 +50,7 @@ def explain_profiler(evidence: Evidence) -> None:
 
 
 def explain_reparametrizations(evidence: Evidence) -> None:
+    """Find weights that one side stores in parts, as weight norm and pruning do."""
     ours, theirs = _find(evidence.keys("unexpected")), _find(evidence.keys("missing"))
     groups: dict[tuple[Scheme | None, Scheme | None], list[str]] = {}
     for plain in {**ours, **theirs}:

@@ -28,6 +28,7 @@ def _sniff(source: Source) -> bool:
 
 
 def read(given: Source) -> Checkpoint:
+    """Read the five pickles at the start of the file, then note where each storage lies."""
     source, name = given.data, given.name
     refuse_a_flood_of_tensors(source, name)
     builder = _LegacyBuilder(name)

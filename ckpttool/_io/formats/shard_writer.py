@@ -46,6 +46,7 @@ class Shards:
         self.nbytes = sum(file.nbytes for file in self._files)
 
     def check(self, folder: str, inputs: Collection[Hashable], *, force: bool) -> None:
+        """Raise if writing here would replace an input, or a file that is not an earlier shard."""
         atomic.check_parent(folder)
         if not os.path.lexists(folder):
             atomic.check_writable(folder)

@@ -95,6 +95,7 @@ class PickleReader:
         return skipped
 
     def _run(self) -> Any:
+        """Carry out opcodes up to STOP, and return the object that they build."""
         # The opcodes that make up nine tenths of a state dict are handled here, on local
         # variables, in order of frequency. That halves the time that a table alone would take.
         memo, stack, data, at, refill_at = self._memo, self._stack, self._data, self._at, -1

@@ -48,6 +48,7 @@ class TensorBuilder(Builder):
         self._adjusted: dict[tuple[Any, ...], Storage] = {}
 
     def maker_of(self, name: str) -> Callable[..., Any] | None:
+        """The function that makes a record in place of torch's rebuilder `name`, if we know it."""
         # Makers of things that a plain tensor record cannot wholly describe.
         dressed: dict[str, Callable[..., Any]] = {
             f"{_REBUILD}parameter": _inner_tensor,

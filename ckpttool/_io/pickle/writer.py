@@ -238,6 +238,7 @@ class PickleWriter:
             self._remember(value)
 
     def _composite(self, value: Composite) -> None:
+        """Write a quantized, sparse or nested tensor as the call that torch rebuilds it with."""
         if self._faithful and value.pickled_as:
             self._instance(value.pickled_as, value)
         elif value.family == "quantized":

@@ -74,6 +74,7 @@ def raise_unless_the_models_fault(error: BaseException) -> None:
 
 
 def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> Trace:
+    """Run one batch in eval mode. Give its outputs, or the layer that raised or made a NaN."""
     tracer, generator = _Tracer(model), torch.get_rng_state()
     try:
         with torch.no_grad(), restored_afterwards(model), tracer.watching():

@@ -80,6 +80,7 @@ def _unpack(nothing: None) -> NoReturn:
 def measure(
     model: nn.Module, batch: Any, call: Forward, device: torch.device
 ) -> tuple[Check, Activations | None]:
+    """Run one batch in training mode, and count the bytes that each layer keeps for backward."""
     ledger = _Ledger(model)
     hooks = torch.autograd.graph.saved_tensors_hooks(ledger.pack, _unpack)
     try:

@@ -59,6 +59,7 @@ class DataPass:
             self.check = Check("batchnorm", "skipped", why)
 
     def run(self, batches: Iterable[Numbered], shard: Shard, progress: Progress) -> None:
+        """Recompute the BatchNorm statistics on this worker's batches, pooled with the others'."""
         try:
             recalibration = Recalibration(self._model, self._job.method)
         except CheckpointError as error:

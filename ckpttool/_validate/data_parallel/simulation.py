@@ -63,6 +63,7 @@ class Simulation(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        """Run a torch call on the real device, and track the GPU that its tensors would be on."""
         args, kwargs = list(args), dict(kwargs or {})
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -103,6 +104,7 @@ class Simulation(TorchFunctionMode):
         return attribute == "is_cuda"
 
     def _move(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Answer `to`, `cuda`, `cpu` and `type`: change a tensor's pretended place, not its own."""
         tensor = args[0]
         place: Place | None = None
         target = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)

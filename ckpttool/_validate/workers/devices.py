@@ -102,6 +102,7 @@ def _named(text: str) -> list[Device]:
 
 
 def survey() -> Survey:
+    """List the GPUs from a child process, so that this one never starts CUDA."""
     try:
         ctypes.CDLL(cuda_driver.LIBRARY)
     except OSError:

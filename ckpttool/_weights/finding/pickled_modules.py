@@ -45,6 +45,7 @@ def wrapped_model(module: Instance) -> Instance | None:
 
 
 def flatten(module: Instance, name: str) -> tuple[StateDict, list[Note]]:
+    """Build the state dict of a pickled `nn.Module` from its attributes, without its code."""
     limits.check_tensor_count(name, _size(module, {}, name, 0))
     entries: dict[str, Any] = {}
     wrappers: dict[str, str | None] = {}

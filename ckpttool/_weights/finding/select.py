@@ -161,6 +161,7 @@ def lightning_notes(
 
 
 def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
+    """The error for a file without weights, which says what it holds instead."""
     steps, value, _ = follow(checkpoint.root, select or TOP)
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
     inside = list(walk(value))

@@ -67,6 +67,7 @@ def _inner_modules(found: Unwrapped, entries: Mapping[str, Any], in_place: bool)
 def _leading_module(
     found: Unwrapped, entries: Mapping[str, Any], selected: str, in_place: bool
 ) -> list[Note]:
+    """Say why a leading `module` was kept, and how to remove it."""
     bare = found.weights.entries
     if not all(any(key.startswith("module.") for key in keys) for keys in (entries, bare)):
         return []
