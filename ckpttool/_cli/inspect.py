@@ -28,7 +28,7 @@ def command(
     no_verify: bool,
     progress: Progress,
 ) -> Report:
-    """Show what a checkpoint holds, without reading its tensors.
+    """Show what a checkpoint holds. Only --stats reads all of its data.
 
     \b
     Examples:

@@ -186,12 +186,19 @@ def test_layer_used_twice_counts_both_calls():
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_nan_in_a_batch_is_refused_by_its_code(net):
+    with pytest.raises(CheckpointError) as caught:
+        ckpttool.update_bn(models.poisoned(), net)
+    assert caught.value.code == "non-finite"
+
+
 def test_last_batch_of_one_sample_is_pooled_but_only_such_batches_are_refused():
     data, layer = torch.randn(9, 3), nn.BatchNorm1d(3)
     ckpttool.update_bn(data.split(4), layer)
     assert_close((layer.running_var, layer.running_mean), torch.var_mean(data, 0))
-    with pytest.raises(CheckpointError, match="one value per channel"):
+    with pytest.raises(CheckpointError) as caught:
         ckpttool.update_bn(data.split(1), layer)
+    assert caught.value.code == "batch-too-small"
 
 
 @pytest.mark.parametrize(

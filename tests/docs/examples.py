@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ckpttool._base import codes
 from ckpttool._cli.commands import COMMANDS, run
 from tests.models import HandNorm, Language, Net, trained
 
@@ -90,6 +91,28 @@ def with_reference(text):
     return text.partition("\n## inspect\n")[0] + "".join(sections)
 
 
+def page_of_codes():
+    def table(header, rows):
+        lines = [header, ["---"] * len(header), *([f"`{code}`", *rest] for code, *rest in rows)]
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    notes = ((code, *row) for code, row in codes.NOTES.items())
+    return (
+        "# Codes\n\nPrograms should act on these codes, since messages may change. "
+        "A code that was released stays.\n\n"
+        "## Causes\n\n`diff` gives each change one of these. [Recipes](recipes.md) shows "
+        "how to mend the usual ones.\n\n"
+        + table(["Code", "The changes come from"], codes.CAUSES.items())
+        + "\n## Notes\n\nAn `info` says what was done. A `warning` is a doubt, which `load`, "
+        "`load_into` and `update_bn` raise\nas a `CheckpointWarning`. An `error` fails a check of "
+        "`validate`. `inspect` also reports, as\nnotes, the errors that would stop `fix`.\n\n"
+        + table(["Code", "Level", "Meaning"], notes)
+        + "\n## Errors\n\nThe command exits 2, or 130 if it was interrupted. "
+        "The library raises a `CheckpointError`.\n\n"
+        + table(["Code", "Meaning"], codes.ERRORS.items())
+    )
+
+
 @contextlib.contextmanager
 def in_a_copy_of(folder):
     before = os.getcwd()
@@ -112,3 +135,4 @@ if __name__ == "__main__":
                 (ROOT / page).write_text(rerun((ROOT / page).read_text()))
     reference = ROOT / "docs" / "commands.md"
     reference.write_text(with_reference(reference.read_text()))
+    (ROOT / "docs" / "codes.md").write_text(page_of_codes())

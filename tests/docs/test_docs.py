@@ -5,7 +5,15 @@ import re
 import pytest
 
 from tests.code_coverage import documented
-from tests.docs.examples import PAGES, ROOT, in_a_copy_of, make_files, rerun, with_reference
+from tests.docs.examples import (
+    PAGES,
+    ROOT,
+    in_a_copy_of,
+    make_files,
+    page_of_codes,
+    rerun,
+    with_reference,
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,21 +41,33 @@ def test_the_command_reference_is_the_help_text():
     assert with_reference(text).split() == text.split()
 
 
-def test_every_code_is_documented():
+def test_the_page_of_codes_is_the_table():
+    assert (ROOT / "docs" / "codes.md").read_text(encoding="utf-8") == page_of_codes()
+
+
+def test_every_code_in_the_source_is_in_the_table():
     pattern = r"""(?:code=|Note\(\s*|explain\(\s*)"([a-z-]+)\""""
     sources = (path.read_text(encoding="utf-8") for path in (ROOT / "ckpttool").rglob("*.py"))
     codes = {code for source in sources for code in re.findall(pattern, source)}
-    documented = "".join(
-        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("json.md", "validation.md")
-    )
-    assert len(codes) > 50
-    assert {code for code in codes if f"`{code}`" not in documented} == set()
+    assert len(codes) > 50 and codes <= {code for _, code in documented()}
+
+
+def test_every_step_that_json_can_list_is_documented():
+    page = (ROOT / "docs" / "json.md").read_text(encoding="utf-8")
+    sources = (path.read_text(encoding="utf-8") for path in (ROOT / "ckpttool").rglob("steps/*.py"))
+    names = {name for source in sources for name in re.findall(r'^    name = "(.*)"', source, re.M)}
+    # `average` and `validate` report no `weights`.
+    assert {name for name in names if f"| `{name}` |" not in page} == {"average", "replace-buffers"}
 
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+        for target, anchor in links:
+            text = (page.parent / target if target else page).read_text(encoding="utf-8")
+            titles = re.findall(r"^#+ (.*)", text, re.M)
+            anchors = [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
 def test_every_documented_code_is_named_in_a_test():
