@@ -37,6 +37,13 @@ class Note:
         message, hint = vars(self)["_phrases"]
         return Note(self.code, phrase("{}: {}", subject, message), hint, level=self.level)
 
+    def provided(self, condition: str) -> "Note":
+        """The same note, saying that its hint works only on a condition."""
+        message, hint = vars(self)["_phrases"]
+        return Note(
+            self.code, message, hint and phrase("if {}: {}", condition, hint), level=self.level
+        )
+
     def with_flags(self) -> "Note":
         """The same note, worded for the command line."""
         message, hint = vars(self)["_phrases"]

@@ -50,8 +50,10 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
             alternatives.append(_respelt(plan, spelling, target))
             rivals = spelling.rivals
         plan = max(alternatives, key=lambda one: _score(one.weights.entries, target))
-    if rules.excludes:  # a glob may be written in the target's spelling
+    if rules.excludes:  # a glob may be written in the target's spelling, or in that unwrapped
         plan = plan.then([Exclude(tuple(rules.excludes))])
+        late = [key for key in target.excluded if key in plan.weights.entries]
+        plan = plan.then([Drop(tuple(late), Exclude.reasons)]).noting(*excluded_notes(late))
     wanted = target.weights.entries
     plan = plan.then([AdoptStrays(tuple(key for key in plan.weights.strays if key in wanted))])
     state = plan.weights

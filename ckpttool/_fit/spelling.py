@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from ckpttool._base.keys import ancestors, join, leaf
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import AnyTensor, Shape
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.rename import Move
 from ckpttool._weights.wrappers.detect import unwrap
 
 
@@ -31,20 +33,39 @@ def spelling_for(weights: StateDict, target: Target) -> Spelling:
         values = {bare: weights.entries[key] for key, bare in ours.items()}
         found = _by_prefix(values, ours, theirs, needed, target)
     # Keys that the target lacks are spelt like their neighbours, for hooks and for the report.
+    return found._replace(keys=spelt_like(theirs, found.keys))
+
+
+def spelt_like(known: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, str]:
+    """Respell the values of `keys` as `known` does, or as it does their nearest neighbours.
+
+    If it spells `body.0.bias` as `body.module.0.bias`, `body.3.bias` gets a `module` too.
+    """
     paths: dict[str, str] = {}
-    for bare, key in theirs.items() if not theirs.keys() >= set(found.keys.values()) else ():
-        for bare_path, path in zip(ancestors(bare), ancestors(key), strict=False):
-            paths.setdefault(bare_path, path)
-            if leaf(bare_path) != leaf(path):
+    for old, new in known.items() if not known.keys() >= set(keys.values()) else ():
+        for old_path, new_path in zip(ancestors(old), ancestors(new), strict=False):
+            paths.setdefault(old_path, new_path)
+            if leaf(old_path) != leaf(new_path):
                 break
 
-    def spell(bare: str) -> str:
-        if bare in theirs:
-            return theirs[bare]
-        above = next((path for path in ancestors(bare) if path in paths), "")
-        return join(paths.get(above, ""), bare[len(above) :].removeprefix("."))
+    def spell(old: str) -> str:
+        if old in known:
+            return known[old]
+        above = next((path for path in ancestors(old) if path in paths), "")
+        return join(paths.get(above, ""), old[len(above) :].removeprefix("."))
 
-    return found._replace(keys={key: spell(bare) for key, bare in found.keys.items()})
+    return {key: spell(old) for key, old in keys.items()}
+
+
+def rename_goals(plan: Plan, target: Target) -> Mapping[str, str]:
+    """Each key of the target -> the name that a rename must give a key for it to end up there.
+
+    Renames come before fitting, so they must keep to the file's own inner wrappers.
+    """
+    bare = target.bare_keys
+    moves = (step.keys for step in plan.steps if isinstance(step, Move))
+    known = {bare[new]: old for keys in moves for old, new in keys.items() if new in bare}
+    return spelt_like(known, bare) if known else bare
 
 
 def _needs(theirs: Mapping[str, str], target: Target) -> list[list[str]]:

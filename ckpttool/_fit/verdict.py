@@ -16,6 +16,7 @@ from ckpttool._diff import compare, structure
 from ckpttool._diff.causes.evidence import Evidence
 from ckpttool._diff.changes import Cause, Change, Findings
 from ckpttool._diff.distances import Tolerance
+from ckpttool._fit.spelling import rename_goals
 from ckpttool._fit.target import Target
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.tree import summary
@@ -109,7 +110,7 @@ def explained(
         is_target=True,
         read_values=sizes is not None,
         a_rule_keys={} if verdict.fits else plan.as_rules_see(),
-        b_rule_keys=target.bare_keys,
+        b_rule_keys={} if verdict.fits else rename_goals(plan, target),
     )
     notes = [*plan.notes, *verdict.notes]
     return compare.conclude(

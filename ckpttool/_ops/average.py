@@ -103,7 +103,9 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     if not structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
         return
     found = compare.compare_plans(plans, names, None)
-    hint = "inputs need the same keys, shapes and dtypes; `ckpttool convert --dtype` casts one"
+    hint = "inputs need the same keys, shapes and dtypes"
+    if any(change.kind == "dtype" for change in found.changes):
+        hint += "; `ckpttool convert --dtype` casts one"
     steps = [step for cause in found.causes for step in cause.remedy if isinstance(step, Rename)]
     if steps:  # here a rename would apply to every input, and move the other side's keys too
         renames = words(option for step in steps for option in step.options())

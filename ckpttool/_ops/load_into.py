@@ -79,7 +79,9 @@ def load_checkpoint(
         message = f"{name} has different values for one tied parameter"
         raise MismatchError(message, diff=public(found), code="tie-conflict")
     if strict and unfit:
-        hint = "strict=False loads what fits"
+        hint = "strict=False loads what fits, and leaves the rest of the model as it is"
+        if any(cause.remedy for cause in found.causes):
+            hint = f"try the arguments below; {hint}"
         raise MismatchError(f"{name} does not fit the model", diff=public(found), hint=hint)
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
         raise MismatchError(f"nothing in {name} fits the model", diff=public(found))

@@ -128,7 +128,7 @@ def plan_of(candidate: Candidate, name: str, rules: KeyRules, goal: "Goal | None
         paths = [path_text((*candidate.steps, join(candidate.prefix, prefix))) for prefix in rivals]
         detail = f" with the keys of {goal.target.name}"
         _refuse_unless_equal(list(rivals.values()), paths, name, rules, detail)
-    return with_wrapper_notes(plan, has_target=goal is not None)
+    return with_wrapper_notes(plan, has_target=goal is not None, is_reference=rules.is_reference)
 
 
 def with_doubts(plan: Plan) -> Plan:

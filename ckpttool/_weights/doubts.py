@@ -7,13 +7,17 @@ from typing import Any
 from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
+from ckpttool._base.options import either
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._conventions.reparametrizations import LORA
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
 
-UPDATE_BN_HINT = "ckpttool validate FILE --model SPEC --data SPEC --update-bn"
+UPDATE_BN_HINT = either(
+    "ckpttool.update_bn(loader, model)",
+    "ckpttool validate FILE --model SPEC --data SPEC --update-bn",
+)
 
 _ONE = {
     "float64": struct.pack("<d", 1),

@@ -15,11 +15,16 @@ class KeyRules(NamedTuple):
     excludes: Sequence[str] = ()
     verify: bool = True  # whether CRCs are checked
     keep_averaged: bool = False  # whether unwrapping leaves an AveragedModel's own level
-    select_option: str = "select"  # what messages call the option that sets `select`
+    is_reference: bool = False  # whether they are for the other side of a comparison
+
+    @property
+    def select_option(self) -> str:
+        """What messages call the option that sets `select`."""
+        return "select_b" if self.is_reference else "select"
 
     def for_reference(self, select: str | None) -> "KeyRules":
         """The rules for the other side of a comparison, which is not renamed."""
-        return self._replace(select=select, renames=(), select_option="select_b")
+        return self._replace(select=select, renames=(), is_reference=True)
 
     @classmethod
     def from_arguments(

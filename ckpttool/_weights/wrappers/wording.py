@@ -18,15 +18,19 @@ from ckpttool._weights.wrappers.detect import Unwrapped
 _SETTLES = either("load_into settles it; ", phrase("fix {model} settles it; "))
 
 
-def with_wrapper_notes(plan: Plan, *, has_target: bool = False, in_place: bool = False) -> Plan:
+def with_wrapper_notes(
+    plan: Plan, *, has_target: bool = False, in_place: bool = False, is_reference: bool = False
+) -> Plan:
     """Open the plan's notes with those on its wrappers. A target leaves no doubt to mention."""
     found, entries = plan.unwrapped, plan.weights.entries
     if found is None:
         return plan
     notes = [_removed(found, list(plan.weights.counters))] if found.wrappers else []
     if not has_target:
-        notes += _inner_modules(found, entries, in_place)
-        notes += _leading_module(found, entries, plan.selected, in_place)
+        kept = _inner_modules(found, entries, in_place)
+        kept += _leading_module(found, entries, plan.selected, in_place)
+        # The options in their hints act on the first side of a comparison alone.
+        notes += (n.provided("the two sides are swapped") if is_reference else n for n in kept)
     is_doubtful = any(note.level == "warning" for note in notes)
     return plan._replace(notes=[*notes, *plan.notes], is_doubtful=is_doubtful)
 
