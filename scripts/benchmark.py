@@ -31,7 +31,7 @@ GROUPS = {
     "scaling": limits.scaling,
     "transposed": limits.transposed,
     "globs": limits.globs,
-    "batchnorm": batchnorm,
+    "batchnorm": batchnorm,  # last, as a child inherits the peak memory of a parent with torch
 }
 
 
@@ -48,7 +48,7 @@ def main() -> int:
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench((options.folder or Path(scratch)).resolve(), options.runs)
-        for group in options.groups or GROUPS:
+        for group in (name for name in GROUPS if name in (options.groups or GROUPS)):
             print(f"measuring {group}", file=sys.stderr)
             rows += GROUPS[group](bench)
     table = [(work, found, target, "met" if met else "MISSED") for work, found, target, met in rows]

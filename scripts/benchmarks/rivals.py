@@ -1,10 +1,12 @@
 """The best plain scripts for each job: `python rivals.py JOB ARGUMENT...`."""
 
+import importlib
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
@@ -62,18 +64,19 @@ def timed(work: Callable[[], object]) -> None:
     print(type(kept).__name__, time.perf_counter() - start)
 
 
-def load(who: str, source: str) -> None:
-    import ckpttool
+def ours() -> ModuleType:
+    """Called inside the timing, since the package imports most of itself on first use."""
+    return importlib.import_module("ckpttool")
 
-    timed(lambda: ckpttool.load(source) if who == "ours" else torch.load(source, weights_only=True))
+
+def load(who: str, source: str) -> None:
+    timed(lambda: ours().load(source) if who == "ours" else torch.load(source, weights_only=True))
 
 
 def load_into(who: str, source: str) -> None:
-    import ckpttool
-
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(64)))
     if who == "ours":
-        timed(lambda: ckpttool.load_into(model, source))
+        timed(lambda: ours().load_into(model, source))
     else:
         timed(lambda: model.load_state_dict(torch.load(source, weights_only=True)))
 

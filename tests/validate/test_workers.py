@@ -104,6 +104,14 @@ def test_one_workers_end_ends_the_run_with_its_cause(saved, validate, trouble, c
     assert_no_output(saved)
 
 
+def test_a_batch_that_fails_in_a_lone_worker_ends_the_run_too(saved, validate):
+    flags = ["--model-arg", "trouble=raise", "--model-arg", f"folder={saved.path.parent}"]
+    flags += ["--data-arg", "sizes=(7,7,5)", "--update-bn"]
+    error = validate(saved.path, *flags, model="Troubled", data="uneven", exit_code=2).error
+    assert error["code"] == "batch-failed"
+    assert_no_output(saved)
+
+
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
