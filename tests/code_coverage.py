@@ -1,6 +1,7 @@
 """A pytest plugin: a run of the whole suite fails if a documented code was never produced."""
 
 import functools
+import inspect
 
 import pytest
 
@@ -52,12 +53,21 @@ def _is_whole_suite(config):
     return is_default and marks_default and not narrowed and not option.collectonly
 
 
+def _beyond_this_torch():
+    """The codes whose tests are skipped, as this torch cannot write the files that they need."""
+    from torch.distributed.checkpoint import save
+
+    is_new = "use_collectives" in inspect.signature(save).parameters
+    return set() if is_new else {("note", "ranks-differ")}
+
+
 def pytest_sessionfinish(session, exitstatus):
     config = session.config
     if hasattr(config, "workeroutput"):
         config.workeroutput["codes"] = sorted(_produced)
     elif exitstatus == 0 and _is_whole_suite(config):
         unseen = {pair for pair in documented() - _produced if pair[1] not in IN_OTHER_PROCESSES}
+        unseen -= _beyond_this_torch()
         if unseen:
             print(f"\nFAILED: no test produced these documented codes: {sorted(unseen)}")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
