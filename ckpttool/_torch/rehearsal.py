@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpttool._base.quiet import ignoring_warnings
 from ckpttool._base.text import clipped
 from ckpttool._fit.hooks import Rehearsal
 from ckpttool._tensor.tree import plain_tensors
+from ckpttool._torch.dispatch_mode import EagerDispatchMode
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
 from ckpttool._torch.recording import has_plain_storage, memory_of
@@ -125,16 +125,12 @@ class _Shield:
             yield
 
 
-class _Writes(TorchDispatchMode):
+class _Writes(EagerDispatchMode):
     """Calls `check` with each tensor that an operation of this thread is about to write to."""
 
     def __init__(self, check: Callable[[Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._check = check
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing dynamo takes seconds
 
     def __torch_dispatch__(
         self,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ckpttool._torch.batches import tensors_in
+from ckpttool._torch.dispatch_mode import EagerDispatchMode
 
 
 class Place(enum.Enum):
@@ -72,16 +72,12 @@ class Places:
                     self._labels.setdefault(key, place)
 
 
-class Inheritance(TorchDispatchMode):
+class Inheritance(EagerDispatchMode):
     """Carries labels through what Python never sees: TorchScript, extensions and autograd."""
 
     def __init__(self, places: Places) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._places = places
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled here, and importing dynamo takes seconds
 
     def __torch_dispatch__(
         self,
