@@ -141,10 +141,6 @@ class FoldScale(Step):
 
     name = "fold-scale"
 
-    @classmethod
-    def from_rules(cls, rules):
-        return cls()
-
     def apply(self, state):
         if "scale" not in state.entries:
             return Applied(state)
@@ -163,7 +159,7 @@ class FoldScale(Step):
 
 
 def test_a_step(register, save, run_cli, tmp_path):
-    register(planning.STEPS, FoldScale)
+    register(planning.STEPS, lambda rules: FoldScale())
     # Blocks of 1 MiB end in the middle of these rows.
     direction, scale, bias = torch.randn(700, 1001), torch.randn(700), torch.randn(700)
     source = save({"direction": direction, "scale": scale, "bias": bias})

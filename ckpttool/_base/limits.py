@@ -18,6 +18,11 @@ INFLATION_RATIO = 200
 FREE_INFLATION_BYTES = GIB  # all-zero tensors deflate 1000-fold, so small totals are exempt
 FREE_PICKLE_INFLATION_BYTES = 4 * MIB
 EXPANSION_BYTES = GIB  # what overlapping views may add to the size of their storage
+RECIPE_BYTES = 4 * MIB
+RECIPE_STEPS = 10_000
+RECIPE_NAME = 4096  # characters in a recipe's name, and in a key that it makes
+RECIPE_DEPTH = 12  # transforms of one tensor
+RECIPE_READS = 1 << 14  # stored tensors behind one new one
 
 
 def exceeded(name: str, what: str) -> CheckpointError:

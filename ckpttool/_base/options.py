@@ -15,6 +15,9 @@ _KEYWORDS = {
     "forward": "forward=",
     "no_unwrap": "unwrap=False",
     "no_values": "values=False",
+    "recipe": "recipe=",
+    "auto": "auto=True",
+    "adapt": "adapt=True",
 }
 
 
@@ -81,6 +84,8 @@ def spelt(options: Sequence[Option]) -> str:
             arguments.setdefault(name, {}).setdefault(*values)
         elif name == "exclude":
             arguments.setdefault(name, []).append(*values)
+        elif name == "fold":  # which is one of the things that this does
+            arguments["auto"] = True
         else:
             arguments[name] = values[0]
     keywords = ", ".join(f"{name}={value!r}" for name, value in arguments.items())

@@ -6,6 +6,7 @@ from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._cli import options
 from ckpttool._cli.running import reporting
+from ckpttool._io.output import Destination
 from ckpttool._ops.diff import diff_sources, diff_with_target, tolerance_of
 from ckpttool._report.diff import diff_report
 from ckpttool._report.report import Report
@@ -18,6 +19,7 @@ from ckpttool._weights.rules import KeyRules
 @options.model()
 @options.like
 @options.key_rules
+@options.save_recipe
 @click.option(
     "--select-b", type=options.KEY_TEXT, metavar="PATH", help="The weights to take from B."
 )
@@ -37,6 +39,7 @@ def command(
     model: Spec | None,
     like: str | None,
     rules: KeyRules,
+    save_recipe: str | None,
     select_b: str | None,
     no_values: bool,
     rtol: float,
@@ -60,11 +63,13 @@ def command(
     options.at_most_one(B=b, model=model, like=like)
     options.at_most_one(model=model, select_b=select_b)
     tolerance = tolerance_of(rtol, atol, b is not None and not no_values)
-    target = None
+    target, recipe = None, None if save_recipe is None else Destination(path=save_recipe)
     if b is not None:
-        found = diff_sources(a, b, rules, select_b, tolerance, progress)
+        found = diff_sources(a, b, rules, select_b, tolerance, progress, recipe)
     elif model is not None or like is not None:
-        target, found = diff_with_target(a, rules, model=model, like=like, select_b=select_b)
+        target, found = diff_with_target(
+            a, rules, model=model, like=like, select_b=select_b, save_recipe=recipe
+        )
     else:
         raise click.UsageError("name something to compare with: a checkpoint B, --model or --like")
     return diff_report(found, target, rules, everything=everything)

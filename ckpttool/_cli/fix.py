@@ -16,9 +16,12 @@ from ckpttool._weights.rules import KeyRules
 @click.command("fix")
 @click.argument("file")
 @click.option("-o", "--output", metavar="OUT", help="Where to write.  [default: NAME.fixed.SUFFIX]")
+@options.auto
+@options.adapt
 @options.key_rules
 @options.model()
 @options.like
+@options.save_recipe
 @click.option(
     "--keep-container", is_flag=True, help="Unwrap in place and keep all else, for resuming."
 )
@@ -32,6 +35,7 @@ def command(
     rules: KeyRules,
     model: Spec | None,
     like: str | None,
+    save_recipe: str | None,
     keep_container: bool,
     dry_run: bool,
     force: bool,
@@ -48,16 +52,31 @@ def command(
       ckpttool fix swa_model.pth
       ckpttool fix run.ckpt --select ema -o ema.safetensors
       ckpttool fix old.pth --model net.py:build --exclude 'head.*'
-      ckpttool fix last.pth --keep-container
+      ckpttool fix old.pth --model net.py:Net --auto
+      ckpttool fix last.pth --keep-container --model net.py:Net --rename enc stem
     """
-    options.at_most_one(model=model, like=like, keep_container=keep_container)
+    options.at_most_one(model=model, like=like)
+    options.at_most_one(like=like, keep_container=keep_container)
+    options.at_most_one(save_recipe=save_recipe is not None, keep_container=keep_container)
+    if rules.adapt and not model and like is None:
+        raise click.UsageError("--adapt needs --model or --like, whose sizes it adapts to")
+    recipe = None if save_recipe is None else Destination(path=save_recipe, force=force)
     destination = Destination(
         path=default_path(file, "fixed") if output is None else output, force=force
     )
     if keep_container:
-        fixed = fix_container(file, destination, rules, dry_run=dry_run, progress=progress)
+        fixed = fix_container(
+            file, destination, rules, model=model, dry_run=dry_run, progress=progress
+        )
     else:
         fixed = fix(
-            file, destination, rules, model=model, like=like, dry_run=dry_run, progress=progress
+            file,
+            destination,
+            rules,
+            model=model,
+            like=like,
+            save_recipe=recipe,
+            dry_run=dry_run,
+            progress=progress,
         )
     return written_report(file, fixed, say_clean=True)

@@ -36,6 +36,16 @@ no_verify = click.option(
 like = click.option(
     "--like", metavar="FILE", help="A checkpoint whose keys and shapes are the target."
 )
+save_recipe = click.option(
+    "--save-recipe", metavar="FILE", help="Write the steps and the advice as a recipe, for review."
+)
+# These two go above `key_rules`, which takes them in.
+auto = click.option(
+    "--auto", is_flag=True, help="Take every step that has one reading and loses nothing."
+)
+adapt = click.option(
+    "--adapt", is_flag=True, help="As --auto, and resize or replace layers for transfer learning."
+)
 
 
 def key_rules(function: Command) -> Command:
@@ -62,6 +72,12 @@ def key_rules(function: Command) -> Command:
         metavar="GLOB",
         help="Leave matching keys out. Repeatable.",
     )
+    @click.option("--recipe", metavar="FILE", help="Apply a recipe's steps, before --rename.")
+    @click.option(
+        "--fold",
+        is_flag=True,
+        help="Compute plain weights from weight or spectral norm, or pruning.",
+    )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
     @no_verify
     @functools.wraps(function)
@@ -72,7 +88,14 @@ def key_rules(function: Command) -> Command:
             renames=options.pop("rename"),
             excludes=options.pop("exclude"),
             verify=not options.pop("no_verify"),
+            fold=options.pop("fold"),
+            auto=options.pop("auto", False) or options.get("adapt", False),
+            adapt=options.pop("adapt", False),
         )
+        if (path := options.pop("recipe")) is not None:
+            from ckpttool._weights.recipes.files import recipe_from
+
+            rules = rules._replace(recipe=recipe_from(path))
         return function(rules=rules, **options)
 
     return run

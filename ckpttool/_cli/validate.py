@@ -41,6 +41,8 @@ def _shape(
 @click.command("validate")
 @click.argument("file")
 @options.model(required=True)
+@options.auto
+@options.adapt
 @options.key_rules
 @options.spec("data", "A callable that returns a DataLoader, a Dataset or any iterable of batches.")
 @click.option("--batches", type=_COUNT, metavar="N", help="Read no more than N batches.")

@@ -4,29 +4,30 @@ from typing import NamedTuple
 
 
 class Scheme(NamedTuple):
-    """How a tensor `{}` of a module is stored. Schemes of one name list their keys in one order."""
+    """How a tensor `{}` of a module is stored. Schemes of one kind list their keys in one order."""
 
-    name: str
+    kind: str  # the code of its cause, and its name in a recipe
     keys: tuple[str, ...]
-    removal: str
 
 
-_REMOVE = "torch.nn.utils.parametrize.remove_parametrizations"
 SCHEMES = (
-    Scheme("weight_norm", ("{}_g", "{}_v"), "torch.nn.utils.remove_weight_norm"),
+    Scheme("weight-norm", ("{}_g", "{}_v")),
+    Scheme("weight-norm", ("parametrizations.{}.original0", "parametrizations.{}.original1")),
+    Scheme("spectral-norm", ("{}_orig", "{}_u", "{}_v")),
     Scheme(
-        "weight_norm", ("parametrizations.{}.original0", "parametrizations.{}.original1"), _REMOVE
-    ),
-    Scheme("spectral_norm", ("{}_orig", "{}_u", "{}_v"), "torch.nn.utils.remove_spectral_norm"),
-    Scheme(
-        "spectral_norm",
+        "spectral-norm",
         ("parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"),
-        _REMOVE,
     ),
-    Scheme("pruning", ("{}_orig", "{}_mask"), "torch.nn.utils.prune.remove"),
-    Scheme("a parametrization", ("parametrizations.{}.original",), _REMOVE),
+    Scheme("pruning", ("{}_orig", "{}_mask")),
+    Scheme("parametrization", ("parametrizations.{}.original",)),
 )
-# The first key of any scheme: the module's prefix, then the tensor's name.
+FOLDABLE = (
+    "pruning",
+    "weight-norm",
+    "spectral-norm",
+)  # pruning first: it may hold the others' parts
+# The first key of any scheme: how it ends; and the module's prefix, then the tensor's name.
+FIRST_KEY_ENDS = ("_g", "_orig", "original", "original0")
 FIRST_KEY = r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))"
 
 LORA = "lora_"  # is in every key of an adapter

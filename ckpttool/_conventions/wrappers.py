@@ -23,3 +23,11 @@ AVERAGING_CLASSES = (AVERAGED, "ModelEmaV2", "ModelEmaV3")
 # ema-pytorch keeps two models in one flat dict, beside these two buffers.
 EMA_PYTORCH_BUFFERS = frozenset({"initted", "step"})
 EMA_PYTORCH_MODELS = ("online_model", "ema_model")
+
+# Prefix -> library. The first release left these in the keys, so they go only on request.
+LIBRARY_PREFIXES = {
+    "_module.": "Opacus",
+    "_forward_module.": "Lightning Fabric",
+    "_original_module.": "Lightning Fabric",
+    "base_model.model.": "PEFT",
+}

@@ -9,6 +9,7 @@ from ckpttool._base.options import Option
 from ckpttool._weights.steps.base import Step
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
+Certainty = Literal["proven", "likely", "guess"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,17 +35,25 @@ class Change:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cause:
-    """One explanation for a group of changes."""
+    """One explanation for a group of changes. The remedies of a diff work one after the other."""
 
     code: str
     message: str
     keys: Sequence[str]
-    remedy: Sequence[Step] = ()  # the steps that would mend it
+    certainty: Certainty = "likely"
+    remedy: Sequence[Step] = ()  # the steps that would mend it; for a guess, its first reading
+    lossy: bool = False  # the remedy drops or changes trained values, or leaves a layer untrained
+    adapts: bool = False  # it is lossy in a way that transfer learning means
+    # The remedy as options and as a recipe's steps, where it is no guess and can be said so.
+    options: Sequence[Option] = ()
+    steps: Sequence[Mapping[str, Any]] = ()
+    alternatives: Sequence[tuple[str, Sequence[Step]]] = ()  # words, and steps after the remedy
     advice: str | None = None
 
-    @property
-    def options(self) -> list[Option]:
-        return [option for step in self.remedy for option in step.options()]
+    def is_taken(self, *, adapt: bool) -> bool:
+        """Whether `auto` takes the remedy, or with `adapt`, whether that does."""
+        is_wanted = not self.lossy or (adapt and self.adapts)
+        return bool(self.remedy) and self.certainty != "guess" and is_wanted
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,3 +70,5 @@ class Findings:
     causes: Sequence[Cause] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)  # elements of each compared tensor
     is_as_stored: bool = True  # whether a needed no step first
+    is_target: bool = False  # whether b is a model, or stands for one
+    is_repaired: bool = False  # whether a has been through the remedies that `auto` takes

@@ -10,9 +10,10 @@ from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.text import listed
 from ckpttool._diff import structure
 from ckpttool._diff.causes import explain
-from ckpttool._diff.causes.evidence import Evidence
 from ckpttool._diff.changes import Cause, Change, Findings
 from ckpttool._diff.distances import Tolerance, distances
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.tree import summary
@@ -40,7 +41,8 @@ def compare_plans(
     notes += _spelling_notes(plans, names, a.keys() == b.keys()) + _tie_notes(a, b, names)
     evidence = Evidence(
         a=a, b=b, changes=changes, a_name=names[0], b_name=names[1], is_target=False,
-        read_values=tolerance is not None, a_rule_keys=plans[0].as_rules_see(), b_rule_keys={},
+        read_values=tolerance is not None, spelling=RuleSpelling(plans[0].as_rules_see(), {}),
+        selected=plans[0].selected, are_ordered=(plans[0].is_ordered, plans[1].is_ordered),
     )  # fmt: skip
     is_as_stored = all(plan.is_as_stored for plan in plans)
     return conclude(evidence, notes=notes, sizes=sizes, is_as_stored=is_as_stored)
@@ -67,6 +69,7 @@ def conclude(
         causes=explain.explain(evidence, known),
         sizes=sizes,
         is_as_stored=is_as_stored,
+        is_target=evidence.is_target,
     )
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.notes import note_lines
-from ckpttool._base.options import on_command_line, phrase, spelt
+from ckpttool._base.options import either, flag, on_command_line, phrase, spelt
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._diff import chart
 from ckpttool._diff.changes import Cause, Change, Findings
 
-_CAUSES, _CHART_ROWS, _OPTIONS = 6, 10, 15
+_CAUSES, _CHART_ROWS = 6, 10
+_LONGEST_FLAGS = 300  # characters
 
 
 def for_python(diff: Findings) -> str:
@@ -27,6 +28,8 @@ def lines(diff: Findings, *, everything: bool = False, as_flags: bool = True) ->
         text += _cause_lines(cause, everything, as_flags)
     if more := len(diff.causes) - len(causes):
         text.append(phrase("- {}; {all} lists them", counted(more, "more cause")))
+    if hint := _next_step(diff):
+        text += wrapped(on_command_line(hint) if as_flags else str(hint), "hint: ")
     rows = chart.by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
         largest = max(change for _, change in rows) or 1.0
@@ -62,13 +65,38 @@ def verdict(diff: Findings) -> str:
     return f"does not fit: {diff.a} into {diff.b}, in {share}"
 
 
+def _next_step(diff: Findings) -> str | None:
+    """What takes all of the advice at once, where flags would not do or would be many."""
+    causes = [cause for cause in diff.causes if cause.code not in ("value", "dtype")]
+    safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
+    if not adapted or any(cause.code == "several-copies" for cause in causes):
+        return None
+    saving = either("`ckpttool diff --save-recipe FILE`", flag("save_recipe") + " FILE")
+    if not diff.is_target:
+        template = "{} writes these steps, and {recipe} applies them to any such file"
+        return phrase(template, saving) if safe else None
+    if len(adapted) < len(causes):
+        template = "{} writes what has one reading as steps, and the rest as comments"
+        return phrase(template, saving) if safe and not diff.is_repaired else None
+    name = "auto" if len(safe) == len(causes) else "adapt"
+    call = either(f"load_into(..., {name}=True)", f"`ckpttool fix {flag(name)}`")
+    purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
+    return phrase("{} does {}; {} writes the steps for review", call, purpose, saving)
+
+
 def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:
     worded = on_command_line if as_flags else str
-    text = wrapped(cause.message, "- ")
-    if len(cause.options) > _OPTIONS and as_flags and not everything:
-        text.append(phrase("  it takes many flags to mend; {all} prints them"))
-    elif cause.options:
-        text.append(f"  try: {worded(spelt(cause.options))}")
+    labels: list[str] = [cause.certainty] * (bool(cause.remedy) or cause.certainty == "guess")
+    labels += ["lossy"] * cause.lossy
+    text = wrapped(cause.message + (f" [{', '.join(labels)}]" if labels else ""), "- ")
+    flags = worded(spelt(cause.options))
+    if not as_flags and any(option.name == "fold" for option in cause.options):
+        flags = f"recipe={list(cause.steps)!r}"
+    if len(flags) > _LONGEST_FLAGS and not everything:
+        where = phrase("; {all} of `ckpttool diff` prints them")
+        text.append(f"  it takes many flags to mend{on_command_line(where)}")
+    elif flags:
+        text.append(f"  try: {flags}")
     return text + (wrapped(worded(cause.advice), "  hint: ", "    ") if cause.advice else [])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckpttool._base.keys import is_extra_state
 from ckpttool._diff.changes import Change, Kind
-from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
+from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
 from ckpttool._tensor.tree import summary
 
 
@@ -49,3 +49,10 @@ def form(value: Any) -> str:
 def would_load(changes: Mapping[str, Change]) -> bool:
     """Torch casts as it copies, so of all changes only those of dtype are harmless."""
     return all(change.kind == "dtype" for change in changes.values())
+
+
+def squeezed(shape: Shape) -> Shape:
+    """The shape without its trailing dimensions of size 1."""
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape

@@ -10,7 +10,8 @@ from ckpttool._base.keys import folded, is_extra_state, join
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.wrappers import CHILD, COMPILED
-from ckpttool._fit.spelling import Spelling, spelling_for, squeezed
+from ckpttool._diff.structure import squeezed
+from ckpttool._fit.spelling import Spelling, spelling_for
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.plan import Plan
@@ -56,7 +57,13 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
         plan = plan.then([Drop(tuple(late), Exclude.reasons)]).noting(*excluded_notes(late))
     wanted = target.weights.entries
     plan = plan.then([AdoptStrays(tuple(key for key in plan.weights.strays if key in wanted))])
+    return Fitted(completed(plan, target), rivals)
+
+
+def completed(plan: Plan, target: Target) -> Plan:
+    """Add what the target needs beyond the right names: trailing 1s, tied keys and versions."""
     state = plan.weights
+    plan = plan._replace(notes=[note for note in plan.notes if note.code != "version-missing"])
     plan = plan.then(
         [
             Reshape(_shapes(state, target)),
@@ -64,7 +71,7 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
             AddVersions(_versions(state, target)),
         ]
     )
-    return Fitted(plan.noting(*_version_notes(plan.weights, target)), rivals)
+    return plan.noting(*_version_notes(plan.weights, target))
 
 
 def _score(keys: Iterable[str], target: Target) -> int:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, join, leaf
+from ckpttool._diff.structure import squeezed
 from ckpttool._fit.target import Target
-from ckpttool._tensor.lazy import AnyTensor, Shape
+from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.rename import Move
@@ -120,10 +121,3 @@ def _fits(value: Any, wanted: Any) -> bool:
     if not isinstance(value, AnyTensor) or not isinstance(wanted, AnyTensor):
         return True
     return wanted.shape is None or squeezed(value.shape or ()) == squeezed(wanted.shape)
-
-
-def squeezed(shape: Shape) -> Shape:
-    """The shape without its trailing dimensions of size 1."""
-    while shape and shape[-1] == 1:
-        shape = shape[:-1]
-    return shape

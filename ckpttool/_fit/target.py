@@ -1,8 +1,9 @@
 """What weights must fit: a model, or a checkpoint that stands for one. It is plain data."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
@@ -11,7 +12,9 @@ from ckpttool._base.options import phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.registry import keeps_order
 from ckpttool._weights.finding import select
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -30,23 +33,36 @@ class Target:
     excluded_by: frozenset[str] = frozenset()  # the globs that matched those
     # Excluded keys that are still loaded, because they are tied to a key that is kept.
     followers: frozenset[str] = frozenset()
+    is_ordered: bool = True  # whether its keys are in the model's order
+    # Known only of a live model: each module's class, the keys of `parameters()` in their order,
+    # excluded ones too, and those that are not frozen with their records.
+    classes: Mapping[str, str] = field(default_factory=dict)
+    parameters: Sequence[str] | None = None
+    trained: Mapping[str, Any] | None = None
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """The target without the keys that a glob matches, with or without their wrappers."""
-        matches, bare = GlobSet(globs), unwrap(self.weights).moves
-        if not globs:
-            return dataclasses.replace(self, bare_keys=bare)
-        entries = self.weights.entries
-        excluded = [key for key in entries if matches(key) or matches(bare.get(key, key))]
+        target = dataclasses.replace(self, bare_keys=unwrap(self.weights).moves)
+        matches = GlobSet(globs)
+        target = target._leaving_out(matches, ()) if globs else target
+        return dataclasses.replace(target, excluded_by=frozenset(matches.matched))
+
+    def after(self, plan: Plan) -> "Target":
+        """The target without the keys that the plan lacks, and lets keep their own values."""
+        return (
+            self._leaving_out(GlobSet(plan.spared), plan.weights.entries) if plan.spared else self
+        )
+
+    def _leaving_out(self, matches: GlobSet, kept: Collection[str]) -> "Target":
+        keys = (key for key in self.weights.entries if key not in kept)
+        excluded = [key for key in keys if matches(key) or matches(self.bare_keys.get(key, key))]
         gone = set(excluded)
         partly_kept = (group for group in self.ties if not gone.issuperset(group))
         return dataclasses.replace(
             self.without(gone),
-            excluded=excluded,
-            excluded_by=frozenset(matches.matched),
-            followers=frozenset(key for group in partly_kept for key in group if key in gone),
+            excluded=[*self.excluded, *excluded],
+            followers=self.followers | {k for group in partly_kept for k in group if k in gone},
             ties=[[key for key in group if key not in gone] for group in self.ties],
-            bare_keys=bare,
         )
 
     def without(self, keys: set[str]) -> "Target":
@@ -73,5 +89,9 @@ def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
     weights = candidates[0].weights
     counters = frozenset(key for key in weights.entries if leaf(key) == norms.COUNTER)
     return Target(
-        name=checkpoint.name, weights=weights, ties=tied_groups(weights.entries), counters=counters
+        name=checkpoint.name,
+        weights=weights,
+        ties=tied_groups(weights.entries),
+        counters=counters,
+        is_ordered=keeps_order(checkpoint.format),
     )

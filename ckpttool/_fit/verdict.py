@@ -13,16 +13,16 @@ from ckpttool._base.progress import SILENT
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure
-from ckpttool._diff.causes.evidence import Evidence
 from ckpttool._diff.changes import Cause, Change, Findings
 from ckpttool._diff.distances import Tolerance
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._fit.spelling import rename_goals
 from ckpttool._fit.target import Target
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.tree import summary
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, saved_version
-from ckpttool._weights.steps.exclude import Exclude
 
 
 class Verdict(NamedTuple):
@@ -73,7 +73,7 @@ def _expanded(state: StateDict, target: Target, changes: dict[str, Change]) -> l
         message=f"{listed(folded(keys))}: made with expand() in {target.name}, "
         "so torch cannot load values there",
         keys=keys,
-        remedy=[Exclude.just(keys, {**state.entries, **target.weights.entries})],
+        lossy=True,
         advice="the model then keeps its own values; to load the file's, "
         "add .clone() after .expand() in the model",
     )
@@ -109,8 +109,13 @@ def explained(
         b_name=target.name,
         is_target=True,
         read_values=sizes is not None,
-        a_rule_keys={} if verdict.fits else plan.as_rules_see(),
-        b_rule_keys={} if verdict.fits else rename_goals(plan, target),
+        spelling=RuleSpelling({}, {})
+        if verdict.fits
+        else RuleSpelling(plan.as_rules_see(), rename_goals(plan, target)),
+        selected=plan.selected,
+        are_ordered=(plan.is_ordered, target.is_ordered),
+        b_ties=target.ties,
+        b_classes=target.classes,
     )
     notes = [*plan.notes, *verdict.notes]
     return compare.conclude(

@@ -128,3 +128,8 @@ def format_for(output: str) -> Format:
 
 def title_of(name: str) -> str:
     return next((form.title for form in map(Listed.load, FORMATS) if form.name == name), name)
+
+
+def keeps_order(name: str) -> bool:
+    """Whether the format of this name gives keys back in the order in which they were saved."""
+    return name not in ("safetensors", "sharded", "dcp")

@@ -22,7 +22,6 @@ from ckpttool._weights import averaging
 from ckpttool._weights.checks import check_usable
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.steps.rename import Rename
 from ckpttool._weights.steps.values import Average
 
 
@@ -106,11 +105,13 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     hint = "inputs need the same keys, shapes and dtypes"
     if any(change.kind == "dtype" for change in found.changes):
         hint += "; `ckpttool convert --dtype` casts one"
-    steps = [step for cause in found.causes for step in cause.remedy if isinstance(step, Rename)]
-    if steps:  # here a rename would apply to every input, and move the other side's keys too
-        renames = words(option for step in steps for option in step.options())
+    renames = words(o for cause in found.causes for o in cause.options if o.name == "rename")
+    if renames:  # here a rename would apply to every input, and move the other side's keys too
         hint = f"rename one input first: {shell_line(['ckpttool', 'fix', names[0], *renames])}"
-    causes = [dataclasses.replace(cause, remedy=()) if steps else cause for cause in found.causes]
+    causes = [
+        dataclasses.replace(cause, remedy=(), steps=(), options=() if renames else cause.options)
+        for cause in found.causes
+    ]
     diff = public(dataclasses.replace(found, ok=False, causes=causes))
     raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
 

@@ -1,11 +1,13 @@
 """`ckpttool.diff` and the `diff` command."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.globs import GlobSet
 from ckpttool._base.options import either, phrase
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.spec import Spec
@@ -15,10 +17,23 @@ from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.result import Diff, public
 from ckpttool._fit.target import Target
 from ckpttool._fit.verdict import same_as_target
+from ckpttool._io.output import Destination
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.pipeline import Source, check_rules, is_module, open_source, plan_for, prepare
+from ckpttool._ops.pipeline import (
+    RecipeSource,
+    Source,
+    check_rules,
+    is_module,
+    open_source,
+    plan_for,
+    prepare,
+    rules_from,
+)
+from ckpttool._ops.repair import RecipeOutput
 from ckpttool._weights.checks import check_usable, refuse_absent_values
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.steps.exclude import Drop, Exclude
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,6 +51,7 @@ def diff(
     values: bool | None = None,
     rtol: float = 0.0,
     atol: float = 0.0,
+    recipe: RecipeSource | None = None,
 ) -> Diff:
     """Compare `a` with `b`, the reference. Files are compared without torch.
 
@@ -53,8 +69,9 @@ def diff(
         values: Whether to compare values; by default, unless a side is a module.
         rtol: With `atol`: elements agree where ``|a - b| <= atol + rtol * |b|``.
         atol: See `rtol`.
+        recipe: Steps to apply to `a` before `rename`: a TOML file's path, or a list of dicts.
     """
-    rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
+    rules = rules_from(select, rename, exclude, unwrap, recipe)
     compares = not (is_module(a) or is_module(b)) if values is None else values
     tolerance = tolerance_of(rtol, atol, compares)
     if not is_module(b):
@@ -71,7 +88,7 @@ def diff(
             check_usable(plan.weights, checkpoint.name)
         if tolerance is None:
             return public(goal.judge(plan, checkpoint.name))
-        return public(same_as_target(plan, goal.target, checkpoint.name, tolerance))
+        return public(same_as_target(plan, goal.target.after(plan), checkpoint.name, tolerance))
 
 
 def tolerance_of(rtol: float, atol: float, compares_values: bool) -> Tolerance | None:
@@ -90,11 +107,17 @@ def diff_sources(
     select_b: str | None,
     tolerance: Tolerance | None,
     progress: Progress = SILENT,
+    save_recipe: Destination | None = None,
 ) -> Findings:
     b_rules = rules.for_reference(select_b)
     with open_source(a, rules, "a") as first, open_source(b, b_rules, "b") as second:
+        recipe = RecipeOutput(save_recipe, [first, second], rules) if save_recipe else None
         plans = plan_for(first, rules), plan_for(second, b_rules)
         check_rules(rules, plans)
+        if plans[0].spared:  # what a recipe excludes may be absent from a
+            absent = (k for k in plans[1].weights.entries if k not in plans[0].weights.entries)
+            spared = Drop(tuple(filter(GlobSet(plans[0].spared), absent)), Exclude.reasons)
+            plans = plans[0], plans[1].then([spared])
         if not any(plan.weights.entries for plan in plans):
             check_usable(plans[0].weights, first.name)
         for source, checkpoint, plan in zip((a, b), (first, second), plans, strict=True):
@@ -103,18 +126,34 @@ def diff_sources(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
-        return compare.compare_plans(plans, names, tolerance, progress)
+        found = compare.compare_plans(plans, names, tolerance, progress)
+        return _saving(recipe, plans[0], found, None)
+
+
+def _saving(
+    recipe: RecipeOutput | None, plan: Plan, found: Findings, target: Target | None
+) -> Findings:
+    if recipe is None:
+        return found
+    recipe.compose(plan, found.causes, target, found.b)
+    return dataclasses.replace(found, notes=[*found.notes, recipe.write()])
 
 
 def diff_with_target(
-    path: str, rules: KeyRules, *, model: Spec | None, like: str | None, select_b: str | None
+    path: str,
+    rules: KeyRules,
+    *,
+    model: Spec | None,
+    like: str | None,
+    select_b: str | None,
+    save_recipe: Destination | None,
 ) -> tuple[Target, Findings]:
     """Would the file load into the `model`, or into the one that the file `like` stands for?"""
     with ExitStack() as stack:
-        checkpoint = stack.enter_context(open_source(path, rules))
-        if model:
-            goal = Goal.of_spec(model, rules)
-        else:
-            other = stack.enter_context(open_source(like, rules.for_reference(select_b)))
-            goal = Goal.of_file(other, select_b, rules)
-        return goal.target, goal.judge(prepare(checkpoint, rules, goal), path)
+        inputs = [stack.enter_context(open_source(path, rules))]
+        if not model:
+            inputs.append(stack.enter_context(open_source(like, rules.for_reference(select_b))))
+        recipe = RecipeOutput(save_recipe, inputs, rules) if save_recipe else None
+        goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], select_b, rules)
+        plan = prepare(inputs[0], rules, goal)
+        return goal.target.after(plan), _saving(recipe, plan, goal.judge(plan, path), goal.target)

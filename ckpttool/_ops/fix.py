@@ -1,6 +1,7 @@
 """The `fix` command."""
 
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import Note
@@ -8,12 +9,21 @@ from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Destination, check_destination, write_container
-from ckpttool._ops.pipeline import open_source, prepare, with_doubts
+from ckpttool._io.registry import keeps_order
+from ckpttool._ops.pipeline import open_source, plan_of, prepare, with_doubts, without_a_target
 from ckpttool._ops.writing import Written, write
+from ckpttool._weights import planning
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.rules import KeyRules
+
+if TYPE_CHECKING:
+    from ckpttool._fit.target import Target
+    from ckpttool._ops.repair import Judged
+    from ckpttool._weights.resuming.container import EditedSet
+    from ckpttool._weights.resuming.optimizers import Model
 
 
 def fix(
@@ -23,6 +33,7 @@ def fix(
     *,
     model: Spec | None,
     like: str | None,
+    save_recipe: Destination | None,
     dry_run: bool,
     progress: Progress,
 ) -> Written:
@@ -33,35 +44,57 @@ def fix(
             inputs.append(stack.enter_context(open_source(like, rules.for_reference(None))))
             inputs[1].header = inputs[0].header  # it is protected, but has no say in metadata
         check_destination(destination, inputs)
-        goal = findings = None
-        if model or like is not None:
-            from ckpttool._ops.goal import Goal  # without a target, the diff engine is not needed
+        recipe = goal = target = findings = None
+        if model or like is not None or save_recipe:
+            from ckpttool._ops import repair  # otherwise the diff engine is not needed
+            from ckpttool._ops.goal import Goal
 
+            recipe = save_recipe and repair.RecipeOutput(save_recipe, inputs, rules, destination)
+        if model or like is not None:
             goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], None, rules)
-        plan = prepare(inputs[0], rules, goal)
-        if goal:
-            # The verdict is for the file as it will be, which may have no `_metadata`.
-            metadata = plan.weights.metadata if destination.format.keeps_versions else None
-            findings = goal.judge(plan._replace(weights=plan.weights.but(metadata=metadata)), path)
+            first = prepare(inputs[0], rules, goal)
+            versions = destination.format.keeps_versions
+            plan, target, findings, advice = repair.judged(
+                first, goal, rules, path, keeps_versions=versions
+            )
+        else:
+            first = plan = without_a_target(prepare(inputs[0], rules), rules)
+            advice = ()
+        if recipe:
+            recipe.compose(first, advice, goal and goal.target, goal.target.name if goal else "")
         notes, output = [*(findings or plan).notes], None
         if findings is None or findings.ok:
             output, more = write(plan.weights, destination, inputs, progress, dry_run=dry_run)
             notes += more
-    return Written([plan], notes, output, goal.target if goal else None, findings)
+        if recipe and not dry_run:
+            notes.append(recipe.write())
+    return Written([plan], notes, output, target, findings)
 
 
 def fix_container(
-    path: str, destination: Destination, rules: KeyRules, *, dry_run: bool, progress: Progress
+    path: str,
+    destination: Destination,
+    rules: KeyRules,
+    *,
+    model: Spec | None,
+    dry_run: bool,
+    progress: Progress,
 ) -> Written:
-    """Write the whole checkpoint again, with each set of weights unwrapped where it stands."""
-    from ckpttool._weights.container import unwrap_in_place
+    """Write the whole checkpoint again, with each set of weights edited where it stands."""
+    from ckpttool._weights.resuming import container
 
     if destination.format is not torch_zip.FORMAT:
         why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
         raise bad_argument(why, phrase("name a .pth file with {output}"))
     with open_source(path, rules, nested=False) as checkpoint:
         check_destination(destination, [checkpoint])
-        plans, more = unwrap_in_place(checkpoint, rules)
+        if model:
+            sets, best = _fitted_sets(checkpoint, rules, model)
+            if not best.findings.ok:
+                return Written([best.plan], best.findings.notes, None, best.target, best.findings)
+        else:
+            sets, best = container.planned_sets(checkpoint, rules), None
+        plans, more = container.rewrite(checkpoint, sets, rules)
         plans = list(map(with_doubts, plans))
         output = write_container(
             checkpoint.root, destination, checkpoint, progress, dry_run=dry_run
@@ -74,4 +107,38 @@ def fix_container(
         names = listed(output.blockers)
         message = f"the result needs weights_only=False, as its input did, for {names}"
         notes.append(Note("needs-pickle", message))
-    return Written(plans, notes, output)
+    return Written(plans, notes, output, best and best.target, best and best.findings)
+
+
+def _fitted_sets(
+    checkpoint: Checkpoint, rules: KeyRules, model: Spec
+) -> tuple[list["EditedSet"], "Judged"]:
+    """Fit each set that is of this model. Returns the verdict that decides, too."""
+    from ckpttool._ops import repair
+    from ckpttool._ops.goal import Goal
+    from ckpttool._weights.resuming import container
+
+    goal = Goal.of_spec(model, rules)
+    sets, verdicts, matched = [], [], set(goal.target.excluded_by)
+    for own in container.planned_sets(checkpoint, rules, check=False):
+        if own.is_model:
+            plan = plan_of(own.candidate, checkpoint.name, rules, goal)
+            plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
+            verdicts.append(found := repair.judged(plan, goal, rules, checkpoint.name))
+            matched |= plan.matched  # type: ignore[arg-type]
+            if found.findings.ok:
+                own = container.fitted(own, found.plan, _model_of(found.target))
+            else:
+                message = f"it does not fit {goal.target.name}, so only your own rules changed it"
+                own = own._replace(plan=own.plan.noting(Note("set-not-fitted", message)))
+        sets.append(own)
+    best = min(verdicts, key=lambda one: (not one.findings.ok, len(one.findings.changes)))
+    planning.check_rules(rules, matched.union(*(own.plan.matched for own in sets)), best.plan)
+    return sets, best
+
+
+def _model_of(target: "Target") -> "Model":
+    from ckpttool._weights.resuming.optimizers import Model
+
+    keys = [*target.weights.entries, *target.excluded]
+    return Model(target.parameters or (), keys, target.ties, target.bare_keys, target.trained or {})

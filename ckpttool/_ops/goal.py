@@ -37,15 +37,19 @@ class Goal(NamedTuple):
     def fit(self, plan: Plan, rules: KeyRules) -> fitting.Fitted:
         return fitting.fit(plan, self.target, rules)
 
+    def after(self, plan: Plan) -> "Goal":
+        return self._replace(target=self.target.after(plan))
+
     def accepts(self, plan: Plan) -> bool:
         """Whether the keys and shapes would load, which is enough to choose among sets."""
-        return self._without_values(plan.weights, ask_all=False).fits
+        return self.after(plan)._without_values(plan.weights, ask_all=False).fits
 
     def judge(self, plan: Plan, name: str, *, load_follows: bool = False) -> Findings:
         """Would the plan's weights load? If a `load_follows`, it tries the hooks in no doubt."""
-        found = self._without_values(plan.weights, ask_all=not load_follows)
-        found = verdict.with_tie_conflicts(found, plan.weights, self.target)
-        return verdict.explained(found, plan, self.target, name)
+        goal = self.after(plan)
+        found = goal._without_values(plan.weights, ask_all=not load_follows)
+        found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
+        return verdict.explained(found, plan, goal.target, name)
 
     def _without_values(self, state: StateDict, *, ask_all: bool) -> Verdict:
         found = verdict.by_keys(state, self.target)

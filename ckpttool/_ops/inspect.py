@@ -18,6 +18,7 @@ from ckpttool._tensor.tree import SCALARS, children, describe, name_text, plain_
 from ckpttool._weights import checks
 from ckpttool._weights.finding import parts, pickled_modules, select
 from ckpttool._weights.finding.candidates import Candidate, Path, path_text
+from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import tied_groups
@@ -120,6 +121,7 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
         problems.append(error)
     # The report has a line of its own for the wrappers.
     doubts = [note for note in with_doubts(plan).notes if note.code != "unwrapped"]
+    doubts += leftover_notes(plan.weights.entries) + select.copy_notes(candidate, plan, "select")
     return plan, [*doubts, *map(Note.of_error, problems)]
 
 
@@ -189,12 +191,23 @@ def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part
             strays = at[path][0].weights.strays
             inside = [(key, child) for key, child in inside if name_text(key) in strays]
         elif path not in on_the_way and not (is_top and inside and not parts.training_state(value)):
-            yield Part(path_text(path), parts.training_state(value) or describe(value), False)
+            yield Part(path_text(path), _holds(value), False)
             return
         for key, child in inside:
             yield from visit(child, (*path, name_text(key)), False)
 
     return list(visit(root, steps, True))
+
+
+def _holds(value: Any) -> str:
+    groups = (parts.mapping_of(value) or {}).get("param_groups")
+    lists = (
+        [(parts.mapping_of(g) or {}).get("params") for g in groups] if type(groups) is list else []
+    )
+    if lists and all(isinstance(one, (list, tuple)) for one in lists):
+        sizes = ", ".join(f"{len(one or ()):,}" for one in lists)
+        return f"optimizer state, {'groups' if lists[1:] else 'a group'} of {sizes}"
+    return parts.training_state(value) or describe(value)
 
 
 def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSummary:

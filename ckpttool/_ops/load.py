@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.notes import warn_about
-from ckpttool._ops.pipeline import Source, open_source, prepare
-from ckpttool._weights.rules import KeyRules
+from ckpttool._ops.pipeline import RecipeSource, Source, open_source, prepare, rules_from
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +18,7 @@ def load(
     exclude: Iterable[str] = (),
     unwrap: bool = True,
     device: "str | int | torch.device" = "cpu",
+    recipe: RecipeSource | None = None,
 ) -> dict[str, Any]:
     """Read a checkpoint's weights as a plain state dict, without running any of its code.
 
@@ -31,6 +31,7 @@ def load(
         exclude: Globs of keys to leave out.
         unwrap: Whether to remove DataParallel, DDP, AveragedModel and compile wrappers.
         device: Where the tensors go. They own their memory, so the file may be overwritten.
+        recipe: Steps to apply before `rename`: a TOML file's path, or a list of dicts.
 
     Raises:
         CheckpointError: The source is damaged, ambiguous or holds no weights.
@@ -39,7 +40,7 @@ def load(
     from ckpttool._torch.materializing import state_dict_of, usable_device
 
     place = usable_device(device)
-    rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
+    rules = rules_from(select, rename, exclude, unwrap, recipe)
     with open_source(source, rules) as checkpoint:
         plan = prepare(checkpoint, rules)
         state = state_dict_of(plan.weights, place)

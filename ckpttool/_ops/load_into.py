@@ -11,7 +11,8 @@ from ckpttool._diff.result import Diff, MismatchError, public
 from ckpttool._fit.target import Target
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.pipeline import Source, open_source, prepare
+from ckpttool._ops.pipeline import RecipeSource, Source, open_source, prepare, rules_from
+from ckpttool._ops.repair import judged
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.wrappers.detect import unwrap
@@ -28,6 +29,9 @@ def load_into(
     rename: Mapping[str, str] | None = None,
     exclude: Iterable[str] = (),
     strict: bool = True,
+    recipe: RecipeSource | None = None,
+    auto: bool = False,
+    adapt: bool = False,
 ) -> Diff:
     """Load a checkpoint into a model, however either is wrapped, or leave the model as it was.
 
@@ -41,6 +45,9 @@ def load_into(
         rename: OLD to NEW: whole leading segments, or ``"re:PATTERN"``. The first match wins.
         exclude: Globs of keys to leave out, of the source and of the model alike.
         strict: If false, load what fits and return the rest as changes.
+        recipe: Steps to apply before `rename`: a TOML file's path, or a list of dicts.
+        auto: Take every step that has one reading and loses nothing, such as renames and fusing.
+        adapt: As `auto`, and also resize embeddings and inputs, and leave a new head as built.
 
     Returns:
         What was done on the way (``notes``), and what did not fit (``changes``).
@@ -50,7 +57,9 @@ def load_into(
         CheckpointError: The source is damaged or ambiguous, or loading would corrupt a value.
         FileNotFoundError: There is no such file.
     """
-    rules = KeyRules.from_arguments(select, rename, exclude)
+    rules = rules_from(select, rename, exclude, True, recipe)._replace(
+        auto=auto or adapt, adapt=adapt
+    )
     with open_source(source, rules) as checkpoint:
         findings = load_checkpoint(model, checkpoint, rules, strict=strict).findings
     warn_about(findings.notes)
@@ -72,15 +81,17 @@ def load_checkpoint(
     loading.check_model(model)
     goal, name = Goal.of_model(model, rules), checkpoint.name
     plan, goal = _without_absent_counters(prepare(checkpoint, rules, goal), goal)
-    found, target = goal.judge(plan, name, load_follows=True), goal.target
+    plan, target, found, _ = judged(plan, goal, rules, name, load_follows=True)
     unfit = {change.key for change in found.changes if change.kind != "dtype"}
+    if rules.auto:  # a square matrix in doubt has the right shape
+        unfit.update(key for c in found.causes if c.certainty == "guess" for key in c.keys)
     entries = {key: value for key, value in plan.weights.entries.items() if key not in unfit}
     if any(cause.code == "tie-conflict" for cause in found.causes):
         message = f"{name} has different values for one tied parameter"
         raise MismatchError(message, diff=public(found), code="tie-conflict")
     if strict and unfit:
         hint = "strict=False loads what fits, and leaves the rest of the model as it is"
-        if any(cause.remedy for cause in found.causes):
+        if any(cause.steps for cause in found.causes):
             hint = f"try the arguments below; {hint}"
         raise MismatchError(f"{name} does not fit the model", diff=public(found), hint=hint)
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm

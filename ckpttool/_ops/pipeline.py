@@ -5,7 +5,7 @@ Planning reads no tensor data. The few choices that need values are made here, a
 
 import os
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,13 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.opening import open_path
+from ckpttool._io.registry import keeps_order
 from ckpttool._tensor.equality import same_value
-from ckpttool._weights import doubts, planning
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import walk
+from ckpttool._weights import doubts, leftovers, planning
 from ckpttool._weights.checks import check_usable
-from ckpttool._weights.finding import select
+from ckpttool._weights.finding import parts, select
 from ckpttool._weights.finding.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._weights.finding.nested import open_nested
 from ckpttool._weights.plan import TOP, Plan
@@ -29,6 +32,23 @@ if TYPE_CHECKING:
     from ckpttool._ops.goal import Goal
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+RecipeSource = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+
+
+def rules_from(
+    select: str | None,
+    rename: Mapping[str, str] | None,
+    exclude: Iterable[str],
+    unwrap: bool,
+    recipe: RecipeSource | None,
+) -> KeyRules:
+    """The rules of the library's keyword arguments."""
+    rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
+    if recipe is None:
+        return rules
+    from ckpttool._weights.recipes.files import recipe_from
+
+    return rules._replace(recipe=recipe_from(recipe))
 
 
 def is_module(value: object) -> bool:
@@ -57,8 +77,17 @@ def open_source(
         on_failure.enter_context(checkpoint)
         if nested:
             open_nested(checkpoint, rules.select)
+            _open_arrays(checkpoint, rules.select)
         on_failure.pop_all()
     return checkpoint
+
+
+def _open_arrays(checkpoint: Checkpoint, path: str | None) -> None:
+    _, value, _ = select.follow(checkpoint.root, path or TOP)
+    if not parts.holds_tensors(value) and not any(isinstance(x, AnyTensor) for x in walk(value)):
+        from ckpttool._weights.finding.numpy_arrays import read_arrays
+
+        read_arrays(checkpoint, value)
 
 
 def prepare(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
@@ -76,7 +105,8 @@ def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
 
 def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
     """Choose the set of weights, and take it through the user's rules and the goal's needs."""
-    candidates = select.choices(checkpoint, rules.select, rules.select_option)
+    trained = goal and goal.target.trained
+    candidates = select.choices(checkpoint, rules.select, rules.select_option, trained)
     if not any(candidate.weights.entries for candidate in candidates):
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
@@ -111,13 +141,24 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes += select.passed_over_averages(checkpoint, chosen, left, rules.select_option)
     if rules.select is None and not goal:
         notes += doubt_notes(chosen, rules.select_option)
+    if not (goal and goal.target.weights.entries.keys() == plan.stored.entries.keys()):
+        notes += select.copy_notes(chosen, plan, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
     return plan._replace(
         notes=[*checkpoint.notes, *chosen.notes, *notes, *plan.notes],
         left_behind=left,
         matched=frozenset(matched | goal.target.excluded_by if goal else matched),
         is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None,
+        is_ordered=keeps_order(checkpoint.format),
     )
+
+
+def without_a_target(plan: Plan, rules: KeyRules) -> Plan:
+    """Take what `auto` can know without a target; and say what a plain model would still refuse."""
+    if rules.auto:
+        plan = leftovers.removed(plan)
+    notes = leftovers.leftover_notes(plan.weights.entries)
+    return plan.noting(*notes)._replace(is_doubtful=plan.is_doubtful or bool(notes))
 
 
 def plan_of(candidate: Candidate, name: str, rules: KeyRules, goal: "Goal | None" = None) -> Plan:

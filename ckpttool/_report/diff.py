@@ -18,6 +18,8 @@ def diff_report(
         text = lines_of(found.notes) + report.lines(found, everything=everything)
         if found.ok and target:
             options = [] if rules.select is None else [Option("select", (rules.select,))]
+            options += [Option("recipe", (rules.recipe.name,))] if rules.recipe else []
+            options += [Option("fold", ())] * rules.fold
             options += (Option("rename", rule) for rule in rules.renames)
             options += (Option("exclude", (glob,)) for glob in rules.excludes)
             text += loading_lines(

@@ -30,6 +30,9 @@ def diff_json(found: Findings) -> dict[str, Any]:
                 "message": cause.message,
                 "keys": list(cause.keys),
                 "flags": words(cause.options),
+                "steps": list(cause.steps),
+                "certainty": cause.certainty,
+                "lossy": cause.lossy,
                 "advice": cause.advice and on_command_line(cause.advice),
             }
             for cause in found.causes

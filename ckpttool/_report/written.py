@@ -23,7 +23,8 @@ def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
     def lines() -> list[str]:
         text = lines_of(done.notes) + (report.lines(done.findings) if done.findings else [])
         if done.output is None:
-            return [*text, "nothing was written"]
+            has_recipe = any(note.code == "recipe-saved" for note in done.notes)
+            return [*text, "no weights were written" if has_recipe else "nothing was written"]
         if say_clean and done.is_clean:
             text.insert(0, f"{path} is clean: its keys needed no change")
         text.append(output_line(done.output, sum(len(plan.weights.entries) for plan in done.plans)))

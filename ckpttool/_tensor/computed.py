@@ -22,7 +22,7 @@ class Computed(Storage):
     `key` names the tensor if a value overflows.
     """
 
-    __slots__ = ("_compute", "_dtype", "_inputs", "_key", "_rows", "is_finite")
+    __slots__ = ("_compute", "_dtype", "_inputs", "_key", "_rows", "_whole", "is_finite")
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Computed(Storage):
         self.is_finite = True  # as far as it has been read
         self._inputs = [(packed(tensor), tensor.dtype) for tensor in inputs]
         self._compute, self._dtype, self._rows, self._key = compute, dtype, max(rows, 1), key
+        self._whole: Bytes | None = None  # where there is one row, until the reading is verified
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -53,6 +54,8 @@ class Computed(Storage):
     def read(self, start: int, size: int) -> Bytes:
         if not size:
             return b""
+        if whole := self._whole:
+            return whole[start : start + size]
         from ckpttool._tensor.blocks import numbers  # imports numpy
 
         row = self.nbytes // self._rows
@@ -66,7 +69,13 @@ class Computed(Storage):
         wide = self._compute(block(*source) for source in self._inputs).reshape(-1)
         narrow = numbers.rounded(wide, self._dtype)
         self._check_range(wide, narrow)
+        if self._rows == 1 and size < self.nbytes:
+            self._whole = narrow
         return narrow[start - first * row :][:size]
+
+    def verify(self) -> None:
+        self._whole = None
+        super().verify()
 
     def _check_range(self, wide: Any, narrow: Bytes) -> None:
         import numpy as np

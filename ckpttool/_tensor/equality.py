@@ -29,6 +29,12 @@ def same_tensor(a: LazyTensor, b: LazyTensor) -> bool:
     return same_bytes(*map(packed, in_storage_order(a, b)))
 
 
+def first_element(tensor: LazyTensor) -> tuple[str, bytes]:
+    """Its dtype and bytes, unverified. The tensor must have one."""
+    size = tensor.dtype.itemsize
+    return tensor.dtype.name, bytes(tensor.storage.read(tensor.offset * size, size))
+
+
 def same_value(
     a: Any, b: Any, tensors: Callable[[LazyTensor, LazyTensor], bool] = same_tensor
 ) -> bool:

@@ -45,9 +45,10 @@ def target_of(model: nn.Module, name: str) -> Target:
         ) from error
     recorded = Recorder(name).record(state)
     metadata = saved_metadata(recorded)
-    norms = {
-        path for path, m in model.named_modules(remove_duplicate=False) if isinstance(m, _NormBase)
-    }
+    modules = dict(model.named_modules(remove_duplicate=False))
+    norms = {path for path, module in modules.items() if isinstance(module, _NormBase)}
+    keys = {id(value): key for key, value in reversed(state.items())}
+    own = [(keys[id(p)], p.requires_grad) for p in model.parameters() if id(p) in keys]
     # An activation checkpoint's segment is in a module's path but not in its keys.
     paths = {path.replace(f"{CHECKPOINTED}.", "") for path in norms}
     return Target(
@@ -58,6 +59,9 @@ def target_of(model: nn.Module, name: str) -> Target:
         exempt=frozenset(norms),
         hooked=list(_hooked(model, "")),
         expanded=frozenset(key for key, value in state.items() if _is_expanded(key, value)),
+        classes={p: f"{type(m).__module__}.{type(m).__name__}" for p, m in modules.items()},
+        parameters=[key for key, _ in own],
+        trained={key: recorded[key] for key, is_trained in own if is_trained},
     )
 
 

@@ -74,3 +74,9 @@ def adapter_notes(entries: Mapping[str, Any]) -> list[Note]:
         return []
     hint = "load it with peft onto its base model; merge_and_unload() then gives a full one"
     return [Note("adapter", "these weights are a LoRA adapter, not a full model", hint)]
+
+
+def unproven(subject: str) -> Note:
+    """The warning for a result that rests on `likely` steps."""
+    message = f"{subject} is unproven: it rests on names, shapes and conventions, not on values"
+    return Note("unproven", message, "run the old and the new model on one input, and compare")

@@ -34,6 +34,8 @@ class Plan(NamedTuple):
     is_doubtful: bool = False  # a `module` stayed, or a pickled module's code was wanting
     # Stored key -> the key that the user's rules are matched against, where that differs.
     rule_keys: Mapping[str, str] = {}
+    spared: Sequence[str] = ()  # globs of a target's keys that may go without a value
+    is_ordered: bool = True  # whether the format keeps the keys in the order that they had
 
     @classmethod
     def of(cls, stored: StateDict, selected: str) -> "Plan":
@@ -53,6 +55,7 @@ class Plan(NamedTuple):
                 edits=[*plan.edits, *done.edits] if done.edits else plan.edits,
                 notes=[*plan.notes, *done.notes],
                 matched=plan.matched | done.matched,
+                spared=[*plan.spared, *done.spared],
             )
         return plan
 
@@ -74,31 +77,37 @@ class Plan(NamedTuple):
         return is_bare and not any(edit.step.mends for edit in self.edits)
 
     def fates(self) -> dict[str, Fate]:
-        """For each stored key that was renamed, reshaped or dropped, in the stored order."""
-        fates: dict[str, Fate] = {}
-        origins: dict[str, str] = {}  # present key -> stored key, where they differ
-        for _, group in itertools.groupby(self.edits, lambda edit: id(edit.step)):
-            edits = [edit for edit in group if edit.step.reasons and len(edit.sources) == 1]
-            # A step's edits happen all at once, so its sources are looked up first.
-            keys = [origins.pop(edit.sources[0], edit.sources[0]) for edit in edits]
-            for key, edit in zip(keys, edits, strict=True):
-                new = edit.destinations[0] if edit.destinations else None
-                before = fates.get(key)
-                earlier = before.reasons if before and before.destination is not None else ()
-                fates[key] = Fate(new, earlier + edit.step.reasons)
-                if new is not None:
-                    origins[new] = key
+        """For each stored key that was renamed, changed or dropped, in the stored order."""
+        fates = _fates(self.edits)
         return {key: fates[key] for key in self.stored.entries if key in fates}
 
     def as_rules_see(self) -> dict[str, str]:
         """Final key -> the key that a rename must match to move it, where the two differ."""
-        if all(isinstance(step, Unwrap) for step in self.steps) and self.steps:
+        early = list(itertools.takewhile(lambda step: step.precedes_rules, self.steps))
+        if early and len(early) == len(self.steps):
             return {}
-        fates = self.fates()
-        finals = (
-            (key, fates[key].destination if key in fates else key) for key in self.stored.entries
-        )
-        pairs = (
-            (final, self.rule_keys.get(key, key)) for key, final in finals if final is not None
-        )
-        return {final: seen for final, seen in pairs if final != seen}
+        seen = Plan.of(self.stored, self.selected).then(early)
+        fates = _fates(self.edits[len(seen.edits) :])
+        spelt = {} if seen.unwrapped else self.rule_keys  # the stored keys may have been kept
+        finals = ((k, fates[k].destination if k in fates else k) for k in seen.weights.entries)
+        pairs = ((final, spelt.get(key, key)) for key, final in finals if final is not None)
+        return {final: key for final, key in pairs if final != key}
+
+
+def _fates(edits: Iterable[Edit]) -> dict[str, Fate]:
+    """Follow each key through the edits. One that is split goes on as its first part."""
+    fates: dict[str, Fate] = {}
+    origins: dict[str, Sequence[str]] = {}  # present key -> first keys, where they differ
+    for _, group in itertools.groupby(edits, lambda edit: id(edit.step)):
+        own = [edit for edit in group if edit.step.reasons]
+        # A step's edits happen all at once, so its sources are looked up first.
+        firsts = [[k for key in edit.sources for k in origins.pop(key, (key,))] for edit in own]
+        for keys, edit in zip(firsts, own, strict=True):
+            new = edit.destinations[0] if edit.destinations else None
+            for key in keys:
+                before = fates.get(key)
+                earlier = before.reasons if before and before.destination is not None else ()
+                fates[key] = Fate(new, earlier + edit.step.reasons)
+            for other in edit.destinations:
+                origins[other] = keys if other is new else ()
+    return fates

@@ -1,6 +1,6 @@
 """From the user's rules to steps, and noticing a rule that matched nothing."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from itertools import islice
 
 from ckpttool._base.errors import CheckpointError
@@ -14,26 +14,50 @@ from ckpttool._weights.steps.rename import Rename
 from ckpttool._weights.steps.unwrap import Unwrap
 from ckpttool._weights.wrappers.detect import may_hold_a_wrapper
 
-# The steps that every command takes if its rules ask for them, in this order.
-STEPS: list[type[Step]] = [Unwrap, Rename, Exclude]
+
+def _replay(rules: KeyRules) -> Step | None:
+    if rules.recipe is None:
+        return None
+    from ckpttool._weights.recipes.replay import Replay  # most runs need no transform
+
+    return Replay(rules.recipe)
+
+
+def _fold(rules: KeyRules) -> Step | None:
+    if not rules.fold:
+        return None
+    from ckpttool._weights.steps.rebuild import FoldAll
+
+    return FoldAll()
+
+
+# Each gives the step that the user's rules ask for, if any. Every command takes them in this order.
+STEPS: list[Callable[[KeyRules], Step | None]] = [
+    Unwrap.from_rules, _replay, _fold, Rename.from_rules, Exclude.from_rules,
+]  # fmt: skip
 
 
 def plan_by_rules(stored: StateDict, selected: str, rules: KeyRules) -> Plan:
-    steps = (kind.from_rules(rules) for kind in STEPS)
+    steps = (asked(rules) for asked in STEPS)
     plan = Plan.of(stored, selected).then(step for step in steps if step)
     return plan._replace(rule_keys=found.moves) if (found := plan.unwrapped) else plan
 
 
 def check_rules(rules: KeyRules, matched: Collection[Hashable], example: Plan) -> None:
     """Refuse a rule that matched nothing, a mistake that would otherwise go unnoticed."""
+    if rules.recipe is not None:
+        from ckpttool._weights.recipes.replay import Replay
+
+        if Replay not in matched:
+            Replay(rules.recipe).refuse(_as_seen_by(_replay, rules, example))
     for rule in rules.renames:
         if rule not in matched:
-            keys = _first_and_last(example, before=Rename)
+            keys = _first_and_last(_as_seen_by(Rename.from_rules, rules, example))
             hint = f"OLD is re:PATTERN, or whole leading segments of keys like {keys}"
             raise _unmatched(option("rename", *rule), rule[0], rules, hint)
     for glob in rules.excludes:
         if glob not in matched:
-            keys = _first_and_last(example, before=Exclude)
+            keys = _first_and_last(_as_seen_by(Exclude.from_rules, rules, example))
             hint = f"a glob, such as 'head.*', must match whole keys like {keys}"
             raise _unmatched(option("exclude", glob), glob, rules, hint)
 
@@ -44,9 +68,12 @@ def _unmatched(given: str, pattern: str, rules: KeyRules, hint: str) -> Checkpoi
     return CheckpointError(phrase("{} matches no key{}", given, why), code="bad-rule", hint=hint)
 
 
-def _first_and_last(plan: Plan, before: type[Step]) -> str:
-    """Two keys as they are when that kind of step sees them."""
-    earlier = tuple(STEPS[: STEPS.index(before)])
-    steps = (step for step in plan.steps if isinstance(step, earlier))
-    keys = Plan.of(plan.stored, plan.selected).then(steps).weights.entries
+def _as_seen_by(asked: Callable[[KeyRules], Step | None], rules: KeyRules, plan: Plan) -> StateDict:
+    """The weights as they are when that one of `STEPS` has its turn."""
+    earlier = (one(rules) for one in STEPS[: STEPS.index(asked)])
+    return Plan.of(plan.stored, plan.selected).then(step for step in earlier if step).weights
+
+
+def _first_and_last(state: StateDict) -> str:
+    keys = state.entries
     return " and ".join(dict.fromkeys([*islice(keys, 1), *islice(reversed(keys), 1)]))

@@ -1,11 +1,20 @@
 """The user's instructions about a checkpoint: what to select, unwrap, rename and exclude."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
 
 RenameRule = tuple[str, str]
+
+
+class Recipe(NamedTuple):
+    """Steps as plain data. `recipes.files` reads and checks one."""
+
+    name: str
+    steps: Sequence[Any]
+    is_unproven: bool = False
+    identity: Hashable = None  # of its file, which no output may replace
 
 
 class KeyRules(NamedTuple):
@@ -13,6 +22,10 @@ class KeyRules(NamedTuple):
     unwrap: bool = True
     renames: Sequence[RenameRule] = ()
     excludes: Sequence[str] = ()
+    recipe: Recipe | None = None
+    fold: bool = False
+    auto: bool = False  # whether to take the advice that loses nothing
+    adapt: bool = False  # and that of transfer learning; it comes with `auto`
     verify: bool = True  # whether CRCs are checked
     keep_averaged: bool = False  # whether unwrapping leaves an AveragedModel's own level
     is_reference: bool = False  # whether they are for the other side of a comparison
@@ -24,7 +37,7 @@ class KeyRules(NamedTuple):
 
     def for_reference(self, select: str | None) -> "KeyRules":
         """The rules for the other side of a comparison, which is not renamed."""
-        return self._replace(select=select, renames=(), is_reference=True)
+        return self._replace(select=select, renames=(), recipe=None, is_reference=True)
 
     @classmethod
     def from_arguments(

@@ -2,27 +2,50 @@
 
 from collections.abc import Iterable, Sequence
 
-from ckpttool._base.keys import fold, folded, join, leaf, parent
+from ckpttool._base.keys import fold, folded
 from ckpttool._base.text import Labels, counted, listed, shape_text
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._diff import structure
-from ckpttool._diff.causes import architecture, renames, reparametrized
-from ckpttool._diff.causes.evidence import Evidence, shape_of
-from ckpttool._diff.changes import Cause, Change, Kind
+from ckpttool._diff.changes import Cause, Change
+from ckpttool._diff.evidence import Evidence
+from ckpttool._tensor.equality import first_element
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.state_dict import tied_groups
+
+_SAMPLE = 2000
 
 
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
+    """The `known` causes come first. A remedy of theirs is to leave their keys out."""
     for cause in known:
-        evidence.explain(
-            cause.code, cause.message, cause.keys, remedy=cause.remedy, advice=cause.advice
-        )
-    is_structural = any(c.kind not in ("value", "dtype") for c in evidence.changes.values())
-    for explainer in EXPLAINERS if is_structural else _FOR_VALUES:
-        if evidence.changes:
-            explainer(evidence)
+        record = evidence.exclude if cause.lossy else evidence.explain
+        record(cause.code, cause.message, cause.keys, lossy=cause.lossy, advice=cause.advice)
+    if any(change.kind not in ("value", "dtype") for change in evidence.changes.values()):
+        from ckpttool._diff.causes.structural import EXPLAINERS  # most diffs need none of them
+
+        for explainer in EXPLAINERS:
+            if evidence.changes or evidence.last_steps:
+                explainer(evidence)
+    elif evidence.read_values and _may_have_moved(evidence):
+        from ckpttool._diff.causes.structural import explain_moves
+
+        explain_moves(evidence)
+    _explain_forms(evidence)
+    _explain_shapes(evidence)
+    _explain_dtypes(evidence)
+    if keys := list(evidence.changes):
+        message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
+        evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
     return evidence.causes
+
+
+def _may_have_moved(evidence: Evidence) -> bool:
+    """Whether a changed matrix starts as one of the other side does, as after any rearranging.
+
+    Training moves a matrix far less than a rearrangement does, and a sample of the others will do.
+    """
+    far = [key for key, change in evidence.changes.items() if (change.rel_l2 or 0) > 0.1]
+    keys = [key for key in far if len(evidence.a[key].shape) > 1][:_SAMPLE]
+    ours, theirs = ({first_element(side[key]) for key in keys} for side in (evidence.a, evidence.b))
+    return not ours.isdisjoint(theirs)
 
 
 def _explain_forms(evidence: Evidence) -> None:
@@ -39,65 +62,6 @@ def _explain_forms(evidence: Evidence) -> None:
             f"{ours} in {evidence.a_name}, but {theirs} in {evidence.b_name}"
         )
         evidence.explain("layout", message, keys)
-
-
-def _explain_dropped_ties(evidence: Evidence) -> None:
-    sides: tuple[Kind, ...] = ("missing", "unexpected")
-    for kind, has, lacks in zip(
-        sides, (evidence.b, evidence.a), (evidence.a, evidence.b), strict=True
-    ):
-        if evidence.keys(kind) and not has.keys().isdisjoint(lacks):
-            groups = [group for group in tied_groups(has) if any(key in lacks for key in group)]
-            if keys := [key for group in groups for key in group if evidence.is_a(key, kind)]:
-                message = (
-                    f"{listed(folded(keys), 3)}: tied to another key, and left out of one side"
-                )
-                evidence.explain("tied-key", message, keys, remedy=evidence.excluding(keys))
-
-
-def _explain_averaged_target(evidence: Evidence) -> None:
-    """The plain weights fit inside the model's `module`, and only its counter is left."""
-    if not evidence.is_target:
-        return
-    for key in evidence.keys("missing"):
-        inside = join(parent(key), "module.")
-        if leaf(key) == AVERAGED_COUNTER and any(other.startswith(inside) for other in evidence.a):
-            evidence.explain(
-                "averaged-counter",
-                f"{evidence.b_name} is an AveragedModel, and {evidence.a_name} lacks its {key}",
-                [key],
-                remedy=evidence.excluding([key]),
-                advice="inference never reads it; at 0, update_parameters overwrites the weights",
-            )
-
-
-def _explain_the_rest(evidence: Evidence) -> None:
-    _explain_lone_keys(evidence)
-    _explain_shapes(evidence)
-    _explain_dtypes(evidence)
-    if keys := list(evidence.changes):
-        message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
-        evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
-
-
-def _explain_lone_keys(evidence: Evidence) -> None:
-    sides: tuple[tuple[Kind, str], ...] = (
-        ("missing", evidence.b_name),
-        ("unexpected", evidence.a_name),
-    )
-    for kind, name in sides:
-        if not (keys := evidence.keys(kind)):
-            continue
-        remedy, advice = [], None
-        if evidence.mostly_matches():  # else excluding would only hide that it is another model
-            remedy = evidence.excluding(keys)
-            advice = "only if they may keep their initial values" if kind == "missing" else None
-        message = (
-            f"{counted(len(keys), 'key')} only in {name}: {listed(folded(evidence.stored(keys)))}"
-        )
-        evidence.explain(
-            kind, message, keys, remedy=remedy, advice=advice if evidence.is_target else None
-        )
 
 
 def _explain_shapes(evidence: Evidence) -> None:
@@ -143,25 +107,4 @@ def _largest_gap(changes: Iterable[Change]) -> str:
 
 
 def _shapes(evidence: Evidence, key: str) -> str:
-    return " against ".join(shape_text(shape_of(side[key])) for side in (evidence.a, evidence.b))
-
-
-# Each takes the changes that it can explain, so the most specific come first.
-EXPLAINERS = [
-    reparametrized.explain_adapter,
-    reparametrized.explain_profiler,
-    reparametrized.explain_reparametrizations,
-    _explain_dropped_ties,
-    architecture.explain_hand_written_norm,
-    renames.explain_renames,
-    _explain_forms,
-    architecture.explain_norm_swap,
-    architecture.explain_counters,
-    _explain_averaged_target,
-    architecture.explain_transposed,
-    architecture.explain_blocks,
-    architecture.explain_resized,
-    architecture.explain_regrouped,
-    _explain_the_rest,
-]
-_FOR_VALUES = [_explain_forms, architecture.explain_transposed, _explain_the_rest]
+    return " against ".join(shape_text(side[key].shape) for side in (evidence.a, evidence.b))

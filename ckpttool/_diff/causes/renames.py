@@ -1,161 +1,241 @@
-"""Turning pairs of keys into the few rename rules that would move exactly those."""
+"""Keys that were renamed or moved, and the rules that would move them back."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from ckpttool._base.keys import ancestors, is_index, leaf
-from ckpttool._base.text import counted
-from ckpttool._diff.causes.evidence import Evidence
-from ckpttool._diff.causes.pairing import Pairing
+from ckpttool._base.keys import folded, is_index, join, leaf, parent
+from ckpttool._base.options import Option
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions.norms import HAND_WRITTEN
+from ckpttool._diff.causes import constants, lookalikes
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing import by_bytes
+from ckpttool._diff.pairing.by_names import Pairing, Side, pair_by_names
+from ckpttool._diff.pairing.order import looks_ordered
 from ckpttool._diff.structure import kind_of_change
 from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.recipes import renaming
 from ckpttool._weights.rules import RenameRule
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.rename import REGEX, Rename, Renamer
+from ckpttool._weights.state_dict import tied_groups
+from ckpttool._weights.steps.rename import Move, Rename, Renamer
 
 
-def explain_renames(evidence: Evidence) -> None:
-    """Pair unexpected keys with missing ones, and find the rules that move them there."""
-    pairing = Pairing(evidence)
-    moves = pairing.moves
-    if not moves:
-        return
-    rules = rules_for(moves, evidence)
+def explain_renames(evidence: Evidence, proven: Mapping[str, str]) -> None:
+    """Pair unexpected keys with missing ones. The `proven` pairs hold the same bytes."""
+    sure = {**proven, **by_bytes.companions(proven, evidence.a, evidence.b)} if proven else {}
+    pairing = _by_names(evidence, sure)
+    doubts = lookalikes.doubts(evidence, pairing.likely)
+    doubted = {*evidence.guessed, *(key for doubt in doubts for key in doubt.keys)}
+    moves = {**sure, **{old: new for old, new in pairing.likely.items() if old not in doubted}}
+    moves = _without_collisions(moves, evidence.a)
+    rest = {
+        o: n for o, n in {**sure, **pairing.likely, **pairing.guessed}.items() if o not in moves
+    }
+    if moves:
+        _explain_moves(evidence, moves, proven, pairing, staying=rest)
+    if rest := _without_collisions(rest, evidence.a):
+        _explain_guesses(evidence, rest, pairing, doubts)
+
+
+def _by_names(evidence: Evidence, sure: Mapping[str, str]) -> Pairing:
+    a, b = evidence.a, evidence.b
+    if len(sure) == len(a) or not evidence.changes:
+        return Pairing({}, {}, [])
+    if sure:
+        taken = set(sure.values())
+        a = {key: value for key, value in a.items() if key not in sure}
+        b = {key: value for key, value in b.items() if key not in taken}
+    pending = evidence.changes
+    ours, theirs = ([k for k in x if k not in y and k in pending] for x, y in ((a, b), (b, a)))
+    ties = evidence.b_ties or tied_groups(b)
+    filled = {key for group in ties if any(key in a for key in group) for key in group}
+    if not ours or not (theirs := [key for key in theirs if key not in filled]):
+        return Pairing({}, {}, [])
+    sides, fixed = [], []
+    for at, (entries, loose, groups) in enumerate([(a, ours, tied_groups(a)), (b, theirs, ties)]):
+        # Constants are no part of any layer, and many are alike.
+        fixed.append({key: entries[key] for key in constants.among(loose, entries)})
+        if fixed[-1]:
+            entries = {key: value for key, value in entries.items() if key not in fixed[-1]}
+            loose = [key for key in loose if key in entries]
+        is_ordered = evidence.are_ordered[at] and looks_ordered((evidence.a, evidence.b)[at])
+        sides.append(Side(entries, loose, is_ordered, {k for group in groups for k in group[1:]}))
+    if not all(side.loose for side in sides):
+        return Pairing({}, {}, [])
+    equal = _equal_layers(evidence) if evidence.read_values else ()
+    found = pair_by_names(sides[0], sides[1], equal=equal)
+    if all(fixed):
+        more = pair_by_names(*(Side(own, list(own), False) for own in fixed))
+        found.likely.update((o, n) for o, n in more.likely.items() if leaf(o) == leaf(n))
+    return found
+
+
+def _equal_layers(evidence: Evidence) -> set[str]:
+    changed = set(map(parent, evidence.changes))
+    return {key for key in evidence.a if key in evidence.b and parent(key) not in changed}
+
+
+def _without_collisions(moves: dict[str, str], a: Collection[str]) -> dict[str, str]:
+    """A key may only move to a name that is free, or whose holder moves too."""
+    coming_to = {new: old for old, new in moves.items()}
+    moves = {old: new for new, old in coming_to.items()}
+    staying = [new for new in coming_to if new in a and new not in moves]
+    for key in staying:
+        if coming_to.get(key) in moves:
+            del moves[coming_to[key]]
+            staying.append(coming_to[key])
+    return moves
+
+
+def _explain_moves(
+    evidence: Evidence,
+    moves: Mapping[str, str],
+    proven: Collection[str],
+    pairing: Pairing,
+    staying: Collection[str],
+) -> None:
+    a, b = evidence.a, evidence.b
+    rules = _rules(evidence, moves, staying)
     carried = _carried_along(rules, moves, evidence)
     after = {**moves, **carried}
-    if carried and len({after.get(key, key) for key in evidence.a}) < len(evidence.a):
-        rules, carried = rules_for(moves, evidence, narrow=True), {}  # or they would collide
-    shifted = all(is_index(leaf(old)) and is_index(leaf(new)) for old, new in rules)
+    if carried and len({after.get(key, key) for key in a}) < len(a):
+        rules, carried = _rules(evidence, moves, a), {}  # or they would collide
     # A key that lands on a name and shape of b is mended too.
-    a, b = evidence.a, evidence.b
-    mended = moves | {
-        o: n for o, n in carried.items() if n in b and kind_of_change(a[o], b[n]) in (None, "dtype")
-    }
-    what = "shifted in a Sequential" if shifted else "renamed or moved"
+    landed = (
+        o for o, n in carried.items() if n in b and kind_of_change(a[o], b[n]) in (None, "dtype")
+    )
+    mended = {**moves, **{old: carried.pop(old) for old in list(landed)}}
     equal = sum(
-        old in pairing.by_bytes or (bool(pairing.by_bytes) and same_value(a[old], b[new]))
+        old in proven or (bool(proven) and new in b and same_value(a[old], b[new]))
         for old, new in mended.items()
     )
+    is_shift = all(is_index(leaf(old)) and is_index(leaf(new)) for old, new in rules)
+    what = "shifted in a Sequential" if is_shift else "renamed or moved"
     proof, advice = "equal bytes", None
     if equal < len(mended):
-        proof = f"their shapes ({equal:,} with equal bytes)" if equal else "their shapes"
+        proof = "names, shapes and order" if pairing.by_order else "names and shapes"
+        proof += f" ({equal:,} with equal bytes)" if equal else ""
         advice = "check that each layer has the same role under its new name"
-    if pairing.by_order:
-        advice = "some layers have the same shapes and were paired by their order alone; check them"
     example = " to ".join(next(iter(moves.items())))
-    message = f"{counted(len(mended), 'key')} {what}, judging by {proof}, such as {example}"
-    keys = dict.fromkeys((*mended, *mended.values()))
-    code = "shifted" if shifted else "renamed"
-    evidence.explain(code, message, keys, remedy=renaming(rules), advice=advice)
-    if evidence.changes:
-        evidence.assume(moves | carried)
+    mend_by_renaming(
+        evidence,
+        "shifted" if is_shift else "renamed",
+        f"{counted(len(mended), 'key')} {what}, judging by {proof}, such as {example}",
+        {**mended, **carried},
+        rules=rules,
+        carried=carried,
+        certainty="proven" if equal == len(mended) else "likely",
+        advice=advice,
+    )
+
+
+def mend_by_renaming(
+    evidence: Evidence,
+    code: str,
+    message: str,
+    moves: Mapping[str, str],
+    *,
+    rules: list[RenameRule] | None = None,
+    **fields: Any,
+) -> None:
+    """Record a cause whose remedy is these moves, with the flags that make them."""
+    rules = rules or _rules(evidence, moves, evidence.a)
+    keys = evidence.spelling.of(evidence.a)
+    steps = renaming.renames(renaming.as_patterns(rules, keys))
+    if evidence.flagless:  # a flag can only move what the file itself has
+        own = {old: new for old, new in moves.items() if old not in evidence.flagless}
+        stay = [key for key in evidence.a if key not in evidence.flagless]
+        rules = _rules(evidence, own, [*stay, *evidence.held]) if own else []
+    options: list[Option] = Rename(tuple(renaming.as_expressions(rules, keys))).options()
+    evidence.spelling.follow(moves.items(), evidence.b)
+    remedy = [Move(moves, Rename.reasons)]
+    evidence.mend(code, message, remedy, options=options, steps=steps, **fields)
+
+
+def _rules(
+    evidence: Evidence, moves: Mapping[str, str], staying: Collection[str]
+) -> list[RenameRule]:
+    """Rules that leave alone what is `staying`, and each key that already matches b."""
+    kept = (key for key in evidence.a if key in evidence.b)
+    others = [key for key in {*kept, *staying} if key not in moves]
+    spelling = evidence.spelling
+    return renaming.prefix_rules(spelling.moves(moves, evidence.b), spelling.of(others))
 
 
 def _carried_along(
     rules: list[RenameRule], moves: Mapping[str, str], evidence: Evidence
 ) -> dict[str, str]:
     """The keys without a partner that the rules move as well."""
-    rename, spelt = Renamer(rules), {bare: key for key, bare in evidence.b_rule_keys.items()}
-    seen = {
-        k: evidence.a_rule_keys.get(k, k) for k in evidence.keys("unexpected") if k not in moves
-    }
-    return {key: spelt.get(new, new) for key, old in seen.items() if (new := rename(old)) != old}
+    others = [key for key in evidence.a if key not in moves and key not in evidence.b]
+    rename, in_b = Renamer(rules), evidence.spelling.key_in_b() if others else {}
+    seen = zip(others, evidence.spelling.of(others), strict=True)
+    return {key: in_b.get(new, new) for key, old in seen if (new := rename(old)) != old}
 
 
-def renaming(rules: Iterable[RenameRule]) -> list[Step]:
-    return [Rename(tuple(rules))]
-
-
-def rules_for(
-    moves: Mapping[str, str], evidence: Evidence, *, narrow: bool = False
-) -> list[RenameRule]:
-    """Return a few rules that carry out `moves`, such as `("old", "new")` for all of `old.*`.
-
-    They leave alone each key that already matches b. If `narrow`, they leave every other key alone.
-    """
-    ours, theirs = evidence.a_rule_keys, evidence.b_rule_keys
-    wanted = {ours.get(old, old): theirs.get(new, new) for old, new in moves.items()}
-    staying = [
-        ours.get(key, key)
-        for key in evidence.a
-        if key not in moves and (narrow or key in evidence.b)
+def _explain_guesses(
+    evidence: Evidence, moves: dict[str, str], pairing: Pairing, doubts: list[lookalikes.Doubt]
+) -> None:
+    for doubt in doubts:
+        if own := _without_collisions({k: moves[k] for k in doubt.keys if k in moves}, evidence.a):
+            moves = {old: new for old, new in moves.items() if old not in own}
+            fields: dict[str, Any] = {
+                "alternatives": doubt.alternatives(own),
+                "advice": doubt.advice,
+            }
+            evidence.mend(doubt.code, doubt.message, [Move(own)], certainty="guess", **fields)
+    if not (moves := _without_collisions(moves, evidence.a)):
+        return
+    readings = [
+        f"{listed(folded(ours), 3)} could be {listed(folded(theirs), 3)}"
+        + (", in any order" if len(ours) > 1 else ", or another layer of that shape")
+        for ours, theirs in pairing.rivals
     ]
-    *_, (old, new) = _prefix_rules(*next(iter(wanted.items())))
-    is_one_rule = old and new and _moves_just(f"{old}.", f"{new}.", wanted, staying)
-    if is_one_rule and _is_plain_prefix(old, new):  # the usual case
-        return [(old, new)]
-    under = Counter(path for key in (*wanted, *staying) for path in (key, *ancestors(key)))
-    options = {old: list(_prefix_rules(old, new)) for old, new in wanted.items()}
-    votes = Counter(rule for rules in options.values() for rule in rules)
-
-    def shortest(old: str) -> RenameRule:
-        """The shortest rule with which every key under its prefix agrees."""
-        for prefix, new in reversed(options[old]):
-            if votes[prefix, new] == under[prefix] and _is_plain_prefix(prefix, new):
-                return (prefix, new) if prefix else (f"{REGEX}^", f"{_literal(new)}.")
-        # A tensor whose key is also a module's path, or that a prefix rule cannot spell.
-        return rf"{REGEX}^{re.escape(old)}\Z", _literal(wanted[old])
-
-    rules = list(dict.fromkeys(map(shortest, wanted)))
-    if len(rules) > 3 and len(patterns := _as_patterns(rules)) <= min(len(rules) - 1, 20):
-        rename = Renamer(patterns)
-        if all(rename(old) == new for old, new in wanted.items()) and all(
-            rename(k) == k for k in staying
-        ):
-            return patterns
-    return rules
+    example = " to ".join(next(iter(moves.items())))
+    why = readings[0] if readings else f"{example} rests on another guess"
+    evidence.mend(
+        "renamed",
+        f"{counted(len(moves), 'key')} could be paired in more than one way: {why}",
+        [Move(moves)],
+        certainty="guess",
+        alternatives=[(reading, ()) for reading in readings[1:20]],
+        advice=lookalikes.SETTLE,
+    )
 
 
-def _is_plain_prefix(old: str, new: str) -> bool:
-    return not (old.startswith(REGEX) or old.endswith(".") or new.endswith("."))
-
-
-def _moves_just(old: str, new: str, wanted: Mapping[str, str], staying: Iterable[str]) -> bool:
-    moved = (key.startswith(old) and new + key[len(old) :] == to for key, to in wanted.items())
-    return all(moved) and not any(f"{key}.".startswith(old) for key in staying)
-
-
-def _prefix_rules(old: str, new: str) -> Iterator[RenameRule]:
-    """Yield ever shorter rules that turn `old` into `new`: (`a.fc`, `b.fc`), then (`a`, `b`)."""
-    while True:
-        yield old, new
-        (old_above, _, old_end), (new_above, _, new_end) = old.rpartition("."), new.rpartition(".")
-        if not old or not new or old_end != new_end:
-            return
-        old, new = old_above, new_above
-
-
-def _as_patterns(rules: Iterable[RenameRule]) -> list[RenameRule]:
-    """One regular expression for each rule that recurs in numbered blocks."""
-    patterns = []
-    for old, new in rules:
-        ours, theirs = old.split("."), new.split(".")
-        numbers = [part for part in ours if is_index(part)]
-        if not numbers or old.startswith(REGEX):
-            patterns.append((old, new))
+def explain_hand_written_norm(evidence: Evidence) -> None:
+    """Pair a hand-written norm's names, such as `gamma` and `beta`, with torch's."""
+    for names in (HAND_WRITTEN, {new: old for old, new in HAND_WRITTEN.items()}):
+        moves = {}
+        for key in evidence.keys("unexpected"):
+            if not key.endswith(tuple(names)):
+                continue
+            new = join(parent(key), names.get(leaf(key), leaf(key)))
+            if evidence.is_a(new, "missing") and _numel(evidence.a[key]) == _numel(evidence.b[new]):
+                moves[key] = new
+        if not moves:
             continue
-        # Leading numbers that the rule keeps become groups; a changed one stays as it is.
-        kept = 0
-        for number, other in zip(numbers, filter(is_index, theirs), strict=False):
-            if number != other:
-                break
-            kept += 1
-        search = r"\.".join(_with_groups(ours, kept, re.escape, lambda _: r"(\d+)"))
-        replacement = _with_groups(theirs, kept, _literal, lambda n: rf"\{n}")
-        patterns.append((rf"{REGEX}^{search}(?=\.|$)", ".".join(replacement)))
-    return list(dict.fromkeys(patterns))
+        used = {leaf(key) for key in moves}
+        rules = [(rf"re:\.{re.escape(old)}$", f".{n}") for old, n in names.items() if old in used]
+        if any(leaf(key) in used and (key not in moves or "." not in key) for key in evidence.a):
+            rules = []  # a LayerScale's gamma, say, must stay
+        advice = "the maths may differ (where eps goes, which variance): compare the outputs"
+        where = listed(folded(dict.fromkeys(map(parent, moves))), 3)
+        message = f"{where}: a hand-written norm's gamma and beta against weight and bias"
+        mend_by_renaming(evidence, "gamma-beta", message, moves, rules=rules, advice=advice)
 
 
-def _with_groups(
-    segments: list[str], count: int, escape: Callable[[str], str], group: Callable[[int], str]
-) -> list[str]:
-    spelt, seen = [], 0
-    for segment in segments:
-        seen += is_index(segment)
-        spelt.append(group(seen) if is_index(segment) and seen <= count else escape(segment))
-    return spelt
+def _numel(value: Any) -> int | None:
+    return getattr(value, "numel", None)
 
 
-def _literal(replacement: str) -> str:
-    return replacement.replace("\\", "\\\\")
+def equal_bytes(evidence: Evidence) -> dict[str, str]:
+    """The changed keys of a whose bytes are those of another changed key of b."""
+    if not evidence.read_values:
+        return {}
+    ours, theirs = (
+        {key: side[key] for key in evidence.changes if isinstance(side.get(key), LazyTensor)}
+        for side in (evidence.a, evidence.b)
+    )
+    return by_bytes.equal_tensors(ours, theirs)

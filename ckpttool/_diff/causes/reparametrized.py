@@ -1,105 +1,136 @@
-"""Keys that torch's reparametrizations, profilers and adapters leave in a state dict."""
+"""Weights that one side stores in parts: under weight norm, spectral norm, pruning or LoRA."""
 
-import re
+from ckpttool._base.keys import folded, parent
+from ckpttool._base.options import Option
+from ckpttool._base.text import listed
+from ckpttool._conventions.reparametrizations import FOLDABLE, LORA, Scheme
+from ckpttool._diff.causes import fused
+from ckpttool._diff.causes.renames import mend_by_renaming
+from ckpttool._diff.changes import Kind
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.layers import shape_of
+from ckpttool._weights.leftovers import Parts, reparametrized
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.rebuild import Job, Rebuild
+from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.transforms.folds import Fold, WeightNorm, weight_norm_dim
 
-from ckpttool._base.keys import folded, leaf, parent
-from ckpttool._base.text import counted, listed
-from ckpttool._conventions.reparametrizations import (
-    FIRST_KEY,
-    LORA,
-    PROFILER_BUFFERS,
-    SCHEMES,
-    Scheme,
-)
-from ckpttool._diff.causes.evidence import Evidence
-from ckpttool._diff.causes.renames import renaming, rules_for
-
-_Found = dict[str, tuple[Scheme, list[str]]]  # by the plain tensor's key
+_ONLY_IN_B = {
+    "spectral-norm": "build the model without it: applied to these weights, it changes the outputs",
+    "pruning": "load the weights first, and prune afterwards",
+    "parametrization": "build the model without it, unless it leaves these weights as they are",
+    "weight-norm": "load the weights first, and apply it afterwards",
+}
 
 
 def explain_adapter(evidence: Evidence) -> None:
-    for kind, other, name in (
+    sides: tuple[tuple[Kind, Kind, str], ...] = (
         ("unexpected", "missing", evidence.a_name),
         ("missing", "unexpected", evidence.b_name),
-    ):
-        adapter = [key for key in evidence.keys(kind) if LORA in key]  # type: ignore[arg-type]
+    )
+    adapters = [[key for key in evidence.keys(kind) if LORA in key] for kind, _, _ in sides]
+    for adapter, (kind, other, name) in zip(adapters, sides, strict=True):
         if not adapter:
             continue
-        side = evidence.a if kind == "unexpected" else evidence.b
-        what = (
-            "is a LoRA adapter, not a full model"
-            if 2 * len(adapter) > len(side)
-            else "has unmerged LoRA layers"
-        )
+        is_alone = 2 * len(adapter) > len(evidence.a if kind == "unexpected" else evidence.b)
+        what = "is a LoRA adapter, not a full model" if is_alone else "has unmerged LoRA layers"
         advice = (
             "load the adapter with peft onto its base model; merge_and_unload() gives plain weights"
         )
-        related = evidence.keys(other) if 2 * len(adapter) > len(side) else []  # type: ignore[arg-type]
+        # Renaming its base layers would make the rest look like keys that can be left out.
+        related = evidence.keys(other) + evidence.keys(kind) * (not all(adapters))
         evidence.explain("lora", f"{name} {what}", [*adapter, *related], advice=advice)
 
 
-def explain_profiler(evidence: Evidence) -> None:
-    loose = (*evidence.keys("unexpected"), *evidence.keys("missing"))
-    if keys := [
-        key for key in loose if key.endswith(PROFILER_BUFFERS) and leaf(key) in PROFILER_BUFFERS
-    ]:
-        message = (
-            f"{counted(len(keys), 'total_ops or total_params buffer')} left by a profiler (thop)"
-        )
-        evidence.explain("profiler", message, keys, remedy=evidence.excluding(keys))
-
-
 def explain_reparametrizations(evidence: Evidence) -> None:
-    """Find weights that one side stores in parts, as weight norm and pruning do."""
-    ours, theirs = _find(evidence.keys("unexpected")), _find(evidence.keys("missing"))
-    groups: dict[tuple[Scheme | None, Scheme | None], list[str]] = {}
-    for plain in {**ours, **theirs}:
-        schemes = tuple(side[plain][0] if plain in side else None for side in (ours, theirs))
-        if None not in schemes or plain in evidence.changes:
-            groups.setdefault((schemes[0], schemes[1]), []).append(plain)
-    for (old, new), plains in groups.items():
-        keys = [
-            key
-            for plain in plains
+    ours, theirs = (reparametrized(evidence.keys(kind)) for kind in ("unexpected", "missing"))
+    for kind in (*FOLDABLE, "parametrization") if ours or theirs else ():
+        own, other = (
+            {plain: parts for plain, parts in side.items() if parts[0].kind == kind}
             for side in (ours, theirs)
-            for key in side.get(plain, (0, ()))[1]
-        ]
-        where, remedy = listed(folded(map(parent, plains)), 3), []
-        if old and new and old.name == new.name:
-            message = (
-                f"{where}: torch's two versions of {old.name} name the same tensors differently"
-            )
-            advice = None
-            if new.keys[0] == "{}_orig":  # its hook insists on a version that only it writes
-                advice = "use torch.nn.utils.parametrizations.spectral_norm in the model"
-            else:
-                moves = {
-                    o: n for p in plains for o, n in zip(ours[p][1], theirs[p][1], strict=True)
-                }
-                remedy = renaming(rules_for(moves, evidence))
-        elif old:
-            message = f"{where}: saved under {old.name}, so the weight has to be computed"
-            advice = f"apply the same to the model, load, then fold it in with {old.removal}"
-        else:
-            message = (
-                f"{where}: {evidence.b_name} uses {new and new.name}, and the saved weight is plain"
-            )
-            advice = "load the weights first, and apply it afterwards"
-        scheme = old or new
-        code = scheme.name.removeprefix("a ").replace("_", "-") if scheme else ""
-        evidence.explain(code, message, [*keys, *plains], remedy=remedy, advice=advice)
+        )
+        _explain_versions(evidence, kind, own, other)
+        # Where both sides have some without a partner, those were renamed.
+        lone_a, lone_b = own.keys() - other.keys(), other.keys() - own.keys()
+        is_wanted = bool(evidence.keys("missing") or evidence.last_steps)
+        if plains := [
+            p for p in own if p in lone_a and (p in evidence.b or (is_wanted and not lone_b))
+        ]:
+            _explain_only_in_a(evidence, kind, {plain: own[plain] for plain in plains})
+    for kind in (*FOLDABLE, "parametrization") if theirs else ():
+        is_renamed = any(
+            s.kind == kind for s, _ in reparametrized(evidence.keys("unexpected")).values()
+        )
+        left = {
+            plain: parts
+            for plain, parts in theirs.items()
+            if parts[0].kind == kind and evidence.is_a(parts[1][0], "missing")
+            and (plain in evidence.a or not is_renamed)
+        }  # fmt: skip
+        if left:
+            _explain_only_in_b(evidence, kind, left)
 
 
-def _find(keys: list[str]) -> _Found:
-    present, found = set(keys), {}
-    for key in keys:
-        if key.endswith(("_g", "_orig", "original", "original0")) and (
-            match := re.fullmatch(FIRST_KEY, key)
-        ):
-            prefix, tensor = match[1], match[2] or match[3]
-            for scheme in SCHEMES:
-                group = [prefix + template.format(tensor) for template in scheme.keys]
-                if group[0] == key and present.issuperset(group):
-                    found[prefix + tensor] = scheme, group
-                    break
-    return found
+def _where(parts: Parts) -> str:
+    return listed(folded(dict.fromkeys(map(parent, parts))), 3)
+
+
+def _explain_versions(evidence: Evidence, kind: str, ours: Parts, theirs: Parts) -> None:
+    if not (both := {plain: parts for plain, parts in theirs.items() if plain in ours}):
+        return
+    moves = {o: n for p in both for o, n in zip(ours[p][1], theirs[p][1], strict=True)}
+    name = kind.replace("-", " ")
+    message = f"{_where(both)}: torch's two versions of {name} name the same tensors differently"
+    scheme: Scheme = next(iter(both.values()))[0]
+    if scheme.keys[0] == "{}_orig":  # its hook insists on a version that only it writes
+        advice = "use torch.nn.utils.parametrizations.spectral_norm in the model"
+        evidence.explain(kind, message, [*moves, *moves.values()], advice=advice)
+    else:
+        mend_by_renaming(evidence, kind, message, moves)
+
+
+def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
+    name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
+    message = f"{_where(parts)}: saved under {name}, so the weight has to be computed"
+    step = Rebuild(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
+    if kind not in FOLDABLE or not _applies(step, evidence):
+        keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
+        advice = "apply the same to the model, load, and then remove it as torch's docs show"
+        evidence.explain(kind, message, keys, advice=advice)
+        return
+    # The flag folds everything, which is right only if b wants none of it.
+    wanted = {scheme.kind for scheme, _ in reparametrized(evidence.b).values()}
+    is_all = wanted.isdisjoint(s.kind for s, _ in reparametrized(evidence.a).values())
+    evidence.mend(kind, message, [step], options=[Option("fold", ())] * is_all)
+
+
+def _applies(step: Rebuild, evidence: Evidence) -> bool:
+    try:
+        is_free = not any(key in evidence.a for job in step.jobs for key in job.destinations)
+        return is_free and bool(step.apply(StateDict(entries=dict(evidence.a))))
+    except Unsuited:
+        return False
+
+
+def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:
+    name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
+    message = f"{_where(parts)}: {evidence.b_name} uses {name}, and the saved weight is plain"
+    b = evidence.b
+    work: list[tuple[Job, Transform]] = []
+    for plain, (_, keys) in parts.items() if kind == "weight-norm" else ():
+        dim = weight_norm_dim(shape_of(b[keys[0]]) or (), shape_of(b[keys[1]]) or ())
+        work += [] if dim is None else [(Job((plain,), keys), WeightNorm(dim))]
+    if work:
+        fused.make_last(
+            evidence, kind, message, work, {j.sources[0]: b[j.destinations[1]] for j, _ in work}
+        )
+        return
+
+    def refuse() -> None:
+        evidence.pretend({(p,): {key: b[key] for key in keys} for p, (_, keys) in parts.items()})
+        keys = [key for p, (_, own) in parts.items() if p in evidence.a for key in (p, *own)]
+        evidence.explain(kind, message, keys, advice=_ONLY_IN_B[kind])
+
+    # Until then the plain key stands in for its parts, so that a rename may still find it.
+    evidence.pretend({keys: {plain: b[keys[0]]} for plain, (_, keys) in parts.items()})
+    evidence.last_steps.append(refuse)

@@ -3,11 +3,11 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import first_segments
+from ckpttool._base.keys import first_segments, join
 from ckpttool._base.notes import Note
 from ckpttool._base.options import joined, option, phrase
 from ckpttool._base.text import listed
@@ -26,18 +26,31 @@ from ckpttool._weights.finding.candidates import (
     tensor_sets,
     under_prefix,
 )
-from ckpttool._weights.plan import TOP
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.wrappers.detect import unwrap
 
 
 def choices(
-    checkpoint: Checkpoint, select: str | None, select_option: str = "select"
+    checkpoint: Checkpoint,
+    select: str | None,
+    select_option: str = "select",
+    parameters: Mapping[str, Any] | None = None,
 ) -> list[Candidate]:
-    """The models at or under the selected path. There may be none."""
+    """The models at or under the selected path. There may be none.
+
+    A selected list of tensors may take its names from a model's trained `parameters`.
+    """
     steps, value, rest = follow(checkpoint.root, select or TOP)
     if rest:
         return [_by_prefix(checkpoint, steps, value, rest, select_option)]
+    is_list = isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ())
+    if select is not None and is_list:
+        from ckpttool._weights.finding import averages
+
+        if unnamed := averages.unnamed_list(value, steps):
+            neighbours = models_among(tensor_sets(checkpoint.root, checkpoint.name))
+            return list(filter(None, [averages.named_list(*unnamed, neighbours, parameters)]))
     sets = tensor_sets(value, checkpoint.name, steps)
     found = models_among(sets)
     if select is not None:  # what the user pointed at wins over anything inside it
@@ -71,6 +84,11 @@ def _by_prefix(
 ) -> Candidate:
     whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
     names = [name_text(key) for key, _ in children(value)]
+    if whole and sounds_averaged(prefix):
+        from ckpttool._weights.finding import averages
+
+        if flat := averages.flat_copy(whole, prefix):
+            return flat
     if whole:
         found, bare = _under_either_spelling(whole, prefix)
         if found:
@@ -142,7 +160,43 @@ def passed_over_averages(
         return []
     message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
     hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
+    if lists := [path for path in averages if _is_named_list(checkpoint, path)]:
+        hint = phrase("{} takes the average; {}", option(select_option, lists[0]), hint)
     return [Note("average-left-behind", message, hint)]
+
+
+def _is_named_list(checkpoint: Checkpoint, path: str) -> bool:
+    try:
+        return any(isinstance(one.holder, (list, tuple)) for one in choices(checkpoint, path))
+    except CheckpointError:
+        return False
+
+
+def may_hold_an_average(keys: Iterable[str]) -> bool:
+    """A quick test, which spares nearly every file the search."""
+    text = " ".join(keys).lower()
+    return any(word in text for word in ("ema", "swa", "averag", "shadow"))
+
+
+def copy_notes(chosen: Candidate, plan: Plan, select_option: str) -> list[Note]:
+    """Warn of an average among the raw weights, whether it is kept there or fitted away."""
+    bare = (plan.unwrapped.weights if plan.unwrapped else plan.stored).entries
+    if not may_hold_an_average(bare):
+        return []
+    from ckpttool._weights.finding.averages import averaged_copies
+
+    notes, fates = [], plan.fates()
+    for copy in averaged_copies(bare):
+        stored = {new: old for old, new in plan.rule_keys.items()}
+        own, raw = (fates.get(stored.get(key, key)) for key in next(iter(copy.names.items())))
+        is_gone = [bool(fate and fate.destination is None) for fate in (own, raw)]
+        if is_gone[1] or (own and "excluded" in own.reasons):
+            continue  # the choice was made
+        path = path_text((*chosen.steps, join(chosen.prefix, copy.prefix)))
+        fate = "was left out" if is_gone[0] else "lies among the raw weights"
+        hint = phrase("{} takes the average alone", option(select_option, path))
+        notes.append(Note("averaged-copy", f"an averaged copy, at {path}, {fate}", hint))
+    return notes
 
 
 def lightning_notes(
@@ -173,16 +227,19 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
         what = f"{'one tensor' if isinstance(value, AnyTensor) else 'tensors'} with no name"
         hint = "weights are a dict of named tensors, as model.state_dict() gives"
+        if isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ()):
+            names = "a list takes its names from a target, or a set beside it, with the same shapes"
+            hint = phrase("{}, if {select} names it", names)
     elif any(
         isinstance(item, Instance) and item.class_name.startswith("numpy.") for item in inside
     ):
         what, hint = (
             "NumPy values",
-            "wrap its arrays with torch.from_numpy, and save them with torch.save",
+            "only arrays of numbers, in a dict by name, are read as weights",
         )
     else:
-        names = listed([name_text(key) for key, _ in children(value)], 8)
-        what = names or ("an empty dict" if value == {} else describe(value))
+        held = listed([name_text(key) for key, _ in children(value)], 8)
+        what = held or ("an empty dict" if value == {} else describe(value))
     return CheckpointError(
         f"{where} holds no model weights, only {what}", code="no-weights", hint=hint
     )
@@ -192,10 +249,17 @@ def ambiguous(
     name: str, paths: Sequence[str], select_option: str, detail: str = ""
 ) -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
+    hint = phrase("choose one with {}", _any_of(select_option, paths))
+    if swa := [path for path in paths if path.endswith("/average_model_state")]:
+        advice = "Lightning's SWA keeps the average at {}: ship that, after update_bn"
+        hint = phrase(f"{{}}; {advice}", hint, option(select_option, swa[0]))
+    elif {"state_dict", "current_model_state"} <= set(paths):
+        advice = "Lightning's WeightAveraging keeps the average at {}: ship that"
+        hint = phrase(f"{{}}; {advice}", hint, option(select_option, "state_dict"))
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",
         code="ambiguous-weights",
-        hint=phrase("choose one with {}", _any_of(select_option, paths)),
+        hint=hint,
     )
 
 

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._weights.moves import moved, moved_metadata
-from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 
 
@@ -17,12 +16,8 @@ class Step(abc.ABC):
 
     name: ClassVar[str]  # in JSON
     mends: ClassVar[bool] = True  # whether a file that needs it would not have loaded as it is
+    precedes_rules: ClassVar[bool] = False  # whether the user's renames see its result
     reasons: tuple[str, ...] = ()  # its codes in JSON's `edits`, where it has any
-
-    @classmethod
-    def from_rules(cls, rules: KeyRules) -> "Step | None":
-        """The step that the user's rules ask for. Only those in `planning.STEPS` are asked."""
-        return None
 
     @abc.abstractmethod
     def apply(self, state: StateDict) -> "Applied": ...
@@ -52,6 +47,7 @@ class Applied(NamedTuple):
     edits: Sequence[Edit] = ()
     notes: Sequence[Note] = ()
     matched: frozenset[Hashable] = frozenset()  # those of its rules that matched a key
+    spared: Sequence[str] = ()  # globs of a target's keys that may then go without a value
 
 
 def moving(step: Step, state: StateDict, moves: Mapping[str, str]) -> Applied:

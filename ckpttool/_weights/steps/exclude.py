@@ -22,6 +22,9 @@ class Exclude(Step):
     reasons = ("excluded",)
 
     globs: tuple[str, ...]
+    # Whether a target's keys that match, and that no later step makes, keep their own values.
+    # Where the user's rules ask for the step, the target has lost those keys already.
+    spares: bool = False
 
     @classmethod
     def from_rules(cls, rules: KeyRules) -> "Exclude | None":
@@ -30,13 +33,18 @@ class Exclude(Step):
     @classmethod
     def just(cls, keys: Sequence[str], among: Iterable[str]) -> "Exclude":
         """The step that excludes all of `keys`, and no other key of `among`."""
-        return cls(tuple(globs_for(keys, among)))
+        return cls(tuple(globs_for(keys, among)), spares=True)
 
     def apply(self, state: StateDict) -> Applied:
         globs = GlobSet(self.globs)
         done = moving(self, state, {key: key for key in state.entries if not globs(key)})
         notes = excluded_notes([edit.sources[0] for edit in done.edits])
+        if self.spares:
+            return done._replace(notes=notes, spared=self.globs)
         return done._replace(notes=notes, matched=frozenset(globs.matched))
+
+    def saved(self) -> dict[str, Any]:
+        return {"globs": self.globs}
 
     def options(self) -> list[Option]:
         return [Option("exclude", (text,)) for text in self.globs]

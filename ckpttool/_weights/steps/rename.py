@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.keys import ancestors, join
@@ -47,12 +48,15 @@ class Move(Step):
     """Rename many keys at once, each to the name that a target has for it."""
 
     name = "move"
-    reasons = ("fitted",)
 
     keys: Mapping[str, str]
+    reasons: tuple[str, ...] = ("fitted",)
 
     def apply(self, state: StateDict) -> Applied:
         return moving(self, state, {key: self.keys.get(key, key) for key in state.entries})
+
+    def saved(self) -> dict[str, Any]:
+        return {"keys": self.keys}
 
 
 class Renamer:

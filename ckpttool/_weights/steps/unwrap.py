@@ -16,6 +16,7 @@ class Unwrap(Step):
     """
 
     name = "unwrap"
+    precedes_rules = True
     reasons = ("unwrapped",)
 
     keep_averaged: bool = False  # AveragedModel's own level, which resuming needs

@@ -1,0 +1,103 @@
+"""Pairs whose names and shapes agree, but whose values are often laid out in another way."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ckpttool._base.keys import folded, leaf
+from ckpttool._base.options import either, phrase
+from ckpttool._base.text import listed
+from ckpttool._conventions import layouts
+from ckpttool._diff.causes import orientation
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.layers import place_of, shape_of
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.rearrange import Rearrange
+
+Readings = list[tuple[str, Sequence[Step]]]
+
+SETTLE = either(
+    "settle it with rename= or recipe=, then compare outputs; "
+    "`ckpttool diff --save-recipe` writes the readings to choose from",
+    phrase("choose a reading in the file that {save_recipe} writes, then compare outputs"),
+)
+_HEAD_SIZES = (64, 128)
+
+
+class Doubt(NamedTuple):
+    code: str
+    message: str
+    keys: Sequence[str]  # of a
+    alternatives: Callable[[Mapping[str, str]], Readings]  # from the moves that are made
+    advice: str = SETTLE
+
+
+def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
+    found = []
+    if squares := orientation.loose_squares(evidence, moves):
+        message = (
+            f"{listed(folded(squares), 3)}: square, and kept in another way as "
+            f"{moves[squares[0]]}, so it may be transposed"
+        )
+
+        def transposed(own: Mapping[str, str]) -> Readings:
+            turns = {new: orientation.transposing(evidence.b[new]) for new in own.values()}
+            return [("if they are transposed, also", in_place(turns))]
+
+        found.append(Doubt("transposed", message, squares, transposed))
+    if not re.search(r"w[qk]|[qkv]{2}|query_key", " ".join((*moves, *moves.values()))):
+        return found
+    names = {old: (_name(old), _name(new)) for old, new in moves.items()}
+    names = {old: pair for old, pair in names.items() if pair[0] != pair[1]}
+    if rotary := [
+        old for old, pair in names.items() if sum(n in layouts.META_ROTARY for n in pair) == 1
+    ]:
+        message = (
+            f"{listed(folded(rotary), 2)}: Meta's wq and wk have their rows in another order "
+            "than transformers' rotary embedding needs"
+        )
+        found.append(Doubt("transposed", message, rotary, lambda own: _rotary(evidence, own)))
+    if fused := [old for old, pair in names.items() if _may_be_fused_otherwise(*pair)]:
+        message = (
+            f"{listed(folded(fused), 2)} may have q, k and v in another order than "
+            f"{moves[fused[0]]}, such as head by head"
+        )
+        found.append(Doubt("regrouped", message, fused, lambda own: []))
+    return found
+
+
+def _name(key: str) -> str:
+    return leaf(place_of(key)[0])
+
+
+def _may_be_fused_otherwise(old: str, new: str) -> bool:
+    if any(re.search(layouts.NOT_IN_BLOCKS, name) for name in (old, new)):
+        return True
+    orders = [fused_parts(name) for name in (old, new)]
+    return all(orders) and orders[0] != orders[1]
+
+
+def fused_parts(name: str) -> tuple[str, ...]:
+    """The roles that a layer of this name holds, in their order: (`k`, `v`) for `to_kv`."""
+    name = name.lower()
+    if re.search(layouts.QKV, name):
+        return "q", "k", "v"
+    if re.search(layouts.GATE_UP, name):
+        return "gate", "up"
+    letters = match[0] if (match := re.search(layouts.LETTERS, name)) else ""
+    return tuple(letters) if len(set(letters)) == len(letters) else ()
+
+
+def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:
+    rows = [(shape_of(evidence.b[new]) or (1,))[0] for new in moves.values()]
+    sizes = [size for size in _HEAD_SIZES if not any(count % size for count in rows)]
+    readings: Readings = []
+    for size in sizes or [min(rows)]:
+        turn = Rearrange(layouts.ROTARY_PATTERN, (("d", max(size // 2, 1)), ("two", 2)))
+        turns = {
+            n: turn if _name(o) in layouts.META_ROTARY else turn.inverse() for o, n in moves.items()
+        }
+        words = f"between Meta's code and transformers, also this; d is half of a head's {size}"
+        readings.append((words, in_place(turns)))
+    return readings

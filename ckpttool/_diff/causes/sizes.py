@@ -1,0 +1,279 @@
+"""Tensors of another size: a model of another width, or the changes of transfer learning."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool._base.keys import ancestors, folded, join, leaf, parent
+from ckpttool._base.options import phrase
+from ckpttool._base.text import counted, listed, shape_text
+from ckpttool._conventions.names import EMBEDDING, HEAD, POSITIONS, SURE_HEAD, WHOLE_HEAD
+from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.layers import place_of, shape_of, template
+from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.rearrange import Rearrange
+from ckpttool._weights.transforms.resizing import Resample, Resize
+
+_MOST_PREFIX_TOKENS = 16
+_Shapes = dict[str, tuple[Shape, Shape]]  # in a, and in b
+
+
+def explain_sizes(evidence: Evidence) -> None:
+    """The width comes first, since a wrong argument changes the head and the embedding too."""
+    a, b = evidence.a, evidence.b
+    pairs = ((key, (a[key].shape, b[key].shape)) for key in evidence.keys("shape"))
+    shapes = {key: (old, new) for key, (old, new) in pairs if len(old) == len(new)}
+    if not shapes:
+        return
+    grids = {key: steps for key in shapes if (steps := _resampling(evidence, key, *shapes[key]))}
+    first = _first_convolution(evidence, shapes)
+    rest = {key: pair for key, pair in shapes.items() if key not in grids and key != first}
+    heads = _whole_heads(rest)
+    widths = _widths(evidence, {key: pair for key, pair in rest.items() if key not in heads})
+    if widths:
+        _explain_width(evidence, widths, rest)
+    for key, steps in grids.items():
+        old, new = map(shape_text, shapes[key])
+        message = f"{key}: position embeddings for another grid of patches, {old} against {new}"
+        advice = "build the model for the file's image size, or else resample them with {adapt}"
+        _adapt(evidence, "grid-resized", message, steps, advice)
+    if first:
+        old, new = (str(shape[1]) for shape in shapes[first])
+        how = "sums" if new == "1" else "repeats"
+        message = f"{first}: the first convolution has {old} input channels against {new}"
+        resizing = in_place({first: Resize("channels", int(new))})
+        _adapt(evidence, "input-channels", message, resizing, f"{{adapt}} {how} them")
+    by_size: dict[tuple[int, int], list[str]] = {}
+    for key, (ours, theirs) in rest.items():
+        if key not in widths and ours[1:] == theirs[1:] and key not in heads:
+            by_size.setdefault((ours[0], theirs[0]), []).append(key)
+    for (rows, new_rows), keys in by_size.items():
+        _explain_rows(evidence, keys, rows, new_rows)
+    for head in dict.fromkeys(heads.values()):
+        explain_head(evidence, f"the head {head} has other sizes", [head])
+
+
+def _adapt(evidence: Evidence, code: str, message: str, steps: Sequence[Step], advice: str) -> None:
+    keys = (key for step in steps for job in getattr(step, "jobs", ()) for key in job.sources)
+    fields: dict[str, Any] = {"certainty": "guess"} if not evidence.guessed.isdisjoint(keys) else {}
+    evidence.mend(code, message, steps, lossy=True, adapts=True, advice=phrase(advice), **fields)
+
+
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, LazyTensor) and value.dtype.kind == "float" and value.numel > 0
+
+
+def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[Step]:
+    """The steps for a vision model's square grid, as tokens or as an image."""
+    if not re.search(POSITIONS, key) or not _is_floating(evidence.a[key]) or 0 in new:
+        return []
+    changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+    if len(old) == 4 and changed in ([1, 2], [2, 3]):
+        image = "b h w c" if changed[0] == 1 else "b c h w"
+        grid, size = (tuple(shape[axis] for axis in changed) for shape in (old, new))
+        back = Rearrange(f"b (h w) c -> {image}", (("h", size[0]),))
+        turns = Rearrange(f"{image} -> b (h w) c"), Resample(grid, size), back
+        return [step for turn in turns for step in in_place({key: turn})]
+    has_patches = any("patch" in k or len(shape_of(v) or ()) == 4 for k, v in evidence.b.items())
+    if changed != [len(old) - 2] or not has_patches or re.search(r"text|decoder\.|time", key):
+        return []
+    for prefix in range(_MOST_PREFIX_TOKENS):
+        sides = [math.isqrt(max(shape[-2] - prefix, 0)) for shape in (old, new)]
+        if min(sides) > 1 and [side**2 + prefix for side in sides] == [old[-2], new[-2]]:
+            return [*in_place({key: Resample((sides[0],) * 2, (sides[1],) * 2)})]
+    return []
+
+
+def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
+    """The kernel whose input channels alone changed, though no layer before it has."""
+    made = {(old[0], new[0]) for old, new in shapes.values() if old}
+    kernels = [
+        k
+        for k, value in evidence.b.items()
+        if len(shape_of(value) or ()) > 2 and leaf(k) == "weight"
+    ]
+    found = [
+        key
+        for key, (old, new) in shapes.items()
+        if len(old) > 2 and (old[0], *old[2:]) == (new[0], *new[2:]) and new[1] > 0
+        and (old[1], new[1]) not in made and _is_floating(evidence.a[key])
+        and (min(old[1], new[1]) <= 4 or (evidence.are_ordered[1] and [key] == kernels[:1]))
+    ]  # fmt: skip
+    return found[0] if len(found) == 1 and found[0] in kernels else None
+
+
+def _head_above(key: str) -> str | None:
+    return next((p for p in reversed([*ancestors(key)]) if re.search(WHOLE_HEAD, leaf(p))), None)
+
+
+def _whole_heads(shapes: _Shapes) -> dict[str, str]:
+    """Each key's head, if all changes lie in heads with several layers, whose insides changed."""
+    heads = {key: _head_above(key) for key in shapes}
+    inner = {head for key, head in heads.items() if shapes[key][0][1:] != shapes[key][1][1:]}
+    layers = Counter(heads[key] for key, (old, _) in shapes.items() if len(old) > 1)
+    if None in heads.values() or any(layers[head] < 2 for head in inner):
+        return {}
+    return {key: head for key, head in heads.items() if head and head in inner}
+
+
+def _widths(evidence: Evidence, shapes: _Shapes) -> _Shapes:
+    """The changes that come of another size inside the model, unlike those at its outputs."""
+    outputs = {(old[0], new[0]) for old, new in shapes.values() if old[0] != new[0]}
+    inner = {
+        p
+        for old, new in shapes.values()
+        for p in zip(old[1:], new[1:], strict=True)
+        if p[0] != p[1]
+    }
+    if inner and not outputs and len(shapes) == 1:
+        return {}  # one layer's inputs, as after a flatten
+    # A layer's tensors go together, so its weight speaks for its bias.
+    by_layer: dict[str, list[str]] = {}
+    for key in shapes:
+        by_layer.setdefault(place_of(key)[0], []).append(key)
+    repeats = Counter(template(path) for path in {place_of(key)[0] for key in evidence.b})
+    last = last_module(evidence.b)
+    norms = {shapes[own[0]] for own in by_layer.values() if _is_norm(own, shapes)}
+
+    def is_output(path: str, keys: list[str]) -> bool:
+        old, new = max((shapes[key] for key in keys), key=lambda pair: len(pair[0]))
+        is_consumed = (old[:1], new[:1]) in norms or any(old[0] * y == new[0] * x for x, y in inner)
+        if old[1:] != new[1:] or is_consumed:
+            return False
+        is_single = repeats[template(path)] == 1 and keys != [path]
+        is_last = path == last or (parent(path) == parent(last) and leaf(path).isdigit())
+        is_last &= "#" not in template(parent(path)) or leaf(path).isdigit()
+        return is_single or is_last or bool(re.search(f"{SURE_HEAD}|{EMBEDDING}", path))
+
+    hidden = (keys for path, keys in by_layer.items() if not is_output(path, keys))
+    return {key: shapes[key] for keys in hidden for key in keys}
+
+
+def _is_norm(keys: Sequence[str], shapes: _Shapes) -> bool:
+    """Only vectors, and more than a bias of its own, as a language model's logits have."""
+    return all(len(shapes[key][0]) == 1 for key in keys) and list(map(leaf, keys)) != ["bias"]
+
+
+def _explain_width(evidence: Evidence, widths: _Shapes, shapes: _Shapes) -> None:
+    sizes = Counter(
+        pair
+        for old, new in widths.values()
+        for pair in zip(old, new, strict=True)
+        if pair[0] != pair[1]
+    )
+    old, new = min(sizes, key=lambda pair: (pair[0] if len(sizes) > 1 else 0, -sizes[pair]))
+    a, b = evidence.a_name, evidence.b_name
+    layers = {place_of(key)[0] for key in widths}
+    is_all = 4 * len(layers) >= 3 * len({place_of(key)[0] for key in evidence.b})
+    where = "nearly every layer is" if is_all else f"{counted(len(layers), 'layer')} are"
+    more = [f"{x} and {y}" for x, y in sorted(sizes) if (x, y) != (old, new)]
+    key = next(iter(widths))
+    message = (
+        f"{where} of another size: {old} wide in {a} and {new} in {b}"
+        f"{f' (also {listed(more, 3)})' if more else ''}, as in {key}, "
+        f"{' against '.join(map(shape_text, shapes[key]))}"
+    )
+    advice = "check the model's arguments: it was built at another size than the one that was saved"
+    evidence.explain("other-size", message, widths, advice=advice)
+
+
+def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> None:
+    modules = list(dict.fromkeys(place_of(key)[0] for key in keys))
+    where = listed(folded(modules), 3)
+    if not any(_is_embedding(key, evidence) for key in keys):
+        message = f"{where}: the head was replaced, from {old:,} to {new:,} outputs"
+        explain_head(evidence, message, modules)
+        return
+    message = (
+        f"{where}: the embedding {'grew' if new > old else 'shrank'} from {old:,} to {new:,} rows"
+    )
+    advice = f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
+    are_positions = any(re.search(POSITIONS, key) for key in keys)  # no mean stands for a new one
+    if (
+        new
+        and all(_is_floating(evidence.a[key]) for key in keys)
+        and not (are_positions and new > old)
+    ):
+        how = "adds rows that are the mean of the others" if new > old else "cuts the last rows off"
+        steps = in_place(dict.fromkeys(keys, Resize("rows", new)))
+        _adapt(evidence, "embedding-resized", message, steps, f"{advice}; or {{adapt}} {how}")
+    else:
+        evidence.explain("embedding-resized", message, keys, advice=advice)
+
+
+def _is_embedding(key: str, evidence: Evidence) -> bool:
+    if len(shape_of(evidence.a[key]) or ()) != 2 or join(parent(key), "bias") in evidence.a:
+        return False
+    if kind := evidence.b_classes.get(parent(key), "") * (leaf(key) == "weight"):
+        return "Embedding" in kind or ("Linear" not in kind and bool(re.search(EMBEDDING, key)))
+    is_first = key == next(iter(evidence.b)) and parent(key) != last_module(evidence.b)
+    return (is_first and evidence.are_ordered[1]) or bool(re.search(EMBEDDING, key))
+
+
+def explain_swapped_head(evidence: Evidence) -> None:
+    """Each side has a head that the other lacks, and nothing in one could be the other's."""
+    if not evidence.is_loose_on_both_sides() or not evidence.mostly_matches():
+        return
+    heads = []
+    for side, keys in (
+        (evidence.a, evidence.keys("unexpected")),
+        (evidence.b, evidence.keys("missing")),
+    ):
+        last = last_module(side)
+        own = [last] * (join(last, "weight") in keys)
+        heads.append(list(dict.fromkeys(filter(None, map(_head_above, keys)))) or own)
+    ours, theirs = heads
+    if not ours or not theirs or not re.search(HEAD, " ".join(ours + theirs)):
+        return
+    sizes = [
+        {
+            value.numel
+            for key, value in side.items()
+            if len(shape_of(value) or ()) > 1 and _is_under(key, own)
+        }
+        for side, own in ((evidence.a, ours), (evidence.b, theirs))
+    ]
+    paired = any(
+        k in evidence.b and k not in evidence.changes and _is_under(k, ours + theirs)
+        for k in evidence.a
+    )
+    if sizes[0].isdisjoint(sizes[1]) and not paired:
+        other = "another" if ours == theirs else listed(theirs)
+        message = f"the head {listed(ours)} was replaced by {other}"
+        explain_head(evidence, message, ours + theirs)
+
+
+def _is_under(key: str, modules: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{module}.") for module in modules)
+
+
+def explain_head(evidence: Evidence, message: str, modules: Sequence[str]) -> None:
+    """A head's own keys, and if it has none, those of its layers."""
+    every = {**evidence.a, **evidence.b}
+    own = {module: [key for key in every if place_of(key)[0] == module] for module in modules}
+    keys = [
+        key
+        for module, found in own.items()
+        for key in (
+            found
+            if found and all(k in evidence.a and k in evidence.b for k in found)
+            else [k for k in every if _is_under(k, [module])]
+        )
+    ]
+    advice = "the new head then keeps its initial weights, and needs training"
+    evidence.exclude("head-replaced", message, keys, lossy=True, adapts=True, advice=advice)
+
+
+def is_a_head(keys: Sequence[str]) -> bool:
+    """Whether all of these lie in a module that is named as only a head is."""
+    heads = map(_head_above, keys)
+    return all(head and "#" not in template(parent(head)) for head in heads)
+
+
+def last_module(entries: Mapping[str, Any]) -> str:
+    matrices = (k for k in reversed(list(entries)) if len(shape_of(entries[k]) or ()) > 1)
+    return parent(next(matrices, ""))

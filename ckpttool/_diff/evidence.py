@@ -1,0 +1,183 @@
+"""The changes that still await an explanation, and what is known about both sides.
+
+Each remedy is applied here as it is found, so that later ones build on it and all work together.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckpttool._base.options import Option
+from ckpttool._diff.changes import Cause, Change, Kind
+from ckpttool._diff.rule_spelling import RuleSpelling
+from ckpttool._diff.structure import kind_of_change, squeezed
+from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.exclude import Exclude
+from ckpttool._weights.steps.rename import Move
+
+
+@dataclass(slots=True, kw_only=True)
+class Evidence:
+    a: Mapping[str, Any]
+    b: Mapping[str, Any]
+    changes: dict[str, Change]  # each explanation takes its own away
+    a_name: str
+    b_name: str
+    is_target: bool
+    read_values: bool  # equal bytes may serve as evidence
+    spelling: RuleSpelling
+    selected: str  # the slash path of a's weights
+    are_ordered: tuple[bool, bool]  # whether each side's format keeps the model's order
+    b_ties: Sequence[Sequence[str]] = ()  # those that loading fills in
+    b_classes: Mapping[str, str] = field(default_factory=dict)  # by module path, for a live model
+
+    causes: list[Cause] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)  # key of a -> what it was before a move
+    guessed: set[str] = field(default_factory=set)  # keys of a that rest on a guess
+    flagless: set[str] = field(default_factory=set)  # keys of a that no flag would have made
+    held: set[str] = field(default_factory=set)  # keys that no flag may move, as they would fit
+    of_squares: set[str] = field(default_factory=set)  # keys of a made from square matrices
+    last_steps: list[Callable[[], None]] = field(default_factory=list)  # see `pretend`
+    _stands_for: dict[str, list[str]] = field(default_factory=dict)
+    _unclaimed: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._unclaimed = set(self.changes)
+
+    def keys(self, kind: Kind) -> list[str]:
+        return [key for key, change in self.changes.items() if change.kind == kind]
+
+    def is_a(self, key: str, kind: Kind) -> bool:
+        return key in self.changes and self.changes[key].kind == kind
+
+    def is_loose_on_both_sides(self) -> bool:
+        return {"missing", "unexpected"} <= {change.kind for change in self.changes.values()}
+
+    def stored(self, keys: Iterable[str]) -> list[str]:
+        """Keys as they were before any move, which is how the user knows them."""
+        return [self.origins.get(key, key) for key in keys]
+
+    def mostly_matches(self) -> bool:
+        """Whether the two sides are one model, give or take."""
+        return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
+
+    def explain(self, code: str, message: str, keys: Iterable[str], **fields: Any) -> None:
+        """Record a cause for those of `keys` that no earlier cause has taken."""
+        if taken := [key for key in keys if self.changes.pop(key, None)]:
+            self._record(code, message, self._claimed(taken) or taken, **fields)
+
+    def exclude(self, code: str, message: str, keys: Sequence[str], **fields: Any) -> None:
+        """Explain these keys, with the remedy of leaving them out of both sides."""
+        if any(key in self.changes for key in keys):
+            step = Exclude.just(keys, {**self.a, **self.b})
+            steps = self.spelling.excluding(step, keys, self.a)
+            self.explain(
+                code, message, keys, remedy=[step], options=step.options(), steps=steps, **fields
+            )
+
+    def mend(
+        self,
+        code: str,
+        message: str,
+        remedy: Sequence[Step],
+        *,
+        options: Sequence[Option] = (),
+        steps: Sequence[Mapping[str, Any]] | None = None,
+        carried: Collection[str] = (),
+        **fields: Any,
+    ) -> None:
+        """Record a cause, and go on as if its remedy were applied.
+
+        `carried` keys move with the others, but await an explanation of their own. Unless a
+        certainty is given, the remedy is proven if the values then agree.
+        """
+        worded: list[Mapping[str, Any]] = []
+        touched: dict[str, None] = {}
+        for step in remedy:
+            worded += self.spelling.worded(step, self.a, self.b) if steps is None else ()
+            touched.update(dict.fromkeys(self._apply(step, carried)))
+        made = [key for key in touched if key in self.a]
+        if fields.get("certainty") == "guess":
+            self.guessed.update(made)
+        elif "certainty" not in fields and self.read_values and not fields.get("lossy"):
+            agree = (key in self.b and same_value(self.a[key], self.b[key]) for key in made)
+            fields["certainty"] = "proven" if all(agree) else "likely"
+        if not options:
+            self.flagless.update(made)
+        keys = self._claimed(key for key in touched if not self._recheck(key))
+        keys = [*dict.fromkeys((*keys, *fields.pop("also", ())))] or made
+        steps = worded if steps is None else steps
+        self._record(code, message, keys, remedy=remedy, options=options, steps=steps, **fields)
+
+    def absorb(self, keys: Sequence[str]) -> None:
+        """Count these changes to the last remedy, which mends them without a step of their own."""
+        at = max((at for at, cause in enumerate(self.causes) if cause.remedy), default=None)
+        if keys and at is not None:
+            own = self._claimed(key for key in keys if self.changes.pop(key, None))
+            self.causes[at] = replace(self.causes[at], keys=[*self.causes[at].keys, *own])
+
+    def pretend(self, swaps: Mapping[tuple[str, ...], Mapping[str, Any]]) -> None:
+        """Go on as if b had other entries for some keys, such as one `qkv` for `q`, `k` and `v`.
+
+        Whoever asks for that adds to `last_steps` what makes the real keys once all else is done.
+        """
+        places: dict[str, Mapping[str, Any]] = {key: {} for keys in swaps for key in keys}
+        places.update((keys[0], new) for keys, new in swaps.items())
+        items = (places.get(key, {key: value}).items() for key, value in self.b.items())
+        self.b = {key: value for own in items for key, value in own}
+        for key in (*places, *(key for new in swaps.values() for key in new)):
+            self._recheck(key)
+
+    def _record(self, code: str, message: str, keys: list[str], **fields: Any) -> None:
+        if fields.get("certainty") == "guess":
+            fields.update(options=(), steps=())
+        self.causes.append(Cause(code=code, message=message, keys=keys, **fields))
+
+    def _claimed(self, keys: Iterable[str]) -> list[str]:
+        """The first changes that these keys stand for, of those that no cause has yet."""
+        if self._stands_for:
+            keys = (one for key in keys for one in (*self._stands_for.pop(key, ()), key))
+        found = list(dict.fromkeys(key for key in keys if key in self._unclaimed))
+        self._unclaimed.difference_update(found)
+        return found
+
+    def _apply(self, step: Step, carried: Collection[str]) -> list[str]:
+        """Returns the keys that went and those that came."""
+        pairs: Sequence[tuple[Sequence[str], Sequence[str]]]
+        if isinstance(step, Move):  # the usual step, which may move every key
+            moves = step.keys
+            self.a = {moves.get(key, key): value for key, value in self.a.items()}
+            self.origins.update({new: self.origins.get(old, old) for old, new in moves.items()})
+            for old in carried:
+                if self.changes.pop(old, None):
+                    self._stands_for[moves[old]] = self._claimed([old])
+                    self._unclaimed.update(self._stands_for[moves[old]])
+            touched = [*(old for old in moves if old not in carried), *moves.values()]
+            has_marks = self.guessed or self.flagless or self.of_squares
+            pairs = [((old,), (new,)) for old, new in moves.items()] if has_marks else []
+        else:
+            done = step.apply(StateDict(entries=dict(self.a)))
+            self.a, pairs = done.state.entries, [edit[:2] for edit in done.edits]
+            touched = [key for pair in pairs for keys in pair for key in keys]
+        for marked in (self.guessed, self.flagless, self.of_squares):
+            heirs = [new for old, news in pairs if not marked.isdisjoint(old) for new in news]
+            marked.difference_update(key for old, _ in pairs for key in old)
+            marked.update(heirs)
+        return touched
+
+    def _recheck(self, key: str) -> bool:
+        """Bring the key's change up to date, and say whether it has one that would stop loading."""
+        kind: Kind | None = None
+        if key not in self.a or key not in self.b:
+            kind = "unexpected" if key in self.a else "missing" if key in self.b else None
+        elif (kind := kind_of_change(ours := self.a[key], self.b[key])) == "shape":
+            fits = self.is_target and isinstance(ours, LazyTensor)  # fitting mends trailing 1s
+            kind = None if fits and squeezed(ours.shape) == squeezed(self.b[key].shape) else kind
+        if kind in (None, "dtype"):
+            self.changes.pop(key, None)
+            return False
+        self.changes[key] = Change(key=key, kind=kind)
+        return True

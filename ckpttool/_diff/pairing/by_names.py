@@ -1,0 +1,239 @@
+"""Pairing the keys that only one side has, by shapes, names and order. It reads no values."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ckpttool._base.keys import ancestors, leaf
+from ckpttool._conventions import words
+from ckpttool._diff.pairing import alike, order
+from ckpttool._diff.pairing.alike import Group
+from ckpttool._diff.pairing.layers import (
+    Layer,
+    are_opposed,
+    layers_of,
+    place_of,
+    shape_of,
+    template,
+    without_ones,
+)
+from ckpttool._diff.pairing.order import Pairs
+
+
+class Side(NamedTuple):
+    entries: Mapping[str, Any]  # without those that have a partner already
+    loose: Sequence[str]  # the keys that the other side lacks
+    is_ordered: bool  # whether the order of the entries is the model's
+    spare: Collection[str] = ()  # keys that are tied to an earlier one
+
+
+class Pairing(NamedTuple):
+    """Each maps a key of a to a key of b."""
+
+    likely: dict[str, str]
+    guessed: dict[str, str]  # the first of several readings
+    rivals: list[tuple[list[str], list[str]]]  # layers of a, and those of b that each could be
+    by_order: bool = False  # some likely pair rests on no name
+
+
+def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
+    """A key that both sides have may move too, as in a shift, unless its values are `equal`."""
+    families = {template(place_of(key)[0]) for key in (*a.loose, *b.loose)} if _share(a, b) else ()
+    unsettled = {
+        key
+        for key in (a.entries if families else ())
+        if key in b.entries and key not in equal
+        and "#" in (family := template(place_of(key)[0])) and family in families
+    }  # fmt: skip
+    if not unsettled and (moves := _under_another_prefix(a, b)):
+        return Pairing(moves, {}, [])
+    return _Search(a, b, unsettled).run()
+
+
+def _share(a: Side, b: Side) -> bool:
+    return len(a.loose) < len(a.entries) and len(b.loose) < len(b.entries)
+
+
+def _under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
+    """The usual case, which needs no search: the same names, with `old.` for `new.`."""
+    if len(a.loose) != len(b.loose):
+        return None
+    old, new = (_common_prefix(side.loose) for side in (a, b))
+    moves = {key: new + key[len(old) :] for key in a.loose}
+    if set(moves.values()) != set(b.loose):
+        return None
+    shapes = [(shape_of(a.entries[o]), shape_of(b.entries[n])) for o, n in moves.items()]
+    same = sum(x == y or sorted(without_ones(x)) == sorted(without_ones(y)) for x, y in shapes)
+    x, y = (
+        layers_of([key], s.entries)[0] for key, s in zip(min(moves.items()), (a, b), strict=True)
+    )
+    return moves if 2 * same > len(moves) and not are_opposed(x, y) else None
+
+
+def _common_prefix(keys: Sequence[str]) -> str:
+    """With its dot."""
+    first, last = min(keys), max(keys)
+    return next((f"{path}." for path in ancestors(first) if last.startswith(f"{path}.")), "")
+
+
+class _Search:
+    """Pairs whole layers by their shapes, then by sizes in any order, and then single tensors."""
+
+    def __init__(self, a: Side, b: Side, unsettled: set[str]) -> None:
+        self._sides = a, b
+        self._open = [{*side.loose, *unsettled} for side in self._sides]
+        self._all = [layers_of(side.entries, side.entries) for side in self._sides]
+        self._agree = order.mark_positions(self._all, [a.is_ordered, b.is_ordered])
+        self._pairs: Pairs = {}
+        self._crowded: set[Layer] = set()  # those with rivals of the same shapes
+
+    def run(self) -> Pairing:
+        for by_tensor in (False, True):
+            for by_sizes in (False, True):
+                self._round(self._left(by_tensor), by_sizes=by_sizes)
+        self._doubt_strangers()
+        moves = _key_moves(self._pairs)
+        by_order = any(x in self._crowded and not _is_named(x, y) for x, y in self._pairs.items())
+        guessed: dict[str, str] = {}
+        rivals = []
+        for by_tensor in (False, True):
+            for group in alike.grouped(self._left(by_tensor), lambda one: one.sizes).values():
+                if pairs := _first_reading(group):
+                    self._take(pairs)
+                    guessed.update(_key_moves(pairs))
+                    rivals.append(([x.path for x in pairs], [y.path for y in pairs.values()]))
+        a, b = self._sides
+        settled = len(a.entries) - len(a.loose) + len(moves) + len(guessed)
+        if 2 * settled < min(len(a.entries), len(b.entries)):  # another model, with a few alike
+            named = {x: y for x, y in self._pairs.items() if _is_named(x, y)}
+            return Pairing({o: n for o, n in _key_moves(named).items() if o in moves}, {}, [])
+        return Pairing(moves, guessed, rivals, by_order)
+
+    def _left(self, by_tensor: bool) -> Group:
+        """The layers, or the parts of layers, that still lack a partner."""
+        found: Group = [], []
+        for side, layers, keys, left in zip(self._sides, self._all, self._open, found, strict=True):
+            for layer in layers:
+                own = {name: key for name, key in layer.keys.items() if key in keys}
+                if len(own) == len(layer.keys) and (len(own) == 1 or not by_tensor):
+                    left.append(layer)
+                    continue
+                for part in (
+                    [dict([one]) for one in own.items()] if by_tensor else [own] * bool(own)
+                ):
+                    left.append(Layer(layer.path, part, side.entries))
+                    left[-1].position, left[-1].rank = layer.position, layer.rank
+        return found
+
+    def _round(self, left: Group, *, by_sizes: bool) -> None:
+        found: Pairs = {}
+        for group in alike.grouped(
+            left, lambda one: one.sizes if by_sizes else one.shapes
+        ).values():
+            if not (group[0] and group[1]):
+                continue
+            if not alike.is_balanced(group):
+                group = self._without_spares(group)
+            found.update(
+                alike.solve(group) if alike.is_balanced(group) else alike.by_endings(group)
+            )
+            self._crowded.update(group[0] if len(group[0]) > 1 else ())
+        opposed = {template(x.path) for x, y in found.items() if are_opposed(x, y)}
+        doubted = opposed | (self._crossing({**self._pairs, **found}) if found else set())
+        self._take({x: y for x, y in found.items() if template(x.path) not in doubted})
+
+    def _take(self, pairs: Pairs) -> None:
+        self._pairs.update(pairs)
+        for x, y in pairs.items():
+            self._open[0].difference_update(x.keys.values())
+            self._open[1].difference_update(y.keys.values())
+
+    def _without_spares(self, group: Group) -> Group:
+        """A tied key needs no partner of its own."""
+        ours, theirs = (
+            [layer for layer in layers if not all(key in side.spare for key in layer.keys.values())]
+            for layers, side in zip(group, self._sides, strict=True)
+        )
+        return (ours, theirs) if len(ours) == len(theirs) else group
+
+    def _crossing(self, pairs: Pairs) -> set[str]:
+        """The families of layers that the pairs would put in another order than their numbers."""
+        crowded = {template(x.path) for x in pairs if x in self._crowded}
+        found = set()
+        for side in (0, 1):
+            in_order = sorted(pairs.items(), key=lambda pair: pair[side].natural)
+            for (x, y), (next_x, next_y) in pairwise(in_order):
+                ours = order.relation(x, next_x)
+                theirs = ours and order.relation(y, next_y)
+                if not ours or not theirs or ours.sign == theirs.sign:
+                    continue
+                both = {template(x.path), template(next_x.path)}
+                could_be_transposed = x.sizes == next_x.sizes and x.shapes != next_x.shapes
+                is_doubtful = could_be_transposed and (
+                    x.position is None or x.position != y.position
+                )
+                if ours.basis == theirs.basis == "index" or is_doubtful:
+                    found |= both
+                elif "custom" not in (ours.basis, theirs.basis) and not self._agree:
+                    found |= both & crowded
+        return found
+
+    def _doubt_strangers(self) -> None:
+        """Undo the pairs that only shapes speak for, in a subtree that has other layers over."""
+        for side, left in enumerate(self._left(False)):
+            last = self._all[side][-1:]
+            over = _paths_above(
+                one for one in left if one.has_matrix and one not in last and one.end < 1
+            )
+            if not over:
+                continue
+            named = [pair[side] for pair in self._pairs.items() if _is_named(*pair)]
+            loose = {*self._sides[side].loose}
+            kept = [one for one in self._all[side] if loose.isdisjoint(one.keys.values())]
+            strange = over - _paths_above([*named, *kept])
+            for x, y in list(self._pairs.items()):
+                if not _is_named(x, y) and not strange.isdisjoint(ancestors((x, y)[side].path)):
+                    del self._pairs[x]
+                    self._open[0].update(x.keys.values())
+                    self._open[1].update(y.keys.values())
+
+
+def _paths_above(layers: Iterable[Layer]) -> set[str]:
+    return {path for layer in layers for path in ancestors(layer.path)}
+
+
+def _is_named(x: Layer, y: Layer) -> bool:
+    """Whether their names, and not only their shapes, say that they are the same layer."""
+    if x.path == y.path or (x.words & y.words) - words.GENERIC:
+        return True
+    tails = ([(one.words, one.numbers) for one in layer.segments[-2:]] for layer in (x, y))
+    return next(tails) == next(tails) or (leaf(x.path) == leaf(y.path) and bool(_own_role(x)))
+
+
+def _own_role(layer: Layer) -> bool:
+    last = layer.segments[-1]
+    return bool(last.words and last.numbers)
+
+
+def _first_reading(group: Group) -> Pairs:
+    """Pairs in the order in which the layers come, if that renames any."""
+    ours, theirs = (
+        sorted(
+            (layer for layer in side if not layer.words & words.EXCLUSIVE),
+            key=lambda layer: (layer.rank or 0, layer.natural),
+        )
+        for side in group
+    )
+    if len(ours) != len(theirs) or {x.path for x in ours} == {y.path for y in theirs}:
+        return {}
+    return dict(zip(ours, theirs, strict=True))
+
+
+def _key_moves(pairs: Pairs) -> dict[str, str]:
+    moves: dict[str, str] = {}
+    for x, y in pairs.items():
+        if len(x.keys) == len(y.keys) == 1:
+            moves.update(zip(x.keys.values(), y.keys.values(), strict=True))
+        else:  # a counter that b lacks goes with its layer
+            moves.update((k, y.keys.get(n, f"{y.path}.{n}")) for n, k in x.keys.items())
+    return {old: new for old, new in moves.items() if old != new}

@@ -1,0 +1,122 @@
+"""Taking a diff's advice: as steps of a plan, and as a recipe for a person to review."""
+
+from collections.abc import Iterator, Sequence
+
+from ckpttool._base.globs import GlobSet, globs_for
+from ckpttool._base.keys import folded, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.options import on_command_line
+from ckpttool._base.text import listed
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.fitting import completed
+from ckpttool._fit.target import Target
+from ckpttool._weights.doubts import unproven
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.recipes.files import Section, recipe_text
+from ckpttool._weights.recipes.wording import excludes, worded
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.complete import CarryCounters
+from ckpttool._weights.steps.exclude import Exclude
+from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.steps.unwrap import Unwrap
+from ckpttool._weights.wrappers.detect import unwrap
+
+_MOST_NAMED = 50  # layers in a note, before they are folded
+
+
+def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
+    """The causes whose remedies `auto` takes, or `adapt`, which hides no other width or depth."""
+    codes = {cause.code for cause in causes}
+    if "several-copies" in codes:  # the others' remedies are for the copy that is yet to be chosen
+        return []
+    adapt &= codes.isdisjoint(("other-size", "block-count"))
+    return [cause for cause in causes if cause.is_taken(adapt=adapt)]
+
+
+def taking(plan: Plan, causes: Sequence[Cause], target: Target) -> Plan:
+    """The plan with these remedies, and a note on each."""
+    notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
+    if any(cause.certainty == "likely" for cause in causes):
+        notes.append(unproven("the result"))
+    plan = plan.then(step for cause in causes for step in cause.remedy)
+    return completed(plan._replace(notes=notes), target)
+
+
+def _notes(cause: Cause) -> Iterator[Note]:
+    if not cause.lossy:
+        yield Note("mended", f"mended ({cause.certainty}): {cause.message}")
+        if cause.code == "regrouped" and cause.advice:
+            yield Note("assumed-blocks", cause.advice)
+        return
+    layers = list(dict.fromkeys(parent(key) or key for key in cause.keys))
+    names = listed(folded(layers) if len(layers) > _MOST_NAMED else layers, _MOST_NAMED)
+    if cause.code == "unexpected":
+        yield Note("adapted", f"left out the head that the model lacks: {names}")
+    elif isinstance(cause.remedy[0], Exclude):
+        message = f"{names} keeps its initial weights, and needs training ({cause.message})"
+        yield Note("left-as-built", message)
+    else:
+        yield Note("adapted", f"adapted {names}, by {_how(cause)} ({cause.message})")
+
+
+def _how(cause: Cause) -> str:
+    return {
+        "grid-resized": "bicubic resampling",
+        "input-channels": "summing or repeating its input channels",
+        "embedding-resized": "cutting rows off or adding their mean",
+    }[cause.code]
+
+
+def as_recipe(
+    plan: Plan, causes: Sequence[Cause], taken: Sequence[Cause], target: Target | None, title: str
+) -> str:
+    """The plan after unwrapping, and then each remedy: those not `taken` as comments."""
+    state, steps = _after_unwrapping(plan)
+    sections = []
+    for step in steps:
+        sections.append(Section("", worded(step, state)))
+        state = step.apply(state).state
+    assumed = state  # with every remedy, as it is for someone who removes the comment signs
+    for cause in causes:
+        is_taken, data = any(cause is one for one in taken), []
+        for step in cause.remedy:
+            both = StateDict(entries={**state.entries, **assumed.entries}) if is_taken else assumed
+            data += worded(step, both)
+            assumed = step.apply(assumed).state
+            state = step.apply(state).state if is_taken else state
+        if cause.remedy or cause.code not in ("value", "dtype"):
+            sections.append(Section(_comment(cause), data, is_taken))
+        for words, others in cause.alternatives:
+            data = [one for step in others for one in worded(step, assumed)]
+            sections.append(Section(words + ":" * bool(data), data, False))
+    if target:
+        for step in completed(Plan.of(state, plan.selected), target).steps:
+            sections.append(Section("", worded(step, state)))
+            state = step.apply(state).state
+        spared = GlobSet(
+            [*plan.spared, *(g for s in steps if isinstance(s, Exclude) for g in s.globs)]
+        )
+        if own := [key for key in target.excluded if not spared(key)]:
+            globs = globs_for(own, {**state.entries, **target.weights.entries})
+            sections.append(Section("the model keeps its own values here", excludes(globs, ())))
+    is_unproven = any(cause.certainty == "likely" for cause in taken)
+    is_unproven |= any(note.code == "unproven" for note in plan.notes)
+    return recipe_text(title, sections, is_unproven=is_unproven)
+
+
+def _after_unwrapping(plan: Plan) -> tuple[StateDict, list[Step]]:
+    """The weights as a recipe first sees them, and the plan's steps from there."""
+    found = plan.unwrapped or unwrap(plan.stored)
+    steps = [step for step in plan.steps if not isinstance(step, Unwrap)]
+    if not plan.unwrapped:  # the plan keeps the wrappers, so the recipe must put them back
+        back = Move({bare: key for key, bare in found.moves.items()})
+        steps = [back, CarryCounters({key: key for key in found.counters}), *steps]
+    return found.weights, steps
+
+
+def _comment(cause: Cause) -> str:
+    label = "no remedy" if not cause.remedy else cause.certainty + ", lossy" * cause.lossy
+    is_about_recipes = cause.certainty == "guess" and not cause.lossy
+    advice = "" if not cause.advice or is_about_recipes else f"; {on_command_line(cause.advice)}"
+    return f"{label}: {cause.message}{advice}"

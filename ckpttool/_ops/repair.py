@@ -1,0 +1,108 @@
+"""Judging a plan against a goal, taking the advice where that is asked for, and saving it."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from ckpttool._base.errors import CheckpointError, bad_argument, restated
+from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
+from ckpttool._base.paths import as_seen_from
+from ckpttool._diff.changes import Cause, Findings
+from ckpttool._fit.target import Target
+from ckpttool._io import atomic
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.output import Destination
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.rules import KeyRules
+
+if TYPE_CHECKING:
+    from ckpttool._ops.goal import Goal
+
+
+class Judged(NamedTuple):
+    plan: Plan  # with the advice that was taken
+    target: Target  # without the keys that keep their own values
+    findings: Findings  # on that plan
+    advice: Sequence[Cause]  # the causes before any was taken
+
+
+def judged(
+    plan: Plan,
+    goal: "Goal",
+    rules: KeyRules,
+    name: str,
+    *,
+    load_follows: bool = False,
+    keeps_versions: bool = True,
+) -> Judged:
+    """Would the weights load? An output that `keeps_versions` has `_metadata` when they do."""
+
+    def judge(plan: Plan) -> Findings:
+        state = plan.weights if keeps_versions else plan.weights.but(metadata=None)
+        return goal.judge(plan._replace(weights=state), name, load_follows=load_follows)
+
+    found = judge(plan)
+    causes = found.causes
+    if rules.auto and not found.ok:
+        from ckpttool._fit import advice
+
+        if taken := advice.to_take(causes, adapt=rules.adapt):
+            plan = advice.taking(plan, taken, goal.target)
+            found = judge(plan)
+        found = dataclasses.replace(found, is_repaired=True)
+    return Judged(plan, goal.target.after(plan), found, causes)
+
+
+class RecipeOutput:
+    """The file of `--save-recipe`. People edit recipes, so one is replaced only by force."""
+
+    def __init__(
+        self,
+        destination: Destination,
+        inputs: Sequence[Checkpoint],
+        rules: KeyRules,
+        weights: Destination | None = None,
+    ) -> None:
+        self._destination, self._rules, self._name = destination, rules, inputs[0].name
+        path, self._text, self._left = destination.path, "", 0
+        self._place = place = as_seen_from(destination.named_in, path)
+        if not path or "\0" in path:
+            raise bad_argument("the recipe needs a name")
+        if weights and os.path.realpath(weights.place) == os.path.realpath(place):
+            raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
+        own = {file.identity for checkpoint in inputs for file in checkpoint.files}
+        own.add(rules.recipe and rules.recipe.identity)
+        with atomic.writing(path):
+            atomic.check_destination(place, own, force=True)
+
+    def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
+        """`plan` is as it was when these causes were found."""
+        from ckpttool._fit import advice
+
+        taken = advice.to_take(causes, adapt=self._rules.adapt)
+        title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
+        self._text = advice.as_recipe(plan, causes, taken, target, title)
+        self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
+        if os.path.lexists(self._place) and not self._destination.force and not self._is_there():
+            error: CheckpointError = atomic.exists(self._destination.path)
+            raise restated(error, hint="it may have been edited; delete it, or choose another name")
+
+    def _is_there(self) -> bool:
+        with atomic.writing(self._destination.path), open(self._place, "rb") as file:
+            return file.read(len(self._text.encode()) + 1) == self._text.encode()
+
+    def write(self) -> Note:
+        force = self._destination.force
+        if force or not os.path.lexists(self._place):
+            with atomic.atomic_file(self._place, force=force) as sink:
+                sink.write(self._text.encode())
+        message = f"saved the recipe {self._destination.path}"
+        if self._left:
+            message += "; its comments have what is left to decide"
+        return Note(
+            "recipe-saved",
+            message,
+            phrase("{} replays it", option("recipe", self._destination.path)),
+        )

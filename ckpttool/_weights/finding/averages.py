@@ -1,0 +1,152 @@
+"""Averaged weights that are no state dict of their own: among the raw ones, or in a bare list."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import ancestors
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions.names import AVERAGE
+from ckpttool._conventions.wrappers import CHILD
+from ckpttool._tensor.lazy import AnyTensor, LazyTensor
+from ckpttool._weights.finding import parts
+from ckpttool._weights.finding.candidates import Candidate, Path, path_text, under_prefix
+from ckpttool._weights.finding.parameters import placings, possible_parameters
+from ckpttool._weights.state_dict import StateDict, tied_groups
+from ckpttool._weights.wrappers.detect import unwrap
+
+_MOST_PREFIXES = 8
+
+
+class Copy(NamedTuple):
+    """An average that lies in one flat dict with the raw weights."""
+
+    prefix: str  # by which it is selected
+    keys: Sequence[str]  # its counters too
+    names: Mapping[str, str]  # its key -> the raw weights' key
+    root: str  # what the raw keys start with
+    is_flat: bool  # its keys have lost their dots, as in `ema_a_b_weight`
+    glob: str  # that matches just its keys, or "" if that is not known
+
+
+def averaged_copies(entries: Mapping[str, Any]) -> list[Copy]:
+    """Keys under a name such as `ema` that repeat the names and shapes of other keys."""
+    starts: dict[str, None] = {}
+    for key in filter(re.compile(AVERAGE).search, entries):
+        above, dot, name = key.rpartition(".")
+        starts.update((f"{p}.", None) for p in ancestors(key) if _is_average(p))
+        if flat := re.match(r"(?i)(ema|swa|shadow)_", name):
+            starts[above + dot + flat[0]] = None
+    found = (_copy_under(start, entries) for start in list(starts)[:_MOST_PREFIXES])
+    return list(filter(None, found))
+
+
+def _is_average(path: str) -> bool:
+    return bool(re.search(AVERAGE, path.rpartition(".")[2]))
+
+
+def _bare(key: str) -> str:
+    return key.removeprefix(f"{CHILD}.").replace(".", "").replace("_", "")
+
+
+def _copy_under(start: str, entries: Mapping[str, Any]) -> Copy | None:
+    keys = [key for key in entries if key.startswith(start)]
+    own = {key: _bare(key[len(start) :]) for key in keys if getattr(entries[key], "shape", None)}
+    others = [key for key in entries if not key.startswith(start)]
+    anchor = next(iter(own.values()), None)
+    alike = (key for key in others if anchor and _bare(key).endswith(anchor))
+    roots = (
+        p and f"{p}." for key in alike for p in ancestors(key) if _bare(key[len(p) :]) == anchor
+    )
+    for root in list(dict.fromkeys(roots))[:_MOST_PREFIXES]:
+        raw = {_bare(key[len(root) :]): key for key in others if key.startswith(root)}
+        names = {
+            key: raw[bare]
+            for key in keys
+            if (bare := _bare(key[len(start) :])) in raw
+            and getattr(entries[key], "shape", None) == getattr(entries[raw[bare]], "shape", None)
+        }
+        if own.keys() <= names.keys() and 4 * len(names) > len(raw):
+            is_flat = not all(key.endswith(f".{old[len(root) :]}") for key, old in names.items())
+            glob = "" if re.search(r"[*?[]", start) else f"{start}*"
+            return Copy(start[:-1], keys, names, root, is_flat, glob)
+    return None
+
+
+def flat_copy(whole: Candidate, prefix: str) -> Candidate | None:
+    """The raw weights' keys, with the values of the flat average of that name where it has any."""
+    entries = unwrap(whole.weights).weights.entries
+    for copy in averaged_copies(entries):
+        if copy.is_flat and copy.prefix == prefix.rstrip("_"):
+            gone = set(copy.keys)
+            mixed = {key: value for key, value in entries.items() if key not in gone}
+            mixed = _with_values(mixed, {raw: entries[key] for key, raw in copy.names.items()})
+            weights = unwrap(whole.weights).weights.but(entries=mixed, strays={})
+            found = replace(whole, weights=weights)
+            found = (copy.root and under_prefix(found, copy.root[:-1])) or found
+            note = _named_note(len(copy.names), found.weights, "the raw weights")
+            return replace(found, prefix=copy.prefix, notes=[note])
+    return None
+
+
+def _with_values(entries: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that is tied to one with a new value gets that too."""
+    tied = {key: values[g[0]] for g in tied_groups(entries) if g[0] in values for key in g}
+    return {**entries, **tied, **values}
+
+
+def _named_note(count: int, weights: StateDict, source: str) -> Note:
+    message = f"named {counted(count, 'averaged tensor')} after {source}"
+    if others := len(weights.entries) - count:
+        message += (
+            f", which also gave {counted(others, 'buffer or other key', 'buffers or other keys')}"
+        )
+    return Note("average-named", message)
+
+
+def unnamed_list(value: Any, steps: Path) -> tuple[Path, Sequence[LazyTensor]] | None:
+    """The list of tensors that `value` is, or that it holds as `shadow_params`."""
+    if "shadow_params" in (mapping := parts.mapping_of(value) or {}):
+        value, steps = mapping["shadow_params"], (*steps, "shadow_params")
+    is_list = isinstance(value, (list, tuple)) and value
+    return (steps, value) if is_list and all(isinstance(x, LazyTensor) for x in value) else None
+
+
+def named_list(
+    steps: Path,
+    tensors: Sequence[LazyTensor],
+    neighbours: Sequence[Candidate],
+    parameters: Mapping[str, Any] | None,
+) -> Candidate | None:
+    """Name tensors in `parameters()` order after the set beside them, or a model's `parameters`."""
+    wanted = [tensor.shape for tensor in tensors]
+    readings: list[tuple[Candidate | None, list[str]]] = []
+    for neighbour in neighbours:
+        entries = neighbour.weights.entries
+        bare = unwrap(neighbour.weights).moves
+        is_same = parameters and {*bare.values()} >= parameters.keys()
+        known = {key: bare.get(key) in (parameters or ()) for key in entries} if is_same else None
+        shapes = {key: entries[key].shape for key in possible_parameters(entries, known)}
+        readings += ((neighbour, keys) for keys in placings(wanted, shapes))
+    if not readings and parameters:
+        shapes = {k: v.shape for k, v in parameters.items() if isinstance(v, AnyTensor)}
+        readings = [(None, keys) for keys in placings(wanted, shapes)]
+    if not readings:
+        return None
+    (source, keys), *others = readings
+    if rivals := [own for _, own in others if own != keys]:
+        differ = sorted({*keys} ^ {*rivals[0]})
+        raise CheckpointError(
+            f"{path_text(steps)} has no names, and its shapes fit several: with or without "
+            + listed(differ),
+            code="ambiguous-weights",
+            hint="name the model as a target, with the parameters frozen that were so in training",
+        )
+    values = dict(zip(keys, tensors, strict=True))
+    base = source.weights if source else StateDict(entries={})
+    weights = base.but(entries=_with_values(base.entries, values), strays={})
+    note = _named_note(len(values), weights, source.path if source else "the model")
+    return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note])

@@ -1,0 +1,85 @@
+"""What libraries leave in keys that a plain model lacks, and that goes only on request."""
+
+import re
+from collections.abc import Collection
+
+from ckpttool._base.keys import folded, leaf
+from ckpttool._base.notes import Note
+from ckpttool._base.options import either, phrase
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions import reparametrizations as schemes
+from ckpttool._conventions.reparametrizations import FOLDABLE, LORA, PROFILER_BUFFERS, Scheme
+from ckpttool._conventions.wrappers import CHILD, LIBRARY_PREFIXES
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.steps.exclude import Drop
+from ckpttool._weights.steps.rename import Move
+
+Parts = dict[str, tuple[Scheme, tuple[str, ...]]]  # by the plain tensor's key
+
+
+def reparametrized(keys: Collection[str]) -> Parts:
+    """The weights that are stored in parts: `fc.weight` as `fc.weight_g` and `fc.weight_v`."""
+    firsts = [key for key in keys if key.endswith(schemes.FIRST_KEY_ENDS)]
+    present, found = set(keys if firsts else ()), {}
+    for key in firsts:
+        if match := re.fullmatch(schemes.FIRST_KEY, key):
+            prefix, tensor = match[1], match[2] or match[3]
+            for scheme in schemes.SCHEMES:
+                group = tuple(prefix + template.format(tensor) for template in scheme.keys)
+                if group[0] == key and present.issuperset(group):
+                    found[prefix + tensor] = scheme, group
+                    break
+    return found
+
+
+def profiler_keys(keys: Collection[str]) -> list[str]:
+    return [key for key in keys if key.endswith(PROFILER_BUFFERS) and leaf(key) in PROFILER_BUFFERS]
+
+
+def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
+    """The prefix that libraries put before every key, with any `module.` in it, and their names."""
+    prefix = ""
+    libraries: list[str] = []
+    first = next(iter(keys), "")
+    while True:
+        known = (*LIBRARY_PREFIXES, f"{CHILD}.") if prefix else LIBRARY_PREFIXES
+        more = next((one for one in known if first.startswith(prefix + one)), None)
+        if more is None or not all(key.startswith(prefix + more) for key in keys):
+            return prefix, libraries
+        if LIBRARY_PREFIXES.get(more) == "PEFT" and any(LORA in key for key in keys):
+            return prefix, libraries  # only peft loads these, and it needs its prefix
+        prefix += more
+        libraries += [LIBRARY_PREFIXES[more]] if more in LIBRARY_PREFIXES else []
+
+
+def removed(plan: Plan) -> Plan:
+    """The plan without libraries' prefixes and profilers' counters."""
+    prefix, libraries = library_prefix(plan.weights.entries)
+    if prefix:
+        message = f"removed {prefix}, the prefix of {' and '.join(libraries)}"
+        moves = {key: key[len(prefix) :] for key in plan.weights.entries}
+        plan = plan.then([Move(moves, ("unwrapped",))]).noting(Note("mended", message))
+    if counters := profiler_keys(plan.weights.entries):
+        message = f"left out {counted(len(counters), 'counter')} of a profiler, which is harmless"
+        plan = plan.then([Drop(tuple(counters), ("excluded",))]).noting(Note("mended", message))
+    return plan
+
+
+def leftover_notes(keys: Collection[str]) -> list[Note]:
+    """Say what would keep these weights out of a plain model, and what would mend it."""
+    notes = []
+    hint = either("load_into(model, source, auto=True) mends it", "`ckpttool fix --auto` mends it")
+    prefix, libraries = library_prefix(keys)
+    if prefix:
+        message = f"every key starts with {prefix}, as {' and '.join(libraries)} saves them"
+        notes.append(Note("library-prefix", message, hint))
+    if counters := profiler_keys(keys):
+        message = f"a profiler left {counted(len(counters), 'counter')} among the weights"
+        notes.append(Note("profiler-counters", message, hint))
+    parts = reparametrized(keys)
+    for kind in FOLDABLE:
+        if plain := [key for key, (scheme, _) in parts.items() if scheme.kind == kind]:
+            message = f"{listed(folded(plain), 2)}: saved under {kind.replace('-', ' ')}"
+            how = either(f"recipe=[{{'fold': '*', 'kind': '{kind}'}}]", phrase("{fold}"))
+            notes.append(Note("foldable", message, phrase("for a model without it, use {}", how)))
+    return notes

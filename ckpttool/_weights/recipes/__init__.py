@@ -1,0 +1,1 @@
+"""Recipes: steps as plain data, which people read, edit and replay."""

@@ -1,0 +1,118 @@
+"""Reading the fields of one step of a recipe, which a person may have typed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool._base import limits
+from ckpttool._base.text import clipped
+from ckpttool._weights.transforms.base import Unsuited
+
+_LARGEST = 1 << 40
+
+
+class Fields:
+    """Hands each field out in its type, or raises `Unsuited`."""
+
+    def __init__(self, data: Any, verbs: Sequence[str]) -> None:
+        if not isinstance(data, Mapping):
+            raise Unsuited('a step is a table, such as { rename = "old", to = "new" }')
+        named = [name for name in data if name in verbs]
+        if len(named) != 1:
+            found = f"it has {' and '.join(named)}" if named else "it has none"
+            raise Unsuited(f"a step has one of {', '.join(verbs)}; {found}")
+        self.verb: str = named[0]
+        self._data = data
+        self._known = [self.verb]
+        if self.has("optional") and not isinstance(data["optional"], bool):
+            raise self._wrong("optional", "true or false")
+
+    def has(self, name: str) -> bool:
+        self._known.append(name)
+        return name in self._data
+
+    def refuse_the_rest(self) -> None:
+        if unknown := [name for name in self._data if name not in self._known]:
+            known = ", ".join(list(dict.fromkeys(self._known))[1:])
+            raise Unsuited(f"{unknown[0]} is no field of this step, which takes {known}")
+
+    def text(self, name: str) -> str:
+        return self._text(name, self._get(name), "text in quotes")
+
+    def texts(self, name: str) -> list[str]:
+        """One text, or a list of them."""
+        value = self._get(name)
+        values = value if isinstance(value, (list, tuple)) and value else [value]
+        return [self._text(name, item, "text in quotes, or a list of such") for item in values]
+
+    def several(self, name: str) -> list[str]:
+        if len(values := self.texts(name)) < 2:
+            raise self._wrong(name, "a list of two or more names")
+        return values
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The step's name and `to`; or its list of [old, new] pairs."""
+        value = self._get(self.verb)
+        if not isinstance(value, (list, tuple)):
+            return [(self.text(self.verb), self.text("to"))]
+        what = "a name, or a list of [old, new] pairs"
+        if not value or not all(isinstance(p, (list, tuple)) and len(p) == 2 for p in value):
+            raise self._wrong(self.verb, what)
+        return [(self._text(self.verb, a, what), self._text(self.verb, b, what)) for a, b in value]
+
+    def choice(self, name: str, choices: Sequence[str]) -> str:
+        if not self.has(name) or self._data[name] not in choices:
+            raise Unsuited(f"{name} must be one of {', '.join(choices)}")
+        return str(self._data[name])
+
+    def integer(self, name: str) -> int:
+        """0 if it is left out."""
+        value = self._data[name] if self.has(name) else 0
+        if type(value) is not int or abs(value) > _LARGEST:
+            raise self._wrong(name, "a whole number")
+        return value
+
+    def size(self, name: str) -> int:
+        return self._size(name, self._get(name), "a whole number above 0")
+
+    def sizes(self, name: str) -> tuple[int, ...]:
+        value, what = self._get(name), "a list of whole numbers above 0"
+        if not isinstance(value, (list, tuple)) or not value:
+            raise self._wrong(name, what)
+        return tuple(self._size(name, item, what) for item in value)
+
+    def sizes_by_name(self, name: str) -> tuple[tuple[str, int], ...]:
+        value = self._data[name] if self.has(name) else {}
+        what = "a table of sizes above 0, such as { h = 8 }"
+        if not isinstance(value, Mapping):
+            raise self._wrong(name, what)
+        return tuple((str(axis), self._size(name, size, what)) for axis, size in value.items())
+
+    def _get(self, name: str) -> Any:
+        if not self.has(name):
+            raise Unsuited(f"it lacks `{name}`")
+        return self._data[name]
+
+    def _text(self, name: str, value: Any, what: str) -> str:
+        if not isinstance(value, str):
+            raise self._wrong(name, what)
+        if len(value) > limits.RECIPE_NAME:
+            raise Unsuited(f"{name} is longer than {limits.RECIPE_NAME:,} characters")
+        return value
+
+    def _size(self, name: str, value: Any, what: str) -> int:
+        if type(value) is not int or not 0 < value <= _LARGEST:
+            raise self._wrong(name, what)
+        return value
+
+    def _wrong(self, name: str, what: str) -> Unsuited:
+        return Unsuited(f"{name} must be {what}, not {shown(self._data[name])}")
+
+
+def shown(value: Any) -> str:
+    """A few characters of any value, however large or deep."""
+    import reprlib
+
+    try:
+        return clipped(repr(value[:200]) if isinstance(value, str) else reprlib.repr(value), 80)
+    except ValueError:  # an integer too long for Python to print
+        return "a very long number"

@@ -1,0 +1,123 @@
+"""Turning pairs of keys into the few rename rules that would move exactly those."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool._base.keys import ancestors
+from ckpttool._weights.recipes.names import Rule, first_matches, literal
+from ckpttool._weights.recipes.patterns import Family, as_is, families
+from ckpttool._weights.rules import RenameRule
+from ckpttool._weights.steps.rename import REGEX, Renamer
+from ckpttool._weights.transforms.base import Unsuited
+
+_MOST_TRIALS = 5_000_000  # of a pattern on a key; plain rules cost nothing, however many
+
+
+def prefix_rules(moves: Mapping[str, str], staying: Collection[str]) -> list[RenameRule]:
+    """Rules that carry out `moves`, such as `("old", "new")` for all of `old.*`.
+
+    They leave the `staying` keys alone. No key matches two of them.
+    """
+    *_, (old, new) = _shortenings(*next(iter(moves.items())))
+    if old and new and _is_plain(old, new) and _moves_just(f"{old}.", f"{new}.", moves, staying):
+        return [(old, new)]  # the usual case
+    under = Counter(path for key in (*moves, *staying) for path in (key, *ancestors(key)))
+    options = {old: list(_shortenings(old, new)) for old, new in moves.items()}
+    votes = Counter(rule for rules in options.values() for rule in rules)
+
+    def shortest(old: str) -> RenameRule:
+        """The shortest rule with which every key under its prefix agrees."""
+        for prefix, new in reversed(options[old]):
+            if votes[prefix, new] == under[prefix] and _is_plain(prefix, new):
+                return (prefix, new) if prefix else (f"{REGEX}^", f"{replacement(new)}.")
+        # A tensor whose key is also a module's path, or that a prefix rule cannot spell.
+        return exactly(old), replacement(moves[old])
+
+    return list(dict.fromkeys(map(shortest, moves)))
+
+
+def exactly(key: str) -> str:
+    return rf"{REGEX}^{re.escape(key)}\Z"
+
+
+def replacement(text: str) -> str:
+    return text.replace("\\", "\\\\")
+
+
+def _is_plain(old: str, new: str) -> bool:
+    return not (old.startswith(REGEX) or old.endswith(".") or new.endswith("."))
+
+
+def _moves_just(old: str, new: str, moves: Mapping[str, str], staying: Iterable[str]) -> bool:
+    moved = (key.startswith(old) and new + key[len(old) :] == to for key, to in moves.items())
+    return all(moved) and not any(f"{key}.".startswith(old) for key in staying)
+
+
+def _shortenings(old: str, new: str) -> Iterator[RenameRule]:
+    """Yield ever shorter rules that turn `old` into `new`: (`a.fc`, `b.fc`), then (`a`, `b`)."""
+    while True:
+        yield old, new
+        (old_above, _, old_end), (new_above, _, new_end) = old.rpartition("."), new.rpartition(".")
+        if not old or not new or old_end != new_end:
+            return
+        old, new = old_above, new_above
+
+
+def in_recipe(rule: RenameRule) -> RenameRule:
+    """One of `--rename`'s rules, as a recipe spells it."""
+    return rule if rule[0].startswith(REGEX) else (literal(rule[0]), literal(rule[1]))
+
+
+def as_patterns(rules: Sequence[RenameRule], keys: Collection[str]) -> list[RenameRule]:
+    """A recipe's pairs that do to `keys` just what the `prefix_rules` do."""
+    others = [rule for rule in rules if rule[0].startswith(REGEX)]
+    return others + [(one.pattern[0], one.pattern[1]) for one in _safe_families(rules, keys)]
+
+
+def as_expressions(rules: Sequence[RenameRule], keys: Collection[str]) -> list[RenameRule]:
+    """The same for `--rename`, where a rule that recurs is one regular expression."""
+    result = [rule for rule in rules if rule[0].startswith(REGEX)]
+    for (old, new), rows in _safe_families(rules, keys) if len(rules) > 3 else ():
+        names = re.findall(r"{(\w)}", old)
+        is_simple = len(set(names)) == len(names) and not re.search(r"{{|}}|{\w[+-]", old + new)
+        if len(rows) == 1 or not is_simple:
+            result += ((row[0], row[1]) for row in rows)
+            continue
+        search = r"(\d+)".join(map(re.escape, re.split(r"{\w}", old)))
+        new = replacement(new)
+        for number, name in enumerate(names, 1):
+            new = re.sub(rf"{{{name}}}(?![0-9])", rf"\\{number}", new)
+        result.append((rf"{REGEX}^{search}(?=\.|$)", new))
+    if len(result) >= len(rules) or len(rules) <= 3:
+        return list(rules)
+    short, long = Renamer(result), Renamer(rules)
+    return result if all(short(key) == long(key) for key in keys) else list(rules)
+
+
+def _safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:
+    """The plain rules in families, less those whose pattern would move another key too."""
+    plain = [rule for rule in rules if not rule[0].startswith(REGEX)]
+    found = families(plain)
+    recurring = [one for one in found if len(one.rows) > 1]
+    if len(recurring) * len(keys) > _MOST_TRIALS:
+        return list(map(as_is, plain))
+    rename = Renamer(rules)
+
+    def is_safe(one: Family) -> bool:
+        try:
+            moved = first_matches([Rule(one.pattern[0], one.pattern[1:])], keys)
+        except Unsuited:
+            return False
+        return all(rename(key) == new for key, (_, new) in moved.items())
+
+    kept = ([one] if len(one.rows) == 1 or is_safe(one) else map(as_is, one.rows) for one in found)
+    return [one for group in kept for one in group]
+
+
+def renames(pairs: Sequence[RenameRule]) -> list[dict[str, Any]]:
+    """The step of a recipe that applies these pairs at once."""
+    if len(pairs) == 1:
+        return [{"rename": pairs[0][0], "to": pairs[0][1]}]
+    return [{"rename": [list(pair) for pair in pairs]}] if pairs else []

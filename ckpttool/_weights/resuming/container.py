@@ -1,0 +1,157 @@
+"""Unwrapping every set of weights where it stands, so that training can resume."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
+from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD, PARALLEL
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.registry import keeps_order
+from ckpttool._tensor.tree import Instance, Ordered, walk
+from ckpttool._weights import leftovers
+from ckpttool._weights.finding import parts, pickled_modules, select
+from ckpttool._weights.finding.candidates import Candidate, models_among, tensor_sets
+from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.planning import check_rules, plan_by_rules
+from ckpttool._weights.resuming import optimizers, text_keys
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.steps.complete import CarryCounters
+from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.wrappers.wording import with_wrapper_notes
+
+
+class EditedSet(NamedTuple):
+    candidate: Candidate
+    plan: Plan
+    is_model: bool  # unlike a callback's best score
+    model: optimizers.Model | None = None  # the one that the plan fits
+
+
+def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True) -> list[EditedSet]:
+    """Each set of tensors, with the plan of the user's rules. With `check`, each must match."""
+    rules = rules._replace(keep_averaged=True)
+    if not select.choices(checkpoint, rules.select):
+        raise select.no_weights(checkpoint, rules.select)
+    steps, value, prefix = select.follow(checkpoint.root, rules.select or TOP)
+    sets = tensor_sets(value, checkpoint.name, steps)
+    if prefix or not sets:
+        message = phrase(
+            "{keep_container} edits whole sets of weights, and {} is not one", rules.select
+        )
+        raise bad_argument(message, "select the dict that holds it")
+    found, models = [], set(models_among(sets) or sets)
+    for candidate in sets:
+        plan = with_wrapper_notes(
+            plan_by_rules(candidate.weights, candidate.path, rules), in_place=True
+        )
+        plan = leftovers.removed(plan) if rules.auto else plan
+        plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
+        found.append(EditedSet(candidate, plan, candidate in models))
+    if check:
+        example = next(own.plan for own in found if own.is_model)
+        check_rules(rules, {rule for own in found for rule in own.plan.matched}, example)
+    return found
+
+
+def fitted(own: EditedSet, plan: Plan, model: optimizers.Model) -> EditedSet:
+    """The set with a plan that fits the model. An AveragedModel gets its own level back."""
+    if AVERAGED_COUNTER in own.plan.weights.entries and len(plan.weights.counters) == 1:
+        inside = Move({key: f"{CHILD}.{key}" for key in plan.weights.entries})
+        plan = plan.then(
+            [inside, CarryCounters(dict.fromkeys(plan.weights.counters, AVERAGED_COUNTER))]
+        )
+    return own._replace(plan=plan, model=model)
+
+
+def rewrite(
+    checkpoint: Checkpoint, sets: Sequence[EditedSet], rules: KeyRules
+) -> tuple[list[Plan], list[Note]]:
+    """Edit the checkpoint's tree, which is ours alone. Returns the plans that are worth a word."""
+    pickled = []
+    for candidate, plan, *_ in sets:
+        if not pickled_modules.is_pickled_module(candidate.holder):
+            if plan.edits or plan.wrappers:
+                _rewrite(candidate, plan)
+        elif rules.renames or rules.excludes or any(e.step.name != "unwrap" for e in plan.edits):
+            message = phrase("{keep_container} cannot rename or exclude keys of a pickled module")
+            raise bad_argument(message, phrase("drop {keep_container} to get its weights alone"))
+        else:
+            pickled.append(candidate.holder)
+    if pickled and rules.unwrap:
+        checkpoint.root = _without_wrapper_objects(checkpoint.root, pickled)
+    shown = [own for own in sets if own.is_model or own.plan.edits or own.plan.wrappers]
+    plans = [own.plan for own in shown]
+    # An average's keys can spell the trained model's names, but no optimizer trains it.
+    trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
+    notes = _helper_notes(plans) + optimizers.follow(
+        checkpoint.root, [(s.plan, s.model) for s in trained]
+    )
+    return plans, notes + (text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else [])
+
+
+def _helper_notes(plans: Sequence[Plan]) -> list[Note]:
+    """An EMA helper with no counter, such as timm's, saves the same keys as DataParallel."""
+    averages = [plan for plan in plans if select.sounds_averaged(plan.selected)]
+    others = [plan.selected for plan in plans if not select.sounds_averaged(plan.selected)]
+    doubtful = [
+        plan.selected
+        for plan in averages
+        if PARALLEL in plan.wrappers and AVERAGED_COUNTER not in plan.weights.entries
+    ]
+    if not doubtful or not others:
+        return []
+    message = (
+        f"{listed(doubtful)} lost its `module`, which resuming needs if it was saved from a "
+        "helper that holds the model under that name, such as timm's ModelEma"
+    )
+    hint = phrase("{} leaves it as it is", option("select", others[0]))
+    return [Note("average-unwrapped", message, hint)]
+
+
+def _rewrite(candidate: Candidate, plan: Plan) -> None:
+    mapping = parts.mapping_of(candidate.holder) or {}
+    stored, new = candidate.weights.entries, plan.weights.entries
+    # Plain values among the tensors, such as an epoch, stay before them or after them.
+    first = next(at for at, key in enumerate(mapping) if key in stored)
+    items = [
+        (at, key, value) for at, (key, value) in enumerate(mapping.items()) if key not in stored
+    ]
+    if any(key in new and new[key] is not value for _, key, value in items):
+        message = f"a renamed key in {candidate.path} would replace another entry there"
+        raise bad_argument(message, phrase("use {rename} to give it another name"))
+    kept = {key: value for at, key, value in items if at < first}
+    kept |= new | {key: value for _, key, value in items}
+    mapping.clear()
+    mapping.update(kept)
+    if plan.weights.metadata is not None:
+        candidate.holder.attributes["_metadata"] = Ordered(plan.weights.metadata)
+
+
+def _without_wrapper_objects(root: Any, tops: Sequence[Instance]) -> Any:
+    """Make each wrapper object become the model that it holds, wherever it is referred to."""
+    pending, seen = list(tops), set()
+    replaced: dict[int, Instance] = {}
+    while pending:
+        module = pending.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            pending += pickled_modules.submodules(module).values()
+            if inner := pickled_modules.wrapped_model(module):
+                replaced[id(module)] = inner
+
+    def bare(value: Any) -> Any:
+        while id(value) in replaced:
+            value = replaced[id(value)]
+        if type(value) is tuple and any(id(item) in replaced for item in value):
+            return tuple(bare(item) if id(item) in replaced else item for item in value)
+        return value
+
+    for value in list(walk(root)):
+        if isinstance(value, dict):
+            value.update({key: bare(item) for key, item in value.items()})
+        elif isinstance(value, list):
+            value[:] = map(bare, value)
+    return bare(root)

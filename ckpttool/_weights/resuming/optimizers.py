@@ -1,0 +1,293 @@
+"""Making an optimizer's state follow its weights.
+
+torch loads that state by position. So once a model lists its parameters in another order, each
+group must be put in that order, or one layer gets another's moments.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions.names import OPTIMIZER_SLOTS
+from ckpttool._tensor.lazy import AnyTensor, Shape
+from ckpttool._tensor.tree import walk
+from ckpttool._weights.finding import parts
+from ckpttool._weights.finding.parameters import placings, possible_parameters
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.wrappers.detect import without_transparent
+
+Groups = list[list[str]]  # the stored key of each parameter, for each group
+
+_MOST_ORDERED_GROUPS = 6
+_ONLY_NAMES = {"unwrapped", "renamed", "fitted", "excluded"}  # the reasons that keep values
+
+
+class Model(NamedTuple):
+    """What is known of the model with which training goes on."""
+
+    parameters: Sequence[str]  # in the order of `parameters()`
+    keys: Collection[str]
+    ties: Sequence[Sequence[str]]
+    bare_keys: Mapping[str, str]
+    trained: Collection[str]  # the parameters that are not frozen
+
+
+def follow(root: Any, sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
+    """Edit each optimizer's state under `root`. A set has a model if its plan fits that."""
+    notes = []
+    for value in list(walk(root)):
+        if parts.training_state(value) != "optimizer state":
+            continue
+        fields = parts.mapping_of(value) or value.attributes
+        if "param_groups" not in fields:
+            continue
+        if any(model for _, model in sets):
+            notes += _with_a_model(fields, sets)
+        else:
+            notes += _rename(fields, [plan for plan, _ in sets])
+            if any(_may_reorder(plan) for plan, _ in sets):
+                notes.append(_warning())
+    return list(dict.fromkeys(notes))
+
+
+def _may_reorder(plan: Plan) -> bool:
+    return any(set(fate.reasons) != {"unwrapped"} for fate in plan.fates().values())
+
+
+def _warning() -> Note:
+    message = (
+        "the optimizer's state is loaded by position, and was not reordered: if the model's "
+        "parameters or their order changed, one layer will get another's moments"
+    )
+    return Note("optimizer-order", message, phrase("add {model} to put it in that model's order"))
+
+
+def _groups(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+    groups = optimizer["param_groups"]
+    return [group for group in groups if isinstance(group, dict)] if type(groups) is list else []
+
+
+def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
+    """Rename `param_names` as the first set of weights that has them all was renamed."""
+    found = (group.get("param_names") for group in _groups(optimizer))
+    lists = [names for names in found if isinstance(names, list)]
+    names = {name for own in lists for name in own if isinstance(name, str)}
+    plan = next((plan for plan in plans if names <= plan.stored.entries.keys()), None)
+    moves = {k: fate.destination for k, fate in plan.fates().items()} if plan and names else {}
+    for own in lists:
+        own[:] = [moves.get(name) or name if isinstance(name, str) else name for name in own]
+    if renamed := sum((moves.get(name) or name) != name for name in names):
+        message = f"renamed {counted(renamed, 'name')} in the optimizer's param_names"
+        return [Note("param-names", message)]
+    return []
+
+
+class _Mapping:
+    """From a set's stored keys to the parameters of the model that its plan fits."""
+
+    def __init__(self, plan: Plan, model: Model | None) -> None:
+        self.plan, self.model = plan, model
+        self.new: dict[str, str | None] = {}  # None for a parameter that the model lacks
+        self.fresh: set[str] = set()  # excluded, so that the model's own starts without a past
+        self.changed: set[str] = set()
+        known: dict[str, bool] = {}
+        if model:
+            fates = plan.fates()
+            names = plan._replace(edits=[e for e in plan.edits if e.destinations]).fates()
+            own, keys = set(model.parameters), set(model.keys)
+            spelt = {bare: key for key, bare in model.bare_keys.items()}
+            tied = {k: first for g in model.ties for first in own.intersection(g) for k in g}
+            for key in plan.stored.entries:
+                name = (names[key].destination if key in names else key) or key
+                name = name if name in keys else spelt.get(name, name)
+                self.new[key] = new if (new := tied.get(name, name)) in own else None
+                reasons = fates[key].reasons if key in fates else ()
+                self.fresh.update([key] * (key in fates and fates[key].destination is None))
+                self.changed.update([key] * (not _ONLY_NAMES.issuperset(reasons)))
+                if name in keys and key not in self.changed:
+                    known[key] = self.new[key] is not None
+        self.old = possible_parameters(plan.stored.entries, known)
+
+    @property
+    def is_needless(self) -> bool:
+        """Whether every parameter is where it was."""
+        is_same = self.model and [self.new[key] for key in self.old] == list(self.model.parameters)
+        return bool(is_same) and (self.fresh | self.changed).isdisjoint(self.old)
+
+
+def _with_a_model(
+    optimizer: dict[Any, Any], sets: Sequence[tuple[Plan, Model | None]]
+) -> list[Note]:
+    mappings = [_Mapping(*pair) for pair in sets]
+    first = next(one for one in mappings if one.model)
+    groups, state = _groups(optimizer), optimizer.get("state")
+    ids = [group.get("params") for group in groups]
+    is_plain = isinstance(state, dict) and all(
+        type(own) is list and all(type(one) in (int, str) for one in own) for own in ids
+    )
+    is_by_name = is_plain and any(type(one) is str for own in ids for one in own or ())
+    if first.is_needless and first.plan.is_ordered and not is_by_name:
+        return _rename(optimizer, [plan for plan, _ in sets])
+    if not is_plain or not groups:
+        raise _cannot_place("it is not in the form of optimizer.state_dict()")
+    readings = [(one, found) for one in mappings for found in _readings(optimizer, one)]
+    ours = [(one, found) for one, found in readings if one.model]
+    if readings and not ours:  # another model's, such as a discriminator's
+        is_moved = _may_reorder(readings[0][0].plan)
+        return _rename(optimizer, [readings[0][0].plan]) + [_warning()] * is_moved
+    if not ours:
+        raise _cannot_place("its shapes are not those of the weights, in their order")
+    mapping, keys = ours[0]
+    for other, found in readings:
+        if (
+            other.model is None
+            and len(other.old) == sum(map(len, found))
+            and other.old != mapping.old
+        ):
+            raise _cannot_place(f"it may as well belong to {other.plan.selected}")
+        if other is mapping and found != keys:
+            differ = (x for x, y in zip(*map(_flat, (keys, found)), strict=True) if x != y)
+            raise _cannot_place(
+                f"its shapes leave open where {listed(folded(differ), 3)} are in it"
+            )
+    return _reorder(optimizer, keys, mapping)
+
+
+def _flat(groups: Groups) -> list[str]:
+    return [key for group in groups for key in group]
+
+
+def _cannot_place(why: str) -> CheckpointError:
+    hint = phrase(
+        "give the old optimizer named_parameters() and save it again, as names settle it; "
+        "or drop {keep_container}, and resume with a new optimizer"
+    )
+    message = f"the optimizer's state cannot be put in the model's order: {why}"
+    return CheckpointError(message, code="optimizer-unplaced", hint=hint)
+
+
+def _readings(optimizer: Mapping[Any, Any], mapping: _Mapping) -> Iterator[Groups]:
+    """Ways in which the groups may be this set's parameters. Several mean that it is open."""
+    groups, plan = _groups(optimizer), mapping.plan
+    names = [group.get("param_names", group["params"]) for group in groups]
+    if all(type(own) is list and all(type(name) is str for name in own) for own in names):
+        stored = {bare: key for key, bare in plan.rule_keys.items()}
+        stored |= {key: key for key in plan.stored.entries}
+
+        def key_of(name: str) -> str:
+            bare = without_transparent(name)
+            return (
+                stored.get(name) or stored.get(bare) or stored.get(bare.removeprefix("module."), "")
+            )
+
+        found = [list(map(key_of, own)) for own in names]
+        sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
+        if all(_flat(found)) and sizes_agree:
+            yield found
+            return
+    if plan.is_ordered:
+        slots = [[_shape(optimizer["state"].get(one)) for one in g["params"]] for g in groups]
+        yield from _by_shapes(slots, {key: plan.stored.entries[key].shape for key in mapping.old})
+
+
+def _shape(state: Any) -> Shape | None:
+    """That of the parameter, if its state has a tensor for each of its values."""
+    tensors = {
+        k: v
+        for k, v in (state if isinstance(state, dict) else {}).items()
+        if isinstance(v, AnyTensor)
+    }
+    return next((v.shape for k, v in tensors.items() if k in OPTIMIZER_SLOTS or k == "sum"), None)
+
+
+def _by_shapes(slots: list[list[Shape | None]], shapes: Mapping[str, Shape]) -> Iterator[Groups]:
+    """Each group lists some of the parameters, in their order, and no two share one."""
+    fixed: dict[int, list[str]] = {}
+    left, ways = dict(shapes), {0: [[""]]}
+    while ways:
+        ways = {at: placings(own, left) for at, own in enumerate(slots) if at not in fixed}
+        if not all(ways.values()):
+            return
+        if (at := next((at for at, own in ways.items() if len(own) == 1), None)) is None:
+            break
+        fixed[at] = ways[at][0]
+        for key in fixed[at]:
+            del left[key]
+    if not ways:
+        yield [fixed[at] for at in range(len(slots))]
+        return
+    # People group by part of the model, or spare biases or all vectors their weight decay.
+    usual = [
+        found
+        for found in _usual_groupings(list(left), left, {at: len(slots[at]) for at in ways})
+        if all(placings(slots[at], {key: left[key] for key in found[at]}) for at in ways)
+    ]
+    for found in usual or [{at: own[end] for at, own in ways.items()} for end in (0, -1)]:
+        yield [{**fixed, **found}[at] for at in range(len(slots))]
+
+
+def _usual_groupings(
+    keys: list[str], shapes: Mapping[str, Shape], sizes: Mapping[int, int]
+) -> Iterator[dict[int, list[str]]]:
+    if sum(sizes.values()) != len(keys) or len(sizes) > _MOST_ORDERED_GROUPS:
+        return
+    biases = {key for key in keys if key.endswith("bias")}
+    vectors = {key for key in keys if len(shapes[key]) < 2}
+    for order in itertools.permutations(sizes):
+        rest = iter(keys)
+        yield {at: list(itertools.islice(rest, sizes[at])) for at in order}
+        for spared in (biases, vectors):
+            if len(order) == 2 and len(spared) == sizes[order[0]]:
+                halves = (
+                    [key for key in keys if (key in spared) == is_in] for is_in in (True, False)
+                )
+                yield dict(zip(order, halves, strict=True))
+
+
+def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: _Mapping) -> list[Note]:
+    model, groups, state = mapping.model, _groups(optimizer), optimizer["state"]
+    assert model
+    if changed := [key for key in _flat(keys) if key in mapping.changed - mapping.fresh]:
+        raise _cannot_place(
+            f"the values of {listed(folded(changed), 3)} are changed, not only moved"
+        )
+    new = Counter(filter(None, (mapping.new[key] for key in _flat(keys))))
+    if merged := [key for key, count in new.items() if count > 1]:
+        raise _cannot_place(f"several of its parameters are one in the model: {listed(merged, 3)}")
+    stored = set(mapping.new.values())
+    added = [key for key in model.parameters if key not in stored and key in model.trained]
+    if added and len(groups) > 1:
+        raise _cannot_place(f"no group is known for the new {listed(folded(added), 3)}")
+    places = {key: at for at, key in enumerate(model.parameters)}
+    numbers, dropped = itertools.count(), []
+    new_state: dict[Any, Any] = {}
+    for group, own in zip(groups, keys, strict=True):
+        pasts: dict[str, Any] = dict.fromkeys(added)
+        for key, old in zip(own, group["params"], strict=True):
+            if name := mapping.new[key]:
+                pasts[name] = None if key in mapping.fresh else state.get(old)
+            dropped += [key] * (name is None or key in mapping.fresh)
+        names = sorted(pasts, key=places.__getitem__)
+        is_by_name = any(type(old) is str for old in group["params"])
+        group["params"] = names if is_by_name else [next(numbers) for _ in names]
+        new_state.update(
+            (n, pasts[k])
+            for n, k in zip(group["params"], names, strict=True)
+            if pasts[k] is not None
+        )
+        if "param_names" in group:
+            group["param_names"] = list(names)
+    state.clear()
+    state.update(new_state)
+    message = (
+        f"put the optimizer's {counted(len(new) + len(added), 'parameter')} in the model's order"
+    )
+    if dropped:
+        message += f"; dropped the state of {listed(folded(dropped), 3)}"
+    return [Note("optimizer-reordered", message)]
