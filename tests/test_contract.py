@@ -11,23 +11,26 @@ import ckpttool
 from ckpttool._cli.commands import COMMANDS, cli
 from tests.models import trained
 
-KEYS = "--select --rename --exclude --no-unwrap --no-verify"
+KEYS = "--select --rename --exclude --recipe --fold --no-unwrap --no-verify"
 MODEL = "--model --model-arg"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
-    "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force",
-    "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all",
+    "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
+    "--auto --adapt --save-recipe",
+    "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe",
     "validate": f"{KEYS} {MODEL} --data --data-arg --batches --batch-size --input-shape "
     "--input-dtype --device --gpus --update-bn -o --output --force --bn-method --data-parallel "
-    "--memory --forward --seed --no-agreement",
+    "--memory --forward --seed --no-agreement --auto --adapt",
     "convert": f"{KEYS} --dtype --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
 SIGNATURES = {
-    "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu')",
-    "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True)",
+    "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu', "
+    "recipe=None)",
+    "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True, "
+    "recipe=None, auto=False, adapt=False)",
     "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
-    "values=None, rtol=0.0, atol=0.0)",
+    "values=None, rtol=0.0, atol=0.0, recipe=None)",
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
 RECORDS = {
@@ -56,7 +59,7 @@ RESULTS = {
             "": "a b keys values_compared changes causes",
             "changes": "key kind a b max_abs rel_l2",
             "changes.a": "dtype shape",
-            "causes": "code message keys flags advice",
+            "causes": "code message keys flags steps certainty lossy advice",
         },
     ),
     "inspect a.pth --stats": (

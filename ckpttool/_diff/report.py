@@ -81,7 +81,8 @@ def _next_step(diff: Findings) -> str | None:
     name = "auto" if len(safe) == len(causes) else "adapt"
     call = either(f"load_into(..., {name}=True)", f"`ckpttool fix {flag(name)}`")
     purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
-    return phrase("{} does {}; {} writes the steps for review", call, purpose, saving)
+    review = either("", f"; {flag('save_recipe')} FILE writes the steps for review")
+    return phrase("{} does {}{}", call, purpose, review)
 
 
 def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:

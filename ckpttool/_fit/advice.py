@@ -7,6 +7,7 @@ from ckpttool._base.keys import folded, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import on_command_line
 from ckpttool._base.text import listed
+from ckpttool._diff.causes.lookalikes import IN_BLOCKS
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.fitting import completed
 from ckpttool._fit.target import Target
@@ -46,8 +47,8 @@ def taking(plan: Plan, causes: Sequence[Cause], target: Target) -> Plan:
 def _notes(cause: Cause) -> Iterator[Note]:
     if not cause.lossy:
         yield Note("mended", f"mended ({cause.certainty}): {cause.message}")
-        if cause.code == "regrouped" and cause.advice:
-            yield Note("assumed-blocks", cause.advice)
+        if cause.assumes_blocks and cause.certainty != "proven":
+            yield Note("assumed-blocks", IN_BLOCKS)
         return
     layers = list(dict.fromkeys(parent(key) or key for key in cause.keys))
     names = listed(folded(layers) if len(layers) > _MOST_NAMED else layers, _MOST_NAMED)

@@ -100,6 +100,9 @@ MENDABLE = [
     ("averaged-counter", Net, lambda: nn.DataParallel(AveragedModel(Net()))),
     ("weight-norm", head(parametrizations.weight_norm), head(nn.utils.weight_norm)),
     ("spectral-norm", head(nn.utils.spectral_norm), head(parametrizations.spectral_norm)),
+    ("weight-norm", head(nn.utils.weight_norm), Net),
+    ("spectral-norm", head(parametrizations.spectral_norm), Net),
+    ("pruning", head(lambda m: prune.identity(m, "weight")), Net),
 ]
 
 
@@ -126,14 +129,11 @@ LORA = {f"base_model.model.head.lora_{part}.weight": torch.ones(2, 6) for part i
     [
         ("transposed", transposed, Net),
         ("embedding-resized", lambda: Language().state_dict(), lambda: Language(words=25)),
-        ("weight-norm", lambda: head(nn.utils.weight_norm)().state_dict(), Net),
         ("weight-norm", lambda: Net().state_dict(), head(parametrizations.weight_norm)),
-        ("spectral-norm", lambda: head(parametrizations.spectral_norm)().state_dict(), Net),
-        ("pruning", lambda: head(lambda m: prune.identity(m, "weight"))().state_dict(), Net),
         ("lora", lambda: LORA, Net),
         ("tie-conflict", lambda: Language(tied=False).state_dict(), Language),
         (
-            "shape",
+            "other-size",
             lambda: nn.Sequential(nn.Linear(2, 5), nn.Linear(5, 2)).state_dict(),
             lambda: nn.Sequential(nn.Linear(2, 7), nn.Linear(7, 2)),
         ),
@@ -246,12 +246,12 @@ def test_parameters_saved_alone_are_not_only_blamed_on_another_norm(diagnose, ru
 
 
 def test_a_folded_name_has_one_pair_of_shapes(diagnose, run_cli):
-    def build(width):
-        return nn.Sequential(nn.Linear(2, width, bias=False), nn.Linear(width, 3, bias=False))
+    def build(*kernel):
+        return nn.Sequential(*(Holder(w=nn.Parameter(torch.ones(n, *kernel))) for n in (5, 3)))
 
-    arguments = diagnose(build(5).state_dict(), lambda: build(7))[2]
+    arguments = diagnose(build(2).state_dict(), lambda: build(7, 7))[2]
     said = run_cli("diff", *arguments, expect=1).said
-    assert "0.weight [5, 2] against [7, 2], 1.weight [3, 5] against [3, 7]" in said
+    assert "0.w [5, 2] against [5, 7, 7], 1.w [3, 2] against [3, 7, 7]" in said
 
 
 def test_a_change_of_dtype_says_whether_the_values_agree(net, save, run_cli):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -14,25 +15,46 @@ from argparse import Namespace
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from ckpttool._base import codes
 from ckpttool._cli.commands import COMMANDS, run
 from tests.models import HandNorm, Language, Net, trained
+from tests.repair.zoo import ROWS, Patches, Transformer, linears
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "docs/recipes.md", "docs/library.md", "docs/json.md"]
+PAGES = [
+    "README.md",
+    "docs/troubleshooting.md",
+    "docs/recipes.md",
+    "docs/library.md",
+    "docs/json.md",
+]
 
 NETS = """\
 from tests.models import Language, Net, group_norm
+from tests.repair.zoo import Conv1D, Patches, Transformer, linears
 
 def GroupNormNet():
     return Net(norm=group_norm)
+
+def Split(**options):
+    return Transformer("llama", **options)
+
+def Fused():
+    return Split(qkv=True)
+
+def Transposed():
+    return Split(layer=Conv1D)
+
+def Pair():
+    return linears("first", "second", declared=["second", "first"])
 """
 
 
 def make_files(folder):
-    """What the examples refer to: the demo's own files, and one for each recipe."""
+    """What the examples refer to: the demo's own files, and one for each trouble."""
     shutil.copy(ROOT / "scripts" / "digits.py", folder)
     subprocess.run(
         [sys.executable, "digits.py", "train"], cwd=folder, check=True, capture_output=True
@@ -53,6 +75,27 @@ def make_files(folder):
         "tied.pth": trained(factory=Language).state_dict(),
         **{f"epoch{n}.pth": trained(n, Net).state_dict() for n in (8, 9)},
     }
+    normed, ema, pair = trained(), trained(1), linears("enc", "second")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the older spelling, which the page's title has
+        nn.utils.weight_norm(normed.head)
+    adam = torch.optim.Adam(pair.parameters())
+    pair(ROWS).sum().backward()
+    adam.step()
+    flat = {f"ema_{key.replace('.', '_')}": value for key, value in ema.state_dict().items()}
+    files |= {
+        "split.pth": Transformer("llama").state_dict(),
+        "vit.pth": Patches().state_dict(),
+        "normed.pth": normed.state_dict(),
+        "constant.pth": {**net.state_dict(), "position_ids": torch.arange(8)},
+        "private.pth": {f"_module.{key}": value for key, value in net.state_dict().items()},
+        "hooked.pth": {**net.state_dict(), **flat},
+        "shadow.pth": {"model": net.state_dict(), "ema": {"shadow_params": [*ema.parameters()]}},
+        "adam.pth": {"model": pair.state_dict(), "optimizer": adam.state_dict()},
+    }
+    save_file(linears("left", "other").state_dict(), folder / "sorted.safetensors")
+    arrays = {key: value.numpy() for key, value in net.state_dict().items()}
+    (folder / "arrays.pkl").write_bytes(pickle.dumps({"model": arrays, "__author__": "a lab"}))
     for name, content in files.items():
         torch.save(content, folder / name)
     (folder / "download.pth").write_bytes((folder / "old.pth").read_bytes()[:2048])
@@ -60,6 +103,8 @@ def make_files(folder):
 
 def output_of(command):
     words = shlex.split(command.replace("\\\n", " "))
+    if words[0] == "cat":
+        return Path(words[1]).read_text(encoding="utf-8")
     assert words[0] == "ckpttool"
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
         run(words[1:])
@@ -100,7 +145,8 @@ def page_of_codes():
     return (
         "# Codes\n\nPrograms should act on these codes, since messages may change. "
         "A code that was released stays.\n\n"
-        "## Causes\n\n`diff` gives each change one of these. [Recipes](recipes.md) shows "
+        "## Causes\n\n`diff` gives each change one of these. "
+        "[Troubleshooting](troubleshooting.md)\nshows "
         "how to mend the usual ones.\n\n"
         + table(["Code", "The changes come from"], codes.CAUSES.items())
         + "\n## Notes\n\nAn `info` says what was done. A `warning` is a doubt, which `load`, "

@@ -21,13 +21,14 @@ def exercise(path, scratch, reference):
     zipped, safe = (
         Destination(path=f"{scratch}/out.{suffix}", force=True) for suffix in ("pth", "safetensors")
     )
+    common = {"model": None, "save_recipe": None, "progress": SILENT}
+    repair = KeyRules(auto=True, adapt=True, fold=True)
     for operation in (
         lambda: inspect(path, selected=None, depth=None, stats=True, progress=SILENT),
-        lambda: fix(path, zipped, rules, model=None, like=None, dry_run=False, progress=SILENT),
-        lambda: fix(
-            path, safe, rules, model=None, like=str(reference), dry_run=True, progress=SILENT
-        ),
-        lambda: fix_container(path, zipped, rules, dry_run=True, progress=SILENT),
+        lambda: fix(path, zipped, rules, like=None, dry_run=False, **common),
+        lambda: fix(path, safe, rules, like=str(reference), dry_run=True, **common),
+        lambda: fix(path, zipped, repair, like=str(reference), dry_run=True, **common),
+        lambda: fix_container(path, zipped, rules, model=None, dry_run=True, progress=SILENT),
         lambda: str(diff(path, reference)),
     ):
         with contextlib.suppress(CheckpointError):

@@ -109,7 +109,7 @@ def test_a_model_of_one_scalar_is_still_a_model(save, fixed):
         (lambda net: training_state(net)["optimizer"], "only optimizer state"),
         (lambda net: {**training_state(net), "loss": torch.tensor(1.0)}, "only optimizer state"),
         (lambda net: torch.ones(3), "one tensor with no name"),
-        (lambda net: {"fc.weight": np.ones(3)}, "only NumPy values"),
+        (lambda net: [np.ones(3)], "only NumPy values"),
         (lambda net: {}, "an empty dict"),
         (lambda net: {k: torch.empty(0) for k in net.state_dict()}, "ZeRO-3 placeholders"),
         (lambda net: net.to("meta").state_dict(), "a meta tensor"),

@@ -5,12 +5,13 @@ Parts in a are joined at once. Parts in b are treated as one until all else is d
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import layouts, words
-from ckpttool._diff.causes.lookalikes import SETTLE, fused_parts
+from ckpttool._diff.causes.lookalikes import IN_BLOCKS, SETTLE, fused_parts
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import Hollow, LazyTensor, Shape
@@ -19,12 +20,9 @@ from ckpttool._weights.steps.rebuild import Job, rebuilds
 from ckpttool._weights.transforms.base import Transform, Unsuited
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
 
+_LINEAR = "torch.nn.modules.linear.Linear"
 _ROLES = frozenset({"q", "k", "v", "gate", "up"})
 _MAY_BE_FUSED = re.compile(r"(?i)[qkv]{2}|query_key|c_attn|in_proj|pack|gate_up|w1[23]")
-_IN_BLOCKS = (
-    "this takes the fused layer for whole blocks, one after the other, as is the convention; "
-    "a model that fuses head by head loads all the same, so compare the outputs"
-)
 
 
 class _Join(NamedTuple):
@@ -33,16 +31,19 @@ class _Join(NamedTuple):
     transform: Concat | Stack
     value: LazyTensor
     doubt: str = ""
+    is_blind: bool = False  # the parts are square, and nothing shows which axis has the outputs
 
 
 def explain_fused(evidence: Evidence) -> None:
-    for find, what in ((_fusions, "fused"), (_stacks, "stacked")):
+    for what in ("fused", "stacked"):
         for in_a in (True, False):
             if not evidence.is_loose_on_both_sides():
                 return
             loose = evidence.keys("unexpected"), evidence.keys("missing")
             own, other = (evidence.a, evidence.b) if in_a else (evidence.b, evidence.a)
-            found = list(find(own, loose[not in_a], {key: other[key] for key in loose[in_a]}))
+            sides = own, loose[not in_a], {key: other[key] for key in loose[in_a]}
+            classes = {} if in_a else evidence.b_classes
+            found = list(_fusions(*sides, classes) if what == "fused" else _stacks(*sides))
             for doubt in dict.fromkeys(one.doubt for one in found):
                 _explain(evidence, [one for one in found if one.doubt == doubt], what, in_a=in_a)
 
@@ -51,19 +52,22 @@ def _explain(evidence: Evidence, joins: Sequence[_Join], what: str, *, in_a: boo
     apart, whole = (evidence.a_name, evidence.b_name)[:: 1 if in_a else -1]
     where = listed(folded(dict.fromkeys(place_of(key)[0] for j in joins for key in j.parts)), 3)
     message = f"{where}: apart in {apart}, and {what} in {whole}"
-    fields: dict[str, Any] = {"advice": _IN_BLOCKS if what == "fused" else None}
+    fields: dict[str, Any] = (
+        {"advice": IN_BLOCKS, "assumes_blocks": True} if what == "fused" else {}
+    )
     if doubt := joins[0].doubt:
         message, fields = f"{message}; {doubt}", {"certainty": "guess", "advice": SETTLE}
     own = evidence.a if in_a else evidence.b
-    squares = [j.whole for j in joins if len(s := own[j.parts[0]].shape) == 2 and s[0] == s[1]]
+    squares = [one.whole for one in joins if one.is_blind]
     if in_a:
         if not all(isinstance(own[key], LazyTensor) for one in joins for key in one.parts):
             return
         steps = rebuilds((Job(one.parts, (one.whole,)), one.transform) for one in joins)
         evidence.mend("regrouped", message, steps, **fields)
-        evidence.of_squares.update(squares if what == "fused" else ())
+        evidence.of_squares.update(squares)
         return
     work = [(Job((one.whole,), one.parts), _undoing(one, own)) for one in joins]
+    evidence.of_squares.update(squares)
     make_last(evidence, "regrouped", message, work, {j.whole: j.value for j in joins}, **fields)
 
 
@@ -125,7 +129,10 @@ def _joined(transform: Transform, values: Sequence[Any], key: str) -> LazyTensor
 
 
 def _fusions(
-    entries: Mapping[str, Any], loose: Sequence[str], other: Mapping[str, Any]
+    entries: Mapping[str, Any],
+    loose: Sequence[str],
+    other: Mapping[str, Any],
+    classes: Mapping[str, str],
 ) -> Iterator[_Join]:
     """Siblings with the roles that a name on the other side has fused, and with its size."""
     wholes: dict[tuple[tuple[str, ...], Shape], dict[str, str]] = {}  # each by its layer's parent
@@ -140,20 +147,28 @@ def _fusions(
     orders = sorted({roles for roles, _ in wholes}, key=lambda roles: (-len(roles), roles))
     orientations, taken = _Orientations(entries), set(entries)
     for (above, name, _), members in _siblings(entries, loose).items():
-        found: list[_Join] = []
-        for roles in (roles for roles in orders if members.keys() >= set(roles)):
-            parts, axis = tuple(members[role] for role in roles), orientations.around(above)
-            transform = Concat(axis or 0 if len(shape_of(entries[parts[0]]) or ()) == 2 else 0)
+        found: list[tuple[tuple[bool, int], _Join]] = []  # a partner under the same parent is best
+        is_linear = all(classes.get(parent(key)) == _LINEAR for key in members.values())
+        axis = 0 if is_linear else orientations.around(above)
+        for roles, dim in product(orders, (0, 1) if axis is None else (axis,)):
+            if not members.keys() >= set(roles):
+                continue
+            parts = tuple(members[role] for role in roles)
+            transform = Concat(dim if len(shape_of(entries[parts[0]]) or ()) == 2 else 0)
             value = _joined(transform, [entries[key] for key in parts], parts[0])
             if value and (partners := wholes.get((roles, _sizes(value.shape)))):
                 partner = partners.get(above) or next(iter(partners.values()))
-                is_turned = shape_of(other[partner]) == value.shape[::-1] != value.shape
-                doubt = _doubt(parts, partner, axis is None and is_turned, entries)
-                one = _Join(parts, _named_like(partner, above, name), transform, value, doubt)
-                found.insert(0 if above in partners else len(found), one)
-        if found and found[0].whole not in taken:
-            taken.add(found[0].whole)
-            yield found[0]
+                shapes = [entries[key].shape for key in parts]
+                is_blind = axis is None and all(len(s) == 2 and s[0] == s[1] for s in shapes)
+                doubt = _doubt(
+                    parts, partner, is_blind and shape_of(other[partner]) == value.shape[::-1]
+                )
+                whole = _named_like(partner, above, name)
+                one = _Join(parts, whole, transform, value, doubt, is_blind)
+                found.append(((above not in partners, len(found)), one))
+        if found and (best := min(found)[1]).whole not in taken:
+            taken.add(best.whole)
+            yield best
 
 
 def _sizes(shape: Shape) -> Shape:
@@ -181,12 +196,12 @@ def _named_like(partner: str, above: str, name: str) -> str:
     return join(above, f"{leaf(path)}{separator}{name}" if name else leaf(path))
 
 
-def _doubt(parts: Sequence[str], partner: str, is_turned: bool, entries: Mapping[str, Any]) -> str:
+def _doubt(parts: Sequence[str], partner: str, is_turned_blindly: bool) -> str:
     if re.search(layouts.NOT_IN_BLOCKS, name := leaf(place_of(partner)[0])):
         return f"{name} is often fused head by head"
     if any(leaf(place_of(key)[0]) in layouts.META_ROTARY for key in parts):
         return "Meta's wq and wk may need their rows in another order"
-    if is_turned and all(len(set(entries[key].shape)) == 1 for key in parts):
+    if is_turned_blindly:
         return "it is transposed, and nothing shows whether the square parts are"
     return ""
 

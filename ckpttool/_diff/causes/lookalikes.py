@@ -22,6 +22,11 @@ SETTLE = either(
     "`ckpttool diff --save-recipe` writes the readings to choose from",
     phrase("choose a reading in the file that {save_recipe} writes, then compare outputs"),
 )
+IN_BLOCKS = (
+    "this takes the fused layer for whole blocks, one after the other, as is the convention; "
+    "a model that fuses head by head loads all the same, so compare the outputs"
+)
+_FUSED_OR_ROTARY = re.compile(r"(?i)w[qk]|[qkv]{2}|query_key|c_attn|in_proj|pack|gate_up|w1[23]")
 _HEAD_SIZES = (64, 128)
 
 
@@ -46,10 +51,7 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
             return [("if they are transposed, also", in_place(turns))]
 
         found.append(Doubt("transposed", message, squares, transposed))
-    if not re.search(r"w[qk]|[qkv]{2}|query_key", " ".join((*moves, *moves.values()))):
-        return found
-    names = {old: (_name(old), _name(new)) for old, new in moves.items()}
-    names = {old: pair for old, pair in names.items() if pair[0] != pair[1]}
+    names = _renamed_attention(moves)
     if rotary := [
         old for old, pair in names.items() if sum(n in layouts.META_ROTARY for n in pair) == 1
     ]:
@@ -65,6 +67,22 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
         )
         found.append(Doubt("regrouped", message, fused, lambda own: []))
     return found
+
+
+def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """The old and new names of renamed layers, where either may be fused or rotary."""
+    names = " ".join(moves) + " ".join(moves.values())
+    if not any(
+        word in names.lower()
+        for word in ("q", "kv", "wk", "c_attn", "in_proj", "pack", "gate_up", "w1")
+    ):
+        return {}
+    pairs = ((old, (_name(old), _name(new))) for old, new in moves.items())
+    return {old: (x, y) for old, (x, y) in pairs if x != y and _FUSED_OR_ROTARY.search(f"{x} {y}")}
+
+
+def renames_a_fused_layer(moves: Mapping[str, str]) -> bool:
+    return any(all(map(fused_parts, pair)) for pair in _renamed_attention(moves).values())
 
 
 def _name(key: str) -> str:

@@ -193,7 +193,7 @@ class _Families:
         for (name, *_), own in votes:
             if len(own) != 1:
                 continue
-            if own == {None} and name != "class":
+            if own == {None} and name not in ("class", "moved"):
                 return False
             # torch's own classes hold layers of any past, so only one of the user's is a family.
             is_family = name not in ("class", "moved", "block") or (
@@ -202,7 +202,7 @@ class _Families:
             if own != {None} and is_family:
                 return True
         moved = next(own for clue, own in votes if clue[0] == "moved")
-        return None if any(moved) else False
+        return None if any(moved) or key in self._evidence.of_squares else False
 
 
 def loose_squares(evidence: Evidence, moves: Mapping[str, str]) -> list[str]:

@@ -12,7 +12,6 @@ from ckpttool._diff.causes import constants, lookalikes
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing import by_bytes
 from ckpttool._diff.pairing.by_names import Pairing, Side, pair_by_names
-from ckpttool._diff.pairing.order import looks_ordered
 from ckpttool._diff.structure import kind_of_change
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import LazyTensor
@@ -60,8 +59,8 @@ def _by_names(evidence: Evidence, sure: Mapping[str, str]) -> Pairing:
         if fixed[-1]:
             entries = {key: value for key, value in entries.items() if key not in fixed[-1]}
             loose = [key for key in loose if key in entries]
-        is_ordered = evidence.are_ordered[at] and looks_ordered((evidence.a, evidence.b)[at])
-        sides.append(Side(entries, loose, is_ordered, {k for group in groups for k in group[1:]}))
+        spare = {key for group in groups for key in group[1:]}
+        sides.append(Side(entries, loose, evidence.are_ordered[at], spare))
     if not all(side.loose for side in sides):
         return Pairing({}, {}, [])
     equal = _equal_layers(evidence) if evidence.read_values else ()
@@ -118,6 +117,7 @@ def _explain_moves(
         proof = "names, shapes and order" if pairing.by_order else "names and shapes"
         proof += f" ({equal:,} with equal bytes)" if equal else ""
         advice = "check that each layer has the same role under its new name"
+    assumes_blocks = equal < len(mended) and lookalikes.renames_a_fused_layer(moves)
     example = " to ".join(next(iter(moves.items())))
     mend_by_renaming(
         evidence,
@@ -127,7 +127,8 @@ def _explain_moves(
         rules=rules,
         carried=carried,
         certainty="proven" if equal == len(mended) else "likely",
-        advice=advice,
+        advice=lookalikes.IN_BLOCKS if assumes_blocks else advice,
+        assumes_blocks=assumes_blocks,
     )
 
 

@@ -14,6 +14,18 @@ from ckpttool._diff.causes import (
 )
 from ckpttool._diff.causes.moved_values import explain_moved_values
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.order import looks_ordered
+
+
+def _doubt_the_order(evidence: Evidence) -> None:
+    """A file of any format may have been made from a sorted one. Remedies would blur the signs."""
+    if evidence.is_loose_on_both_sides():
+        ours, theirs = evidence.are_ordered
+        is_live = bool(evidence.b_classes)
+        evidence.are_ordered = (
+            ours and looks_ordered(evidence.a),
+            theirs and (is_live or looks_ordered(evidence.b)),
+        )
 
 
 def explain_moves(evidence: Evidence) -> None:
@@ -38,6 +50,7 @@ def _finish(evidence: Evidence) -> None:
 
 # Each takes the changes that it can explain, and builds on the remedies before it.
 EXPLAINERS: list[Callable[[Evidence], None]] = [
+    _doubt_the_order,
     copies.explain_averaged_copy,
     copies.explain_rival_copies,
     reparametrized.explain_adapter,

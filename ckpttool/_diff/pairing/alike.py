@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import takewhile
 
 from ckpttool._conventions import words
 from ckpttool._diff.pairing.layers import Layer, are_opposed
@@ -125,11 +126,14 @@ def _by_blocks(group: Group, depth: int) -> Pairs:
     is_plain = len(firsts[0]) in (1, len(group[0])) or not all(map(is_balanced, parts.values()))
     if is_plain or any(_are_stages(side) for mark, part in parts.items() if mark for side in part):
         return in_sequence(*group) or {}
-    pairs = {
-        x: y
-        for ours, theirs in _each(parts, depth).items()
-        for x, y in zip(lists[ours], lists[theirs], strict=True)
-    }
+    by_firsts = _each(parts, depth)
+    pairs = {x: y for a, b in by_firsts.items() for x, y in zip(lists[a], lists[b], strict=True)}
+    holders = [
+        {_holder(x) for mark, part in parts.items() if mark for x in part[at]} for at in (0, 1)
+    ]
+    if len(holders[0]) != len(holders[1]):
+        # Lists side by side may be the layers of each block, or may run one after the other.
+        return pairs if pairs == in_sequence(*group) else {}
     found = _checked(group, pairs, parts.get(()))
     first_of = {layer: first for first, members in lists.items() for layer in members}
     mixes_lists = len({(first_of[x], first_of[y]) for x, y in found.items()}) > len(firsts[0])
@@ -147,16 +151,17 @@ def _numbering(members: Sequence[Layer]) -> Hashable:
     return tuple(column for column in zip(*indices, strict=True) if len(set(column)) > 1)
 
 
+def _holder(layer: Layer) -> str:
+    """The path of the list that holds it."""
+    return ".".join(one.text for one in takewhile(lambda one: one.stem != "#", layer.segments))
+
+
 def _are_stages(firsts: Sequence[Layer]) -> bool:
     """Whether these lists run one after the other, as an encoder and a decoder do."""
     if len(firsts) < 2:
         return False
-    x, y = firsts[:2]
-    before_index = next(at for at, one in enumerate(x.segments) if one.stem == "#")
-    found = relation(x, y)
-    return x.natural[:before_index] != y.natural[:before_index] and bool(
-        found and found[1] == "custom"
-    )
+    found = relation(*firsts[:2])
+    return _holder(firsts[0]) != _holder(firsts[1]) and bool(found and found.basis == "custom")
 
 
 def by_endings(group: Group) -> Pairs:

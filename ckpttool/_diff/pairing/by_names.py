@@ -1,7 +1,8 @@
 """Pairing the keys that only one side has, by shapes, names and order. It reads no values."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, leaf
@@ -18,6 +19,9 @@ from ckpttool._diff.pairing.layers import (
     without_ones,
 )
 from ckpttool._diff.pairing.order import Pairs
+
+# Whether layers are taken a tensor at a time, and what two must have in common.
+_ROUNDS = list(product((False, True), (attrgetter("shapes"), attrgetter("sizes"))))
 
 
 class Side(NamedTuple):
@@ -38,13 +42,12 @@ class Pairing(NamedTuple):
 
 def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
     """A key that both sides have may move too, as in a shift, unless its values are `equal`."""
-    families = {template(place_of(key)[0]) for key in (*a.loose, *b.loose)} if _share(a, b) else ()
+    families = _shiftable(a, b) if _share(a, b) else ()
     unsettled = {
         key
         for key in (a.entries if families else ())
-        if key in b.entries and key not in equal
-        and "#" in (family := template(place_of(key)[0])) and family in families
-    }  # fmt: skip
+        if key in b.entries and key not in equal and template(place_of(key)[0]) in families
+    }
     if not unsettled and (moves := _under_another_prefix(a, b)):
         return Pairing(moves, {}, [])
     return _Search(a, b, unsettled).run()
@@ -52,6 +55,25 @@ def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
 
 def _share(a: Side, b: Side) -> bool:
     return len(a.loose) < len(a.entries) and len(b.loose) < len(b.entries)
+
+
+def _shiftable(a: Side, b: Side) -> set[str]:
+    """The numbered families whose members may have other numbers in b.
+
+    Those have a member on one side only, or lie in a list of small blocks that may have gained
+    one at its start and lost one at its end: `stem, net.0` may be `net.0, head`.
+    """
+    loose = [[template(place_of(key)[0]) for key in side.loose] for side in (a, b)]
+    families = {family for side in loose for family in side if "#" in family}
+    if named := min(sum(".#" not in f".{family}" for family in side) for side in loose):
+        lists: dict[str, list[str]] = {}  # the keys of each list's first block
+        for key in a.entries:
+            holder, found, _ = f".{key}".partition(".0.")
+            if found and key in b.entries and "#" not in template(holder):
+                lists.setdefault(holder, []).append(key)
+        small = (keys for keys in lists.values() if len(keys) <= named)
+        families.update(template(place_of(key)[0]) for keys in small for key in keys)
+    return families
 
 
 def _under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
@@ -88,16 +110,15 @@ class _Search:
         self._crowded: set[Layer] = set()  # those with rivals of the same shapes
 
     def run(self) -> Pairing:
-        for by_tensor in (False, True):
-            for by_sizes in (False, True):
-                self._round(self._left(by_tensor), by_sizes=by_sizes)
+        for by_tensor, mark in _ROUNDS:
+            self._round(alike.grouped(self._left(by_tensor), mark).values())
         self._doubt_strangers()
         moves = _key_moves(self._pairs)
         by_order = any(x in self._crowded and not _is_named(x, y) for x, y in self._pairs.items())
         guessed: dict[str, str] = {}
         rivals = []
-        for by_tensor in (False, True):
-            for group in alike.grouped(self._left(by_tensor), lambda one: one.sizes).values():
+        for by_tensor, mark in _ROUNDS:
+            for group in alike.grouped(self._left(by_tensor), mark).values():
                 if pairs := _first_reading(group):
                     self._take(pairs)
                     guessed.update(_key_moves(pairs))
@@ -125,11 +146,9 @@ class _Search:
                     left[-1].position, left[-1].rank = layer.position, layer.rank
         return found
 
-    def _round(self, left: Group, *, by_sizes: bool) -> None:
+    def _round(self, groups: Iterable[Group]) -> None:
         found: Pairs = {}
-        for group in alike.grouped(
-            left, lambda one: one.sizes if by_sizes else one.shapes
-        ).values():
+        for group in groups:
             if not (group[0] and group[1]):
                 continue
             if not alike.is_balanced(group):
@@ -167,6 +186,12 @@ class _Search:
                 theirs = ours and order.relation(y, next_y)
                 if not ours or not theirs or ours.sign == theirs.sign:
                     continue
+                if (
+                    _share_a_role(x, y)
+                    and _share_a_role(next_x, next_y)
+                    and "index" not in (ours.basis, theirs.basis)
+                ):
+                    continue  # as Meta's w2 is `down` and its w3 is `up`
                 both = {template(x.path), template(next_x.path)}
                 could_be_transposed = x.sizes == next_x.sizes and x.shapes != next_x.shapes
                 is_doubtful = could_be_transposed and (
@@ -208,6 +233,11 @@ def _is_named(x: Layer, y: Layer) -> bool:
         return True
     tails = ([(one.words, one.numbers) for one in layer.segments[-2:]] for layer in (x, y))
     return next(tails) == next(tails) or (leaf(x.path) == leaf(y.path) and bool(_own_role(x)))
+
+
+def _share_a_role(x: Layer, y: Layer) -> bool:
+    shared = x.segments[-1].words & y.segments[-1].words
+    return any(shared & group for group in words.OPPOSITES)
 
 
 def _own_role(layer: Layer) -> bool:

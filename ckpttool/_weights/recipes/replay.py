@@ -78,7 +78,7 @@ class Replay(Step):
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
-            notes.append(unproven(f"{recipe.name} has `unproven = true`, so it"))
+            notes.append(unproven(f"{recipe.name} says that its mapping"))
         return Applied(state, edits, notes, frozenset([Replay]), spared)
 
     def saved(self) -> dict[str, Any]:

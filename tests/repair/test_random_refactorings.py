@@ -1,0 +1,28 @@
+"""However a model is refactored, no remedy gives other outputs; and most are mended."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.repair.refactorings import refactoring
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+BATCHES = int(os.environ.get("REFACTORING_BATCHES", "2"))
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.parametrize(("is_sorted", "share"), [(False, 0.8), (True, 0.6)])
+def test_auto_is_right_or_refuses(trial, batch, is_sorted, share):
+    seeds = range(100 * batch, 100 * batch + 100)
+    outcomes = {s: trial(*refactoring(s), is_sorted=is_sorted).loaded(auto=True) for s in seeds}
+    assert [seed for seed in seeds if outcomes[seed] == "wrong"] == []
+    assert Counter(outcomes.values())["right"] >= share * len(seeds)
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_flags_steps_and_recipes_agree_with_auto(trial, batch):
+    for seed in range(10_000 + 25 * batch, 10_025 + 25 * batch):
+        print("seed", seed)
+        assert trial(*refactoring(seed), is_sorted=seed % 2).every_way() != "wrong", seed
