@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, startup
+from benchmarks import files, limits, repair, startup
 from benchmarks.measuring import Bench, Row
 
 
@@ -27,6 +27,8 @@ GROUPS = {
     "load": files.load,
     "diff": files.diff,
     "convert": files.convert,
+    "transforms": repair.transforms,
+    "advice": repair.advice,
     "limits": limits.refusals,
     "scaling": limits.scaling,
     "transposed": limits.transposed,

@@ -28,17 +28,21 @@ TARGETS = {
     "safetensors": (["safetensors"], None),
     "index": (["shards"], "model.safetensors.index.json"),
     "dcp": (["dcp"], ".metadata"),
+    "recipe": (["recipe"], None),
 }
 
 
 def write_samples(folder: Path) -> None:
     import torch
 
+    from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
     from tests.samples import write_all
     from tests.tensor.test_tensors import special_tensors
 
     warnings.simplefilter("ignore")
     write_all(folder)
+    shutil.copy(SAMPLE, folder / "recipe")
+    torch.save(as_saved(before_version_1()), folder / "for-recipe")
     weight = torch.nn.Parameter(torch.ones(2, 3, dtype=torch.complex64))
     optimizer = torch.optim.SGD([weight], 0.1).state_dict()
     optimizer["param_groups"][0]["param_names"] = ["module.w"]
@@ -57,7 +61,7 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
     import atheris
 
     with atheris.instrument_imports(include=["ckpttool"]):
-        from tests.safety.mutation import exercise
+        from tests.safety.mutation import exercise, replay
 
     names, member = TARGETS[target]
     work = samples.parent / target
@@ -83,7 +87,10 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
         else:
             victim.write_bytes(data)
         try:
-            exercise(source, work, samples / "zip")
+            if target == "recipe":
+                replay(source, work, samples / "for-recipe")
+            else:
+                exercise(source, work, samples / "zip")
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{target}-{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"

@@ -71,3 +71,66 @@ def test_a_tied_transformer_to_bin_to_shards_and_back(run_cli, tmp_path):
     ]
     assert fresh.lm_head.weight is fresh.transformer.wte.weight
     assert torch.equal(fresh(tokens).logits, logits)
+
+
+def assert_same_logits(a, b, x):
+    with torch.no_grad():
+        ours, theirs = (getattr(y, "logits", y) for y in (a.eval()(x), b.eval()(x)))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "library", "architecture"),
+    [
+        ("google/vit-base-patch16-224", "transformers", None),
+        ("google/vit-base-patch16-224", "timm", "vit_base_patch16_224"),
+        ("google/vit-base-patch16-224", "torchvision.models", "vit_b_16"),
+        ("microsoft/resnet-50", "torchvision.models", "resnet50"),
+    ],
+)
+def test_auto_gives_the_logits_of_from_pretrained(name, library, architecture):
+    auto = pytest.importorskip("transformers").AutoModelForImageClassification
+    folder, makers = download(name), pytest.importorskip(library)
+    original = auto.from_pretrained(folder)
+    if architecture is None:
+        model = auto.from_config(original.config)
+    else:
+        model = (makers.create_model if library == "timm" else makers.get_model)(architecture)
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm)):
+        norm.eps = original.config.layer_norm_eps  # a setting, which no file holds
+
+    ckpttool.load_into(model, folder, auto=True)
+
+    assert_same_logits(model, original, torch.randn(1, 3, 224, 224))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_linear_layers_into_gpt2s_own():
+    transformers = pytest.importorskip("transformers")
+    auto = transformers.AutoModelForCausalLM
+    original = auto.from_pretrained(download("distilbert/distilgpt2"))
+    as_in_nanogpt = {
+        key: value.T.contiguous() if ".c_" in key and value.ndim == 2 else value
+        for key, value in original.state_dict().items()
+    }
+    as_in_nanogpt["transformer.h.0.attn.bias"] = torch.ones(1, 1, 1024, 1024).tril()
+    model = auto.from_config(original.config)
+
+    ckpttool.load_into(model, as_in_nanogpt, auto=True)
+
+    assert_same_logits(model, original, torch.arange(12)[None])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_adapt_does_as_timm_does():
+    timm = pytest.importorskip("timm")
+    source = timm.create_model("vit_tiny_patch16_224").state_dict()
+    model = timm.create_model("vit_tiny_patch16_224", img_size=160, in_chans=5, num_classes=7)
+
+    ckpttool.load_into(model, source, adapt=True)
+
+    wanted = timm.layers.resample_abs_pos_embed(source["pos_embed"], (10, 10))
+    torch.testing.assert_close(model.pos_embed, wanted)
+    wanted = timm.models.adapt_input_conv(5, source["patch_embed.proj.weight"])
+    torch.testing.assert_close(model.patch_embed.proj.weight, wanted)

@@ -22,11 +22,11 @@ def layers(seed: int, count: int = 64, prefix: str = "module.") -> State:
     return OrderedDict((f"{prefix}{n}.weight", torch.randn(2048, 2048)) for n in range(count))
 
 
-def small_tensors(seed: int, count: int = 50_000, name: str = "layers") -> State:
+def small_tensors(seed: int, count: int = 50_000, name: str = "layers", step: int = 1) -> State:
     """What a wrapped ModuleList of Linear layers saves, `_metadata` included."""
     torch.manual_seed(seed)
     state: State = OrderedDict()
-    paths = [f"module.{name}.{n}" for n in range(count // 2)]
+    paths = [f"module.{name}.{n * step}" for n in range(count // 2)]
     for path in paths:
         state[f"{path}.weight"], state[f"{path}.bias"] = torch.randn(8, 8), torch.randn(8)
     every_path = ["", "module", f"module.{name}", *paths]
@@ -45,6 +45,24 @@ def experts() -> State:
     parts = itertools.product(range(30), range(128), ("gate", "up", "down"))
     keys = (f"layers.{layer}.experts.{expert}.{name}.weight" for layer, expert, name in parts)
     return OrderedDict((key, torch.randn(8, 8)) for key in keys)
+
+
+def attention() -> State:
+    """1 GiB: 16 blocks with q, k, v and an output layer."""
+    names = (f"h.{n}.{name}.weight" for n in range(16) for name in "qkvo")
+    return OrderedDict(zip(names, layers(0).values(), strict=True))
+
+
+def weight_normed() -> State:
+    state: State = OrderedDict()
+    for key, value in layers(0, prefix="").items():
+        state[f"{key}_g"], state[f"{key}_v"] = torch.rand(len(value), 1), value
+    return state
+
+
+FUSING = """version = 1
+steps = [{ concat = ["h.{n}.q", "h.{n}.k", "h.{n}.v"], to = "h.{n}.qkv" }]
+"""
 
 
 def pickled(body: bytes, path: str, method: int = zipfile.ZIP_STORED) -> None:
@@ -89,6 +107,10 @@ MAKERS: dict[str, Callable[[str], object]] = {
     "many.pth": lambda path: torch.save(small_tensors(0), path),
     "many-other.pth": lambda path: torch.save(small_tensors(1), path),
     "many-renamed.pth": lambda path: torch.save(small_tensors(0, name="blocks"), path),
+    "many-shifted.pth": lambda path: torch.save(small_tensors(0, step=2), path),
+    "qkv.pth": lambda path: torch.save(attention(), path),
+    "qkv.toml": lambda path: Path(path).write_text(FUSING),
+    "normed.pth": lambda path: torch.save(weight_normed(), path),
     "many-more.pth": lambda path: torch.save(small_tensors(0, 500_000), path),
     "small.pth": lambda path: torch.save(small_tensors(0, 20), path),
     "turned.pth": lambda path: torch.save(transposed(0, 32_000), path),

@@ -58,6 +58,23 @@ def average(out: str, *sources: str) -> None:
     sync(out)
 
 
+def fuse(source: str, out: str) -> None:
+    state = mapped(source)
+    for key in [key for key in state if ".q." in key]:
+        parts = [state.pop(key.replace(".q.", f".{name}.")) for name in "qkv"]
+        state[key.replace(".q.", ".qkv.")] = torch.cat(parts)
+    torch.save(state, out)
+    sync(out)
+
+
+def fold(source: str, out: str) -> None:
+    state = mapped(source)
+    for key in [key.removesuffix("_g") for key in state if key.endswith("_g")]:
+        state[key] = torch._weight_norm(state.pop(f"{key}_v"), state.pop(f"{key}_g"), 0)
+    torch.save(state, out)
+    sync(out)
+
+
 def timed(work: Callable[[], object]) -> None:
     start = time.perf_counter()
     kept = work()  # freeing it is not part of the work
@@ -83,5 +100,6 @@ def load_into(who: str, source: str) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    jobs = {job.__name__: job for job in (fix, diff, bfloat16, dcp, average, load, load_into)}
+    every = fix, diff, bfloat16, dcp, average, fuse, fold, load, load_into
+    jobs = {job.__name__: job for job in every}
     jobs[sys.argv[1]](*sys.argv[2:])

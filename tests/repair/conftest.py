@@ -48,6 +48,11 @@ class Trial:
         assert self.said["error"] is None and output.exists() == self.said["ok"], self.said
         return self._outcome(stock_load(output)) if self.said["ok"] else "refused"
 
+    def fixed_notes(self, *flags):
+        return self.run_cli("fix", self.path, *self.target, *flags, "--dry-run", "--json").json[
+            "notes"
+        ]
+
     def pasted(self):
         """Paste every flag that loses nothing, until no more come."""
         flags = []

@@ -8,6 +8,7 @@ from ckpttool._io.output import Destination
 from ckpttool._ops.diff import diff
 from ckpttool._ops.fix import fix, fix_container
 from ckpttool._ops.inspect import inspect
+from ckpttool._weights.recipes.files import recipe_from
 from ckpttool._weights.rules import KeyRules
 
 
@@ -33,6 +34,16 @@ def exercise(path, scratch, reference):
     ):
         with contextlib.suppress(CheckpointError):
             operation()
+
+
+def replay(recipe, scratch, weights):
+    """So must a recipe. What it makes is computed too, unless that is large."""
+    output = Destination(path=f"{scratch}/out.pth", force=True)
+    with contextlib.suppress(CheckpointError):
+        rules = KeyRules(recipe=recipe_from(recipe))
+        common = {"model": None, "like": None, "save_recipe": None, "progress": SILENT}
+        if fix(str(weights), output, rules, dry_run=True, **common).output.data_bytes < 1 << 20:
+            fix(str(weights), output, rules, dry_run=False, **common)
 
 
 def mutated(data, rng):

@@ -11,7 +11,7 @@ from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed, shape_text
 from ckpttool._conventions.names import EMBEDDING, HEAD, POSITIONS, SURE_HEAD, WHOLE_HEAD
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.layers import place_of, shape_of, template
+from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import in_place
@@ -19,6 +19,7 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample, Resize
 
 _MOST_PREFIX_TOKENS = 16
+_INNER = frozenset({"q", "k", "v", "qkv", "kv", "gate", "up", "gateup"})  # roles that no head has
 _Shapes = dict[str, tuple[Shape, Shape]]  # in a, and in b
 
 
@@ -144,7 +145,8 @@ def _widths(evidence: Evidence, shapes: _Shapes) -> _Shapes:
         is_consumed = (old[:1], new[:1]) in norms or any(old[0] * y == new[0] * x for x, y in inner)
         if old[1:] != new[1:] or is_consumed:
             return False
-        is_single = repeats[template(path)] == 1 and keys != [path]
+        is_inner = re.search(r"#\.[^#]*$", template(path)) or own_words(path, evidence.b) & _INNER
+        is_single = repeats[template(path)] == 1 and keys != [path] and not is_inner
         is_last = path == last or (parent(path) == parent(last) and leaf(path).isdigit())
         is_last &= "#" not in template(parent(path)) or leaf(path).isdigit()
         return is_single or is_last or bool(re.search(f"{SURE_HEAD}|{EMBEDDING}", path))

@@ -20,8 +20,7 @@ from ckpttool._diff.pairing.layers import (
 )
 from ckpttool._diff.pairing.order import Pairs
 
-# Whether layers are taken a tensor at a time, and what two must have in common.
-_ROUNDS = list(product((False, True), (attrgetter("shapes"), attrgetter("sizes"))))
+_MARKS = attrgetter("shapes"), attrgetter("sizes")  # what two layers must have in common
 
 
 class Side(NamedTuple):
@@ -110,15 +109,20 @@ class _Search:
         self._crowded: set[Layer] = set()  # those with rivals of the same shapes
 
     def run(self) -> Pairing:
-        for by_tensor, mark in _ROUNDS:
-            self._round(alike.grouped(self._left(by_tensor), mark).values())
+        for mark in _MARKS:
+            self._round(alike.grouped(self._left(), mark).values())
+        # A layer's bias must not settle what the layer could not.
+        open_groups = filter(alike.is_balanced, alike.grouped(self._left(), _MARKS[-1]).values())
+        undecided = {layer for group in open_groups for side in group for layer in side}
+        for mark in _MARKS:
+            self._round(alike.grouped(self._left(by_tensor=True, but=undecided), mark).values())
         self._doubt_strangers()
         moves = _key_moves(self._pairs)
         by_order = any(x in self._crowded and not _is_named(x, y) for x, y in self._pairs.items())
         guessed: dict[str, str] = {}
         rivals = []
-        for by_tensor, mark in _ROUNDS:
-            for group in alike.grouped(self._left(by_tensor), mark).values():
+        for by_tensor, mark in product((False, True), _MARKS):
+            for group in alike.grouped(self._left(by_tensor=by_tensor), mark).values():
                 if pairs := _first_reading(group):
                     self._take(pairs)
                     guessed.update(_key_moves(pairs))
@@ -130,11 +134,11 @@ class _Search:
             return Pairing({o: n for o, n in _key_moves(named).items() if o in moves}, {}, [])
         return Pairing(moves, guessed, rivals, by_order)
 
-    def _left(self, by_tensor: bool) -> Group:
+    def _left(self, *, by_tensor: bool = False, but: Collection[Layer] = ()) -> Group:
         """The layers, or the parts of layers, that still lack a partner."""
         found: Group = [], []
         for side, layers, keys, left in zip(self._sides, self._all, self._open, found, strict=True):
-            for layer in layers:
+            for layer in (layer for layer in layers if layer not in but):
                 own = {name: key for name, key in layer.keys.items() if key in keys}
                 if len(own) == len(layer.keys) and (len(own) == 1 or not by_tensor):
                     left.append(layer)
@@ -144,6 +148,7 @@ class _Search:
                 ):
                     left.append(Layer(layer.path, part, side.entries))
                     left[-1].position, left[-1].rank = layer.position, layer.rank
+                    left[-1].has_matrix = layer.has_matrix
         return found
 
     def _round(self, groups: Iterable[Group]) -> None:
@@ -205,7 +210,7 @@ class _Search:
 
     def _doubt_strangers(self) -> None:
         """Undo the pairs that only shapes speak for, in a subtree that has other layers over."""
-        for side, left in enumerate(self._left(False)):
+        for side, left in enumerate(self._left()):
             last = self._all[side][-1:]
             over = _paths_above(
                 one for one in left if one.has_matrix and one not in last and one.end < 1

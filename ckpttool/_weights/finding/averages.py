@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import ancestors
+from ckpttool._base.keys import ancestors, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.names import AVERAGE
@@ -69,7 +69,8 @@ def _copy_under(start: str, entries: Mapping[str, Any]) -> Copy | None:
             if (bare := _bare(key[len(start) :])) in raw
             and getattr(entries[key], "shape", None) == getattr(entries[raw[bare]], "shape", None)
         }
-        if own.keys() <= names.keys() and 4 * len(names) > len(raw):
+        is_a_model = len(set(map(parent, names.values()))) > 1 or 4 * len(names) > len(others)
+        if own.keys() <= names.keys() and 4 * len(names) > len(raw) and is_a_model:
             is_flat = not all(key.endswith(f".{old[len(root) :]}") for key, old in names.items())
             glob = "" if re.search(r"[*?[]", start) else f"{start}*"
             return Copy(start[:-1], keys, names, root, is_flat, glob)

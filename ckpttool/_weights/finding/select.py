@@ -251,10 +251,10 @@ def ambiguous(
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
     hint = phrase("choose one with {}", _any_of(select_option, paths))
     if swa := [path for path in paths if path.endswith("/average_model_state")]:
-        advice = "Lightning's SWA keeps the average at {}: ship that, after update_bn"
+        advice = "the one to ship, after update_bn, is Lightning's average, with {}"
         hint = phrase(f"{{}}; {advice}", hint, option(select_option, swa[0]))
     elif {"state_dict", "current_model_state"} <= set(paths):
-        advice = "Lightning's WeightAveraging keeps the average at {}: ship that"
+        advice = "the one to ship is Lightning's average, with {}"
         hint = phrase(f"{{}}; {advice}", hint, option(select_option, "state_dict"))
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",

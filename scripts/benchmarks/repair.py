@@ -1,0 +1,41 @@
+"""The targets for recipes, folding and advice."""
+
+from benchmarks.files import COPY, SCRIPT
+from benchmarks.measuring import Bench, Row, at_most, faster, script, shell, tool
+from benchmarks.startup import released
+
+
+def transforms(bench: Bench) -> list[Row]:
+    bench.need("qkv.pth", "qkv.toml", "normed.pth")
+    fused, copy, rival = bench.race(
+        tool("fix qkv.pth --recipe qkv.toml -o out"),
+        shell("cp qkv.pth out && sync out"),
+        script("fuse qkv.pth out"),
+    )
+    folded = bench.race(tool("fix normed.pth --fold -o out"), script("fold normed.pth out"))
+    work = "A recipe that fuses q, k and v, 1 GiB"
+    return [
+        at_most(work, fused, copy, COPY, 1.3, mib=128),
+        faster(work, fused, rival, SCRIPT, 1),
+        faster("`--fold` of weight norm, 1 GiB", *folded, SCRIPT, 2, mib=128),
+    ]
+
+
+def advice(bench: Bench) -> list[Row]:
+    bench.need("many.pth", "many-renamed.pth", "many-shifted.pth")
+    rows = []
+    for what, name, arguments in (
+        ("renamed keys, by values", "many-renamed.pth", "diff many.pth {}"),
+        ("renamed keys, by names", "many-renamed.pth", "diff many.pth --like {}"),
+        ("shifted keys, by names", "many-shifted.pth", "diff many.pth --like {}"),
+    ):
+        command = arguments.format(name)
+        ours, old, rival = bench.race(
+            tool(command, 1), released(bench, command, 1), script(f"diff many.pth {name}")
+        )
+        work = f"Advice for 50,000 {what}"
+        rows += [
+            at_most(work, ours, old, "version 0.1.0", 1.0),
+            faster(work, ours, rival, SCRIPT, 1),
+        ]
+    return rows

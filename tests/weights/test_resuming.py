@@ -1,0 +1,163 @@
+"""After a refactoring, training goes on as if nothing had changed."""
+
+import copy
+import inspect
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from tests.oracle import assert_identical, stock_load
+from tests.repair.zoo import ROWS, Chain, filled, linears
+
+RENAME = "--rename", "enc", "stem"
+HAS_NAMES = "named_parameters" in inspect.getdoc(torch.optim.SGD)
+
+
+def build(first, declared=None, classes=6):
+    layers = {first: nn.Linear(6, 6), "norm": nn.BatchNorm1d(6), "mid": nn.Linear(6, 6)}
+    return Chain({**layers, "head": nn.Linear(6, classes)}, declared)
+
+
+def new_model(**options):
+    return build("stem", ["head", "mid", "norm", "stem"], **options)
+
+
+def train(model, optimizer):
+    for _ in range(3):
+        optimizer.zero_grad()
+        model.train()(ROWS).square().sum().backward()
+        optimizer.step()
+
+
+@pytest.fixture
+def resume(run_cli, save, tmp_path, monkeypatch):
+    def fix(content, new, *flags, expect=0):
+        module = types.SimpleNamespace(build=lambda: new, __spec__=None)
+        monkeypatch.setitem(sys.modules, "target", module)
+        command = "fix", save(content), "--keep-container", "--model", "target:build", *flags
+        said = run_cli(*command, "--json", expect=expect)
+        assert (tmp_path / "a.fixed.pth").exists() == (expect == 0)
+        return said, None if expect else stock_load(tmp_path / "a.fixed.pth")
+
+    return fix
+
+
+def by(test):
+    def groups(model):
+        halves = (
+            [p for k, p in model.named_parameters() if test(k, p) == x] for x in (True, False)
+        )
+        return [{"params": own, "lr": lr} for own, lr in zip(halves, (0.01, 0.03), strict=True)]
+
+    return groups
+
+
+GROUPS = {
+    "one": lambda model: model.parameters(),
+    "matrices": by(lambda key, p: p.ndim > 1),
+    "biases": by(lambda key, p: key.endswith("bias")),
+    "names": lambda model: [
+        {"params": [pair for pair in model.named_parameters() if ("mid" in pair[0]) == is_in]}
+        for is_in in (True, False)
+    ],
+}
+
+
+@pytest.mark.parametrize("flags", [RENAME, ["--auto"]])
+@pytest.mark.parametrize("name", GROUPS)
+def test_further_steps_are_those_of_the_old_run(resume, name, flags):
+    if name == "names" and not HAS_NAMES:
+        pytest.skip("this torch's optimizers take no names")
+    old, new = filled(build("enc")), new_model()
+    optimizer, resumed = (torch.optim.Adam(GROUPS[name](model), 0.05) for model in (old, new))
+    train(old, optimizer)
+    content = {
+        "model": nn.DataParallel(old).state_dict(),
+        "opt": optimizer.state_dict(),
+        "epoch": 3,
+    }
+
+    said, fixed = resume(content, new, *flags)
+
+    assert "optimizer-reordered" in said.codes and fixed["epoch"] == 3
+    new.load_state_dict(fixed["model"]), resumed.load_state_dict(fixed["opt"])
+    train(old, optimizer), train(new, resumed)
+    assert torch.equal(new(ROWS), old(ROWS))
+
+
+def trained_run(model, groups=GROUPS["one"]):
+    optimizer = torch.optim.Adam(groups(model), 0.05)
+    train(filled(model), optimizer)
+    return {"model": model.state_dict(), "opt": optimizer.state_dict()}, optimizer
+
+
+def moments(model, optimizer):
+    found = ((key, optimizer.state.get(p)) for key, p in model.named_parameters())
+    return {key.replace("enc", "stem"): state["exp_avg"] for key, state in found if state}
+
+
+@pytest.mark.parametrize(
+    ("new", "flags"),
+    [
+        (lambda: new_model(classes=2), ["--exclude", "head.*"]),
+        (lambda: new_model(classes=2), ["--adapt"]),
+        (
+            lambda: Chain(
+                {"mid": nn.Linear(6, 6), "stem": nn.Linear(6, 6), "norm": nn.BatchNorm1d(6)}
+            ),
+            ["--exclude", "head.*"],
+        ),
+    ],
+)
+def test_an_excluded_layer_loses_its_state(resume, new, flags):
+    old, new = build("enc"), new()
+    content, optimizer = trained_run(old)
+    resumed = torch.optim.Adam(new.parameters())
+    resumed.load_state_dict(resume(content, new, *RENAME, *flags)[1]["opt"])
+    wanted = {key: value for key, value in moments(old, optimizer).items() if "head" not in key}
+    assert_identical(moments(new, resumed), wanted, ordered=False)
+
+
+def test_an_average_follows_and_another_models_optimizer_stays(resume):
+    old, new, critic = build("enc"), new_model(), linears("a", "b", widths=[6, 2, 1])
+    content, other = trained_run(old)[0], trained_run(critic)[0]
+    content |= {
+        "swa": AveragedModel(old).state_dict(),
+        "critic": other["model"],
+        "critic_opt": other["opt"],
+    }
+    before = copy.deepcopy(other["opt"])
+
+    said, fixed = resume(content, new, *RENAME)
+
+    assert "set-not-fitted" in said.codes
+    assert_identical(fixed["critic_opt"], before)
+    AveragedModel(new).load_state_dict(fixed["swa"])
+
+
+def test_what_cannot_be_placed_is_refused(resume):
+    content, _ = trained_run(linears("enc", "mid", "head"), by(lambda key, p: "mid" in key))
+    new = linears("stem", "mid", "head", declared=["head", "mid", "stem"])
+    assert resume(content, new, *RENAME, expect=2)[0].error == "optimizer-unplaced"
+    content, _ = trained_run(linears("q", "k", "v"))
+    fused = Chain({"qkv": nn.Linear(6, 18)})
+    assert resume(content, fused, "--auto", expect=2)[0].error == "optimizer-unplaced"
+    assert resume(content, fused, expect=1)[0].json["result"]["diff"]["causes"]
+
+
+def test_an_order_that_did_not_change_needs_no_placing(resume):
+    content, _ = trained_run(linears("enc", "mid", "head"), by(lambda key, p: "mid" in key))
+    fixed = resume(content, linears("stem", "mid", "head"), *RENAME)[1]
+    assert_identical(fixed["opt"], content["opt"])
+
+
+def test_without_a_model_a_rename_warns_and_inspect_counts_the_groups(save, run_cli):
+    source = save(trained_run(build("enc"), GROUPS["matrices"])[0])
+    command = "fix", source, "--keep-container", "--dry-run", "--json"
+    assert "optimizer-order" in run_cli(*command, *RENAME).codes
+    assert "optimizer-order" not in run_cli(*command).codes
+    assert "groups of 3, 5" in run_cli("inspect", source).said
