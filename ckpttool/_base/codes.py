@@ -71,6 +71,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "numpy-arrays": ("info", "NumPy arrays were read as tensors"),
     "library-prefix": ("info", "Keys start with the prefix of Opacus, Fabric or PEFT"),
     "profiler-counters": ("info", "A profiler's counters lie among the weights"),
+    "unmerged-lora": ("info", "A whole model has LoRA layers that are not merged"),
     "foldable": ("info", "Weights are stored under weight norm, spectral norm or pruning"),
     "many-sets": ("info", "`inspect` described only some of the sets of weights"),
     # Steps
@@ -118,8 +119,11 @@ NOTES: dict[str, tuple[Level, str]] = {
     "version-dropped": ("warning", "The format drops a module's version, which it needs"),
     "misleading-name": ("warning", "The output's name suggests another format"),
     "param-names": ("info", "The optimizer's `param_names` were renamed with the keys"),
-    "optimizer-reordered": ("info", "The optimizer's state was put in the model's order"),
-    "optimizer-order": ("warning", "Keys changed, and no model showed the optimizer's new order"),
+    "optimizer-reordered": (
+        "info",
+        "An optimizer's state, or an EMA's list, was put in the model's order",
+    ),
+    "optimizer-order": ("warning", "Keys changed, and such a state or list was not reordered"),
     "set-not-fitted": ("warning", "A set in the kept container does not fit the model"),
     "needs-pickle": ("warning", "The kept container needs `weights_only=False`"),
     "average-unwrapped": ("warning", "An EMA lost a `module` that may have been its helper's own"),

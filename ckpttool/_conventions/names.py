@@ -4,9 +4,7 @@
 PARAMETER = r"\.|weight$|bias$"
 HEAD = r"head|fc|classifier|logits|output|score|final|last|pred"
 SURE_HEAD = r"head|class|cls|logits|score|pred|detect|box|aux"
-WHOLE_HEAD = (
-    r"(?i)^(heads?|\w+_head|classifier|fc|logits|score|last_linear|aux_?(logits|classifier))$"
-)
+WHOLE_HEAD = r"(?i)^(heads?|\w+_head|head_[a-z]+|(aux_?)?(classifier|logits)|fc|score|last_linear)$"
 POSITIONS = r"(?i)(?<!relative_)(pos(ition(al|s)?)?_?(emb|enc)|wpe|embed_positions)"
 EMBEDDING = r"emb|wte|wpe|token|shared|vocab"
 AVERAGE = r"(?i)(?<![a-z])(ema|swa)(?![a-z])|averag|shadow"

@@ -6,9 +6,14 @@ PHRASES = (
     (r"(?<=conv)[123]d", ""),
     (r"feed_?forward", "mlp"),
     (r"(post|pre)_(attention|attn|mlp|ffn?)(?=_norm)", r"\1\2"),  # what it is beside, not in
-    (r"^w_?([qkvo])$", r"\1"),
+    (r"^w_?o$", "out"),
+    (
+        r"^(?:to|fc|w|lin|linear|proj)?_?(?:(q)(?:uery|ueries)?|(k)(?:ey)?|(v)(?:alue)?)s?"
+        r"(?:proj|lin|linear|w|fc|net|layer|conv)?$",
+        r"\1\2\3",
+    ),
     (r"query_key_value|^c_attn$|^in_proj$|^w_?pack$|^wqkv$", "qkv"),
-    (r"gate_up|^w1[23]$", "gateup"),
+    (r"gate_up|up_gate|^w1[23]$", "gateup"),
     (r"^c_fc$|^wi_1$|h_to_4h", "up"),
     (r"^wi_0$", "gate"),
     (r"4h_to_h", "down"),
@@ -40,7 +45,7 @@ _SAME = {
     "head": "heads classifier logits",
     "downsample": "shortcut",
     "mid": "middle bottleneck",
-    "mean": "mu",
+    "mean": "mu loc",
     "var": "logvar sigma std variance",
     "vision": "visual image img",
     "text": "txt",
@@ -68,8 +73,12 @@ OPPOSITES = _sets(
     "mean var", "vision text", "actor critic", "teacher student", "online target", "left right",
     "generator discriminator", "position token", "forward reverse", "self cross", "src tgt",
 )  # fmt: skip
+ANY_ORDER = frozenset({"q", "k", "v", "gate", "mean", "var", "actor", "critic"})  # of declaring
 # A layer with one of these is only ever the same as another with it.
 EXCLUSIVE = frozenset({"pooler", "aux", "ema"})
+
+# A U-Net numbers these by depth as often as by turn, and then they count down.
+MAY_COUNT_DOWN = frozenset({"ups", "decoder", "deconv", "upconv", "upsample"})
 
 FIRST, LAST = _sets("stem in first embed patch pre", "head out last final tail")
 # In a model that has several words of a run, they come in this order.

@@ -33,6 +33,7 @@ class Evidence:
     are_ordered: tuple[bool, bool]  # whether each side's format keeps the model's order
     b_ties: Sequence[Sequence[str]] = ()  # those that loading fills in
     b_classes: Mapping[str, str] = field(default_factory=dict)  # by module path, for a live model
+    b_grid: tuple[int, ...] | None = None  # of its patches
 
     causes: list[Cause] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # key of a -> what it was before a move

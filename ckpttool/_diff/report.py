@@ -82,7 +82,9 @@ def _next_step(diff: Findings) -> str | None:
     call = either(f"load_into(..., {name}=True)", f"`ckpttool fix {flag(name)}`")
     purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
     review = either("", f"; {flag('save_recipe')} FILE writes the steps for review")
-    return phrase("{} does {}{}", call, purpose, review)
+    is_mixed = len({bool(cause.options) for cause in causes}) > 1
+    start = "what to try above mends only a part; " * is_mixed
+    return phrase("{}{} does {}{}", start, call, purpose, review)
 
 
 def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:

@@ -9,12 +9,13 @@ from ckpttool._base.options import on_command_line
 from ckpttool._base.text import listed
 from ckpttool._diff.causes.lookalikes import IN_BLOCKS
 from ckpttool._diff.changes import Cause
-from ckpttool._fit.fitting import completed
+from ckpttool._fit.fitting import completed, excluding
 from ckpttool._fit.target import Target
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.files import Section, recipe_text
 from ckpttool._weights.recipes.wording import excludes, worded
+from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import CarryCounters
@@ -35,13 +36,13 @@ def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
     return [cause for cause in causes if cause.is_taken(adapt=adapt)]
 
 
-def taking(plan: Plan, causes: Sequence[Cause], target: Target) -> Plan:
+def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules) -> Plan:
     """The plan with these remedies, and a note on each."""
     notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
     if any(cause.certainty == "likely" for cause in causes):
         notes.append(unproven("the result"))
     plan = plan.then(step for cause in causes for step in cause.remedy)
-    return completed(plan._replace(notes=notes), target)
+    return completed(excluding(plan._replace(notes=notes), target, rules), target)
 
 
 def _notes(cause: Cause) -> Iterator[Note]:
@@ -70,9 +71,10 @@ def _how(cause: Cause) -> str:
 
 
 def as_recipe(
-    plan: Plan, causes: Sequence[Cause], taken: Sequence[Cause], target: Target | None, title: str
+    plan: Plan, causes: Sequence[Cause], target: Target | None, rules: KeyRules, title: str
 ) -> str:
-    """The plan after unwrapping, and then each remedy: those not `taken` as comments."""
+    """The plan after unwrapping, and then each remedy: those that are not taken as comments."""
+    taken = to_take(causes, adapt=rules.adapt)
     state, steps = _after_unwrapping(plan)
     sections = []
     for step in steps:
@@ -92,7 +94,8 @@ def as_recipe(
             data = [one for step in others for one in worded(step, assumed)]
             sections.append(Section(words + ":" * bool(data), data, False))
     if target:
-        for step in completed(Plan.of(state, plan.selected), target).steps:
+        rest = excluding(Plan.of(state, plan.selected), target, rules)
+        for step in completed(rest, target).steps:
             sections.append(Section("", worded(step, state)))
             state = step.apply(state).state
         spared = GlobSet(
@@ -102,6 +105,7 @@ def as_recipe(
             globs = globs_for(own, {**state.entries, **target.weights.entries})
             sections.append(Section("the model keeps its own values here", excludes(globs, ())))
     is_unproven = any(cause.certainty == "likely" for cause in taken)
+    is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
     is_unproven |= any(note.code == "unproven" for note in plan.notes)
     return recipe_text(title, sections, is_unproven=is_unproven)
 

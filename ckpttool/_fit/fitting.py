@@ -51,13 +51,19 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
             alternatives.append(_respelt(plan, spelling, target))
             rivals = spelling.rivals
         plan = max(alternatives, key=lambda one: _score(one.weights.entries, target))
-    if rules.excludes:  # a glob may be written in the target's spelling, or in that unwrapped
-        plan = plan.then([Exclude(tuple(rules.excludes))])
-        late = [key for key in target.excluded if key in plan.weights.entries]
-        plan = plan.then([Drop(tuple(late), Exclude.reasons)]).noting(*excluded_notes(late))
+    plan = excluding(plan, target, rules)
     wanted = target.weights.entries
     plan = plan.then([AdoptStrays(tuple(key for key in plan.weights.strays if key in wanted))])
     return Fitted(completed(plan, target), rivals)
+
+
+def excluding(plan: Plan, target: Target, rules: KeyRules) -> Plan:
+    """Apply the user's globs again: one may be in the target's spelling, or in that unwrapped."""
+    if not rules.excludes:
+        return plan
+    plan = plan.then([Exclude(tuple(rules.excludes))])
+    late = [key for key in target.excluded if key in plan.weights.entries]
+    return plan.then([Drop(tuple(late), Exclude.reasons)]).noting(*excluded_notes(late))
 
 
 def completed(plan: Plan, target: Target) -> Plan:

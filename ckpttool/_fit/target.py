@@ -34,11 +34,12 @@ class Target:
     # Excluded keys that are still loaded, because they are tied to a key that is kept.
     followers: frozenset[str] = frozenset()
     is_ordered: bool = True  # whether its keys are in the model's order
-    # Known only of a live model: each module's class, the keys of `parameters()` in their order,
-    # excluded ones too, and those that are not frozen with their records.
+    # Known only of a live model: each module's class, the records of `parameters()` in their order,
+    # excluded ones too, and those that are not frozen.
     classes: Mapping[str, str] = field(default_factory=dict)
-    parameters: Sequence[str] | None = None
-    trained: Mapping[str, Any] | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    trained: Collection[str] = ()
+    grid: tuple[int, ...] | None = None  # of a vision model's patches, where it states one
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """The target without the keys that a glob matches, with or without their wrappers."""

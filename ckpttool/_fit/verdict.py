@@ -116,6 +116,7 @@ def explained(
         are_ordered=(plan.is_ordered, target.is_ordered),
         b_ties=target.ties,
         b_classes=target.classes,
+        b_grid=target.grid,
     )
     notes = [*plan.notes, *verdict.notes]
     return compare.conclude(

@@ -16,6 +16,7 @@ from ckpttool._io.registry import keeps_order
 from ckpttool._ops.pipeline import open_source, plan_of, prepare, with_doubts, without_a_target
 from ckpttool._ops.writing import Written, write
 from ckpttool._weights import planning
+from ckpttool._weights.finding.candidates import Candidate, inner_models
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.rules import KeyRules
 
@@ -119,21 +120,31 @@ def _fitted_sets(
     from ckpttool._weights.resuming import container
 
     goal = Goal.of_spec(model, rules)
-    sets, verdicts, matched = [], [], set(goal.target.excluded_by)
+
+    def judge(candidate: Candidate) -> "Judged":
+        plan = plan_of(candidate, checkpoint.name, rules, goal)
+        plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
+        return repair.judged(plan, goal, rules, checkpoint.name)
+
+    sets, verdicts = [], []
     for own in container.planned_sets(checkpoint, rules, check=False):
-        if own.is_model:
-            plan = plan_of(own.candidate, checkpoint.name, rules, goal)
-            plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
-            verdicts.append(found := repair.judged(plan, goal, rules, checkpoint.name))
-            matched |= plan.matched  # type: ignore[arg-type]
-            if found.findings.ok:
-                own = container.fitted(own, found.plan, _model_of(found.target))
-            else:
-                message = f"it does not fit {goal.target.name}, so only your own rules changed it"
-                own = own._replace(plan=own.plan.noting(Note("set-not-fitted", message)))
+        inner = inner_models(own.candidate)  # ema-pytorch keeps two in one dict
+        found = [judge(candidate) for candidate in inner or [own.candidate] * own.is_model]
+        verdicts += found
+        if found and not all(one.findings.ok for one in found):
+            message = f"it does not fit {goal.target.name}, so only your own rules changed it"
+            own = own._replace(plan=own.plan.noting(Note("set-not-fitted", message)))
+        elif inner:
+            own = container.with_parts(
+                own, {c.prefix: one.plan for c, one in zip(inner, found, strict=True)}
+            )
+        elif found:
+            own = container.fitted(own, found[0].plan, _model_of(found[0].target))
         sets.append(own)
     best = min(verdicts, key=lambda one: (not one.findings.ok, len(one.findings.changes)))
-    planning.check_rules(rules, matched.union(*(own.plan.matched for own in sets)), best.plan)
+    plans = [own.plan for own in sets] + [one.plan for one in verdicts]
+    matched = {rule for plan in plans for rule in plan.matched}
+    planning.check_rules(rules, matched | goal.target.excluded_by, best.plan)
     return sets, best
 
 
@@ -141,4 +152,4 @@ def _model_of(target: "Target") -> "Model":
     from ckpttool._weights.resuming.optimizers import Model
 
     keys = [*target.weights.entries, *target.excluded]
-    return Model(target.parameters or (), keys, target.ties, target.bare_keys, target.trained or {})
+    return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained)

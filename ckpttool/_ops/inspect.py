@@ -16,7 +16,7 @@ from ckpttool._ops.value_stats import Statistics, check_everything, statistics_o
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
 from ckpttool._tensor.tree import SCALARS, children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks
-from ckpttool._weights.finding import parts, pickled_modules, select
+from ckpttool._weights.finding import parts, passed_over, pickled_modules, select
 from ckpttool._weights.finding.candidates import Candidate, Path, path_text
 from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
@@ -121,7 +121,9 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
         problems.append(error)
     # The report has a line of its own for the wrappers.
     doubts = [note for note in with_doubts(plan).notes if note.code != "unwrapped"]
-    doubts += leftover_notes(plan.weights.entries) + select.copy_notes(candidate, plan, "select")
+    doubts += leftover_notes(plan.weights.entries) + passed_over.copy_notes(
+        candidate, plan, "select"
+    )
     return plan, [*doubts, *map(Note.of_error, problems)]
 
 

@@ -21,7 +21,7 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import walk
 from ckpttool._weights import doubts, leftovers, planning
 from ckpttool._weights.checks import check_usable
-from ckpttool._weights.finding import parts, select
+from ckpttool._weights.finding import parts, passed_over, select
 from ckpttool._weights.finding.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._weights.finding.nested import open_nested
 from ckpttool._weights.plan import TOP, Plan
@@ -105,8 +105,9 @@ def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
 
 def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
     """Choose the set of weights, and take it through the user's rules and the goal's needs."""
-    trained = goal and goal.target.trained
-    candidates = select.choices(checkpoint, rules.select, rules.select_option, trained)
+    own, trained = (goal.target.parameters, goal.target.trained) if goal else ({}, ())
+    parameters = [{key: value for key, value in own.items() if key in trained}, own]
+    candidates = select.choices(checkpoint, rules.select, rules.select_option, parameters)
     if not any(candidate.weights.entries for candidate in candidates):
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
@@ -119,9 +120,9 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
     if len(candidates) > 1:
         suitable, detail, note = _suitable(plans, goal)
         chosen, paths = suitable[0], [candidate.path for candidate in suitable]
-        _refuse_unless_equal(
-            [plans[one].weights.entries for one in suitable], paths, checkpoint.name, rules, detail
-        )
+        advice = passed_over.which_to_ship(checkpoint, paths, rules.select_option)
+        sets = [plans[one].weights.entries for one in suitable]
+        _refuse_unless_equal(sets, paths, checkpoint.name, rules, detail, advice)
         is_unanimous = len(suitable) > 1
         notes.append(
             Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
@@ -134,15 +135,16 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
     elif chosen.steps and rules.select is None:
         notes.append(Note("selected", f"took the weights at {plan.selected}"))
     if not (goal or chosen.prefix or rules.renames):
-        notes += select.lightning_notes(
+        notes += passed_over.lightning_notes(
             checkpoint, chosen, plan.weights.entries, rules.select_option
         )
     if rules.select is None and not is_unanimous:
-        notes += select.passed_over_averages(checkpoint, chosen, left, rules.select_option)
+        notes += passed_over.passed_over_averages(checkpoint, chosen, left, rules.select_option)
     if rules.select is None and not goal:
         notes += doubt_notes(chosen, rules.select_option)
     if not (goal and goal.target.weights.entries.keys() == plan.stored.entries.keys()):
-        notes += select.copy_notes(chosen, plan, rules.select_option)
+        notes += passed_over.copy_notes(chosen, plan, rules.select_option)
+    notes += passed_over.unused_average_notes(checkpoint, chosen.path, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
     return plan._replace(
         notes=[*checkpoint.notes, *chosen.notes, *notes, *plan.notes],
@@ -158,7 +160,11 @@ def without_a_target(plan: Plan, rules: KeyRules) -> Plan:
     if rules.auto:
         plan = leftovers.removed(plan)
     notes = leftovers.leftover_notes(plan.weights.entries)
-    return plan.noting(*notes)._replace(is_doubtful=plan.is_doubtful or bool(notes))
+    return plan.noting(*notes)._replace(
+        is_doubtful=plan.is_doubtful
+        or bool(notes)
+        or bool(rules.recipe and rules.recipe.is_unproven)
+    )
 
 
 def plan_of(candidate: Candidate, name: str, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
@@ -180,11 +186,16 @@ def with_doubts(plan: Plan) -> Plan:
 
 
 def _refuse_unless_equal(
-    sets: Sequence[Mapping[str, Any]], paths: Sequence[str], name: str, rules: KeyRules, detail: str
+    sets: Sequence[Mapping[str, Any]],
+    paths: Sequence[str],
+    name: str,
+    rules: KeyRules,
+    detail: str,
+    advice: str = "",
 ) -> None:
     """Taking the first of several sets of weights is a guess, unless all are equal."""
     if not all(same_value(sets[0], other) for other in sets[1:]):
-        raise select.ambiguous(name, paths, rules.select_option, detail)
+        raise select.ambiguous(name, paths, rules.select_option, detail, advice)
 
 
 def _whole_that_fits(candidates: Sequence[Candidate], name: str, goal: "Goal") -> list[Candidate]:

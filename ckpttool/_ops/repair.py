@@ -49,7 +49,7 @@ def judged(
         from ckpttool._fit import advice
 
         if taken := advice.to_take(causes, adapt=rules.adapt):
-            plan = advice.taking(plan, taken, goal.target)
+            plan = advice.taking(plan, taken, goal.target, rules)
             found = judge(plan)
         found = dataclasses.replace(found, is_repaired=True)
     return Judged(plan, goal.target.after(plan), found, causes)
@@ -83,7 +83,7 @@ class RecipeOutput:
 
         taken = advice.to_take(causes, adapt=self._rules.adapt)
         title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
-        self._text = advice.as_recipe(plan, causes, taken, target, title)
+        self._text = advice.as_recipe(plan, causes, target, self._rules, title)
         self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
         if os.path.lexists(self._place) and not self._destination.force and not self._is_there():
             error: CheckpointError = atomic.exists(self._destination.path)

@@ -46,10 +46,14 @@ def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
         more = next((one for one in known if first.startswith(prefix + one)), None)
         if more is None or not all(key.startswith(prefix + more) for key in keys):
             return prefix, libraries
-        if LIBRARY_PREFIXES.get(more) == "PEFT" and any(LORA in key for key in keys):
-            return prefix, libraries  # only peft loads these, and it needs its prefix
+        if LIBRARY_PREFIXES.get(more) == "PEFT" and _is_adapter(keys):
+            return prefix, libraries  # only peft loads one, and it needs its prefix
         prefix += more
         libraries += [LIBRARY_PREFIXES[more]] if more in LIBRARY_PREFIXES else []
+
+
+def _is_adapter(keys: Collection[str]) -> bool:
+    return 2 * sum(LORA in key for key in keys) > len(keys)
 
 
 def removed(plan: Plan) -> Plan:
@@ -58,6 +62,8 @@ def removed(plan: Plan) -> Plan:
     if prefix:
         message = f"removed {prefix}, the prefix of {' and '.join(libraries)}"
         moves = {key: key[len(prefix) :] for key in plan.weights.entries}
+        if f".{CHILD}." in prefix:  # it is no longer in doubt
+            plan = plan._replace(notes=[n for n in plan.notes if n.code != "inner-module"])
         plan = plan.then([Move(moves, ("unwrapped",))]).noting(Note("mended", message))
     if counters := profiler_keys(plan.weights.entries):
         message = f"left out {counted(len(counters), 'counter')} of a profiler, which is harmless"
@@ -76,6 +82,9 @@ def leftover_notes(keys: Collection[str]) -> list[Note]:
     if counters := profiler_keys(keys):
         message = f"a profiler left {counted(len(counters), 'counter')} among the weights"
         notes.append(Note("profiler-counters", message, hint))
+    if any(".base_layer." in key for key in keys) and any(LORA in key for key in keys):
+        message = "the weights have LoRA layers that are not merged, which a plain model lacks"
+        notes.append(Note("unmerged-lora", message, "peft's merge_and_unload() merges them"))
     parts = reparametrized(keys)
     for kind in FOLDABLE:
         if plain := [key for key, (scheme, _) in parts.items() if scheme.kind == kind]:

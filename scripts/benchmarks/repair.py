@@ -2,7 +2,7 @@
 
 from benchmarks.files import COPY, SCRIPT
 from benchmarks.measuring import Bench, Row, at_most, faster, script, shell, tool
-from benchmarks.startup import released
+from benchmarks.startup import beside_the_release
 
 
 def transforms(bench: Bench) -> list[Row]:
@@ -31,7 +31,7 @@ def advice(bench: Bench) -> list[Row]:
     ):
         command = arguments.format(name)
         ours, old, rival = bench.race(
-            tool(command, 1), released(bench, command, 1), script(f"diff many.pth {name}")
+            *beside_the_release(bench, command, 1), script(f"diff many.pth {name}")
         )
         work = f"Advice for 50,000 {what}"
         rows += [

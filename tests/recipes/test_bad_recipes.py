@@ -64,6 +64,7 @@ def state():
         {"rearrange": "a.weight", "pattern": "a, b -> b, a"},
         {"fold": "*"},
         {"fold": "*", "kind": "weight-norm"},
+        {"weight_norm": "a", "to": ["a.weight_g", "a.weight_v"]},
         {"tie": "a", "to": "b"},
         {"resize": "i", "kind": "rows", "size": 3},
         {"resample": "a.weight", "grid": [3, 3], "size": [2, 2]},

@@ -48,6 +48,22 @@ def test_names_outrank_the_order_of_declaring(trial, is_sorted):
     assert case.every_way() == case.pasted() == "right"
 
 
+@pytest.mark.parametrize("name", ["{}proj", "w_{}s", "to{}", "{}linear", "W{}", "fc_{}"])
+def test_roles_in_run_together_names(trial, name):
+    q, k, v = (name.format(role) for role in "qkv")
+    old = filled(linears(q, k, v, declared=[k, q, v]))
+    assert trial(old, linears("query", "key", "value"), ROWS).every_way() == "right"
+
+
+def test_a_norm_goes_with_the_layer_before_it(trial):
+    def build(*paths):
+        layers = nn.Linear(6, 5), nn.LayerNorm(5), nn.Linear(5, 5), nn.LayerNorm(5)
+        return Chain(dict(zip(paths, layers, strict=True)))
+
+    old = filled(build("z.fc", "z.norm", "a.fc", "a.norm"))
+    assert trial(old, build(*"0123"), ROWS, is_sorted=True).every_way() == "right"
+
+
 class Recurrent(nn.Module):
     def __init__(self, cells):
         super().__init__()
@@ -104,6 +120,41 @@ def test_a_plain_weight_into_weight_norm_even_with_a_dead_filter(trial, wrap, pr
     old = filled(convolutions(lambda x: x))
     old.get_submodule("net.0").weight.data[1] = 0
     assert trial(old, convolutions(wrap, prefix), ROWS).every_way() == "right"
+
+
+@pytest.mark.parametrize("prefix", ["net", "moved"])
+def test_weight_norm_along_another_dim_is_no_reshape(trial, prefix):
+    old = filled(convolutions(nn.utils.weight_norm))
+    new = convolutions(lambda layer: nn.utils.weight_norm(layer, dim=1), prefix)
+    assert trial(old, new, ROWS).every_way() == ("right" if prefix == "net" else "refused")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [({"to_q": "q", "to_kv": "kv"}, {"qkv": "qkv"}), ({"up_gate": "ug"}, {"gate": "g", "up": "u"})],
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_fused_name_gives_the_order_of_its_parts(old, new, step):
+    parts = {role: torch.randn(4, 6) for role in "qkvug"}
+    a, b = (
+        {f"{name}.weight": torch.cat([*map(parts.get, roles)]) for name, roles in side.items()}
+        for side in (old, new)[::step]
+    )
+    model = Chain({key[:-7]: nn.Linear(6, len(value), False) for key, value in b.items()})
+    ckpttool.load_into(model, a, auto=True)
+    assert_identical(model.state_dict(), b)
+
+
+def test_a_glob_in_the_targets_spelling_works_with_auto():
+    old, new = filled(Transformer()), Holder(net=Transformer(qkv=True))
+    assert ckpttool.load_into(new, old.state_dict(), exclude=["net.lm_head.*"], auto=True).ok
+    assert not torch.equal(new.net.lm_head.weight, old.lm_head.weight)
+
+
+def test_a_whole_peft_model_is_not_called_clean(save, run_cli):
+    layer = Holder(base_layer=nn.Linear(2, 2), lora_A=nn.Linear(2, 1, False))
+    source = save(Holder(base_model=Holder(model=Holder(fc=layer))).state_dict())
+    assert run_cli("fix", source, "--auto", "--json").codes == ["mended", "unmerged-lora"]
 
 
 def test_weight_norm_stays_where_the_model_has_it(trial):
@@ -233,7 +284,9 @@ def test_kernels_in_another_layout(trial, widths, outcome):
         ("mask", torch.ones(1, 1, 6, 6).tril(), "constant"),
         ("mask", torch.full((6, 6), -torch.inf).triu(1), "constant"),
         ("total_ops", torch.zeros(1), "profiler"),
+        ("inv_freq", 100 ** -(torch.arange(4) / 4), "constant"),
         ("mask", torch.eye(6), "unexpected"),
+        ("inv_freq", torch.tensor([0.9, 0.2, 0.3, 0.01]), "unexpected"),
     ],
 )
 def test_only_constants_are_dropped(trial, name, value, code):

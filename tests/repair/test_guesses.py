@@ -31,6 +31,12 @@ def normed(first, second):
         (lambda: linears("key", "x"), lambda: linears("value", "x"), False),
         (lambda: linears("encoder.0"), lambda: linears("decoder.0"), False),
         (lambda: linears("up2", "up1"), lambda: linears("net.0", "net.1"), False),
+        (lambda: linears("up2", "up1"), lambda: linears("ups.0", "ups.1"), True),
+        (lambda: linears("fc", "out"), lambda: linears("hidden", "fc"), False),
+        (lambda: linears("fc", "out"), lambda: linears("hidden", "fc"), True),
+        (lambda: linears("proj", "fc", "out"), lambda: linears("embed", "proj", "out"), False),
+        (lambda: linears("g", "theta", "phi"), lambda: linears("query", "key", "value"), False),
+        (lambda: linears("up_gate_proj"), lambda: linears("gate_up_proj"), False),
         (lambda: linears("a", "b"), lambda: linears("k", "q"), False),
         (lambda: linears("a", "b"), lambda: linears("gate", "up"), False),
         (lambda: linears("fc1", "fc2", "fc3"), lambda: linears("a", "fc1", "fc2"), False),
@@ -79,6 +85,7 @@ def test_the_readings_in_a_recipe_work_once_they_are_taken(trial, tmp_path, old,
     case = trial(old, new(bias=False) if "o" in old.names.values() else new(), TOKENS)
     assert case.replayed() == "refused"
     assert case.loaded(recipe=uncommented(tmp_path / "saved.toml")) == "right"
+    assert "unproven" in [note.code for note in case.result.notes]
 
 
 def test_the_reading_for_metas_rows_is_transformers_permutation(trial, tmp_path):
@@ -171,3 +178,10 @@ def test_another_width_is_no_new_head(trial, old, new):
     case = trial(old(), new(), None)
     assert [code for code, _ in case.summary()] == ["other-size"]
     assert case.loaded(adapt=True) == "refused"
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_another_depth_is_no_new_head(trial, step):
+    short, long = linears("0", "2", widths=[6, 9, 3]), linears("0", "2", "4", widths=[6, 9, 9, 3])
+    case = trial(*(short, long)[::step], None)
+    assert [(cause["code"], cause["flags"]) for cause in case.causes()] == [("block-count", [])]

@@ -68,12 +68,15 @@ def test_a_layer_that_is_only_called_ema_is_no_copy(save, run_cli):
     assert run_cli("fix", save(model.state_dict()), "--json").codes == []
 
 
-def test_lightnings_swa_is_told_which_set_to_ship(save, run_cli, fixed):
-    callback = {"n_averaged": 3, "average_model_state": trained(2).state_dict()}
+@pytest.mark.parametrize(("count", "seed"), [(3, 2), (0, 1)])
+def test_lightnings_swa_is_told_which_set_to_ship(save, run_cli, fixed, count, seed):
+    callback = {"n_averaged": count, "average_model_state": trained(2).state_dict()}
     source = save({"state_dict": trained(1).state_dict(), "callbacks": {"SWA": callback}})
     hint = run_cli("fix", source, "--json", expect=2).json["error"]["hint"]
     flags = pasted(hint[hint.index("Lightning") :], "--select", 1)
-    assert_identical(fixed(source, *flags), trained(2).state_dict())
+    assert_identical(fixed(source, *flags), trained(seed).state_dict())
+    codes = run_cli("fix", source, "--select", "callbacks/SWA", "--json").codes
+    assert ("never-averaged" in codes) == (count == 0)
 
 
 @pytest.mark.parametrize("factory", [Net, Language])
@@ -95,7 +98,9 @@ def test_a_list_alone_takes_its_names_from_the_target(save, refusal):
     average, model = trained(2, Language), Language()
     source = save({"shadow_params": [p.detach() for p in average.parameters()]})
     assert refusal("fix", source, "--select", "shadow_params") == "no-weights"
-    ckpttool.load_into(model, source, select="shadow_params")
+    model.mix.requires_grad_(False)
+    notes = ckpttool.load_into(model, source, select="shadow_params").notes
+    assert "unproven" in [note.code for note in notes]
     assert_identical(model.state_dict(), average.state_dict())
 
 

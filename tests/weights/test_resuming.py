@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from tests.models import Holder
 from tests.oracle import assert_identical, stock_load
 from tests.repair.zoo import ROWS, Chain, filled, linears
 
@@ -143,6 +144,8 @@ def test_what_cannot_be_placed_is_refused(resume):
     content, _ = trained_run(linears("enc", "mid", "head"), by(lambda key, p: "mid" in key))
     new = linears("stem", "mid", "head", declared=["head", "mid", "stem"])
     assert resume(content, new, *RENAME, expect=2)[0].error == "optimizer-unplaced"
+    content, _ = trained_run(linears("enc", "mid", "head"), by(lambda key, p: "enc" in key))
+    assert resume(content, new, *RENAME, expect=2)[0].error == "optimizer-unplaced"
     content, _ = trained_run(linears("q", "k", "v"))
     fused = Chain({"qkv": nn.Linear(6, 18)})
     assert resume(content, fused, "--auto", expect=2)[0].error == "optimizer-unplaced"
@@ -161,3 +164,37 @@ def test_without_a_model_a_rename_warns_and_inspect_counts_the_groups(save, run_
     assert "optimizer-order" in run_cli(*command, *RENAME).codes
     assert "optimizer-order" not in run_cli(*command).codes
     assert "groups of 3, 5" in run_cli("inspect", source).said
+
+
+def test_frozen_layers_are_those_that_the_model_freezes(resume):
+    old, new = build("enc"), new_model()
+    old.mid.requires_grad_(False), new.mid.requires_grad_(False)
+    content, optimizer = trained_run(old, lambda m: [p for p in m.parameters() if p.requires_grad])
+    resumed = torch.optim.Adam(p for p in new.parameters() if p.requires_grad)
+    resumed.load_state_dict(resume(content, new, *RENAME)[1]["opt"])
+    assert_identical(moments(new, resumed), moments(old, optimizer), ordered=False)
+
+
+def test_a_new_layer_joins_the_groups_of_its_kinds(resume):
+    old, new = build("enc"), new_model()
+    new.head.extra = nn.Linear(2, 2)
+    content, optimizer = trained_run(old, GROUPS["matrices"])
+    resumed = torch.optim.Adam(GROUPS["matrices"](new))
+    resumed.load_state_dict(resume(content, new, *RENAME, "--exclude", "head.extra.*")[1]["opt"])
+    assert_identical(moments(new, resumed), moments(old, optimizer), ordered=False)
+
+
+def test_every_kind_of_average_follows(resume, run_cli):
+    old, average, new = build("enc"), filled(build("enc"), 5), new_model()
+    both = Holder(online_model=old, ema_model=average).state_dict()
+    both |= {"initted": torch.tensor(True), "step": torch.tensor(9)}
+    shadow = {"shadow_params": [p.detach() for p in average.parameters()]}
+
+    fixed = resume({"model": old.state_dict(), "ema": both, "list": shadow}, new, *RENAME)[1]
+
+    helper = Holder(online_model=new_model(), ema_model=new).eval()
+    assert helper.load_state_dict(fixed["ema"], strict=False) == ([], ["initted", "step"])
+    assert torch.equal(new(ROWS), average(ROWS))
+    assert all(map(torch.equal, fixed["list"]["shadow_params"], new.parameters()))
+    said = run_cli("fix", "a.pth", "--keep-container", *RENAME, "--force", "--json")
+    assert "optimizer-order" in said.codes

@@ -1,7 +1,7 @@
 """Parts that only one side has: a norm's statistics, more blocks, or anything else."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent, pattern
@@ -12,7 +12,7 @@ from ckpttool._conventions.words import EXCLUSIVE
 from ckpttool._diff.causes.sizes import is_a_head
 from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.layers import layers_of, shape_of, without_ones
+from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
 
 _CONTESTED = phrase(
     "they may be the missing ones in another form, so do not drop them; "
@@ -49,6 +49,32 @@ def explain_norm_swap(evidence: Evidence) -> None:
                 message += ", unless only its parameters were saved"
                 advice = f"if so, update_bn is all it needs; if not, {advice}"
             evidence.exclude("norm-swapped", message, keys, lossy=True, advice=advice)
+
+
+def explain_moved_end(evidence: Evidence) -> None:
+    """A stack with more layers has its last under another number, which looks like a new head."""
+    a, b = evidence.a, evidence.b
+    loose: dict[Hashable, list[str]] = {}
+    for side, own in ((a, evidence.keys("unexpected")), (b, evidence.keys("missing"))):
+        for key in own:
+            loose.setdefault((template(key), shape_of(side[key]), side is a), []).append(key)
+    families = {
+        template(parent(key))
+        for key in (evidence.keys("shape") if loose else ())
+        if len(a[key].shape) > 1
+        and any((template(key), x[key].shape, x is b) in loose for x in (a, b))
+    }
+    keys = [key for key in evidence.changes if template(parent(key)) in families]
+    depths = [
+        len({parent(key) for key in side if template(parent(key)) in families}) for side in (a, b)
+    ]
+    if keys and depths[0] != depths[1]:
+        more = "more" if depths[0] > depths[1] else "fewer"
+        message = (
+            f"{evidence.a_name} has {more} layers in a stack, {depths[0]} against {depths[1]}, "
+            f"so they no longer line up: {listed(folded(dict.fromkeys(map(parent, keys))), 3)}"
+        )
+        evidence.explain("block-count", message, keys, advice="check the model's depth setting")
 
 
 def explain_blocks(evidence: Evidence) -> None:

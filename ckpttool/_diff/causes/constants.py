@@ -25,8 +25,18 @@ def among(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
         key
         for key in keys
         if key.endswith(_ENDS)
-        and (leaf(key) in CONSTANTS or (_is_causal(entries[key]) and leaf(key) in MASKS))
+        and (_is_causal(entries[key]) if leaf(key) in MASKS else _is_computed(key, entries[key]))
     ]
+
+
+def _is_computed(key: str, value: Any) -> bool:
+    """Some models train their rotary frequencies, which then no longer fall steadily from 1."""
+    if leaf(key) != "inv_freq" or not isinstance(value, LazyTensor) or not 2 < value.numel < BLOCK:
+        return leaf(key) in CONSTANTS
+    from ckpttool._tensor.blocks import numbers
+
+    found = numbers.values(packed(value).read(0, value.nbytes), value.dtype).real
+    return bool(found[0] == 1 and (found[1:] <= found[:-1]).all() and found[-1] >= 0)
 
 
 def _is_causal(value: Any) -> bool:

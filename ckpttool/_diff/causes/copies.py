@@ -9,7 +9,7 @@ from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._weights.finding.averages import averaged_copies
-from ckpttool._weights.finding.select import may_hold_an_average
+from ckpttool._weights.finding.passed_over import may_hold_an_average
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.steps.exclude import Drop
 from ckpttool._weights.steps.rename import Move

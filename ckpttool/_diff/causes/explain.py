@@ -1,11 +1,12 @@
 """Grouping changes by cause. Specific explanations go first, and each change gets one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.keys import fold, folded
 from ckpttool._base.text import Labels, counted, listed, shape_text
 from ckpttool._diff import structure
-from ckpttool._diff.changes import Cause, Change
+from ckpttool._diff.changes import Cause, Change, Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.equality import first_element
 from ckpttool._tensor.lazy import LazyTensor
@@ -18,6 +19,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     for cause in known:
         record = evidence.exclude if cause.lossy else evidence.explain
         record(cause.code, cause.message, cause.keys, lossy=cause.lossy, advice=cause.advice)
+    _explain_hooks_objections(evidence)
     if any(change.kind not in ("value", "dtype") for change in evidence.changes.values()):
         from ckpttool._diff.causes.structural import EXPLAINERS  # most diffs need none of them
 
@@ -35,6 +37,19 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
         evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
     return evidence.causes
+
+
+def _explain_hooks_objections(evidence: Evidence) -> None:
+    """A model's own loading code may name keys that the two sides do not show to be lone ones."""
+    a, b = evidence.a, evidence.b
+    sides: tuple[tuple[Kind, Mapping[str, Any], Mapping[str, Any]], ...] = (
+        ("missing", b, a),
+        ("unexpected", a, b),
+    )
+    for kind, has, lacks in sides if evidence.b_classes else ():
+        keys = [key for key in evidence.keys(kind) if key not in has or key in lacks]
+        message = f"the model's own loading code finds {listed(folded(keys))} {kind}"
+        evidence.explain(kind, message, keys)
 
 
 def _may_have_moved(evidence: Evidence) -> bool:

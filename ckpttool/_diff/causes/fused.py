@@ -20,9 +20,11 @@ from ckpttool._weights.steps.rebuild import Job, rebuilds
 from ckpttool._weights.transforms.base import Transform, Unsuited
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
 
+Roles = tuple[str, ...]
+
 _LINEAR = "torch.nn.modules.linear.Linear"
 _ROLES = frozenset({"q", "k", "v", "gate", "up"})
-_MAY_BE_FUSED = re.compile(r"(?i)[qkv]{2}|query_key|c_attn|in_proj|pack|gate_up|w1[23]")
+_MAY_BE_FUSED = re.compile(r"(?i)[qkv]{2}|query_key|c_attn|in_proj|pack|gate|w1[23]")
 
 
 class _Join(NamedTuple):
@@ -151,9 +153,8 @@ def _fusions(
         is_linear = all(classes.get(parent(key)) == _LINEAR for key in members.values())
         axis = 0 if is_linear else orientations.around(above)
         for roles, dim in product(orders, (0, 1) if axis is None else (axis,)):
-            if not members.keys() >= set(roles):
+            if len(parts := _covering(roles, members)) < 2:
                 continue
-            parts = tuple(members[role] for role in roles)
             transform = Concat(dim if len(shape_of(entries[parts[0]]) or ()) == 2 else 0)
             value = _joined(transform, [entries[key] for key in parts], parts[0])
             if value and (partners := wholes.get((roles, _sizes(value.shape)))):
@@ -177,16 +178,29 @@ def _sizes(shape: Shape) -> Shape:
 
 def _siblings(
     entries: Mapping[str, Any], keys: Sequence[str]
-) -> dict[tuple[str, str, Hashable], dict[str, str]]:
-    """Keys by their role, for each parent, tensor's name and set of other words, such as `add`."""
-    groups: dict[tuple[str, str, Hashable], dict[str, str]] = {}
+) -> dict[tuple[str, str, Hashable], dict[Roles, str]]:
+    """Keys by their roles, for each parent, tensor's name and set of other words, such as `add`."""
+    groups: dict[tuple[str, str, Hashable], dict[Roles, str]] = {}
     for key in keys:
         path, name = place_of(key)
         found = own_words(path, entries)
-        if len(role := found & _ROLES) == 1:
-            mark = parent(path), name, (found - role - words.GENERIC, "norm" in found)
-            groups.setdefault(mark, {})[min(role)] = key
+        own = tuple(found & _ROLES) if len(found & _ROLES) == 1 else fused_parts(leaf(path))
+        if own:
+            others = found - {*own, "".join(own)} - words.GENERIC
+            groups.setdefault((parent(path), name, (others, "norm" in found)), {})[own] = key
     return groups
+
+
+def _covering(roles: Roles, members: Mapping[Roles, str]) -> tuple[str, ...]:
+    """The keys that have these roles in this order, as `q` and `kv` have those of `qkv`."""
+    keys, at = [], 0
+    while at < len(roles):
+        ends = range(at + 1, len(roles) + 1)
+        if (end := next((end for end in ends if roles[at:end] in members), None)) is None:
+            return ()
+        keys.append(members[roles[at:end]])
+        at = end
+    return tuple(keys)
 
 
 def _named_like(partner: str, above: str, name: str) -> str:
@@ -279,7 +293,5 @@ def explain_regrouped(evidence: Evidence) -> None:
         f"{listed(folded(evidence.stored(ours)), 2)} hold as many values as "
         f"{listed(folded(theirs), 2)}: probably the same weights, fused or split"
     )
-    advice = (
-        "their names do not give the order of the parts; say it with a recipe's concat or split"
-    )
+    advice = "no convention gives the order of the parts; say it with a recipe's concat or split"
     evidence.explain("regrouped", message, [*ours, *theirs], certainty="guess", advice=advice)

@@ -26,7 +26,7 @@ IN_BLOCKS = (
     "this takes the fused layer for whole blocks, one after the other, as is the convention; "
     "a model that fuses head by head loads all the same, so compare the outputs"
 )
-_FUSED_OR_ROTARY = re.compile(r"(?i)w[qk]|[qkv]{2}|query_key|c_attn|in_proj|pack|gate_up|w1[23]")
+_FUSED_OR_ROTARY = re.compile(r"(?i)w[qk]|[qkv]{2}|query_key|c_attn|in_proj|pack|gate|w1[23]")
 _HEAD_SIZES = (64, 128)
 
 
@@ -62,7 +62,7 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
         found.append(Doubt("transposed", message, rotary, lambda own: _rotary(evidence, own)))
     if fused := [old for old, pair in names.items() if _may_be_fused_otherwise(*pair)]:
         message = (
-            f"{listed(folded(fused), 2)} may have q, k and v in another order than "
+            f"{listed(folded(fused), 2)} may have its parts in another order than "
             f"{moves[fused[0]]}, such as head by head"
         )
         found.append(Doubt("regrouped", message, fused, lambda own: []))
@@ -74,7 +74,7 @@ def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     names = " ".join(moves) + " ".join(moves.values())
     if not any(
         word in names.lower()
-        for word in ("q", "kv", "wk", "c_attn", "in_proj", "pack", "gate_up", "w1")
+        for word in ("q", "kv", "wk", "c_attn", "in_proj", "pack", "gate", "w1")
     ):
         return {}
     pairs = ((old, (_name(old), _name(new))) for old, new in moves.items())
@@ -103,6 +103,8 @@ def fused_parts(name: str) -> tuple[str, ...]:
         return "q", "k", "v"
     if re.search(layouts.GATE_UP, name):
         return "gate", "up"
+    if "up_gate" in name:
+        return "up", "gate"
     letters = match[0] if (match := re.search(layouts.LETTERS, name)) else ""
     return tuple(letters) if len(set(letters)) == len(letters) else ()
 

@@ -30,11 +30,12 @@ def transposing(value: Any) -> Rearrange:
 def explain_transposed(evidence: Evidence) -> None:
     a, b = evidence.a, evidence.b
     changed = [key for key in evidence.keys("shape") if _is_plain(a[key])]
-    ones = [key for key in changed if without_ones(a[key].shape) == without_ones(b[key].shape)]
+    ones = [key for key in changed if _differ_in_ones(key, a[key].shape, b[key].shape)]
     readings = {
         key: possible
         for key in changed
-        if without_ones(a[key].shape) != without_ones(b[key].shape)
+        if len(without_ones(a[key].shape)) > 1
+        and not _differ_in_ones(key, a[key].shape, b[key].shape)
         and not evidence.is_a(join(parent(key), "bias"), "shape")
         and (possible := _orders(a[key].shape, b[key].shape))
     }
@@ -65,6 +66,12 @@ def explain_transposed(evidence: Evidence) -> None:
                 )
         steps = in_place({key: Rearrange.permuting(orders[key]) for key in own})
         evidence.mend("transposed", message, steps, **details)
+
+
+def _differ_in_ones(key: str, old: Shape, new: Shape) -> bool:
+    """A 1 in another place may mean more: a kernel of 1 x 3 for 3 x 1, or weight norm's `dim`."""
+    is_plain = len(old) != len(new) or len(without_ones(old)) < 2
+    return without_ones(old) == without_ones(new) and is_plain and place_of(key)[1] != "weight_g"
 
 
 def _as_a_guess(

@@ -118,7 +118,7 @@ def _explain_moves(
         proof += f" ({equal:,} with equal bytes)" if equal else ""
         advice = "check that each layer has the same role under its new name"
     assumes_blocks = equal < len(mended) and lookalikes.renames_a_fused_layer(moves)
-    example = " to ".join(next(iter(moves.items())))
+    example = " to ".join(min(moves.items(), key=lambda pair: pair[0] in evidence.flagless))
     mend_by_renaming(
         evidence,
         "shifted" if is_shift else "renamed",

@@ -42,6 +42,30 @@ def explain_adapter(evidence: Evidence) -> None:
         evidence.explain("lora", f"{name} {what}", [*adapter, *related], advice=advice)
 
 
+def explain_other_axis(evidence: Evidence) -> None:
+    """Weight norm along another `dim` is folded, and then made anew as b has it."""
+    if not any(key.endswith(("_g", "original0")) for key in evidence.changes):
+        return
+    a, b = evidence.a, evidence.b
+    ours, theirs = (
+        {
+            p: keys
+            for p, (scheme, keys) in reparametrized(side).items()
+            if scheme.kind == "weight-norm"
+        }
+        for side in (a, b)
+    )
+    jobs = [
+        Job(keys, (plain,))
+        for plain, keys in ours.items()
+        if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
+        and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
+    ]  # fmt: skip
+    if jobs and _applies(step := Rebuild(Fold("weight-norm"), jobs), evidence):
+        where = listed(folded(parent(job.destinations[0]) for job in jobs), 3)
+        evidence.mend("weight-norm", f"{where}: saved under weight norm along another dim", [step])
+
+
 def explain_reparametrizations(evidence: Evidence) -> None:
     ours, theirs = (reparametrized(evidence.keys(kind)) for kind in ("unexpected", "missing"))
     for kind in (*FOLDABLE, "parametrization") if ours or theirs else ():

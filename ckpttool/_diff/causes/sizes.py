@@ -14,7 +14,7 @@ from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.steps.rebuild import Rebuild, in_place
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample, Resize
 
@@ -38,8 +38,9 @@ def explain_sizes(evidence: Evidence) -> None:
     if widths:
         _explain_width(evidence, widths, rest)
     for key, steps in grids.items():
-        old, new = map(shape_text, shapes[key])
-        message = f"{key}: position embeddings for another grid of patches, {old} against {new}"
+        (own,) = (s.transform for s in steps if isinstance(s.transform, Resample))
+        old, new = (" x ".join(map(str, grid)) for grid in (own.grid, own.size))
+        message = f"{key}: position embeddings for a grid of {old} patches against {new}"
         advice = "build the model for the file's image size, or else resample them with {adapt}"
         _adapt(evidence, "grid-resized", message, steps, advice)
     if first:
@@ -68,8 +69,8 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.dtype.kind == "float" and value.numel > 0
 
 
-def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[Step]:
-    """The steps for a vision model's square grid, as tokens or as an image."""
+def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[Rebuild]:
+    """The steps for a vision model's grid. As tokens it is square, unless the model says else."""
     if not re.search(POSITIONS, key) or not _is_floating(evidence.a[key]) or 0 in new:
         return []
     changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
@@ -83,9 +84,10 @@ def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[St
     if changed != [len(old) - 2] or not has_patches or re.search(r"text|decoder\.|time", key):
         return []
     for prefix in range(_MOST_PREFIX_TOKENS):
-        sides = [math.isqrt(max(shape[-2] - prefix, 0)) for shape in (old, new)]
-        if min(sides) > 1 and [side**2 + prefix for side in sides] == [old[-2], new[-2]]:
-            return [*in_place({key: Resample((sides[0],) * 2, (sides[1],) * 2)})]
+        before, after = (math.isqrt(max(shape[-2] - prefix, 0)) for shape in (old, new))
+        size = evidence.b_grid or (after, after)
+        if before > 1 and (before**2 + prefix, math.prod(size) + prefix) == (old[-2], new[-2]):
+            return in_place({key: Resample((before, before), size)})
     return []
 
 
@@ -171,7 +173,11 @@ def _explain_width(evidence: Evidence, widths: _Shapes, shapes: _Shapes) -> None
     a, b = evidence.a_name, evidence.b_name
     layers = {place_of(key)[0] for key in widths}
     is_all = 4 * len(layers) >= 3 * len({place_of(key)[0] for key in evidence.b})
-    where = "nearly every layer is" if is_all else f"{counted(len(layers), 'layer')} are"
+    where = (
+        "nearly every layer is"
+        if is_all
+        else f"{counted(len(layers), 'layer')} {'are' if len(layers) > 1 else 'is'}"
+    )
     more = [f"{x} and {y}" for x, y in sorted(sizes) if (x, y) != (old, new)]
     key = next(iter(widths))
     message = (
@@ -193,8 +199,10 @@ def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> No
     message = (
         f"{where}: the embedding {'grew' if new > old else 'shrank'} from {old:,} to {new:,} rows"
     )
-    advice = f"build the model with {old:,} rows, load, then resize it (resize_token_embeddings)"
     are_positions = any(re.search(POSITIONS, key) for key in keys)  # no mean stands for a new one
+    advice = f"build the model with {old:,} " + (
+        "positions" if are_positions else "rows, load, then resize it (resize_token_embeddings)"
+    )
     if (
         new
         and all(_is_floating(evidence.a[key]) for key in keys)

@@ -62,12 +62,17 @@ def _telling_words(group: Group) -> frozenset[str]:
 
 def _numbered_words(group: Group) -> set[str]:
     """The names of lists. `stem, net.0` may be `net.0, head`, so such a word is weak evidence."""
-    found: set[str] = set()
-    for layer in (*group[0], *group[1]):
-        for one, after in zip(layer.segments, [*layer.segments[1:], None], strict=True):
-            if one.numbers or (after and after.stem == "#"):
-                found |= one.words
-    return found
+    ours, theirs = (
+        {
+            word
+            for layer in side
+            for one, after in zip(layer.segments, [*layer.segments[1:], None], strict=True)
+            if one.numbers or (after and after.stem == "#")
+            for word in one.words
+        }
+        for side in group
+    )
+    return ours & theirs
 
 
 def _numbered_name(layer: Layer) -> Hashable:

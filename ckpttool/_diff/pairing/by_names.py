@@ -1,11 +1,11 @@
 """Pairing the keys that only one side has, by shapes, names and order. It reads no values."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise, product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import ancestors, leaf
+from ckpttool._base.keys import ancestors, leaf, parent
 from ckpttool._conventions import words
 from ckpttool._diff.pairing import alike, order
 from ckpttool._diff.pairing.alike import Group
@@ -17,6 +17,11 @@ from ckpttool._diff.pairing.layers import (
     shape_of,
     template,
     without_ones,
+)
+from ckpttool._diff.pairing.neighbours import (
+    Neighbours,
+    may_have_passed_its_name_on,
+    norms_of_pairs,
 )
 from ckpttool._diff.pairing.order import Pairs
 
@@ -47,9 +52,18 @@ def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
         for key in (a.entries if families else ())
         if key in b.entries and key not in equal and template(place_of(key)[0]) in families
     }
-    if not unsettled and (moves := _under_another_prefix(a, b)):
+    if not unsettled and not _has_namesakes(a, b) and (moves := _under_another_prefix(a, b)):
         return Pairing(moves, {}, [])
     return _Search(a, b, unsettled).run()
+
+
+def _has_namesakes(a: Side, b: Side) -> bool:
+    """Whether one renamed layer has a sibling of its shape that keeps its name."""
+    if len(paths := {place_of(key)[0] for key in a.loose}) > 1:
+        return False
+    above, shapes = parent(min(paths)), {shape_of(a.entries[key]) for key in a.loose}
+    kept = (key for key in a.entries if key in b.entries and shape_of(a.entries[key]) in shapes)
+    return any(parent(place_of(key)[0]) == above for key in kept)
 
 
 def _share(a: Side, b: Side) -> bool:
@@ -111,6 +125,12 @@ class _Search:
     def run(self) -> Pairing:
         for mark in _MARKS:
             self._round(alike.grouped(self._left(), mark).values())
+        near = [Neighbours(layers) for layers in self._all]
+        alone = (pair for pair in self._pairs.items() if pair[0] not in self._crowded)
+        self._undo(pair for pair in alone if may_have_passed_its_name_on(*pair, near))
+        for group in filter(alike.is_balanced, alike.grouped(self._left(), _MARKS[0]).values()):
+            self._take(norms_of_pairs(group, self._pairs, near))
+        self._take(_resized_embeddings(self._left()))
         # A layer's bias must not settle what the layer could not.
         open_groups = filter(alike.is_balanced, alike.grouped(self._left(), _MARKS[-1]).values())
         undecided = {layer for group in open_groups for side in group for layer in side}
@@ -221,11 +241,43 @@ class _Search:
             loose = {*self._sides[side].loose}
             kept = [one for one in self._all[side] if loose.isdisjoint(one.keys.values())]
             strange = over - _paths_above([*named, *kept])
-            for x, y in list(self._pairs.items()):
-                if not _is_named(x, y) and not strange.isdisjoint(ancestors((x, y)[side].path)):
-                    del self._pairs[x]
-                    self._open[0].update(x.keys.values())
-                    self._open[1].update(y.keys.values())
+            self._undo(
+                pair
+                for pair in self._pairs.items()
+                if not _is_named(*pair) and not strange.isdisjoint(ancestors(pair[side].path))
+            )
+
+    def _undo(self, pairs: Iterable[tuple[Layer, Layer]]) -> None:
+        for x, y in list(pairs):
+            del self._pairs[x]
+            self._open[0].update(x.keys.values())
+            self._open[1].update(y.keys.values())
+
+
+def _resized_embeddings(left: Group) -> Pairs:
+    """Embeddings that differ in their rows too, and the output layer that has as many."""
+
+    def kind(layer: Layer) -> Hashable:
+        own = layer.segments[-1].words
+        is_table = own & {"embed", "token", "position"} and "patch" not in layer.words
+        return ("position" in own, layer.width) if is_table and layer.has_matrix else None
+
+    tables = [
+        g for mark, g in alike.grouped(left, kind).items() if mark and len(g[0]) == len(g[1]) == 1
+    ]
+    pairs = {x: y for (x,), (y,) in tables if x.sizes != y.sizes}
+    for x, y in list(pairs.items()):
+        ours, theirs = (
+            [
+                one
+                for one in side
+                if one is not own and (one.outputs, one.width) == (own.outputs, own.width)
+            ]
+            for side, own in zip(left, (x, y), strict=True)
+        )
+        if len(ours) == len(theirs) == 1 and ours[0].keys.keys() == theirs[0].keys.keys():
+            pairs[ours[0]] = theirs[0]
+    return pairs
 
 
 def _paths_above(layers: Iterable[Layer]) -> set[str]:

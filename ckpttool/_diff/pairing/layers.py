@@ -11,8 +11,10 @@ from ckpttool._tensor.lazy import Shape
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _PARTS = ("weight_g", "weight_v", "weight_u", "weight_orig", "weight_mask")
-_ALIASES = {"gamma": "weight", "kernel": "weight", "scale": "weight", "w": "weight", "g": "weight",
-            "beta": "bias", "b": "bias"}  # fmt: skip
+_ALIASES = {
+    **dict.fromkeys(("gamma", "kernel", "scale", "w", "g", "a_2"), "weight"),
+    **dict.fromkeys(("beta", "shift", "b", "b_2"), "bias"),
+}
 _PARAMETRIZED = ".parametrizations.weight."
 _WEIGHT_NORM = {"original0": "weight_g", "original1": "weight_v"}
 _SWIGLU = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -92,6 +94,10 @@ class Layer:
             shapes.pop(norms.COUNTER, None)  # old files lack it
         if len(shapes) == 1 and "weight" in shapes:
             shapes = {"": shapes["weight"]}
+        elif len(shapes.get("") or ()) == 1 and re.search(r"^b_?[0-9]*$|bias", leaf(path)):
+            shapes = {"bias": shapes[""]}
+        weight = shapes.get("") or shapes.get("weight") or (None,)
+        self.outputs, self.width = weight[0], weight[-1]
         self.shapes: Hashable = tuple(sorted(shapes.items()))
         # The same, however its tensors are transposed.
         self.sizes: Hashable = tuple(

@@ -90,18 +90,37 @@ def in_sequence(ours: Sequence[Layer], theirs: Sequence[Layer]) -> Pairs | None:
     named = dict(zip(a, b, strict=True)) if a and b else None
     places = {layer.position: layer for layer in theirs}
     if None in places or places.keys() != {layer.position for layer in ours}:
-        return named
+        return None if named and any(map(_may_count_down, named.items())) else named
     listed = {x: places[x.position] for x in sorted(ours, key=lambda x: _place(x.position))}
+    if any(_may_count_down(pair) for pair in listed.items() if None in (one.rank for one in pair)):
+        return None  # a side without an order got its positions from these very numbers
     if named:
         return named if named == listed else None
     paths = {layer.path for layer in theirs}
     for x, y in listed.items():
         if x.path != y.path and x.path in paths and all(s.stem != "#" for s in x.segments):
             return None  # `fc1` is `fc1`, wherever it is declared
-        if ("gate" in x.words) != ("gate" in y.words):
-            return None  # models declare a gate before its partner as often as after it
+        if _has_one_role(x, y) or _has_one_role(y, x):
+            return None
     neighbours = (*pairwise(listed), *pairwise(listed.values()))
     return None if any((relation(*pair) or (0,))[0] > 0 for pair in neighbours) else listed
+
+
+def _may_count_down(pair: tuple[Layer, Layer]) -> bool:
+    ours, theirs = (
+        [one.stem for one in layer.segments if one.numbers and one.words & words.MAY_COUNT_DOWN]
+        for layer in pair
+    )
+    return ours != theirs
+
+
+def _has_one_role(x: Layer, y: Layer) -> bool:
+    """Whether x is named for a role that models declare in any order, and y for something else.
+
+    A numbered y follows the custom, but there is none for a gate and its partner.
+    """
+    roles = x.segments[-1].words & words.ANY_ORDER - y.words
+    return "gate" in roles or bool(roles and not y.segments[-1].numbers)
 
 
 def _place(position: int | None) -> int:

@@ -12,6 +12,7 @@ from ckpttool._base.text import counted, listed
 from ckpttool._conventions.names import AVERAGE
 from ckpttool._conventions.wrappers import CHILD
 from ckpttool._tensor.lazy import AnyTensor, LazyTensor
+from ckpttool._weights.doubts import unproven
 from ckpttool._weights.finding import parts
 from ckpttool._weights.finding.candidates import Candidate, Path, path_text, under_prefix
 from ckpttool._weights.finding.parameters import placings, possible_parameters
@@ -120,19 +121,20 @@ def named_list(
     steps: Path,
     tensors: Sequence[LazyTensor],
     neighbours: Sequence[Candidate],
-    parameters: Mapping[str, Any] | None,
+    lists: Sequence[Mapping[str, Any]],
 ) -> Candidate | None:
-    """Name tensors in `parameters()` order after the set beside them, or a model's `parameters`."""
+    """Name tensors in `parameters()` order after the set beside them, or a model's parameters."""
     wanted = [tensor.shape for tensor in tensors]
+    parameters = next((own for own in lists if len(own) >= len(wanted)), {})
     readings: list[tuple[Candidate | None, list[str]]] = []
     for neighbour in neighbours:
         entries = neighbour.weights.entries
         bare = unwrap(neighbour.weights).moves
         is_same = parameters and {*bare.values()} >= parameters.keys()
-        known = {key: bare.get(key) in (parameters or ()) for key in entries} if is_same else None
+        known = {key: bare.get(key) in parameters for key in entries} if is_same else None
         shapes = {key: entries[key].shape for key in possible_parameters(entries, known)}
         readings += ((neighbour, keys) for keys in placings(wanted, shapes))
-    if not readings and parameters:
+    if not readings:
         shapes = {k: v.shape for k, v in parameters.items() if isinstance(v, AnyTensor)}
         readings = [(None, keys) for keys in placings(wanted, shapes)]
     if not readings:
@@ -150,4 +152,5 @@ def named_list(
     base = source.weights if source else StateDict(entries={})
     weights = base.but(entries=_with_values(base.entries, values), strays={})
     note = _named_note(len(values), weights, source.path if source else "the model")
-    return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note])
+    doubts = [] if source else [unproven("naming them by the model's order")]
+    return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note, *doubts])

@@ -2,13 +2,11 @@
 
 import dataclasses
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import first_segments, join
-from ckpttool._base.notes import Note
+from ckpttool._base.keys import first_segments
 from ckpttool._base.options import joined, option, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import AVERAGE
@@ -26,7 +24,7 @@ from ckpttool._weights.finding.candidates import (
     tensor_sets,
     under_prefix,
 )
-from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.plan import TOP
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -35,11 +33,11 @@ def choices(
     checkpoint: Checkpoint,
     select: str | None,
     select_option: str = "select",
-    parameters: Mapping[str, Any] | None = None,
+    parameters: Sequence[Mapping[str, Any]] = (),
 ) -> list[Candidate]:
     """The models at or under the selected path. There may be none.
 
-    A selected list of tensors may take its names from a model's trained `parameters`.
+    A selected list of tensors may take its names from one of a model's lists of `parameters`.
     """
     steps, value, rest = follow(checkpoint.root, select or TOP)
     if rest:
@@ -97,7 +95,7 @@ def _by_prefix(
     there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
     wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
     near = [path for model in models if (path := _near_miss(model, wanted))]
-    options = _any_of(select_option, near or [model.path for model in models])
+    options = any_of(select_option, near or [model.path for model in models])
     hint = phrase("{} {}", "try" if near else "its weights are at", options)
     raise CheckpointError(
         f"{checkpoint.name} has no {wanted}; {there}",
@@ -146,74 +144,6 @@ def sounds_averaged(path: str) -> bool:
     return bool(re.search(AVERAGE, path.rpartition("/")[2]))
 
 
-def passed_over_averages(
-    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str], select_option: str
-) -> list[Note]:
-    """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
-
-    def size(path: str) -> int:
-        _, value, rest = follow(checkpoint.root, path)
-        return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
-
-    named = [path for path in left if sounds_averaged(path)][:8]
-    if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
-        return []
-    message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
-    hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
-    if lists := [path for path in averages if _is_named_list(checkpoint, path)]:
-        hint = phrase("{} takes the average; {}", option(select_option, lists[0]), hint)
-    return [Note("average-left-behind", message, hint)]
-
-
-def _is_named_list(checkpoint: Checkpoint, path: str) -> bool:
-    try:
-        return any(isinstance(one.holder, (list, tuple)) for one in choices(checkpoint, path))
-    except CheckpointError:
-        return False
-
-
-def may_hold_an_average(keys: Iterable[str]) -> bool:
-    """A quick test, which spares nearly every file the search."""
-    text = " ".join(keys).lower()
-    return any(word in text for word in ("ema", "swa", "averag", "shadow"))
-
-
-def copy_notes(chosen: Candidate, plan: Plan, select_option: str) -> list[Note]:
-    """Warn of an average among the raw weights, whether it is kept there or fitted away."""
-    bare = (plan.unwrapped.weights if plan.unwrapped else plan.stored).entries
-    if not may_hold_an_average(bare):
-        return []
-    from ckpttool._weights.finding.averages import averaged_copies
-
-    notes, fates = [], plan.fates()
-    for copy in averaged_copies(bare):
-        stored = {new: old for old, new in plan.rule_keys.items()}
-        own, raw = (fates.get(stored.get(key, key)) for key in next(iter(copy.names.items())))
-        is_gone = [bool(fate and fate.destination is None) for fate in (own, raw)]
-        if is_gone[1] or (own and "excluded" in own.reasons):
-            continue  # the choice was made
-        path = path_text((*chosen.steps, join(chosen.prefix, copy.prefix)))
-        fate = "was left out" if is_gone[0] else "lies among the raw weights"
-        hint = phrase("{} takes the average alone", option(select_option, path))
-        notes.append(Note("averaged-copy", f"an averaged copy, at {path}, {fate}", hint))
-    return notes
-
-
-def lightning_notes(
-    checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str], select_option: str
-) -> list[Note]:
-    """Lightning saves its own module, in which the user's network is usually one attribute."""
-    if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
-        return []
-    nested = Counter(key.partition(".")[0] for key in keys if key.count(".") > 1)
-    if not (names := [name for name, count in nested.items() if 4 * count > len(keys)]):
-        return []
-    starts = " or ".join(f"{name}." for name in names)
-    options = _any_of(select_option, [path_text((*chosen.steps, name)) for name in names])
-    message = f"the keys are the LightningModule's, so its network's start with {starts}"
-    return [Note("lightning-prefix", message, phrase("{} takes the network alone", options))]
-
-
 def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     """The error for a file without weights, which says what it holds instead."""
     steps, value, _ = follow(checkpoint.root, select or TOP)
@@ -229,7 +159,10 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
         hint = "weights are a dict of named tensors, as model.state_dict() gives"
         if isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ()):
             names = "a list takes its names from a target, or a set beside it, with the same shapes"
-            hint = phrase("{}, if {select} names it", names)
+            path = path_text((*steps, "shadow_params") if isinstance(value, dict) else steps)
+            hint = (
+                names if select else phrase("{}; choose it with {}", names, option("select", path))
+            )
     elif any(
         isinstance(item, Instance) and item.class_name.startswith("numpy.") for item in inside
     ):
@@ -246,16 +179,12 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
 
 
 def ambiguous(
-    name: str, paths: Sequence[str], select_option: str, detail: str = ""
+    name: str, paths: Sequence[str], select_option: str, detail: str = "", advice: str = ""
 ) -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
-    hint = phrase("choose one with {}", _any_of(select_option, paths))
-    if swa := [path for path in paths if path.endswith("/average_model_state")]:
-        advice = "the one to ship, after update_bn, is Lightning's average, with {}"
-        hint = phrase(f"{{}}; {advice}", hint, option(select_option, swa[0]))
-    elif {"state_dict", "current_model_state"} <= set(paths):
-        advice = "the one to ship is Lightning's average, with {}"
-        hint = phrase(f"{{}}; {advice}", hint, option(select_option, "state_dict"))
+    hint = phrase("choose one with {}", any_of(select_option, paths))
+    if advice:
+        hint = phrase("{}; {}", hint, advice)
     return CheckpointError(
         f"{name} holds {len(paths)} sets of weights{detail}: {listed(paths, 8)}",
         code="ambiguous-weights",
@@ -263,7 +192,7 @@ def ambiguous(
     )
 
 
-def _any_of(select_option: str, paths: Sequence[str]) -> str:
+def any_of(select_option: str, paths: Sequence[str]) -> str:
     """The option with each of the first few paths."""
     shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
     options: list[str] = [option(select_option, path) for path in shown]

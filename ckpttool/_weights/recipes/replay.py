@@ -117,10 +117,13 @@ def _matches_nothing(recipe: Recipe, number: int, name: str, state: StateDict) -
     keys = state.entries
     near = difflib.get_close_matches(name[:200], [k[:200] for k in islice(keys, 2000)], 2, 0.3)
     examples = listed(near or list(islice(keys, 2))) or "(there are none)"
+    is_glob = not {"exclude", "fold"}.isdisjoint(recipe.steps[number])
+    start = "this step takes globs, such as 'head.*'; " * is_glob
     return CheckpointError(
         f"{_title(recipe, number)}: {clipped(name, 120)} matches no key",
         code="bad-recipe",
-        hint=f"by then the keys are unwrapped, and like {examples}; optional = true lets it pass",
+        hint=f"{start}by then the keys are unwrapped, and like {examples}; "
+        "optional = true is for a step that not every file needs",
     )
 
 

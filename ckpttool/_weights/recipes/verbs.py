@@ -119,9 +119,14 @@ def _split(fields: Fields) -> Binder:
 def _weight_norm(fields: Fields) -> Binder:
     if len(names := fields.several("to")) != 2:
         raise Unsuited("`to` has two names: that of the length g, and that of the direction v")
-    return partial(
-        _each, Rule(fields.text("weight_norm"), names), WeightNorm(fields.integer("dim"))
-    )
+    rule, transform = Rule(fields.text("weight_norm"), names), WeightNorm(fields.integer("dim"))
+
+    def bind(state: StateDict) -> Bound:
+        if any(found.get("") for _, found in rule.matches(state.entries)):
+            raise Unsuited(f"{rule.source} is a module; name its weight")
+        return _each(rule, transform, state)
+
+    return bind
 
 
 def _concat(fields: Fields) -> Binder:

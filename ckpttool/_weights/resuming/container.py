@@ -1,9 +1,10 @@
 """Unwrapping every set of weights where it stands, so that training can resume."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
@@ -59,11 +60,29 @@ def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True)
 def fitted(own: EditedSet, plan: Plan, model: optimizers.Model) -> EditedSet:
     """The set with a plan that fits the model. An AveragedModel gets its own level back."""
     if AVERAGED_COUNTER in own.plan.weights.entries and len(plan.weights.counters) == 1:
+        notes = [n for n in plan.notes if n.code != "unwrapped"]
+        plan = plan._replace(notes=[*(n for n in own.plan.notes if n.code == "unwrapped"), *notes])
         inside = Move({key: f"{CHILD}.{key}" for key in plan.weights.entries})
         plan = plan.then(
             [inside, CarryCounters(dict.fromkeys(plan.weights.counters, AVERAGED_COUNTER))]
         )
     return own._replace(plan=plan, model=model)
+
+
+def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
+    """The set with each of the models in it, by their prefixes, as its own plan leaves it."""
+    stored = own.candidate.weights
+    starts = tuple(f"{prefix}." for prefix in plans)
+    entries = {key: value for key, value in stored.entries.items() if not key.startswith(starts)}
+    metadata = {k: v for k, v in (stored.metadata or {}).items() if not k.startswith(starts)}
+    for prefix, plan in plans.items():
+        entries.update((join(prefix, key), value) for key, value in plan.weights.entries.items())
+        metadata.update((join(prefix, k), v) for k, v in (plan.weights.metadata or {}).items())
+    whole = stored.but(entries=entries, metadata=stored.metadata and metadata)
+    notes = [note.about(prefix) for prefix, plan in plans.items() for note in plan.notes]
+    return own._replace(
+        plan=Plan.of(stored, own.plan.selected)._replace(weights=whole, notes=notes)
+    )
 
 
 def rewrite(
@@ -73,7 +92,7 @@ def rewrite(
     pickled = []
     for candidate, plan, *_ in sets:
         if not pickled_modules.is_pickled_module(candidate.holder):
-            if plan.edits or plan.wrappers:
+            if plan.edits or plan.wrappers or (not plan.steps and plan.weights is not plan.stored):
                 _rewrite(candidate, plan)
         elif rules.renames or rules.excludes or any(e.step.name != "unwrap" for e in plan.edits):
             message = phrase("{keep_container} cannot rename or exclude keys of a pickled module")

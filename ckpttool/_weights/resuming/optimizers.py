@@ -18,20 +18,20 @@ from ckpttool._conventions.names import OPTIMIZER_SLOTS
 from ckpttool._tensor.lazy import AnyTensor, Shape
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding import parts
+from ckpttool._weights.finding.averages import averaged_copies
 from ckpttool._weights.finding.parameters import placings, possible_parameters
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.wrappers.detect import without_transparent
 
 Groups = list[list[str]]  # the stored key of each parameter, for each group
 
-_MOST_ORDERED_GROUPS = 6
 _ONLY_NAMES = {"unwrapped", "renamed", "fitted", "excluded"}  # the reasons that keep values
 
 
 class Model(NamedTuple):
     """What is known of the model with which training goes on."""
 
-    parameters: Sequence[str]  # in the order of `parameters()`
+    parameters: Mapping[str, Any]  # their records, in the order of `parameters()`
     keys: Collection[str]
     ties: Sequence[Sequence[str]]
     bare_keys: Mapping[str, str]
@@ -42,6 +42,8 @@ def follow(root: Any, sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
     """Edit each optimizer's state under `root`. A set has a model if its plan fits that."""
     notes = []
     for value in list(walk(root)):
+        if type(shadow := (parts.mapping_of(value) or {}).get("shadow_params")) is list:
+            notes += _follow_in_average(shadow, sets)
         if parts.training_state(value) != "optimizer state":
             continue
         fields = parts.mapping_of(value) or value.attributes
@@ -54,6 +56,32 @@ def follow(root: Any, sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
             if any(_may_reorder(plan) for plan, _ in sets):
                 notes.append(_warning())
     return list(dict.fromkeys(notes))
+
+
+def _follow_in_average(tensors: list[Any], sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
+    """An EMA's list is loaded by position too."""
+    mapping = next((_Mapping(plan, model) for plan, model in sets if model), None)
+    if mapping.is_needless if mapping else not any(_may_reorder(plan) for plan, _ in sets):
+        return []
+    if mapping and mapping.model:
+        shapes = {k: mapping.plan.stored.entries[k].shape for k in mapping.trained(len(tensors))}
+        ways = placings([getattr(tensor, "shape", ()) for tensor in tensors], shapes)
+        own = (
+            {
+                new: (key, x)
+                for key, x in zip(ways[0], tensors, strict=True)
+                if (new := mapping.new[key])
+            }
+            if len(ways) == 1
+            else {}
+        )
+        is_plain = (mapping.fresh | mapping.changed).isdisjoint(key for key, _ in own.values())
+        if own and is_plain and own.keys() >= set(mapping.model.trained):
+            tensors[:] = [own[key][1] for key in mapping.model.parameters if key in own]
+            return [Note("optimizer-reordered", "put the EMA's shadow_params in the model's order")]
+    message = "an EMA's shadow_params are loaded by position, and were not put in the new order"
+    hint = "start a new average from the model" if mapping else phrase("add {model} to do that")
+    return [Note("optimizer-order", message, hint)]
 
 
 def _may_reorder(plan: Plan) -> bool:
@@ -114,6 +142,17 @@ class _Mapping:
                     known[key] = self.new[key] is not None
         self.old = possible_parameters(plan.stored.entries, known)
 
+    def trained(self, count: int) -> list[str]:
+        """The old parameters; without frozen ones and an average's, if that leaves this many."""
+        copies = {key for copy in averaged_copies(self.plan.stored.entries) for key in copy.keys}
+        own = self.model.trained if self.model else ()
+        frozen = {key for key in self.old if (new := self.new.get(key)) and new not in own}
+        options = (
+            [key for key in self.old if key not in gone]
+            for gone in (frozen, copies, frozen | copies)
+        )
+        return next((keys for keys in options if len(keys) == count), self.old)
+
     @property
     def is_needless(self) -> bool:
         """Whether every parameter is where it was."""
@@ -142,7 +181,9 @@ def _with_a_model(
         is_moved = _may_reorder(readings[0][0].plan)
         return _rename(optimizer, [readings[0][0].plan]) + [_warning()] * is_moved
     if not ours:
-        raise _cannot_place("its shapes are not those of the weights, in their order")
+        raise _cannot_place(
+            "its shapes are not those of the weights, in their order", names_would_help=True
+        )
     mapping, keys = ours[0]
     for other, found in readings:
         if (
@@ -150,11 +191,14 @@ def _with_a_model(
             and len(other.old) == sum(map(len, found))
             and other.old != mapping.old
         ):
-            raise _cannot_place(f"it may as well belong to {other.plan.selected}")
+            raise _cannot_place(
+                f"it may as well belong to {other.plan.selected}", names_would_help=True
+            )
         if other is mapping and found != keys:
             differ = (x for x, y in zip(*map(_flat, (keys, found)), strict=True) if x != y)
             raise _cannot_place(
-                f"its shapes leave open where {listed(folded(differ), 3)} are in it"
+                f"its shapes leave open where {listed(folded(differ), 3)} are in it",
+                names_would_help=True,
             )
     return _reorder(optimizer, keys, mapping)
 
@@ -163,11 +207,11 @@ def _flat(groups: Groups) -> list[str]:
     return [key for group in groups for key in group]
 
 
-def _cannot_place(why: str) -> CheckpointError:
-    hint = phrase(
-        "give the old optimizer named_parameters() and save it again, as names settle it; "
-        "or drop {keep_container}, and resume with a new optimizer"
-    )
+def _cannot_place(why: str, *, names_would_help: bool = False) -> CheckpointError:
+    hint = phrase("drop {keep_container}, and resume with a new optimizer")
+    if names_would_help:
+        names = "save it again from an optimizer that was given the model's named_parameters()"
+        hint = phrase("{}; or {}", names, hint)
     message = f"the optimizer's state cannot be put in the model's order: {why}"
     return CheckpointError(message, code="optimizer-unplaced", hint=hint)
 
@@ -187,13 +231,20 @@ def _readings(optimizer: Mapping[Any, Any], mapping: _Mapping) -> Iterator[Group
             )
 
         found = [list(map(key_of, own)) for own in names]
+        if not all(_flat(found)):  # the names of a submodule's optimizer
+            tails = [name for own in names for name in own]
+            starts = (key[: -len(tails[0])] for key in stored if key.endswith(f".{tails[0]}"))
+            fitting = [s for s in starts if all(s + name in stored for name in tails)]
+            if len({stored[start + tails[0]] for start in fitting}) == 1:
+                found = [[stored[fitting[0] + name] for name in own] for own in names]
         sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
         if all(_flat(found)) and sizes_agree:
             yield found
             return
     if plan.is_ordered:
         slots = [[_shape(optimizer["state"].get(one)) for one in g["params"]] for g in groups]
-        yield from _by_shapes(slots, {key: plan.stored.entries[key].shape for key in mapping.old})
+        keys = mapping.trained(sum(map(len, slots)))
+        yield from _by_shapes(slots, {key: plan.stored.entries[key].shape for key in keys})
 
 
 def _shape(state: Any) -> Shape | None:
@@ -222,32 +273,46 @@ def _by_shapes(slots: list[list[Shape | None]], shapes: Mapping[str, Shape]) -> 
     if not ways:
         yield [fixed[at] for at in range(len(slots))]
         return
-    # People group by part of the model, or spare biases or all vectors their weight decay.
+    # Nothing shows which layers a group has, unless it spares biases or all vectors their decay.
     usual = [
         found
-        for found in _usual_groupings(list(left), left, {at: len(slots[at]) for at in ways})
+        for found in _by_kind(left, {at: len(slots[at]) for at in ways})
         if all(placings(slots[at], {key: left[key] for key in found[at]}) for at in ways)
     ]
     for found in usual or [{at: own[end] for at, own in ways.items()} for end in (0, -1)]:
         yield [{**fixed, **found}[at] for at in range(len(slots))]
 
 
-def _usual_groupings(
-    keys: list[str], shapes: Mapping[str, Shape], sizes: Mapping[int, int]
+def _by_kind(
+    shapes: Mapping[str, Shape], sizes: Mapping[int, int]
 ) -> Iterator[dict[int, list[str]]]:
-    if sum(sizes.values()) != len(keys) or len(sizes) > _MOST_ORDERED_GROUPS:
+    biases = {key for key in shapes if key.endswith("bias")}
+    vectors = {key for key, shape in shapes.items() if len(shape) < 2}
+    if len(sizes) != 2 or sum(sizes.values()) != len(shapes):
         return
-    biases = {key for key in keys if key.endswith("bias")}
-    vectors = {key for key in keys if len(shapes[key]) < 2}
-    for order in itertools.permutations(sizes):
-        rest = iter(keys)
-        yield {at: list(itertools.islice(rest, sizes[at])) for at in order}
-        for spared in (biases, vectors):
-            if len(order) == 2 and len(spared) == sizes[order[0]]:
-                halves = (
-                    [key for key in keys if (key in spared) == is_in] for is_in in (True, False)
-                )
-                yield dict(zip(order, halves, strict=True))
+    for order, spared in itertools.product(itertools.permutations(sizes), (biases, vectors)):
+        if len(spared) == sizes[order[0]]:
+            halves = (
+                [key for key in shapes if (key in spared) == is_in] for is_in in (True, False)
+            )
+            yield dict(zip(order, halves, strict=True))
+
+
+def _homes(added: Sequence[str], keys: Groups, mapping: _Mapping) -> list[list[str]]:
+    """The new parameters of each group: the only one, or the one with all others of their kind."""
+    if len(keys) == 1 or not added:
+        return [list(added), *([] for _ in keys[1:])]
+    assert mapping.model
+    ranks = {key: len(mapping.model.parameters[key].shape or ()) for key in added}
+    homes: dict[tuple[bool, bool], set[int]] = {}
+    for at, own in enumerate(keys):
+        for key in own:
+            rank = len(mapping.plan.stored.entries[key].shape)
+            homes.setdefault((rank > 1, key.endswith("bias")), set()).add(at)
+    found = {key: homes.get((ranks[key] > 1, key.endswith("bias"))) for key in added}
+    if any(len(own) > 1 for own in homes.values()) or not all(found.values()):
+        raise _cannot_place(f"no group is known for the new {listed(folded(added), 3)}")
+    return [[key for key in added if found[key] == {at}] for at in range(len(keys))]
 
 
 def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: _Mapping) -> list[Note]:
@@ -262,13 +327,11 @@ def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: _Mapping) -> list
         raise _cannot_place(f"several of its parameters are one in the model: {listed(merged, 3)}")
     stored = set(mapping.new.values())
     added = [key for key in model.parameters if key not in stored and key in model.trained]
-    if added and len(groups) > 1:
-        raise _cannot_place(f"no group is known for the new {listed(folded(added), 3)}")
     places = {key: at for at, key in enumerate(model.parameters)}
     numbers, dropped = itertools.count(), []
     new_state: dict[Any, Any] = {}
-    for group, own in zip(groups, keys, strict=True):
-        pasts: dict[str, Any] = dict.fromkeys(added)
+    for group, own, more in zip(groups, keys, _homes(added, keys, mapping), strict=True):
+        pasts: dict[str, Any] = dict.fromkeys(more)
         for key, old in zip(own, group["params"], strict=True):
             if name := mapping.new[key]:
                 pasts[name] = None if key in mapping.fresh else state.get(old)
@@ -285,9 +348,8 @@ def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: _Mapping) -> list
             group["param_names"] = list(names)
     state.clear()
     state.update(new_state)
-    message = (
-        f"put the optimizer's {counted(len(new) + len(added), 'parameter')} in the model's order"
-    )
+    count = counted(len(new) + len(added), "parameter")
+    message = f"put the optimizer's {count} in the order of the model's parameters()"
     if dropped:
         message += f"; dropped the state of {listed(folded(dropped), 3)}"
     return [Note("optimizer-reordered", message)]

@@ -1,0 +1,117 @@
+"""Notes on what a choice of weights leaves out: an average, or Lightning's inner network."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import join
+from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import walk
+from ckpttool._weights.finding import parts
+from ckpttool._weights.finding.candidates import (
+    Candidate,
+    path_text,
+)
+from ckpttool._weights.finding.select import any_of, choices, follow, sounds_averaged
+from ckpttool._weights.plan import Plan
+
+_SWA = "/average_model_state"
+
+
+def passed_over_averages(
+    checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str], select_option: str
+) -> list[Note]:
+    """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
+
+    def size(path: str) -> int:
+        _, value, rest = follow(checkpoint.root, path)
+        return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
+
+    named = [path for path in left if sounds_averaged(path)][:8]
+    if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
+        return []
+    message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
+    hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
+    if lists := [path for path in averages if _is_named_list(checkpoint, path)]:
+        hint = phrase("{} takes the average; {}", option(select_option, lists[0]), hint)
+    return [Note("average-left-behind", message, hint)]
+
+
+def _is_named_list(checkpoint: Checkpoint, path: str) -> bool:
+    try:
+        return any(isinstance(one.holder, (list, tuple)) for one in choices(checkpoint, path))
+    except CheckpointError:
+        return False
+
+
+def may_hold_an_average(keys: Iterable[str]) -> bool:
+    """A quick test, which spares nearly every file the search."""
+    text = " ".join(keys).lower()
+    return any(word in text for word in ("ema", "swa", "averag", "shadow"))
+
+
+def copy_notes(chosen: Candidate, plan: Plan, select_option: str) -> list[Note]:
+    """Warn of an average among the raw weights, whether it is kept there or fitted away."""
+    bare = (plan.unwrapped.weights if plan.unwrapped else plan.stored).entries
+    if not may_hold_an_average(bare):
+        return []
+    from ckpttool._weights.finding.averages import averaged_copies
+
+    notes, fates = [], plan.fates()
+    for copy in averaged_copies(bare):
+        stored = {new: old for old, new in plan.rule_keys.items()}
+        own, raw = (fates.get(stored.get(key, key)) for key in next(iter(copy.names.items())))
+        is_gone = [bool(fate and fate.destination is None) for fate in (own, raw)]
+        if is_gone[1] or (own and "excluded" in own.reasons):
+            continue  # the choice was made
+        path = path_text((*chosen.steps, join(chosen.prefix, copy.prefix)))
+        fate = "was left out" if is_gone[0] else "lies among the raw weights"
+        hint = phrase("{} takes the average alone", option(select_option, path))
+        notes.append(Note("averaged-copy", f"an averaged copy, at {path}, {fate}", hint))
+    return notes
+
+
+def lightning_notes(
+    checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str], select_option: str
+) -> list[Note]:
+    """Lightning saves its own module, in which the user's network is usually one attribute."""
+    if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
+        return []
+    nested = Counter(key.partition(".")[0] for key in keys if key.count(".") > 1)
+    if not (names := [name for name, count in nested.items() if 4 * count > len(keys)]):
+        return []
+    starts = " or ".join(f"{name}." for name in names)
+    options = any_of(select_option, [path_text((*chosen.steps, name)) for name in names])
+    message = f"the keys are the LightningModule's, so its network's start with {starts}"
+    return [Note("lightning-prefix", message, phrase("{} takes the network alone", options))]
+
+
+def which_to_ship(checkpoint: Checkpoint, paths: Sequence[str], select_option: str) -> str:
+    """Advice on the two sets that Lightning's averaging callbacks save; otherwise nothing."""
+    swa = next((path for path in paths if path.endswith(_SWA)), None)
+    if swa and _is_unused(checkpoint, swa):
+        words, path = "Lightning's SWA has not averaged anything yet, so ship", "state_dict"
+    elif swa:
+        words, path = "the one to ship, after update_bn, is Lightning's average, with", swa
+    elif {"state_dict", "current_model_state"} <= set(paths):
+        words, path = "the one to ship is Lightning's average, with", "state_dict"
+    else:
+        return ""
+    return phrase("{} {}", words, option(select_option, path))
+
+
+def unused_average_notes(checkpoint: Checkpoint, path: str, select_option: str) -> list[Note]:
+    if not path.endswith(_SWA) or not _is_unused(checkpoint, path):
+        return []
+    message = "n_averaged is 0: Lightning's SWA has not begun, so these are the untrained weights"
+    hint = phrase("the trained ones are at {}", option(select_option, "state_dict"))
+    return [Note("never-averaged", message, hint)]
+
+
+def _is_unused(checkpoint: Checkpoint, path: str) -> bool:
+    _, callback, _ = follow(checkpoint.root, path.removesuffix(_SWA))
+    return (parts.mapping_of(callback) or {}).get("n_averaged") == 0
