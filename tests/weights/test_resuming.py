@@ -85,6 +85,7 @@ def test_further_steps_are_those_of_the_old_run(resume, name, flags):
     said, fixed = resume(content, new, *flags)
 
     assert "optimizer-reordered" in said.codes and fixed["epoch"] == 3
+    assert list(fixed["model"]) == list(new.state_dict())
     new.load_state_dict(fixed["model"]), resumed.load_state_dict(fixed["opt"])
     train(old, optimizer), train(new, resumed)
     assert torch.equal(new(ROWS), old(ROWS))

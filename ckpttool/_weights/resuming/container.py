@@ -58,7 +58,16 @@ def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True)
 
 
 def fitted(own: EditedSet, plan: Plan, model: optimizers.Model) -> EditedSet:
-    """The set with a plan that fits the model. An AveragedModel gets its own level back."""
+    """The set with a plan that fits the model. An AveragedModel gets its own level back.
+
+    The keys take the model's order, as the optimizer does, since that shows whose state is whose.
+    """
+    entries = plan.weights.entries
+    ordered = {key: entries[key] for key in model.keys if key in entries} | entries
+    if list(ordered) != list(entries) and not pickled_modules.is_pickled_module(
+        own.candidate.holder
+    ):
+        plan = plan._replace(weights=plan.weights.but(entries=ordered))
     if AVERAGED_COUNTER in own.plan.weights.entries and len(plan.weights.counters) == 1:
         notes = [n for n in plan.notes if n.code != "unwrapped"]
         plan = plan._replace(notes=[*(n for n in own.plan.notes if n.code == "unwrapped"), *notes])
@@ -92,7 +101,7 @@ def rewrite(
     pickled = []
     for candidate, plan, *_ in sets:
         if not pickled_modules.is_pickled_module(candidate.holder):
-            if plan.edits or plan.wrappers or (not plan.steps and plan.weights is not plan.stored):
+            if plan.weights is not plan.stored:
                 _rewrite(candidate, plan)
         elif rules.renames or rules.excludes or any(e.step.name != "unwrap" for e in plan.edits):
             message = phrase("{keep_container} cannot rename or exclude keys of a pickled module")
