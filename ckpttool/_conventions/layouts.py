@@ -4,6 +4,9 @@
 QKV = r"query_key_value|^c_attn$|^in_proj$|^w_?pack$|^wqkv$"
 LETTERS = r"(?<![a-z])[qkv]{2,3}(?![a-z])"  # as in `to_kv`, in the order of its parts
 GATE_UP = r"gate_up|^w1[23]$"
+# A quick test: a text with none of these, in lower case, has no name of a fused or rotary layer.
+SIGNS = ("qk", "kq", "kv", "vk", "qv", "vq", "wq", "wk", "query_key", "c_attn", "in_proj", "pack",
+         "gate", "w12", "w13")  # fmt: skip
 # NeoX, BLOOM and Falcon fuse head by head, and InternLM group by group.
 NOT_IN_BLOCKS = r"query_key_value|^wqkv$"
 # Meta's rotary embedding pairs neighbouring rows, and transformers' pairs row i with i + d/2.

@@ -1,6 +1,6 @@
 """Comparing two sets of weights."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import bad_argument
@@ -105,12 +105,7 @@ def add_value_changes(
         elif key not in changes and not same_value(ours, theirs, close):
             changes[key] = Change(key=key, kind="value", a=summary(ours), b=summary(theirs))
     progress.start("comparing", sum(ours.nbytes for ours, _ in pairs.values()))
-    summaries: dict[Hashable, Mapping[str, Any]] = {}  # a model has few distinct shapes
-
-    def shared_summary(tensor: LazyTensor) -> Mapping[str, Any]:
-        kind = tensor.dtype.name, tensor.shape
-        return summaries.get(kind) or summaries.setdefault(kind, summary(tensor))
-
+    shared_summary = structure.Summaries()
     for key, distance in distances(pairs, tolerance, progress).items():
         ours, theirs = pairs[key]
         changes[key] = Change(

@@ -44,9 +44,17 @@ class Evidence:
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # see `pretend`
     _stands_for: dict[str, list[str]] = field(default_factory=dict)
     _unclaimed: set[str] = field(default_factory=set)
+    _first: tuple[Mapping[str, Any], ...] = ()  # a and b, before any remedy
 
     def __post_init__(self) -> None:
-        self._unclaimed = set(self.changes)
+        self._unclaimed, self._first = set(self.changes), (self.a, self.b)
+
+    def is_ordered(self, side: int) -> bool:
+        """Whether a (0) or b (1) is in the model's order. A file may come from a sorted one."""
+        from ckpttool._diff.pairing.order import looks_ordered
+
+        is_live = side == 1 and bool(self.b_classes)
+        return self.are_ordered[side] and (is_live or looks_ordered(self._first[side]))
 
     def keys(self, kind: Kind) -> list[str]:
         return [key for key, change in self.changes.items() if change.kind == kind]
@@ -55,7 +63,10 @@ class Evidence:
         return key in self.changes and self.changes[key].kind == kind
 
     def is_loose_on_both_sides(self) -> bool:
-        return {"missing", "unexpected"} <= {change.kind for change in self.changes.values()}
+        changes = self.changes.values()  # those of a come first
+        return any(c.kind == "unexpected" for c in changes) and any(
+            c.kind == "missing" for c in reversed(changes)
+        )
 
     def stored(self, keys: Iterable[str]) -> list[str]:
         """Keys as they were before any move, which is how the user knows them."""
@@ -108,10 +119,17 @@ class Evidence:
             fields["certainty"] = "proven" if all(agree) else "likely"
         if not options:
             self.flagless.update(made)
-        keys = self._claimed(key for key in touched if not self._recheck(key))
-        keys = [*dict.fromkeys((*keys, *fields.pop("also", ())))] or made
+        keys = self._claimed(
+            self._settled(
+                touched.keys(), is_proven=fields.get("certainty") == "proven" and not carried
+            )
+        )
+        if also := fields.pop("also", ()):
+            keys = [*dict.fromkeys((*keys, *also))]
         steps = worded if steps is None else steps
-        self._record(code, message, keys, remedy=remedy, options=options, steps=steps, **fields)
+        self._record(
+            code, message, keys or made, remedy=remedy, options=options, steps=steps, **fields
+        )
 
     def absorb(self, keys: Sequence[str]) -> None:
         """Count these changes to the last remedy, which mends them without a step of their own."""
@@ -141,7 +159,7 @@ class Evidence:
         """The first changes that these keys stand for, of those that no cause has yet."""
         if self._stands_for:
             keys = (one for key in keys for one in (*self._stands_for.pop(key, ()), key))
-        found = list(dict.fromkeys(key for key in keys if key in self._unclaimed))
+        found = list(dict.fromkeys(filter(self._unclaimed.__contains__, keys)))
         self._unclaimed.difference_update(found)
         return found
 
@@ -169,11 +187,20 @@ class Evidence:
             marked.update(heirs)
         return touched
 
+    def _settled(self, keys: Collection[str], *, is_proven: bool) -> list[str]:
+        """Bring the keys' changes up to date, and return those that no longer stop loading."""
+        if is_proven and self.a.keys() == self.b.keys() and self.changes.keys() == keys:
+            self.changes.clear()  # the usual case, which may have a million keys
+            return list(keys)
+        return [key for key in keys if not self._recheck(key)]
+
     def _recheck(self, key: str) -> bool:
         """Bring the key's change up to date, and say whether it has one that would stop loading."""
         kind: Kind | None = None
-        if key not in self.a or key not in self.b:
-            kind = "unexpected" if key in self.a else "missing" if key in self.b else None
+        if key not in self.a:
+            kind = "missing" if key in self.b else None
+        elif key not in self.b:
+            kind = "unexpected"
         elif (kind := kind_of_change(ours := self.a[key], self.b[key])) == "shape":
             fits = self.is_target and isinstance(ours, LazyTensor)  # fitting mends trailing 1s
             kind = None if fits and squeezed(ours.shape) == squeezed(self.b[key].shape) else kind

@@ -1,19 +1,32 @@
 """Matching keys, shapes and dtypes, without reading data."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ckpttool._base.keys import is_extra_state
 from ckpttool._diff.changes import Change, Kind
+from ckpttool._tensor import tree
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
-from ckpttool._tensor.tree import summary
+
+
+class Summaries:
+    """Gives `tree.summary`, once for each dtype and shape, of which a model has few."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Mapping[str, Any]] = {}
+
+    def __call__(self, value: Any) -> Mapping[str, Any]:
+        if type(value) is not LazyTensor:
+            return tree.summary(value)
+        kind = value.dtype.name, value.shape
+        return self._known.get(kind) or self._known.setdefault(kind, tree.summary(value))
 
 
 def changes_between(
     a: Mapping[str, Any], b: Mapping[str, Any], *, loading: bool
 ) -> dict[str, Change]:
     """Everything that shows without reading data. When `loading`, extra state may be anything."""
-    changes = {}
+    changes, summary = {}, Summaries()
     for key, ours in a.items():
         if key not in b:
             changes[key] = Change(key=key, kind="unexpected", a=summary(ours))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import ancestors, join, leaf
+from ckpttool._base.keys import ancestors, join, leaf, parent
 from ckpttool._diff.structure import squeezed
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import AnyTensor
@@ -42,9 +42,13 @@ def spelt_like(known: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, s
 
     If it spells `body.0.bias` as `body.module.0.bias`, `body.3.bias` gets a `module` too.
     """
+    if all(old == new for old, new in known.items()):
+        return dict(keys)
     paths: dict[str, str] = {}
     for old, new in known.items() if not known.keys() >= set(keys.values()) else ():
         for old_path, new_path in zip(ancestors(old), ancestors(new), strict=False):
+            if paths.get(old_path) == new_path:
+                break  # a neighbour has been this way
             paths.setdefault(old_path, new_path)
             if leaf(old_path) != leaf(new_path):
                 break
@@ -52,7 +56,9 @@ def spelt_like(known: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, s
     def spell(old: str) -> str:
         if old in known:
             return known[old]
-        above = next((path for path in ancestors(old) if path in paths), "")
+        above = parent(old)
+        while above and above not in paths:
+            above = parent(above)
         return join(paths.get(above, ""), old[len(above) :].removeprefix("."))
 
     return {key: spell(old) for key, old in keys.items()}

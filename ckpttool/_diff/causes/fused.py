@@ -4,14 +4,14 @@ Parts in a are joined at once. Parts in b are treated as one until all else is d
 """
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import layouts, words
-from ckpttool._diff.causes.lookalikes import IN_BLOCKS, SETTLE, fused_parts
+from ckpttool._diff.causes.lookalikes import IN_BLOCKS, SETTLE, fused_parts, may_be_fused
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import Hollow, LazyTensor, Shape
@@ -24,7 +24,6 @@ Roles = tuple[str, ...]
 
 _LINEAR = "torch.nn.modules.linear.Linear"
 _ROLES = frozenset({"q", "k", "v", "gate", "up"})
-_MAY_BE_FUSED = re.compile(r"(?i)[qkv]{2}|query_key|c_attn|in_proj|pack|gate|w1[23]")
 
 
 class _Join(NamedTuple):
@@ -36,12 +35,20 @@ class _Join(NamedTuple):
     is_blind: bool = False  # the parts are square, and nothing shows which axis has the outputs
 
 
-def explain_fused(evidence: Evidence) -> None:
-    for what in ("fused", "stacked"):
+def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
+    """The `paired` keys have a partner already."""
+    shapes = {
+        getattr(value, "shape", None) or ()
+        for side in (evidence.a, evidence.b)
+        for value in side.values()
+    }
+    has_stacks = any(len(shape) > 2 for shape in shapes)
+    for what in ["fused"] * may_be_fused(evidence.changes) + ["stacked"] * has_stacks:
         for in_a in (True, False):
             if not evidence.is_loose_on_both_sides():
                 return
-            loose = evidence.keys("unexpected"), evidence.keys("missing")
+            lone = evidence.keys("unexpected"), evidence.keys("missing")
+            loose = [[key for key in keys if key not in paired] for keys in lone]
             own, other = (evidence.a, evidence.b) if in_a else (evidence.b, evidence.a)
             sides = own, loose[not in_a], {key: other[key] for key in loose[in_a]}
             classes = {} if in_a else evidence.b_classes
@@ -138,7 +145,7 @@ def _fusions(
 ) -> Iterator[_Join]:
     """Siblings with the roles that a name on the other side has fused, and with its size."""
     wholes: dict[tuple[tuple[str, ...], Shape], dict[str, str]] = {}  # each by its layer's parent
-    for key in filter(_MAY_BE_FUSED.search, other):
+    for key in other:
         path = place_of(key)[0]
         if roles := fused_parts(leaf(path)):
             shape = shape_of(other[key]) or ()

@@ -1,7 +1,8 @@
 """Pairs whose names and shapes agree, but whose values are often laid out in another way."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ckpttool._base.keys import folded, leaf
@@ -26,7 +27,6 @@ IN_BLOCKS = (
     "this takes the fused layer for whole blocks, one after the other, as is the convention; "
     "a model that fuses head by head loads all the same, so compare the outputs"
 )
-_FUSED_OR_ROTARY = re.compile(r"(?i)w[qk]|[qkv]{2}|query_key|c_attn|in_proj|pack|gate|w1[23]")
 _HEAD_SIZES = (64, 128)
 
 
@@ -69,16 +69,17 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
     return found
 
 
+def may_be_fused(names: Iterable[str]) -> bool:
+    text = " ".join(names).lower()
+    return any(sign in text for sign in layouts.SIGNS)
+
+
 def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """The old and new names of renamed layers, where either may be fused or rotary."""
-    names = " ".join(moves) + " ".join(moves.values())
-    if not any(
-        word in names.lower()
-        for word in ("q", "kv", "wk", "c_attn", "in_proj", "pack", "gate", "w1")
-    ):
+    if not may_be_fused(chain(moves, moves.values())):
         return {}
     pairs = ((old, (_name(old), _name(new))) for old, new in moves.items())
-    return {old: (x, y) for old, (x, y) in pairs if x != y and _FUSED_OR_ROTARY.search(f"{x} {y}")}
+    return {old: (x, y) for old, (x, y) in pairs if x != y and may_be_fused((x, y))}
 
 
 def renames_a_fused_layer(moves: Mapping[str, str]) -> bool:

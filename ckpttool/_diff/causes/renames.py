@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
@@ -60,13 +61,13 @@ def _by_names(evidence: Evidence, sure: Mapping[str, str]) -> Pairing:
             entries = {key: value for key, value in entries.items() if key not in fixed[-1]}
             loose = [key for key in loose if key in entries]
         spare = {key for group in groups for key in group[1:]}
-        sides.append(Side(entries, loose, evidence.are_ordered[at], spare))
+        sides.append(Side(entries, loose, partial(evidence.is_ordered, at), spare))
     if not all(side.loose for side in sides):
         return Pairing({}, {}, [])
     equal = _equal_layers(evidence) if evidence.read_values else ()
     found = pair_by_names(sides[0], sides[1], equal=equal)
     if all(fixed):
-        more = pair_by_names(*(Side(own, list(own), False) for own in fixed))
+        more = pair_by_names(*(Side(own, list(own), bool) for own in fixed))
         found.likely.update((o, n) for o, n in more.likely.items() if leaf(o) == leaf(n))
     return found
 
@@ -118,7 +119,9 @@ def _explain_moves(
         proof += f" ({equal:,} with equal bytes)" if equal else ""
         advice = "check that each layer has the same role under its new name"
     assumes_blocks = equal < len(mended) and lookalikes.renames_a_fused_layer(moves)
-    example = " to ".join(min(moves.items(), key=lambda pair: pair[0] in evidence.flagless))
+    example = " to ".join(
+        next((p for p in moves.items() if p[0] not in evidence.flagless), next(iter(moves.items())))
+    )
     mend_by_renaming(
         evidence,
         "shifted" if is_shift else "renamed",
@@ -144,12 +147,14 @@ def mend_by_renaming(
     """Record a cause whose remedy is these moves, with the flags that make them."""
     rules = rules or _rules(evidence, moves, evidence.a)
     keys = evidence.spelling.of(evidence.a)
-    steps = renaming.renames(renaming.as_patterns(rules, keys))
+    found = renaming.safe_families(rules, keys)
+    steps = renaming.renames(renaming.as_patterns(rules, found))
     if evidence.flagless:  # a flag can only move what the file itself has
         own = {old: new for old, new in moves.items() if old not in evidence.flagless}
         stay = [key for key in evidence.a if key not in evidence.flagless]
         rules = _rules(evidence, own, [*stay, *evidence.held]) if own else []
-    options: list[Option] = Rename(tuple(renaming.as_expressions(rules, keys))).options()
+        found = renaming.safe_families(rules, keys)
+    options: list[Option] = Rename(tuple(renaming.as_expressions(rules, found, keys))).options()
     evidence.spelling.follow(moves.items(), evidence.b)
     remedy = [Move(moves, Rename.reasons)]
     evidence.mend(code, message, remedy, options=options, steps=steps, **fields)
@@ -159,8 +164,7 @@ def _rules(
     evidence: Evidence, moves: Mapping[str, str], staying: Collection[str]
 ) -> list[RenameRule]:
     """Rules that leave alone what is `staying`, and each key that already matches b."""
-    kept = (key for key in evidence.a if key in evidence.b)
-    others = [key for key in {*kept, *staying} if key not in moves]
+    others = [*(evidence.a.keys() & evidence.b.keys() | {*staying}) - moves.keys()]
     spelling = evidence.spelling
     return renaming.prefix_rules(spelling.moves(moves, evidence.b), spelling.of(others))
 
@@ -207,6 +211,8 @@ def _explain_guesses(
 
 def explain_hand_written_norm(evidence: Evidence) -> None:
     """Pair a hand-written norm's names, such as `gamma` and `beta`, with torch's."""
+    if not any(name in " ".join(evidence.changes) for name in HAND_WRITTEN):
+        return
     for names in (HAND_WRITTEN, {new: old for old, new in HAND_WRITTEN.items()}):
         moves = {}
         for key in evidence.keys("unexpected"):
@@ -235,8 +241,9 @@ def equal_bytes(evidence: Evidence) -> dict[str, str]:
     """The changed keys of a whose bytes are those of another changed key of b."""
     if not evidence.read_values:
         return {}
+    changes = evidence.changes
     ours, theirs = (
-        {key: side[key] for key in evidence.changes if isinstance(side.get(key), LazyTensor)}
+        {key: value for key, value in side.items() if type(value) is LazyTensor and key in changes}
         for side in (evidence.a, evidence.b)
     )
     return by_bytes.equal_tensors(ours, theirs)

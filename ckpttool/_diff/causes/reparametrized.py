@@ -28,6 +28,8 @@ def explain_adapter(evidence: Evidence) -> None:
         ("unexpected", "missing", evidence.a_name),
         ("missing", "unexpected", evidence.b_name),
     )
+    if LORA not in " ".join(evidence.changes):
+        return
     adapters = [[key for key in evidence.keys(kind) if LORA in key] for kind, _, _ in sides]
     for adapter, (kind, other, name) in zip(adapters, sides, strict=True):
         if not adapter:
@@ -44,7 +46,7 @@ def explain_adapter(evidence: Evidence) -> None:
 
 def explain_other_axis(evidence: Evidence) -> None:
     """Weight norm along another `dim` is folded, and then made anew as b has it."""
-    if not any(key.endswith(("_g", "original0")) for key in evidence.changes):
+    if not any(end in " ".join(evidence.changes) + " " for end in ("_g ", "original0 ")):
         return
     a, b = evidence.a, evidence.b
     ours, theirs = (

@@ -104,7 +104,7 @@ def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
         for key, (old, new) in shapes.items()
         if len(old) > 2 and (old[0], *old[2:]) == (new[0], *new[2:]) and new[1] > 0
         and (old[1], new[1]) not in made and _is_floating(evidence.a[key])
-        and (min(old[1], new[1]) <= 4 or (evidence.are_ordered[1] and [key] == kernels[:1]))
+        and (min(old[1], new[1]) <= 4 or (evidence.is_ordered(1) and [key] == kernels[:1]))
     ]  # fmt: skip
     return found[0] if len(found) == 1 and found[0] in kernels else None
 
@@ -221,7 +221,7 @@ def _is_embedding(key: str, evidence: Evidence) -> bool:
     if kind := evidence.b_classes.get(parent(key), "") * (leaf(key) == "weight"):
         return "Embedding" in kind or ("Linear" not in kind and bool(re.search(EMBEDDING, key)))
     is_first = key == next(iter(evidence.b)) and parent(key) != last_module(evidence.b)
-    return (is_first and evidence.are_ordered[1]) or bool(re.search(EMBEDDING, key))
+    return (is_first and evidence.is_ordered(1)) or bool(re.search(EMBEDDING, key))
 
 
 def explain_swapped_head(evidence: Evidence) -> None:

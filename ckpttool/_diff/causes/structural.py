@@ -14,32 +14,19 @@ from ckpttool._diff.causes import (
 )
 from ckpttool._diff.causes.moved_values import explain_moved_values
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.order import looks_ordered
-
-
-def _doubt_the_order(evidence: Evidence) -> None:
-    """A file of any format may have been made from a sorted one. Remedies would blur the signs."""
-    if evidence.is_loose_on_both_sides():
-        ours, theirs = evidence.are_ordered
-        is_live = bool(evidence.b_classes)
-        evidence.are_ordered = (
-            ours and looks_ordered(evidence.a),
-            theirs and (is_live or looks_ordered(evidence.b)),
-        )
 
 
 def explain_moves(evidence: Evidence) -> None:
     """Values speak first. Names then pair the rest, once both sides are fused alike."""
     equal = renames.equal_bytes(evidence)
-    if evidence.read_values and (moved := explain_moved_values(evidence, equal)):
-        taken = set(moved.values())
-        equal = {o: n for o, n in equal.items() if o in evidence.a and n not in taken} | moved
-    paired = {key: evidence.changes.pop(key, None) for pair in equal.items() for key in pair}
-    before = evidence.a
-    fused.explain_fused(evidence)
-    evidence.changes.update((key, change) for key, change in paired.items() if change)
-    if evidence.read_values and (evidence.a is not before or evidence.last_steps):
-        equal = renames.equal_bytes(evidence) | equal
+    if not {*equal, *equal.values()} >= evidence.changes.keys():
+        if evidence.read_values and (moved := explain_moved_values(evidence, equal)):
+            taken = set(moved.values())
+            equal = {o: n for o, n in equal.items() if o in evidence.a and n not in taken} | moved
+        before = evidence.a
+        fused.explain_fused(evidence, {*equal, *equal.values()})
+        if evidence.read_values and (evidence.a is not before or evidence.last_steps):
+            equal = renames.equal_bytes(evidence) | equal
     renames.explain_renames(evidence, {old: new for old, new in equal.items() if old != new})
 
 
@@ -50,7 +37,6 @@ def _finish(evidence: Evidence) -> None:
 
 # Each takes the changes that it can explain, and builds on the remedies before it.
 EXPLAINERS: list[Callable[[Evidence], None]] = [
-    _doubt_the_order,
     copies.explain_averaged_copy,
     copies.explain_rival_copies,
     reparametrized.explain_adapter,

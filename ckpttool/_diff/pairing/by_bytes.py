@@ -1,5 +1,6 @@
 """Pairing the tensors that hold the same bytes under different keys."""
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -20,11 +21,11 @@ def equal_tensors(
 ) -> dict[str, str]:
     """Pair the tensors whose bytes no other on either side has."""
     shapes = {t.shape for t in ours.values()} & {t.shape for t in theirs.values()}
+    shapes = {shape for shape in shapes if math.prod(shape) > 1}  # scalars agree by chance
     holders: list[dict[Hashable, str | None]] = [{}, {}]
     for found, side in zip(holders, (ours, theirs), strict=True):
         for key, tensor in side.items():
-            # Scalars agree by chance too often to prove anything.
-            if tensor.shape in shapes and tensor.numel > 1:
+            if tensor.shape in shapes:
                 mark = _fingerprint(tensor)
                 found[mark] = None if mark in found else key
     pairs = {

@@ -1,11 +1,11 @@
 """Pairing the keys that only one side has, by shapes, names and order. It reads no values."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise, product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import ancestors, leaf, parent
+from ckpttool._base.keys import ancestors, is_index, leaf, parent
 from ckpttool._conventions import words
 from ckpttool._diff.pairing import alike, order
 from ckpttool._diff.pairing.alike import Group
@@ -31,7 +31,7 @@ _MARKS = attrgetter("shapes"), attrgetter("sizes")  # what two layers must have 
 class Side(NamedTuple):
     entries: Mapping[str, Any]  # without those that have a partner already
     loose: Sequence[str]  # the keys that the other side lacks
-    is_ordered: bool  # whether the order of the entries is the model's
+    is_ordered: Callable[[], bool]  # whether the order of the entries is the model's
     spare: Collection[str] = ()  # keys that are tied to an earlier one
 
 
@@ -46,6 +46,8 @@ class Pairing(NamedTuple):
 
 def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
     """A key that both sides have may move too, as in a shift, unless its values are `equal`."""
+    if not equal and (shifted := _under_other_indices(a, b)):
+        return Pairing(shifted, {}, [], by_order=True)
     families = _shiftable(a, b) if _share(a, b) else ()
     unsettled = {
         key
@@ -59,7 +61,7 @@ def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
 
 def _has_namesakes(a: Side, b: Side) -> bool:
     """Whether one renamed layer has a sibling of its shape that keeps its name."""
-    if len(paths := {place_of(key)[0] for key in a.loose}) > 1:
+    if not _share(a, b) or len(paths := {place_of(key)[0] for key in a.loose}) > 1:
         return False
     above, shapes = parent(min(paths)), {shape_of(a.entries[key]) for key in a.loose}
     kept = (key for key in a.entries if key in b.entries and shape_of(a.entries[key]) in shapes)
@@ -89,6 +91,30 @@ def _shiftable(a: Side, b: Side) -> set[str]:
     return families
 
 
+def _under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
+    """A shift needs no search if the sides are the same, key for key, but for rising indices."""
+    if len(a.entries) != len(b.entries) or not _share(a, b):
+        return None
+    moves = {}
+    places: dict[str, tuple[int, int]] = {}  # the last pair of indices in each list
+    for (old, ours), (new, theirs) in zip(a.entries.items(), b.entries.items(), strict=True):
+        x, y = old.split("."), new.split(".")
+        if len(x) != len(y) or shape_of(ours) != shape_of(theirs):
+            return None
+        for at, pair in enumerate(zip(x, y, strict=True)):
+            if is_index(pair[0]) and is_index(pair[1]):
+                here, holder = (int(pair[0]), int(pair[1])), ".".join(x[:at])
+                last = places.get(holder, here)
+                if here != last and (here[0] <= last[0] or here[1] <= last[1]):
+                    return None
+                places[holder] = here
+            elif pair[0] != pair[1]:
+                return None
+        if old != new:
+            moves[old] = new
+    return moves
+
+
 def _under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
     """The usual case, which needs no search: the same names, with `old.` for `new.`."""
     if len(a.loose) != len(b.loose):
@@ -98,7 +124,9 @@ def _under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
     if set(moves.values()) != set(b.loose):
         return None
     shapes = [(shape_of(a.entries[o]), shape_of(b.entries[n])) for o, n in moves.items()]
-    same = sum(x == y or sorted(without_ones(x)) == sorted(without_ones(y)) for x, y in shapes)
+    same = len(shapes) - sum(
+        sorted(without_ones(x)) != sorted(without_ones(y)) for x, y in shapes if x != y
+    )
     x, y = (
         layers_of([key], s.entries)[0] for key, s in zip(min(moves.items()), (a, b), strict=True)
     )
@@ -118,7 +146,7 @@ class _Search:
         self._sides = a, b
         self._open = [{*side.loose, *unsettled} for side in self._sides]
         self._all = [layers_of(side.entries, side.entries) for side in self._sides]
-        self._agree = order.mark_positions(self._all, [a.is_ordered, b.is_ordered])
+        self._agree = order.mark_positions(self._all, [a.is_ordered(), b.is_ordered()])
         self._pairs: Pairs = {}
         self._crowded: set[Layer] = set()  # those with rivals of the same shapes
 

@@ -40,6 +40,9 @@ def as_is(row: Names) -> Family:
 def _folded(
     texts: tuple[Names, ...], members: list[tuple[Names, list[int]]], known: int
 ) -> Iterator[Family]:
+    if len(members) == 1:
+        yield as_is(members[0][0])
+        return
     columns = list(zip(*(numbers for _, numbers in members), strict=True))
     owners = [place for place, name in enumerate(texts) for _ in name[1:]]
     variables: dict[tuple[int, ...], tuple[str, int]] = {}  # by the steps from the first row

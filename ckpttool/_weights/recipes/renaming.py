@@ -70,16 +70,20 @@ def in_recipe(rule: RenameRule) -> RenameRule:
     return rule if rule[0].startswith(REGEX) else (literal(rule[0]), literal(rule[1]))
 
 
-def as_patterns(rules: Sequence[RenameRule], keys: Collection[str]) -> list[RenameRule]:
-    """A recipe's pairs that do to `keys` just what the `prefix_rules` do."""
+def as_patterns(rules: Sequence[RenameRule], found: Sequence[Family]) -> list[RenameRule]:
+    """A recipe's pairs that do just what the `prefix_rules` do, from their `safe_families`."""
     others = [rule for rule in rules if rule[0].startswith(REGEX)]
-    return others + [(one.pattern[0], one.pattern[1]) for one in _safe_families(rules, keys)]
+    return others + [(one.pattern[0], one.pattern[1]) for one in found]
 
 
-def as_expressions(rules: Sequence[RenameRule], keys: Collection[str]) -> list[RenameRule]:
+def as_expressions(
+    rules: Sequence[RenameRule], found: Sequence[Family], keys: Collection[str]
+) -> list[RenameRule]:
     """The same for `--rename`, where a rule that recurs is one regular expression."""
     result = [rule for rule in rules if rule[0].startswith(REGEX)]
-    for (old, new), rows in _safe_families(rules, keys) if len(rules) > 3 else ():
+    if len(rules) <= 3 or len(result) + len(found) == len(rules):
+        return list(rules)
+    for (old, new), rows in found:
         names = re.findall(r"{(\w)}", old)
         is_simple = len(set(names)) == len(names) and not re.search(r"{{|}}|{\w[+-]", old + new)
         if len(rows) == 1 or not is_simple:
@@ -90,20 +94,20 @@ def as_expressions(rules: Sequence[RenameRule], keys: Collection[str]) -> list[R
         for number, name in enumerate(names, 1):
             new = re.sub(rf"{{{name}}}(?![0-9])", rf"\\{number}", new)
         result.append((rf"{REGEX}^{search}(?=\.|$)", new))
-    if len(result) >= len(rules) or len(rules) <= 3:
+    if len(result) >= len(rules):
         return list(rules)
     short, long = Renamer(result), Renamer(rules)
     return result if all(short(key) == long(key) for key in keys) else list(rules)
 
 
-def _safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:
+def safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:
     """The plain rules in families, less those whose pattern would move another key too."""
     plain = [rule for rule in rules if not rule[0].startswith(REGEX)]
     found = families(plain)
     recurring = [one for one in found if len(one.rows) > 1]
     if len(recurring) * len(keys) > _MOST_TRIALS:
         return list(map(as_is, plain))
-    rename = Renamer(rules)
+    rename = Renamer(rules if recurring else ())
 
     def is_safe(one: Family) -> bool:
         try:

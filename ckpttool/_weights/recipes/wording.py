@@ -63,7 +63,7 @@ def _moves(moves: Mapping[str, str], keys: Collection[str]) -> list[Data]:
     if not moves:
         return []
     rules = renaming.prefix_rules(moves, [key for key in keys if key not in moves])
-    return renaming.renames(renaming.as_patterns(rules, keys))
+    return renaming.renames(renaming.as_patterns(rules, renaming.safe_families(rules, keys)))
 
 
 def excludes(globs: Sequence[str], keys: Collection[str]) -> list[Data]:
