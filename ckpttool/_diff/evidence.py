@@ -42,7 +42,7 @@ class Evidence:
     held: set[str] = field(default_factory=set)  # keys that no flag may move, as they would fit
     of_squares: set[str] = field(default_factory=set)  # keys of a made from square matrices
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # see `pretend`
-    _stands_for: dict[str, list[str]] = field(default_factory=dict)
+    stands_for: dict[str, list[str]] = field(default_factory=dict)  # key -> first changes
     _unclaimed: set[str] = field(default_factory=set)
     _first: tuple[Mapping[str, Any], ...] = ()  # a and b, before any remedy
 
@@ -157,8 +157,8 @@ class Evidence:
 
     def _claimed(self, keys: Iterable[str]) -> list[str]:
         """The first changes that these keys stand for, of those that no cause has yet."""
-        if self._stands_for:
-            keys = (one for key in keys for one in (*self._stands_for.pop(key, ()), key))
+        if self.stands_for:
+            keys = (one for key in keys for one in (*self.stands_for.pop(key, ()), key))
         found = list(dict.fromkeys(filter(self._unclaimed.__contains__, keys)))
         self._unclaimed.difference_update(found)
         return found
@@ -171,9 +171,8 @@ class Evidence:
             self.a = {moves.get(key, key): value for key, value in self.a.items()}
             self.origins.update({new: self.origins.get(old, old) for old, new in moves.items()})
             for old in carried:
-                if self.changes.pop(old, None):
-                    self._stands_for[moves[old]] = self._claimed([old])
-                    self._unclaimed.update(self._stands_for[moves[old]])
+                self.changes.pop(old, None)
+                self.stands_for[moves[old]] = [*self.stands_for.pop(old, ()), old]
             touched = [*(old for old in moves if old not in carried), *moves.values()]
             has_marks = self.guessed or self.flagless or self.of_squares
             pairs = [((old,), (new,)) for old, new in moves.items()] if has_marks else []

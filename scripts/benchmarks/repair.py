@@ -23,19 +23,18 @@ def transforms(bench: Bench) -> list[Row]:
 
 def advice(bench: Bench) -> list[Row]:
     bench.need("many.pth", "many-renamed.pth", "many-shifted.pth")
-    rows = []
+    rows: list[Row] = []
     for what, name, arguments in (
         ("renamed keys, by values", "many-renamed.pth", "diff many.pth {}"),
         ("renamed keys, by names", "many-renamed.pth", "diff many.pth --like {}"),
         ("shifted keys, by names", "many-shifted.pth", "diff many.pth --like {}"),
     ):
         command = arguments.format(name)
-        ours, old, rival = bench.race(
-            *beside_the_release(bench, command, 1), script(f"diff many.pth {name}")
-        )
-        work = f"Advice for 50,000 {what}"
-        rows += [
-            at_most(work, ours, old, "version 0.1.0", 1.0),
-            faster(work, ours, rival, SCRIPT, 1),
-        ]
+        work, pair = f"Advice for 50,000 {what}", beside_the_release(bench, command, 1)
+        if rows:
+            ours, old = bench.race(*pair)
+        else:  # a script gives no advice, so once is enough
+            ours, old, rival = bench.race(*pair, script(f"diff many.pth {name}"))
+            rows.append(faster(work, ours, rival, SCRIPT, 1))
+        rows.append(at_most(work, ours, old, "version 0.1.0", 1.0))
     return rows

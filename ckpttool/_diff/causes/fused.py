@@ -103,8 +103,10 @@ def make_last(
         a = evidence.a
         # One of another size stays as it is, for the causes that explain sizes.
         own = [(job, how) for job, how in work if not evidence.is_a(job.sources[0], "shape")]
+        for (key,), parts in (job for job, _ in work if evidence.is_a(job.sources[0], "shape")):
+            evidence.stands_for.setdefault(key, []).extend(parts)
         evidence.pretend({j.sources: {key: real[key] for key in j.destinations} for j, _ in own})
-        own = [(job, how) for job, how in own if _can(how, a.get(job.sources[0]), job)]
+        own = [(job, how) for job, how in own if _can(how, job, a)]
         for is_guess in (False, True):
             jobs = [pair for pair in own if (pair[0].sources[0] in evidence.guessed) == is_guess]
             if jobs:
@@ -114,7 +116,10 @@ def make_last(
     evidence.last_steps.append(finish)
 
 
-def _can(transform: Transform, value: Any, job: Job) -> bool:
+def _can(transform: Transform, job: Job, entries: Mapping[str, Any]) -> bool:
+    value = entries.get(job.sources[0])
+    if any(key in entries for key in job.destinations if key not in job.sources):
+        return False
     try:
         return isinstance(value, LazyTensor) and bool(transform.make([value], job.destinations))
     except Unsuited:

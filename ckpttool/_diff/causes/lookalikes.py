@@ -111,10 +111,11 @@ def fused_parts(name: str) -> tuple[str, ...]:
 
 
 def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:
+    moves = {old: new for old, new in moves.items() if shape_of(evidence.b.get(new))}
     rows = [(shape_of(evidence.b[new]) or (1,))[0] for new in moves.values()]
     sizes = [size for size in _HEAD_SIZES if not any(count % size for count in rows)]
     readings: Readings = []
-    for size in sizes or [min(rows)]:
+    for size in sizes or sorted(rows)[:1]:
         turn = Rearrange(layouts.ROTARY_PATTERN, (("d", max(size // 2, 1)), ("two", 2)))
         turns = {
             n: turn if _name(o) in layouts.META_ROTARY else turn.inverse() for o, n in moves.items()

@@ -34,7 +34,7 @@ def explain_renames(evidence: Evidence, proven: Mapping[str, str]) -> None:
         o: n for o, n in {**sure, **pairing.likely, **pairing.guessed}.items() if o not in moves
     }
     if moves:
-        _explain_moves(evidence, moves, proven, pairing, staying=rest)
+        _explain_moves(evidence, moves, proven, pairing, staying={*rest, *evidence.guessed})
     if rest := _without_collisions(rest, evidence.a):
         _explain_guesses(evidence, rest, pairing, doubts)
 
