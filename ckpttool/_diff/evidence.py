@@ -135,8 +135,15 @@ class Evidence:
         """Count these changes to the last remedy, which mends them without a step of their own."""
         at = max((at for at, cause in enumerate(self.causes) if cause.remedy), default=None)
         if keys and at is not None:
-            own = self._claimed(key for key in keys if self.changes.pop(key, None))
+            for key in keys:
+                self.changes.pop(key, None)
+            own = self._claimed(keys)
             self.causes[at] = replace(self.causes[at], keys=[*self.causes[at].keys, *own])
+
+    def conclude(self) -> list[Cause]:
+        """The causes. A change that went unnamed on the way is one that some remedy has mended."""
+        self.absorb(sorted(self._unclaimed))
+        return self.causes
 
     def pretend(self, swaps: Mapping[tuple[str, ...], Mapping[str, Any]]) -> None:
         """Go on as if b had other entries for some keys, such as one `qkv` for `q`, `k` and `v`.

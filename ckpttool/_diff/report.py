@@ -12,6 +12,11 @@ from ckpttool._diff.changes import Cause, Change, Findings
 
 _CAUSES, _CHART_ROWS = 6, 10
 _LONGEST_FLAGS = 300  # characters
+_TOO_LONG = either(
+    "the rules are too long to show; load_into takes them with auto=True",
+    f"the flags are too long to show: use `ckpttool fix {flag('auto')}` with a target, or "
+    f"{flag('save_recipe')} FILE; `ckpttool diff {flag('all')}` prints them",
+)
 
 
 def for_python(diff: Findings) -> str:
@@ -95,9 +100,8 @@ def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:
     flags = worded(spelt(cause.options))
     if not as_flags and any(option.name == "fold" for option in cause.options):
         flags = f"recipe={list(cause.steps)!r}"
-    if len(flags) > _LONGEST_FLAGS and not everything:
-        where = phrase("; {all} of `ckpttool diff` prints them")
-        text.append(f"  it takes many flags to mend{on_command_line(where)}")
+    if len(flags) > _LONGEST_FLAGS and not everything and not cause.lossy:
+        text += wrapped(worded(_TOO_LONG), "  ")
     elif flags:
         text.append(f"  try: {flags}")
     return text + (wrapped(worded(cause.advice), "  hint: ", "    ") if cause.advice else [])

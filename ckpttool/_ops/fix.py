@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ckpttool._fit.target import Target
     from ckpttool._ops.repair import Judged
     from ckpttool._weights.resuming.container import EditedSet
-    from ckpttool._weights.resuming.optimizers import Model
+    from ckpttool._weights.resuming.placing import Model
 
 
 def fix(
@@ -149,7 +149,7 @@ def _fitted_sets(
 
 
 def _model_of(target: "Target") -> "Model":
-    from ckpttool._weights.resuming.optimizers import Model
+    from ckpttool._weights.resuming.placing import Model
 
     keys = [*target.weights.entries, *target.excluded]
     return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained)

@@ -185,3 +185,12 @@ def test_another_depth_is_no_new_head(trial, step):
     short, long = linears("0", "2", widths=[6, 9, 3]), linears("0", "2", "4", widths=[6, 9, 9, 3])
     case = trial(*(short, long)[::step], None)
     assert [(cause["code"], cause["flags"]) for cause in case.causes()] == [("block-count", [])]
+
+
+def test_flags_are_folded_where_a_number_moves_by_an_offset(trial):
+    places = [(stage, block) for stage in range(2) for block in range(9)]
+    old = filled(linears(*(f"stages.{s}.blocks.{b}.lin" for s, b in places)))
+    case = trial(old, linears(*(f"layer{s + 1}.{b}.fc" for s, b in places)), ROWS)
+    (cause,) = case.causes()
+    assert cause["steps"] == [{"rename": "stages.{n}.blocks.{m}.lin", "to": "layer{n+1}.{m}.fc"}]
+    assert cause["flags"].count("--rename") == 2 and case.pasted() == "right"

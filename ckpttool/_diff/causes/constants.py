@@ -63,7 +63,7 @@ def explain_constants(evidence: Evidence) -> None:
     keys = among([*evidence.keys("unexpected"), *evidence.keys("shape")], evidence.a)
     if keys := keys + among(evidence.keys("missing"), evidence.b):
         message = (
-            f"{listed(folded(evidence.stored(keys)), 3)}: a constant that the model computes for "
+            f"{listed(folded(evidence.stored(keys)), 12)}: a constant that the model computes for "
             "itself, so leaving it out is harmless"
         )
         evidence.exclude("constant", message, keys)

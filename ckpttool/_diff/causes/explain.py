@@ -36,7 +36,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     if keys := list(evidence.changes):
         message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
         evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
-    return evidence.causes
+    return evidence.conclude()
 
 
 def _explain_hooks_objections(evidence: Evidence) -> None:

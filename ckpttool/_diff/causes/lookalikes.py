@@ -1,7 +1,7 @@
 """Pairs whose names and shapes agree, but whose values are often laid out in another way."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ckpttool._base.text import listed
 from ckpttool._conventions import layouts
 from ckpttool._diff.causes import orientation
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.joins import fused_parts, may_be_fused
 from ckpttool._diff.pairing.layers import place_of, shape_of
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import in_place
@@ -69,11 +70,6 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
     return found
 
 
-def may_be_fused(names: Iterable[str]) -> bool:
-    text = " ".join(names).lower()
-    return any(sign in text for sign in layouts.SIGNS)
-
-
 def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """The old and new names of renamed layers, where either may be fused or rotary."""
     if not may_be_fused(chain(moves, moves.values())):
@@ -95,19 +91,6 @@ def _may_be_fused_otherwise(old: str, new: str) -> bool:
         return True
     orders = [fused_parts(name) for name in (old, new)]
     return all(orders) and orders[0] != orders[1]
-
-
-def fused_parts(name: str) -> tuple[str, ...]:
-    """The roles that a layer of this name holds, in their order: (`k`, `v`) for `to_kv`."""
-    name = name.lower()
-    if re.search(layouts.QKV, name):
-        return "q", "k", "v"
-    if re.search(layouts.GATE_UP, name):
-        return "gate", "up"
-    if "up_gate" in name:
-        return "up", "gate"
-    letters = match[0] if (match := re.search(layouts.LETTERS, name)) else ""
-    return tuple(letters) if len(set(letters)) == len(letters) else ()
 
 
 def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:

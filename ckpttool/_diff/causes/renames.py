@@ -12,7 +12,8 @@ from ckpttool._conventions.norms import HAND_WRITTEN
 from ckpttool._diff.causes import constants, lookalikes
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing import by_bytes
-from ckpttool._diff.pairing.by_names import Pairing, Side, pair_by_names
+from ckpttool._diff.pairing.by_names import Pairing, pair_by_names
+from ckpttool._diff.pairing.shortcuts import Side
 from ckpttool._diff.structure import kind_of_change
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import LazyTensor

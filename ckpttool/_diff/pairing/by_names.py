@@ -1,11 +1,11 @@
 """Pairing the keys that only one side has, by shapes, names and order. It reads no values."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from itertools import pairwise, product
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ckpttool._base.keys import ancestors, is_index, leaf, parent
+from ckpttool._base.keys import ancestors, leaf
 from ckpttool._conventions import words
 from ckpttool._diff.pairing import alike, order
 from ckpttool._diff.pairing.alike import Group
@@ -14,9 +14,7 @@ from ckpttool._diff.pairing.layers import (
     are_opposed,
     layers_of,
     place_of,
-    shape_of,
     template,
-    without_ones,
 )
 from ckpttool._diff.pairing.neighbours import (
     Neighbours,
@@ -24,15 +22,15 @@ from ckpttool._diff.pairing.neighbours import (
     norms_of_pairs,
 )
 from ckpttool._diff.pairing.order import Pairs
+from ckpttool._diff.pairing.shortcuts import (
+    Side,
+    has_namesakes,
+    share_keys,
+    under_another_prefix,
+    under_other_indices,
+)
 
 _MARKS = attrgetter("shapes"), attrgetter("sizes")  # what two layers must have in common
-
-
-class Side(NamedTuple):
-    entries: Mapping[str, Any]  # without those that have a partner already
-    loose: Sequence[str]  # the keys that the other side lacks
-    is_ordered: Callable[[], bool]  # whether the order of the entries is the model's
-    spare: Collection[str] = ()  # keys that are tied to an earlier one
 
 
 class Pairing(NamedTuple):
@@ -46,30 +44,17 @@ class Pairing(NamedTuple):
 
 def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
     """A key that both sides have may move too, as in a shift, unless its values are `equal`."""
-    if not equal and (shifted := _under_other_indices(a, b)):
+    if not equal and (shifted := under_other_indices(a, b)):
         return Pairing(shifted, {}, [], by_order=True)
-    families = _shiftable(a, b) if _share(a, b) else ()
+    families = _shiftable(a, b) if share_keys(a, b) else ()
     unsettled = {
         key
         for key in (a.entries if families else ())
         if key in b.entries and key not in equal and template(place_of(key)[0]) in families
     }
-    if not unsettled and not _has_namesakes(a, b) and (moves := _under_another_prefix(a, b)):
+    if not unsettled and not has_namesakes(a, b) and (moves := under_another_prefix(a, b)):
         return Pairing(moves, {}, [])
     return _Search(a, b, unsettled).run()
-
-
-def _has_namesakes(a: Side, b: Side) -> bool:
-    """Whether one renamed layer has a sibling of its shape that keeps its name."""
-    if not _share(a, b) or len(paths := {place_of(key)[0] for key in a.loose}) > 1:
-        return False
-    above, shapes = parent(min(paths)), {shape_of(a.entries[key]) for key in a.loose}
-    kept = (key for key in a.entries if key in b.entries and shape_of(a.entries[key]) in shapes)
-    return any(parent(place_of(key)[0]) == above for key in kept)
-
-
-def _share(a: Side, b: Side) -> bool:
-    return len(a.loose) < len(a.entries) and len(b.loose) < len(b.entries)
 
 
 def _shiftable(a: Side, b: Side) -> set[str]:
@@ -89,54 +74,6 @@ def _shiftable(a: Side, b: Side) -> set[str]:
         small = (keys for keys in lists.values() if len(keys) <= named)
         families.update(template(place_of(key)[0]) for keys in small for key in keys)
     return families
-
-
-def _under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
-    """A shift needs no search if the sides are the same, key for key, but for rising indices."""
-    if len(a.entries) != len(b.entries) or not _share(a, b):
-        return None
-    moves = {}
-    places: dict[str, tuple[int, int]] = {}  # the last pair of indices in each list
-    for (old, ours), (new, theirs) in zip(a.entries.items(), b.entries.items(), strict=True):
-        x, y = old.split("."), new.split(".")
-        if len(x) != len(y) or shape_of(ours) != shape_of(theirs):
-            return None
-        for at, pair in enumerate(zip(x, y, strict=True)):
-            if is_index(pair[0]) and is_index(pair[1]):
-                here, holder = (int(pair[0]), int(pair[1])), ".".join(x[:at])
-                last = places.get(holder, here)
-                if here != last and (here[0] <= last[0] or here[1] <= last[1]):
-                    return None
-                places[holder] = here
-            elif pair[0] != pair[1]:
-                return None
-        if old != new:
-            moves[old] = new
-    return moves
-
-
-def _under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
-    """The usual case, which needs no search: the same names, with `old.` for `new.`."""
-    if len(a.loose) != len(b.loose):
-        return None
-    old, new = (_common_prefix(side.loose) for side in (a, b))
-    moves = {key: new + key[len(old) :] for key in a.loose}
-    if set(moves.values()) != set(b.loose):
-        return None
-    shapes = [(shape_of(a.entries[o]), shape_of(b.entries[n])) for o, n in moves.items()]
-    same = len(shapes) - sum(
-        sorted(without_ones(x)) != sorted(without_ones(y)) for x, y in shapes if x != y
-    )
-    x, y = (
-        layers_of([key], s.entries)[0] for key, s in zip(min(moves.items()), (a, b), strict=True)
-    )
-    return moves if 2 * same > len(moves) and not are_opposed(x, y) else None
-
-
-def _common_prefix(keys: Sequence[str]) -> str:
-    """With its dot."""
-    first, last = min(keys), max(keys)
-    return next((f"{path}." for path in ancestors(first) if last.startswith(f"{path}.")), "")
 
 
 class _Search:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool._base.keys import ancestors
 from ckpttool._weights.recipes.names import Rule, first_matches, literal
-from ckpttool._weights.recipes.patterns import Family, as_is, families
+from ckpttool._weights.recipes.patterns import Family, Names, as_is, families
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.steps.rename import REGEX, Renamer
 from ckpttool._weights.transforms.base import Unsuited
@@ -83,7 +83,7 @@ def as_expressions(
     result = [rule for rule in rules if rule[0].startswith(REGEX)]
     if len(rules) <= 3 or len(result) + len(found) == len(rules):
         return list(rules)
-    for (old, new), rows in found:
+    for (old, new), rows in (one for family in found for one in _without_offsets(family)):
         names = re.findall(r"{(\w)}", old)
         is_simple = len(set(names)) == len(names) and not re.search(r"{{|}}|{\w[+-]", old + new)
         if len(rows) == 1 or not is_simple:
@@ -98,6 +98,18 @@ def as_expressions(
         return list(rules)
     short, long = Renamer(result), Renamer(rules)
     return result if all(short(key) == long(key) for key in keys) else list(rules)
+
+
+def _without_offsets(family: Family) -> list[Family]:
+    """A regular expression cannot add, so each number with an offset gets a family of its own."""
+    if not (names := re.findall(r"{(\w)[+-]", family.pattern[1])) or len(family.rows) == 1:
+        return [family]
+    rule = Rule(family.pattern[0], family.pattern[1:])
+    groups: dict[tuple[str, ...], list[Names]] = {}
+    for row in family.rows:
+        found = rule.match(row[0]) or {}
+        groups.setdefault(tuple(found.get(name, "") for name in names), []).append(row)
+    return [one for rows in groups.values() for one in families(rows)]
 
 
 def safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:

@@ -18,6 +18,7 @@ from ckpttool._weights.finding.candidates import Candidate, models_among, tensor
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.planning import check_rules, plan_by_rules
 from ckpttool._weights.resuming import optimizers, text_keys
+from ckpttool._weights.resuming.placing import Model
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.complete import CarryCounters
 from ckpttool._weights.steps.rename import Move
@@ -28,7 +29,7 @@ class EditedSet(NamedTuple):
     candidate: Candidate
     plan: Plan
     is_model: bool  # unlike a callback's best score
-    model: optimizers.Model | None = None  # the one that the plan fits
+    model: Model | None = None  # the one that the plan fits
 
 
 def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True) -> list[EditedSet]:
@@ -57,7 +58,7 @@ def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True)
     return found
 
 
-def fitted(own: EditedSet, plan: Plan, model: optimizers.Model) -> EditedSet:
+def fitted(own: EditedSet, plan: Plan, model: Model) -> EditedSet:
     """The set with a plan that fits the model. An AveragedModel gets its own level back.
 
     The keys take the model's order, as the optimizer does, since that shows whose state is whose.

@@ -6,36 +6,26 @@ group must be put in that order, or one layer gets another's moments.
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
-from ckpttool._conventions.names import OPTIMIZER_SLOTS
-from ckpttool._tensor.lazy import AnyTensor, Shape
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding import parts
-from ckpttool._weights.finding.averages import averaged_copies
-from ckpttool._weights.finding.parameters import placings, possible_parameters
+from ckpttool._weights.finding.parameters import placings
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.wrappers.detect import without_transparent
-
-Groups = list[list[str]]  # the stored key of each parameter, for each group
-
-_ONLY_NAMES = {"unwrapped", "renamed", "fitted", "excluded"}  # the reasons that keep values
-
-
-class Model(NamedTuple):
-    """What is known of the model with which training goes on."""
-
-    parameters: Mapping[str, Any]  # their records, in the order of `parameters()`
-    keys: Collection[str]
-    ties: Sequence[Sequence[str]]
-    bare_keys: Mapping[str, str]
-    trained: Collection[str]  # the parameters that are not frozen
+from ckpttool._weights.resuming.placing import (
+    Destinations,
+    Groups,
+    Model,
+    flat,
+    groups_of,
+    readings_of,
+)
 
 
 def follow(root: Any, sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
@@ -60,7 +50,7 @@ def follow(root: Any, sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
 
 def _follow_in_average(tensors: list[Any], sets: Sequence[tuple[Plan, Model | None]]) -> list[Note]:
     """An EMA's list is loaded by position too."""
-    mapping = next((_Mapping(plan, model) for plan, model in sets if model), None)
+    mapping = next((Destinations(plan, model) for plan, model in sets if model), None)
     if mapping.is_needless if mapping else not any(_may_reorder(plan) for plan, _ in sets):
         return []
     if mapping and mapping.model:
@@ -96,14 +86,9 @@ def _warning() -> Note:
     return Note("optimizer-order", message, phrase("add {model} to put it in that model's order"))
 
 
-def _groups(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
-    groups = optimizer["param_groups"]
-    return [group for group in groups if isinstance(group, dict)] if type(groups) is list else []
-
-
 def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
     """Rename `param_names` as the first set of weights that has them all was renamed."""
-    found = (group.get("param_names") for group in _groups(optimizer))
+    found = (group.get("param_names") for group in groups_of(optimizer))
     lists = [names for names in found if isinstance(names, list)]
     names = {name for own in lists for name in own if isinstance(name, str)}
     plan = next((plan for plan in plans if names <= plan.stored.entries.keys()), None)
@@ -116,56 +101,12 @@ def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
     return []
 
 
-class _Mapping:
-    """From a set's stored keys to the parameters of the model that its plan fits."""
-
-    def __init__(self, plan: Plan, model: Model | None) -> None:
-        self.plan, self.model = plan, model
-        self.new: dict[str, str | None] = {}  # None for a parameter that the model lacks
-        self.fresh: set[str] = set()  # excluded, so that the model's own starts without a past
-        self.changed: set[str] = set()
-        known: dict[str, bool] = {}
-        if model:
-            fates = plan.fates()
-            names = plan._replace(edits=[e for e in plan.edits if e.destinations]).fates()
-            own, keys = set(model.parameters), set(model.keys)
-            spelt = {bare: key for key, bare in model.bare_keys.items()}
-            tied = {k: first for g in model.ties for first in own.intersection(g) for k in g}
-            for key in plan.stored.entries:
-                name = (names[key].destination if key in names else key) or key
-                name = name if name in keys else spelt.get(name, name)
-                self.new[key] = new if (new := tied.get(name, name)) in own else None
-                reasons = fates[key].reasons if key in fates else ()
-                self.fresh.update([key] * (key in fates and fates[key].destination is None))
-                self.changed.update([key] * (not _ONLY_NAMES.issuperset(reasons)))
-                if name in keys and key not in self.changed:
-                    known[key] = self.new[key] is not None
-        self.old = possible_parameters(plan.stored.entries, known)
-
-    def trained(self, count: int) -> list[str]:
-        """The old parameters; without frozen ones and an average's, if that leaves this many."""
-        copies = {key for copy in averaged_copies(self.plan.stored.entries) for key in copy.keys}
-        own = self.model.trained if self.model else ()
-        frozen = {key for key in self.old if (new := self.new.get(key)) and new not in own}
-        options = (
-            [key for key in self.old if key not in gone]
-            for gone in (frozen, copies, frozen | copies)
-        )
-        return next((keys for keys in options if len(keys) == count), self.old)
-
-    @property
-    def is_needless(self) -> bool:
-        """Whether every parameter is where it was."""
-        is_same = self.model and [self.new[key] for key in self.old] == list(self.model.parameters)
-        return bool(is_same) and (self.fresh | self.changed).isdisjoint(self.old)
-
-
 def _with_a_model(
     optimizer: dict[Any, Any], sets: Sequence[tuple[Plan, Model | None]]
 ) -> list[Note]:
-    mappings = [_Mapping(*pair) for pair in sets]
+    mappings = [Destinations(*pair) for pair in sets]
     first = next(one for one in mappings if one.model)
-    groups, state = _groups(optimizer), optimizer.get("state")
+    groups, state = groups_of(optimizer), optimizer.get("state")
     ids = [group.get("params") for group in groups]
     is_plain = isinstance(state, dict) and all(
         type(own) is list and all(type(one) in (int, str) for one in own) for own in ids
@@ -175,7 +116,7 @@ def _with_a_model(
         return _rename(optimizer, [plan for plan, _ in sets])
     if not is_plain or not groups:
         raise _cannot_place("it is not in the form of optimizer.state_dict()")
-    readings = [(one, found) for one in mappings for found in _readings(optimizer, one)]
+    readings = [(one, found) for one in mappings for found in readings_of(optimizer, one)]
     ours = [(one, found) for one, found in readings if one.model]
     if readings and not ours:  # another model's, such as a discriminator's
         is_moved = _may_reorder(readings[0][0].plan)
@@ -195,16 +136,12 @@ def _with_a_model(
                 f"it may as well belong to {other.plan.selected}", names_would_help=True
             )
         if other is mapping and found != keys:
-            differ = (x for x, y in zip(*map(_flat, (keys, found)), strict=True) if x != y)
+            differ = (x for x, y in zip(*map(flat, (keys, found)), strict=True) if x != y)
             raise _cannot_place(
                 f"its shapes leave open where {listed(folded(differ), 3)} are in it",
                 names_would_help=True,
             )
     return _reorder(optimizer, keys, mapping)
-
-
-def _flat(groups: Groups) -> list[str]:
-    return [key for group in groups for key in group]
 
 
 def _cannot_place(why: str, *, names_would_help: bool = False) -> CheckpointError:
@@ -216,89 +153,7 @@ def _cannot_place(why: str, *, names_would_help: bool = False) -> CheckpointErro
     return CheckpointError(message, code="optimizer-unplaced", hint=hint)
 
 
-def _readings(optimizer: Mapping[Any, Any], mapping: _Mapping) -> Iterator[Groups]:
-    """Ways in which the groups may be this set's parameters. Several mean that it is open."""
-    groups, plan = _groups(optimizer), mapping.plan
-    names = [group.get("param_names", group["params"]) for group in groups]
-    if all(type(own) is list and all(type(name) is str for name in own) for own in names):
-        stored = {bare: key for key, bare in plan.rule_keys.items()}
-        stored |= {key: key for key in plan.stored.entries}
-
-        def key_of(name: str) -> str:
-            bare = without_transparent(name)
-            return (
-                stored.get(name) or stored.get(bare) or stored.get(bare.removeprefix("module."), "")
-            )
-
-        found = [list(map(key_of, own)) for own in names]
-        if not all(_flat(found)):  # the names of a submodule's optimizer
-            tails = [name for own in names for name in own]
-            starts = (key[: -len(tails[0])] for key in stored if key.endswith(f".{tails[0]}"))
-            fitting = [s for s in starts if all(s + name in stored for name in tails)]
-            if len({stored[start + tails[0]] for start in fitting}) == 1:
-                found = [[stored[fitting[0] + name] for name in own] for own in names]
-        sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
-        if all(_flat(found)) and sizes_agree:
-            yield found
-            return
-    if plan.is_ordered:
-        slots = [[_shape(optimizer["state"].get(one)) for one in g["params"]] for g in groups]
-        keys = mapping.trained(sum(map(len, slots)))
-        yield from _by_shapes(slots, {key: plan.stored.entries[key].shape for key in keys})
-
-
-def _shape(state: Any) -> Shape | None:
-    """That of the parameter, if its state has a tensor for each of its values."""
-    tensors = {
-        k: v
-        for k, v in (state if isinstance(state, dict) else {}).items()
-        if isinstance(v, AnyTensor)
-    }
-    return next((v.shape for k, v in tensors.items() if k in OPTIMIZER_SLOTS or k == "sum"), None)
-
-
-def _by_shapes(slots: list[list[Shape | None]], shapes: Mapping[str, Shape]) -> Iterator[Groups]:
-    """Each group lists some of the parameters, in their order, and no two share one."""
-    fixed: dict[int, list[str]] = {}
-    left, ways = dict(shapes), {0: [[""]]}
-    while ways:
-        ways = {at: placings(own, left) for at, own in enumerate(slots) if at not in fixed}
-        if not all(ways.values()):
-            return
-        if (at := next((at for at, own in ways.items() if len(own) == 1), None)) is None:
-            break
-        fixed[at] = ways[at][0]
-        for key in fixed[at]:
-            del left[key]
-    if not ways:
-        yield [fixed[at] for at in range(len(slots))]
-        return
-    # Nothing shows which layers a group has, unless it spares biases or all vectors their decay.
-    usual = [
-        found
-        for found in _by_kind(left, {at: len(slots[at]) for at in ways})
-        if all(placings(slots[at], {key: left[key] for key in found[at]}) for at in ways)
-    ]
-    for found in usual or [{at: own[end] for at, own in ways.items()} for end in (0, -1)]:
-        yield [{**fixed, **found}[at] for at in range(len(slots))]
-
-
-def _by_kind(
-    shapes: Mapping[str, Shape], sizes: Mapping[int, int]
-) -> Iterator[dict[int, list[str]]]:
-    biases = {key for key in shapes if key.endswith("bias")}
-    vectors = {key for key, shape in shapes.items() if len(shape) < 2}
-    if len(sizes) != 2 or sum(sizes.values()) != len(shapes):
-        return
-    for order, spared in itertools.product(itertools.permutations(sizes), (biases, vectors)):
-        if len(spared) == sizes[order[0]]:
-            halves = (
-                [key for key in shapes if (key in spared) == is_in] for is_in in (True, False)
-            )
-            yield dict(zip(order, halves, strict=True))
-
-
-def _homes(added: Sequence[str], keys: Groups, mapping: _Mapping) -> list[list[str]]:
+def _homes(added: Sequence[str], keys: Groups, mapping: Destinations) -> list[list[str]]:
     """The new parameters of each group: the only one, or the one with all others of their kind."""
     if len(keys) == 1 or not added:
         return [list(added), *([] for _ in keys[1:])]
@@ -315,14 +170,14 @@ def _homes(added: Sequence[str], keys: Groups, mapping: _Mapping) -> list[list[s
     return [[key for key in added if found[key] == {at}] for at in range(len(keys))]
 
 
-def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: _Mapping) -> list[Note]:
-    model, groups, state = mapping.model, _groups(optimizer), optimizer["state"]
+def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: Destinations) -> list[Note]:
+    model, groups, state = mapping.model, groups_of(optimizer), optimizer["state"]
     assert model
-    if changed := [key for key in _flat(keys) if key in mapping.changed - mapping.fresh]:
+    if changed := [key for key in flat(keys) if key in mapping.changed - mapping.fresh]:
         raise _cannot_place(
             f"the values of {listed(folded(changed), 3)} are changed, not only moved"
         )
-    new = Counter(filter(None, (mapping.new[key] for key in _flat(keys))))
+    new = Counter(filter(None, (mapping.new[key] for key in flat(keys))))
     if merged := [key for key, count in new.items() if count > 1]:
         raise _cannot_place(f"several of its parameters are one in the model: {listed(merged, 3)}")
     stored = set(mapping.new.values())
