@@ -12,6 +12,7 @@ from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.steps.rename import REGEX, Renamer
 from ckpttool._weights.transforms.base import Unsuited
 
+_SAMPLE = 1000  # if no two of so many rules are alike, the rest are not worth a look
 _MOST_TRIALS = 5_000_000  # of a pattern on a key; plain rules cost nothing, however many
 
 
@@ -115,6 +116,8 @@ def _without_offsets(family: Family) -> list[Family]:
 def safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:
     """The plain rules in families, less those whose pattern would move another key too."""
     plain = [rule for rule in rules if not rule[0].startswith(REGEX)]
+    if len(plain) > _SAMPLE and len(families(plain[:_SAMPLE])) == _SAMPLE:
+        return list(map(as_is, plain))  # such as `net.2` to `net.1`, and `net.4` to `net.2`
     found = families(plain)
     recurring = [one for one in found if len(one.rows) > 1]
     if len(recurring) * len(keys) > _MOST_TRIALS:
