@@ -1,6 +1,7 @@
 """Taking a diff's advice: as steps of a plan, and as a recipe for a person to review."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ckpttool._base.globs import GlobSet, globs_for
 from ckpttool._base.keys import folded, parent
@@ -43,6 +44,17 @@ def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules)
         notes.append(unproven("the result"))
     plan = plan.then(step for cause in causes for step in cause.remedy)
     return completed(excluding(plan._replace(notes=notes), target, rules), target)
+
+
+def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
+    """What was a guess stays one, though the remedies around it have hidden its rivals."""
+    doubted = {key for cause in first if cause.certainty == "guess" for key in cause.keys}
+    return [
+        replace(cause, certainty="guess", options=(), steps=())
+        if cause.remedy and not cause.lossy and not doubted.isdisjoint(cause.keys)
+        else cause
+        for cause in later
+    ]
 
 
 def _notes(cause: Cause) -> Iterator[Note]:

@@ -51,7 +51,8 @@ def judged(
         if taken := advice.to_take(causes, adapt=rules.adapt):
             plan = advice.taking(plan, taken, goal.target, rules)
             found = judge(plan)
-        found = dataclasses.replace(found, is_repaired=True)
+        left = advice.with_doubts_of(causes, found.causes)
+        found = dataclasses.replace(found, causes=left, is_repaired=True)
     return Judged(plan, goal.target.after(plan), found, causes)
 
 

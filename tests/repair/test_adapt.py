@@ -103,6 +103,19 @@ def test_a_new_head_keeps_its_initial_weights(head):
     assert torch.equal(new.mix.weight, old.mix.weight)
 
 
+def with_a_head(hidden, classes, trunk=True):
+    head = nn.Sequential(nn.Linear(6, hidden), nn.ReLU(), nn.Linear(hidden, classes))
+    return Holder(body=nn.Linear(6, 6) if trunk else nn.Identity(), classifier=head)
+
+
+def convolutions(groups):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=groups))
+
+
+def test_a_head_of_several_layers_with_other_outputs():
+    assert "classifier" in adapted(with_a_head(9, 4), with_a_head(7, 3))["left-as-built"]
+
+
 def test_a_head_on_one_side_only():
     headless = Patches()
     headless.head = nn.Identity()
@@ -131,6 +144,10 @@ def test_all_at_once_after_a_rename_and_as_a_recipe(save, run_cli, tmp_path):
     ("old", "new"),
     [
         (Patches, lambda: Patches(width=12, classes=2, grid=4)),
+        (lambda: with_a_head(7, 3), lambda: with_a_head(9, 3)),
+        (lambda: with_a_head(7, 3, trunk=False), lambda: with_a_head(9, 4, trunk=False)),
+        (lambda: linears("a", "head.fc"), lambda: linears("a", "head.pre", "head.fc")),
+        (lambda: convolutions(groups=1), lambda: convolutions(groups=8)),
         (Transformer, lambda: Transformer(depth=3)),
         (lambda: Transformer(depth=3), Transformer),
         (lambda: linears("fc1", "fc2"), lambda: linears("fc1", "fc2", "fc3")),

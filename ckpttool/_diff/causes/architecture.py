@@ -133,7 +133,8 @@ def explain_lone_keys(evidence: Evidence) -> None:
             continue
         is_left = kind == "missing" and evidence.is_target
         advice = "only if they may keep their initial values" if is_left else None
-        evidence.exclude(kind, message, keys, lossy=True, adapts=is_a_head(keys), advice=advice)
+        adapts = is_a_head(keys, evidence.a if kind == "missing" else evidence.b)
+        evidence.exclude(kind, message, keys, lossy=True, adapts=adapts, advice=advice)
 
 
 def _could_be_each_others(evidence: Evidence, ours: Sequence[str], theirs: Sequence[str]) -> bool:

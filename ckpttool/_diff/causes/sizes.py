@@ -33,7 +33,7 @@ def explain_sizes(evidence: Evidence) -> None:
     grids = {key: steps for key in shapes if (steps := _resampling(evidence, key, *shapes[key]))}
     first = _first_convolution(evidence, shapes)
     rest = {key: pair for key, pair in shapes.items() if key not in grids and key != first}
-    heads = _whole_heads(rest)
+    heads = _whole_heads(rest, b)
     widths = _widths(evidence, {key: pair for key, pair in rest.items() if key not in heads})
     if widths:
         _explain_width(evidence, widths, rest)
@@ -104,22 +104,38 @@ def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
         for key, (old, new) in shapes.items()
         if len(old) > 2 and (old[0], *old[2:]) == (new[0], *new[2:]) and new[1] > 0
         and (old[1], new[1]) not in made and _is_floating(evidence.a[key])
-        and (min(old[1], new[1]) <= 4 or (evidence.is_ordered(1) and [key] == kernels[:1]))
+        and (_takes_an_image(old, new) or (evidence.is_ordered(1) and [key] == kernels[:1]))
     ]  # fmt: skip
     return found[0] if len(found) == 1 and found[0] in kernels else None
+
+
+def _takes_an_image(old: Shape, new: Shape) -> bool:
+    """Few channels on one side, and not because it is depthwise there."""
+    fewer, more = sorted((old[1], new[1]))
+    return fewer <= 4 and more != old[0]
 
 
 def _head_above(key: str) -> str | None:
     return next((p for p in reversed([*ancestors(key)]) if re.search(WHOLE_HEAD, leaf(p))), None)
 
 
-def _whole_heads(shapes: _Shapes) -> dict[str, str]:
-    """Each key's head, if all changes lie in heads with several layers, whose insides changed."""
+def _whole_heads(shapes: _Shapes, b: Mapping[str, Any]) -> dict[str, str]:
+    """Each key's head, if all changes lie in heads of several layers that have new outputs.
+
+    With the same outputs, or with no trunk before it, such a module only has another width.
+    """
     heads = {key: _head_above(key) for key in shapes}
-    inner = {head for key, head in heads.items() if shapes[key][0][1:] != shapes[key][1][1:]}
-    layers = Counter(heads[key] for key, (old, _) in shapes.items() if len(old) > 1)
-    if None in heads.values() or any(layers[head] < 2 for head in inner):
+    inner = {
+        head for key, head in heads.items() if head and shapes[key][0][1:] != shapes[key][1][1:]
+    }
+    matrices = [key for key, value in b.items() if len(shape_of(value) or ()) > 1] if inner else []
+    if None in heads.values() or all(_head_above(key) in inner for key in matrices):
         return {}
+    for head in inner:
+        *hidden, last = [key for key in matrices if _head_above(key) == head] or [""]
+        old, new = shapes.get(last, ((), ()))
+        if old[:1] == new[:1] or shapes.keys().isdisjoint(hidden):
+            return {}
     return {key: head for key, head in heads.items() if head and head in inner}
 
 
@@ -278,10 +294,12 @@ def explain_head(evidence: Evidence, message: str, modules: Sequence[str]) -> No
     evidence.exclude("head-replaced", message, keys, lossy=True, adapts=True, advice=advice)
 
 
-def is_a_head(keys: Sequence[str]) -> bool:
-    """Whether all of these lie in a module that is named as only a head is."""
-    heads = map(_head_above, keys)
-    return all(head and "#" not in template(parent(head)) for head in heads)
+def is_a_head(keys: Sequence[str], other: Mapping[str, Any]) -> bool:
+    """Whether these are all of some modules that are named as heads, and that `other` lacks."""
+    heads = set(map(_head_above, keys))
+    if not all(head and "#" not in template(parent(head)) for head in heads):
+        return False
+    return not any(_is_under(key, list(filter(None, heads))) for key in other)
 
 
 def last_module(entries: Mapping[str, Any]) -> str:
