@@ -1,6 +1,5 @@
 """Each step of a recipe gives what torch gives."""
 
-import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -109,7 +108,9 @@ def test_rearrange_is_einops(pattern, axes, is_view):
     assert_identical(result, {"w": einops.rearrange(value, pattern, **axes)})
 
 
-@pytest.mark.parametrize(("dim", "suffix"), itertools.product([0, -1], ["pth", "safetensors"]))
+@pytest.mark.parametrize(
+    ("dim", "suffix"), [(0, "pth"), (0, "safetensors"), (-1, "pth"), (-1, "safetensors")]
+)
 def test_tensors_of_many_blocks(save, run_cli, tmp_path, dim, suffix):
     """Blocks of 1 MiB end inside rows, and inside parts."""
     a, b, v, g = *torch.randn(3, 701, 1001).unbind(), torch.randn(701, 1)

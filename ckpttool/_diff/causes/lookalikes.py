@@ -57,7 +57,7 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
         old for old, pair in names.items() if sum(n in layouts.META_ROTARY for n in pair) == 1
     ]:
         message = (
-            f"{listed(folded(rotary), 2)}: Meta's wq and wk have their rows in another order "
+            f"{listed(folded(rotary), 2)}: Meta's wq and wk may have their rows in another order "
             "than transformers' rotary embedding needs"
         )
         found.append(Doubt("transposed", message, rotary, lambda own: _rotary(evidence, own)))

@@ -51,7 +51,7 @@ def _read(path: str) -> Recipe:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         document = tomlkit.parse(text).unwrap()
     except UnicodeDecodeError:
-        raise bad("is not text in UTF-8", "save it as UTF-8") from None
+        raise bad("is not text in UTF-8") from None
     except (tomlkit.exceptions.TOMLKitError, ValueError, RecursionError, OverflowError) as error:
         raise bad(f"is not valid TOML: {clipped(str(error), 200)}") from None
     version = document.get("version")
