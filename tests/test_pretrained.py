@@ -25,9 +25,9 @@ def test_vgg16_with_a_new_head_under_data_parallel(save, run_cli):
     source = save(nn.DataParallel(old).state_dict())
     target = "--model", "torchvision.models:vgg16", "--model-arg", "num_classes=10"
 
-    said = run_cli("diff", source, *target, expect=1).said
+    (cause,) = run_cli("diff", source, *target, "--json", expect=1).json["result"]["causes"]
 
-    assert "from 1,000 to 10 outputs try: --exclude 'classifier.6.*'" in said
+    assert (cause["code"], cause["flags"]) == ("head-replaced", ["--exclude", "classifier.6.*"])
     run_cli("diff", source, *target, "--exclude", "classifier.6.*")
     ckpttool.load_into(new, source, exclude=["classifier.6.*"])
     assert_identical(new.module.features.state_dict(), old.features.state_dict())
