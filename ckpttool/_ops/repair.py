@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
-from ckpttool._base.paths import as_seen_from
 from ckpttool._diff.changes import Cause, Findings
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
@@ -68,7 +67,7 @@ class RecipeOutput:
     ) -> None:
         self._destination, self._rules, self._name = destination, rules, inputs[0].name
         path, self._text, self._left = destination.path, "", 0
-        self._place = place = as_seen_from(destination.named_in, path)
+        self._place = place = destination.place
         if not path or "\0" in path:
             raise bad_argument("the recipe needs a name")
         if weights and os.path.realpath(weights.place) == os.path.realpath(place):

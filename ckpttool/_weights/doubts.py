@@ -10,7 +10,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import either
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._conventions.reparametrizations import LORA
+from ckpttool._conventions.reparametrizations import is_adapter
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
 
@@ -70,7 +70,7 @@ def _is_filled_with(value: Any, element: bytes) -> bool:
 
 
 def adapter_notes(entries: Mapping[str, Any]) -> list[Note]:
-    if 2 * sum(LORA in key for key in entries) <= len(entries):
+    if not is_adapter(entries):
         return []
     hint = "load it with peft onto its base model; merge_and_unload() then gives a full one"
     return [Note("adapter", "these weights are a LoRA adapter, not a full model", hint)]

@@ -46,14 +46,10 @@ def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
         more = next((one for one in known if first.startswith(prefix + one)), None)
         if more is None or not all(key.startswith(prefix + more) for key in keys):
             return prefix, libraries
-        if LIBRARY_PREFIXES.get(more) == "PEFT" and _is_adapter(keys):
+        if LIBRARY_PREFIXES.get(more) == "PEFT" and schemes.is_adapter(keys):
             return prefix, libraries  # only peft loads one, and it needs its prefix
         prefix += more
         libraries += [LIBRARY_PREFIXES[more]] if more in LIBRARY_PREFIXES else []
-
-
-def _is_adapter(keys: Collection[str]) -> bool:
-    return 2 * sum(LORA in key for key in keys) > len(keys)
 
 
 def removed(plan: Plan) -> Plan:

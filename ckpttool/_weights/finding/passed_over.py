@@ -62,8 +62,8 @@ def copy_notes(chosen: Candidate, plan: Plan, select_option: str) -> list[Note]:
     from ckpttool._weights.finding.averages import averaged_copies
 
     notes, fates = [], plan.fates()
+    stored = {new: old for old, new in plan.rule_keys.items()}
     for copy in averaged_copies(bare):
-        stored = {new: old for old, new in plan.rule_keys.items()}
         own, raw = (fates.get(stored.get(key, key)) for key in next(iter(copy.names.items())))
         is_gone = [bool(fate and fate.destination is None) for fate in (own, raw)]
         if is_gone[1] or (own and "excluded" in own.reasons):

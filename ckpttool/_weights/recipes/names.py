@@ -42,7 +42,7 @@ class Rule:
 
     def __init__(self, source: str, to: Sequence[str] = (), *, counter: str | None = None) -> None:
         """`counter` is a placeholder that only one side has, and that stands for a number."""
-        self.source, self._to, self.counter = source, to, counter
+        self.source, self._to = source, to
         self.is_regex = source.startswith(REGEX)
         self.start = ""  # how every matching key starts
         self.is_literal = False
@@ -57,11 +57,11 @@ class Rule:
         if unknown := [name for name, _ in wanted if name not in (*names, counter)]:
             raise Unsuited(f"{{{unknown[0]}}} is not in {source}")
         numbers = {name for name, offset in wanted if offset is not None} | {counter}
-        self._expression = _expression(source, pieces, numbers)
+        expression = _expression(source, pieces, numbers)
         texts = [piece if isinstance(piece, str) else "\0" for piece in pieces]
         self.start, self.is_literal = "".join(texts).partition("\0")[0], not names
         if names:  # thousands of literal names would be slow to compile
-            self._regex = re.compile(self._expression)
+            self._regex = re.compile(expression)
 
     def match(self, key: str) -> Mapping[str, str] | None:
         """The text of each placeholder, and under "" the rest of the key; None for no match."""

@@ -173,7 +173,8 @@ def _homes(added: Sequence[str], keys: Groups, mapping: Destinations) -> list[li
 def _reorder(optimizer: dict[Any, Any], keys: Groups, mapping: Destinations) -> list[Note]:
     model, groups, state = mapping.model, groups_of(optimizer), optimizer["state"]
     assert model
-    if changed := [key for key in flat(keys) if key in mapping.changed - mapping.fresh]:
+    altered = mapping.changed - mapping.fresh
+    if changed := [key for key in flat(keys) if key in altered]:
         raise _cannot_place(
             f"the values of {listed(folded(changed), 3)} are changed, not only moved"
         )
