@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ckpttool._ops.diff import diff
     from ckpttool._ops.load import load
     from ckpttool._ops.load_into import load_into
+    from ckpttool._ops.prove import compare, port
     from ckpttool._ops.update_bn import update_bn
+    from ckpttool._port.compare.result import Comparison
 del TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -23,12 +25,15 @@ __all__ = [
     "Change",
     "CheckpointError",
     "CheckpointWarning",
+    "Comparison",
     "Diff",
     "MismatchError",
     "__version__",
+    "compare",
     "diff",
     "load",
     "load_into",
+    "port",
     "update_bn",
 ]
 
@@ -37,11 +42,14 @@ _HOMES = {
     "Change": "_diff.changes",
     "CheckpointError": "_base.errors",
     "CheckpointWarning": "_base.errors",
+    "Comparison": "_port.compare.result",
     "Diff": "_diff.result",
     "MismatchError": "_diff.result",
+    "compare": "_ops.prove",
     "diff": "_ops.diff",
     "load": "_ops.load",
     "load_into": "_ops.load_into",
+    "port": "_ops.prove",
     "update_bn": "_ops.update_bn",
 }
 

@@ -145,6 +145,16 @@ NOTES: dict[str, tuple[Level, str]] = {
     "several-scores": ("warning", "Several outputs could be class scores; the first was taken"),
     "not-written": ("warning", "No file with new statistics was written, and why"),
     "probe-inconclusive": ("warning", "The DataParallel probe could not run"),
+    # Comparing outputs, and porting
+    "sudden-gap": ("info", "Two models part in one step, at the layer that is named"),
+    "gradual-gap": ("info", "The gap between two models grows slowly, as rounding does"),
+    "nan-outputs": ("error", "The outputs hold NaN or infinity, so nothing is proven"),
+    "constant-outputs": ("error", "The outputs do not depend on the input, so nothing is proven"),
+    "weak-evidence": ("warning", "The outputs hardly depend on the input, or that is unknown"),
+    "unpaired-outputs": ("warning", "Only one model returns some outputs, which are not compared"),
+    "these-weights-only": ("warning", "A port holds for these weights, but maybe not for others"),
+    "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
+    "weights-dropped": ("warning", "A port leaves out old weights that the outputs do not need"),
     # DataParallel hazards
     "buffer-rebound": ("error", "A buffer is assigned anew, which a replica loses"),
     "fixed-device": ("error", "A tensor is sent to one fixed GPU"),
@@ -212,6 +222,10 @@ ERRORS = {
     "unsupported-model": "A BatchNorm layer is scripted, lazy or on the meta device",
     "worker-failed": "A worker or another rank died or raised",
     "worker-lost": "The workers could not meet, or lost contact",
+    # Comparing outputs, and porting
+    "not-equivalent": "`port` found no mapping that makes the outputs equal; it exits 1",
+    "no-outputs": "The model returns no tensor",
+    "model-failed": "A model raised on the input of `compare` or `port`",
     # The run
     "interrupted": "Ctrl-C, SIGTERM or SIGHUP",
     "out-of-memory": "The process or a device ran out of memory",

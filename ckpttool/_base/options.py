@@ -18,6 +18,7 @@ _KEYWORDS = {
     "recipe": "recipe=",
     "auto": "auto=True",
     "adapt": "adapt=True",
+    "tolerance": "tolerance=",
 }
 
 
@@ -87,7 +88,7 @@ def spelt(options: Sequence[Option]) -> str:
         elif name == "fold":  # which is one of the things that this does
             arguments["auto"] = True
         else:
-            arguments[name] = values[0]
+            arguments[name] = float(values[0]) if name == "tolerance" else values[0]
     keywords = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     return either(keywords, shell_line(words(options)))
 

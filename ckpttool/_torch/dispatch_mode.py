@@ -6,6 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class EagerDispatchMode(TorchDispatchMode):
     """A dispatch mode that does not make torch import its compiler."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and importing dynamo takes seconds

@@ -33,7 +33,11 @@ def check_model(model: Any) -> None:
 
 def copy_into(model: nn.Module, weights: StateDict) -> tuple[Sequence[str], Sequence[str]]:
     """Read and check everything, then load it. Returns torch's missing and unexpected keys."""
-    state = state_dict_of(weights)
+    return load_state(model, state_dict_of(weights))
+
+
+def load_state(model: nn.Module, state: dict[str, Any]) -> tuple[Sequence[str], Sequence[str]]:
+    """The same for live tensors. `state` may be changed."""
     for entry in getattr(state, "_metadata", {}).values():
         # `assign=True` leaves this behind, and it would break the model's ties.
         entry.pop("assign_to_params_buffers", None)

@@ -46,7 +46,7 @@ def explaining_failures(job: Job, device: Device) -> Iterator[None]:
         yield
     except Exception as error:
         causes = [cause for cause in (error, error.__cause__) if cause is not None]
-        full = next(filter(forward.is_out_of_memory, causes), None)
+        full = next(filter(specs.is_out_of_memory, causes), None)
         if full is None:
             if isinstance(error, CheckpointError) or not raising_line(error):
                 raise
@@ -230,7 +230,7 @@ def _open(device: Device) -> torch.device:
     try:
         torch.zeros(1, device="cuda:0")
     except (RuntimeError, AssertionError) as error:
-        if forward.is_out_of_memory(error):
+        if specs.is_out_of_memory(error):
             raise
         raise CheckpointError(
             f"torch cannot use {device.label}: {specs.describe(error)}",

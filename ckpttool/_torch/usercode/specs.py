@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.spec import Spec
 from ckpttool._torch.usercode import files
@@ -65,6 +67,14 @@ def describe(error: BaseException) -> str:
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator, and CUDA outside torch's allocator, raise a plain RuntimeError.
+    signs = ("DefaultCPUAllocator", "CUDA error: out of memory")
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def _similar(owner: object, name: str) -> str:

@@ -15,7 +15,7 @@ from ckpttool._torch.batches import Forward, copied, tensors_in
 from ckpttool._torch.layer_watch import LayerWatch
 from ckpttool._torch.recording import bare_name
 from ckpttool._torch.restoring import is_plain, restored_afterwards
-from ckpttool._torch.usercode.specs import describe
+from ckpttool._torch.usercode.specs import describe, is_out_of_memory
 from ckpttool._validate.checks.finite import is_finite
 from ckpttool._validate.results import Check
 
@@ -57,14 +57,6 @@ def sample(tensor: Tensor, about: int = _SAMPLED) -> Tensor:
     """Evenly spread elements of the tensor, on the CPU."""
     step = tensor.numel() // about | 1  # odd, so that it does not keep to one column
     return tensor.detach().reshape(-1)[::step].to("cpu", copy=True)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, and CUDA outside torch's allocator, raise a plain RuntimeError.
-    signs = ("DefaultCPUAllocator", "CUDA error: out of memory")
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
 
 
 def raise_unless_the_models_fault(error: BaseException) -> None:

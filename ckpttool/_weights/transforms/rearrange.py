@@ -30,7 +30,7 @@ class Rearrange(Transform):
     @classmethod
     def permuting(cls, order: Sequence[int]) -> "Rearrange":
         """As `tensor.permute(order)`."""
-        names = _axis_names(len(order))
+        names = axis_names(len(order))
         return cls(f"{' '.join(names)} -> {' '.join(names[axis] for axis in order)}")
 
     @classmethod
@@ -38,7 +38,7 @@ class Rearrange(Transform):
         """Between shapes that differ only in dimensions of size 1."""
 
         def side(shape: Shape) -> str:
-            names = iter(_axis_names(len(shape)))
+            names = iter(axis_names(len(shape)))
             return " ".join("1" if size == 1 else next(names) for size in shape)
 
         return cls(f"{side(old)} -> {side(new)}".strip())
@@ -73,7 +73,7 @@ class Rearrange(Transform):
         return [reshaped(view, tuple(math.prod(sizes[n] for n in names) for names in after))]
 
 
-def _axis_names(count: int) -> list[str]:
+def axis_names(count: int) -> list[str]:
     return [_LETTERS[n] if n < len(_LETTERS) else f"z{n}" for n in range(count)]
 
 

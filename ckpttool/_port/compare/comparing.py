@@ -1,0 +1,196 @@
+"""Comparing two models: their outputs first, and then the way there."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
+from ckpttool._port.compare.activations import Trace
+from ckpttool._port.compare.parting import Parting, parting
+from ckpttool._port.compare.result import Compared, LayerGap
+from ckpttool._port.outputs import (
+    Outputs,
+    coarsest,
+    default_tolerance,
+    has_nan,
+    outputs_of,
+    paired,
+)
+from ckpttool._port.running import Runner
+from ckpttool._port.second_input import run_on_another
+from ckpttool._torch.recording import bare_name
+from ckpttool._torch.restoring import is_plain
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    outputs: Outputs
+
+
+def traced(
+    runner: Runner,
+    batch: Any,
+    reference: Trace | None,
+    *,
+    are_twins: bool = False,
+    under: Sequence[AbstractContextManager[Any]] = (),
+) -> Traced:
+    """Run the model, and record its activations."""
+    trace = Trace(runner.model, reference, are_twins=are_twins)
+    outputs = outputs_of(runner.run(batch, [*under, trace.tracing()]))
+    for tensor in outputs.values():  # the user's `forward` may have computed more
+        trace.record(tensor, "")
+    return Traced(trace, outputs)
+
+
+def compare_models(
+    a: Runner,
+    b: Runner,
+    batch: Any,
+    *,
+    tolerance: float | None,
+    second: Any = None,
+    stored: Iterable[torch.dtype] = (),
+) -> Compared:
+    """`second` is another input, if there is one. A file was cast to the `stored` dtypes."""
+    are_twins = _layer_names(a.model) == _layer_names(b.model)
+    theirs = traced(b, batch, None, are_twins=are_twins)
+    ours = traced(a, batch, theirs.trace, are_twins=are_twins)
+    check_outputs(a, ours.outputs)
+    check_outputs(b, theirs.outputs)
+    pairs = paired(ours.outputs, theirs.outputs)
+    given = (t.dtype for t in (*ours.outputs.values(), *theirs.outputs.values()))
+    dtype = coarsest([*a.dtypes, *b.dtypes, *given, *stored])
+    limit = default_tolerance(dtype) if tolerance is None else tolerance
+    found = Compared(
+        a=a.name,
+        b=b.name,
+        verdict="same" if pairs.relative <= limit else "differs",
+        max_abs=pairs.max_abs,
+        relative=pairs.relative,
+        tolerance=limit,
+        outputs=pairs.gaps,
+    )
+    notes = unpaired_notes(a, pairs.only_a) + unpaired_notes(b, pairs.only_b)
+    for runner, run in ((a, ours), (b, theirs)):
+        if has_nan(run.outputs):
+            return _spoiled(found, runner, run.trace, is_a=runner is a)
+    if found.verdict == "same":
+        other = run_on_another(a, batch, second)
+        compared = {gap.a: ours.outputs[gap.a] for gap in pairs.gaps}
+        notes += input_notes(compared, other and other[1], limit)
+        if any(note.level == "error" for note in notes):
+            return dataclasses.replace(found, verdict="inconclusive", notes=notes)
+    else:
+        dtype = coarsest([dtype, *(_rounded_to(runner.model) for runner in (a, b))])
+    ends = {n: gap.relative for gap in pairs.gaps for n in ours.trace.behind(ours.outputs[gap.a])}
+    where = parting(
+        ours.trace.activations,
+        theirs.trace.activations,
+        {number: min(gap, 1.0) for number, gap in ends.items()},
+        rounding=rounding_of(dtype),
+        tolerance=limit,
+        are_twins=are_twins,
+    )
+    if found.verdict == "same":
+        return dataclasses.replace(found, layers=where.layers, notes=notes)
+    if where.first is None:  # the model has no layers to look at
+        last = LayerGap("", False, pairs.relative)
+        where = Parting([*where.layers, last], len(where.layers), "sudden")
+    notes.insert(0, _parting_note(where, dtype, pairs.relative))
+    return dataclasses.replace(found, **where._asdict(), notes=notes)
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The gap that one layer's rounding may leave. Long sums in float32 lose a few bits more."""
+    return max(torch.finfo(dtype).eps, 1e-6)
+
+
+def check_outputs(runner: Runner, outputs: Outputs) -> None:
+    if not outputs:
+        raise CheckpointError(
+            f"{runner.name} returns no tensor, so there is nothing to compare",
+            code="no-outputs",
+            hint=phrase("{forward} can pick the tensors out of its result"),
+        )
+
+
+def unpaired_notes(runner: Runner, names: Sequence[str]) -> list[Note]:
+    if not names:
+        return []
+    message = f"only {runner.name} returns these outputs, which were not compared: {listed(names)}"
+    return [Note("unpaired-outputs", message, phrase("{forward} can choose the outputs"))]
+
+
+def input_notes(first: Outputs, second: Outputs | None, tolerance: float) -> list[Note]:
+    """Outputs that agree prove little, or nothing, unless another input changes them."""
+    if second is None:
+        message = "no second input could be made to show that the outputs depend on the input"
+        return [Note("weak-evidence", message)]
+    change = paired({name: second[name] for name in first if name in second}, first).relative
+    if change <= 2 * torch.finfo(torch.float32).eps:
+        message = "the outputs are the same for another input, so their agreeing proves nothing"
+        hint = "look for a layer that is all zeros or dead, or give input like the training data"
+        return [Note("constant-outputs", message, hint)]
+    if change <= tolerance:
+        message = (
+            f"another input changes the outputs by only {change:.2g}, which is within the "
+            "tolerance, so a wrong early layer might not show"
+        )
+        return [Note("weak-evidence", message, "give input like the training data")]
+    return []
+
+
+def _spoiled(found: Compared, runner: Runner, trace: Trace, *, is_a: bool) -> Compared:
+    bad = (one for one in trace.activations if not one.is_finite)
+    first = next((LayerGap(one.layer, one.is_input, math.nan) for one in bad), None)
+    start = f", first seen at {first.place}" if first else ""
+    message = f"the outputs of {runner.name} hold NaN or infinity{start}"
+    hint = "look at the weights there, and at the range of the input"
+    found = dataclasses.replace(found, layers=[first], first=0) if first and is_a else found
+    notes = [Note("nan-outputs", message, hint)]
+    return dataclasses.replace(found, verdict="inconclusive", notes=notes)
+
+
+def _parting_note(where: Parting, dtype: torch.dtype, relative: float) -> Note:
+    place = where.layers[where.first or 0].place
+    if where.growth == "sudden":
+        hint = "look there for other weights, another activation or setting, or other code"
+        return Note("sudden-gap", f"they part at {place}, in one step", hint)
+    message = f"the gap grows slowly, with no step, and passes the tolerance at {place}"
+    if relative > 0.5:
+        return Note("gradual-gap", message, "the model magnifies small differences; use float32")
+    hint = phrase(
+        "rounding to {} looks like this, and so do small changes to every weight; {} accepts it",
+        bare_name(dtype),
+        accepting(relative),
+    )
+    return Note("gradual-gap", message, hint)
+
+
+def accepting(relative: float) -> str:
+    """The option that lets a gap of this size pass, with room for another input."""
+    return option("tolerance", f"{3 * relative:.1g}")
+
+
+def _layer_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules()]
+
+
+def _rounded_to(model: nn.Module) -> torch.dtype:
+    """The narrowest dtype that holds the largest weight exactly, as after a cast and back."""
+    weights = (p for p in model.parameters() if is_plain(p) and p.dtype == torch.float32)
+    largest = max(weights, key=torch.numel, default=torch.zeros(0))
+    values = largest.detach().flatten()[:256].cpu()
+    exact = (dtype for dtype in _NARROW if torch.equal(values.to(dtype).float(), values))
+    return next(exact, torch.float32) if len(values.unique()) > 8 else torch.float64

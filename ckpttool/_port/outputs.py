@@ -1,0 +1,135 @@
+"""What two models return: which tensors belong together, and how far apart they are."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckpttool._base.keys import join
+from ckpttool._port.compare.result import OutputGap
+
+Outputs = dict[str, Tensor]  # by path, such as `logits` or `1.boxes`; a bare tensor's is ""
+
+_SCORES = "logits"
+_CACHES = ("past_key_values", "cache_params")
+_MASKED = 1e8  # scores this far below zero stand for minus infinity
+
+# The largest relative gap that rounding in each dtype explains, through a deep network.
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def default_tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCES[dtype]
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    known = (dtype for dtype in dtypes if dtype in _TOLERANCES)
+    return max(known, key=default_tolerance, default=torch.float32)
+
+
+def outputs_of(value: Any) -> Outputs:
+    """The tensors in a model's result, with the scores first where they are named."""
+    found = dict(_leaves(value, ""))
+    return {_SCORES: found[_SCORES], **found} if _SCORES in found else found
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Tensor):
+        yield from _leaves(value.unbind(), path) if value.is_nested else [(path, _dense(value))]
+    elif isinstance(value, np.ndarray | float) and np.asarray(value).dtype.kind in "biufc":
+        yield path, torch.tensor(np.array(value))
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, tuple | list):
+        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif dataclasses.is_dataclass(value):
+        items = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    elif hasattr(value, _SCORES):
+        items = [(_SCORES, value.logits)]
+    for name, item in items:
+        if name not in _CACHES:
+            yield from _leaves(item, join(path, str(name)))
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def has_nan(outputs: Outputs) -> bool:
+    """Whether any holds NaN, or an infinity that is no mask."""
+    floats = (t for t in outputs.values() if t.is_floating_point() and t.numel())
+    return any(not math.isfinite(tensor.max()) for tensor in floats)
+
+
+class Paired(NamedTuple):
+    gaps: list[OutputGap]
+    only_a: list[str]
+    only_b: list[str]
+
+    @property
+    def relative(self) -> float:
+        return _largest(gap.relative for gap in self.gaps)
+
+    @property
+    def max_abs(self) -> float:
+        return _largest(gap.max_abs for gap in self.gaps)
+
+
+def _largest(numbers: Iterable[float]) -> float:
+    return max(numbers, key=lambda number: (math.isnan(number), number), default=math.nan)
+
+
+def paired(a: Outputs, b: Outputs) -> Paired:
+    pairs = partners(a, b)
+    gaps = [_gap(one, other, a[one], b[other]) for one, other in pairs.items()]
+    return Paired(gaps, [n for n in a if n not in pairs], [n for n in b if n not in pairs.values()])
+
+
+def partners(a: Outputs, b: Outputs) -> dict[str, str]:
+    """For the paths of `a`, those of `b`: by name, and the rest by shape and in order."""
+    by_place = len(a) == len(b)  # else `0` on one side need not be `0` on the other
+    pairs = {n: n for n in a if n in b and (by_place or not n.partition(".")[0].isdigit())}
+    for name, tensor in a.items():
+        free = (other for other in b if other not in pairs.values())
+        alike = (other for other in free if _squeezed(b[other].shape) == _squeezed(tensor.shape))
+        if name not in pairs and (found := next(alike, None)) is not None:
+            pairs[name] = found
+    rest = [n for n in a if n not in pairs], [n for n in b if n not in pairs.values()]
+    if by_place:  # each is meant for one on the other side, so another shape is a difference
+        pairs.update(zip(*rest, strict=True))
+    elif a and b and next(iter(a)) in rest[0] and next(iter(b)) in rest[1]:
+        pairs[rest[0][0]] = rest[1][0]
+    return {name: pairs[name] for name in a if name in pairs}
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _gap(name_a: str, name_b: str, a: Tensor, b: Tensor) -> OutputGap:
+    found = OutputGap(name_a, name_b, tuple(a.shape), tuple(b.shape), math.inf, math.inf)
+    if _squeezed(a.shape) != _squeezed(b.shape):
+        return found
+    if not a.numel():
+        return found._replace(max_abs=0.0, relative=0.0)
+    is_score = a.is_floating_point() and a.ndim > 1 and (a.ndim == 2 or _SCORES in name_a + name_b)
+    wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    wide = wide if a.is_floating_point() or a.is_complex() else torch.float64
+    a, b = a.detach().to("cpu", wide), b.detach().to("cpu", wide).reshape(a.shape)
+    if is_score and (size := a.shape[axis := 1 if a.ndim > 3 else -1]) > 1:
+        changed = int((a.argmax(axis) != b.argmax(axis)).sum())
+        found = found._replace(predictions=a.numel() // size, changed=changed)
+    if not a.is_complex() and float(a.min()) < -_MASKED and float(a.max()) < _MASKED:
+        masked = (a < -_MASKED) & (b < -_MASKED)
+        if not masked.all():
+            a, b = a.masked_fill(masked, 0), b.masked_fill(masked, 0)
+    max_abs, scale = float((a - b).abs().max()), float(b.abs().max()) or float(a.abs().max())
+    is_plain = max_abs and math.isfinite(max_abs)
+    return found._replace(max_abs=max_abs, relative=max_abs / scale if is_plain else max_abs)

@@ -1,0 +1,1 @@
+"""Turning what the search found into a recipe that covers every key."""

@@ -1,0 +1,89 @@
+"""The whole recipe of a port, and an account of every key."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.globs import globs_for
+from ckpttool._port.recipe.steps import is_covered, steps_for
+from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
+from ckpttool._port.search.stand_ins import Weights
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.recipes.wording import excludes, worded
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.complete import FillTies
+
+
+class Composed(NamedTuple):
+    steps: list[dict[str, Any]]
+    # New keys:
+    proven: list[str]  # which the outputs depend on
+    unproven: list[str]  # paired without that evidence
+    kept: list[str]  # buffers that the new model makes for itself
+    unplaced: list[str]
+    dropped: list[str]  # old keys that nothing needs
+
+
+def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> Composed:
+    """`found` is what the search placed, and `own` the buffers that it left as they are."""
+    old_shapes, new_shapes = _shapes(old), _shapes(new, but=own)
+    copies = by_neighbours(found, old_shapes, new_shapes)
+    flat = [copy for key in new_shapes for copy in copies.get(key, ())]
+    needed = {*(copy.source for copy in flat), *old.first_of}
+    writing = _Writing(old.state)
+    writing.exclude(list(old.first_of))  # a file may have a tied weight under one key only
+    others = [key for key in old.state.entries if key not in needed]
+    steps, others = steps_for(flat, old_shapes, new_shapes, others)
+    writing.take(steps)
+    lacking = [k for k in new.state.entries if k not in {*copies, *own, *new.first_of}]
+    steps, advised = by_advice(_only(writing.state, others), _only(new.state, lacking))
+    writing.take(steps)
+    placed = {*copies, *advised}
+    dropped = [key for key in writing.state.entries if key not in placed]
+    writing.exclude(dropped)
+    writing.take([FillTies({k: first for k, first in new.first_of.items() if first in placed})])
+    absent = [key for key in new.state.entries if key not in writing.state.entries]
+    writing.exclude(absent)
+    proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)}
+    unplaced = {k for k in absent if new.first_of.get(k, k) in new.parameters or k in found}
+    return Composed(
+        steps=writing.data,
+        proven=[key for key in new.state.entries if key in proven],
+        unproven=[key for key in new.state.entries if key in placed and key not in proven],
+        kept=[key for key in absent if key not in unplaced],
+        unplaced=[key for key in absent if key in unplaced],
+        dropped=[key.removeprefix("unused.") for key in dropped],
+    )
+
+
+def _shapes(weights: Weights, but: Collection[str] = ()) -> Shapes:
+    return {
+        key: value.shape
+        for key, value in weights.state.entries.items()
+        if isinstance(value, LazyTensor) and value.numel and key not in {*weights.first_of, *but}
+    }
+
+
+def _only(state: StateDict, keys: Sequence[str]) -> StateDict:
+    return StateDict(entries={key: state.entries[key] for key in keys})
+
+
+class _Writing:
+    """Words each step as it applies to the weights so far."""
+
+    def __init__(self, state: StateDict) -> None:
+        self.state = state
+        self.data: list[dict[str, Any]] = []
+
+    def take(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            after = step.apply(self.state).state
+            self.data += worded(step, self.state) if after is not self.state else ()
+            self.state = after
+
+    def exclude(self, keys: Sequence[str]) -> None:
+        """The step is optional, since nothing needs these keys."""
+        gone = set(keys)
+        staying = [key for key in self.state.entries if key not in gone]
+        self.data += excludes(globs_for(keys, [*staying, *keys]), ()) if keys else ()
+        self.state = _only(self.state, staying)

@@ -1,0 +1,37 @@
+"""What `port` finds. This module imports no torch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+
+
+class Ported(NamedTuple):
+    steps: list[dict[str, Any]]  # the recipe
+    # Keys of the new model:
+    proven: Sequence[str]  # which the equal outputs depend on
+    unproven: Sequence[str]  # paired without that evidence
+    kept: Sequence[str]  # left at the model's own values
+    dropped: Sequence[str]  # keys of the old model that nothing needs
+    max_abs: float
+    relative: float
+    tolerance: float
+    runs: int  # of the new model, most of them cut short
+    notes: Sequence[Note]
+
+
+class NotPorted(CheckpointError):
+    """No mapping was found that makes the outputs equal."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        hint: str | None = None,
+        layer: str | None = None,
+        matched: int = 0,
+        total: int = 0,
+    ) -> None:
+        super().__init__(message, code="not-equivalent", hint=hint)
+        self.layer, self.matched, self.total = layer, matched, total

@@ -1,0 +1,1 @@
+"""Finding which of the old weights each new weight is, by running both models."""

@@ -1,0 +1,45 @@
+"""Naming the layer at which a search got stuck, which may be one without weights."""
+
+import contextlib
+from typing import Any
+
+from ckpttool._base.keys import parent
+from ckpttool._port.compare.activations import Trace
+from ckpttool._port.compare.comparing import traced
+from ckpttool._port.compare.parting import parting
+from ckpttool._port.compare.result import LayerGap
+from ckpttool._port.outputs import outputs_of, paired
+from ckpttool._port.search.searching import Found
+from ckpttool._port.search.survey import Survey
+from ckpttool._port.search.trial import Stuck, Trial
+
+_ROUNDING = 1e-5  # small differences that the search let pass are not the cause
+
+
+def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> LayerGap:
+    """Run the best trial again, and compare all activations up to where it ends."""
+    with old.weights.replaced(old.values, widened=True):
+        reference = traced(old.runner, batch, None).trace
+    trial, trace = Trial(old, new, found.pins), Trace(new.runner.model, reference, are_twins=False)
+    ends: dict[int, float] = {}
+    with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck, Exception):
+        outputs = outputs_of(new.runner.run(batch, [trial, trace.tracing()]))
+        for gap in paired(outputs, old.outputs).gaps:
+            trace.record(outputs[gap.a], "")
+            ends.update(dict.fromkeys(trace.behind(outputs[gap.a]), min(gap.relative, 1.0)))
+    if trial.stuck_input is not None:
+        trace.record(trial.stuck_input, trace.current or "", is_input=True)
+        last = trace.behind(trial.stuck_input)
+        ends = {number: min(trace.activations[number].gap, 1.0) for number in last}
+    where = parting(
+        trace.activations,
+        reference.activations,
+        ends,
+        rounding=_ROUNDING,
+        tolerance=1e-3,
+        are_twins=False,
+    )
+    if where.first is not None:
+        return where.layers[where.first]
+    stuck = found.trial.stuck
+    return LayerGap(trace.current or parent(stuck.key if stuck else ""), False, 1.0)

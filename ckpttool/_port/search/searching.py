@@ -1,0 +1,143 @@
+"""Running the new model again and again, with the likeliest change to what went wrong."""
+
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ckpttool._base.progress import Progress
+from ckpttool._port.lineage import bits_in
+from ckpttool._port.outputs import outputs_of
+from ckpttool._port.search.choices import Choice, Place
+from ckpttool._port.search.survey import Survey
+from ckpttool._port.search.trial import OUTPUTS, Stuck, Trial
+from ckpttool._torch.usercode.specs import is_out_of_memory
+
+# The search ends after so many runs that get no further, or after so many multiplications in all:
+# those of this many whole passes, or for a small model a fixed number.
+_PASSES, _LEAST_WORK = 60, 2e11
+_SUSPECTS, _OLD_SUSPECTS = 24, 6
+_OLD_SUSPECT_COST = 1.2
+
+Pins = Mapping[Place, Hashable]
+
+
+class Found(NamedTuple):
+    trial: Trial  # the one that got furthest
+    pins: Pins  # with which it can be run again
+    runs: int
+    is_exhausted: bool = False  # it failed, and nothing was left to try
+
+
+def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progress) -> Found:
+    """`patience` is how many runs it may spend on one place."""
+    progress.start("matching weights", len(new.values), "key")
+    work_left, runs, shown = max(_PASSES * new.work, _LEAST_WORK), 0, 0
+
+    def attempt(pins: Pins) -> Trial:
+        nonlocal work_left, runs, shown
+        trial = _run(old, new, batch, pins)
+        work_left, runs = work_left - trial.work, runs + 1
+        progress.advance(more := max(len(matched_keys(trial)) - shown, 0))
+        shown += more
+        return trial
+
+    pins: Pins = {}
+    best = attempt(pins)
+    while best.stuck:
+        queue = _Queue(best)
+        for change, cost in itertools.islice(queue, patience):
+            if work_left <= 0:
+                return Found(best, pins, runs)
+            trial = attempt({**pins, **change})
+            if _is_past(trial, best.stuck):
+                best, pins = trial, {**pins, **change}
+                break
+            queue.add(trial, change, cost)
+        else:
+            return Found(best, pins, runs, is_exhausted=not queue.is_left)
+    return Found(best, pins, runs)
+
+
+def matched_keys(trial: Trial) -> list[str]:
+    """The new keys whose place a later activation, or the outputs, bore out."""
+    good = trial.confirmed if trial.stuck else trial.behind
+    marks = trial.placed.marks
+    return [key for key in trial.placed.copies if marks[key] & good]
+
+
+def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
+    trial = Trial(old, new, pins)
+    try:
+        with new.weights.replaced(new.values, widened=True):
+            outputs = outputs_of(new.runner.run(batch, [trial]))
+    except Stuck:
+        return trial
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        if not trial.stuck:  # TorchScript turns `Stuck` into an error of its own
+            trial.broke()
+        return trial
+    trial.finish(outputs)
+    return trial
+
+
+def _is_past(trial: Trial, place: Place) -> bool:
+    """Whether it got beyond that place, and not just on trust that was then disappointed."""
+    if trial.stuck is None:
+        return True
+    if place == OUTPUTS or place not in trial.passed or trial.stuck == place:
+        return False
+    doubted = bits_in(trial.behind & ~trial.confirmed)
+    return all(trial.chooser.made[number].place != place for number in doubted)
+
+
+class _Queue:
+    """Sets of changed choices, the cheapest first. Each is tried once."""
+
+    def __init__(self, start: Trial) -> None:
+        self._heap: list[tuple[float, int, Pins]] = []
+        self._seen: set[frozenset[Any]] = set()
+        self._outcomes: set[frozenset[Any]] = set()
+        self.add(start, {}, 0.0)
+
+    @property
+    def is_left(self) -> bool:
+        return bool(self._heap)
+
+    def __iter__(self) -> Iterator[tuple[Pins, float]]:
+        while self._heap:
+            cost, _, change = heapq.heappop(self._heap)
+            yield change, cost
+
+    def add(self, trial: Trial, change: Pins, cost: float) -> None:
+        """Add each single further change that might help the trial that failed."""
+        outcome = frozenset((choice.place, choice.label) for choice in trial.chooser.made)
+        if outcome in self._outcomes:
+            return
+        self._outcomes.add(outcome)
+        for choice, extra, most in _suspects(trial):
+            options = [] if choice.place in change else list(choice.options())
+            for own, label in options:
+                more = max(own - options[0][0], 0)
+                further = {**change, choice.place: label}
+                if label == choice.label or more > most:
+                    continue
+                if (key := frozenset(further.items())) not in self._seen:
+                    self._seen.add(key)
+                    heapq.heappush(
+                        self._heap, (cost + 0.5 + extra + more, len(self._seen), further)
+                    )
+
+
+def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, float]]:
+    """Each with a cost of its own, and the most that another option of it may cost."""
+    made = trial.chooser.made
+    doubted = [made[number] for number in bits_in(trial.behind & ~trial.confirmed)][::-1]
+    for choice in (*doubted[:-1][:_SUSPECTS], *doubted[-1:]):
+        yield choice, 0.0, 10.0
+    # Two branches of one shape on one input match all the way if swapped, until they meet.
+    cleared = (made[number] for number in bits_in(trial.behind & trial.confirmed))
+    for choice in itertools.islice((one for one in cleared if one.has_rivals), _OLD_SUSPECTS):
+        yield choice, _OLD_SUSPECT_COST, 0.45

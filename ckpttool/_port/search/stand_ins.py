@@ -1,0 +1,150 @@
+"""A model's weights, and the values that stand in for them while the search runs.
+
+Real weights can hide a wrong mapping: a fresh norm layer is the identity, and a branch that starts
+at zero is silent. Random ones make every layer count.
+"""
+
+import contextlib
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ckpttool._base.keys import leaf
+from ckpttool._conventions.norms import MEAN, VARIANCE
+from ckpttool._tensor.lazy import row_major
+from ckpttool._torch.restoring import is_plain
+from ckpttool._torch.targets import target_of
+from ckpttool._weights.wrappers.detect import unwrap
+
+_GAIN = 1.1  # keeps activations alive through ReLUs, and finite through a hundred residuals
+_SLACK = 1 << 16  # elements, within which a matrix starts in its pool of noise
+
+
+class Weights:
+    """A model's parameters and saved buffers, under the unwrapped keys that a recipe uses."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        target = target_of(model, name)
+        found = unwrap(target.weights)
+        self.model, self.state = model, found.weights
+        self.spelling = {bare: key for key, bare in found.moves.items()}  # as the model has each
+        groups = ([found.moves[k] for k in group if k in found.moves] for group in target.ties)
+        self.first_of = {key: group[0] for group in groups for key in group[1:]}  # of its tie
+        state = model.state_dict(keep_vars=True)
+        own = {*map(id, model.parameters()), *map(id, model.buffers())}
+        self._objects: dict[str, Tensor] = {
+            bare: state[key]
+            for bare, key in self.spelling.items()
+            if id(state[key]) in own and is_plain(state[key]) and state[key].numel()
+        }
+        self.real = {k: t.detach() for k, t in self._objects.items() if k not in self.first_of}
+        self.buffers = {k for k in self.real if not isinstance(self._objects[k], nn.Parameter)}
+        self.parameters = self.real.keys() - self.buffers
+        # Vectors that multiply, as a norm's weight does, rather than add.
+        self.scales = {k for k, t in self.real.items() if _is_vector(t) and bool(t.min() > 0)}
+
+    @contextlib.contextmanager
+    def replaced(self, values: Mapping[str, Tensor], *, widened: bool = False) -> Iterator[None]:
+        """Let the model compute with these values, and if `widened` with no 16-bit buffer."""
+        narrow = (b for b in self.model.buffers() if widened and _wide(b.dtype) != b.dtype)
+        swaps = {id(buffer): (buffer, buffer.float()) for buffer in narrow}
+        for key, tensor in self._objects.items():
+            if (value := values.get(self.first_of.get(key, key))) is not None:
+                swaps[id(tensor)] = tensor, value
+        with contextlib.ExitStack() as undo:
+            for tensor, value in swaps.values():
+                undo.callback(_set, tensor, tensor.data)
+                _set(tensor, value)
+            yield
+
+
+def _set(tensor: Tensor, value: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = value
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize == 2 else dtype
+
+
+def _sizes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _is_vector(tensor: Tensor) -> bool:
+    return _is_float(tensor) and len(_sizes(tensor)) <= 1
+
+
+def real_values(weights: Weights) -> dict[str, Tensor]:
+    """The model's own values: contiguous, in 32 bits or more, and each on a storage of its own."""
+    return {
+        key: _apart(tensor.to(_wide(tensor.dtype), copy=key in weights.buffers).contiguous())
+        for key, tensor in weights.real.items()
+    }
+
+
+class Noise:
+    """Random values for weights. Matrices overlap in a few pools, so they take little memory."""
+
+    def __init__(self, everyone: Iterable[Weights]) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._random = random.Random(0)
+        sizes: dict[tuple[float, torch.dtype, torch.device], int] = {}
+        for weights in everyone:
+            for key in weights.parameters:
+                if _is_float(tensor := weights.real[key]) and not _is_vector(tensor):
+                    sizes[_pool_of(tensor)] = max(tensor.numel(), sizes.get(_pool_of(tensor), 0))
+        self._pools = {
+            pool: self._normal((sizes[pool] + _SLACK,)).mul_(pool[0]).to(pool[2], pool[1])
+            for pool in sorted(sizes, key=str)
+        }
+
+    def values(self, weights: Weights) -> dict[str, Tensor]:
+        return {key: self._value(key, tensor, weights) for key, tensor in weights.real.items()}
+
+    def _value(self, key: str, tensor: Tensor, weights: Weights) -> Tensor:
+        dtype = _wide(tensor.dtype)
+        if not _is_float(tensor) or (key in weights.buffers and not _is_learnt(key, tensor)):
+            return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        if not _is_vector(tensor):
+            start = 16 * self._random.randrange(_SLACK // 16) + self._random.randrange(16)
+            return _apart(
+                self._pools[_pool_of(tensor)][start:][: tensor.numel()].view(tensor.shape)
+            )
+        noise = self._normal(tensor.shape).to(tensor.device, dtype).clamp_(-4, 4)
+        if tensor.numel() == 1:  # a temperature or an exponent keeps its size; a gate must open
+            size = tensor.to(dtype) if float(tensor.abs()) > 1e-2 else 0.5
+            return (1 + 0.1 * noise) * size
+        return 1 + 0.15 * noise if key in weights.scales else 0.2 * noise
+
+    def _normal(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)
+
+
+def _is_learnt(key: str, buffer: Tensor) -> bool:
+    """Statistics are, or will be. Any other buffer may be a constant that the code relies on."""
+    if not _is_vector(buffer) or buffer.numel() == 1:
+        return False
+    return leaf(key) in (MEAN, VARIANCE) or any(bool((buffer == fresh).all()) for fresh in (0, 1))
+
+
+def _pool_of(matrix: Tensor) -> tuple[float, torch.dtype, torch.device]:
+    """Its scale, to a power of two in the variance, and where it lies."""
+    sizes = _sizes(matrix)
+    is_stack = len(sizes) == 3 and matrix.ndim == 3 and sizes[-1] > 31  # no kernel is so wide
+    inputs = sizes[-1] if is_stack else math.prod(sizes[1:])
+    return _GAIN * 2 ** (-round(math.log2(inputs)) / 2), _wide(matrix.dtype), matrix.device
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, by which the search knows the weight's views."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    storage = tensor.untyped_storage()[start : start + tensor.numel() * tensor.element_size()]
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, row_major(tuple(tensor.shape)))

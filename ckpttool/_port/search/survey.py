@@ -1,0 +1,154 @@
+"""One run of a model that records how it uses each weight, and on what."""
+
+import bisect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ckpttool._port.lineage import memory_id, tensors_among
+from ckpttool._port.outputs import Outputs, outputs_of
+from ckpttool._port.running import Runner
+from ckpttool._port.search.profiles import Profile, distances, profile_of
+from ckpttool._port.search.regions import View
+from ckpttool._port.search.stand_ins import Weights
+from ckpttool._port.search.watching import Role, WeightWatch, as_vector, name_of, written_by
+from ckpttool._port.summary import Summary, summary_of
+from ckpttool._torch.restoring import is_plain
+
+SAME_INPUT = 1e-7
+
+
+@dataclass(slots=True, eq=False)
+class Matrix:
+    """A use of a weight as a matrix."""
+
+    turn: int  # among all uses
+    weight: View
+    bias: View | None  # also one that is added afterwards
+    profile: Profile
+    numel: int  # of its input
+    # The sizes in which the model goes on to see the result, such as that of a head.
+    sizes: set[int] = field(default_factory=set)
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[0]
+
+
+class Use(NamedTuple):
+    """Any use of a weight."""
+
+    turn: int
+    key: str
+    role: Role
+    input: Summary | None
+
+
+class Survey(WeightWatch):
+    """Runs the model with `values` for its weights."""
+
+    def __init__(
+        self, runner: Runner, weights: Weights, values: Mapping[str, Tensor], batch: Any
+    ) -> None:
+        super().__init__(values)
+        self.runner, self.weights, self.values = runner, weights, values
+        self.work = 0  # multiplications
+        self._uses: dict[int, list[Use]] = {}  # by the size of the weight
+        self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by columns and channels
+        self._first: dict[tuple[str, int], Matrix] = {}
+        self._stacks: dict[tuple[int, int], Any] = {}
+        self._made_by: dict[Hashable, Matrix] = {}
+        self._last: Matrix | None = None
+        self._turn = 0
+        with weights.replaced(values, widened=True):
+            self.outputs: Outputs = outputs_of(runner.run(batch, [self]))
+
+    @property
+    def reached(self) -> set[str]:
+        return {use.key for uses in self._uses.values() for use in uses}
+
+    def near(self, columns: int, profile: Profile) -> list[tuple[float, Matrix]]:
+        """In order, the matrices that could take such an input, and how far their own is."""
+        kind = columns, profile.shape[1]
+        if kind not in self._matrices:
+            return []
+        if kind not in self._stacks:
+            self._stacks[kind] = np.stack([one.profile for one in self._matrices[kind]])
+        gaps = distances(self._stacks[kind], profile).tolist()
+        return list(zip(gaps, self._matrices[kind], strict=True))
+
+    def first_use(self, weight: View) -> Matrix | None:
+        found = self._first.get((weight.key, weight.offset))
+        return found if found and found.weight == weight else None
+
+    def siblings(self, matrix: Matrix) -> list[Matrix]:
+        """The later matrices that get the same input."""
+        found = self.near(matrix.weight.shape[1], matrix.profile)
+        return [one for gap, one in found if gap <= SAME_INPUT and one.turn > matrix.turn]
+
+    def uses_around(self, numel: int, turn: int, most: int | None) -> list[Use]:
+        """The uses of weights of this size: so many on either side of a turn, or all."""
+        uses = self._uses.get(numel, [])
+        middle = bisect.bisect(uses, turn, key=lambda use: use.turn)
+        return uses if most is None else uses[max(middle - most, 0) : middle + most]
+
+    def viewed(self, result: Any) -> None:
+        for tensor in tensors_among([result]) if self._last else ():
+            if self._last and not tensor.is_nested and memory_id(tensor) not in self.held:
+                self._last.sizes.update(tensor.shape)
+
+    def computed(self, inputs: Sequence[Tensor], result: Any) -> None:
+        for tensor in tensors_among([result]):
+            self._made_by.pop(memory_id(tensor), None)
+
+    def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._turn += 1
+        roles, other = self.roles(func, (*args, *kwargs.values()))
+        product = self.product_of(func, args)
+        summary = summary_if_any(other) if product is None else None
+        for key, role in roles.items():
+            use = Use(self._turn, key, role, summary)
+            self._uses.setdefault(self.values[key].numel(), []).append(use)
+        if product:
+            profile, weight = profile_of(product), product.weight
+            matrix = Matrix(self._turn, weight, product.bias, profile, product.input.numel())
+            self._add(matrix)
+        elif name_of(func) == "add" and other is not None:
+            self._take_for_bias(args, self._made_by.get(memory_id(other)))
+        for written in written_by(func, args):
+            held = self.held.get(memory_id(written))
+            if held and held.claim is None and held.key in self.weights.parameters:
+                args = [value.clone() if value is written else value for value in args]
+            elif held:
+                del self.held[memory_id(written)]
+        self.computed((), result := func(*args, **kwargs))
+        if product:
+            self._made_by[memory_id(result)] = matrix
+            self.work += result.numel() * weight.shape[1]
+        return result
+
+    def _add(self, matrix: Matrix) -> None:
+        if self._last and is_same_input(self._last.profile, matrix.profile):
+            matrix.sizes = self._last.sizes
+        self._last, weight = matrix, matrix.weight
+        self._matrices.setdefault((weight.shape[1], matrix.profile.shape[1]), []).append(matrix)
+        self._first.setdefault((weight.key, weight.offset), matrix)
+
+    def _take_for_bias(self, args: Sequence[Any], matrix: Matrix | None) -> None:
+        """`x @ w + b` is a Linear too."""
+        for value in args if matrix and matrix.bias is None else ():
+            if matrix and (bias := as_vector(self.view_of(value), matrix.rows)):
+                matrix.bias = bias
+
+
+def is_same_input(a: Profile, b: Profile) -> bool:
+    return a.shape == b.shape and bool(distances(a, b) <= SAME_INPUT)
+
+
+def summary_if_any(tensor: Tensor | None) -> Summary | None:
+    if tensor is None or not is_plain(tensor) or not tensor.numel() or tensor.is_complex():
+        return None
+    return summary_of(tensor)

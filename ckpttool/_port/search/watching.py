@@ -1,0 +1,170 @@
+"""Seeing each use of a weight as a model runs, through any views and copies of it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ckpttool._port.lineage import memory_id, only_reshapes, reads_no_values, tensors_among
+from ckpttool._port.search.regions import Axis, View, pick, simplified
+from ckpttool._torch.dispatch_mode import EagerDispatchMode
+
+_COPIES = ("clone", "_to_copy")
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the two factors start
+
+Role = tuple[str, int]  # an operation, and the weight's place among its arguments
+
+
+class Held(NamedTuple):
+    """What a storage holds: elements of the weight `key`, in the order of `axis`."""
+
+    key: str
+    offset: int
+    axis: Axis
+    # While this lives, no other storage gets the address. The weight's own storage has none.
+    claim: StorageWeakRef | None = None
+
+
+class Product(NamedTuple):
+    """A weight used as a matrix: `linear`, `x @ w` and a convolution, in one form."""
+
+    weight: View  # its axes are the outputs and the inputs
+    bias: View | None
+    input: Tensor
+    channels: tuple[int, ...]  # the axes of `input` that the weight's inputs run along
+
+
+class WeightWatch(EagerDispatchMode):
+    """Subclasses act on `used`, `viewed` and `computed`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.held: dict[Hashable, Held] = {
+            memory_id(value): Held(key, 0, ((value.numel(), 1),)) for key, value in values.items()
+        }
+
+    def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run an operation that has a weight among its arguments."""
+        raise NotImplementedError
+
+    def viewed(self, result: Any) -> None:
+        """An operation has made views."""
+
+    def computed(self, inputs: Sequence[Tensor], result: Any) -> None:
+        """An operation without weights has run."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if only_reshapes(func):
+            self.viewed(result := func(*args, **kwargs))
+            return result
+        inputs = [] if reads_no_values(func) else [*tensors_among((*args, *kwargs.values()))]
+        if not any(memory_id(tensor) in self.held for tensor in inputs):
+            self.computed(inputs, result := func(*args, **kwargs))
+            return result
+        name = name_of(func)
+        if name in _COPIES and (view := self.view_of(args[0])):
+            result = func(*args, **kwargs)
+            if result.is_floating_point() == args[0].is_floating_point():
+                order = sorted(range(result.ndim), key=lambda axis: -result.stride(axis))
+                axis = simplified(factor for one in order for factor in view.axes[one])
+                claim = StorageWeakRef(result.untyped_storage())
+                self.held[memory_id(result)] = Held(view.key, view.offset, axis, claim)
+                return result
+        if "grouped_mm" in name and (result := self._by_expert(args, kwargs)) is not None:
+            return result
+        return self.used(func, args, kwargs)
+
+    def _by_expert(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """One product for each expert of a stack, as a model with a list of experts computes."""
+        rows, stack, ends, *rest = (*args, *kwargs.values(), None)
+        if ends is None or rows.ndim != 2 or stack.ndim != 3 or any(tensors_among(rest)):
+            return None
+        starts = [0, *ends.tolist()]
+        with self:
+            spans = zip(stack, starts, starts[1:], strict=False)
+            parts = [rows[start:end] @ matrix for matrix, start, end in spans if end > start]
+            return torch.cat([*parts, rows.new_zeros(len(rows) - starts[-1], stack.shape[2])])
+
+    def view_of(self, tensor: Any) -> View | None:
+        held = self.held.get(memory_id(tensor)) if isinstance(tensor, Tensor) else None
+        if held is None:
+            return None
+        dimensions = list(zip(tensor.shape, tensor.stride(), strict=True))
+        found = pick(held.axis, tensor.storage_offset(), dimensions)
+        return found and View(held.key, held.offset + found[0], tuple(found[1]))
+
+    def roles(self, func: Any, arguments: Sequence[Any]) -> tuple[dict[str, Role], Tensor | None]:
+        """Each weight among the arguments with its role, and the first tensor that is none."""
+        name, found, other = name_of(func), {}, None
+        for place, tensor in enumerate(tensors_among(arguments)):
+            if held := self.held.get(memory_id(tensor)):
+                found[held.key] = name, 0 if name in ("add", "mul", "cat") else place
+            elif other is None:
+                other = tensor
+        return found, other
+
+    def product_of(self, func: Any, args: Sequence[Any]) -> Product | None:
+        name, found = name_of(func), None
+        if name in _PRODUCTS:
+            found = self._matrix_product(*args[_PRODUCTS[name] :][:2])
+            bias = self.view_of(args[0]) if _PRODUCTS[name] else None
+        elif name == "convolution":
+            found, bias = self._convolution(*args[:2], *args[3:]), self.view_of(args[2])
+        if found is None or not found.input.numel():
+            return None
+        return found._replace(bias=as_vector(bias, found.weight.shape[0]))
+
+    def _matrix_product(self, left: Tensor, right: Tensor) -> Product | None:
+        for weight, other in ((right, left), (left.mT, right.mT)):
+            if view := self.view_of(weight):
+                *batch, inputs, outputs = view.axes
+                if any(stride for axis in batch for _, stride in axis):
+                    return None
+                if all(stride for _, stride in (*inputs, *outputs)):  # else it was expanded
+                    matrix = View(view.key, view.offset, (outputs, inputs))
+                    return Product(matrix, None, other, (other.ndim - 1,))
+        return None
+
+    def _convolution(self, given: Tensor, weight: Tensor, *settings: Any) -> Product | None:
+        stride, padding, dilation, is_transposed, _, groups = settings
+        view = self.view_of(weight)
+        if view is None or (is_transposed and groups > 1):
+            return None
+        outputs, inputs, *kernel = view.axes
+        if is_transposed:
+            outputs, inputs = inputs, outputs
+        columns = simplified(factor for axis in (inputs, *kernel) for factor in axis)
+        matrix, sizes = View(view.key, view.offset, (outputs, columns)), weight.shape[2:]
+        is_plain = not is_transposed and groups == 1 and not any(padding) and max(dilation) == 1
+        if is_plain and tuple(stride) == sizes:
+            # It cuts its input into patches, as another model may do by hand before a Linear.
+            for axis, size in enumerate(sizes, 2):
+                given = given.unfold(axis, size, size)
+            return Product(matrix, None, given, (1, *range(weight.ndim, given.ndim)))
+        return Product(matrix, None, given, (1,))
+
+
+def name_of(func: Any) -> str:
+    """`add` for `aten.add_.Tensor`."""
+    return str(func.__name__.partition(".")[0].removesuffix("_"))
+
+
+def written_by(func: Any, args: Sequence[Any]) -> list[Tensor]:
+    """The arguments that an operation changes in place."""
+    schema = getattr(func, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    pairs = zip(schema.arguments, args, strict=False)
+    return [*tensors_among(v for one, v in pairs if one.alias_info and one.alias_info.is_write)]
+
+
+def as_vector(view: View | None, size: int) -> View | None:
+    """The view along its one axis, if it has that many elements and only repeats otherwise."""
+    axes = [axis for axis in view.axes if any(stride for _, stride in axis)] if view else []
+    vector = view and View(view.key, view.offset, (axes[0] if axes else (),))
+    return vector if vector and len(axes) <= 1 and vector.shape == (size,) else None
