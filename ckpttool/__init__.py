@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from ckpttool._ops.diff import diff
     from ckpttool._ops.load import load
     from ckpttool._ops.load_into import load_into
-    from ckpttool._ops.prove import compare, port
-    from ckpttool._ops.update_bn import update_bn
+    from ckpttool._ops.running.prove import compare, port
+    from ckpttool._ops.running.update_bn import update_bn
     from ckpttool._port.compare.result import Comparison
 del TYPE_CHECKING
 
@@ -45,12 +45,12 @@ _HOMES = {
     "Comparison": "_port.compare.result",
     "Diff": "_diff.result",
     "MismatchError": "_diff.result",
-    "compare": "_ops.prove",
+    "compare": "_ops.running.prove",
     "diff": "_ops.diff",
     "load": "_ops.load",
     "load_into": "_ops.load_into",
-    "port": "_ops.prove",
-    "update_bn": "_ops.update_bn",
+    "port": "_ops.running.prove",
+    "update_bn": "_ops.running.update_bn",
 }
 
 

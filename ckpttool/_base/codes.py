@@ -87,9 +87,9 @@ NOTES: dict[str, tuple[Level, str]] = {
     "recipe-saved": ("info", "A recipe was written"),
     "mended": ("info", "A step that `auto` took"),
     "adapted": ("info", "A layer that `adapt` resized or left out"),
-    "left-as-built": ("info", "A head that `adapt` left at its initial weights"),
+    "left-as-built": ("info", "Layers that `adapt` or `port` left at their initial weights"),
     "assumed-blocks": ("warning", "A fused layer was taken for whole blocks, by convention"),
-    "unproven": ("warning", "The result rests on `likely` steps"),
+    "unproven": ("warning", "The result rests on `likely` steps, or a port paired weights by name"),
     # Fitting a target
     "fitted": ("info", "Keys are spelt with the target's wrappers"),
     "prefix": ("info", "A prefix was removed or added"),
@@ -138,6 +138,10 @@ NOTES: dict[str, tuple[Level, str]] = {
     "device-chosen": ("info", "Which GPUs had the most free memory"),
     "uniform-input": ("info", "Normal noise gave NaN or infinity; noise from 0 to 1 did not"),
     "stale-statistics": ("warning", "The statistics do not match the data; `info` once mended"),
+    "code-may-differ": (
+        "warning",
+        "Early layers' statistics match the data, and later ones do not",
+    ),
     "no-batchnorm": ("warning", "There is nothing to update; `info` in `validate`"),
     "batchnorm-kept": ("warning", "Layers were unreached or frozen"),
     "batchnorm-thawed": ("warning", "Layers in eval mode were updated, as `train()` thaws them"),
@@ -153,6 +157,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "weak-evidence": ("warning", "The outputs hardly depend on the input, or that is unknown"),
     "unpaired-outputs": ("warning", "Only one model returns some outputs, which are not compared"),
     "these-weights-only": ("warning", "A port holds for these weights, but maybe not for others"),
+    "loaded-by-code": ("warning", "A port's recipe is for the old model's keys, not the file's"),
     "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
     "weights-dropped": ("warning", "A port leaves out old weights that the outputs do not need"),
     # DataParallel hazards

@@ -28,9 +28,9 @@ class Note:
         vars(self).update(code=code, level=level or NOTES[code][0], _phrases=phrases, **plain)
 
     @classmethod
-    def of_error(cls, error: CheckpointError) -> "Note":
-        """An error as a warning, where it does not stop the work."""
-        return cls(error.code, *error._phrases, level="warning")
+    def of_error(cls, error: CheckpointError, level: Level = "warning") -> "Note":
+        """An error as a note, where it does not stop the work or the report."""
+        return cls(error.code, *error._phrases, level=level)
 
     def about(self, subject: str) -> "Note":
         """The same note, saying which file or set of weights it concerns."""

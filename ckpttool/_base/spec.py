@@ -1,7 +1,7 @@
-"""The name of a piece of the user's code."""
+"""How the user names their code, and their input."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttool._base.paths import working_folder
 
@@ -14,3 +14,17 @@ class Spec:
         self.text = text
         self.arguments = arguments or {}
         self.named_in = working_folder()  # what a relative path starts from
+
+    @property
+    def kind(self) -> str:
+        """`model`, `data` or `forward`."""
+        name = self.flag.lstrip("-")
+        return name if name in ("data", "forward") else "model"
+
+
+class InputShape(NamedTuple):
+    """One random input of a model."""
+
+    name: str | None  # of the argument; None is the next one by position
+    shape: tuple[int, ...]
+    dtype: str | None  # None is the model's

@@ -13,7 +13,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._cli import streams
 from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
 
-COMMANDS = ("inspect", "fix", "diff", "validate", "convert", "average")
+COMMANDS = ("inspect", "fix", "diff", "compare", "port", "validate", "convert", "average")
 
 
 class _Commands(click.Group):
@@ -25,7 +25,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"ckpttool._cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(
+            f"ckpttool._cli.subcommands.{cmd_name}"
+        ).command
         return command
 
 

@@ -39,6 +39,19 @@ like = click.option(
 save_recipe = click.option(
     "--save-recipe", metavar="FILE", help="Write the steps and the advice as a recipe, for review."
 )
+select_b = click.option(
+    "--select-b", type=KEY_TEXT, metavar="PATH", help="The weights to take from B."
+)
+tolerance = click.option(
+    "--tolerance",
+    type=float,
+    metavar="X",
+    help="The largest gap that passes, as a share of the largest output.  "
+    "[default: 1e-4, and more in 16 bits]",
+)
+one_device = click.option(
+    "--device", default="auto", metavar="D", help="auto, cpu or cuda:N.  [default: auto]"
+)
 # These two go above `key_rules`, which takes them in.
 auto = click.option(
     "--auto", is_flag=True, help="Take every step that has one reading and loses nothing."
@@ -103,7 +116,7 @@ def key_rules(function: Command) -> Command:
 
 def spec(name: str, description: str, *, required: bool = False) -> Callable[[Command], Command]:
     """Adds `--NAME SPEC` and `--NAME-arg`, and passes them on as a `Spec` or None under `name`."""
-    flag = f"--{name}"
+    flag = f"--{name.replace('_', '-')}"
 
     def decorate(function: Command) -> Command:
         @click.option(flag, metavar="SPEC", required=required, help=description)
@@ -129,7 +142,10 @@ def spec(name: str, description: str, *, required: bool = False) -> Callable[[Co
 
 
 def model(*, required: bool = False) -> Callable[[Command], Command]:
-    description = "The model's class or factory: package.module:callable or file.py:callable."
+    description = (
+        "The model: package.module:callable, file.py:callable, timm:NAME, or hf:FOLDER for the "
+        "architecture in its config.json."
+    )
     return spec("model", description, required=required)
 
 
@@ -157,3 +173,10 @@ def at_most_one(**given: object) -> None:
     ]
     if len(flags) > 1:
         raise click.UsageError(f"{flags[0]} and {flags[1]} cannot be used together")
+
+
+def need(wanted: str, present: object, **given: object) -> None:
+    """Refuse options that would do nothing without another. Keywords are their names."""
+    for name, value in given.items():
+        if value and not present:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs {wanted}")

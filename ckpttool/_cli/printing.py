@@ -21,8 +21,9 @@ SCHEMA = 1
 
 _COLOURS = {
     "error:": "red", "does not fit:": "red", "differs:": "red", "failed:": "red",
+    "inconclusive:": "red",
     "warning:": "yellow",
-    "wrote ": "green", "same:": "green", "fits:": "green", "passed:": "green",
+    "wrote ": "green", "same:": "green", "fits:": "green", "passed:": "green", "ported:": "green",
     "hint:": "cyan", "  hint:": "cyan", "  try:": "cyan",
 }  # fmt: skip
 

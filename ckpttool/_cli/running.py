@@ -30,7 +30,7 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
         with contextlib.closing(bar):
             report = function(progress=bar if watched else Progress(), **options)
         context = click.get_current_context()
-        report = _opening_with(context.meta.get(_REMARKS, []), report)
+        report = _opening_with(remarks(), report)
         show(report, context.command.name or "", as_json=as_json, quiet=quiet)
         return DONE if report.ok else FAILED
 
@@ -40,6 +40,10 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
 def remark(note: Note) -> None:
     """Have the report open with this note about the arguments."""
     click.get_current_context().meta.setdefault(_REMARKS, []).append(note)
+
+
+def remarks() -> list[Note]:
+    return list(click.get_current_context().meta.get(_REMARKS, []))
 
 
 def _opening_with(notes: list[Note], report: Report) -> Report:

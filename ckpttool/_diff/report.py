@@ -12,6 +12,11 @@ from ckpttool._diff.changes import Cause, Change, Findings
 
 _CAUSES, _CHART_ROWS = 6, 10
 _LONGEST_FLAGS = 300  # characters
+_PORT = either(
+    "with the old model's code, ckpttool.port(old_model, model, batch) finds the mapping by "
+    "running both",
+    "with the old model's code, `ckpttool port` finds the mapping by running both, and proves it",
+)
 _TOO_LONG = either(
     "the rules are too long to show; load_into takes them with auto=True",
     f"the flags are too long to show: use `ckpttool fix {flag('auto')}` with a target, or "
@@ -74,8 +79,11 @@ def _next_step(diff: Findings) -> str | None:
     """What takes all of the advice at once, where flags would not do or would be many."""
     causes = [cause for cause in diff.causes if cause.code not in ("value", "dtype")]
     safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
-    if not adapted or any(cause.code == "several-copies" for cause in causes):
+    if any(cause.code == "several-copies" for cause in causes):
         return None
+    if not adapted:
+        is_open = any(c.certainty == "guess" and c.code != "averaged-copy" for c in causes)
+        return _PORT if is_open else None
     saving = either("`ckpttool diff --save-recipe FILE`", flag("save_recipe") + " FILE")
     if not diff.is_target:
         template = "{} writes these steps, and {recipe} applies them to any such file"

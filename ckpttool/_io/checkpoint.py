@@ -1,7 +1,7 @@
 """An open checkpoint, whatever its format."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
@@ -23,6 +23,7 @@ class Checkpoint:
     format: str
     root: Any
     files: Sequence[OpenFile] = ()
+    companions: Sequence[Hashable] = ()  # identities of other inputs, such as a recipe
     header: dict[str, str] = field(default_factory=dict)  # safetensors' `__metadata__`
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
     notes: list[Note] = field(default_factory=list)

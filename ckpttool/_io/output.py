@@ -73,7 +73,7 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
             hint="end the name in .pth for torch's format, or in .safetensors",
         )
     with atomic.writing(path):
-        atomic.check_destination(destination.place, _identities(inputs), force=destination.force)
+        atomic.check_destination(destination.place, identities(inputs), force=destination.force)
 
 
 def write_weights(
@@ -98,7 +98,7 @@ def write_weights(
     folder = destination.path.rstrip("/" + os.sep) or destination.path
     place = as_seen_from(destination.named_in, folder)
     layout = Shards(contents, destination.max_shard_bytes)
-    layout.check(place, _identities(inputs), force=destination.force)
+    layout.check(place, identities(inputs), force=destination.force)
     if not dry_run:
         progress.start("writing", layout.nbytes)
         layout.write(place, progress, force=destination.force)
@@ -139,8 +139,10 @@ def _write_file(
     )
 
 
-def _identities(inputs: Sequence[Checkpoint]) -> set[Hashable]:
-    return {file.identity for checkpoint in inputs for file in checkpoint.files}
+def identities(inputs: Sequence[Checkpoint]) -> set[Hashable]:
+    """Of the files that no output may replace."""
+    files = {file.identity for checkpoint in inputs for file in checkpoint.files}
+    return files.union(*(checkpoint.companions for checkpoint in inputs))
 
 
 def _shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:

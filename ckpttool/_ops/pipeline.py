@@ -73,6 +73,7 @@ def open_source(
     else:
         message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
         raise bad_argument(message, "pass the file's path, or what torch.load returned")
+    checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
         if nested:

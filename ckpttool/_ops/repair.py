@@ -12,7 +12,7 @@ from ckpttool._diff.changes import Cause, Findings
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination
+from ckpttool._io.output import Destination, identities
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 
@@ -72,10 +72,8 @@ class RecipeOutput:
             raise bad_argument("the recipe needs a name")
         if weights and os.path.realpath(weights.place) == os.path.realpath(place):
             raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
-        own = {file.identity for checkpoint in inputs for file in checkpoint.files}
-        own.add(rules.recipe and rules.recipe.identity)
         with atomic.writing(path):
-            atomic.check_destination(place, own, force=True)
+            atomic.check_destination(place, identities(inputs), force=True)
 
     def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
         """`plan` is as it was when these causes were found."""
@@ -83,8 +81,12 @@ class RecipeOutput:
 
         taken = advice.to_take(causes, adapt=self._rules.adapt)
         title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
-        self._text = advice.as_recipe(plan, causes, target, self._rules, title)
         self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
+        self.set_text(advice.as_recipe(plan, causes, target, self._rules, title))
+
+    def set_text(self, text: str) -> None:
+        """Refuses if another text is there."""
+        self._text = text
         if os.path.lexists(self._place) and not self._destination.force and not self._is_there():
             error: CheckpointError = atomic.exists(self._destination.path)
             raise restated(error, hint="it may have been edited; delete it, or choose another name")

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet, globs_for
-from ckpttool._base.keys import folded, leaf
+from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option, either, on_command_line, phrase, spelt
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
-from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.compare.comparing import (
     accepting,
     check_outputs,
@@ -33,7 +32,7 @@ from ckpttool._port.recipe.composing import Composed, compose
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._port.running import Runner, prepared
 from ckpttool._port.search.diagnosis import first_unexplained
-from ckpttool._port.search.searching import Found, matched_keys, search
+from ckpttool._port.search.searching import Found, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.second_input import run_on_another
@@ -95,7 +94,8 @@ def port_models(
         steps=composed.steps,
         proven=composed.proven,
         unproven=composed.unproven,
-        kept=[*composed.kept, *composed.unplaced],
+        kept=composed.kept,
+        left_as_built=composed.unplaced,
         dropped=composed.dropped,
         max_abs=proof.max_abs,
         relative=proof.relative,
@@ -141,7 +141,7 @@ def _mapping(pair: Pair, progress: Progress, *, is_lively: bool) -> _Mapped:
             is_sensitive = is_random and not is_lively and _depends_on_input(old, pair.batch)
             return _Mapped(_composed(pair, found), runs, is_random, is_sensitive)
         failed.append((old, found))
-    old, found = max(failed, key=lambda one: len(matched_keys(one[1].trial)))
+    old, found = max(failed, key=lambda one: len(one[1].trial.matched))
     raise _stuck(pair, old, new, found)
 
 
@@ -158,8 +158,8 @@ def _is_constant(outputs: Outputs, other: tuple[Any, Outputs] | None) -> bool:
 
 def _composed(pair: Pair, found: Found) -> Composed:
     placed = found.trial.placed
-    copies = {key: placed.copies[key] for key in matched_keys(found.trial)}
-    own = {key for key in placed.own if placed.marks[key] & found.trial.behind}
+    copies = {key: placed.copies[key] for key in found.trial.matched if key in placed.copies}
+    own = placed.own.intersection(found.trial.matched)
     try:
         return compose(copies, own, pair.old_weights, pair.new_weights)
     except Unsuited as error:
@@ -167,7 +167,7 @@ def _composed(pair: Pair, found: Found) -> Composed:
 
 
 def _stuck(pair: Pair, old: Survey, new: Survey, found: Found) -> NotPorted:
-    layer, matched = first_unexplained(old, new, pair.batch, found), matched_keys(found.trial)
+    layer, matched = first_unexplained(old, new, pair.batch, found), found.trial.matched
     total = len(new.reached | {*matched})
     message = (
         f"no mapping makes {pair.new.name} compute what {pair.old.name} does: nothing explains "
@@ -284,7 +284,7 @@ def _notes(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
     if not is_general:
         message = "the mapping was found with these very weights, and not with random ones"
         notes.append(Note("these-weights-only", message, "compare the outputs of each fine-tune"))
-    if unproven := [key for key in composed.unproven if leaf(key) != COUNTER]:
+    if unproven := composed.unproven:
         message = f"the outputs do not depend on these, so names paired them: {names(unproven)}"
         hint = phrase("an input or a {forward} that reaches them would prove them")
         notes.append(Note("unproven", message, hint))

@@ -12,7 +12,8 @@ class Ported(NamedTuple):
     # Keys of the new model:
     proven: Sequence[str]  # which the equal outputs depend on
     unproven: Sequence[str]  # paired without that evidence
-    kept: Sequence[str]  # left at the model's own values
+    kept: Sequence[str]  # buffers that it makes for itself
+    left_as_built: Sequence[str]  # weights that the user excluded
     dropped: Sequence[str]  # keys of the old model that nothing needs
     max_abs: float
     relative: float

@@ -1,7 +1,7 @@
 """Running someone's model in eval mode, many times over, so that no run leaves a trace."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,14 +13,20 @@ from ckpttool._base.text import listed
 from ckpttool._torch.batches import HOST, Forward, copied, default_forward, mapped, needed_by
 from ckpttool._torch.precision import full_precision
 from ckpttool._torch.restoring import buffers_kept, restored_afterwards
+from ckpttool._torch.usercode.specs import is_out_of_memory
 
 _HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+Explain = Callable[[str, Any, BaseException], CheckpointError]  # from a name, a batch and an error
 
 
 class Runner:
     """A model, and how to call it. Use it inside `prepared`."""
 
-    def __init__(self, model: Any, call: Forward | None, name: str) -> None:
+    def __init__(
+        self, model: Any, call: Forward | None, name: str, explain: Explain | None = None
+    ) -> None:
+        """Without `explain`, an exception from the model passes through."""
         if not isinstance(model, nn.Module):
             hint = "build the model, and load its weights with load_into"
             raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
@@ -32,6 +38,7 @@ class Runner:
                 hint="build it on a real device, and run a lazy one once",
             )
         self.model, self.call, self.name = model, call or default_forward, name
+        self._explain = explain
         self.device = next((tensor.device for tensor in tensors.values()), HOST)
 
     @property
@@ -55,7 +62,16 @@ class Runner:
             stack.enter_context(_seeded(self.device))
             for watcher in watchers:
                 stack.enter_context(watcher)
-            return self.call(self.model, given)
+            try:
+                return self.call(self.model, given)
+            except (Exception, SystemExit) as error:
+                if (
+                    not self._explain
+                    or isinstance(error, CheckpointError)
+                    or is_out_of_memory(error)
+                ):
+                    raise
+                raise self._explain(self.name, given, error) from error
 
 
 @contextlib.contextmanager

@@ -6,28 +6,74 @@ from typing import Any
 from ckpttool._base.keys import is_index
 from ckpttool._base.notes import Note, lines_of, note_lines
 from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
-from ckpttool._batchnorm.report import BatchNormReport
+from ckpttool._batchnorm.report import BatchNormReport, largest_drift
 from ckpttool._diff import report
-from ckpttool._ops.validate import Validated
+from ckpttool._ops.running.validate import Validated
 from ckpttool._report.findings import diff_json
 from ckpttool._report.report import Report
 from ckpttool._report.written import output_json, output_line
-from ckpttool._validate.results import Activations, Check, DeviceUse, Predictions, Saved
+from ckpttool._validate.results import Accuracy, Activations, Check, DeviceUse, Predictions, Saved
 
 _ROWS = 10  # of a table of layers; --json has them all
 
 
-def validation_report(path: str, done: Validated, *, silent: bool) -> Report:
+def validation_report(results: Sequence[Validated], *, silent: bool) -> Report:
+    """With several files, the fields beside `files` are those of the first."""
+    notes = [
+        note.about(done.path) if done.path and len(results) > 1 else note
+        for done in results
+        for note in (*done.notes, *done.validation.notes)
+    ]
+
+    def result() -> dict[str, Any]:
+        files = [{**_json(done), "ok": done.validation.ok} for done in results]
+        return {**_json(results[0]), "files": files}
+
     return Report(
-        ok=done.validation.ok,
-        notes=[*done.notes, *done.validation.notes],
-        result=lambda: _json(path, done),
-        lines=lambda: _lines(path, done),
+        ok=all(done.validation.ok for done in results),
+        notes=notes,
+        result=result,
+        lines=lambda: _lines(results[0]) if len(results) == 1 else _table_lines(results, notes),
         silent=silent,
     )
 
 
-def _lines(path: str, done: Validated) -> list[str]:
+def _table_lines(results: Sequence[Validated], notes: Sequence[Note]) -> list[str]:
+    """A row for each file, and below it what failed."""
+    found = [done.validation for done in results]
+    best = max((one.accuracy.share for one in found if one.accuracy), default=None)
+    columns = {
+        "file": [done.path or "" for done in results],
+        "result": ["passed" if one.ok else "FAILED" for one in found],
+        "accuracy": [f"{one.accuracy.share:.2%}" if one.accuracy else "" for one in found],
+        "": ["best" * bool(one.accuracy and one.accuracy.share == best) for one in found],
+        "BN drift": [f"{largest_drift(o.batchnorm):.2g} sd" if o.batchnorm else "" for o in found],
+        "with new BN": [_sampled_accuracy(one.predictions) for one in found],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    align = "".join("l" if name in ("file", "result", "") else "r" for name in columns)
+    lines = table(list(zip(*columns.values(), strict=True)), list(columns), align)
+    if "with new BN" in columns:
+        lines.append(
+            "with new BN: the accuracy on the first batches, once statistics are recomputed"
+        )
+    lines += ["", *(line for note in notes if note.level != "info" for line in _note_lines(note))]
+    for done in results:
+        for check in done.validation.checks:
+            if check.status == "failed":
+                lines += wrapped(f"{done.path}: {check.name}: {check.detail}", "- ")
+        lines += [output_line(done.output, done.keys)] if done.output else []
+    if failed := sum(not one.ok for one in found):
+        return [*lines, f"failed: {failed:,} of {len(found):,} files; each alone gives its details"]
+    return [*lines, f"passed: all {len(found):,} files"]
+
+
+def _sampled_accuracy(found: Predictions | None) -> str:
+    return f"{found.right_after / found.labelled:.1%}" if found and found.labelled else ""
+
+
+def _lines(done: Validated) -> list[str]:
+    path = done.path or "the model as built"
     found = done.validation
     failed = dict.fromkeys(check.name for check in found.checks if check.status == "failed")
     ending = [line for note in found.notes for line in _note_lines(note)]
@@ -160,10 +206,10 @@ def _rest(total: int, what: str) -> list[str]:
     return [f"{counted(more, 'more layer')} {what}; --json lists them"] if more > 0 else []
 
 
-def _json(path: str, done: Validated) -> dict[str, Any]:
+def _json(done: Validated) -> dict[str, Any]:
     found = done.validation
     return {
-        "input": path,
+        "input": done.path,
         "checks": [
             {
                 "name": check.name,
@@ -187,6 +233,7 @@ def _json(path: str, done: Validated) -> dict[str, Any]:
         ],
         "batchnorm": found.batchnorm and _batchnorm_json(found.batchnorm),
         "predictions": found.predictions and _predictions_json(found.predictions),
+        "accuracy": found.accuracy and _accuracy_json(found.accuracy),
         "hazards": [
             {"code": hazard.code, "module": hazard.module, "source": hazard.source}
             for hazard in found.hazards
@@ -205,6 +252,15 @@ def _batchnorm_json(found: BatchNormReport) -> dict[str, Any]:
             for name, drift in found.updated.items()
         ],
         "kept": list(found.kept),
+    }
+
+
+def _accuracy_json(found: Accuracy) -> dict[str, Any]:
+    return {
+        "share": found.share,
+        "right": found.right,
+        "labelled": found.labelled,
+        "batches": found.batches,
     }
 
 

@@ -17,8 +17,21 @@ HOST = torch.device("cpu")
 Forward = Callable[[Any, Any], Any]
 
 
+@dataclasses.dataclass
+class Arguments:
+    """A batch of several inputs, of which some go by position."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __getitem__(self, which: int | str) -> Any:
+        return self.kwargs[which] if isinstance(which, str) else self.args[which]
+
+
 def default_forward(model: nn.Module, batch: Any) -> Any:
     """A mapping is keyword arguments; of a tuple or list, the first item is the input."""
+    if isinstance(batch, Arguments):
+        return model(*batch.args, **batch.kwargs)
     if isinstance(batch, Mapping):
         return model(**batch)
     if isinstance(batch, tuple | list) and batch and not isinstance(batch, PackedSequence):

@@ -7,7 +7,7 @@ class EagerDispatchMode(TorchDispatchMode):
     """A dispatch mode that does not make torch import its compiler."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

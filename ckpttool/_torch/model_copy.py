@@ -32,6 +32,13 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return has_plain_storage(tensor) and not tensor.is_quantized
 
 
+def apart_from(first: nn.Module, model: nn.Module) -> nn.Module:
+    """The model, or a copy if its factory hands out one model, or one backbone, each time."""
+    used = {*map(id, first.modules()), *map(id, own_tensors(first))}
+    is_shared = any(id(part) in used for part in (*model.modules(), *own_tensors(model)))
+    return copy_of(model) if is_shared else model
+
+
 def copy_of(module: nn.Module, *, within: Collection[int] = (), hollow: bool = False) -> nn.Module:
     """A deep copy on the CPU, with its large tensors on the meta device if it is `hollow`.
 

@@ -129,7 +129,7 @@ class _Writes(EagerDispatchMode):
     """Calls `check` with each tensor that an operation of this thread is about to write to."""
 
     def __init__(self, check: Callable[[Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._check = check
 
     def __torch_dispatch__(

@@ -19,17 +19,18 @@ from ckpttool._base.progress import Progress
 from ckpttool._batchnorm.recalibration import no_batches
 from ckpttool._torch.batches import HOST, Forward, copied, default_forward
 from ckpttool._torch.loading import copy_into
-from ckpttool._torch.model_copy import copy_of, own_tensors
+from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.building import build_model
 from ckpttool._torch.usercode.frames import raising_line
 from ckpttool._validate.checks import agreement, finite, forward, memory
 from ckpttool._validate.checks.agreement import Reference
-from ckpttool._validate.checks.statistics import DataPass
+from ckpttool._validate.checks.data_pass import DataPass
 from ckpttool._validate.data_parallel import fence
 from ckpttool._validate.job import Device, Job
+from ckpttool._validate.random_input import random_batch
 from ckpttool._validate.results import Check, DeviceUse, Validation
-from ckpttool._validate.sharding import Numbered, Shard, random_input, reseed
+from ckpttool._validate.sharding import Numbered, Shard, reseed
 from ckpttool._validate.workers.group import WorkerGroup
 from ckpttool._weights.state_dict import StateDict
 
@@ -60,29 +61,37 @@ def explaining_failures(job: Job, device: Device) -> Iterator[None]:
 
 
 class Examination:
-    """One worker's part. Load the checkpoint into its `model`, and `run` it in every worker."""
+    """One worker's part. For each file, load it into the `model`, and `run` in every worker."""
 
     def __init__(self, job: Job, device: Device, peers: WorkerGroup) -> None:
         self._job, self._device, self._peers = job, device, peers
         self._target = _open(device)
         self._call: Forward = specs.resolve(job.forward) if job.forward else default_forward
+        self._forget()
+        if job.data:
+            specs.resolve(job.data)  # a misspelt name should not wait for the weights
+        self.model = self.build()
+        self._masks = finite.infinite_by_design(self.model)
+
+    def _forget(self) -> None:
         self._checks: list[Check] = []
         self._notes: list[Note] = []
         self._found: dict[str, Any] = {}  # further fields of the Validation
         self._batches = 0
-        self._state = StateDict(entries={})
-        if job.data:
-            specs.resolve(job.data)  # a misspelt name should not wait for the weights
-        self.model = self._build()
-        self._masks = finite.infinite_by_design(self.model)
+        self._state: StateDict | None = None
 
-    def run(self, load: Check, state: StateDict | None, progress: Progress) -> Examined:
+    def run(
+        self, load: Check, state: StateDict | None, progress: Progress, *, is_last: bool
+    ) -> Examined:
         """Make the checks. `load` says how loading `state` into the model went."""
         job, peers, model, masks = self._job, self._peers, self.model, self._masks
-        del self.model  # so that it can be freed before the probe
-        self._state = state or self._state
+        if is_last:
+            del self.model  # so that it can be freed before the probe
+        self._forget()
+        self._state = state
         if not self._agree([load]):
             later = ["finite", "variances", "forward", "agreement", "batchnorm"]
+            later += ["accuracy"] * (job.min_accuracy is not None)
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
             return Examined(self._result(), {})
@@ -100,9 +109,13 @@ class Examination:
             data_pass.run(itertools.chain(_cloned(first), batches), shard, progress)
         else:
             data_pass.skip("an earlier check failed" if shard else None)
-        self._checks.append(data_pass.check)
+        self._checks += data_pass.checks
         self._notes += data_pass.notes
-        self._found.update(batchnorm=data_pass.report, predictions=data_pass.predictions)
+        self._found.update(
+            batchnorm=data_pass.report,
+            predictions=data_pass.predictions,
+            accuracy=data_pass.accuracy,
+        )
         self._batches = data_pass.batches
         buffers = data_pass.buffers
 
@@ -114,28 +127,23 @@ class Examination:
                 self._probe(first)
         return Examined(self._result(), buffers)
 
-    def _build(self) -> nn.Module:
+    def build(self) -> nn.Module:
         reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
         return build_model(self._job.model)
 
     def _second_model(self, first: nn.Module | None = None) -> nn.Module:
-        """A new one on the CPU. A model that has run may hold cached tensors that never move.
-
-        The factory may hand out one model, or one backbone, each time. That is then copied, so
-        that the `first` stays where it is.
-        """
-        model = self._build()
-        used = set() if first is None else {*map(id, first.modules()), *map(id, own_tensors(first))}
-        if any(id(part) in used for part in (*model.modules(), *own_tensors(model))):
-            model = copy_of(model)
-        copy_into(model, self._state)
+        """A new one on the CPU. A model that has run may hold cached tensors that never move."""
+        model = self.build() if first is None else apart_from(first, self.build())
+        if self._state is not None:
+            copy_into(model, self._state)
         return model.cpu()
 
     def _made_up(self, model: nn.Module, *, uniform: bool = False) -> list[Numbered]:
-        shape = self._job.input_shape
-        return (
-            [] if shape is None else [(0, random_input(self._job, shape, model, uniform=uniform))]
-        )
+        if not self._job.inputs:
+            return []
+        model.to(self._target)
+        reseed(self._job.seed, "input")
+        return [(0, random_batch(self._job.inputs, [model], self._call, uniform=uniform))]
 
     def _forward_checks(self, model: nn.Module, first: list[Numbered]) -> list[Check]:
         """The forward and agreement checks. `first` is replaced if other noise suits the model."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ckpttool._base.spec import Spec
+from ckpttool._base.spec import InputShape, Spec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -12,8 +12,8 @@ class Job:
     forward: Spec | None = None
     batches: int | None = None  # the most to read, by all workers together
     batch_size: int | None = None
-    input_shape: tuple[int, ...] | None = None
-    input_dtype: str | None = None
+    inputs: tuple[InputShape, ...] = ()
+    min_accuracy: float | None = None
     method: str = "pooled"
     must_update: bool = False  # whether layers that cannot be updated are an error
     agreement: bool = True

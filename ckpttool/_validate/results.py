@@ -50,6 +50,20 @@ class Predictions:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    """On all of the batches."""
+
+    right: int
+    labelled: int  # predictions whose label is one of the model's classes
+    total: int
+    batches: int
+
+    @property
+    def share(self) -> float:
+        return self.right / self.labelled
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Hazard:
     """Something that `nn.DataParallel` would break or lose."""
@@ -89,6 +103,7 @@ class Validation:
     devices: Sequence[DeviceUse] = ()
     batchnorm: BatchNormReport | None = None
     predictions: Predictions | None = None
+    accuracy: Accuracy | None = None
     hazards: Sequence[Hazard] = ()
     activations: Activations | None = None
     notes: Sequence[Note] = ()

@@ -171,15 +171,3 @@ def _batched(source: Any, spec: Spec, batch_size: int | None) -> Any:
             phrase("leave it out, and pass your function a size with {data_arg}"),
         )
     return source
-
-
-def random_input(
-    job: Job, shape: tuple[int, ...], model: torch.nn.Module, *, uniform: bool = False
-) -> torch.Tensor:
-    """Normal or `uniform` noise in the model's dtype. Integers are 0 and 1, for any vocabulary."""
-    floats = (p.dtype for p in model.parameters() if p.is_floating_point() and p.element_size() > 1)
-    dtype = getattr(torch, job.input_dtype) if job.input_dtype else next(floats, torch.float32)
-    reseed(job.seed, "input")
-    if dtype.is_floating_point or dtype.is_complex:
-        return (torch.rand if uniform else torch.randn)(shape, dtype=dtype, device="cpu")
-    return torch.randint(2, shape, device="cpu").to(dtype)

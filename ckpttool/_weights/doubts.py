@@ -79,4 +79,8 @@ def adapter_notes(entries: Mapping[str, Any]) -> list[Note]:
 def unproven(subject: str) -> Note:
     """The warning for a result that rests on `likely` steps."""
     message = f"{subject} is unproven: it rests on names, shapes and conventions, not on values"
-    return Note("unproven", message, "run the old and the new model on one input, and compare")
+    hint = either(
+        "ckpttool.compare(new_model, old_model, batch) proves it by outputs",
+        "`ckpttool compare` proves it, by running the old and the new model on one input",
+    )
+    return Note("unproven", message, hint)

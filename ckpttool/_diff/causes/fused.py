@@ -133,5 +133,7 @@ def explain_regrouped(evidence: Evidence) -> None:
         f"{listed(folded(evidence.stored(ours)), 2)} hold as many values as "
         f"{listed(folded(theirs), 2)}: probably the same weights, fused or split"
     )
-    advice = "no convention gives the order of the parts; say it with a recipe's concat or split"
+    advice = (
+        "no convention gives the order of the parts; `ckpttool port` finds it, or a recipe says it"
+    )
     evidence.explain("regrouped", message, [*ours, *theirs], certainty="guess", advice=advice)

@@ -20,13 +20,13 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 Readings = list[tuple[str, Sequence[Step]]]
 
 SETTLE = either(
-    "settle it with rename= or recipe=, then compare outputs; "
-    "`ckpttool diff --save-recipe` writes the readings to choose from",
-    phrase("choose a reading in the file that {save_recipe} writes, then compare outputs"),
+    "ckpttool.port settles it by running both models; or choose with rename= or recipe=, from the "
+    "readings that `ckpttool diff --save-recipe` writes",
+    phrase("`ckpttool port` settles it; or choose a reading in the file that {save_recipe} writes"),
 )
 IN_BLOCKS = (
     "this takes the fused layer for whole blocks, one after the other, as is the convention; "
-    "a model that fuses head by head loads all the same, so compare the outputs"
+    "a model that fuses head by head loads all the same, which `ckpttool compare` shows"
 )
 _HEAD_SIZES = (64, 128)
 

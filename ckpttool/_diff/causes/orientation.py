@@ -6,11 +6,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
-from ckpttool._base.options import phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.layouts import KERNELS
 from ckpttool._conventions.names import EMBEDDING, POSITIONS
 from ckpttool._diff.causes import constants
+from ckpttool._diff.causes.lookalikes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import place_of, shape_of, template, without_ones
 from ckpttool._tensor.equality import same_value
@@ -84,8 +84,7 @@ def _as_a_guess(
         for key, (first, second, *_) in open_keys.items()
     }
     alternatives += [("if their equal axes are swapped, also", in_place(turns))] if turns else []
-    advice = phrase("choose a reading in the file that `ckpttool diff --save-recipe` writes")
-    return {"certainty": "guess", "alternatives": alternatives, "advice": advice}
+    return {"certainty": "guess", "alternatives": alternatives, "advice": SETTLE}
 
 
 def _by_doubt(evidence: Evidence, keys: Sequence[str]) -> list[list[str]]:

@@ -60,9 +60,9 @@ def compare_models(
     *,
     tolerance: float | None,
     second: Any = None,
-    stored: Iterable[torch.dtype] = (),
+    cast_to: Iterable[str] = (),
 ) -> Compared:
-    """`second` is another input, if there is one. A file was cast to the `stored` dtypes."""
+    """`second` is another input, if there is one. `cast_to` names dtypes of one file only."""
     are_twins = _layer_names(a.model) == _layer_names(b.model)
     theirs = traced(b, batch, None, are_twins=are_twins)
     ours = traced(a, batch, theirs.trace, are_twins=are_twins)
@@ -70,6 +70,7 @@ def compare_models(
     check_outputs(b, theirs.outputs)
     pairs = paired(ours.outputs, theirs.outputs)
     given = (t.dtype for t in (*ours.outputs.values(), *theirs.outputs.values()))
+    stored = (dtype for dtype in _NARROW if bare_name(dtype) in cast_to)
     dtype = coarsest([*a.dtypes, *b.dtypes, *given, *stored])
     limit = default_tolerance(dtype) if tolerance is None else tolerance
     found = Compared(

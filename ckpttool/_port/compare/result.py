@@ -52,6 +52,7 @@ class Compared:
     first: int | None = None  # in `layers`
     growth: Growth | None = None
     notes: Sequence[Note] = ()
+    loading_notes: Sequence[Note] = ()  # of the command, on its files and its input
 
     @property
     def first_layer(self) -> str | None:

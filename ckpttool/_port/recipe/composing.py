@@ -4,8 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.globs import globs_for
+from ckpttool._base.keys import leaf
+from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
+from ckpttool._port.search.regions import joined
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.recipes.wording import excludes, worded
@@ -18,7 +21,7 @@ class Composed(NamedTuple):
     steps: list[dict[str, Any]]
     # New keys:
     proven: list[str]  # which the outputs depend on
-    unproven: list[str]  # paired without that evidence
+    unproven: list[str]  # paired without that evidence, but for BatchNorm's counters
     kept: list[str]  # buffers that the new model makes for itself
     unplaced: list[str]
     dropped: list[str]  # old keys that nothing needs
@@ -28,14 +31,15 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
     """`found` is what the search placed, and `own` the buffers that it left as they are."""
     old_shapes, new_shapes = _shapes(old), _shapes(new, but=own)
     copies = by_neighbours(found, old_shapes, new_shapes)
-    flat = [copy for key in new_shapes for copy in copies.get(key, ())]
+    flat = [copy for key in new_shapes if key in copies for copy in joined(copies[key])]
     needed = {*(copy.source for copy in flat), *old.first_of}
     writing = _Writing(old.state)
     writing.exclude(list(old.first_of))  # a file may have a tied weight under one key only
     others = [key for key in old.state.entries if key not in needed]
     steps, others = steps_for(flat, old_shapes, new_shapes, others)
     writing.take(steps)
-    lacking = [k for k in new.state.entries if k not in {*copies, *own, *new.first_of}]
+    settled = {*copies, *own, *new.first_of}
+    lacking = [key for key in new.state.entries if key not in settled]
     steps, advised = by_advice(_only(writing.state, others), _only(new.state, lacking))
     writing.take(steps)
     placed = {*copies, *advised}
@@ -45,11 +49,12 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
     absent = [key for key in new.state.entries if key not in writing.state.entries]
     writing.exclude(absent)
     proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)}
+    doubted = placed - proven
     unplaced = {k for k in absent if new.first_of.get(k, k) in new.parameters or k in found}
     return Composed(
         steps=writing.data,
         proven=[key for key in new.state.entries if key in proven],
-        unproven=[key for key in new.state.entries if key in placed and key not in proven],
+        unproven=[k for k in new.state.entries if k in doubted and leaf(k) != COUNTER],
         kept=[key for key in absent if key not in unplaced],
         unplaced=[key for key in absent if key in unplaced],
         dropped=[key.removeprefix("unused.") for key in dropped],
@@ -57,10 +62,11 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
 
 
 def _shapes(weights: Weights, but: Collection[str] = ()) -> Shapes:
+    left_out = {*weights.first_of, *but}
     return {
         key: value.shape
         for key, value in weights.state.entries.items()
-        if isinstance(value, LazyTensor) and value.numel and key not in {*weights.first_of, *but}
+        if isinstance(value, LazyTensor) and value.numel and key not in left_out
     }
 
 

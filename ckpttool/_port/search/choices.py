@@ -1,9 +1,10 @@
 """The choices that one run makes, and what else it could have chosen."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ckpttool._base.keys import pattern
+from ckpttool._port.lineage import bits_in
 
 T = TypeVar("T")
 Options = Callable[[], Iterable[tuple[float, Any]]]  # costs and labels, with the default first
@@ -28,7 +29,7 @@ class Chooser:
     """Takes the pinned label, else what was pinned in the last such block, else the default."""
 
     def __init__(self, pins: Mapping[Place, Hashable]) -> None:
-        self.made: list[Choice] = []
+        self.made: list[Choice | None] = []
         self._pins = pins
         self._habits: dict[Hashable, Hashable] = {}
 
@@ -54,6 +55,15 @@ class Chooser:
                 break
         self.made.append(Choice(place, label, options, has_rivals))
         return result, 1 << (len(self.made) - 1)
+
+    def new_mark(self) -> int:
+        """One that stands for no choice."""
+        self.made.append(None)
+        return 1 << (len(self.made) - 1)
+
+    def behind(self, marks: int) -> Iterator[Choice]:
+        """The choices with these marks, the latest first."""
+        return filter(None, (self.made[number] for number in bits_in(marks)))
 
 
 def _chained(labels: list[Hashable], options: Options) -> Iterable[Hashable]:

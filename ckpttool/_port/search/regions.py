@@ -3,6 +3,7 @@
 Every position counts in the row-major order of the whole weight.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -125,3 +126,23 @@ def aligned(a: Axis, b: Axis) -> list[tuple[int, int, int]] | None:
         left += [(size_a // size, stride_a * size)] * (size_a > size)
         right += [(size_b // size, stride_b * size)] * (size_b > size)
     return None if left or right else steps[::-1]
+
+
+def joined(copies: Sequence[Copy]) -> list[Copy]:
+    """Copies into one weight as a single one, if they are alike and evenly spaced."""
+    first, *others = ordered = sorted(copies, key=lambda copy: copy.target_offset)
+    gaps = {
+        (b.source_offset - a.source_offset, b.target_offset - a.target_offset)
+        for a, b in itertools.pairwise(ordered)
+    }
+    if len(gaps) != 1 or any(
+        (one.source, *one[4:]) != (first.source, *first[4:]) for one in others
+    ):
+        return list(copies)
+    ((old, new),) = gaps
+    whole = first._replace(
+        sizes=(len(ordered), *first.sizes),
+        source_strides=(old, *first.source_strides),
+        target_strides=(new, *first.target_strides),
+    )
+    return [whole] if old > 0 and new > 0 else list(copies)

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.progress import Progress
-from ckpttool._port.lineage import bits_in
 from ckpttool._port.outputs import outputs_of
 from ckpttool._port.search.choices import Choice, Place
 from ckpttool._port.search.survey import Survey
@@ -38,7 +37,7 @@ def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progre
         nonlocal work_left, runs, shown
         trial = _run(old, new, batch, pins)
         work_left, runs = work_left - trial.work, runs + 1
-        progress.advance(more := max(len(matched_keys(trial)) - shown, 0))
+        progress.advance(more := max(len(trial.matched) - shown, 0))
         shown += more
         return trial
 
@@ -57,13 +56,6 @@ def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progre
         else:
             return Found(best, pins, runs, is_exhausted=not queue.is_left)
     return Found(best, pins, runs)
-
-
-def matched_keys(trial: Trial) -> list[str]:
-    """The new keys whose place a later activation, or the outputs, bore out."""
-    good = trial.confirmed if trial.stuck else trial.behind
-    marks = trial.placed.marks
-    return [key for key in trial.placed.copies if marks[key] & good]
 
 
 def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
@@ -89,8 +81,7 @@ def _is_past(trial: Trial, place: Place) -> bool:
         return True
     if place == OUTPUTS or place not in trial.passed or trial.stuck == place:
         return False
-    doubted = bits_in(trial.behind & ~trial.confirmed)
-    return all(trial.chooser.made[number].place != place for number in doubted)
+    return all(one.place != place for one in trial.chooser.behind(trial.behind & ~trial.confirmed))
 
 
 class _Queue:
@@ -113,7 +104,7 @@ class _Queue:
 
     def add(self, trial: Trial, change: Pins, cost: float) -> None:
         """Add each single further change that might help the trial that failed."""
-        outcome = frozenset((choice.place, choice.label) for choice in trial.chooser.made)
+        outcome = frozenset((choice.place, choice.label) for choice in trial.chooser.made if choice)
         if outcome in self._outcomes:
             return
         self._outcomes.add(outcome)
@@ -133,11 +124,10 @@ class _Queue:
 
 def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, float]]:
     """Each with a cost of its own, and the most that another option of it may cost."""
-    made = trial.chooser.made
-    doubted = [made[number] for number in bits_in(trial.behind & ~trial.confirmed)][::-1]
+    doubted = list(trial.chooser.behind(trial.behind & ~trial.confirmed))[::-1]
     for choice in (*doubted[:-1][:_SUSPECTS], *doubted[-1:]):
         yield choice, 0.0, 10.0
     # Two branches of one shape on one input match all the way if swapped, until they meet.
-    cleared = (made[number] for number in bits_in(trial.behind & trial.confirmed))
+    cleared = trial.chooser.behind(trial.behind & trial.confirmed)
     for choice in itertools.islice((one for one in cleared if one.has_rivals), _OLD_SUSPECTS):
         yield choice, _OLD_SUSPECT_COST, 0.45

@@ -59,6 +59,7 @@ class Trial(WeightWatch):
         self.work = 0
         self._lineage = Lineage()
         self._wired: dict[tuple[str, int], set[Matrix]] = {}  # for each new matrix, its old ones
+        self._met: dict[str, int] = {}  # a mark for each new key
         self._claimed: set[Matrix] = set()
         self._turn, self._drift = 0, 0.0  # where the old model is, and how far off we are
         self._run: _SameInput | None = None
@@ -66,6 +67,13 @@ class Trial(WeightWatch):
     @property
     def _limit(self) -> float:
         return min(max(_SAME, _GROWTH * self._drift), _NEAR)
+
+    @property
+    def matched(self) -> list[str]:
+        """The new keys whose values a later activation, or the outputs, bore out."""
+        good, placed = self.confirmed if self.stuck else self.behind, self.placed
+        met = (key for key, mark in self._met.items() if mark & good)
+        return [key for key in met if key in placed.copies or key in placed.own]
 
     def finish(self, outputs: Outputs) -> None:
         """Judge the outputs of a run that came to its end."""
@@ -102,7 +110,8 @@ class Trial(WeightWatch):
             for key in needed:
                 self._place_whole(Need(key, roles[key], summary), marks)
         for key in roles:
-            marks |= self.placed.marks[key]
+            self._met[key] = self._met.get(key) or self.chooser.new_mark()
+            marks |= self.placed.marks[key] | self._met[key]
         args, kwargs = self._with_placed_values(func, args, kwargs)
         self._lineage.give(result := func(*args, **kwargs), marks)
         self.work += result.numel() * product.weight.shape[1] if product else 0

@@ -87,7 +87,7 @@ class WeightWatch(EagerDispatchMode):
         starts = [0, *ends.tolist()]
         with self:
             spans = zip(stack, starts, starts[1:], strict=False)
-            parts = [rows[start:end] @ matrix for matrix, start, end in spans if end > start]
+            parts = [rows[start:end].mm(matrix) for matrix, start, end in spans if end > start]
             return torch.cat([*parts, rows.new_zeros(len(rows) - starts[-1], stack.shape[2])])
 
     def view_of(self, tensor: Any) -> View | None:

@@ -12,12 +12,14 @@ import torch
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.spec import Spec
-from ckpttool._torch.usercode import files
+from ckpttool._torch.usercode import files, libraries
 from ckpttool._torch.usercode.frames import raising_line
 
 
 def resolve(spec: Spec) -> Callable[..., Any]:
     """Import the callable that `spec` names."""
+    if builder := _library_builder(spec):
+        return builder
     location, _, name = spec.text.rpartition(":")
     if not location or not name:
         raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
@@ -38,6 +40,23 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def _library_builder(spec: Spec) -> Callable[..., Any] | None:
+    """For `timm:NAME` and `hf:FOLDER`, unless a module of that name has such a callable."""
+    library, _, name = spec.text.partition(":")
+    if spec.kind != "model" or library not in libraries.BUILDERS or not name:
+        return None
+    files.put_first(spec.named_in)
+    if all(part.isidentifier() for part in name.split(".")) and libraries.is_installed(library):
+        with blamed(spec):
+            found: Any = importlib.import_module(library)
+        for attribute in name.split("."):
+            found = getattr(found, attribute, None)
+        if callable(found):
+            return None
+    with blamed(spec):
+        return libraries.BUILDERS[library](name, spec)
+
+
 def call(spec: Spec) -> Any:
     """Call what `spec` names with its arguments."""
     function = resolve(spec)
@@ -50,6 +69,8 @@ def blamed(spec: Spec) -> Iterator[None]:
     """Turn an exception from the user's code into an error that shows where it arose."""
     try:
         yield
+    except libraries.Refused as refusal:
+        raise _bad(spec, *refusal.args) from None
     except (Exception, SystemExit) as error:
         hint = f"the error is in the code that {spec.flag} names"
         if isinstance(error, SystemExit):
@@ -85,5 +106,5 @@ def _similar(owner: object, name: str) -> str:
 
 
 def _bad(spec: Spec, problem: str, hint: str) -> CheckpointError:
-    code = f"bad-{spec.flag.removeprefix('--')}"
+    code = f"bad-{spec.kind}"
     return CheckpointError(f"{spec.flag} {spec.text} {problem}", code=code, hint=hint)

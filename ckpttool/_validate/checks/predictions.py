@@ -1,16 +1,28 @@
-"""What new BatchNorm statistics do to a classifier's predictions."""
+"""A classifier's predictions, and what new BatchNorm statistics do to them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.text import listed, shape_text
-from ckpttool._torch.batches import tensors_in
+from ckpttool._torch.batches import labels_of, tensors_in
 from ckpttool._torch.restoring import is_plain
 from ckpttool._validate.results import Predictions
+
+
+def truth_of(batch: Any) -> Tensor | None:
+    """The labels. Those of a causal language model repeat its input, and mean the next token."""
+    labels = labels_of(batch)
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if labels is None or not isinstance(ids, Tensor) or ids.shape != labels.shape or ids.ndim < 2:
+        return labels
+    if not ((labels == ids) | (labels < 0)).all():
+        return labels
+    return functional.pad(labels[..., 1:].long(), (0, 1), value=-1)
 
 
 def classes(output: Any, labels: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
@@ -19,7 +31,8 @@ def classes(output: Any, labels: Tensor | None) -> tuple[Tensor, Tensor | None] 
     if scores is None or not scores.is_floating_point():
         return None
     # Beyond two dimensions only labels can show that these are scores, and along which axis.
-    for axis in (1, scores.ndim - 1):
+    is_sequence = scores.ndim == 3 and isinstance(output, Mapping)  # as in transformers
+    for axis in (2, 1) if is_sequence else (1, scores.ndim - 1):
         shape = scores.shape[:axis] + scores.shape[axis + 1 :]
         if (
             scores.shape[axis] > 1

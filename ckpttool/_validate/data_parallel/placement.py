@@ -76,7 +76,7 @@ class Inheritance(EagerDispatchMode):
     """Carries labels through what Python never sees: TorchScript, extensions and autograd."""
 
     def __init__(self, places: Places) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._places = places
 
     def __torch_dispatch__(

@@ -100,9 +100,18 @@ def _rebuilds(step: Rebuild, state: StateDict) -> list[Data]:
         is_modules = len(set(map(leaf, row))) == 1 and all(map(parent, row))
         is_modules &= transform.verb in ("concat", "split")
         by_row.setdefault(tuple(map(parent, row)) if is_modules else row, []).append(job)
-    known = len(step.jobs[0].sources) if transform.verb == "concat" and step.jobs else 1
-    found = families(list(by_row), known)
-    return [data for one in found for data in _exact(transform, one, by_row, state)]
+    return list(_by_families(transform, by_row, state))
+
+
+def _by_families(
+    transform: Transform, by_row: Mapping[Names, list[Job]], state: StateDict
+) -> Iterator[Data]:
+    jobs = (job for own in by_row.values() for job in own)
+    counts = {len(job.sources) for job in jobs} if transform.verb == "concat" else {0}
+    for known in sorted(counts):
+        rows = [row for row in by_row if known in (0, len(row) - 1)]
+        for one in families(rows, known or 1):
+            yield from _exact(transform, one, by_row, state)
 
 
 def _row(verb: str, job: Job) -> Names:
@@ -122,7 +131,7 @@ def _with_part(keys: Names) -> str:
 def _exact(
     transform: Transform, family: Family, by_row: Mapping[Names, list[Job]], state: StateDict
 ) -> Iterator[Data]:
-    """One step for the family, or else for each row, or else for each job."""
+    """One step for the family; or else for its keys, where it names modules; or for each job."""
     jobs = [job for row in family.rows for job in by_row[row]]
     data = _data(transform, family.pattern)
     with contextlib.suppress(Unsuited):
@@ -130,10 +139,10 @@ def _exact(
         if isinstance(found, Rebuild) and sorted(found.jobs) == sorted(jobs):
             yield data
             return
-    if len(jobs) > 1:
-        rows = {_row(transform.verb, job): [job] for job in jobs}
-        if len(family.rows) > 1:
-            rows = {row: by_row[row] for row in family.rows}
+    rows = {_row(transform.verb, job): [job] for job in jobs}
+    if list(rows) != family.rows:
+        yield from _by_families(transform, rows, state)
+    elif len(jobs) > 1:
         yield from (one for row in rows for one in _exact(transform, as_is(row), rows, state))
     else:
         row, count = _row(transform.verb, jobs[0]), len(jobs[0].sources)

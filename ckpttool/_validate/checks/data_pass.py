@@ -1,6 +1,7 @@
-"""The command's pass over `--data`: new BatchNorm statistics, and what they change."""
+"""The command's pass over `--data`: accuracy, new BatchNorm statistics, and what they change."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
@@ -18,22 +18,21 @@ from ckpttool._batchnorm.recalibration import (
     BadStatistics,
     Recalibration,
     find_layers,
+    no_batches,
 )
-from ckpttool._batchnorm.report import BatchNormReport, largest_drift
+from ckpttool._batchnorm.report import BatchNormReport
 from ckpttool._torch.batches import HOST, Forward, copied, labels_of, moved, needed_by
 from ckpttool._torch.restoring import restored_afterwards
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks import predictions
+from ckpttool._validate.checks.accuracy import Scorer, accuracy_check
+from ckpttool._validate.checks.staleness import staleness_notes
 from ckpttool._validate.job import Job
-from ckpttool._validate.results import Check, Predictions
+from ckpttool._validate.results import Accuracy, Check, Predictions
 from ckpttool._validate.sharding import Numbered, Shard, reseed
 from ckpttool._validate.workers.group import WorkerGroup
 
 SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' number is no matter
-
-# In standard deviations. Statistics that were just recomputed move by under 0.02 on the same
-# data and about 0.1 on a sorted shard of it; those that SWA leaves behind, by over 0.5.
-STALE_DRIFT = 0.25
 
 
 class DataPass:
@@ -48,9 +47,26 @@ class DataPass:
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
         self.predictions: Predictions | None = None
+        self.accuracy: Accuracy | None = None
         self.buffers: dict[str, Any] = {}
         self.batches = 0
         self._choice_notes: list[Note] = []
+        self._has_run = False
+
+    @property
+    def checks(self) -> list[Check]:
+        """That of BatchNorm, and that of accuracy where there are labels or a bar."""
+        job = self._job
+        if self.accuracy is None and job.min_accuracy is None:
+            return [self.check]
+        if not self._has_run or (self.accuracy is None and self.check.status == "failed"):
+            return [self.check, Check("accuracy", "skipped", "an earlier check failed")]
+        return [self.check, accuracy_check(self.accuracy, job.min_accuracy, self._is_rescored)]
+
+    @property
+    def _is_rescored(self) -> bool:
+        """The bar is for the file that gets written, so it is held against the new statistics."""
+        return self._job.must_update and self._job.min_accuracy is not None and bool(self.buffers)
 
     def skip(self, why: str | None) -> None:
         with contextlib.suppress(CheckpointError):  # layers that only an update would stumble on
@@ -59,21 +75,55 @@ class DataPass:
             self.check = Check("batchnorm", "skipped", why)
 
     def run(self, batches: Iterable[Numbered], shard: Shard, progress: Progress) -> None:
-        """Recompute the BatchNorm statistics on this worker's batches, pooled with the others'."""
+        """Score this worker's batches and recompute the statistics, pooled with the others'."""
+        self._has_run = True
+        recalibration, rest = self._recalibration(), iter(batches)
+        first = list(itertools.islice(rest, 1))
+        scorer = self._scorer(first)
+        if recalibration is None and scorer is None:
+            return
+        if self._peers.rank == 0:
+            progress.start("BatchNorm" if recalibration else "accuracy", shard.expected, "batch")
+        sample = self._measure(recalibration, scorer, itertools.chain(first, rest), progress)
+        self._check_sequence(shard)
+        self.accuracy = scorer.pooled(self._peers.gather) if scorer else None
+        if recalibration:
+            self._update(recalibration, sample)
+        if scorer and self._is_rescored:
+            self._score_again(progress)
+        self.notes += self._choice_notes
+
+    def _recalibration(self) -> Recalibration | None:
         try:
             recalibration = Recalibration(self._model, self._job.method)
         except CheckpointError as error:
             if self._job.must_update:
                 raise
             self.check = Check("batchnorm", "skipped", error.args[0])
-            return
+            return None
         if not recalibration.layers:
             self.check = Check("batchnorm", "skipped", _NO_LAYERS)
             self.notes.append(Note(NOTHING_TO_UPDATE.code, NOTHING_TO_UPDATE.message, level="info"))
-            return
-        if self._peers.rank == 0:
-            progress.start("BatchNorm", shard.expected, "batch")
-        sample = self._measure(recalibration, batches, progress)
+        return recalibration if recalibration.layers else None
+
+    def _scorer(self, first: Sequence[Numbered]) -> Scorer | None:
+        """One for every worker, if the first batch of any has labels that fit the scores."""
+        labelled = [pair for pair in first if labels_of(pair[1]) is not None]
+        fits = any(found and found[1] is not None for found in self._predict(labelled))
+        return Scorer(self._model) if any(self._peers.gather(fits)) else None
+
+    def _score_again(self, progress: Progress) -> None:
+        job, peers, scorer, batches = self._job, self._peers, Scorer(self._model), self.batches
+        assert job.data
+        shard = Shard(job, job.data, peers.rank, peers.size)
+        if peers.rank == 0:
+            progress.start("accuracy", shard.expected, "batch")
+        self._measure(None, scorer, shard, progress)
+        self.batches, self.accuracy = batches, scorer.pooled(peers.gather)
+        if self.accuracy is None:
+            raise no_batches()
+
+    def _check_sequence(self, shard: Shard) -> None:
         if len(set(self._peers.gather(shard.fingerprint))) > 1:
             raise CheckpointError(
                 phrase("the workers did not get the same sequence of batches from {data}"),
@@ -83,6 +133,8 @@ class DataPass:
                     "and shuffle with the global generators, which {seed} fixes"
                 ),
             )
+
+    def _update(self, recalibration: Recalibration, sample: Sequence[Numbered]) -> None:
         try:
             update = recalibration.conclude(self.batches, self._peers.total)
         except BadStatistics as error:
@@ -98,21 +150,31 @@ class DataPass:
         total = sum(self._peers.gather(sum(counts, Predictions())), Predictions())
         self.predictions = total if total.total else None
         self.buffers = recalibration.by_key(update)
-        self.notes += recalibration.notes(update.report) + self._choice_notes
-        self._describe(update.report)
+        self.notes += recalibration.notes(update.report)
+        self._describe(update.report, list(update.statistics))
 
     def _measure(
-        self, recalibration: Recalibration, batches: Iterable[Numbered], progress: Progress
+        self,
+        recalibration: Recalibration | None,
+        scorer: Scorer | None,
+        batches: Iterable[Numbered],
+        progress: Progress,
     ) -> list[Numbered]:
+        """Read the batches once, for both. Returns the first few."""
         sample = []
-        with recalibration.measuring() as collector:
+        with recalibration.measuring() if recalibration else contextlib.nullcontext() as collector:
             for number, batch in batches:
-                if number < SAMPLE_BATCHES:
+                if collector and number < SAMPLE_BATCHES:
                     sample.append((number, copied(batch, HOST)))
-                with self._running(number):
-                    placed = moved(needed_by(self._call, batch), self._device)
-                    with collector:
-                        self._call(self._model, placed)
+                if scorer:
+                    with self._running(number), scorer.as_loaded():
+                        given = copied(needed_by(self._call, batch), self._device)
+                        scorer.add(self._call(self._model, given), batch)
+                if collector:
+                    with self._running(number):
+                        placed = moved(needed_by(self._call, batch), self._device)
+                        with collector:
+                            self._call(self._model, placed)
                 self.batches += 1
                 progress.advance(1)
         return sample
@@ -124,7 +186,7 @@ class DataPass:
             for number, batch in sample:
                 with self._running(number):
                     output = self._call(self._model, copied(batch, self._device))
-                found.append(predictions.classes(output, labels_of(batch)))
+                found.append(predictions.classes(output, predictions.truth_of(batch)))
                 if found[0] is None:  # no classifier, so the other batches would tell nothing
                     return [None] * len(sample)
                 if number == 0:
@@ -150,7 +212,7 @@ class DataPass:
                 ),
             ) from error
 
-    def _describe(self, report: BatchNormReport) -> None:
+    def _describe(self, report: BatchNormReport, order: Sequence[str]) -> None:
         self.report = report
         if not report.updated:
             self.check = Check("batchnorm", "skipped", "no batch reached a layer that can change")
@@ -160,24 +222,7 @@ class DataPass:
             f"{counted(report.batches, 'batch', 'batches')} ({report.method})"
         )
         self.check = Check("batchnorm", "passed", detail)
-        if evidence := _staleness(report):
-            message = f"the file's BatchNorm statistics do not match this data: {evidence}"
-            hint = phrase("if this is the training data, {update_bn} writes the new ones")
-            self.notes.append(Note("stale-statistics", message, hint))
+        self.notes += staleness_notes(report, order)
 
 
-def _staleness(report: BatchNormReport) -> str | None:
-    drifts = report.updated
-    if largest_drift(report) > STALE_DRIFT:
-        worst = max(drifts, key=lambda name: drifts[name].mean)
-        return (
-            f"a mean in {layer_text(worst)} is off by {drifts[worst].mean:.3g} standard deviations"
-        )
-    if any(drift.variance > _STALE_VARIANCE for drift in drifts.values()):
-        worst = max(drifts, key=lambda name: drifts[name].variance)
-        return f"a variance in {layer_text(worst)} is off by {drifts[worst].variance:.0%}"
-    return None
-
-
-_STALE_VARIANCE = 0.75  # below 1, which is as far off as a variance that is too small can be
 _NO_LAYERS = "the model has no BatchNorm, so there is nothing to update"

@@ -20,9 +20,7 @@ from ckpttool._weights.rules import KeyRules
 @options.like
 @options.key_rules
 @options.save_recipe
-@click.option(
-    "--select-b", type=options.KEY_TEXT, metavar="PATH", help="The weights to take from B."
-)
+@options.select_b
 @click.option(
     "--no-values", is_flag=True, help="Compare keys, shapes and dtypes only: would A load?"
 )

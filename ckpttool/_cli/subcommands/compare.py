@@ -1,0 +1,60 @@
+"""`ckpttool compare`."""
+
+import click
+
+from ckpttool._base.progress import Progress
+from ckpttool._base.spec import InputShape, Spec
+from ckpttool._cli import options
+from ckpttool._cli.inputs import model_input, need_input
+from ckpttool._cli.running import reporting
+from ckpttool._ops.running.compare import compare_files
+from ckpttool._report.proofs import comparison_report
+from ckpttool._report.report import Report
+from ckpttool._validate.job import Job
+from ckpttool._weights.rules import KeyRules
+
+
+@click.command("compare")
+@click.argument("a")
+@click.argument("b")
+@options.model(required=True)
+@options.spec("model_b", "B's model, if it is not A's.")
+@model_input
+@options.tolerance
+@options.one_device
+@options.key_rules
+@options.select_b
+@reporting
+def command(
+    *,
+    a: str,
+    b: str,
+    model: Spec,
+    model_b: Spec | None,
+    data: Spec | None,
+    batch_size: int | None,
+    inputs: tuple[InputShape, ...],
+    forward: Spec | None,
+    tolerance: float | None,
+    device: str,
+    rules: KeyRules,
+    select_b: str | None,
+    progress: Progress,
+) -> Report:
+    """Run two checkpoints on one input, and name the layer at which they part.
+
+    Each is loaded strictly, into its own model or both into one. Renames and a recipe apply to A.
+    Exits 0 if the outputs agree, and 1 if they differ or prove nothing.
+
+    \b
+    Examples:
+      ckpttool compare half.safetensors full.pth --model net.py:Net \\
+          --input-shape 2,3,224,224
+      ckpttool compare new.pth old.pth --model net.py:Net --model-b old.py:Net \\
+          --data data.py:loader
+    """
+    need_input(data, inputs)
+    job = Job(model=model, data=data, batch_size=batch_size, inputs=inputs, forward=forward)
+    both = rules, rules.for_reference(select_b)
+    found = compare_files((a, b), both, job, model_b or model, tolerance=tolerance, device=device)
+    return comparison_report(found, (a, b))

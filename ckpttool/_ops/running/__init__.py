@@ -1,0 +1,1 @@
+"""The operations that run the user's models, and so need torch."""

@@ -1,0 +1,63 @@
+"""The `compare` command."""
+
+import dataclasses
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from ckpttool._base.notes import Note
+from ckpttool._base.spec import Spec
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.goal import Goal
+from ckpttool._ops.load_into import load_checkpoint
+from ckpttool._ops.pipeline import open_source, plan_for
+from ckpttool._ops.running.prove import check_tolerance
+from ckpttool._port.compare.result import Compared
+from ckpttool._validate.job import Job
+from ckpttool._weights.rules import KeyRules
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def compare_files(
+    paths: tuple[str, str],
+    rules: tuple[KeyRules, KeyRules],
+    job: Job,
+    model_b: Spec,
+    *,
+    tolerance: float | None,
+    device: str,
+) -> Compared:
+    """Load each file into its model, strictly, and compare those."""
+    check_tolerance(tolerance)
+    with ExitStack() as stack:
+        files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
+        from ckpttool._port.compare.comparing import compare_models
+        from ckpttool._port.running import prepared
+        from ckpttool._validate.two_models import two_models  # no wrong path waits for torch
+
+        both = stack.enter_context(two_models(job, model_b, device))
+        sides = list(zip(both.models, files, rules, strict=True))
+        matched = [_matching_globs(*side) for side in sides]
+        notes: list[Note] = []
+        stored = []
+        for (model, file, own), mine, theirs in zip(sides, matched, matched[::-1], strict=True):
+            globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
+            loaded = load_checkpoint(model, file, own._replace(excludes=globs))
+            notes += (note.about(file.name) for note in loaded.findings.notes)
+            values = loaded.plan.weights.entries.values()
+            stored.append({value.dtype.name for value in values if hasattr(value, "dtype")})
+        names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")
+        a, b = both.runners(*names)
+        batch, second = both.batches([a, b])
+        with prepared(a, b):
+            cast = stored[0] ^ stored[1]
+            found = compare_models(a, b, batch, tolerance=tolerance, second=second, cast_to=cast)
+    return dataclasses.replace(found, loading_notes=[*notes, *both.notes])
+
+
+def _matching_globs(model: "nn.Module", file: Checkpoint, rules: KeyRules) -> set[str]:
+    """An exclusion need match on one side only."""
+    if not rules.excludes:
+        return set()
+    return set(rules.excludes) & plan_for(file, rules, Goal.of_model(model, rules)).matched
