@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, repair, startup
+from benchmarks import files, limits, ports, repair, startup
 from benchmarks.measuring import Bench, Row
 
 
@@ -33,6 +33,7 @@ GROUPS = {
     "scaling": limits.scaling,
     "transposed": limits.transposed,
     "globs": limits.globs,
+    "ports": lambda bench: ports.rows(),
     "batchnorm": batchnorm,  # last, as a child inherits the peak memory of a parent with torch
 }
 

@@ -5,11 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option
+from ckpttool._base.options import Option, either, phrase
 from ckpttool._weights.steps.base import Step
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
 Certainty = Literal["proven", "likely", "guess"]
+
+# The advice for a guess.
+SETTLE = either(
+    "ckpttool.port settles it by running both models; or choose with rename= or recipe=, from the "
+    "readings that `ckpttool diff --save-recipe` writes",
+    phrase("`ckpttool port` settles it; or choose a reading in the file that {save_recipe} writes"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Following what each tensor was computed from, as a model runs."""
 
+import functools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ def tensors_among(arguments: Iterable[Any]) -> Iterator[Tensor]:
             yield from (item for item in value if isinstance(item, Tensor))
 
 
+@functools.cache
 def only_reshapes(operation: Any) -> bool:
     """Whether its results are views of its argument."""
     is_view = (
@@ -32,6 +34,7 @@ def only_reshapes(operation: Any) -> bool:
     return bool(is_view) and operation is not torch.ops.aten.lift_fresh.default
 
 
+@functools.cache
 def reads_no_values(operation: Any) -> bool:
     """Whether it takes only a shape or a dtype from its argument, as `zeros_like` does."""
     name = operation.__name__.partition(".")[0]

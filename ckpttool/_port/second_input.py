@@ -1,5 +1,6 @@
 """Making another input that a model will accept, from the one that the user gave."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -55,8 +56,6 @@ def _tensors(batch: Any) -> list[Tensor]:
 
 
 def _changed(batch: Any, new: dict[int, Tensor]) -> Any:
-    import copy
-
     def change(tensor: Tensor) -> Tensor:
         return new.get(id(tensor), tensor)
 
@@ -65,15 +64,16 @@ def _changed(batch: Any, new: dict[int, Tensor]) -> Any:
 
 def _is_mask(tensor: Tensor) -> bool:
     """Whether it holds at most two values."""
+    if tensor.is_complex() or tensor.dtype == torch.bool:
+        return not tensor.is_complex()
     flat = tensor.flatten()
-    others = flat[flat != flat[0]]
-    return not others.numel() or bool((others == others[0]).all())
+    return len(flat[:64].unique()) <= 2 and len(flat.unique()) <= 2
 
 
 def _redrawn(tensor: Tensor, generator: torch.Generator) -> Tensor:
     """Its own values drawn anew, which keeps them in the range that the model expects."""
-    picks = torch.randint(tensor.numel(), tensor.shape, generator=generator, device=HOST)
-    drawn = tensor.flatten()[picks]
+    picks = torch.randint(tensor.numel(), (tensor.numel(),), generator=generator, device=HOST)
+    drawn = tensor.flatten().index_select(0, picks).view(tensor.shape)
     if not torch.equal(drawn, tensor):
         return drawn
     if tensor.is_floating_point():

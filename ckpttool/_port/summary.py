@@ -12,7 +12,6 @@ class Summary(NamedTuple):
     numel: int
     low: float
     high: float
-    total: float
     squares: float
 
     def gap(self, other: "Summary") -> float:
@@ -26,20 +25,20 @@ class Summary(NamedTuple):
             abs(self.low - other.low) / extreme,
             abs(self.high - other.high) / extreme,
             abs(length - other_length) / longer,
-            abs(self.total - other.total) / (longer * math.sqrt(self.numel)),
         )
         return max(gaps) if math.isfinite(sum(gaps)) else math.inf
 
 
 def summary_of(tensor: Tensor) -> Summary:
     # Along its memory, a permuted tensor needs no copy.
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    flat = tensor.detach().permute(order).reshape(-1).float()
-    numbers = torch.stack([*torch.aminmax(flat), flat.sum(), flat.dot(flat)])
-    return Summary(len(flat), *numbers.tolist())
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=lambda a: -tensor.stride()[a]))
+    flat = tensor.reshape(-1).float()
+    low, high = torch.aminmax(flat)
+    return Summary(flat.numel(), low.item(), high.item(), flat.dot(flat).item())
 
 
 def merged(parts: Sequence[Summary]) -> Summary:
     """That of the parts as one tensor, as a fused layer gives q, k and v."""
-    numel, low, high, total, squares = zip(*parts, strict=True)
-    return Summary(sum(numel), min(low), max(high), sum(total), sum(squares))
+    numel, low, high, squares = zip(*parts, strict=True)
+    return Summary(sum(numel), min(low), max(high), sum(squares))

@@ -1,7 +1,7 @@
 """Running someone's model and handing it back as it was."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ckpttool._torch.recording import STORAGE_DEVICES
 @contextlib.contextmanager
 def restored_afterwards(model: nn.Module) -> Iterator[None]:
     """Let the model run on one device with no communication, then restore modes and buffers."""
-    with _modes_kept(model), buffers_kept(model), wrappers_bypassed(model):
+    with modes_kept(model), buffers_kept(model), wrappers_bypassed(model):
         yield
 
 
@@ -28,7 +28,7 @@ def train_alone(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _modes_kept(model: nn.Module) -> Iterator[None]:
+def modes_kept(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
@@ -57,11 +57,16 @@ def buffers_kept(model: nn.Module) -> Iterator[None]:
                 # A cache that grew stays, since plain attributes may describe its new size.
                 if name not in module._non_persistent_buffers_set or _alike(module, name, buffer):
                     module._buffers[name] = buffer
-        for buffer, value in values:
-            if buffer.shape != value.shape or buffer.dtype != value.dtype:
-                buffer.data = value
-            elif not same_values(buffer, value):
-                overwrite(buffer, value)
+        put_back(values)
+
+
+def put_back(values: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Give each buffer the values of its earlier copy."""
+    for buffer, value in values:
+        if buffer.shape != value.shape or buffer.dtype != value.dtype:
+            buffer.data = value
+        elif not same_values(buffer, value):
+            overwrite(buffer, value)
 
 
 def overwrite(buffer: Tensor, value: Tensor) -> None:

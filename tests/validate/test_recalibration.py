@@ -169,7 +169,8 @@ def test_wrong_variances_alone_are_stale(saved, validate):
         {k: v * 100 if k.endswith("running_var") else v for k, v in state.items()}, saved.out
     )
     assert (
-        "a variance is off" in validate(saved.out, data="uneven").notes["stale-statistics"]["message"]
+        "a variance is off"
+        in validate(saved.out, data="uneven").notes["stale-statistics"]["message"]
     )
 
 

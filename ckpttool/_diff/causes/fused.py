@@ -8,7 +8,8 @@ from typing import Any
 
 from ckpttool._base.keys import ancestors, folded
 from ckpttool._base.text import listed
-from ckpttool._diff.causes.lookalikes import IN_BLOCKS, SETTLE
+from ckpttool._diff.causes.lookalikes import IN_BLOCKS
+from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.joins import Join, fusions, may_be_fused, stacks
 from ckpttool._diff.pairing.layers import place_of

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from ckpttool._base.keys import folded, leaf
-from ckpttool._base.options import either, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions import layouts
 from ckpttool._diff.causes import orientation
+from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.joins import fused_parts, may_be_fused
 from ckpttool._diff.pairing.layers import place_of, shape_of
@@ -19,11 +19,6 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 
 Readings = list[tuple[str, Sequence[Step]]]
 
-SETTLE = either(
-    "ckpttool.port settles it by running both models; or choose with rename= or recipe=, from the "
-    "readings that `ckpttool diff --save-recipe` writes",
-    phrase("`ckpttool port` settles it; or choose a reading in the file that {save_recipe} writes"),
-)
 IN_BLOCKS = (
     "this takes the fused layer for whole blocks, one after the other, as is the convention; "
     "a model that fuses head by head loads all the same, which `ckpttool compare` shows"

@@ -10,7 +10,7 @@ from ckpttool._base.text import listed
 from ckpttool._conventions.layouts import KERNELS
 from ckpttool._conventions.names import EMBEDDING, POSITIONS
 from ckpttool._diff.causes import constants
-from ckpttool._diff.causes.lookalikes import SETTLE
+from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import place_of, shape_of, template, without_ones
 from ckpttool._tensor.equality import same_value

@@ -10,6 +10,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import HAND_WRITTEN
 from ckpttool._diff.causes import constants, lookalikes
+from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing import by_bytes
 from ckpttool._diff.pairing.by_names import Pairing, pair_by_names
@@ -206,7 +207,7 @@ def _explain_guesses(
         [Move(moves)],
         certainty="guess",
         alternatives=[(reading, ()) for reading in readings[1:20]],
-        advice=lookalikes.SETTLE,
+        advice=SETTLE,
     )
 
 

@@ -3,8 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
-from ckpttool._port.compare.activations import Trace
+from ckpttool._port.compare.activations import Activation, Reference, Trace
 from ckpttool._port.compare.parting import Parting, parting
 from ckpttool._port.compare.result import Compared, LayerGap
 from ckpttool._port.outputs import (
@@ -32,25 +31,14 @@ from ckpttool._torch.restoring import is_plain
 _NARROW = (torch.bfloat16, torch.float16)
 
 
-class Traced(NamedTuple):
-    trace: Trace
-    outputs: Outputs
-
-
-def traced(
-    runner: Runner,
-    batch: Any,
-    reference: Trace | None,
-    *,
-    are_twins: bool = False,
-    under: Sequence[AbstractContextManager[Any]] = (),
-) -> Traced:
-    """Run the model, and record its activations."""
-    trace = Trace(runner.model, reference, are_twins=are_twins)
-    outputs = outputs_of(runner.run(batch, [*under, trace.tracing()]))
+def recorded(runner: Runner, batch: Any, recorder: Reference | Trace) -> Outputs:
+    """Run the model under the recorder."""
+    watcher = recorder.tracing() if isinstance(recorder, Trace) else recorder.watching()
+    outputs = outputs_of(runner.run(batch, [watcher]))
+    check_outputs(runner, outputs)
     for tensor in outputs.values():  # the user's `forward` may have computed more
-        trace.record(tensor, "")
-    return Traced(trace, outputs)
+        recorder.record(tensor, "")
+    return outputs
 
 
 def compare_models(
@@ -64,12 +52,12 @@ def compare_models(
 ) -> Compared:
     """`second` is another input, if there is one. `cast_to` names dtypes of one file only."""
     are_twins = _layer_names(a.model) == _layer_names(b.model)
-    theirs = traced(b, batch, None, are_twins=are_twins)
-    ours = traced(a, batch, theirs.trace, are_twins=are_twins)
-    check_outputs(a, ours.outputs)
-    check_outputs(b, theirs.outputs)
-    pairs = paired(ours.outputs, theirs.outputs)
-    given = (t.dtype for t in (*ours.outputs.values(), *theirs.outputs.values()))
+    reference = Reference(b.model, are_twins=are_twins)
+    theirs = recorded(b, batch, reference)
+    trace = Trace(a.model, reference)
+    ours = recorded(a, batch, trace)
+    pairs = paired(ours, theirs)
+    given = (t.dtype for t in (*ours.values(), *theirs.values()))
     stored = (dtype for dtype in _NARROW if bare_name(dtype) in cast_to)
     dtype = coarsest([*a.dtypes, *b.dtypes, *given, *stored])
     limit = default_tolerance(dtype) if tolerance is None else tolerance
@@ -83,21 +71,21 @@ def compare_models(
         outputs=pairs.gaps,
     )
     notes = unpaired_notes(a, pairs.only_a) + unpaired_notes(b, pairs.only_b)
-    for runner, run in ((a, ours), (b, theirs)):
-        if has_nan(run.outputs):
-            return _spoiled(found, runner, run.trace, is_a=runner is a)
+    for runner, outputs, recorder in ((a, ours, trace), (b, theirs, reference)):
+        if has_nan(outputs):
+            return _spoiled(found, runner, recorder.activations, is_a=runner is a)
     if found.verdict == "same":
         other = run_on_another(a, batch, second)
-        compared = {gap.a: ours.outputs[gap.a] for gap in pairs.gaps}
+        compared = {gap.a: ours[gap.a] for gap in pairs.gaps}
         notes += input_notes(compared, other and other[1], limit)
         if any(note.level == "error" for note in notes):
             return dataclasses.replace(found, verdict="inconclusive", notes=notes)
     else:
         dtype = coarsest([dtype, *(_rounded_to(runner.model) for runner in (a, b))])
-    ends = {n: gap.relative for gap in pairs.gaps for n in ours.trace.behind(ours.outputs[gap.a])}
+    ends = {n: gap.relative for gap in pairs.gaps for n in trace.behind(ours[gap.a])}
     where = parting(
-        ours.trace.activations,
-        theirs.trace.activations,
+        trace.activations,
+        reference.activations,
         {number: min(gap, 1.0) for number, gap in ends.items()},
         rounding=rounding_of(dtype),
         tolerance=limit,
@@ -152,8 +140,10 @@ def input_notes(first: Outputs, second: Outputs | None, tolerance: float) -> lis
     return []
 
 
-def _spoiled(found: Compared, runner: Runner, trace: Trace, *, is_a: bool) -> Compared:
-    bad = (one for one in trace.activations if not one.is_finite)
+def _spoiled(
+    found: Compared, runner: Runner, activations: Sequence[Activation], *, is_a: bool
+) -> Compared:
+    bad = (one for one in activations if not one.is_finite)
     first = next((LayerGap(one.layer, one.is_input, math.nan) for one in bad), None)
     start = f", first seen at {first.place}" if first else ""
     message = f"the outputs of {runner.name} hold NaN or infinity{start}"

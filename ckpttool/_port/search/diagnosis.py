@@ -4,8 +4,8 @@ import contextlib
 from typing import Any
 
 from ckpttool._base.keys import parent
-from ckpttool._port.compare.activations import Trace
-from ckpttool._port.compare.comparing import traced
+from ckpttool._port.compare.activations import Reference, Trace
+from ckpttool._port.compare.comparing import recorded
 from ckpttool._port.compare.parting import parting
 from ckpttool._port.compare.result import LayerGap
 from ckpttool._port.outputs import outputs_of, paired
@@ -18,9 +18,10 @@ _ROUNDING = 1e-5  # small differences that the search let pass are not the cause
 
 def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> LayerGap:
     """Run the best trial again, and compare all activations up to where it ends."""
+    reference = Reference(old.runner.model, are_twins=False)
     with old.weights.replaced(old.values, widened=True):
-        reference = traced(old.runner, batch, None).trace
-    trial, trace = Trial(old, new, found.pins), Trace(new.runner.model, reference, are_twins=False)
+        recorded(old.runner, batch, reference)
+    trial, trace = Trial(old, new, found.pins), Trace(new.runner.model, reference)
     ends: dict[int, float] = {}
     with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck, Exception):
         outputs = outputs_of(new.runner.run(batch, [trial, trace.tracing()]))

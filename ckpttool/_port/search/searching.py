@@ -30,6 +30,11 @@ class Found(NamedTuple):
 
 def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progress) -> Found:
     """`patience` is how many runs it may spend on one place."""
+    with new.weights.replaced(new.values, widened=True):
+        return _search(old, new, batch, patience, progress)
+
+
+def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progress) -> Found:
     progress.start("matching weights", len(new.values), "key")
     work_left, runs, shown = max(_PASSES * new.work, _LEAST_WORK), 0, 0
 
@@ -61,8 +66,7 @@ def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progre
 def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
     trial = Trial(old, new, pins)
     try:
-        with new.weights.replaced(new.values, widened=True):
-            outputs = outputs_of(new.runner.run(batch, [trial]))
+        outputs = outputs_of(new.runner.run(batch, [trial]))
     except Stuck:
         return trial
     except Exception as error:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ckpttool._port.lineage import Lineage, memory_id, tensors_among
 from ckpttool._port.outputs import Outputs, paired
@@ -129,13 +128,15 @@ class Trial(WeightWatch):
                 tensor.as_strided(memory.shape, (1,), 0).copy_(memory.clone())
                 del self.held[memory_id(tensor)]
 
-        def value(tensor: Tensor) -> Tensor:
-            if (held := self._held_by(tensor)) is None:
+        def value(tensor: Any) -> Any:
+            if isinstance(tensor, list | tuple):
+                return [value(item) for item in tensor]
+            if not isinstance(tensor, Tensor) or (held := self._held_by(tensor)) is None:
                 return tensor
             placed = self.placed.instead_of(tensor, held)
             return placed.clone() if any(tensor is one for one in written) else placed
 
-        return tree_map_only(Tensor, value, (args, kwargs))
+        return value(args), {name: value(item) for name, item in kwargs.items()}
 
     def _place_matrix(self, product: Product, marks: int) -> int:
         """Check the input, and wire the weight to old ones. Returns the mark of any doubt."""

@@ -1,5 +1,6 @@
 """Seeing each use of a weight as a model runs, through any views and copies of it."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -149,6 +150,7 @@ class WeightWatch(EagerDispatchMode):
         return Product(matrix, None, given, (1,))
 
 
+@functools.cache
 def name_of(func: Any) -> str:
     """`add` for `aten.add_.Tensor`."""
     return str(func.__name__.partition(".")[0].removesuffix("_"))

@@ -1,0 +1,127 @@
+"""Measure `port` and `compare` in forward passes, on real architectures with random weights.
+
+    python scripts/benchmarks/ports.py
+
+Needs torchvision, timm and transformers. Each pair of models gets a process of its own, so that
+its peak memory is its own. Exits 1 if a target is missed.
+"""
+
+import ctypes
+import importlib.util
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+Row = tuple[str, str, str, bool]  # work, measured, target, met
+
+ROUNDS = 9
+
+
+def models(name: str) -> tuple:
+    """The transformers model, and the other library's."""
+    import timm
+    import torchvision
+    import transformers as hf
+
+    if name == "ResNet-50":
+        old = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+        return old.eval(), torchvision.models.resnet50().eval()
+    depth = int(name.partition(" at ")[2] or 12)
+    config = hf.ViTConfig(num_labels=1000, num_hidden_layers=depth, layer_norm_eps=1e-6)
+    new = timm.create_model("vit_base_patch16_224", depth=depth)
+    return hf.ViTForImageClassification(config).eval(), new.eval()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def measure(name: str) -> dict[str, float]:
+    """In the child. The first port gives the memory, and is timed with the others."""
+    import torch
+
+    import ckpttool
+
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    (old, new), image = models(name), torch.randn(1, 3, 224, 224)
+
+    @torch.no_grad()
+    def both() -> None:
+        old(image), new(image)
+
+    both()  # loads the kernels
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before, peak, rounds = resident("VmRSS"), 0, []
+    for _ in range(ROUNDS):
+        port = seconds(lambda: ckpttool.port(old, new, image))
+        peak = peak or resident("VmHWM") - before
+        two = statistics.median(seconds(both) for _ in range(3))
+        compare = seconds(lambda: ckpttool.compare(new, old, image).ok or sys.exit("they differ"))
+        rounds.append((port, 2 * port / two, compare / two, two))
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    size = sum(tensor.nbytes for tensor in new.state_dict().values())
+    return dict(
+        zip(("port", "passes", "compare", "two"), medians, strict=True), peak=peak, size=size
+    )
+
+
+def in_a_child(name: str) -> dict[str, float]:
+    return json.loads(subprocess.check_output([sys.executable, __file__, name]).splitlines()[-1])
+
+
+def rows() -> list[Row]:
+    if absent := [
+        n for n in ("timm", "torchvision", "transformers") if not importlib.util.find_spec(n)
+    ]:
+        return [("`port` and `compare`", f"not measured: no {', '.join(absent)}", "", False)]
+    table: list[Row] = []
+    for name in ("ResNet-50", "ViT-B"):
+        found = in_a_child(name)
+        passes, share, compare = found["passes"], found["peak"] / found["size"], found["compare"]
+        table += [
+            (
+                f"`port`, {name}",
+                f"{passes:.1f} forward passes ({found['port']:.2f} s)",
+                "<= 20",
+                passes <= 20,
+            ),
+            (
+                "Its memory, beyond the two models",
+                f"{share:.2f}x one model ({found['peak'] / 2**20:.0f} MiB)",
+                "<= 1x",
+                share <= 1,
+            ),
+            (
+                f"`compare`, {name}",
+                f"{compare:.2f}x the two forward passes ({found['two']:.2f} s)",
+                "<= 2x",
+                compare <= 2,
+            ),
+        ]
+    deep = in_a_child("ViT-B at 48")
+    ratio = deep["port"] / found["port"]
+    measured = f"{ratio:.1f}x the time ({deep['port']:.1f} s, {found['port']:.1f} s)"
+    return [*table, ("`port`, ViT-B at 48 blocks against 12", measured, "<= 6x", ratio <= 6)]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(json.dumps(measure(sys.argv[1])))
+    else:
+        for *cells, met in (measured := rows()):
+            print("|", " | ".join([*cells, "met" if met else "MISSED"]), "|")
+        sys.exit(not all(row[3] for row in measured))
