@@ -119,7 +119,9 @@ def _gap(name_a: str, name_b: str, a: Tensor, b: Tensor) -> OutputGap:
         return found
     if not a.numel():
         return found._replace(max_abs=0.0, relative=0.0)
-    is_score = a.is_floating_point() and a.ndim > 1 and (a.ndim == 2 or _SCORES in name_a + name_b)
+    names = name_a + name_b
+    is_nameless = a.ndim < 4 and not any(map(str.isalpha, names))
+    is_score = a.is_floating_point() and a.ndim > 1 and (is_nameless or _SCORES in names)
     wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     wide = wide if a.is_floating_point() or a.is_complex() else torch.float64
     a, b = a.detach().to("cpu", wide), b.detach().to("cpu", wide).reshape(a.shape)

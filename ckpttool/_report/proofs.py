@@ -47,7 +47,7 @@ def port_report(path: str, done: PortedFile) -> Report:
     saved = [note for note in done.notes if note.code == "recipe-saved"]
     notes = [*(note for note in done.notes if note not in saved), *found.notes]
     verdict = (
-        f"the outputs agree to {found.relative:.2g} of the largest value (tolerance "
+        f"the outputs agree to {found.relative:.1e} of the largest value (tolerance "
         f"{found.tolerance:g}), which proves {counted(len(found.proven), 'weight')}; the recipe "
         f"has {counted(len(found.steps), 'step')}"
     )

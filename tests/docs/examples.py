@@ -21,6 +21,7 @@ from torch import nn
 from ckpttool._base import codes
 from ckpttool._cli.commands import COMMANDS, run
 from tests.models import HandNorm, Language, Net, trained
+from tests.port import models as written
 from tests.repair.zoo import ROWS, Patches, Transformer, linears
 
 ROOT = Path(__file__).parents[2]
@@ -28,13 +29,26 @@ PAGES = [
     "README.md",
     "docs/troubleshooting.md",
     "docs/recipes.md",
+    "docs/proof.md",
     "docs/library.md",
     "docs/json.md",
 ]
 
 NETS = """\
 from tests.models import Language, Net, group_norm
+from tests.port import models as written
 from tests.repair.zoo import Conv1D, Patches, Transformer, linears
+
+def Old():
+    return written.Language(order="vqk")
+
+def New():
+    return written.Language("layers", layout="heads")
+
+def Changed():
+    model = Old()
+    model.blocks[1].mlp.activation = written.nn.GELU()
+    return model
 
 def GroupNormNet():
     return Net(norm=group_norm)
@@ -85,6 +99,7 @@ def make_files(folder):
     flat = {f"ema_{key.replace('.', '_')}": value for key, value in ema.state_dict().items()}
     files |= {
         "split.pth": Transformer("llama").state_dict(),
+        "lm.pth": written.trained(written.Language(order="vqk")).state_dict(),
         "vit.pth": Patches().state_dict(),
         "normed.pth": normed.state_dict(),
         "constant.pth": {**net.state_dict(), "position_ids": torch.arange(8)},
@@ -149,8 +164,8 @@ def page_of_codes():
         "[Troubleshooting](troubleshooting.md)\nshows "
         "how to mend the usual ones.\n\n"
         + table(["Code", "The changes come from"], codes.CAUSES.items())
-        + "\n## Notes\n\nAn `info` says what was done. A `warning` is a doubt, which `load`, "
-        "`load_into` and `update_bn` raise\nas a `CheckpointWarning`. An `error` fails a check of "
+        + "\n## Notes\n\nAn `info` says what was done. A `warning` is a doubt, which the "
+        "library raises as a\n`CheckpointWarning`. An `error` fails `compare`, or a check of "
         "`validate`. `inspect` also reports, as\nnotes, the errors that would stop `fix`.\n\n"
         + table(["Code", "Level", "Meaning"], notes)
         + "\n## Errors\n\nThe command exits 2, or 130 if it was interrupted. "

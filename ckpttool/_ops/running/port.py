@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -150,8 +151,8 @@ def _is_loaded(plan: Plan, model: "nn.Module") -> bool:
 
 
 def _title(old: Spec, new: Spec, done: Ported) -> str:
-    names = (os.path.basename(spec.text.rstrip("/")) for spec in (old, new))
-    title = "From {} to {}.".format(*names) + f" The outputs agreed to {done.relative:.1g}."
+    names = (re.sub(r"[^:]*[/\\]", "", spec.text.rstrip("/")) for spec in (old, new))  # no folders
+    title = "From {} to {}.".format(*names) + f" The outputs agreed to {done.relative:.1e}."
     if doubted := done.unproven:
         title += f" Unproven, since the outputs do not depend on them: {listed(folded(doubted))}."
     return title

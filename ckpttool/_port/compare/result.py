@@ -115,8 +115,8 @@ def _verdict_lines(found: Compared) -> list[str]:
     else:
         verb = "agree to" if found.verdict == "same" else "are apart by"
         text = wrapped(
-            f"the outputs of {both} {verb} {found.relative:.2g} of the largest value "
-            f"(largest gap {found.max_abs:.2g}, tolerance {found.tolerance:g})",
+            f"the outputs of {both} {verb} {found.relative:.1e} of the largest value "
+            f"(largest gap {found.max_abs:.1e}, tolerance {found.tolerance:g})",
             f"{found.verdict}: ",
         )
     if scores := next((one for one in found.outputs if one.predictions), None):

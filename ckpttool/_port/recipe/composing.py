@@ -4,8 +4,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.globs import globs_for
-from ckpttool._base.keys import leaf
-from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
 from ckpttool._port.search.regions import joined
@@ -21,7 +19,7 @@ class Composed(NamedTuple):
     steps: list[dict[str, Any]]
     # New keys:
     proven: list[str]  # which the outputs depend on
-    unproven: list[str]  # paired without that evidence, but for BatchNorm's counters
+    unproven: list[str]  # paired without that evidence, but for counters
     kept: list[str]  # buffers that the new model makes for itself
     unplaced: list[str]
     dropped: list[str]  # old keys that nothing needs
@@ -36,11 +34,9 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
     writing = _Writing(old.state)
     writing.exclude(list(old.first_of))  # a file may have a tied weight under one key only
     others = [key for key in old.state.entries if key not in needed]
-    steps, others = steps_for(flat, old_shapes, new_shapes, others)
-    writing.take(steps)
-    settled = {*copies, *own, *new.first_of}
-    lacking = [key for key in new.state.entries if key not in settled]
-    steps, advised = by_advice(_only(writing.state, others), _only(new.state, lacking))
+    writing.take(steps_for(flat, old_shapes, new_shapes, others))
+    wanted = [key for key in new.state.entries if key not in own and key not in new.first_of]
+    steps, advised = by_advice(writing.state, _only(new.state, wanted), copies.keys())
     writing.take(steps)
     placed = {*copies, *advised}
     dropped = [key for key in writing.state.entries if key not in placed]
@@ -49,16 +45,20 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
     absent = [key for key in new.state.entries if key not in writing.state.entries]
     writing.exclude(absent)
     proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)}
-    doubted = placed - proven
+    doubted = {key for key in placed - proven if not _is_counter(new.state.entries[key])}
     unplaced = {k for k in absent if new.first_of.get(k, k) in new.parameters or k in found}
     return Composed(
         steps=writing.data,
         proven=[key for key in new.state.entries if key in proven],
-        unproven=[k for k in new.state.entries if k in doubted and leaf(k) != COUNTER],
+        unproven=[k for k in new.state.entries if k in doubted],
         kept=[key for key in absent if key not in unplaced],
         unplaced=[key for key in absent if key in unplaced],
         dropped=[key.removeprefix("unused.") for key in dropped],
     )
+
+
+def _is_counter(value: Any) -> bool:
+    return isinstance(value, LazyTensor) and value.numel == 1 and value.dtype.kind != "float"
 
 
 def _shapes(weights: Weights, but: Collection[str] = ()) -> Shapes:

@@ -29,10 +29,9 @@ def steps_for(
     old: Mapping[str, Shape],
     new: Mapping[str, Shape],
     others: Collection[str],
-) -> tuple[list[Step], list[str]]:
-    """The steps, and the names that the `others` among the old keys have after them."""
-    writer = _Writer(copies, old, new, others)
-    return writer.steps(), list(writer.others.values())
+) -> list[Step]:
+    """The `others` among the old keys stay; under `unused.`, if a new key has their name."""
+    return _Writer(copies, old, new, others).steps()
 
 
 def _new_boxes(copies: Mapping[int, Copy]) -> dict[int, Box]:
@@ -67,7 +66,7 @@ class _Writer:
         self._unwanted: list[str] = []
         self._numbered: dict[str, str] = {}  # pieces that must be named as a stack's parts
         self._cuts, self._turns, self._joins = (_Work(list) for _ in range(3))
-        self.others = {k: self._free(join("unused", k)) if k in by_target else k for k in others}
+        self._others = {k: self._free(join("unused", k)) if k in by_target else k for k in others}
 
     def _add_source(self, key: str, shape: Shape, copies: Mapping[int, Copy]) -> None:
         """An old weight that two new ones need, as when they are tied no more, gets a twin."""
@@ -86,7 +85,7 @@ class _Writer:
             self._cut(key, tree, 0)
         self._names -= {key for key, tree in self._sources.items() if isinstance(tree, Cut)}
         moves = {self._built(key, tree, 0): key for key, tree in self._targets.items() if tree}
-        moves = {old: new for old, new in {**moves, **self.others}.items() if old != new}
+        moves = {old: new for old, new in {**moves, **self._others}.items() if old != new}
         steps: list[Step] = [FillTies(self._twins)]
         steps += (step for turn in sorted(self._cuts) for step in rebuilds(self._cuts[turn]))
         steps.append(Drop(tuple(self._unwanted)))

@@ -117,17 +117,25 @@ def _unsliced(name: str, offset: int, shapes: Shapes) -> tuple[str, int]:
     return key, offset + int(number or 0) * math.prod(shapes[key][1:])
 
 
-def by_advice(old: StateDict, new: StateDict) -> tuple[list[Step], Collection[str]]:
-    """What `auto` makes of the weights that are left over: its steps, and the keys they fill."""
-    if not old.entries or not new.entries:
-        return [], ()
-    plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new)
+def by_advice(
+    old: StateDict, new: StateDict, settled: Collection[str]
+) -> tuple[list[Step], list[str]]:
+    """What `auto` makes of the keys that are not `settled`: its steps, and the keys they fill."""
+    if all(key in settled for key in old.entries) or all(key in settled for key in new.entries):
+        return [], []
+    plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new, is_ordered=False)
     causes = verdict.explained(verdict.by_keys(old, target), plan, target, "the old model").causes
-    steps = [step for cause in advice.to_take(causes, adapt=False) for step in cause.remedy]
     doubted = {key for cause in causes if cause.certainty == "guess" for key in cause.keys}
-    made = plan.then(steps).weights.entries
+    steps: list[Step] = []
+    for cause in advice.to_take(causes, adapt=False):
+        made = plan.then(cause.remedy)
+        if any(made.weights.entries.get(key) is not old.entries[key] for key in settled):
+            break  # the outputs have proven those, and each later remedy builds on this one
+        plan, steps = made, [*steps, *cause.remedy]
+    shapes = {key: getattr(value, "shape", None) for key, value in plan.weights.entries.items()}
     return steps, [
         key
-        for key in new.entries.keys() & made.keys() - doubted
-        if getattr(made[key], "shape", None) == getattr(new.entries[key], "shape", None)
+        for key, value in new.entries.items()
+        if key in shapes and shapes[key] == getattr(value, "shape", None)
+        if key not in doubted and key not in settled
     ]

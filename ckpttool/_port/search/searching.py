@@ -16,9 +16,10 @@ from ckpttool._torch.usercode.specs import is_out_of_memory
 # those of this many whole passes, or for a small model a fixed number.
 _PASSES, _LEAST_WORK = 60, 2e11
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
-_OLD_SUSPECT_COST = 1.2
+_CHANGE_COST, _OLD_SUSPECT_COST, _MOST_COST = 0.4, 1.0, 7.0
 
 Pins = Mapping[Place, Hashable]
+_Change = tuple[float, Place, Hashable]  # its cost, and a new label
 
 
 class Found(NamedTuple):
@@ -92,7 +93,9 @@ class _Queue:
     """Sets of changed choices, the cheapest first. Each is tried once."""
 
     def __init__(self, start: Trial) -> None:
-        self._heap: list[tuple[float, int, Pins]] = []
+        # With each, the further changes to the same trial, which cost more.
+        self._heap: list[tuple[float, int, Pins, Pins, list[_Change]]] = []
+        self._numbers = itertools.count()
         self._seen: set[frozenset[Any]] = set()
         self._outcomes: set[frozenset[Any]] = set()
         self.add(start, {}, 0.0)
@@ -103,8 +106,11 @@ class _Queue:
 
     def __iter__(self) -> Iterator[tuple[Pins, float]]:
         while self._heap:
-            cost, _, change = heapq.heappop(self._heap)
-            yield change, cost
+            cost, _, change, base, rest = heapq.heappop(self._heap)
+            self._push(base, rest)
+            if (key := frozenset(change.items())) not in self._seen:
+                self._seen.add(key)
+                yield change, cost
 
     def add(self, trial: Trial, change: Pins, cost: float) -> None:
         """Add each single further change that might help the trial that failed."""
@@ -112,25 +118,28 @@ class _Queue:
         if outcome in self._outcomes:
             return
         self._outcomes.add(outcome)
+        further: list[_Change] = []
         for choice, extra, most in _suspects(trial):
             options = [] if choice.place in change else list(choice.options())
             for own, label in options:
                 more = max(own - options[0][0], 0)
-                further = {**change, choice.place: label}
-                if label == choice.label or more > most:
-                    continue
-                if (key := frozenset(further.items())) not in self._seen:
-                    self._seen.add(key)
-                    heapq.heappush(
-                        self._heap, (cost + 0.5 + extra + more, len(self._seen), further)
-                    )
+                total = cost + _CHANGE_COST + extra + more
+                if label != choice.label and more <= most and total <= _MOST_COST:
+                    further.append((total, choice.place, label))
+        self._push(change, sorted(further, key=lambda one: one[0])[::-1])
+
+    def _push(self, base: Pins, rest: list[_Change]) -> None:
+        if rest:
+            cost, place, label = rest.pop()
+            entry = cost, next(self._numbers), {**base, place: label}, base, rest
+            heapq.heappush(self._heap, entry)
 
 
 def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, float]]:
     """Each with a cost of its own, and the most that another option of it may cost."""
     doubted = list(trial.chooser.behind(trial.behind & ~trial.confirmed))[::-1]
     for choice in (*doubted[:-1][:_SUSPECTS], *doubted[-1:]):
-        yield choice, 0.0, 10.0
+        yield choice, 0.0, _MOST_COST
     # Two branches of one shape on one input match all the way if swapped, until they meet.
     cleared = trial.chooser.behind(trial.behind & trial.confirmed)
     for choice in itertools.islice((one for one in cleared if one.has_rivals), _OLD_SUSPECTS):

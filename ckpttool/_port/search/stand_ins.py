@@ -56,14 +56,17 @@ class Weights:
                 swaps[id(tensor)] = tensor, value
         with contextlib.ExitStack() as undo:
             for tensor, value in swaps.values():
-                undo.callback(_set, tensor, tensor.data)
-                _set(tensor, value)
+                value = value.clone() if value.is_inference() else value
+                if tensor.is_inference():  # it takes no other data
+                    twin = (
+                        nn.Parameter(value, False) if type(tensor) is nn.Parameter else value.data
+                    )
+                    torch.utils.swap_tensors(tensor, twin)
+                    undo.callback(torch.utils.swap_tensors, tensor, twin)
+                else:
+                    undo.callback(setattr, tensor, "data", tensor.data)
+                    tensor.data = value
             yield
-
-
-def _set(tensor: Tensor, value: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data = value
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -1,8 +1,8 @@
 """One run of a model that records how it uses each weight, and on what."""
 
 import bisect
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +11,23 @@ from torch import Tensor
 from ckpttool._port.lineage import memory_id, tensors_among
 from ckpttool._port.outputs import Outputs, outputs_of
 from ckpttool._port.running import Runner
+from ckpttool._port.search.channels import Channels, Habits
 from ckpttool._port.search.profiles import Profile, distances, profile_of
 from ckpttool._port.search.regions import View
 from ckpttool._port.search.stand_ins import Weights
-from ckpttool._port.search.watching import Role, WeightWatch, as_vector, name_of, written_by
+from ckpttool._port.search.watching import (
+    COPIES,
+    Product,
+    Role,
+    WeightWatch,
+    name_of,
+    written_by,
+)
 from ckpttool._port.summary import Summary, summary_of
 from ckpttool._torch.restoring import is_plain
 
 SAME_INPUT = 1e-7
+_MIXING = ("mm", "attention")  # in the names of operations whose results have other channels
 
 
 @dataclass(slots=True, eq=False)
@@ -27,15 +36,17 @@ class Matrix:
 
     turn: int  # among all uses
     weight: View
-    bias: View | None  # also one that is added afterwards
     profile: Profile
     numel: int  # of its input
-    # The sizes in which the model goes on to see the result, such as that of a head.
-    sizes: set[int] = field(default_factory=set)
+    habits: Habits
 
     @property
     def rows(self) -> int:
-        return self.weight.shape[0]
+        return self.habits.rows
+
+    @property
+    def bias(self) -> View | None:
+        return self.habits.bias
 
 
 class Use(NamedTuple):
@@ -56,12 +67,12 @@ class Survey(WeightWatch):
         super().__init__(values)
         self.runner, self.weights, self.values = runner, weights, values
         self.work = 0  # multiplications
+        self.in_matrices: set[str] = set()  # the keys of their weights and biases
         self._uses: dict[int, list[Use]] = {}  # by the size of the weight
         self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by columns and channels
         self._first: dict[tuple[str, int], Matrix] = {}
         self._stacks: dict[tuple[int, int], Any] = {}
-        self._made_by: dict[Hashable, Matrix] = {}
-        self._last: Matrix | None = None
+        self._channels = Channels()
         self._turn = 0
         with weights.replaced(values, widened=True):
             self.outputs: Outputs = outputs_of(runner.run(batch, [self]))
@@ -96,13 +107,13 @@ class Survey(WeightWatch):
         return uses if most is None else uses[max(middle - most, 0) : middle + most]
 
     def viewed(self, result: Any) -> None:
-        for tensor in tensors_among([result]) if self._last else ():
-            if self._last and not tensor.is_nested and memory_id(tensor) not in self.held:
-                self._last.sizes.update(tensor.shape)
-
-    def computed(self, inputs: Sequence[Tensor], result: Any) -> None:
         for tensor in tensors_among([result]):
-            self._made_by.pop(memory_id(tensor), None)
+            self._channels.viewed(tensor)
+
+    def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
+        first = next(tensors_among([result]), None)
+        if first is not None and not any(word in name_of(func) for word in _MIXING):
+            self._channels.computed(inputs, first, is_copy=name_of(func) in COPIES)
 
     def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._turn += 1
@@ -112,36 +123,39 @@ class Survey(WeightWatch):
         for key, role in roles.items():
             use = Use(self._turn, key, role, summary)
             self._uses.setdefault(self.values[key].numel(), []).append(use)
-        if product:
-            profile, weight = profile_of(product), product.weight
-            matrix = Matrix(self._turn, weight, product.bias, profile, product.input.numel())
-            self._add(matrix)
-        elif name_of(func) == "add" and other is not None:
-            self._take_for_bias(args, self._made_by.get(memory_id(other)))
+        if name_of(func) == "add" and other is not None:
+            self._look_for_bias(args, other)
+        matrix = product and self._add(product)
         for written in written_by(func, args):
             held = self.held.get(memory_id(written))
             if held and held.claim is None and held.key in self.weights.parameters:
                 args = [value.clone() if value is written else value for value in args]
             elif held:
                 del self.held[memory_id(written)]
-        self.computed((), result := func(*args, **kwargs))
-        if product:
-            self._made_by[memory_id(result)] = matrix
-            self.work += result.numel() * weight.shape[1]
+        result = func(*args, **kwargs)
+        if product and matrix:
+            self._channels.start(matrix.habits, result, product.result_axis)
+            self.work += result.numel() * matrix.weight.shape[1]
+        else:
+            self.computed(func, [] if other is None else [other], result)
         return result
 
-    def _add(self, matrix: Matrix) -> None:
-        if self._last and is_same_input(self._last.profile, matrix.profile):
-            matrix.sizes = self._last.sizes
-        self._last, weight = matrix, matrix.weight
-        self._matrices.setdefault((weight.shape[1], matrix.profile.shape[1]), []).append(matrix)
+    def _add(self, product: Product) -> Matrix:
+        weight, profile = product.weight, profile_of(product)
+        habits = Habits(weight.shape[0], bias=product.bias)
+        matrix = Matrix(self._turn, weight, profile, product.input.numel(), habits)
+        self._matrices.setdefault((weight.shape[1], profile.shape[1]), []).append(matrix)
+        self.in_matrices.update(view.key for view in (weight, product.bias) if view)
         self._first.setdefault((weight.key, weight.offset), matrix)
+        return matrix
 
-    def _take_for_bias(self, args: Sequence[Any], matrix: Matrix | None) -> None:
-        """`x @ w + b` is a Linear too."""
-        for value in args if matrix and matrix.bias is None else ():
-            if matrix and (bias := as_vector(self.view_of(value), matrix.rows)):
-                matrix.bias = bias
+    def _look_for_bias(self, args: Sequence[Any], other: Tensor) -> None:
+        for value in tensors_among(args):
+            if value is not other and value.ndim <= other.ndim:
+                pairs = zip(reversed(value.shape), reversed(other.shape), strict=False)
+                fits = all(own in (1, size) for own, size in pairs)
+                if fits and (vector := self.view_of(value.expand(other.shape))):
+                    self._channels.added(other, vector)
 
 
 def is_same_input(a: Profile, b: Profile) -> bool:

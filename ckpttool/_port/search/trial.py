@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckpttool._port.lineage import Lineage, memory_id, tensors_among
 from ckpttool._port.outputs import Outputs, paired
+from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.choices import Chooser, Place
 from ckpttool._port.search.mapping import Placed
 from ckpttool._port.search.profiles import profile_of, reordering
@@ -91,7 +92,7 @@ class Trial(WeightWatch):
         """The model raised, on values that the choices since the last match gave it."""
         self.stuck, self.behind = OUTPUTS, (1 << len(self.chooser.made)) - 1
 
-    def computed(self, inputs: Sequence[Tensor], result: Any) -> None:
+    def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
         self._lineage.give(result, self._lineage.of(inputs))
 
     def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -142,9 +143,8 @@ class Trial(WeightWatch):
         """Check the input, and wire the weight to old ones. Returns the mark of any doubt."""
         weight, profile = product.weight, profile_of(product)
         known = self._new.first_use(weight)
-        own = Matrix(0, weight, product.bias, profile, product.input.numel())
-        if known:
-            own.bias, own.sizes = own.bias or known.bias, known.sizes
+        habits = known.habits if known else Habits(weight.shape[0], bias=product.bias)
+        own = Matrix(0, weight, profile, product.input.numel(), habits)
         olds, doubt = self._counterparts(own, product, marks)
         free = [one for one in olds if one[0] not in self._claimed][:_RIVALS]
         if self._is_wired(own):  # a weight that is shared, or was cut from a fused one
@@ -209,9 +209,10 @@ class Trial(WeightWatch):
     def _wire(self, news: Sequence[Matrix], found: Sequence[tuple[Matrix, View]]) -> None:
         olds, views, weight = [one for one, _ in found], dict(found), news[0].weight
         run = self._run_of(news[0])
+        is_alone = len(news) == 1 and not run.parts
 
         def options() -> Iterator[tuple[float, Wiring | str]]:
-            yield from wirings(olds, news)
+            yield from wirings(olds, news, is_alone=is_alone)
             yield 2.5, NONE
 
         def realised(wiring: Wiring | str) -> tuple[list[Part], list[Copy]] | None:

@@ -12,7 +12,7 @@ from ckpttool._port.lineage import memory_id, only_reshapes, reads_no_values, te
 from ckpttool._port.search.regions import Axis, View, pick, simplified
 from ckpttool._torch.dispatch_mode import EagerDispatchMode
 
-_COPIES = ("clone", "_to_copy")
+COPIES = ("clone", "_to_copy")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the two factors start
 
 Role = tuple[str, int]  # an operation, and the weight's place among its arguments
@@ -35,6 +35,7 @@ class Product(NamedTuple):
     bias: View | None
     input: Tensor
     channels: tuple[int, ...]  # the axes of `input` that the weight's inputs run along
+    result_axis: int = 1  # and that of the result along which its outputs run
 
 
 class WeightWatch(EagerDispatchMode):
@@ -55,7 +56,7 @@ class WeightWatch(EagerDispatchMode):
     def viewed(self, result: Any) -> None:
         """An operation has made views."""
 
-    def computed(self, inputs: Sequence[Tensor], result: Any) -> None:
+    def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
         """An operation without weights has run."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,10 +66,10 @@ class WeightWatch(EagerDispatchMode):
             return result
         inputs = [] if reads_no_values(func) else [*tensors_among((*args, *kwargs.values()))]
         if not any(memory_id(tensor) in self.held for tensor in inputs):
-            self.computed(inputs, result := func(*args, **kwargs))
+            self.computed(func, inputs, result := func(*args, **kwargs))
             return result
         name = name_of(func)
-        if name in _COPIES and (view := self.view_of(args[0])):
+        if name in COPIES and (view := self.view_of(args[0])):
             result = func(*args, **kwargs)
             if result.is_floating_point() == args[0].is_floating_point():
                 order = sorted(range(result.ndim), key=lambda axis: -result.stride(axis))
@@ -118,17 +119,17 @@ class WeightWatch(EagerDispatchMode):
             found, bias = self._convolution(*args[:2], *args[3:]), self.view_of(args[2])
         if found is None or not found.input.numel():
             return None
-        return found._replace(bias=as_vector(bias, found.weight.shape[0]))
+        return found._replace(bias=_as_vector(bias, found.weight.shape[0]))
 
     def _matrix_product(self, left: Tensor, right: Tensor) -> Product | None:
-        for weight, other in ((right, left), (left.mT, right.mT)):
+        for weight, other, result_axis in ((right, left, -1), (left.mT, right.mT, -2)):
             if view := self.view_of(weight):
                 *batch, inputs, outputs = view.axes
                 if any(stride for axis in batch for _, stride in axis):
                     return None
                 if all(stride for _, stride in (*inputs, *outputs)):  # else it was expanded
                     matrix = View(view.key, view.offset, (outputs, inputs))
-                    return Product(matrix, None, other, (other.ndim - 1,))
+                    return Product(matrix, None, other, (other.ndim - 1,), result_axis)
         return None
 
     def _convolution(self, given: Tensor, weight: Tensor, *settings: Any) -> Product | None:
@@ -165,7 +166,7 @@ def written_by(func: Any, args: Sequence[Any]) -> list[Tensor]:
     return [*tensors_among(v for one, v in pairs if one.alias_info and one.alias_info.is_write)]
 
 
-def as_vector(view: View | None, size: int) -> View | None:
+def _as_vector(view: View | None, size: int) -> View | None:
     """The view along its one axis, if it has that many elements and only repeats otherwise."""
     axes = [axis for axis in view.axes if any(stride for _, stride in axis)] if view else []
     vector = view and View(view.key, view.offset, (axes[0] if axes else (),))

@@ -5,6 +5,7 @@ Names only settle what is tried first. The next activation judges.
 
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ckpttool._base.keys import leaf, pattern
+from ckpttool._conventions.words import SYNONYMS
 from ckpttool._port.search.regions import Axis, View, simplified
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._port.search.survey import Survey, Use
@@ -72,7 +74,8 @@ def candidates(
         if theirs.is_floating_point() != own.is_floating_point():
             continue
         cost = 0.1 * sum(other not in taken for other in costs) + _TAKEN * (key in taken)
-        cost += 0.5 * (leaf(key) != leaf(need.key))
+        cost += 0.5 * _unlikeness(pattern(key), pattern(need.key))
+        cost += 0.5 * (key in old.in_matrices)  # its own matrix is likely to want it
         cost += 0.5 * ((key in old.weights.scales) != (need.key in new.scales))
         cost += 0.5 * ((key in old.weights.buffers) != (need.key in new.buffers))
         if key in turns:
@@ -89,6 +92,14 @@ def candidates(
             found[Pick(family, ranks[family], number)] = one
         ranks[family] += 1
     return dict(sorted(found.items(), key=lambda item: item[1].cost))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unlikeness(a: str, b: str) -> float:
+    """From 0 to 1, by the last words of two keys."""
+    ends = (re.findall("[a-z]+", " ".join(key.lower().split(".")[-2:])) for key in (a, b))
+    ours, theirs = ({SYNONYMS.get(word, word) for word in words} for words in ends)
+    return (leaf(a) != leaf(b)) / 3 + 2 / 3 * len(ours ^ theirs) / max(len(ours | theirs), 1)
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -5,13 +5,15 @@ A cost says how unusual a way is, and so how late the search tries it.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.regions import Copy, Factor, View, copy_between
 from ckpttool._port.search.survey import Matrix
 
 MOST_PARTS = 4  # of one fused matrix
+_UNSEEN = 2.0  # the cost of a cut that a model's code was not seen to make
 
 Ranks = tuple[int, ...]
 Rows = Sequence[tuple[int, Sequence[Factor]]]  # selections, one after the other: start and factors
@@ -20,7 +22,7 @@ Rows = Sequence[tuple[int, Sequence[Factor]]]  # selections, one after the other
 class Wiring(NamedTuple):
     """It names matrices by their rank and parts by their shares, so it suits every block alike.
 
-    A fused matrix has its parts in `groups` rounds: 1 for `q k v`, or one for each head.
+    A fused matrix has its parts in `groups` rounds, as in a `Cut`.
     """
 
     old: tuple[int, ...]  # several are joined, in this order
@@ -57,25 +59,28 @@ class Part(NamedTuple):
     size: int
 
 
-def wirings(old: Sequence[Matrix], new: Sequence[Matrix]) -> Iterator[tuple[float, Wiring]]:
+def wirings(
+    old: Sequence[Matrix], new: Sequence[Matrix], *, is_alone: bool
+) -> Iterator[tuple[float, Wiring]]:
     """The plain ones first. `new[0]` is being placed, and the others follow it on its input."""
-    rows, seen = new[0].rows, {size for one in (*old, *new) for size in one.sizes}
+    rows = new[0].rows
     equal = [rank for rank, one in enumerate(old) if one.rows == rows]
     yield from ((0.1 * place, Wiring((rank,))) for place, rank in enumerate(equal))
-    fused: list[tuple[Ranks, Ranks]] = [
-        (order, (0,)) for order in _sums([one.rows for one in old], rows)
-    ]
+    fused: list[tuple[Ranks, Ranks]] = [(o, (0,)) for o in _sums([one.rows for one in old], rows)]
     for rank, one in enumerate(old):
         fused += (((rank,), o) for o in _sums([n.rows for n in new], one.rows) if 0 in o)
-    costs = [bool(equal) + 0.05 * place for place in range(len(fused))]
-    yield from ((cost, Wiring(*pair)) for cost, pair in zip(costs, fused, strict=True))
-    for cost, (olds, news) in zip(costs, fused, strict=True):
+    found = []
+    for place, (olds, news) in enumerate(fused):
         is_joined = len(olds) > 1
-        sizes = [old[rank].rows for rank in olds] if is_joined else [new[r].rows for r in news]
-        for more, groups in _groups(sizes, new[0].sizes if is_joined else old[olds[0]].sizes, seen):
-            yield cost + more, Wiring(olds, news, *((1, groups) if is_joined else (groups, 1)))
+        sizes = tuple(old[r].rows for r in olds) if is_joined else tuple(new[r].rows for r in news)
+        for cost, groups in _rounds(sizes, (new[0] if is_joined else old[olds[0]]).habits):
+            wiring = Wiring(olds, news, *((1, groups) if is_joined else (groups, 1)))
+            found.append((cost + 0.3 * bool(equal) + min(0.02 * place, 0.2), wiring))
+    yield from sorted(found)
     for rank in equal[:2]:
-        yield from _recuts(rank, old[rank], new[0], seen)
+        # One of several matrices on an input is seldom fused: its cuts are those of a `Rotary`.
+        recuts = _recuts(rank, old[rank].habits, new[0].habits)
+        yield from ((cost + 1.5 * (not is_alone), wiring) for cost, wiring in recuts)
 
 
 def _sums(sizes: Sequence[int], total: int) -> Iterator[tuple[int, ...]]:
@@ -86,43 +91,37 @@ def _sums(sizes: Sequence[int], total: int) -> Iterator[tuple[int, ...]]:
                 yield from itertools.permutations(ranks)
 
 
-def _groups(
-    sizes: Sequence[int], own: Collection[int], seen: Collection[int]
-) -> Iterator[tuple[float, int]]:
-    """The numbers of rounds, above 1, that the shapes in the fused side's code suggest."""
+def _rounds(sizes: tuple[int, ...], habits: Habits) -> Iterator[tuple[float, int]]:
+    """In how many rounds a fused matrix may hold parts of these sizes. Its own code mostly says."""
     most = math.gcd(*sizes)
-    for groups in sorted({most, *seen, *(most // size for size in seen if size)} - {0, 1}):
-        if most % groups == 0:
-            signs = (groups in own) + (most // groups in own or sum(sizes) // groups in own)
-            yield 2.0 - 0.6 * signs, groups
+    costs = {n: _UNSEEN + 0.5 for size in habits.sizes for n in (size, most // size or 1)}
+    costs[1] = _UNSEEN / 2
+    for cut in habits.cuts:
+        ends, seen = (set(itertools.accumulate(one)) for one in (sizes, cut.sizes))
+        if ends <= seen or seen <= ends:
+            costs[cut.groups] = 0.0 if ends == seen else 0.4
+    return ((cost, groups) for groups, cost in costs.items() if most % groups == 0)
 
 
-def _recuts(
-    rank: int, old: Matrix, new: Matrix, seen: Collection[int]
-) -> Iterator[tuple[float, Wiring]]:
+def _recuts(rank: int, old: Habits, new: Habits) -> Iterator[tuple[float, Wiring]]:
     """Both sides are fused, but in another order or in other rounds."""
     rows = old.rows
-    cuts = [(1,) * count for count in range(2, MOST_PARTS + 1) if rows % count == 0]
-    narrow = {
-        *seen,
-        *(a * b for a in old.sizes & new.sizes for b in seen),
-    }  # k and v, for few heads
-    cuts += [(rows // k - 2, 1, 1) for k in sorted(narrow) if 1 < k < rows / 3 and rows % k == 0]
-    for shares in cuts:
-        unit = rows // sum(shares)
-        sizes = [share * unit for share in shares]
-        is_seen = unit in seen or (len(shares) in seen and max(shares) == 1)
-        base = 1.5 - is_seen + 0.7 * (len(shares) > 3) + 0.3 * (sizes[0] not in seen)
-        before, after = ([(0.0, 1), *_groups(sizes, one.sizes, seen)] for one in (old, new))
-        orders = list(itertools.permutations(range(len(shares))))
-        for (a, old_groups), (b, new_groups), order in itertools.product(before, after, orders):
-            is_same = old_groups == new_groups and order == orders[0]
-            if not is_same or len(shares) == 3:  # which lets a `Rotary` tell q and k from v
-                cost = base + a + b + 0.5 * (order != orders[0])
-                yield cost, Wiring((rank,), (0,), old_groups, new_groups, shares, order)
-    for size in sorted(seen):
+    parts = {(rows // count,) * count for count in (2, 3) if rows % count == 0}
+    parts.update(cut.sizes for cut in old.cuts if len(cut.sizes) <= MOST_PARTS)
+    for cut in (cut for cut in new.cuts if len(cut.sizes) <= MOST_PARTS):
+        parts.update(itertools.permutations(cut.sizes))
+    for sizes in sorted(parts):
+        shares = tuple(size // math.gcd(*sizes) for size in sizes)
+        for place, order in enumerate(itertools.permutations(range(len(sizes)))):
+            after = _rounds(tuple(sizes[number] for number in order), new)
+            for (a, old_groups), (b, new_groups) in itertools.product(_rounds(sizes, old), after):
+                # With three parts, even the same order lets a `Rotary` tell q and k from v.
+                if place or old_groups != new_groups or len(sizes) == 3:
+                    cost = 0.1 + a + b + 0.1 * bool(place)
+                    yield cost, Wiring((rank,), (0,), old_groups, new_groups, shares, order)
+    for size in sorted(old.sizes | new.sizes):
         if 1 < size < rows and rows % size == 0:
-            yield 2.0, Wiring((rank,), transposed=size)
+            yield _UNSEEN, Wiring((rank,), transposed=size)
 
 
 def parts_of(wiring: Wiring, old: Sequence[Matrix], new: Sequence[Matrix]) -> list[Part] | None:
@@ -164,15 +163,20 @@ def rotaries(parts: Sequence[Part]) -> Iterator[tuple[float, Rotary]]:
     """The pairings of channels that could differ, among the parts that share one input."""
     if len(parts) not in (2, 3):
         return
-    old, new = parts[0].old.sizes, parts[0].new.sizes
-    seen = {size for size in old | new if size >= 4 and size % 2 == 0}
     for spared in (2, 1, 0) if len(parts) == 3 else (2,):
-        most = math.gcd(*(part.size for n, part in enumerate(parts) if n != spared))
-        for head, width, to_halves in itertools.product(sorted(seen), sorted(seen), (True, False)):
+        turned = [part for number, part in enumerate(parts) if number != spared]
+        old = {size for part in turned for size in part.old.habits.sizes}
+        new = {size for part in turned for size in part.new.habits.sizes}
+        seen = sorted(size for size in old | new if size >= 4 and size % 2 == 0)
+        most = math.gcd(*(part.size for part in turned))
+        for head, width, to_halves in itertools.product(seen, seen, (True, False)):
             if most % head == 0 and width <= head:
-                doubts = (head not in old & new) + (width // 2 not in old | new) + (head == most)
-                cost = 0.6 + 0.5 * doubts + 0.7 * (width < head) + 0.2 * (spared != 2)
-                yield cost, Rotary(head, width, to_halves, spared)
+                # Either pairing shows as an axis of half the width, in q and in k.
+                sides = (one.habits for part in turned for one in (part.old, part.new))
+                cost = 0.4 * sum(width // 2 not in habits.sizes for habits in sides)
+                cost += 0.6 * (head not in old & new) + 0.2 * (width < head)
+                cost += 0.6 * (head == turned[0].size == turned[1].size)  # a single head is rare
+                yield cost + 0.1 * (spared != 2), Rotary(head, width, to_halves, spared)
 
 
 def copies_of(

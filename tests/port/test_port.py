@@ -1,0 +1,399 @@
+"""`ckpttool.port`, judged by the outputs of other weights on another input."""
+
+import contextlib
+import copy
+import random
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import ckpttool
+from ckpttool import CheckpointError, CheckpointWarning
+from tests.oracle import assert_identical, snapshot
+from tests.port import models
+from tests.port.models import (
+    Convolutional,
+    Decoder,
+    Einsum,
+    HandNorm,
+    InOut,
+    Language,
+    Pointwise,
+    Recurrent,
+    chain,
+    images,
+    rows,
+    tokens,
+    trained,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::ckpttool.CheckpointWarning")
+
+
+def assert_equivalent(new, old, x):
+    with torch.no_grad():
+        wanted = old.eval()(x)
+        assert_close(new.eval()(x), wanted, rtol=0, atol=1e-4 * float(wanted.abs().max()))
+
+
+def ported(make_old, make_new, make_input):
+    """Port, and check both the loaded model and the recipe on a fine-tune."""
+    torch.manual_seed(0)
+    old, new = trained(make_old()), make_new()
+    recipe = ckpttool.port(old, new, make_input())
+    assert_equivalent(new, old, make_input())
+    tuned, fresh = trained(make_old(), seed=1), make_new()
+    fresh.load_state_dict(ckpttool.load(tuned.state_dict(), recipe=recipe), strict=True)
+    assert_equivalent(fresh, tuned, make_input())
+    return recipe
+
+
+def refusal(old, new, x, **options):
+    before = snapshot(new)
+    with pytest.raises(CheckpointError) as raised:
+        ckpttool.port(old, new, x, **options)
+    assert raised.value.code == "not-equivalent"
+    assert_identical(new.state_dict(), before)
+    return raised.value
+
+
+FEW, PAIRED, HALVED = {"heads": 6, "kv_heads": 2}, {"rotary": "pairs"}, {"rotary": "halves"}
+LANGUAGES = {
+    "renamed": ({}, {"name": "layers"}),
+    "transposed": ({}, {"linear": InOut}),
+    "reshaped": ({"layout": "blocks"}, {"linear": Einsum, "table": False}),
+    "pointwise": ({}, {"linear": Pointwise}),
+    "another order": ({"order": "kvq"}, {"order": "vqk"}),
+    "fused": ({"order": "vkq"}, {"layout": "blocks", "order": "kqv"}),
+    "fused in another order": ({"layout": "blocks"}, {"layout": "blocks", "order": "vqk"}),
+    "head by head": ({}, {"layout": "heads", "order": "kqv"}),
+    "heads against blocks": ({"layout": "heads"}, {"layout": "blocks", "linear": InOut}),
+    "fewer heads of k and v": (FEW, FEW | {"layout": "heads"}),
+    "both fused, with fewer heads": (FEW | {"layout": "blocks"}, FEW | {"layout": "heads"}),
+    "rotary": (PAIRED, HALVED | {"order": "vkq"}),
+    "rotary, fused": (PAIRED | {"layout": "blocks"}, HALVED | {"layout": "blocks"}),
+    "rotary, by head": (PAIRED | {"layout": "heads"}, HALVED),
+    "rotary in part": (PAIRED | {"share": 0.5}, HALVED | {"share": 0.5, "layout": "heads"}),
+    "rotary after a norm": (PAIRED | {"head_norm": True}, HALVED | {"head_norm": True}),
+    "torch's attention": ({"order": "kvq"}, {"layout": "torch"}),
+    "torch's attention, by head": ({"layout": "heads"}, {"layout": "torch"}),
+    "gate and up": ({}, {"mlp": "up-gate"}),
+    "gate and up, interleaved": ({"mlp": "gate-up"}, {"mlp": "interleaved"}),
+    "a norm by hand": ({}, {"norm": HandNorm}),
+    "tied": ({"tied": True}, {"tied": True, "name": "layers", "table": False}),
+}
+OTHERS = {
+    "channels last": (Convolutional, partial(Convolutional, last=True), images),
+    "patches by hand": (Convolutional, partial(Convolutional, patches=True), images),
+    "padding apart": (Convolutional, partial(Convolutional, padded=True), images),
+    "branches swapped": (Convolutional, partial(Convolutional, swapped=True), images),
+    "a cell": (Recurrent, partial(Recurrent, cell=True), rows),
+    "learnt queries": (Decoder, partial(Decoder, own=True), rows),
+    "names that mislead": (partial(chain, *"abc"), partial(chain, *"cab"), rows),
+    "square and transposed": (partial(chain, *"ab"), partial(chain, *"ab", linear=InOut), rows),
+}
+PAIRS = OTHERS | {
+    name: (partial(Language, **old), partial(Language, **new), tokens)
+    for name, (old, new) in LANGUAGES.items()
+}
+
+
+@pytest.mark.parametrize("direction", [1, -1], ids=["there", "back"])
+@pytest.mark.parametrize("name", PAIRS)
+def test_each_kind_of_change_is_found(name, direction):
+    *pair, make_input = PAIRS[name]
+    ported(*pair[::direction], make_input)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mixture_of_changes(seed):
+    ported(*mixture(seed), tokens)
+
+
+def mixture(seed):
+    draw = random.Random(seed).choice
+    shared = {**draw([{}, FEW]), "head_norm": draw([False, False, True])}
+    pairings = draw([[None], ["pairs", "halves"]])
+    return [
+        partial(
+            Language,
+            name=draw(["blocks", "h"]),
+            depth=2,
+            table=draw([True, False]),
+            mlp=draw(["apart", "gate-up", "up-gate", "interleaved"]),
+            norm=draw([nn.LayerNorm, HandNorm]),
+            layout=draw(["apart", "apart", "blocks", "heads"]),
+            order=draw(["qkv", "qkv", "kqv", "vkq", "qvk"]),
+            linear=draw([nn.Linear, InOut, Pointwise, Einsum]),
+            rotary=draw(pairings),
+            **shared,
+        )
+        for _ in range(2)
+    ]
+
+
+def test_the_recipe_does_not_grow_with_depth():
+    def recipe(depth):
+        new = partial(Language, "h", depth, layout="heads", linear=InOut)
+        return ported(partial(Language, depth=depth), new, tokens)
+
+    assert recipe(2) == recipe(11)
+
+
+def test_a_tie_is_undone_but_not_made_up():
+    ported(partial(Language, tied=True), Language, tokens)
+    assert "head" in str(refusal(trained(Language()), Language(tied=True), tokens()))
+
+
+def test_fresh_weights_do_not_hide_a_wrong_mapping():
+    old, new = Language(order="kqv"), Language(layout="heads", norm=HandNorm)
+    for key, value in old.state_dict().items():
+        if ".out." in key or key == "head.weight":
+            value.zero_()
+    with pytest.warns(CheckpointWarning, match="random ones"):
+        recipe = ckpttool.port(old, new, tokens())
+    ckpttool.load_into(new, trained(old).state_dict(), recipe=recipe)
+    assert_equivalent(new, old, tokens())
+
+
+@pytest.mark.parametrize("old", ["listed", "stacked"])
+@pytest.mark.parametrize("new", ["listed", "stacked"])
+def test_idle_experts_are_placed_like_the_others_and_called_unproven(old, new):
+    sizes = iter([(1, 9), (200, 9), (200, 9)])
+
+    def many_tokens():
+        return torch.randint(models.WORDS, next(sizes))
+
+    with pytest.warns(CheckpointWarning, match="names paired"):
+        ported(partial(Language, mlp=old), partial(Language, "h", mlp=new), many_tokens)
+
+
+def with_parts(model, **parts):
+    """Parts that the forward pass never calls."""
+    for name, part in parts.items():
+        setattr(model, name, part)
+    return model
+
+
+def test_unreached_layers_are_paired_by_the_rules_of_auto():
+    old = trained(with_parts(Language(), pooler=nn.Linear(5, 3)))
+    new = with_parts(Language("h"), pool=nn.Linear(5, 3))
+    with pytest.warns(CheckpointWarning, match=r"pool\.weight"):
+        ckpttool.port(old, new, tokens())
+    assert_identical(new.pool.state_dict(), old.pooler.state_dict())
+
+
+@pytest.mark.parametrize("old", [{}, {"x": nn.Linear(5, 3), "y": nn.Linear(5, 3)}])
+def test_an_unreached_layer_that_cannot_be_placed_is_an_error(old):
+    new = with_parts(Language(), extra=nn.Linear(5, 3))
+    assert refusal(trained(with_parts(Language(), **old)), new, tokens()).layer == "extra"
+
+
+def test_old_weights_without_a_place_are_named():
+    with pytest.warns(CheckpointWarning, match=r"pooler\.weight"):
+        ported(lambda: with_parts(Language(), pooler=nn.Linear(5, 3)), Language, tokens)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, names, returns_both):
+        super().__init__()
+        self.names, self.returns_both = names, returns_both
+        for name in names:
+            self.add_module(name, nn.Linear(6, 6))
+
+    def forward(self, x):
+        outputs = {name: getattr(self, name)(x) for name in self.names}
+        return outputs if self.returns_both else outputs["main"]
+
+
+def test_a_layer_that_runs_but_feeds_no_output_is_not_called_proven():
+    old, new = trained(TwoHeads(["aux", "main"], False)), TwoHeads(["main", "aux"], False)
+    with pytest.warns(CheckpointWarning, match=r"paired them: aux\.weight, aux\.bias;"):
+        ckpttool.port(old, new, rows())
+    assert_identical(new.state_dict(), old.state_dict(), ordered=False)
+
+
+def test_every_output_counts():
+    old, new = trained(TwoHeads(["aux", "main"], True)), TwoHeads(["main", "aux"], True)
+    ckpttool.port(old, new, rows())
+    assert_identical(new.state_dict(), old.state_dict(), ordered=False)
+
+
+UNEQUAL = {
+    "activation": ({"activation": nn.Tanh}, "blocks.0.mlp.activation"),
+    "heads": ({"heads": 2}, "blocks.0.attention"),
+    "no rotary": ({"rotary": "pairs"}, "blocks.0.attention"),
+    "a block more": ({"depth": 4}, "blocks.3"),
+    "another norm": ({"norm": partial(nn.LayerNorm, bias=False)}, "blocks.0.first"),
+}
+
+
+@pytest.mark.parametrize("name", UNEQUAL)
+def test_without_a_mapping_the_first_unexplained_layer_is_named(name):
+    options, layer = UNEQUAL[name]
+    error = refusal(trained(Language()), Language(**options), tokens())
+    assert error.layer.startswith(layer) and error.layer in str(error)
+    assert (error.matched > 0) == (name != "another norm") and error.matched < error.total
+
+
+def test_unrelated_models_are_refused():
+    refusal(
+        trained(chain(*"abc")), nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 6)), rows()
+    )
+    refusal(trained(chain(*"abc")), chain(*"ab"), rows())
+    refusal(trained(chain("a")), nn.Linear(6, 2), rows())
+
+
+def test_a_small_difference_is_named_and_the_hint_accepts_it():
+    old = trained(Language(activation=nn.GELU))
+    new = Language("h", activation=partial(nn.GELU, "tanh"))
+    error = refusal(old, new, x := tokens(), tolerance=1e-5)
+    assert error.layer == "h.0.mlp.activation"
+    ckpttool.port(old, new, x, tolerance=float(error.hint.split("tolerance=")[1].split()[0]))
+    assert_close(new(x), old(x), atol=1e-2, rtol=0)
+
+
+def test_the_second_input_can_refuse_what_the_first_allowed():
+    x, old = rows(), trained(chain("a"))
+
+    def forward(model, batch):
+        return model(batch) + (model is not old and not torch.equal(batch, x))
+
+    refusal(old, chain("b"), x, forward=forward)
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * torch.nan, torch.ones_like])
+def test_outputs_that_prove_nothing_are_refused(spoil):
+    refusal(trained(chain("a")), chain("b"), rows(), forward=lambda model, x: spoil(model(x)))
+
+
+class Tabled(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer, table = nn.Linear(6, 6), torch.arange(6.0).sin()
+        if kind == "parameter":
+            self.causal = nn.Parameter(table, requires_grad=False)
+        else:
+            self.register_buffer("causal", table, persistent=kind == "saved")
+
+    def forward(self, x):
+        return self.layer(x + self.causal)
+
+
+def test_a_constant_may_be_saved_on_one_side_only():
+    ported(partial(Tabled, "saved"), partial(Tabled, "unsaved"), rows)
+    old, new = trained(Tabled("unsaved")), Tabled("saved")
+    recipe = ckpttool.port(old, new, rows())
+    assert ckpttool.load_into(new, trained(old, 1).state_dict(), recipe=recipe).ok
+    assert_equivalent(new, old, rows())
+
+
+def test_a_mapping_that_needs_the_real_weights_says_so():
+    old, new = trained(Tabled("parameter")), Tabled("unsaved")
+    with pytest.warns(CheckpointWarning) as caught:
+        ckpttool.port(old, new, rows())
+    assert any("these very weights" in str(one.message) for one in caught)
+    assert_equivalent(new, old, rows())
+
+
+class Restless(nn.Module):
+    """It counts its calls, caches a product of its weights, and draws random numbers."""
+
+    def __init__(self, activation=nn.Tanh):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), activation(), nn.Dropout())
+        self.gain, self.cache, self.last = nn.Parameter(torch.ones(6)), {}, None
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = x
+        return self.net(x) * self.cache.setdefault("gain", self.gain.exp()) + torch.rand(6)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU], ids=["ported", "refused"])
+def test_both_models_come_back_as_they_were(activation):
+    old, new, x = trained(Restless()).train(), Restless(activation), rows()
+    new.net[1].eval(), new.gain.requires_grad_(False)
+    before, generator = (snapshot(old), snapshot(new), x.clone()), torch.get_rng_state()
+    memory = [tensor.data_ptr() for model in (old, new) for tensor in model.state_dict().values()]
+
+    with contextlib.nullcontext() if activation is nn.Tanh else pytest.raises(CheckpointError):
+        ckpttool.port(old, new, x)
+
+    assert_identical(old.state_dict(), before[0])
+    assert_identical(new.state_dict(), before[activation is nn.ReLU])
+    assert memory == [t.data_ptr() for model in (old, new) for t in model.state_dict().values()]
+    assert all(module.training for module in old.modules()) and new.training
+    assert not new.net[1].training and not new.gain.requires_grad and old.gain.requires_grad
+    assert (old.cache, new.cache, old.last, new.last) == ({}, {}, None, None)
+    assert torch.equal(x, before[2]) and torch.equal(generator, torch.get_rng_state())
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("calls", range(1, 8))
+def test_an_interrupt_at_any_run_changes_nothing(calls):
+    old, new, left = trained(Convolutional()), Convolutional(last=True), iter(range(calls - 1))
+    before = snapshot(old), snapshot(new)
+
+    def forward(model, x):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return model(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        ckpttool.port(old, new, images(), forward=forward)
+    assert_identical(old.state_dict(), before[0]), assert_identical(new.state_dict(), before[1])
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16",) * 2, ("float32", "float16"), ("float64",) * 2])
+def test_other_dtypes(dtypes):
+    old, new = trained(models.old_language()), models.new_language()
+    wanted = copy.deepcopy(new)
+    ckpttool.port(old, wanted, tokens())
+    old, new = (model.to(getattr(torch, n)) for model, n in zip((old, new), dtypes, strict=True))
+    ckpttool.port(old, new, tokens())
+    assert_identical(new.state_dict(), wanted.to(getattr(torch, dtypes[1])).state_dict())
+
+
+def test_wrappers_memory_formats_and_inference_mode():
+    def old():
+        return nn.DataParallel(Convolutional().to(memory_format=torch.channels_last))
+
+    def new():
+        return torch.compile(Convolutional(last=True), backend="eager")
+
+    with torch.inference_mode():
+        source, model = trained(old()), new()
+        recipe = ckpttool.port(source, model, images())
+        assert_equivalent(model._orig_mod, source.module, images())
+    assert "module" not in str(recipe) and "_orig_mod" not in str(recipe)
+
+
+def test_a_scripted_model_is_ported():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        old, new = torch.jit.script(trained(chain(*"ab"))), chain(*"ba", linear=InOut)
+    ckpttool.port(old, new, rows())
+    assert_equivalent(new, old, rows())
+
+
+def test_bad_arguments():
+    def code(*arguments, **options):
+        with pytest.raises(CheckpointError) as raised:
+            ckpttool.port(*arguments, **options)
+        return raised.value.code
+
+    assert code("old.pth", chain("a"), rows()) == "usage"
+    assert code(chain("a"), chain("a"), rows(), tolerance=-1) == "usage"
+    assert code(chain("a"), chain("a").to("meta"), rows()) == "meta-model"
+    assert code(chain("a"), chain("a"), "text") == "bad-batch"
+    assert code(chain("a"), chain("a"), rows(), forward=lambda model, x: None) == "no-outputs"
+    with pytest.raises(RuntimeError, match="shapes"):
+        ckpttool.port(chain("a"), nn.Linear(2, 6), rows())
