@@ -13,14 +13,18 @@ from tests.models import trained
 
 KEYS = "--select --rename --exclude --recipe --fold --no-unwrap --no-verify"
 MODEL = "--model --model-arg"
+INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
     "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe",
-    "validate": f"{KEYS} {MODEL} --data --data-arg --batches --batch-size --input-shape "
-    "--input-dtype --device --gpus --update-bn -o --output --force --bn-method --data-parallel "
-    "--memory --forward --seed --no-agreement --auto --adapt",
+    "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance",
+    "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
+    "--tolerance",
+    "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
+    "--bn-method --data-parallel --memory --seed --no-agreement --auto --adapt --min-accuracy "
+    "--strict",
     "convert": f"{KEYS} --dtype --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
@@ -31,11 +35,14 @@ SIGNATURES = {
     "recipe=None, auto=False, adapt=False)",
     "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
     "values=None, rtol=0.0, atol=0.0, recipe=None)",
+    "compare": "(a, b, batch, *, forward=None, tolerance=None)",
+    "port": "(source_model, model, batch, *, forward=None, tolerance=None)",
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
 RECORDS = {
     "Diff": "ok changes notes",
     "Change": "key kind a b max_abs rel_l2",
+    "Comparison": "ok max_abs relative first_layer",
     "BatchNormReport": "method batches updated kept",
 }
 
@@ -46,7 +53,27 @@ WRITTEN = {
     "weights": "path keys wrappers edits steps left_behind",
     "weights.edits": "from to reasons",
 }
+VALIDATED = "input output checks diff devices batchnorm predictions accuracy hazards memory"
+RUN = "--model tests.models:Net --input-shape 2,3,8,8 --device cpu"
 RESULTS = {
+    f"compare a.pth b.pth {RUN}": (
+        1,
+        {
+            "": "a b verdict max_abs relative tolerance first_layer growth predictions outputs "
+            "layers",
+            "predictions": "total changed",
+            "outputs": "a b max_abs relative",
+            "layers": "name gap",
+        },
+    ),
+    f"port a.pth --from tests.models:Net {RUN}": (
+        0,
+        {
+            "": "input output first_layer matched total max_abs relative tolerance steps unproven "
+            "kept dropped",
+            "output": OUTPUT,
+        },
+    ),
     "fix a.pth": (0, WRITTEN),
     "convert a.pth out.safetensors": (0, WRITTEN),
     "average a.pth a.pth -o out.pth": (
@@ -77,7 +104,9 @@ RESULTS = {
     "--update-bn --memory --data-parallel": (
         0,
         {
-            "": "input output checks diff devices batchnorm predictions hazards memory",
+            "": f"{VALIDATED} files",
+            "files": f"{VALIDATED} ok",
+            "accuracy": "share right labelled batches",
             "output": OUTPUT,
             "checks": "name status detail hint layer device",
             "devices": "device name batches peak_bytes",

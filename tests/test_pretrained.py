@@ -1,5 +1,6 @@
 """Real models. Run with `scripts/test -m pretrained`, with their libraries installed."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -134,3 +135,65 @@ def test_adapt_does_as_timm_does():
     torch.testing.assert_close(model.pos_embed, wanted)
     wanted = timm.models.adapt_input_conv(5, source["patch_embed.proj.weight"])
     torch.testing.assert_close(model.patch_embed.proj.weight, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec"),
+    [
+        ("microsoft/resnet-50", "torchvision.models:resnet50"),
+        ("google/vit-base-patch16-224", "timm:vit_base_patch16_224"),
+    ],
+)
+def test_a_port_of_a_real_model(run_cli, save, fixed, tmp_path, name, spec):
+    transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
+    folder, image = download(name), torch.randn(2, 3, 224, 224)
+    old = transformers.AutoModelForImageClassification.from_pretrained(folder).eval()
+    flags = "--from", f"hf:{folder}", "--model", spec, "--input-shape", "1,3,224,224"
+
+    run_cli("port", save(old.state_dict()), *flags, "-o", "new.pth", "--save-recipe", "r.toml")
+
+    vision = pytest.importorskip("torchvision.models")
+    new = timm.create_model(spec[5:]) if spec.startswith("timm") else vision.resnet50()
+    new.load_state_dict(torch.load("new.pth", weights_only=True), strict=True)
+    with torch.no_grad():
+        torch.testing.assert_close(new.eval()(image), old(image).logits, rtol=0, atol=1e-4)
+    assert len((tmp_path / "r.toml").read_text().splitlines()) <= 40
+    assert_identical(fixed("a.pth", "--recipe", "r.toml"), new.state_dict(), ordered=False)
+
+
+def test_whisper_runs_on_two_named_inputs(run_cli):
+    pytest.importorskip("transformers")
+    folder = download("openai/whisper-tiny")
+    shapes = "input_features=1,80,3000", "decoder_input_ids=1,4:int64"
+    flags = (word for shape in shapes for word in ("--input-shape", shape))
+    run_cli("validate", folder, "--model", f"hf:{folder}", *flags)
+
+
+def test_a_config_cannot_run_code(run_cli, refusal, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "evil.py").write_text("open('ran', 'w').close()")
+    config = {
+        "auto_map": dict.fromkeys(("AutoConfig", "AutoModel"), "evil.Evil"),
+        "_attn_implementation_internal": "someone/kernel",
+        "attn_implementation": "someone/kernel",
+        "num_hidden_layers": 1,
+        "vocab_size": 9,
+    }
+    flags = "validate", "--model", "hf:.", "--input-shape", "1,4:int64"
+    for more in ({"model_type": "evil"}, {"model_type": "bert", "architectures": ["pipeline"]}):
+        (tmp_path / "config.json").write_text(json.dumps(config | more))
+        assert refusal(*flags) == "bad-model"
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "bert"}))
+    run_cli(*flags)
+    assert refusal(*flags, "--model-arg", "no_such_setting=1") == "bad-model"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_timm_builds_by_name_and_keeps_its_own_functions(run_cli, refusal, save):
+    timm = pytest.importorskip("timm")
+    path = save(timm.create_model("resnet18", num_classes=3).state_dict())
+    flags = "diff", path, "--model-arg", "num_classes=3", "--model"
+    run_cli(*flags, "timm:resnet18.a1_in1k")
+    run_cli(*flags, "timm:create_model", "--model-arg", "model_name=resnet18")
+    assert refusal(*flags, "timm:resnet81") == refusal(*flags, "timm:hf-hub:a/b") == "bad-model"
+    assert refusal(*flags, "timm:resnet18", "--model-arg", "pretrained=True") == "bad-model"

@@ -102,10 +102,8 @@ def partners(a: Outputs, b: Outputs) -> dict[str, str]:
         if name not in pairs and (found := next(alike, None)) is not None:
             pairs[name] = found
     rest = [n for n in a if n not in pairs], [n for n in b if n not in pairs.values()]
-    if by_place:  # each is meant for one on the other side, so another shape is a difference
-        pairs.update(zip(*rest, strict=True))
-    elif a and b and next(iter(a)) in rest[0] and next(iter(b)) in rest[1]:
-        pairs[rest[0][0]] = rest[1][0]
+    if a and b and next(iter(a)) in rest[0] and next(iter(b)) in rest[1]:
+        pairs[rest[0][0]] = rest[1][0]  # the main outputs, for which another shape is a difference
     return {name: pairs[name] for name in a if name in pairs}
 
 

@@ -17,6 +17,7 @@ from ckpttool._batchnorm.recalibration import no_batches
 from ckpttool._port.outputs import has_nan, outputs_of
 from ckpttool._port.running import Runner, prepared
 from ckpttool._torch.batches import HOST, Forward, default_forward, tensors_in
+from ckpttool._torch.loading import check_model
 from ckpttool._torch.materializing import usable_device
 from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.recording import bare_name
@@ -87,6 +88,7 @@ def two_models(job: Job, other: Spec, device: str) -> Iterator[TwoModels]:
         for spec in (job.model, other):
             reseed(job.seed, "model")
             built.append(build_model(spec))
+            check_model(built[-1])
         yield TwoModels(job, where, (built[0], apart_from(*built)), list(notes))
 
 

@@ -146,7 +146,34 @@ def test_the_recipe_does_not_grow_with_depth():
 
 def test_a_tie_is_undone_but_not_made_up():
     ported(partial(Language, tied=True), Language, tokens)
-    assert "head" in str(refusal(trained(Language()), Language(tied=True), tokens()))
+    assert "head" in str(
+        refusal(trained(Language(depth=0)), Language(depth=0, tied=True), tokens())
+    )
+
+
+def without_bias(*ends):
+    def make():
+        model = Language(rotary="pairs")
+        for name, layer in model.named_modules():
+            if name.endswith(ends):
+                layer.bias = None
+        return model
+
+    return make
+
+
+@pytest.mark.parametrize("new", [{}, {"layout": "heads", "mlp": "interleaved", "linear": InOut}])
+@pytest.mark.parametrize("ends", [("parts.1",), ("parts.0", "parts.1", "parts.2", "out", "wide.1")])
+def test_a_bias_that_only_the_new_layer_has_is_zero(ends, new):
+    recipe = ported(without_bias(*ends), partial(Language, rotary="halves", **new), tokens)
+    assert sum("zeros" in step for step in recipe) <= len(ends)
+
+
+def test_a_bias_that_only_the_old_layer_has_cannot_be_dropped():
+    error = refusal(
+        trained(chain(*"ab")), chain(*"ab", linear=partial(nn.Linear, bias=False)), rows()
+    )
+    assert error.layer == "a"
 
 
 def test_fresh_weights_do_not_hide_a_wrong_mapping():
@@ -181,10 +208,10 @@ def with_parts(model, **parts):
 
 def test_unreached_layers_are_paired_by_the_rules_of_auto():
     old = trained(with_parts(Language(), pooler=nn.Linear(5, 3)))
-    new = with_parts(Language("h"), pool=nn.Linear(5, 3))
-    with pytest.warns(CheckpointWarning, match=r"pool\.weight"):
+    new = with_parts(Language("h"), pooler_layer=nn.Linear(5, 3))
+    with pytest.warns(CheckpointWarning, match=r"pooler_layer\.weight"):
         ckpttool.port(old, new, tokens())
-    assert_identical(new.pool.state_dict(), old.pooler.state_dict())
+    assert_identical(new.pooler_layer.state_dict(), old.pooler.state_dict())
 
 
 @pytest.mark.parametrize("old", [{}, {"x": nn.Linear(5, 3), "y": nn.Linear(5, 3)}])
@@ -227,7 +254,7 @@ UNEQUAL = {
     "activation": ({"activation": nn.Tanh}, "blocks.0.mlp.activation"),
     "heads": ({"heads": 2}, "blocks.0.attention"),
     "no rotary": ({"rotary": "pairs"}, "blocks.0.attention"),
-    "a block more": ({"depth": 4}, "blocks.3"),
+    "a block more": ({"depth": 2}, "blocks.1"),
     "another norm": ({"norm": partial(nn.LayerNorm, bias=False)}, "blocks.0.first"),
 }
 
@@ -235,7 +262,7 @@ UNEQUAL = {
 @pytest.mark.parametrize("name", UNEQUAL)
 def test_without_a_mapping_the_first_unexplained_layer_is_named(name):
     options, layer = UNEQUAL[name]
-    error = refusal(trained(Language()), Language(**options), tokens())
+    error = refusal(trained(Language(depth=1)), Language(**{"depth": 1} | options), tokens())
     assert error.layer.startswith(layer) and error.layer in str(error)
     assert (error.matched > 0) == (name != "another norm") and error.matched < error.total
 

@@ -67,6 +67,7 @@ def state():
         {"weight_norm": "a", "to": ["a.weight_g", "a.weight_v"]},
         {"tie": "a", "to": "b"},
         {"resize": "i", "kind": "rows", "size": 3},
+        {"zeros": "a.weight", "to": "a.zeros", "size": 0},
         {"resample": "a.weight", "grid": [3, 3], "size": [2, 2]},
         {"resample": "a.weight", "grid": [2, 2], "size": [10**6, 10**6]},
         {"restore": "n_averaged"},

@@ -67,6 +67,14 @@ def test_a_recipe_of_version_1_keeps_its_meaning():
     assert result["out.weight"].data_ptr() == result["embed.weight"].data_ptr()
 
 
+def test_zeros_and_an_optional_tie():
+    weights = {f"h.{n}.weight": torch.randn(3, 2).half() for n in range(2)}
+    zeros = {"zeros": "h.{n}.weight", "to": "h.{n}.bias", "size": 3}
+    tie = {"tie": "h.0.weight", "to": "h.1.weight", "optional": True}
+    biases = {f"h.{n}.bias": torch.zeros(3).half() for n in range(2)}
+    assert_identical(ckpttool.load(weights, recipe=[zeros, tie]), weights | biases, ordered=False)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "r.toml").write_text(SAMPLE.read_text(), encoding=encoding, newline="\r\n")

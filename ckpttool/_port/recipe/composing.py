@@ -4,15 +4,22 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.globs import globs_for
+from ckpttool._base.keys import join, leaf, parent
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
-from ckpttool._port.search.regions import joined
+from ckpttool._port.search.mapping import ZEROS
+from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.recipes.names import literal
 from ckpttool._weights.recipes.wording import excludes, worded
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
+from ckpttool._weights.steps.rebuild import Job, rebuilds
+from ckpttool._weights.transforms.zeros import Zeros
+
+_FEW_TIES = 6
 
 
 class Composed(NamedTuple):
@@ -27,13 +34,17 @@ class Composed(NamedTuple):
 
 def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> Composed:
     """`found` is what the search placed, and `own` the buffers that it left as they are."""
-    old_shapes, new_shapes = _shapes(old), _shapes(new, but=own)
+    writing = _Writing(old.state)
+    # A file may have a tied weight under any of its keys. Whole shared blocks are saved in full.
+    for key, first in old.first_of.items() if len(old.first_of) <= _FEW_TIES else ():
+        writing.data.append({"tie": literal(key), "to": literal(first), "optional": True})
+    writing.exclude(list(old.first_of))
+    found = _with_zero_biases(found, writing)
+    old_shapes, new_shapes = _shapes(writing.state), _shapes(new.state, but={*own, *new.first_of})
     copies = by_neighbours(found, old_shapes, new_shapes)
     flat = [copy for key in new_shapes if key in copies for copy in joined(copies[key])]
-    needed = {*(copy.source for copy in flat), *old.first_of}
-    writing = _Writing(old.state)
-    writing.exclude(list(old.first_of))  # a file may have a tied weight under one key only
-    others = [key for key in old.state.entries if key not in needed]
+    needed = {copy.source for copy in flat}
+    others = [key for key in writing.state.entries if key not in needed]
     writing.take(steps_for(flat, old_shapes, new_shapes, others))
     wanted = [key for key in new.state.entries if key not in own and key not in new.first_of]
     steps, advised = by_advice(writing.state, _only(new.state, wanted), copies.keys())
@@ -61,12 +72,31 @@ def _is_counter(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.numel == 1 and value.dtype.kind != "float"
 
 
-def _shapes(weights: Weights, but: Collection[str] = ()) -> Shapes:
-    left_out = {*weights.first_of, *but}
+def _with_zero_biases(found: Copies, writing: "_Writing") -> Copies:
+    """Give the old matrices the biases of zeros that the copies take, and name those."""
+    sizes: dict[str, int] = {}
+    for copy in (copy for own in found.values() for copy in own if copy.source.endswith(ZEROS)):
+        end = copy.source_offset + reach(copy.sizes, copy.source_strides)
+        sizes[copy.source] = max(end, sizes.get(copy.source, 0))
+    names, taken = {}, set(writing.state.entries)
+    for key in sizes:
+        names[key] = join(parent(key), "bias")
+        while names[key] in taken:
+            names[key] = f"{key[:-1]}_{leaf(names[key])}"
+        taken.add(names[key])
+    jobs = ((Job((k[:-1],), (k[:-1], names[k])), Zeros(size)) for k, size in sizes.items())
+    writing.take(rebuilds(jobs))
+    return {
+        key: [copy._replace(source=names.get(copy.source, copy.source)) for copy in own]
+        for key, own in found.items()
+    }
+
+
+def _shapes(state: StateDict, but: Collection[str] = ()) -> Shapes:
     return {
         key: value.shape
-        for key, value in weights.state.entries.items()
-        if isinstance(value, LazyTensor) and value.numel and key not in left_out
+        for key, value in state.entries.items()
+        if isinstance(value, LazyTensor) and value.numel and key not in but
     }
 
 

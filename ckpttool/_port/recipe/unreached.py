@@ -123,7 +123,7 @@ def by_advice(
     """What `auto` makes of the keys that are not `settled`: its steps, and the keys they fill."""
     if all(key in settled for key in old.entries) or all(key in settled for key in new.entries):
         return [], []
-    plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new, is_ordered=False)
+    plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new)
     causes = verdict.explained(verdict.by_keys(old, target), plan, target, "the old model").causes
     doubted = {key for cause in causes if cause.certainty == "guess" for key in cause.keys}
     steps: list[Step] = []

@@ -7,6 +7,8 @@ from ckpttool._port.search.regions import Copy, reach
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.watching import Held
 
+ZEROS = "\0"  # ends the key of a matrix, to name the bias that it lacks
+
 
 class Placed:
     """Values are built for one operation at a time, as views of the old ones if possible."""
@@ -15,6 +17,8 @@ class Placed:
         self._old, self._new = old.values, new.values
         self.copies: dict[str, list[Copy]] = {}
         self.own: set[str] = set()  # buffers that keep the new model's values
+        # For a new bias, the copies from biases of zeros that the old matrices do not have.
+        self.zeros: dict[str, list[Copy]] = {}
         self.marks: dict[str, int] = {}  # for each key that was met, the choices behind it
         self.taken: set[str] = set()  # old keys
         self._filled: dict[str, int] = {}
@@ -25,6 +29,10 @@ class Placed:
             self._filled[copy.target] = self._filled.get(copy.target, 0) + copy.numel
             self.marks[copy.target] = self.marks.get(copy.target, 0) | marks
             self.taken.add(copy.source)
+
+    def copies_for(self, key: str) -> list[Copy]:
+        """With zeros for what is left of a bias."""
+        return self.copies.get(key, []) + ([] if self.is_full(key) else self.zeros.get(key, []))
 
     def is_full(self, key: str) -> bool:
         return key in self.own or self._filled.get(key, 0) >= self._new[key].numel()

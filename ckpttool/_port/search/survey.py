@@ -67,7 +67,7 @@ class Survey(WeightWatch):
         super().__init__(values)
         self.runner, self.weights, self.values = runner, weights, values
         self.work = 0  # multiplications
-        self.in_matrices: set[str] = set()  # the keys of their weights and biases
+        self.spoken_for: set[str] = set()  # the weights of matrices and of torch's own norms
         self._uses: dict[int, list[Use]] = {}  # by the size of the weight
         self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by columns and channels
         self._first: dict[tuple[str, int], Matrix] = {}
@@ -120,6 +120,7 @@ class Survey(WeightWatch):
         roles, other = self.roles(func, (*args, *kwargs.values()))
         product = self.product_of(func, args)
         summary = summary_if_any(other) if product is None else None
+        self.spoken_for.update(roles if product or name_of(func).endswith("_norm") else ())
         for key, role in roles.items():
             use = Use(self._turn, key, role, summary)
             self._uses.setdefault(self.values[key].numel(), []).append(use)
@@ -145,7 +146,6 @@ class Survey(WeightWatch):
         habits = Habits(weight.shape[0], bias=product.bias)
         matrix = Matrix(self._turn, weight, profile, product.input.numel(), habits)
         self._matrices.setdefault((weight.shape[1], profile.shape[1]), []).append(matrix)
-        self.in_matrices.update(view.key for view in (weight, product.bias) if view)
         self._first.setdefault((weight.key, weight.offset), matrix)
         return matrix
 

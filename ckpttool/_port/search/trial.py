@@ -4,6 +4,7 @@ The input of each matrix must be one that the old model had too. That confirms t
 it. If it is none, the run stops, and those choices are the suspects.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from ckpttool._port.lineage import Lineage, memory_id, tensors_among
 from ckpttool._port.outputs import Outputs, paired
 from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.choices import Chooser, Place
-from ckpttool._port.search.mapping import Placed
+from ckpttool._port.search.mapping import ZEROS, Placed
 from ckpttool._port.search.profiles import profile_of, reordering
 from ckpttool._port.search.regions import Copy, View, copy_between
 from ckpttool._port.search.survey import Matrix, Survey, is_same_input, summary_if_any
@@ -73,7 +74,7 @@ class Trial(WeightWatch):
         """The new keys whose values a later activation, or the outputs, bore out."""
         good, placed = self.confirmed if self.stuck else self.behind, self.placed
         met = (key for key, mark in self._met.items() if mark & good)
-        return [key for key in met if key in placed.copies or key in placed.own]
+        return [key for key in met if placed.copies_for(key) or key in placed.own]
 
     def finish(self, outputs: Outputs) -> None:
         """Judge the outputs of a run that came to its end."""
@@ -108,7 +109,7 @@ class Trial(WeightWatch):
         if needed := [key for key in roles if key not in self.placed.marks]:
             summary = None if product else summary_if_any(other)
             for key in needed:
-                self._place_whole(Need(key, roles[key], summary), marks)
+                self._place_whole(Need(key, roles[key], summary, key in self.placed.zeros), marks)
         for key in roles:
             self._met[key] = self._met.get(key) or self.chooser.new_mark()
             marks |= self.placed.marks[key] | self._met[key]
@@ -237,6 +238,7 @@ class Trial(WeightWatch):
         run.parts += parts
         for part in parts:
             self._claimed.add(part.old)
+            self._allow_zeros(part)
             new = part.new.weight
             self._wired.setdefault((new.key, new.offset), set()).add(part.old)
         if not parts:  # it may still be a whole tensor that the old model used in another way
@@ -244,6 +246,14 @@ class Trial(WeightWatch):
                 self._place_whole(Need(weight.key, ("", 0), None), 0)
             self.placed.marks[weight.key] |= mark
             self._wired[weight.key, weight.offset] = set()
+
+    def _allow_zeros(self, part: Part) -> None:
+        old, bias = part.old.weight, part.new.bias
+        if bias and not part.old.bias and math.prod(old.shape) == self._old.values[old.key].numel():
+            zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
+            self.placed.zeros.setdefault(bias.key, []).extend(
+                copies_of(part, zeros, bias, None) or ()
+            )
 
     def _run_of(self, matrix: Matrix) -> "_SameInput":
         if self._run is None or not is_same_input(self._run.profile, matrix.profile):

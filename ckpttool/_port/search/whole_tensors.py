@@ -25,7 +25,7 @@ _NEARBY = 12  # uses on either side of the old model's present place
 _MOST = 8
 
 # Costs. The same operation on the same activation all but settles it.
-_SAME_USE, _SAME_VALUES, _OWN_BUFFER, _NOTHING, _TAKEN = -3.0, -1.0, 1.2, 2.5, 3.0
+_SAME_USE, _SAME_VALUES, _ZEROS, _OWN_BUFFER, _NOTHING, _TAKEN = -3.0, -1.0, 0.55, 1.2, 2.5, 3.0
 
 
 class Pick(NamedTuple):
@@ -48,6 +48,7 @@ class Need(NamedTuple):
     key: str
     role: Role
     input: Summary | None
+    may_be_zero: bool = False  # it is the bias of a matrix that had none
 
 
 def candidates(
@@ -75,7 +76,7 @@ def candidates(
             continue
         cost = 0.1 * sum(other not in taken for other in costs) + _TAKEN * (key in taken)
         cost += 0.5 * _unlikeness(pattern(key), pattern(need.key))
-        cost += 0.5 * (key in old.in_matrices)  # its own matrix is likely to want it
+        cost += 0.5 * (key in old.spoken_for and key not in turns)  # another layer will want it
         cost += 0.5 * ((key in old.weights.scales) != (need.key in new.scales))
         cost += 0.5 * ((key in old.weights.buffers) != (need.key in new.buffers))
         if key in turns:
@@ -83,7 +84,8 @@ def candidates(
         elif need.key in new.buffers and key in old.weights.buffers and _equal(own, theirs):
             cost += _SAME_VALUES / 4 if key in old.weights.scales else _SAME_VALUES
         costs[key] = cost
-    found = {Pick(""): Candidate(_OWN_BUFFER if need.key in new.buffers else _NOTHING, None, None)}
+    nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
+    found = {Pick(""): Candidate(nothing, None, None)}
     ranks: Counter[str] = Counter()
     for key in sorted(costs, key=costs.__getitem__)[:_MOST]:
         family, shape = pattern(key), tuple(old.weights.real[key].shape)

@@ -25,6 +25,7 @@ class Fields:
         self._known = [self.verb]
         if self.has("optional") and not isinstance(data["optional"], bool):
             raise self._wrong("optional", "true or false")
+        self.is_optional = bool(data.get("optional"))
 
     def has(self, name: str) -> bool:
         self._known.append(name)

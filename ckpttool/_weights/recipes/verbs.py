@@ -21,6 +21,7 @@ from ckpttool._weights.transforms.folds import Fold, WeightNorm
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import RESIZE_KINDS, Resample, Resize
+from ckpttool._weights.transforms.zeros import Zeros
 
 
 class Bound(NamedTuple):
@@ -200,10 +201,23 @@ def _tie(fields: Fields) -> Binder:
 
     def bind(state: StateDict) -> Bound:
         groups = _by_new_key(rule, state)
+        if fields.is_optional:
+            groups = {new: group for new, group in groups.items() if new not in state.entries}
         if taken := [new for new, group in groups.items() if new in state.entries or group[1:]]:
             raise Unsuited(f"two tensors would both become {taken[0]}")
         sources = {new: group[0][0] for new, group in groups.items()}
         return Bound(FillTies(sources), [] if sources else [rule.source])
+
+    return bind
+
+
+def _zeros(fields: Fields) -> Binder:
+    rule, transform = Rule(fields.text("zeros"), [fields.text("to")]), Zeros(fields.size("size"))
+
+    def bind(state: StateDict) -> Bound:
+        found = rule.matches(state.entries)
+        jobs = [Job((key,), (key, *rule.new_keys(key, values))) for key, values in found]
+        return Bound(Rebuild(transform, jobs), [] if jobs else [rule.source])
 
     return bind
 
@@ -234,6 +248,7 @@ VERBS: dict[str, Callable[[Fields], Binder]] = {
     "fold": _fold,
     "weight_norm": _weight_norm,
     "tie": _tie,
+    "zeros": _zeros,
     "restore": _restore,
     "resize": _resize,
     "resample": _resample,

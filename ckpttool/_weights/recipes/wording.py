@@ -118,6 +118,8 @@ def _row(verb: str, job: Job) -> Names:
     """The names that the job would have in a step of its own."""
     if verb == "stack":
         return _with_part(job.sources), *job.destinations
+    if verb == "zeros":
+        return job.destinations
     if verb == "unstack":
         return *job.sources, _with_part(job.destinations)
     return job.sources if verb in _IN_PLACE else (*job.sources, *job.destinations)

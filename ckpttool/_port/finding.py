@@ -1,0 +1,117 @@
+"""Finding the mapping, with random weights or else the real ones, or saying why there is none."""
+
+from typing import Any, NamedTuple
+
+from ckpttool._base.progress import Progress
+from ckpttool._base.text import counted
+from ckpttool._port.compare.comparing import (
+    check_outputs,
+    input_notes,
+)
+from ckpttool._port.outputs import (
+    Outputs,
+    has_nan,
+)
+from ckpttool._port.recipe.composing import Composed, compose
+from ckpttool._port.result import NotPorted
+from ckpttool._port.running import Runner
+from ckpttool._port.search.diagnosis import first_unexplained
+from ckpttool._port.search.searching import Found, search
+from ckpttool._port.search.stand_ins import Noise, Weights, real_values
+from ckpttool._port.search.survey import Survey
+from ckpttool._port.second_input import run_on_another
+from ckpttool._torch.usercode.specs import is_out_of_memory
+from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.transforms.base import Unsuited
+
+_PATIENCE, _PATIENCE_WITH_REAL = 500, 100  # runs, at one place
+
+
+class Pair(NamedTuple):
+    """The two models, and the input."""
+
+    old: Runner
+    new: Runner
+    old_weights: Weights
+    new_weights: Weights
+    batch: Any
+
+
+class Mapped(NamedTuple):
+    composed: Composed
+    runs: int
+    is_general: bool  # it was found with random weights, so it holds for any
+    is_sensitive: bool  # with those, the outputs depend on the input
+
+
+def find_mapping(pair: Pair, progress: Progress, *, is_lively: bool) -> Mapped:
+    """Search with random weights. Some models work only with their own, so those come next."""
+    noise = Noise([pair.old_weights, pair.new_weights])
+    own = noise.values(pair.new_weights)
+    try:
+        new = Survey(pair.new, pair.new_weights, own, pair.batch)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        new = Survey(pair.new, pair.new_weights, real_values(pair.new_weights), pair.batch)
+    check_outputs(pair.new, new.outputs)
+    failed: list[tuple[Survey, Found]] = []
+    for is_random in (True, False):
+        values = noise.values(pair.old_weights) if is_random else real_values(pair.old_weights)
+        try:
+            old = Survey(pair.old, pair.old_weights, values, pair.batch)
+        except Exception as error:
+            if is_out_of_memory(error) or not is_random:
+                raise
+            continue
+        if is_random and has_nan(old.outputs):
+            continue
+        patience = _PATIENCE_WITH_REAL if failed else _PATIENCE
+        found = search(old, new, pair.batch, patience, progress)
+        if found.trial.stuck is None:
+            runs = found.runs + sum(one.runs for _, one in failed)
+            is_sensitive = is_random and not is_lively and _depends_on_input(old, pair.batch)
+            return Mapped(_composed(pair, found), runs, is_random, is_sensitive)
+        failed.append((old, found))
+    old, found = max(failed, key=lambda one: len(one[1].trial.matched))
+    raise _stuck(pair, old, new, found)
+
+
+def _depends_on_input(old: Survey, batch: Any) -> bool:
+    with old.weights.replaced(old.values, widened=True):
+        return not is_constant(old.outputs, run_on_another(old.runner, batch))
+
+
+def is_constant(outputs: Outputs, other: tuple[Any, Outputs] | None) -> bool:
+    """Whether the first output is the same for the other input."""
+    first = dict([next(iter(outputs.items()))])
+    return any(note.level == "error" for note in input_notes(first, other and other[1], 0.0))
+
+
+def _composed(pair: Pair, found: Found) -> Composed:
+    placed = found.trial.placed
+    copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
+    kept = placed.own.intersection(found.trial.matched)
+    try:
+        return compose(copies, kept, pair.old_weights, pair.new_weights)
+    except Unsuited as error:
+        raise NotPorted(f"a mapping exists, but no recipe can say it: {error}") from None
+
+
+def _stuck(pair: Pair, old: Survey, new: Survey, found: Found) -> NotPorted:
+    layer, matched = first_unexplained(old, new, pair.batch, found), found.trial.matched
+    total = len(new.reached | {*matched})
+    message = (
+        f"no mapping makes {pair.new.name} compute what {pair.old.name} does: nothing explains "
+        f"{layer.place}; {len(matched):,} of {counted(total, 'weight')} had matched"
+    )
+    if not found.is_exhausted:
+        message += f", and the search gave up after {counted(found.runs, 'run')}"
+    hint = (
+        "compare the two models' code there: the activation, the number of heads, padding, the "
+        "kind of norm, and the sizes that they are built with"
+    )
+    folds = [bool(reparametrized(w.state.entries)) for w in (pair.old_weights, pair.new_weights)]
+    if folds[0] != folds[1]:
+        hint = "one model has weight norm, spectral norm or pruning; build both with it or without"
+    return NotPorted(message, hint=hint, layer=layer.layer, matched=len(matched), total=total)
