@@ -87,7 +87,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "recipe-saved": ("info", "A recipe was written"),
     "mended": ("info", "A step that `auto` took"),
     "adapted": ("info", "A layer that `adapt` resized or left out"),
-    "left-as-built": ("info", "Layers that `adapt` or `port` left at their initial weights"),
+    "left-as-built": ("info", "Layers keep their initial weights; a `warning` in `compare`"),
     "assumed-blocks": ("warning", "A fused layer was taken for whole blocks, by convention"),
     "unproven": ("warning", "The result rests on `likely` steps, or a port paired weights by name"),
     # Fitting a target
@@ -146,6 +146,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "batchnorm-kept": ("warning", "Layers were unreached or frozen"),
     "batchnorm-thawed": ("warning", "Layers in eval mode were updated, as `train()` thaws them"),
     "local-statistics": ("warning", "`update_bn` stayed local, though there are several ranks"),
+    "labels-beyond": ("warning", "Some labels are past the model's last class, and count as wrong"),
     "several-scores": ("warning", "Several outputs could be class scores; the first was taken"),
     "not-written": ("warning", "No file with new statistics was written, and why"),
     "probe-inconclusive": ("warning", "The DataParallel probe could not run"),
@@ -154,8 +155,9 @@ NOTES: dict[str, tuple[Level, str]] = {
     "gradual-gap": ("info", "The gap between two models grows slowly, as rounding does"),
     "nan-outputs": ("error", "The outputs hold NaN or infinity, so nothing is proven"),
     "constant-outputs": ("error", "The outputs do not depend on the input, so nothing is proven"),
-    "weak-evidence": ("warning", "The outputs hardly depend on the input, or that is unknown"),
+    "weak-evidence": ("warning", "The outputs agree, but in a way that could hide a fault"),
     "unpaired-outputs": ("warning", "Only one model returns some outputs, which are not compared"),
+    "outputs-by-order": ("warning", "Outputs of one shape have other names, so order paired them"),
     "these-weights-only": ("warning", "A port holds for these weights, but maybe not for others"),
     "loaded-by-code": ("warning", "A port's recipe is for the old model's keys, not the file's"),
     "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
@@ -229,7 +231,8 @@ ERRORS = {
     "worker-lost": "The workers could not meet, or lost contact",
     # Comparing outputs, and porting
     "not-equivalent": "`port` found no mapping that makes the outputs equal; it exits 1",
-    "no-outputs": "The model returns no tensor",
+    "no-outputs": "The model returns no tensor with values",
+    "ambiguous-outputs": "Outputs of one shape have other names, so `port` could cross them",
     "model-failed": "A model raised on the input of `compare` or `port`",
     # The run
     "interrupted": "Ctrl-C, SIGTERM or SIGHUP",

@@ -2,20 +2,23 @@
 
 from typing import Any, NamedTuple
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
-from ckpttool._base.text import counted
+from ckpttool._base.text import counted, listed
 from ckpttool._port.compare.comparing import (
     check_outputs,
     input_notes,
 )
 from ckpttool._port.outputs import (
     Outputs,
+    by_order,
     has_nan,
 )
 from ckpttool._port.recipe.composing import Composed, compose
 from ckpttool._port.result import NotPorted
 from ckpttool._port.running import Runner
-from ckpttool._port.search.diagnosis import first_unexplained
+from ckpttool._port.search.diagnosis import clues, first_unexplained
 from ckpttool._port.search.searching import Found, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
@@ -44,10 +47,10 @@ class Mapped(NamedTuple):
     is_sensitive: bool  # with those, the outputs depend on the input
 
 
-def find_mapping(pair: Pair, progress: Progress, *, is_lively: bool) -> Mapped:
+def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: bool) -> Mapped:
     """Search with random weights. Some models work only with their own, so those come next."""
     noise = Noise([pair.old_weights, pair.new_weights])
-    own = noise.values(pair.new_weights)
+    own = noise.values(pair.new_weights, with_buffers=False)  # which it may be left to keep
     try:
         new = Survey(pair.new, pair.new_weights, own, pair.batch)
     except Exception as error:
@@ -55,6 +58,7 @@ def find_mapping(pair: Pair, progress: Progress, *, is_lively: bool) -> Mapped:
             raise
         new = Survey(pair.new, pair.new_weights, real_values(pair.new_weights), pair.batch)
     check_outputs(pair.new, new.outputs)
+    _refuse_crossable(new.outputs, wanted)
     failed: list[tuple[Survey, Found]] = []
     for is_random in (True, False):
         values = noise.values(pair.old_weights) if is_random else real_values(pair.old_weights)
@@ -77,6 +81,19 @@ def find_mapping(pair: Pair, progress: Progress, *, is_lively: bool) -> Mapped:
     raise _stuck(pair, old, new, found)
 
 
+def _refuse_crossable(new: Outputs, old: Outputs) -> None:
+    """The search makes any two outputs equal that it is told belong together."""
+    named = [pair for pair in by_order(new, old) if not any(name[:1].isdigit() for name in pair)]
+    if named:
+        ours, theirs = map(listed, zip(*named, strict=True))
+        raise CheckpointError(
+            f"the outputs {ours} of the new model and {theirs} of the old one have one shape and "
+            "other names, so nothing says which is which",
+            code="ambiguous-outputs",
+            hint=phrase("give a {forward} that returns them as a tuple, in one order for both"),
+        )
+
+
 def _depends_on_input(old: Survey, batch: Any) -> bool:
     with old.weights.replaced(old.values, widened=True):
         return not is_constant(old.outputs, run_on_another(old.runner, batch))
@@ -93,20 +110,21 @@ def _composed(pair: Pair, found: Found) -> Composed:
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)
     try:
-        return compose(copies, kept, pair.old_weights, pair.new_weights)
+        return compose(copies, kept, found.trial.idle, pair.old_weights, pair.new_weights)
     except Unsuited as error:
         raise NotPorted(f"a mapping exists, but no recipe can say it: {error}") from None
 
 
 def _stuck(pair: Pair, old: Survey, new: Survey, found: Found) -> NotPorted:
     layer, matched = first_unexplained(old, new, pair.batch, found), found.trial.matched
-    total = len(new.reached | {*matched})
+    total = len({*new.reached(), *matched})
     message = (
         f"no mapping makes {pair.new.name} compute what {pair.old.name} does: nothing explains "
         f"{layer.place}; {len(matched):,} of {counted(total, 'weight')} had matched"
     )
     if not found.is_exhausted:
         message += f", and the search gave up after {counted(found.runs, 'run')}"
+    message += "".join(f"; {clue}" for clue in clues(old, new, found.trial))
     hint = (
         "compare the two models' code there: the activation, the number of heads, padding, the "
         "kind of norm, and the sizes that they are built with"

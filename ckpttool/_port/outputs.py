@@ -1,8 +1,9 @@
 """What two models return: which tensors belong together, and how far apart they are."""
 
-import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Outputs = dict[str, Tensor]  # by path, such as `logits` or `1.boxes`; a bare te
 
 _SCORES = "logits"
 _CACHES = ("past_key_values", "cache_params")
+_DEPTH = 8
 _MASKED = 1e8  # scores this far below zero stand for minus infinity
 
 # The largest relative gap that rounding in each dtype explains, through a deep network.
@@ -37,23 +39,30 @@ def outputs_of(value: Any) -> Outputs:
     return {_SCORES: found[_SCORES], **found} if _SCORES in found else found
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    items: Iterable[tuple[Any, Any]] = ()
+def _leaves(value: Any, path: str, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield from _leaves(value.unbind(), path) if value.is_nested else [(path, _dense(value))]
-    elif isinstance(value, np.ndarray | float) and np.asarray(value).dtype.kind in "biufc":
-        yield path, torch.tensor(np.array(value))
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, tuple | list):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif dataclasses.is_dataclass(value):
-        items = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
-    elif hasattr(value, _SCORES):
-        items = [(_SCORES, value.logits)]
-    for name, item in items:
-        if name not in _CACHES:
-            yield from _leaves(item, join(path, str(name)))
+    elif isinstance(value, np.ndarray | np.number | float | int):
+        if (array := np.array(value)).dtype.kind in "biufc":
+            yield path, torch.tensor(array)
+    elif id(value) not in within and len(within) < _DEPTH:
+        for name, item in _parts(value):
+            if name not in _CACHES:
+                yield from _leaves(item, join(path, str(name)), (*within, id(value)))
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if callable(value) or isinstance(value, ModuleType) or type(value).__name__.endswith("Cache"):
+        return ()
+    # Any other object, such as a dataclass, a distribution or a detector's boxes.
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    names = dict.fromkeys((_SCORES, *getattr(value, "__dict__", ()), *slots))
+    own = ((name, getattr(value, name, None)) for name in names if not name.startswith("__"))
+    return ((name, item) for name, item in own if not isinstance(item, int))  # those are settings
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -70,8 +79,6 @@ def has_nan(outputs: Outputs) -> bool:
 
 class Paired(NamedTuple):
     gaps: list[OutputGap]
-    only_a: list[str]
-    only_b: list[str]
 
     @property
     def relative(self) -> float:
@@ -87,9 +94,7 @@ def _largest(numbers: Iterable[float]) -> float:
 
 
 def paired(a: Outputs, b: Outputs) -> Paired:
-    pairs = partners(a, b)
-    gaps = [_gap(one, other, a[one], b[other]) for one, other in pairs.items()]
-    return Paired(gaps, [n for n in a if n not in pairs], [n for n in b if n not in pairs.values()])
+    return Paired([_gap(one, other, a[one], b[other]) for one, other in partners(a, b).items()])
 
 
 def partners(a: Outputs, b: Outputs) -> dict[str, str]:
@@ -107,6 +112,14 @@ def partners(a: Outputs, b: Outputs) -> dict[str, str]:
     return {name: pairs[name] for name in a if name in pairs}
 
 
+def by_order(a: Outputs, b: Outputs) -> list[tuple[str, str]]:
+    """The pairs that only their order tells from another pair of the same shape."""
+    pairs = [(one, other) for one, other in partners(a, b).items() if one != other]
+    shapes = Counter(tuple(_squeezed(a[one].shape)) for one, _ in pairs)
+    found = (pair for pair in pairs if shapes[tuple(_squeezed(a[pair[0]].shape))] > 1)
+    return [pair for pair in found if any(map(str.isalpha, "".join(pair)))]
+
+
 def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
@@ -117,11 +130,15 @@ def _gap(name_a: str, name_b: str, a: Tensor, b: Tensor) -> OutputGap:
         return found
     if not a.numel():
         return found._replace(max_abs=0.0, relative=0.0)
+    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in (a, b)):
+        apart = (a.cpu().double() - b.cpu().double().reshape(a.shape)).abs()  # classes or tokens
+        return found._replace(
+            max_abs=float(apart.max()), relative=float((apart > 0).double().mean())
+        )
     names = name_a + name_b
     is_nameless = a.ndim < 4 and not any(map(str.isalpha, names))
     is_score = a.is_floating_point() and a.ndim > 1 and (is_nameless or _SCORES in names)
     wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-    wide = wide if a.is_floating_point() or a.is_complex() else torch.float64
     a, b = a.detach().to("cpu", wide), b.detach().to("cpu", wide).reshape(a.shape)
     if is_score and (size := a.shape[axis := 1 if a.ndim > 3 else -1]) > 1:
         changed = int((a.argmax(axis) != b.argmax(axis)).sum())

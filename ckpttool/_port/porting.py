@@ -12,12 +12,13 @@ from ckpttool._base.text import listed
 from ckpttool._port.compare.comparing import (
     check_outputs,
 )
-from ckpttool._port.finding import Pair, find_mapping, is_constant
+from ckpttool._port.finding import Mapped, Pair, find_mapping, is_constant
 from ckpttool._port.outputs import (
+    Outputs,
     has_nan,
     outputs_of,
 )
-from ckpttool._port.proof import prove, values_from
+from ckpttool._port.proof import Disproven, Proof, prove, values_from
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._port.running import Runner, prepared
@@ -48,12 +49,8 @@ def port_models(
             hint = "look at its weights, and at the range of the input"
             raise NotPorted(f"the outputs of {old.name} hold NaN or infinity", hint=hint)
         other = run_on_another(old, batch, second)
-        mapped = find_mapping(pair, progress, is_lively=not is_constant(wanted, other))
-        composed = mapped.composed
-        _refuse_unplaced(pair, composed, spared)
-        progress.start("proving", None, "pass")
-        values = values_from(pair, composed.steps)
-        proof = prove(pair, composed, values, wanted, other, tolerance, mapped.is_sensitive)
+        mapped, values, proof = _found_and_proven(pair, wanted, other, tolerance, spared, progress)
+    composed = mapped.composed
     state = new.model.state_dict()
     state.update({pair.new_weights.spelling[key]: value for key, value in values.items()})
     load_state(new.model, state)
@@ -71,6 +68,37 @@ def port_models(
         runs=mapped.runs,
         notes=notes,
     )
+
+
+def _found_and_proven(
+    pair: Pair,
+    wanted: Outputs,
+    other: tuple[Any, Outputs] | None,
+    tolerance: float | None,
+    spared: Sequence[str],
+    progress: Progress,
+) -> tuple[Mapped, dict[str, Any], Proof]:
+    """Search on the second input, which is never all ones, say; and then on the user's own.
+
+    On a few equal tokens a wrong mapping may pass the search, and fail the proof.
+    """
+    failures: list[NotPorted] = []
+    is_lively = not is_constant(wanted, other)
+    for batch in (other[0], pair.batch) if other else (pair.batch,):
+        try:
+            mapped = find_mapping(pair._replace(batch=batch), wanted, progress, is_lively=is_lively)
+            _refuse_unplaced(pair, mapped.composed, spared)
+            progress.start("proving", None, "pass")
+            values = values_from(pair, mapped.composed.steps)
+            proof = prove(
+                pair, mapped.composed, values, wanted, other, tolerance, mapped.is_sensitive
+            )
+            return mapped, values, proof
+        except NotPorted as error:
+            failures.append(error)
+            if not isinstance(error, Disproven):
+                break
+    raise failures[0] from None
 
 
 def _refuse_unplaced(pair: Pair, composed: Composed, spared: Sequence[str]) -> None:
@@ -100,7 +128,7 @@ def _notes(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
         notes.append(Note("these-weights-only", message, "compare the outputs of each fine-tune"))
     if unproven := composed.unproven:
         message = f"the outputs do not depend on these, so names paired them: {names(unproven)}"
-        hint = phrase("an input or a {forward} that reaches them would prove them")
+        hint = phrase("a longer input, or a {forward} that reaches them, would prove them")
         notes.append(Note("unproven", message, hint))
     if composed.unplaced:
         message = f"these keep their initial values, and need training: {names(composed.unplaced)}"

@@ -14,7 +14,7 @@ from ckpttool._port.compare.comparing import (
     accepting,
     compare_models,
     input_notes,
-    unpaired_notes,
+    pairing_notes,
 )
 from ckpttool._port.finding import Pair
 from ckpttool._port.outputs import (
@@ -30,6 +30,10 @@ from ckpttool._torch.materializing import state_dict_of
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict
+
+
+class Disproven(NotPorted):
+    """Every weight was paired, but the real outputs differ."""
 
 
 def values_from(pair: Pair, steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def prove(
             "these weights give the same outputs for any input; random ones proved the mapping"
         )
         notes = [Note("weak-evidence", message)]
-    notes += unpaired_notes(pair.new, gaps[0].only_a) + unpaired_notes(pair.old, gaps[0].only_b)
+    notes += pairing_notes(pair.new, pair.old, got, outputs)
     return Proof(max(g.max_abs for g in gaps), max(g.relative for g in gaps), limit, notes)
 
 
@@ -103,4 +107,4 @@ def _apart(pair: Pair, composed: Composed, batch: Any, limit: float) -> Checkpoi
     hint = "look there for another activation or eps, an approximate GELU, or another constant"
     if found.relative < 0.1:
         hint = phrase("{}; if that is as meant, {} accepts it", hint, accepting(found.relative))
-    return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)
+    return Disproven(message, hint=hint, layer=found.first_layer, matched=count, total=count)

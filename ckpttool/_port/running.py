@@ -139,7 +139,11 @@ class _State:
         self._empty = [one for one in held if not one]
         self._filled = [(one, list(one), list(_values(one))) for one in (*tables, *held) if one]
         own = (b for module in modules for b in module._buffers.values() if b is not None)
-        self._buffers = list(filter(is_plain, own))
+        # An embedding with `max_norm` shortens its rows as it looks them up.
+        rows: list[Any] = [
+            m.weight for m in modules if vars(m).get("max_norm") and "weight" in m._parameters
+        ]
+        self._buffers = list(filter(is_plain, (*own, *rows)))
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:

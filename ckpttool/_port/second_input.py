@@ -1,7 +1,7 @@
 """Making another input that a model will accept, from the one that the user gave."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckpttool._port.outputs import Outputs, has_nan, outputs_of
 from ckpttool._port.running import Runner
-from ckpttool._torch.batches import HOST, copied, mapped, needed_by, tensors_in
+from ckpttool._torch.batches import HOST, Arguments, copied, mapped, needed_by, tensors_in
 from ckpttool._torch.restoring import is_plain
 
 
@@ -32,11 +32,15 @@ def _others(batch: Any, given: Any) -> Iterator[Any]:
         yield given
     generator = torch.Generator().manual_seed(1)
     tensors = [t for t in _tensors(batch) if is_plain(t) and t.numel()]
+    named = batch.kwargs if isinstance(batch, Arguments) else batch
+    masks = [v for k, v in named.items() if "mask" in str(k)] if isinstance(named, Mapping) else []
+    tensors = [t for t in tensors if not any(t is mask for mask in masks)] or tensors
     data = [t for t in tensors if not _is_mask(t)] or tensors
     floats = [t for t in data if t.is_floating_point()]
     redrawn = partial(_redrawn, generator=generator)
     # A wrong index kills a GPU's context, so integers are left alone where floats can change.
-    for chosen, change in ((floats or data, redrawn), (floats or data[:1], _one_replaced)):
+    main = floats or data
+    for chosen, change in ((main, redrawn), (main[:1], redrawn), (main[:1], _one_replaced)):
         if chosen:
             yield _changed(batch, {id(tensor): change(tensor) for tensor in chosen})
     if floats and len(floats) < len(data):
@@ -78,7 +82,8 @@ def _redrawn(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return drawn
     if tensor.is_floating_point():
         return tensor + torch.rand(tensor.shape, generator=generator, device=HOST).to(tensor.dtype)
-    return ~tensor if tensor.dtype == torch.bool else torch.where(tensor > 0, tensor - 1, 1)
+    other = ~tensor if tensor.dtype == torch.bool else torch.where(tensor > 0, tensor - 1, 1)
+    return torch.where(torch.arange(tensor.numel()).view(tensor.shape) % 3 == 0, other, tensor)
 
 
 def _one_replaced(tensor: Tensor) -> Tensor:

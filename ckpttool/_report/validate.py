@@ -5,6 +5,7 @@ from typing import Any
 
 from ckpttool._base.keys import is_index
 from ckpttool._base.notes import Note, lines_of, note_lines
+from ckpttool._base.options import on_command_line
 from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
 from ckpttool._batchnorm.report import BatchNormReport, largest_drift
 from ckpttool._diff import report
@@ -112,8 +113,10 @@ def _check_lines(checks: Sequence[Check]) -> list[str]:
     lines = [f"{'check':{width}}  result   detail", f"{'-' * width}  -------  ------"]
     for name, check in zip(names, checks, strict=True):
         status = "FAILED" if check.status == "failed" else check.status
-        lines += wrapped(check.detail, f"{name:{width}}  {status:7}  ", indent)
-        lines += wrapped(check.hint, f"{indent}hint: ", indent) if check.hint else []
+        lines += wrapped(on_command_line(check.detail), f"{name:{width}}  {status:7}  ", indent)
+        lines += (
+            wrapped(on_command_line(check.hint), f"{indent}hint: ", indent) if check.hint else []
+        )
     return lines
 
 
@@ -214,8 +217,8 @@ def _json(done: Validated) -> dict[str, Any]:
             {
                 "name": check.name,
                 "status": check.status,
-                "detail": check.detail,
-                "hint": check.hint,
+                "detail": on_command_line(check.detail),
+                "hint": check.hint and on_command_line(check.hint),
                 "layer": check.layer,
                 "device": check.device,
             }

@@ -55,9 +55,11 @@ class Accuracy:
     """On all of the batches."""
 
     right: int
-    labelled: int  # predictions whose label is one of the model's classes
+    labelled: int  # predictions whose label is not one to ignore
+    beyond: int  # those of them whose label is past the model's last class
     total: int
     batches: int
+    spoiled: int  # batches whose scores hold NaN
 
     @property
     def share(self) -> float:

@@ -12,17 +12,16 @@ from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.spec import Spec
-from ckpttool._base.text import listed, shape_text
 from ckpttool._batchnorm.recalibration import no_batches
 from ckpttool._port.outputs import has_nan, outputs_of
 from ckpttool._port.running import Runner, prepared
-from ckpttool._torch.batches import HOST, Forward, default_forward, tensors_in
+from ckpttool._torch.batches import HOST, Forward, default_forward
 from ckpttool._torch.loading import check_model
 from ckpttool._torch.materializing import usable_device
 from ckpttool._torch.model_copy import apart_from
-from ckpttool._torch.recording import bare_name
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.building import build_model
+from ckpttool._validate.checks.forward import input_hint
 from ckpttool._validate.examination import explaining_failures
 from ckpttool._validate.job import Job
 from ckpttool._validate.random_input import random_batch
@@ -93,13 +92,5 @@ def two_models(job: Job, other: Spec, device: str) -> Iterator[TwoModels]:
 
 
 def _failure(name: str, batch: Any, error: BaseException) -> CheckpointError:
-    given = [f"{bare_name(t.dtype)} {shape_text(t.shape)}" for t in tensors_in(batch)]
-    return CheckpointError(
-        f"{name} failed on the input: {specs.describe(error)}",
-        code="model-failed",
-        hint=phrase(
-            "the batch held {}; {input_shape} takes a name and a dtype too, as in "
-            "input_ids=2,16:int64, and {forward} says how to call the model",
-            listed(given, 3) or "no tensor",
-        ),
-    )
+    message = f"{name} failed on the input: {specs.describe(error)}"
+    return CheckpointError(message, code="model-failed", hint=input_hint(batch))

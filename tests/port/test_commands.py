@@ -1,6 +1,7 @@
 """The `compare` and `port` commands, judged with stock torch."""
 
 import functools
+import shlex
 
 import pytest
 import torch
@@ -238,6 +239,10 @@ def test_two_sets_of_one_file_on_the_users_data(run_cli, save):
 def test_an_exclusion_need_match_on_one_side_only(old, run_cli, save, refusal):
     path = save(old.state_dict() | {"extra": torch.ones(3)})
     compare(run_cli, path, "old.pth", "--exclude", "extra")
+    (note,) = compare(run_cli, path, path, "--exclude", "extra", "--exclude", "head.*")["notes"][
+        -1:
+    ]
+    assert (note["code"], note["level"]) == ("left-as-built", "warning")
     assert refusal("compare", path, path, "--exclude", "no", "--model", OLD, *TOKENS) == "bad-rule"
 
 
@@ -282,3 +287,14 @@ def test_on_a_gpu(old, run_cli):
     model.left[2] = nn.ELU()
     assert ckpttool.compare(model, source, models.images()).first_layer == "left.2"
     assert model.head.weight.is_cuda and not source.head.weight.is_cuda
+
+
+def test_the_hint_for_a_file_that_does_not_fit_the_old_model_works(run_cli, save):
+    old = trained(Language("h", order="vqk"))
+    flags = "--from-arg", "order=vqk"
+    spec = "tests.port.models:Language"
+    hint = port(run_cli, save(old.state_dict()), *flags, old=spec, expect=2).json["error"]["hint"]
+    run_cli(*shlex.split(hint.split("`")[1])[1:])
+    port(run_cli, "fitted.pth", *flags, old=spec)
+    (new := new_language()).load_state_dict(stock_load("fitted.ported.pth"), strict=True)
+    assert_equivalent(new, old, tokens())

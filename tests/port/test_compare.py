@@ -142,7 +142,7 @@ def test_a_harmless_difference_is_not_blamed_for_a_later_fault():
 def test_rounding_is_told_from_a_step(dtype):
     full, x = trained(Language()), tokens()
     half = copy.deepcopy(full).to(dtype)
-    assert ckpttool.compare(half, full, x).ok
+    assert codes(found := ckpttool.compare(half, full, x)) == [] and found.ok
     assert codes(ckpttool.compare(half, full, x, tolerance=1e-4)) == ["gradual-gap"]
     widened = ckpttool.compare(copy.deepcopy(half).float(), full, x)
     assert not widened.ok and codes(widened) == ["gradual-gap"]
@@ -269,3 +269,65 @@ def test_the_report_fits_a_screen_and_names_stay_text():
     assert len(lines) <= 24 and "\x1b" not in "".join(lines)
     chart = lines[lines.index("") :]
     assert max(map(len, chart)) <= 80 and sum("layer40" in line for line in chart) == 1
+
+
+class Slotted:
+    __slots__ = ("mean",)
+
+    def __init__(self, mean):
+        self.mean = mean
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda y: torch.distributions.Normal(y, 1), lambda y: SimpleNamespace(mean=y), Slotted]
+)
+def test_tensors_inside_any_object_are_compared(wrap):
+    assert with_outputs(lambda y: (wrap(y), y), lambda y: (wrap(y), y)).ok
+    assert not with_outputs(lambda y: (wrap(-y), y), lambda y: (wrap(y), y)).ok
+
+
+def test_integers_count_by_how_many_differ():
+    def ids(y):
+        return (y * 100).long() + 10**6
+
+    assert with_outputs(lambda y: ids(y) + 1, ids).relative == 1
+    assert with_outputs(lambda y: ids(y) * (torch.arange(6) > 0), ids).relative == pytest.approx(
+        1 / 6
+    )
+
+
+def test_a_step_that_is_left_out_is_blamed_where_it_should_be():
+    b = trained(Language())
+    a = copy.deepcopy(b)
+    block = a.blocks[1]
+    block.forward = lambda x: block.mlp(block.second(x + block.attention(block.first(x))))
+    assert ckpttool.compare(a, b, tokens()).first_layer == "blocks.1"
+    a = copy.deepcopy(b := trained(chain(*"abc")))
+    a.after_b = nn.Identity()
+    assert ckpttool.compare(a, b, rows()).first_layer == "after_b"
+
+
+def test_a_large_gap_gets_no_hint_to_accept_it():
+    b = trained(Language(depth=6))
+    a = copy.deepcopy(b).bfloat16()
+    for parameter in a.parameters():
+        parameter.data *= 1 + 0.03 * torch.randn_like(parameter)
+    found = ckpttool.compare(a, b, tokens())
+    assert codes(found) == ["gradual-gap"] and "tolerance=" not in str(found)
+
+
+def test_a_step_that_16_bits_let_pass_gets_a_warning():
+    b = trained(Language())
+    b.blocks[1].attention.out.weight.data *= 0.01
+    a = copy.deepcopy(b).half()
+    a.blocks[1].attention.order = "kqv"
+    with pytest.warns(CheckpointWarning, match=r"blocks\.1\.attention"):
+        assert ckpttool.compare(a, b, tokens()).ok
+
+
+def test_an_embedding_that_shortens_its_rows_comes_back_too():
+    model = nn.Embedding(19, 4, max_norm=0.5)
+    before = snapshot(model)
+    assert ckpttool.compare(model, copy.deepcopy(model), tokens()).ok
+    ckpttool.port(model, other := nn.Embedding(19, 4, max_norm=0.5), tokens())
+    assert_identical(model.state_dict(), before), assert_identical(other.state_dict(), before)

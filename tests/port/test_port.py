@@ -424,3 +424,139 @@ def test_bad_arguments():
     assert code(chain("a"), chain("a"), rows(), forward=lambda model, x: None) == "no-outputs"
     with pytest.raises(RuntimeError, match="shapes"):
         ckpttool.port(chain("a"), nn.Linear(2, 6), rows())
+
+
+class Heads(nn.Module):
+    """A Linear for each of q, k and v in each head, as teaching code has it."""
+
+    def __init__(self):
+        super().__init__()
+        names = "key", "query", "value"
+        self.heads = nn.ModuleList(
+            nn.ModuleDict({n: nn.Linear(24, 8) for n in names}) for _ in range(3)
+        )
+        self.out = nn.Linear(24, 24)
+
+    def forward(self, x):
+        mixed = [
+            (h["query"](x) @ h["key"](x).mT / 8**0.5).softmax(-1) @ h["value"](x)
+            for h in self.heads
+        ]
+        return self.out(torch.cat(mixed, -1))
+
+
+class JoinedBias(models.Attention):
+    """It keeps the biases of q, k and v apart, and joins them in each pass."""
+
+    def __init__(self):
+        super().__init__("blocks")
+        self.matrix = self._modules.pop("fused").weight
+        self.biases = nn.ParameterList(torch.zeros(24) for _ in range(3))
+
+    def fused(self, x):
+        return nn.functional.linear(x, self.matrix, torch.cat([*self.biases]))
+
+
+def sequences():
+    return torch.randn(2, 5, 24)
+
+
+@pytest.mark.parametrize("layout", ["apart", "torch"])
+def test_a_matrix_for_each_head(layout):
+    ported(Heads, partial(models.Attention, layout), sequences)
+    ported(partial(models.Attention, layout), Heads, sequences)
+
+
+def test_a_bias_that_is_joined_in_each_pass():
+    ported(partial(models.Attention, "torch"), JoinedBias, sequences)
+
+
+class Mixture(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.router = style, nn.Linear(6, 4)
+        if style == "listed":
+            self.e = nn.ModuleList(chain("0", "2") for _ in range(4))
+        else:
+            self.w1, self.w2 = (nn.Parameter(torch.randn(4, 6, 6)) for _ in range(2))
+            self.b1, self.b2 = (nn.Parameter(torch.randn(4, 6)) for _ in range(2))
+
+    def forward(self, x):
+        chosen = self.router(x).argmax(-1)
+        if self.style == "listed":
+            result = torch.zeros_like(x)
+            for number in chosen.unique().tolist():
+                result[chosen == number] = self.e[number](x[chosen == number])
+            return result
+        if self.style == "dense":
+            layers = zip(self.w1, self.b1, self.w2, self.b2, strict=True)
+            every = [((x @ w + b).tanh() @ v + c).tanh() for w, b, v, c in layers]
+            return torch.stack(every)[chosen, range(len(x))]
+        for weight, bias in ((self.w1, self.b1), (self.w2, self.b2)):
+            x = (torch.einsum("bi,bio->bo", x, weight[chosen]) + bias[chosen]).tanh()
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::ckpttool.CheckpointWarning")
+@pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.parametrize("style", ["gathered", "dense"])
+def test_experts_that_get_other_tokens_are_known_by_their_numbers(style, direction):
+    pair = partial(Mixture, "listed"), partial(Mixture, style)
+    ported(*pair[::direction], lambda: torch.randn(60, 6))
+
+
+@pytest.mark.parametrize("dummy", [torch.ones(1, 6), torch.zeros(2, 6), torch.tensor([[3, 4]])])
+def test_a_dummy_input_does_not_hide_a_wrong_mapping(dummy):
+    old = trained(Language(**PAIRED, order="kqv"))
+    old.places.weight.data.zero_()
+    ckpttool.port(old, new := Language(**HALVED, layout="blocks"), dummy.long())
+    assert_equivalent(new, old, tokens())
+    old, new = trained(models.Attention(order="kqv")), models.Attention("torch")
+    ckpttool.port(old, new, torch.ones(2, 5, 24))
+    assert_equivalent(new, old, sequences())
+
+
+@pytest.mark.parametrize("layout", ["blocks", "torch"])
+def test_attention_over_one_position_proves_neither_q_nor_k(layout):
+    old, new = trained(Heads()), models.Attention(layout)
+    with pytest.warns(CheckpointWarning, match="fused|in_proj"):
+        ckpttool.port(old, new, torch.randn(2, 1, 24))
+    assert_equivalent(new, old, sequences())  # since the names say which is which
+
+
+def test_outputs_of_one_shape_are_not_crossed_in_silence():
+    old, new = trained(TwoHeads(["mu", "logvar"], True)), TwoHeads(["log_var", "mean"], True)
+    with pytest.raises(CheckpointError) as raised:
+        ckpttool.port(old, new, rows())
+    assert raised.value.code == "ambiguous-outputs"
+
+    def forward(model, x):
+        return tuple(model(x).values())[:: 1 if model is old else -1]
+
+    ckpttool.port(old, new, rows(), forward=forward)
+    assert_identical(new.mean.state_dict(), old.mu.state_dict())
+    with pytest.warns(CheckpointWarning):
+        found = ckpttool.compare(
+            new, old, rows(), forward=lambda m, x: forward(m, x) if m is new else m(x)
+        )
+    assert [note.code for note in found._compared.notes] == ["outputs-by-order"]
+
+
+def test_an_empty_batch_proves_nothing():
+    for run in (ckpttool.port, ckpttool.compare):
+        with pytest.raises(CheckpointError) as raised:
+            run(chain("a"), chain("a", activation=nn.ReLU), torch.zeros(0, 6))
+        assert raised.value.code == "no-outputs"
+
+
+def test_a_neutral_buffer_of_the_new_model_keeps_its_values():
+    old, new = trained(nn.Linear(6, 6)), Tabled("saved")
+    new.causal.zero_()
+    ckpttool.port(old, new, rows())
+    assert_equivalent(new, old, rows())
+
+
+def test_a_silent_layer_is_no_way_past_a_difference():
+    old = trained(Language(depth=2))
+    old.blocks[0].attention.out = nn.Sequential(old.blocks[0].attention.out, nn.Tanh())
+    assert refusal(old, Language(depth=2), tokens()).layer.startswith("blocks.0")

@@ -240,3 +240,29 @@ def counting():
 def test_a_causal_language_models_labels_mean_the_next_token(check):
     found = check(model="Successor", data="counting").json["result"]["accuracy"]
     assert (found["right"], found["labelled"]) == (14, 14)
+
+
+def odd(kind):
+    for number, (x, y) in enumerate(batches()):
+        if number == 30:
+            x, y = {"nan": (x * torch.nan, y), "beyond": (x, y + 3), "void": (x, y * 0 + 255)}[kind]
+        yield x, y
+
+
+def test_late_batches_with_nan_or_with_classes_that_the_model_lacks_do_not_pass_unseen(check):
+    def run(kind, expect):
+        flags = "--model-arg", "norm=False", "--data-arg", f"kind={kind}", "--strict"
+        return check(*flags, data="odd", expect=expect)
+
+    assert statuses(run("nan", 1).json["result"])["accuracy"] == "failed"
+    beyond, void = run("beyond", 1), run("void", 0)
+    assert "labels-beyond" in beyond.codes
+    counts = [one.json["result"]["accuracy"] for one in (beyond, void)]
+    assert counts[0]["right"] == counts[1]["right"]
+    assert counts[0]["labelled"] == counts[1]["labelled"] + 62
+
+
+def test_the_hint_of_a_failed_check_names_flags(check):
+    checks = check("--input-shape", "8,5", data=None, expect=1).json["result"]["checks"]
+    (hint,) = (one["hint"] for one in checks if one["status"] == "failed")
+    assert "--forward" in hint and "forward=" not in hint

@@ -4,12 +4,14 @@ import dataclasses
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.load_into import load_checkpoint
 from ckpttool._ops.pipeline import open_source, plan_for
+from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
 from ckpttool._port.compare.result import Compared
 from ckpttool._validate.job import Job
@@ -41,10 +43,14 @@ def compare_files(
         matched = [_matching_globs(*side) for side in sides]
         notes: list[Note] = []
         stored = []
-        for (model, file, own), mine, theirs in zip(sides, matched, matched[::-1], strict=True):
+        for side, (model, file, own) in enumerate(sides):
+            mine, theirs, spec = matched[side], matched[1 - side], (job.model, model_b)[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
-            loaded = load_checkpoint(model, file, own._replace(excludes=globs))
+            loaded = load_strictly(model, spec, file, own._replace(excludes=globs))
             notes += (note.about(file.name) for note in loaded.findings.notes)
+            if initial := [k for k in loaded.target.excluded if k not in loaded.target.followers]:
+                message = f"{listed(folded(initial))} ran at the model's initial values, uncompared"
+                notes.append(Note("left-as-built", message, level="warning").about(file.name))
             values = loaded.plan.weights.entries.values()
             stored.append({value.dtype.name for value in values if hasattr(value, "dtype")})
         names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")

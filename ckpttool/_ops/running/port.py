@@ -16,9 +16,10 @@ from ckpttool._fit.advice import as_recipe
 from ckpttool._io import atomic
 from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.load_into import Loaded, load_checkpoint
+from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.repair import RecipeOutput
+from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
 from ckpttool._ops.writing import write
 from ckpttool._port.result import NotPorted, Ported
@@ -69,7 +70,7 @@ def port_file(
             # A glob that names keys of the new model is about those, and not about the file.
             spared = Goal.of_model(both.models[1], rules).target.excluded_by
             rules = rules._replace(excludes=[g for g in rules.excludes if g not in spared])
-            loaded = load_checkpoint(both.models[0], file, rules)
+            loaded = load_strictly(both.models[0], job.model, file, rules)
             old, new = both.runners("the old model", "the new model")
             batch, second = both.batches([old, new])
             notes = [*loaded.findings.notes, *both.notes]

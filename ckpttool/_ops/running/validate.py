@@ -101,7 +101,8 @@ def _settled(done: Validated, request: Request, *, is_written: bool) -> Validate
         notes, found = _mended(notes), dataclasses.replace(found, notes=_mended(found.notes))
     if request.is_strict:
         everything = *request.remarks, *notes, *found.notes
-        codes = list(dict.fromkeys(note.code for note in everything if note.level != "info"))
+        doubts = (note.code for note in everything if note.level != "info")
+        codes = [code for code in dict.fromkeys(doubts) if code != "not-written"]
         check = Check("strict", "passed", "there is no warning")
         if codes:
             check = Check("strict", "failed", f"there are warnings: {', '.join(codes)}")

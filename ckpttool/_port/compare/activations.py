@@ -3,6 +3,7 @@
 import contextlib
 import math
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckpttool._port.compare.samples import Samples, sampled
+from ckpttool._port.compare.samples import Samples, gap_between, sampled
 from ckpttool._port.lineage import (
     Lineage,
     bits_in,
@@ -45,6 +46,7 @@ class _Recorder(LayerWatch):
         super().__init__(model)
         self.activations: list[Activation] = []
         self.are_twins = are_twins
+        self._calls: Counter[str] = Counter()
 
     def entered(self, name: str, module: nn.Module, args: Any) -> None:
         around = self._stack[-2] if len(self._stack) > 1 else ""
@@ -52,12 +54,20 @@ class _Recorder(LayerWatch):
             self.record(tensor, around or name, is_input=not around)
 
     def left(self, name: str, args: Any, output: Any) -> None:
-        for tensor in tensors_in(output):
-            self.record(tensor, name, given=args)
+        self._calls[name] += 1
+        for place, tensor in enumerate(tensors_in(output)):
+            self.record(tensor, name, given=args, output=(name, self._calls[name], place))
 
     def record(
-        self, tensor: Tensor, layer: str, *, is_input: bool = False, given: Any = ()
+        self,
+        tensor: Tensor,
+        layer: str,
+        *,
+        is_input: bool = False,
+        given: Any = (),
+        output: Hashable = None,
     ) -> None:
+        """`given` is what the layer got, and `output` says which of its outputs this is."""
         raise NotImplementedError
 
 
@@ -71,11 +81,18 @@ class Reference(_Recorder):
     def __init__(self, model: nn.Module, *, are_twins: bool) -> None:
         super().__init__(model, are_twins=are_twins)
         self.samples = Samples()
+        self.made: dict[Hashable, tuple[Any, Any]] = {}  # a twin's new outputs: shape and sample
         self._modules = dict(model.named_modules())
         self._seen: dict[int, tuple[Any, int, int]] = {}  # a weak reference, a version, a number
 
     def record(
-        self, tensor: Tensor, layer: str, *, is_input: bool = False, given: Any = ()
+        self,
+        tensor: Tensor,
+        layer: str,
+        *,
+        is_input: bool = False,
+        given: Any = (),
+        output: Hashable = None,
     ) -> None:
         seen, version = self._seen.get(id(tensor)), 0 if tensor.is_inference() else tensor._version
         if (seen and seen[0]() is tensor and seen[1] == version) or not _has_values(tensor):
@@ -84,6 +101,8 @@ class Reference(_Recorder):
         number, values = len(self.activations), sampled(tensor)
         self._seen[id(tensor)] = weakref.ref(tensor), version, number
         self.samples.add(tensor, values)
+        if self.are_twins and output:
+            self.made[output] = tensor.shape, values
         new = Activation(layer, is_input, [source[2] if source else -1], values.max() < math.inf)
         if not self.are_twins and not self._keeps_order(layer):
             new.summary = summary_of(tensor)
@@ -101,7 +120,7 @@ class Trace(_Recorder):
 
     def __init__(self, model: nn.Module, reference: Reference) -> None:
         super().__init__(model, are_twins=reference.are_twins)
-        self._samples = reference.samples
+        self._samples, self._made = reference.samples, reference.made
         self._lineage = Lineage()
         # Memory that is unchanged since it was recorded, with the number of its elements.
         self._recorded: dict[Hashable, int] = {}
@@ -116,20 +135,33 @@ class Trace(_Recorder):
         return list(bits_in(self._lineage.of([tensor])))
 
     def record(
-        self, tensor: Tensor, layer: str, *, is_input: bool = False, given: Any = ()
+        self,
+        tensor: Tensor,
+        layer: str,
+        *,
+        is_input: bool = False,
+        given: Any = (),
+        output: Hashable = None,
     ) -> None:
         memory = memory_id(tensor)
         known = self._recorded.get(memory)
-        if known == tensor.numel() or not _has_values(tensor):
+        # A layer that only passes a tensor on, where its twin computes one, may lack a step.
+        shape, theirs = self._made.get(output, (None, None))
+        is_passed_on = known == tensor.numel()
+        if (is_passed_on and shape != tensor.shape) or not _has_values(tensor):
             return
         with torch._C._DisableTorchDispatch():
             values = sampled(tensor)
             new = Activation(layer, is_input, self.behind(tensor), values.max() < math.inf)
-            new.gap = self._samples.least_gap(tensor, values)
+            new.gap = (
+                gap_between(values, theirs)
+                if is_passed_on
+                else self._samples.least_gap(tensor, values)
+            )
             if new.gap > UNRELATED and not self.are_twins:
                 new.summary = summary_of(tensor)
         mark = 1 << len(self.activations)
-        if known is None:
+        if known is None or is_passed_on:
             self._recorded[memory], self._lineage[memory] = tensor.numel(), mark
         else:  # a part of it, and the other parts are still the whole's
             self._lineage[memory] |= mark

@@ -17,11 +17,13 @@ from ckpttool._port.compare.parting import Parting, parting
 from ckpttool._port.compare.result import Compared, LayerGap
 from ckpttool._port.outputs import (
     Outputs,
+    by_order,
     coarsest,
     default_tolerance,
     has_nan,
     outputs_of,
     paired,
+    partners,
 )
 from ckpttool._port.running import Runner
 from ckpttool._port.second_input import run_on_another
@@ -70,7 +72,7 @@ def compare_models(
         tolerance=limit,
         outputs=pairs.gaps,
     )
-    notes = unpaired_notes(a, pairs.only_a) + unpaired_notes(b, pairs.only_b)
+    notes = pairing_notes(a, b, ours, theirs)
     for runner, outputs, recorder in ((a, ours, trace), (b, theirs, reference)):
         if has_nan(outputs):
             return _spoiled(found, runner, recorder.activations, is_a=runner is a)
@@ -92,6 +94,12 @@ def compare_models(
         are_twins=are_twins,
     )
     if found.verdict == "same":
+        if where.growth == "sudden" and dtype in _NARROW:
+            message = (
+                f"the gap jumps at {where.layers[where.first or 0].place}, which rounding seldom "
+                "does, though the outputs stay within the tolerance"
+            )
+            notes.append(Note("weak-evidence", message, "compare the two in float32 to be sure"))
         return dataclasses.replace(found, layers=where.layers, notes=notes)
     if where.first is None:  # the model has no layers to look at
         last = LayerGap("", False, pairs.relative)
@@ -102,23 +110,29 @@ def compare_models(
 
 def rounding_of(dtype: torch.dtype) -> float:
     """The gap that one layer's rounding may leave. Long sums in float32 lose a few bits more."""
-    return max(torch.finfo(dtype).eps, 1e-6)
+    return max(torch.finfo(dtype).eps / 2, 1e-6)
 
 
 def check_outputs(runner: Runner, outputs: Outputs) -> None:
-    if not outputs:
+    if not any(tensor.numel() for tensor in outputs.values()):
         raise CheckpointError(
-            f"{runner.name} returns no tensor, so there is nothing to compare",
+            f"{runner.name} returns no tensor with values, so there is nothing to compare",
             code="no-outputs",
             hint=phrase("{forward} can pick the tensors out of its result"),
         )
 
 
-def unpaired_notes(runner: Runner, names: Sequence[str]) -> list[Note]:
-    if not names:
-        return []
-    message = f"only {runner.name} returns these outputs, which were not compared: {listed(names)}"
-    return [Note("unpaired-outputs", message, phrase("{forward} can choose the outputs"))]
+def pairing_notes(a: Runner, b: Runner, ours: Outputs, theirs: Outputs) -> list[Note]:
+    """Doubts about which output is which."""
+    pairs, hint, notes = partners(ours, theirs), phrase("{forward} can choose the outputs"), []
+    for runner, outputs, used in ((a, ours, pairs), (b, theirs, pairs.values())):
+        if names := [name for name in outputs if name not in used]:
+            message = f"only {runner.name} returns these outputs, which were not compared"
+            notes.append(Note("unpaired-outputs", f"{message}: {listed(names)}", hint))
+    if doubted := [" with ".join(pair) for pair in by_order(ours, theirs)]:
+        message = f"outputs of one shape were paired by their order: {listed(doubted)}"
+        notes.append(Note("outputs-by-order", message, hint))
+    return notes
 
 
 def input_notes(first: Outputs, second: Outputs | None, tolerance: float) -> list[Note]:
@@ -156,11 +170,14 @@ def _spoiled(
 def _parting_note(where: Parting, dtype: torch.dtype, relative: float) -> Note:
     place = where.layers[where.first or 0].place
     if where.growth == "sudden":
-        hint = "look there for other weights, another activation or setting, or other code"
+        hint = "look there for other weights or another setting, and at the code just before it"
         return Note("sudden-gap", f"they part at {place}, in one step", hint)
     message = f"the gap grows slowly, with no step, and passes the tolerance at {place}"
-    if relative > 0.5:
-        return Note("gradual-gap", message, "the model magnifies small differences; use float32")
+    if relative > max(2 * default_tolerance(dtype), 0.02):
+        hint = "that is more than rounding explains: many layers differ a little, as between epochs"
+        if dtype in _NARROW:
+            hint = "that is more than rounding usually gives, and 16 bits hide steps; use float32"
+        return Note("gradual-gap", message, hint)
     hint = phrase(
         "rounding to {} looks like this, and so do small changes to every weight; {} accepts it",
         bare_name(dtype),
@@ -171,7 +188,7 @@ def _parting_note(where: Parting, dtype: torch.dtype, relative: float) -> Note:
 
 def accepting(relative: float) -> str:
     """The option that lets a gap of this size pass, with room for another input."""
-    return option("tolerance", f"{3 * relative:.1g}")
+    return option("tolerance", f"{2 * relative:.1g}")
 
 
 def _layer_names(model: nn.Module) -> list[str]:

@@ -46,7 +46,9 @@ def parting(
     large = [number for number in lasting if lasting[number] > tolerance]
     growth: Growth = "sudden" if steps else "gradual"
     if steps:
-        first = next((n for n in steps if n in large), max(steps, key=lasting.__getitem__))
+        # An early, harmless step, such as another `eps`, is not blamed for a large gap.
+        least = min(tolerance, max(lasting[number] for number in steps) / _STEP)
+        first = next(number for number in steps if lasting[number] >= least)
     else:
         first = next(iter(large), -1)
     layers = [LayerGap(own[n].layer, own[n].is_input, gap) for n, gap in lasting.items()]

@@ -34,7 +34,8 @@ class LayerGap(NamedTuple):
 
     @property
     def place(self) -> str:
-        return "the input of " * self.is_input + layer_text(self.layer)
+        is_number = self.layer[:1].isdigit()  # as in a Sequential
+        return "the input of " * self.is_input + "layer " * is_number + layer_text(self.layer)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -63,6 +63,11 @@ def sampled(tensor: Tensor) -> Any:
     return tensor.take(places).to("cpu", torch.float64).numpy(force=True)
 
 
+def gap_between(a: Any, b: Any) -> float:
+    """Of two samples from tensors of one size."""
+    return _relative(_tamed(a), _tamed(b))
+
+
 def _tamed(values: Any) -> Any:
     """Masks are minus infinity to some models, and merely very low to others."""
     return values if np.abs(values).max() < 1e30 else np.nan_to_num(values).clip(-1e30, 1e30)

@@ -1,6 +1,6 @@
 """The whole recipe of a port, and an account of every key."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 from ckpttool._base.globs import globs_for
@@ -32,8 +32,13 @@ class Composed(NamedTuple):
     dropped: list[str]  # old keys that nothing needs
 
 
-def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> Composed:
-    """`found` is what the search placed, and `own` the buffers that it left as they are."""
+def compose(
+    found: Copies, own: Collection[str], idle: Set[str], old: Weights, new: Weights
+) -> Composed:
+    """`found` is what the search placed, and `own` the buffers that it left as they are.
+
+    The `idle` keys were placed, but had no effect.
+    """
     writing = _Writing(old.state)
     # A file may have a tied weight under any of its keys. Whole shared blocks are saved in full.
     for key, first in old.first_of.items() if len(old.first_of) <= _FEW_TIES else ():
@@ -55,7 +60,7 @@ def compose(found: Copies, own: Collection[str], old: Weights, new: Weights) -> 
     writing.take([FillTies({k: first for k, first in new.first_of.items() if first in placed})])
     absent = [key for key in new.state.entries if key not in writing.state.entries]
     writing.exclude(absent)
-    proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)}
+    proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)} - idle
     doubted = {key for key in placed - proven if not _is_counter(new.state.entries[key])}
     unplaced = {k for k in absent if new.first_of.get(k, k) in new.parameters or k in found}
     return Composed(

@@ -1,9 +1,10 @@
 """Pairing the weights that the input never reached, such as a pooler or an expert left idle."""
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 
-from ckpttool._base.keys import join, leaf, parent, pattern
+from ckpttool._base.keys import join, leaf, parent
 from ckpttool._fit import advice, verdict
 from ckpttool._fit.target import Target
 from ckpttool._port.recipe.steps import is_covered
@@ -96,7 +97,7 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
 
 
 def _family(name: str) -> str:
-    return pattern(name.replace(_SLICE, "."))
+    return re.sub(r"\d+", "#", name)
 
 
 def _sliced(

@@ -44,7 +44,7 @@ class Chooser:
     ) -> tuple[T | None, int]:
         """The first result of `realised` that is not None, and the choice's mark: one bit."""
         family = place.kind, pattern(place.key)
-        habits = (*family, shape), family
+        habits = (*family, shape, *place.key.split(".")[-2:]), (*family, shape), family
         labels = [self._habits[habit] for habit in habits if habit in self._habits]
         if place in self._pins:
             labels.insert(0, self._pins[place])

@@ -1,9 +1,11 @@
 """Naming the layer at which a search got stuck, which may be one without weights."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ckpttool._base.keys import parent
+from ckpttool._base.text import listed, shape_text
 from ckpttool._port.compare.activations import Reference, Trace
 from ckpttool._port.compare.comparing import recorded
 from ckpttool._port.compare.parting import parting
@@ -44,3 +46,17 @@ def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> Lay
         return where.layers[where.first]
     stuck = found.trial.stuck
     return LayerGap(trace.current or parent(stuck.key if stuck else ""), False, 1.0)
+
+
+def clues(old: Survey, new: Survey, trial: Trial) -> Iterator[str]:
+    """The weights that had no counterpart, up to where the trial got stuck."""
+    placed = trial.placed
+    lacking = [key for key in placed.marks if not placed.copies_for(key) and key not in placed.own]
+    left = [key for key in old.reached(trial.turn) if key not in placed.taken]
+    for keys, survey, words in (
+        (lacking, new, "no old weight fits"),
+        (left, old, "the old model has also used"),
+    ):
+        if keys:
+            shapes = [f"{key} {shape_text(survey.values[key].shape)}" for key in keys]
+            yield f"{words} {listed(shapes, 3)}"

@@ -20,7 +20,7 @@ class Placed:
         # For a new bias, the copies from biases of zeros that the old matrices do not have.
         self.zeros: dict[str, list[Copy]] = {}
         self.marks: dict[str, int] = {}  # for each key that was met, the choices behind it
-        self.taken: set[str] = set()  # old keys
+        self.taken: dict[str, set[int]] = {}  # old keys, and the offsets of their parts in use
         self._filled: dict[str, int] = {}
 
     def add(self, copies: list[Copy], marks: int) -> None:
@@ -28,7 +28,7 @@ class Placed:
             self.copies.setdefault(copy.target, []).append(copy)
             self._filled[copy.target] = self._filled.get(copy.target, 0) + copy.numel
             self.marks[copy.target] = self.marks.get(copy.target, 0) | marks
-            self.taken.add(copy.source)
+            self.taken.setdefault(copy.source, set()).add(copy.source_offset)
 
     def copies_for(self, key: str) -> list[Copy]:
         """With zeros for what is left of a bias."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
+from ckpttool._port.search.names import numbered
 from ckpttool._tensor.lazy import row_major
 from ckpttool._torch.restoring import is_plain
 from ckpttool._torch.targets import target_of
@@ -43,6 +44,15 @@ class Weights:
         self.real = {k: t.detach() for k, t in self._objects.items() if k not in self.first_of}
         self.buffers = {k for k in self.real if not isinstance(self._objects[k], nn.Parameter)}
         self.parameters = self.real.keys() - self.buffers
+        lists: dict[str, dict[int, str]] = {}
+        for key in self.real:
+            for name, number in numbered(key):
+                lists.setdefault(name, {})[number] = key
+        # The keys of each list of layers, as of experts; none unless they count up from 0.
+        self.lists = {
+            name: [own[n] for n in sorted(own)] * (max(own) < len(own))
+            for name, own in lists.items()
+        }
         # Vectors that multiply, as a norm's weight does, rather than add.
         self.scales = {k for k, t in self.real.items() if _is_vector(t) and bool(t.min() > 0)}
 
@@ -109,13 +119,17 @@ class Noise:
             for pool in sorted(sizes, key=str)
         }
 
-    def values(self, weights: Weights) -> dict[str, Tensor]:
-        return {key: self._value(key, tensor, weights) for key, tensor in weights.real.items()}
+    def values(self, weights: Weights, *, with_buffers: bool = True) -> dict[str, Tensor]:
+        return {
+            key: self._random_like(tensor, is_scale=key in weights.scales)
+            if _is_float(tensor)
+            and (key in weights.parameters or (with_buffers and _is_learnt(key, tensor)))
+            else tensor.to(_wide(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
+            for key, tensor in weights.real.items()
+        }
 
-    def _value(self, key: str, tensor: Tensor, weights: Weights) -> Tensor:
+    def _random_like(self, tensor: Tensor, *, is_scale: bool) -> Tensor:
         dtype = _wide(tensor.dtype)
-        if not _is_float(tensor) or (key in weights.buffers and not _is_learnt(key, tensor)):
-            return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
         if not _is_vector(tensor):
             start = 16 * self._random.randrange(_SLACK // 16) + self._random.randrange(16)
             return _apart(
@@ -125,7 +139,7 @@ class Noise:
         if tensor.numel() == 1:  # a temperature or an exponent keeps its size; a gate must open
             size = tensor.to(dtype) if float(tensor.abs()) > 1e-2 else 0.5
             return (1 + 0.1 * noise) * size
-        return 1 + 0.15 * noise if key in weights.scales else 0.2 * noise
+        return 1 + 0.15 * noise if is_scale else 0.2 * noise
 
     def _normal(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu", dtype=torch.float32)

@@ -1,6 +1,7 @@
 """One run of a model that records how it uses each weight, and on what."""
 
 import bisect
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,7 +67,6 @@ class Survey(WeightWatch):
     ) -> None:
         super().__init__(values)
         self.runner, self.weights, self.values = runner, weights, values
-        self.work = 0  # multiplications
         self.spoken_for: set[str] = set()  # the weights of matrices and of torch's own norms
         self._uses: dict[int, list[Use]] = {}  # by the size of the weight
         self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by columns and channels
@@ -77,9 +77,10 @@ class Survey(WeightWatch):
         with weights.replaced(values, widened=True):
             self.outputs: Outputs = outputs_of(runner.run(batch, [self]))
 
-    @property
-    def reached(self) -> set[str]:
-        return {use.key for uses in self._uses.values() for use in uses}
+    def reached(self, until: float = math.inf) -> list[str]:
+        """The keys that were used by that turn, in order."""
+        uses = sorted(use[:2] for own in self._uses.values() for use in own if use.turn <= until)
+        return list(dict.fromkeys(key for _, key in uses))
 
     def near(self, columns: int, profile: Profile) -> list[tuple[float, Matrix]]:
         """In order, the matrices that could take such an input, and how far their own is."""

@@ -18,8 +18,8 @@ from ckpttool._port.search.mapping import ZEROS, Placed
 from ckpttool._port.search.profiles import profile_of, reordering
 from ckpttool._port.search.regions import Copy, View, copy_between
 from ckpttool._port.search.survey import Matrix, Survey, is_same_input, summary_if_any
-from ckpttool._port.search.watching import Product, WeightWatch, written_by
-from ckpttool._port.search.whole_tensors import Need, candidates
+from ckpttool._port.search.watching import Product, WeightWatch, name_of, written_by
+from ckpttool._port.search.whole_tensors import Need, candidates, in_stacks
 from ckpttool._port.search.wiring import (
     Part,
     Rotary,
@@ -36,7 +36,6 @@ _SAME = 2e-4  # above float32's rounding, and below what the faintest weight doe
 _NEAR = 5e-2  # what another `eps` or an approximate GELU can do
 _GROWTH = 6  # of the distance so far, from one matrix to the next
 
-_RIVALS = 6  # matrices with one input, on either side
 _AHEAD = 24  # turns of the old model, within which a layer's counterpart is expected
 
 OUTPUTS = Place("input", "")
@@ -57,12 +56,13 @@ class Trial(WeightWatch):
         self.stuck: Place | None = None
         self.stuck_input: Tensor | None = None
         self.behind = 0  # the marks of the choices behind where it ended
-        self.work = 0
         self._lineage = Lineage()
         self._wired: dict[tuple[str, int], set[Matrix]] = {}  # for each new matrix, its old ones
         self._met: dict[str, int] = {}  # a mark for each new key
+        self._idle = 0  # the marks of what fed scores that could make no difference
         self._claimed: set[Matrix] = set()
-        self._turn, self._drift = 0, 0.0  # where the old model is, and how far off we are
+        self.turn = 0  # how far the old model had come at this point
+        self._drift = 0.0  # the largest distance that has matched
         self._run: _SameInput | None = None
 
     @property
@@ -75,6 +75,11 @@ class Trial(WeightWatch):
         good, placed = self.confirmed if self.stuck else self.behind, self.placed
         met = (key for key, mark in self._met.items() if mark & good)
         return [key for key in met if placed.copies_for(key) or key in placed.own]
+
+    @property
+    def idle(self) -> set[str]:
+        """The new keys that may have matched only since they had no effect."""
+        return {key for key, mark in self._met.items() if mark & self._idle}
 
     def finish(self, outputs: Outputs) -> None:
         """Judge the outputs of a run that came to its end."""
@@ -94,6 +99,8 @@ class Trial(WeightWatch):
         self.stuck, self.behind = OUTPUTS, (1 << len(self.chooser.made)) - 1
 
     def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
+        if _attends_to_one(name_of(func), inputs, result):
+            self._idle |= self._lineage.of(inputs[:2]) & ~self.confirmed
         self._lineage.give(result, self._lineage.of(inputs))
 
     def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -147,7 +154,7 @@ class Trial(WeightWatch):
         habits = known.habits if known else Habits(weight.shape[0], bias=product.bias)
         own = Matrix(0, weight, profile, product.input.numel(), habits)
         olds, doubt = self._counterparts(own, product, marks)
-        free = [one for one in olds if one[0] not in self._claimed][:_RIVALS]
+        free = [one for one in olds if one[0] not in self._claimed]
         if self._is_wired(own):  # a weight that is shared, or was cut from a fused one
             fed = self._wired.get((weight.key, weight.offset), set())
             views = {one.weight for one in fed}
@@ -158,7 +165,9 @@ class Trial(WeightWatch):
         self.passed.add(Place("wired", weight.key, weight.offset))
         later = {m.weight: m for m in (self._new.siblings(known) if known else ())}
         others = [m for m in later.values() if m.weight != weight and not self._is_wired(m)]
-        self._wire([own, *others][:_RIVALS], free)
+        # Experts that get other tokens in the two models are known by their numbers instead.
+        is_stacked = doubt and any(in_stacks(weight.key, self._new.weights, self._old, self.turn))
+        self._wire([own, *others], [] if is_stacked else free)
         return doubt
 
     def _is_first(self, matrix: Matrix) -> bool:
@@ -174,11 +183,16 @@ class Trial(WeightWatch):
         """The old matrices with this input, each with its columns in our order."""
         place, columns = Place("input", own.weight.key, own.weight.offset), own.weight.shape[1]
         near, limit = self._old.near(columns, own.profile), self._limit
+        # A silent layer leads back to an input that is long past, which is no progress.
+        is_next = self._is_wired(own) or (
+            self._run and is_same_input(self._run.profile, own.profile)
+        )
+        near = [(gap, one) for gap, one in near if is_next or one not in self._claimed]
         found = [(one, one.weight) for gap, one in near if gap <= limit]
         ahead = [
             (gap, one)
             for gap, one in near
-            if one not in self._claimed and abs(one.turn - self._turn) <= _AHEAD
+            if one not in self._claimed and abs(one.turn - self.turn) <= _AHEAD
         ]
         for _, one in ahead if not found and columns == own.profile.shape[1] else ():
             factors = reordering(one.profile, own.profile, limit)
@@ -188,7 +202,7 @@ class Trial(WeightWatch):
         if found:
             self.confirmed |= marks
             self._drift = max(self._drift, least if least <= limit else 0.0)
-            self._turn = next((m for m, _ in found if m not in self._claimed), found[0][0]).turn
+            self.turn = next((m for m, _ in found if m not in self._claimed), found[0][0]).turn
             self.passed.add(place)
             return found, 0
         # The old model may have had no such input: it may drop tokens earlier, or fuse this layer.
@@ -269,7 +283,7 @@ class Trial(WeightWatch):
         if need.key in self.placed.marks:
             return
         new, numel = self._new.weights, self._new.values[need.key].numel()
-        found = candidates(need, new, self._old, self._turn, self.placed.taken, self._limit)
+        found = candidates(need, new, self._old, self.turn, self.placed.taken, self._limit)
         chosen, mark = self.chooser.choose(
             Place("whole", need.key),
             (numel,),
@@ -277,16 +291,24 @@ class Trial(WeightWatch):
             found.get,
         )
         self.placed.marks[need.key] = mark
-        if chosen is None or chosen.view is None:
+        if chosen is None or not chosen.views:
             self.placed.own.update({need.key} & new.buffers)
             return
-        self._turn = chosen.turn or self._turn
-        whole = View(need.key, 0, (((numel, 1),),))
-        rotary = self._run and self._run.rotary_of_norm(numel, marks, self.placed.marks)
-        for old_rows, new_rows in rotary.pieces(numel) if rotary else [((), ())]:
-            source, target = selected(chosen.view, old_rows), selected(whole, new_rows)
-            copy = source and target and copy_between(source, target)
-            self.placed.add([copy] if copy else [], mark)
+        self.turn, size = chosen.turn or self.turn, numel // len(chosen.views)
+        rotary = self._run and self._run.rotary_of_norm(size, marks, self.placed.marks)
+        for number, view in enumerate(chosen.views):
+            own = View(need.key, number * size, (((size, 1),),))
+            for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
+                source, target = selected(view, old_rows), selected(own, new_rows)
+                copy = source and target and copy_between(source, target)
+                self.placed.add([copy] if copy else [], mark)
+
+
+def _attends_to_one(name: str, inputs: Sequence[Tensor], result: Any) -> bool:
+    """Whether it is attention over a single position, which gives that one whatever q and k are."""
+    if "scaled_dot_product" in name:
+        return inputs[1].shape[-2] == 1
+    return name.endswith("softmax") and inputs[0].shape[-1:] == (1,) and bool((result == 1).all())
 
 
 class _SameInput:

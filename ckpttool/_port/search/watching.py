@@ -14,6 +14,7 @@ from ckpttool._torch.dispatch_mode import EagerDispatchMode
 
 COPIES = ("clone", "_to_copy")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the two factors start
+_OVERHEAD = 15_000_000  # multiplications that take as long as our own work at a use
 
 Role = tuple[str, int]  # an operation, and the weight's place among its arguments
 
@@ -45,6 +46,7 @@ class WeightWatch(EagerDispatchMode):
 
     def __init__(self, values: Mapping[str, Tensor]) -> None:
         super().__init__()
+        self.work = 0  # in multiplications; subclasses add those of the matrices
         self.held: dict[Hashable, Held] = {
             memory_id(value): Held(key, 0, ((value.numel(), 1),)) for key, value in values.items()
         }
@@ -77,6 +79,7 @@ class WeightWatch(EagerDispatchMode):
                 claim = StorageWeakRef(result.untyped_storage())
                 self.held[memory_id(result)] = Held(view.key, view.offset, axis, claim)
                 return result
+        self.work += _OVERHEAD
         if "grouped_mm" in name and (result := self._by_expert(args, kwargs)) is not None:
             return result
         return self.used(func, args, kwargs)
@@ -105,7 +108,7 @@ class WeightWatch(EagerDispatchMode):
         name, found, other = name_of(func), {}, None
         for place, tensor in enumerate(tensors_among(arguments)):
             if held := self.held.get(memory_id(tensor)):
-                found[held.key] = name, 0 if name in ("add", "mul", "cat") else place
+                found[held.key] = name, 0 if name in ("add", "mul") else place
             elif other is None:
                 other = tensor
         return found, other

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckpttool._port.search.channels import Habits
+from ckpttool._port.search.names import fused_place, numbered
 from ckpttool._port.search.regions import Copy, Factor, View, copy_between
 from ckpttool._port.search.survey import Matrix
 
 MOST_PARTS = 4  # of one fused matrix
+_RIVALS = 6  # of the matrices with one input, on either side
 _UNSEEN = 2.0  # the cost of a cut that a model's code was not seen to make
 
 Ranks = tuple[int, ...]
@@ -64,11 +66,15 @@ def wirings(
 ) -> Iterator[tuple[float, Wiring]]:
     """The plain ones first. `new[0]` is being placed, and the others follow it on its input."""
     rows = new[0].rows
-    equal = [rank for rank, one in enumerate(old) if one.rows == rows]
+    equal = [rank for rank, one in enumerate(old[:_RIVALS]) if one.rows == rows]
+    own = fused_place(new[0].weight.key)
+    equal.sort(
+        key=lambda rank: own is not None and fused_place(old[rank].weight.key) not in (own, None)
+    )
     yield from ((0.1 * place, Wiring((rank,))) for place, rank in enumerate(equal))
-    fused: list[tuple[Ranks, Ranks]] = [(o, (0,)) for o in _sums([one.rows for one in old], rows)]
-    for rank, one in enumerate(old):
-        fused += (((rank,), o) for o in _sums([n.rows for n in new], one.rows) if 0 in o)
+    fused: list[tuple[Ranks, Ranks]] = [(order, (0,)) for order in _sums(old, rows)]
+    for rank, one in enumerate(old[:_RIVALS]):
+        fused += (((rank,), order) for order in _sums(new, one.rows) if 0 in order)
     found = []
     for place, (olds, news) in enumerate(fused):
         is_joined = len(olds) > 1
@@ -76,19 +82,32 @@ def wirings(
         for cost, groups in _rounds(sizes, (new[0] if is_joined else old[olds[0]]).habits):
             wiring = Wiring(olds, news, *((1, groups) if is_joined else (groups, 1)))
             found.append((cost + 0.3 * bool(equal) + min(0.02 * place, 0.2), wiring))
-    yield from sorted(found)
+    yield from sorted(found, key=lambda one: one[0])
     for rank in equal[:2]:
         # One of several matrices on an input is seldom fused: its cuts are those of a `Rotary`.
         recuts = _recuts(rank, old[rank].habits, new[0].habits)
         yield from ((cost + 1.5 * (not is_alone), wiring) for cost, wiring in recuts)
 
 
-def _sums(sizes: Sequence[int], total: int) -> Iterator[tuple[int, ...]]:
-    """The ranks of several sizes that add up to the total, in every order."""
-    for count in range(2, MOST_PARTS + 1):
-        for ranks in itertools.combinations(range(len(sizes)), count):
-            if sum(sizes[rank] for rank in ranks) == total:
-                yield from itertools.permutations(ranks)
+def _sums(matrices: Sequence[Matrix], total: int) -> Iterator[Ranks]:
+    """The ranks of several matrices with so many rows in all, in every order; the usual one first.
+
+    A list of matrices, one for each head, counts as one part.
+    """
+    singles = [(rank,) for rank in range(min(len(matrices), _RIVALS))]
+    lists: dict[str, list[int]] = {}
+    for rank, one in enumerate(matrices):
+        for name, _ in numbered(one.weight.key):
+            lists.setdefault(name, []).append(rank)
+    heads = [tuple(ranks) for ranks in lists.values() if len(ranks) > 1][:_RIVALS]
+    for parts, least in ((heads, 1), (singles, 2)):
+        for count in range(least, MOST_PARTS + 1):
+            for chosen in itertools.combinations(parts, count):
+                if sum(matrices[rank].rows for part in chosen for rank in part) == total:
+                    usual = sorted(
+                        chosen, key=lambda p: fused_place(matrices[p[0]].weight.key) or 0
+                    )
+                    yield from (sum(order, ()) for order in itertools.permutations(usual))
 
 
 def _rounds(sizes: tuple[int, ...], habits: Habits) -> Iterator[tuple[float, int]]:

@@ -51,6 +51,8 @@ def _transformers(folder: str, spec: Spec) -> Builder:
     settings = _settings(folder, spec)
     hf = _imported("transformers")
     kind, names = settings.get("model_type"), settings.get("architectures")
+    if kind is None and isinstance(own := settings.get("architecture"), str):
+        raise Refused("is a folder of timm's", f"name it as timm:{clipped(own, 80)}")
     if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
         raise Refused(
             f"has the model_type {clipped(repr(kind), 80)}, which this transformers lacks",

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.text import counted
 from ckpttool._torch.restoring import restored_afterwards
 from ckpttool._validate.checks import predictions
 from ckpttool._validate.results import Accuracy, Check
+
+_VOID = 255  # segmentation's label for pixels to ignore
 
 
 class Scorer:
@@ -20,7 +23,7 @@ class Scorer:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._counts = [0, 0, 0, 0]  # the fields of an `Accuracy`
+        self._counts = [0] * 6  # the fields of an `Accuracy`
         self._layers: list[tuple[nn.Module, dict[str, Any]]] = []
         for layer in model.modules():
             if isinstance(layer, _BatchNorm):
@@ -39,10 +42,16 @@ class Scorer:
             yield
 
     def add(self, output: Any, batch: Any) -> None:
-        found, truth = predictions.classes(output, predictions.truth_of(batch)) or (None, None)
-        counts = [0, 0, 0 if found is None else found.numel(), 1]
-        if found is not None and truth is not None:
-            counts[:2] = int((found == truth).sum()), int((truth >= 0).sum())
+        labels = predictions.truth_of(batch)
+        found, truth = predictions.classes(output, labels) or (None, None)
+        right = labelled = beyond = 0
+        if found is not None and truth is not None and labels is not None:
+            given = labels.cpu().reshape(truth.shape).long()
+            is_meant = (truth >= 0) | ((given >= 0) & (given != _VOID))
+            right, labelled = int((found == truth).sum()), int(is_meant.sum())
+            beyond = labelled - int((truth >= 0).sum())
+        total = 0 if found is None else found.numel()
+        counts = right, labelled, beyond, total, 1, predictions.has_nan(output)
         self._counts = [old + new for old, new in zip(self._counts, counts, strict=True)]
 
     def pooled(self, gather: Callable[[Any], Sequence[Any]]) -> Accuracy | None:
@@ -57,14 +66,28 @@ def accuracy_check(found: Accuracy | None, least: float | None, is_updated: bool
             "a batch is (input, labels) or has `labels`, with integer classes, and the model gives "
             "a score for each of two or more classes; {forward} can return those scores"
         )
-        return Check("accuracy", "failed", "no prediction has a label that fits", hint=hint)
+        if least is None:
+            return Check("accuracy", "skipped", "no integer labels fit the model's scores")
+        return Check("accuracy", "failed", "no integer labels fit the model's scores", hint=hint)
     detail = (
         f"{found.share:.2%}: {found.right:,} of {counted(found.labelled, 'prediction')} "
         f"in {counted(found.batches, 'batch', 'batches')}"
     )
     if unlabelled := found.total - found.labelled:
-        detail += f" ({unlabelled:,} more have no class for a label)"
+        detail += f" ({unlabelled:,} more have a label that means 'ignore')"
     detail += ", with the new statistics" * is_updated
+    if found.spoiled:
+        detail = f"the scores hold NaN in {found.spoiled:,} of {found.batches:,} batches"
+        return Check("accuracy", "failed", detail, hint="look for NaN or infinity in the data")
     if least is not None and found.share < least:
         return Check("accuracy", "failed", f"{detail}; at least {least:.2%} was asked for")
     return Check("accuracy", "passed", detail)
+
+
+def label_notes(found: Accuracy | None) -> list[Note]:
+    if found is None or not found.beyond:
+        return []
+    message = (
+        f"{counted(found.beyond, 'label')} name a class that the model lacks, and count as wrong"
+    )
+    return [Note("labels-beyond", message, "check the size of the head; -100 marks one to ignore")]

@@ -25,7 +25,7 @@ from ckpttool._torch.batches import HOST, Forward, copied, labels_of, moved, nee
 from ckpttool._torch.restoring import restored_afterwards
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks import predictions
-from ckpttool._validate.checks.accuracy import Scorer, accuracy_check
+from ckpttool._validate.checks.accuracy import Scorer, accuracy_check, label_notes
 from ckpttool._validate.checks.staleness import staleness_notes
 from ckpttool._validate.job import Job
 from ckpttool._validate.results import Accuracy, Check, Predictions
@@ -55,9 +55,9 @@ class DataPass:
 
     @property
     def checks(self) -> list[Check]:
-        """That of BatchNorm, and that of accuracy where there are labels or a bar."""
+        """That of BatchNorm, and that of accuracy where there is data."""
         job = self._job
-        if self.accuracy is None and job.min_accuracy is None:
+        if job.data is None:
             return [self.check]
         if not self._has_run or (self.accuracy is None and self.check.status == "failed"):
             return [self.check, Check("accuracy", "skipped", "an earlier check failed")]
@@ -91,7 +91,7 @@ class DataPass:
             self._update(recalibration, sample)
         if scorer and self._is_rescored:
             self._score_again(progress)
-        self.notes += self._choice_notes
+        self.notes += self._choice_notes + label_notes(self.accuracy)
 
     def _recalibration(self) -> Recalibration | None:
         try:

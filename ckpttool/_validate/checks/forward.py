@@ -65,6 +65,17 @@ def raise_unless_the_models_fault(error: BaseException) -> None:
         raise error
 
 
+def input_hint(batch: Any) -> str:
+    """For a model that raised on this batch."""
+    tensors = filter(is_plain, tensors_in(batch))
+    given = [f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}" for tensor in tensors]
+    return phrase(
+        "the batch held {}; {input_dtype} sets a random input's dtype, {input_shape} may be "
+        "repeated with names, as in input_ids=2,16:int64, and {forward} says how to call the model",
+        listed(given, 3) or "no tensor",
+    )
+
+
 def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> Trace:
     """Run one batch in eval mode. Give its outputs, or the layer that raised or made a NaN."""
     tracer, generator = _Tracer(model), torch.get_rng_state()
@@ -76,16 +87,7 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         raise_unless_the_models_fault(error)
         layer = tracer.current
         where = "the call" if layer is None else layer_text(layer)
-        given = [
-            f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}"
-            for tensor in tensors_in(batch)
-            if is_plain(tensor)
-        ]
-        hint = phrase(
-            "the batch held {}; {input_dtype} sets a random input's dtype, and {forward} "
-            "how to call the model",
-            listed(given, 3) or "no tensor",
-        )
+        hint = input_hint(batch)
         detail = f"{where} raised {describe(error)}"
         return Trace(check=Check("forward", "failed", detail, layer, hint=hint))
     if not all(map(is_finite, outputs)):

@@ -47,6 +47,10 @@ def classes(output: Any, labels: Tensor | None) -> tuple[Tensor, Tensor | None] 
     return None
 
 
+def has_nan(output: Any) -> bool:
+    return any(bool(scores.isnan().any()) for scores in _possible_scores(output)[:1])
+
+
 def _possible_scores(output: Any) -> list[Tensor]:
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]

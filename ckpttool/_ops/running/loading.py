@@ -1,0 +1,38 @@
+"""Loading a file into one of the two models of `compare` or `port`."""
+
+from typing import TYPE_CHECKING
+
+from ckpttool._base.options import flag
+from ckpttool._base.spec import Spec
+from ckpttool._base.text import shell_line
+from ckpttool._diff.result import MismatchError
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.load_into import Loaded, load_checkpoint
+from ckpttool._weights.rules import KeyRules
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def load_strictly(model: "nn.Module", spec: Spec, file: Checkpoint, rules: KeyRules) -> Loaded:
+    """A mismatch says which model it is about, and gives the command that would mend the file."""
+    try:
+        return load_checkpoint(model, file, rules)
+    except MismatchError as error:
+        if error.code != "mismatch":
+            raise
+        hint = None
+        causes = [cause for cause in error.diff._findings.causes if cause.code != "dtype"]
+        if all(cause.is_taken(adapt=False) for cause in causes):
+            words = [
+                flag("model"),
+                spec.text,
+                *[flag("select"), rules.select or ""] * bool(rules.select),
+            ]
+            words += (
+                w for n, v in spec.arguments.items() for w in (flag("model_arg"), f"{n}={v!r}")
+            )
+            command = f"ckpttool fix {shell_line([file.name, *words, flag('auto')])} -o fitted.pth"
+            hint = f"run `{command}`, and then give fitted.pth here"
+        message = f"{file.name} does not fit the model of {spec.flag} {spec.text}"
+        raise MismatchError(message, diff=error.diff, hint=hint) from None
