@@ -22,6 +22,7 @@ from ckpttool._port.search.diagnosis import clues, first_unexplained
 from ckpttool._port.search.searching import Found, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
+from ckpttool._port.search.trial import NEAR
 from ckpttool._port.second_input import run_on_another
 from ckpttool._torch.usercode.specs import is_out_of_memory
 from ckpttool._weights.leftovers import reparametrized
@@ -44,6 +45,8 @@ class Mapped(NamedTuple):
     composed: Composed
     runs: int
     is_general: bool  # it was found with random weights, so it holds for any
+    failure: NotPorted | None  # or else, what stopped the search with those
+    is_exact: bool  # no activation was merely near its counterpart
     is_sensitive: bool  # with those, the outputs depend on the input
 
 
@@ -59,7 +62,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: 
         new = Survey(pair.new, pair.new_weights, real_values(pair.new_weights), pair.batch)
     check_outputs(pair.new, new.outputs)
     _refuse_crossable(new.outputs, wanted)
-    failed: list[tuple[Survey, Found]] = []
+    failure, runs = None, 0
     for is_random in (True, False):
         values = noise.values(pair.old_weights) if is_random else real_values(pair.old_weights)
         try:
@@ -70,15 +73,17 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: 
             continue
         if is_random and has_nan(old.outputs):
             continue
-        patience = _PATIENCE_WITH_REAL if failed else _PATIENCE
-        found = search(old, new, pair.batch, patience, progress)
+        found = search(
+            old, new, pair.batch, _PATIENCE_WITH_REAL if failure else _PATIENCE, progress
+        )
+        runs += found.runs
         if found.trial.stuck is None:
-            runs = found.runs + sum(one.runs for _, one in failed)
             is_sensitive = is_random and not is_lively and _depends_on_input(old, pair.batch)
-            return Mapped(_composed(pair, found), runs, is_random, is_sensitive)
-        failed.append((old, found))
-    old, found = max(failed, key=lambda one: len(one[1].trial.matched))
-    raise _stuck(pair, old, new, found)
+            is_exact = NEAR not in found.pins.values()
+            return Mapped(_composed(pair, found), runs, is_random, failure, is_exact, is_sensitive)
+        failure = failure or _stuck(pair, old, new, found)
+    assert failure
+    raise failure
 
 
 def _refuse_crossable(new: Outputs, old: Outputs) -> None:

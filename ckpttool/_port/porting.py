@@ -18,7 +18,7 @@ from ckpttool._port.outputs import (
     has_nan,
     outputs_of,
 )
-from ckpttool._port.proof import Disproven, Proof, prove, values_from
+from ckpttool._port.proof import Proof, prove, values_from
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._port.running import Runner, prepared
@@ -87,18 +87,23 @@ def _found_and_proven(
     for batch in (other[0], pair.batch) if other else (pair.batch,):
         try:
             mapped = find_mapping(pair._replace(batch=batch), wanted, progress, is_lively=is_lively)
-            _refuse_unplaced(pair, mapped.composed, spared)
-            progress.start("proving", None, "pass")
-            values = values_from(pair, mapped.composed.steps)
+        except NotPorted as error:
+            raise (*failures, error)[0] from None
+        _refuse_unplaced(pair, mapped.composed, spared)
+        progress.start("proving", None, "pass")
+        values = values_from(pair, mapped.composed.steps)
+        try:
             proof = prove(
                 pair, mapped.composed, values, wanted, other, tolerance, mapped.is_sensitive
             )
             return mapped, values, proof
         except NotPorted as error:
+            if mapped.failure:  # which tells more, since real weights can hide a difference
+                raise mapped.failure from None
             failures.append(error)
-            if not isinstance(error, Disproven):
+            if not mapped.is_exact:  # the search itself saw the difference
                 break
-    raise failures[0] from None
+    raise failures[0]
 
 
 def _refuse_unplaced(pair: Pair, composed: Composed, spared: Sequence[str]) -> None:

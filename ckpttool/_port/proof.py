@@ -32,10 +32,6 @@ from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict
 
 
-class Disproven(NotPorted):
-    """Every weight was paired, but the real outputs differ."""
-
-
 def values_from(pair: Pair, steps: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What the recipe makes of the old weights. A tensor that is only renamed is not copied."""
     old, new = pair.old_weights, pair.new_weights
@@ -107,4 +103,4 @@ def _apart(pair: Pair, composed: Composed, batch: Any, limit: float) -> Checkpoi
     hint = "look there for another activation or eps, an approximate GELU, or another constant"
     if found.relative < 0.1:
         hint = phrase("{}; if that is as meant, {} accepts it", hint, accepting(found.relative))
-    return Disproven(message, hint=hint, layer=found.first_layer, matched=count, total=count)
+    return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)

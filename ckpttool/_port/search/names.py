@@ -15,10 +15,13 @@ def _last_words(key: str) -> frozenset[str]:
     return frozenset(SYNONYMS.get(word, word) for word in words)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def unlikeness(a: str, b: str) -> float:
-    """From 0 to 1."""
-    ours, theirs = _last_words(a), _last_words(b)
-    return (leaf(a) != leaf(b)) / 3 + 2 / 3 * len(ours ^ theirs) / max(len(ours | theirs), 1)
+    """From 0 to 0.5; and 0.5 more for `q` against `v`, or less for `q` against `query`."""
+    ours, theirs, places = _last_words(a), _last_words(b), (fused_place(a), fused_place(b))
+    share = len(ours ^ theirs) / max(len(ours | theirs), 1)
+    role = 0.0 if None in places else 0.5 if places[0] != places[1] else -0.5
+    return (leaf(a) != leaf(b)) / 6 + share / 3 + role
 
 
 def fused_place(key: str) -> int | None:

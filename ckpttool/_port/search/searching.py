@@ -55,7 +55,7 @@ def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progr
             if work_left <= 0:
                 return Found(best, pins, runs)
             trial = attempt({**pins, **change})
-            if _is_past(trial, best.stuck):
+            if _is_past(trial, best.stuck) and not _silences(trial, change):
                 best, pins = trial, {**pins, **change}
                 break
             queue.add(trial, change, cost)
@@ -87,6 +87,13 @@ def _is_past(trial: Trial, place: Place) -> bool:
     if place == OUTPUTS or place not in trial.passed or trial.stuck == place:
         return False
     return all(one.place != place for one in trial.chooser.behind(trial.behind & ~trial.confirmed))
+
+
+def _silences(trial: Trial, change: Pins) -> bool:
+    """Whether it got on by leaving a layer at zero that the rest of the model depends on."""
+    behind = trial.chooser.behind(trial.behind | trial.confirmed)
+    changed = (one.place for one in behind if one.place in change and one.place.kind == "rows")
+    return any(place.key not in trial.placed.copies for place in changed)
 
 
 class _Queue:
@@ -138,7 +145,8 @@ class _Queue:
 def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, float]]:
     """Each with a cost of its own, and the most that another option of it may cost."""
     doubted = list(trial.chooser.behind(trial.behind & ~trial.confirmed))[::-1]
-    for choice in (*doubted[:-1][:_SUSPECTS], *doubted[-1:]):
+    open_ones = (one for one in doubted[:-1] if len([*itertools.islice(one.options(), 2)]) > 1)
+    for choice in (*itertools.islice(open_ones, _SUSPECTS), *doubted[-1:]):
         yield choice, 0.0, _MOST_COST
     # Two branches of one shape on one input match all the way if swapped, until they meet.
     cleared = trial.chooser.behind(trial.behind & trial.confirmed)

@@ -291,17 +291,22 @@ class Trial(WeightWatch):
             found.get,
         )
         self.placed.marks[need.key] = mark
-        if chosen is None or not chosen.views:
+        if chosen is None or not chosen.parts:
             self.placed.own.update({need.key} & new.buffers)
             return
-        self.turn, size = chosen.turn or self.turn, numel // len(chosen.views)
+        orders = dict(enumerate(chosen.orders))
+        order, more = self.chooser.choose(
+            Place("axes", need.key), (numel,), lambda: ((0.2 * n, n) for n in orders), orders.get
+        )
+        self.turn, size = chosen.turn or self.turn, numel // len(chosen.parts)
         rotary = self._run and self._run.rotary_of_norm(size, marks, self.placed.marks)
-        for number, view in enumerate(chosen.views):
+        for number, (key, offset) in enumerate(chosen.parts):
+            view = View(key, offset, (order or (),))
             own = View(need.key, number * size, (((size, 1),),))
             for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
                 source, target = selected(view, old_rows), selected(own, new_rows)
                 copy = source and target and copy_between(source, target)
-                self.placed.add([copy] if copy else [], mark)
+                self.placed.add([copy] if copy else [], mark | more)
 
 
 def _attends_to_one(name: str, inputs: Sequence[Tensor], result: Any) -> bool:

@@ -6,14 +6,14 @@ Names only settle what is tried first. The next activation judges.
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ckpttool._base.keys import pattern
 from ckpttool._port.search.names import numbered, unlikeness
-from ckpttool._port.search.regions import Axis, View, simplified
+from ckpttool._port.search.regions import Axis, simplified
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._port.search.survey import Survey, Use
 from ckpttool._port.search.watching import Role
@@ -27,21 +27,19 @@ _MOST = 8
 _SAME_USE, _SAME_VALUES, _ZEROS, _OWN_BUFFER, _NOTHING, _TAKEN = -3.0, -1.0, 0.55, 1.2, 2.5, 3.0
 _STACKED = 0.4
 
-_Made = tuple[str, float, tuple[View, ...]]  # a family, a cost, and old parts
-
 
 class Pick(NamedTuple):
     """An old weight, named so that it suits every block alike."""
 
     family: str  # its key without the numbers; "" is no weight at all
     rank: int = 0  # among the candidates of that family
-    arrangement: int = 0
 
 
 class Candidate(NamedTuple):
     cost: float
-    views: tuple[View, ...]  # one after the other, in the order of the new weight's elements
-    turn: int | None  # of its use, where that is the same as the new one's
+    parts: Sequence[tuple[str, int]] = ()  # old keys and offsets, to be put one after the other
+    orders: Sequence[Axis] = ()  # in which each part's elements may go; the likeliest first
+    turn: int | None = None  # of its use, where that is the same as the new one's
 
 
 class Need(NamedTuple):
@@ -62,6 +60,22 @@ def candidates(
     limit: float,
 ) -> dict[Pick, Candidate]:
     """The cheapest first. The old model has come as far as the turn `place`."""
+    nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
+    parted = (*in_stacks(need.key, new, old, place), *_slices(need, new, old, place))
+    free = (one for one in parted if one.parts[0][1] not in taken.get(one.parts[0][0], ()))
+    found, ranks = {}, Counter[str]()
+    everyone = Candidate(nothing), *_wholes(need, new, old, place, taken, limit), *free
+    for one in sorted(everyone, key=lambda one: one.cost):
+        family = pattern(one.parts[0][0]) if one.parts else ""
+        if one.orders or not one.parts:
+            found[Pick(family, ranks[family])] = one
+            ranks[family] += 1
+    return found
+
+
+def _wholes(
+    need: Need, new: Weights, old: Survey, place: int, taken: Collection[str], limit: float
+) -> Iterator[Candidate]:
     own = new.real[need.key]
 
     def is_same(use: Use) -> bool:
@@ -70,47 +84,34 @@ def candidates(
             return False
         return mine.gap(theirs) <= limit
 
-    uses = old.uses_around(own.numel(), place, _NEARBY)
-    same = list(filter(is_same, uses))
+    same = list(filter(is_same, old.uses_around(own.numel(), place, _NEARBY)))
     if not same and need.input:
         same = list(filter(is_same, old.uses_around(own.numel(), place, None)))
     turns = {use.key: use.turn for use in reversed(same)}
-    nearest = sorted((*same, *uses), key=lambda use: abs(use.turn - place - 1))
     costs: dict[str, float] = {}
-    for key in dict.fromkeys(use.key for use in nearest):
+    for rank, key in enumerate(sorted(turns, key=lambda key: (key in taken, turns[key]))):
+        costs[key] = _SAME_USE + 0.1 * rank + (key in taken)
+    nearer = 0  # of those that are still free
+    for key in dict.fromkeys(use.key for use in _nearest(old, own.numel(), place)):
         theirs = old.weights.real[key]
-        if theirs.is_floating_point() != own.is_floating_point():
+        if key in turns or theirs.is_floating_point() != own.is_floating_point():
             continue
-        cost = 0.1 * sum(other not in taken for other in costs) + _TAKEN * (key in taken)
-        cost += 0.5 * unlikeness(pattern(key), pattern(need.key))
-        cost += 0.5 * (key in old.spoken_for and key not in turns)  # another layer will want it
+        cost = 0.1 * nearer + _TAKEN * (key in taken)
+        nearer += key not in taken
         cost += 0.5 * ((key in old.weights.scales) != (need.key in new.scales))
         cost += 0.5 * ((key in old.weights.buffers) != (need.key in new.buffers))
-        if key in turns:
-            cost += _SAME_USE - 2 * (key in taken)
-        elif need.key in new.buffers and key in old.weights.buffers and _equal(own, theirs):
-            cost += _SAME_VALUES / 4 if key in old.weights.scales else _SAME_VALUES
+        if need.key in new.buffers and key in old.weights.buffers and _equal(own, theirs):
+            cost += _SAME_VALUES
+        elif key in old.spoken_for and need.role[0] != "cat":  # another layer will want it
+            cost += 0.5
         costs[key] = cost
-    nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
-    found = {Pick(""): Candidate(nothing, (), None)}
-    ranks: Counter[str] = Counter()
+    costs = {key: cost + unlikeness(pattern(key), pattern(need.key)) for key, cost in costs.items()}
     for key in sorted(costs, key=costs.__getitem__)[:_MOST]:
-        family, shape = pattern(key), tuple(old.weights.real[key].shape)
-        for number, (more, axis) in enumerate(_arrangements(shape, tuple(own.shape))):
-            one = Candidate(costs[key] + more, (View(key, 0, (axis,)),), turns.get(key))
-            found[Pick(family, ranks[family], number)] = one
-        ranks[family] += 1
-    for family, cost, views in (
-        *in_stacks(need.key, new, old, place),
-        *_slices(need, new, old, place),
-    ):
-        if views[0].offset not in taken.get(views[0].key, ()):
-            found[Pick(family, ranks[family])] = Candidate(cost, views, None)
-        ranks[family] += 1
-    return dict(sorted(found.items(), key=lambda item: item[1].cost))
+        more, orders = _orders(tuple(old.weights.real[key].shape), tuple(own.shape))
+        yield Candidate(costs[key] + more, [(key, 0)], orders, turns.get(key))
 
 
-def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[_Made]:
+def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[Candidate]:
     """For a stack of experts, old lists of them; for one of a list, its slice of an old stack."""
     shape, numel, real = tuple(new.real[key].shape), new.real[key].numel(), old.weights.real
     # The old parts with their offsets, the shape of one, and the shape that it must take.
@@ -124,25 +125,24 @@ def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[_Made
     for name, number in numbered(key):
         count = len(new.lists[name])
         for stack in dict.fromkeys(use.key for use in _nearest(old, numel * count, place)):
-            if count > 1 and real[stack].ndim > 1 and len(real[stack]) == count:
+            is_stack = real[stack].ndim > 1 + (stack in old.spoken_for)  # and no plain matrix
+            if count > 1 and is_stack and len(real[stack]) == count:
                 found.append(([(stack, number * numel)], tuple(real[stack].shape[1:]), shape))
     for rank, (parts, own, wanted) in enumerate(found[:_MOST]):
-        first = parts[0][0]
-        for more, axis in _arrangements(own, wanted):
-            views = tuple(View(one, offset, (axis,)) for one, offset in parts)
-            cost = _STACKED + 0.1 * rank + more + 0.5 * unlikeness(first, key)
-            yield f"stack {pattern(first)}", cost, views
+        more, orders = _orders(own, wanted)
+        cost = _STACKED + 0.1 * rank + more + unlikeness(pattern(parts[0][0]), pattern(key))
+        yield from [Candidate(cost, parts, orders)] * bool(orders)
 
 
-def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[_Made]:
+def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[Candidate]:
     """Vectors that the model joins into one bias, against the parts of an old, fused one."""
     size = new.real[need.key].numel()
     for count in (2, 3) if need.role[0] == "cat" and new.real[need.key].ndim == 1 else ():
         keys = (use.key for use in _nearest(old, size * count, place) if use.turn >= place)
         for key in itertools.islice((key for key in keys if old.values[key].ndim == 1), 1):
             for part in range(count):
-                view = View(key, part * size, (((size, 1),),))
-                yield f"part {pattern(key)}", 0.3 * (part != need.role[1]), (view,)
+                cost = 0.1 + 0.3 * (part != need.role[1])
+                yield Candidate(cost, [(key, part * size)], [((size, 1),)])
 
 
 def _nearest(old: Survey, numel: int, place: int) -> list[Use]:
@@ -156,14 +156,14 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _arrangements(old: tuple[int, ...], new: tuple[int, ...]) -> list[tuple[float, Axis]]:
-    """The orders of the old axes that give the new shape, and then those that reshape to it."""
+def _orders(old: Shape, new: Shape) -> tuple[float, list[Axis]]:
+    """A cost, and the orders of the old axes that give the new shape, or else reshape to it."""
     factors = [factor for factor in zip(old, row_major(old), strict=True) if factor[0] != 1]
     wanted = [size for size in new if size != 1]
     orders = list(itertools.islice(itertools.permutations(factors), 120))
     exact = [order for order in orders if [size for size, _ in order] == wanted]
     if exact:
-        return [(0.5 * place, simplified(order)) for place, order in enumerate(exact[:6])]
+        return 0.0, [simplified(order) for order in exact[:6]]
     # (7, 7, C) and (C, 49) may be one table, while (4, 6) and (3, 8) are not.
     ends = set(itertools.accumulate(wanted, int.__mul__))
     nested = []
@@ -171,4 +171,4 @@ def _arrangements(old: tuple[int, ...], new: tuple[int, ...]) -> list[tuple[floa
         own = set(itertools.accumulate((size for size, _ in order), int.__mul__))
         if own <= ends or ends <= own:
             nested.append(simplified(order))
-    return [(0.7 + 0.5 * place, axis) for place, axis in enumerate(nested[:6])]
+    return 0.7, nested[:6]
