@@ -146,6 +146,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "batchnorm-kept": ("warning", "Layers were unreached or frozen"),
     "batchnorm-thawed": ("warning", "Layers in eval mode were updated, as `train()` thaws them"),
     "local-statistics": ("warning", "`update_bn` stayed local, though there are several ranks"),
+    "no-accuracy": ("info", "The batches have targets, but no integer labels that fit the scores"),
     "labels-beyond": ("warning", "Some labels are past the model's last class, and count as wrong"),
     "several-scores": ("warning", "Several outputs could be class scores; the first was taken"),
     "not-written": ("warning", "No file with new statistics was written, and why"),

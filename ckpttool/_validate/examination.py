@@ -91,7 +91,7 @@ class Examination:
         self._state = state
         if not self._agree([load]):
             later = ["finite", "variances", "forward", "agreement", "batchnorm"]
-            later += ["accuracy"] * bool(job.data)
+            later += ["accuracy"] * (job.min_accuracy is not None)
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
             return Examined(self._result(), {})

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.oracle import pasted, stock_load
+from tests.oracle import flip_a_bit_of, pasted, stock_load
 from tests.port.models import trained
 
 HERE = "tests.validate.test_quality"
@@ -129,14 +129,15 @@ def test_several_files_give_a_row_each_from_one_model(
         save(model.state_dict(), name)
     save(net(False).state_dict(), "other.pth")
     (tmp_path / "cut.pth").write_bytes((tmp_path / "good.pth").read_bytes()[:900])
+    flip_a_bit_of(learnt[4].weight, save(learnt.state_dict(), "flipped.pth"))
     BUILDS.clear()
 
-    result = check("stale.pth", "other.pth", "cut.pth", "good.pth", "random.pth", expect=1).json[
-        "result"
-    ]
+    result = check(
+        "stale.pth", "other.pth", "cut.pth", "flipped.pth", "good.pth", "random.pth", expect=1
+    ).json["result"]
 
     assert len(BUILDS) == 1 and result["input"] == "stale.pth"
-    assert [file["ok"] for file in result["files"]] == [True, False, False, True, True]
+    assert [file["ok"] for file in result["files"]] == [True, False, False, False, True, True]
     shares = {f["input"]: f["accuracy"]["share"] for f in result["files"] if f["accuracy"]}
     assert shares == {name: accuracy(model) for name, model in models.items()}
     flags = "--model", f"{HERE}:net", "--data", f"{HERE}:batches", "--device", "cpu"
@@ -260,6 +261,14 @@ def test_late_batches_with_nan_or_with_classes_that_the_model_lacks_do_not_pass_
     counts = [one.json["result"]["accuracy"] for one in (beyond, void)]
     assert counts[0]["right"] == counts[1]["right"]
     assert counts[0]["labelled"] == counts[1]["labelled"] + 62
+
+
+def regression():
+    return [(x, y.float()) for x, y in batches()]
+
+
+def test_targets_that_are_no_classes_get_a_note(check):
+    assert "no-accuracy" in check(data="regression").codes
 
 
 def test_the_hint_of_a_failed_check_names_flags(check):

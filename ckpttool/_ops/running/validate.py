@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 
     from ckpttool._validate.examination import Examination
     from ckpttool._validate.workers.group import WorkerGroup
+
+
+_AS_BUILT = Check("load", "skipped", "no file was given, so the model is as built")
 
 
 class Subject(NamedTuple):
@@ -65,11 +68,7 @@ def validate(
 
     def precheck() -> None:
         with contextlib.ExitStack() as stack:
-            inputs = []
-            for path, _ in request.subjects:
-                with _as_a_row(request, []):
-                    if path is not None:
-                        inputs.append(stack.enter_context(open_source(path, request.rules)))
+            inputs = [one for one in _open_all(request, stack) if isinstance(one, Checkpoint)]
             for _, destination in request.subjects:
                 if destination:
                     check_destination(destination, inputs)
@@ -81,15 +80,24 @@ def validate(
     return [dataclasses.replace(first, validation=found), *results[1:]]
 
 
-@contextlib.contextmanager
-def _as_a_row(request: Request, failures: list[Check]) -> Iterator[None]:
-    """Among several files, one that cannot be read fails its own row, and the others go on."""
-    try:
-        yield
-    except CheckpointError as error:
-        if len(request.subjects) == 1 or error.code not in ("empty", "truncated", "damaged"):
-            raise
-        failures.append(Check("load", "failed", error.args[0], hint=error.hint))
+def _open_all(request: Request, stack: contextlib.ExitStack) -> list[Checkpoint | Check]:
+    """Each subject's file, or the `load` check that says why there is none."""
+    files: list[Checkpoint | Check] = []
+    for path, _ in request.subjects:
+        try:
+            files.append(
+                _AS_BUILT if path is None else stack.enter_context(open_source(path, request.rules))
+            )
+        except CheckpointError as error:
+            files.append(_as_a_row(request, error))
+    return files
+
+
+def _as_a_row(request: Request, error: CheckpointError) -> Check:
+    """Among several files, a damaged one fails its own row, and the others go on."""
+    if len(request.subjects) == 1 or error.code not in ("empty", "truncated", "damaged"):
+        raise error
+    return Check("load", "failed", error.args[0], hint=error.hint)
 
 
 def _settled(done: Validated, request: Request, *, is_written: bool) -> Validated:
@@ -125,14 +133,15 @@ def _work(
     from ckpttool._torch.restoring import buffers_kept
     from ckpttool._validate.examination import Examination, explaining_failures
 
-    with explaining_failures(request.job, device):
+    with contextlib.ExitStack() as closing, explaining_failures(request.job, device):
+        files = _open_all(request, closing)  # before the user's code can change the directory
         examination = Examination(request.job, device, peers)
         results: list[Validated] = []
         touched: set[str] = set()
-        for subject in request.subjects:
+        for subject, file in zip(request.subjects, files, strict=True):
             is_last = len(results) + 1 == len(request.subjects)
             with contextlib.ExitStack() as stack:
-                opened = _opened(subject.path, request, examination, touched, stack)
+                opened = _opened(file, request, examination, touched, stack)
                 if not is_last:  # the pass over the data leaves new statistics in the model
                     stack.enter_context(buffers_kept(examination.model))
                 check, loaded, findings, _ = opened
@@ -156,27 +165,28 @@ class _Opened(NamedTuple):
 
 
 def _opened(
-    path: str | None,
+    file: Checkpoint | Check,
     request: Request,
     examination: "Examination",
     touched: set[str],
     stack: contextlib.ExitStack,
 ) -> _Opened:
     """Load a file into the model. `touched` gathers the keys that files have filled."""
-    if path is None:
-        return _Opened(Check("load", "skipped", "no file was given, so the model is as built"))
-    failures: list[Check] = []
-    with _as_a_row(request, failures), contextlib.ExitStack() as own:
-        checkpoint = own.enter_context(open_source(path, request.rules))
-        check, loaded, findings = _load(examination.model, checkpoint, request.rules)
-        if loaded and not touched.isdisjoint(loaded.target.excluded):  # another file's values
-            examination.model = examination.build()
-            touched.clear()
-            check, loaded, findings = _load(examination.model, checkpoint, request.rules)
-        touched.update(loaded.plan.weights.entries if loaded else ())
-        stack.push(own.pop_all())
-        return _Opened(check, loaded, findings, checkpoint)
-    return _Opened(failures[0])
+    if isinstance(file, Check):
+        return _Opened(file)
+    try:
+        with contextlib.ExitStack() as own:
+            own.enter_context(file)  # which names the tensor, if one is damaged
+            check, loaded, findings = _load(examination.model, file, request.rules)
+            if loaded and not touched.isdisjoint(loaded.target.excluded):  # another file's values
+                examination.model = examination.build()
+                touched.clear()
+                check, loaded, findings = _load(examination.model, file, request.rules)
+            stack.push(own.pop_all())
+    except CheckpointError as error:
+        return _Opened(_as_a_row(request, error))
+    touched.update(loaded.plan.weights.entries if loaded else ())
+    return _Opened(check, loaded, findings, file)
 
 
 def _written(

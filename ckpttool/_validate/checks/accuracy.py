@@ -66,8 +66,6 @@ def accuracy_check(found: Accuracy | None, least: float | None, is_updated: bool
             "a batch is (input, labels) or has `labels`, with integer classes, and the model gives "
             "a score for each of two or more classes; {forward} can return those scores"
         )
-        if least is None:
-            return Check("accuracy", "skipped", "no integer labels fit the model's scores")
         return Check("accuracy", "failed", "no integer labels fit the model's scores", hint=hint)
     detail = (
         f"{found.share:.2%}: {found.right:,} of {counted(found.labelled, 'prediction')} "

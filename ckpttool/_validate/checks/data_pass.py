@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,9 +55,9 @@ class DataPass:
 
     @property
     def checks(self) -> list[Check]:
-        """That of BatchNorm, and that of accuracy where there is data."""
+        """That of BatchNorm, and that of accuracy where there are labels or a bar."""
         job = self._job
-        if job.data is None:
+        if self.accuracy is None and job.min_accuracy is None:
             return [self.check]
         if not self._has_run or (self.accuracy is None and self.check.status == "failed"):
             return [self.check, Check("accuracy", "skipped", "an earlier check failed")]
@@ -110,7 +110,12 @@ class DataPass:
         """One for every worker, if the first batch of any has labels that fit the scores."""
         labelled = [pair for pair in first if labels_of(pair[1]) is not None]
         fits = any(found and found[1] is not None for found in self._predict(labelled))
-        return Scorer(self._model) if any(self._peers.gather(fits)) else None
+        if any(self._peers.gather(fits)):
+            return Scorer(self._model)
+        if any(_has_targets(batch) for _, batch in first):
+            message = "accuracy was not measured, since no integer labels fit the model's scores"
+            self.notes.append(Note("no-accuracy", message))
+        return None
 
     def _score_again(self, progress: Progress) -> None:
         job, peers, scorer, batches = self._job, self._peers, Scorer(self._model), self.batches
@@ -223,6 +228,12 @@ class DataPass:
         )
         self.check = Check("batchnorm", "passed", detail)
         self.notes += staleness_notes(report, order)
+
+
+def _has_targets(batch: Any) -> bool:
+    if isinstance(batch, Mapping):
+        return "labels" in batch or "label" in batch
+    return isinstance(batch, tuple | list) and len(batch) > 1
 
 
 _NO_LAYERS = "the model has no BatchNorm, so there is nothing to update"
