@@ -83,7 +83,9 @@ def _redrawn(tensor: Tensor, generator: torch.Generator) -> Tensor:
     if tensor.is_floating_point():
         return tensor + torch.rand(tensor.shape, generator=generator, device=HOST).to(tensor.dtype)
     other = ~tensor if tensor.dtype == torch.bool else torch.where(tensor > 0, tensor - 1, 1)
-    return torch.where(torch.arange(tensor.numel()).view(tensor.shape) % 3 == 0, other, tensor)
+    return torch.where(
+        torch.arange(tensor.numel(), device=HOST).view(tensor.shape) % 3 == 0, other, tensor
+    )
 
 
 def _one_replaced(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,15 @@ class Activation:
     summary: Summary | None = None  # for where no sample can match
 
 
+class Origin(NamedTuple):
+    """Where a tensor was seen."""
+
+    layer: str = ""
+    is_input: bool = False
+    given: Any = ()  # what the layer got, if this is its output
+    output: Hashable = None  # and which output of which of its calls
+
+
 class _Recorder(LayerWatch):
     """Twins have the same layers, so their activations need no summaries to be recognised by."""
 
@@ -51,23 +60,14 @@ class _Recorder(LayerWatch):
     def entered(self, name: str, module: nn.Module, args: Any) -> None:
         around = self._stack[-2] if len(self._stack) > 1 else ""
         for tensor in args if len(args) == 1 and type(args[0]) is Tensor else tensors_in(args):
-            self.record(tensor, around or name, is_input=not around)
+            self.record(tensor, Origin(around or name, is_input=not around))
 
     def left(self, name: str, args: Any, output: Any) -> None:
         self._calls[name] += 1
         for place, tensor in enumerate(tensors_in(output)):
-            self.record(tensor, name, given=args, output=(name, self._calls[name], place))
+            self.record(tensor, Origin(name, False, args, (name, self._calls[name], place)))
 
-    def record(
-        self,
-        tensor: Tensor,
-        layer: str,
-        *,
-        is_input: bool = False,
-        given: Any = (),
-        output: Hashable = None,
-    ) -> None:
-        """`given` is what the layer got, and `output` says which of its outputs this is."""
+    def record(self, tensor: Tensor, origin: Origin) -> None:
         raise NotImplementedError
 
 
@@ -85,15 +85,8 @@ class Reference(_Recorder):
         self._modules = dict(model.named_modules())
         self._seen: dict[int, tuple[Any, int, int]] = {}  # a weak reference, a version, a number
 
-    def record(
-        self,
-        tensor: Tensor,
-        layer: str,
-        *,
-        is_input: bool = False,
-        given: Any = (),
-        output: Hashable = None,
-    ) -> None:
+    def record(self, tensor: Tensor, origin: Origin) -> None:
+        layer, is_input, given, output = origin
         seen, version = self._seen.get(id(tensor)), 0 if tensor.is_inference() else tensor._version
         if (seen and seen[0]() is tensor and seen[1] == version) or not _has_values(tensor):
             return
@@ -134,16 +127,8 @@ class Trace(_Recorder):
         """The numbers of the latest activations that the tensor was computed from."""
         return list(bits_in(self._lineage.of([tensor])))
 
-    def record(
-        self,
-        tensor: Tensor,
-        layer: str,
-        *,
-        is_input: bool = False,
-        given: Any = (),
-        output: Hashable = None,
-    ) -> None:
-        memory = memory_id(tensor)
+    def record(self, tensor: Tensor, origin: Origin) -> None:
+        (layer, is_input, _, output), memory = origin, memory_id(tensor)
         known = self._recorded.get(memory)
         # A layer that only passes a tensor on, where its twin computes one, may lack a step.
         shape, theirs = self._made.get(output, (None, None))

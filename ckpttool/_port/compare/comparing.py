@@ -12,7 +12,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
-from ckpttool._port.compare.activations import Activation, Reference, Trace
+from ckpttool._port.compare.activations import Activation, Origin, Reference, Trace
 from ckpttool._port.compare.parting import Parting, parting
 from ckpttool._port.compare.result import Compared, LayerGap
 from ckpttool._port.outputs import (
@@ -39,7 +39,7 @@ def recorded(runner: Runner, batch: Any, recorder: Reference | Trace) -> Outputs
     outputs = outputs_of(runner.run(batch, [watcher]))
     check_outputs(runner, outputs)
     for tensor in outputs.values():  # the user's `forward` may have computed more
-        recorder.record(tensor, "")
+        recorder.record(tensor, Origin())
     return outputs
 
 

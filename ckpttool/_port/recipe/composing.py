@@ -7,7 +7,7 @@ from ckpttool._base.globs import globs_for
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
-from ckpttool._port.search.mapping import ZEROS
+from ckpttool._port.search.placed_values import ZEROS
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpttool._base.keys import parent
 from ckpttool._base.text import listed, shape_text
-from ckpttool._port.compare.activations import Reference, Trace
+from ckpttool._port.compare.activations import Origin, Reference, Trace
 from ckpttool._port.compare.comparing import recorded
 from ckpttool._port.compare.parting import parting
 from ckpttool._port.compare.result import LayerGap
@@ -28,10 +28,10 @@ def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> Lay
     with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck, Exception):
         outputs = outputs_of(new.runner.run(batch, [trial, trace.tracing()]))
         for gap in paired(outputs, old.outputs).gaps:
-            trace.record(outputs[gap.a], "")
+            trace.record(outputs[gap.a], Origin())
             ends.update(dict.fromkeys(trace.behind(outputs[gap.a]), min(gap.relative, 1.0)))
     if trial.stuck_input is not None:
-        trace.record(trial.stuck_input, trace.current or "", is_input=True)
+        trace.record(trial.stuck_input, Origin(trace.current or "", is_input=True))
         last = trace.behind(trial.stuck_input)
         ends = {number: min(trace.activations[number].gap, 1.0) for number in last}
     where = parting(
@@ -49,8 +49,10 @@ def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> Lay
 
 
 def clues(old: Survey, new: Survey, trial: Trial) -> Iterator[str]:
-    """The weights that had no counterpart, up to where the trial got stuck."""
+    """What the trial raised, and the weights that had no counterpart up to where it got stuck."""
     placed = trial.placed
+    if trial.error:
+        yield f"the run ended with {trial.error}"
     lacking = [key for key in placed.marks if not placed.copies_for(key) and key not in placed.own]
     left = [key for key in old.reached(trial.turn) if key not in placed.taken]
     for keys, survey, words in (

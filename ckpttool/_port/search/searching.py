@@ -74,7 +74,7 @@ def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
         if is_out_of_memory(error):
             raise
         if not trial.stuck:  # TorchScript turns `Stuck` into an error of its own
-            trial.broke()
+            trial.broke(error)
         return trial
     trial.finish(outputs)
     return trial

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._port.search.names import numbered
+from ckpttool._port.search.candidates.names import numbered
 from ckpttool._tensor.lazy import row_major
 from ckpttool._torch.restoring import is_plain
 from ckpttool._torch.targets import target_of

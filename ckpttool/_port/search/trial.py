@@ -4,32 +4,21 @@ The input of each matrix must be one that the old model had too. That confirms t
 it. If it is none, the run stops, and those choices are the suspects.
 """
 
-import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ckpttool._port.lineage import Lineage, memory_id, tensors_among
 from ckpttool._port.outputs import Outputs, paired
+from ckpttool._port.search.candidates.whole_tensors import Need
 from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.choices import Chooser, Place
-from ckpttool._port.search.mapping import ZEROS, Placed
+from ckpttool._port.search.placing import Counterparts, Placer
 from ckpttool._port.search.profiles import profile_of, reordering
-from ckpttool._port.search.regions import Copy, View, copy_between
-from ckpttool._port.search.survey import Matrix, Survey, is_same_input, summary_if_any
+from ckpttool._port.search.survey import Matrix, Survey, summary_if_any
 from ckpttool._port.search.watching import Product, WeightWatch, name_of, written_by
-from ckpttool._port.search.whole_tensors import Need, candidates, in_stacks
-from ckpttool._port.search.wiring import (
-    Part,
-    Rotary,
-    Wiring,
-    copies_of,
-    parts_of,
-    rotaries,
-    selected,
-    wirings,
-)
+from ckpttool._torch.usercode.specs import describe
 
 # Relative distances between activations.
 _SAME = 2e-4  # above float32's rounding, and below what the faintest weight does
@@ -39,7 +28,7 @@ _GROWTH = 6  # of the distance so far, from one matrix to the next
 _AHEAD = 24  # turns of the old model, within which a layer's counterpart is expected
 
 OUTPUTS = Place("input", "")
-STOP, NEAR, ON_TRUST, NONE = "stop", "near", "on trust", "none"
+STOP, NEAR, ON_TRUST = "stop", "near", "on trust"  # what to do about an input that matches none
 
 
 class Stuck(BaseException):
@@ -50,20 +39,19 @@ class Trial(WeightWatch):
     def __init__(self, old: Survey, new: Survey, pins: Mapping[Place, Hashable]) -> None:
         super().__init__(new.values)
         self._old, self._new = old, new
-        self.chooser, self.placed = Chooser(pins), Placed(old, new)
+        self.chooser = Chooser(pins)
+        self._placer = Placer(old, new, self.chooser)
+        self.placed = self._placer.placed
         self.passed: set[Place] = set()
         self.confirmed = 0  # the marks of the choices that a later match has borne out
         self.stuck: Place | None = None
         self.stuck_input: Tensor | None = None
+        self.error: str | None = None  # what the model raised
         self.behind = 0  # the marks of the choices behind where it ended
         self._lineage = Lineage()
-        self._wired: dict[tuple[str, int], set[Matrix]] = {}  # for each new matrix, its old ones
         self._met: dict[str, int] = {}  # a mark for each new key
         self._idle = 0  # the marks of what fed scores that could make no difference
-        self._claimed: set[Matrix] = set()
-        self.turn = 0  # how far the old model had come at this point
         self._drift = 0.0  # the largest distance that has matched
-        self._run: _SameInput | None = None
 
     @property
     def _limit(self) -> float:
@@ -75,6 +63,11 @@ class Trial(WeightWatch):
         good, placed = self.confirmed if self.stuck else self.behind, self.placed
         met = (key for key, mark in self._met.items() if mark & good)
         return [key for key in met if placed.copies_for(key) or key in placed.own]
+
+    @property
+    def turn(self) -> int:
+        """How far the old model had come, at the point where this run is."""
+        return self._placer.turn
 
     @property
     def idle(self) -> set[str]:
@@ -94,8 +87,9 @@ class Trial(WeightWatch):
             else:
                 self.behind = self._lineage.of(outputs[gap.a] for gap in pairs.gaps)
 
-    def broke(self) -> None:
+    def broke(self, error: Exception) -> None:
         """The model raised, on values that the choices since the last match gave it."""
+        self.error = describe(error.__cause__ or error)
         self.stuck, self.behind = OUTPUTS, (1 << len(self.chooser.made)) - 1
 
     def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
@@ -109,14 +103,15 @@ class Trial(WeightWatch):
         roles, other = self.roles(func, everything)
         if product := self.product_of(func, args):
             if held := self._held_by(product.input):  # such as learnt queries
-                self._place_whole(Need(held.key, roles[held.key], None), marks)
+                self._placer.place_whole(Need(held.key, roles[held.key], None), marks, 0.0)
                 product = product._replace(input=self.placed.instead_of(product.input, held))
                 marks |= self.placed.marks[held.key]
             marks |= self._place_matrix(product, marks)
         if needed := [key for key in roles if key not in self.placed.marks]:
             summary = None if product else summary_if_any(other)
             for key in needed:
-                self._place_whole(Need(key, roles[key], summary, key in self.placed.zeros), marks)
+                need = Need(key, roles[key], summary, key in self.placed.zeros)
+                self._placer.place_whole(need, marks, self._limit)
         for key in roles:
             self._met[key] = self._met.get(key) or self.chooser.new_mark()
             marks |= self.placed.marks[key] | self._met[key]
@@ -154,45 +149,22 @@ class Trial(WeightWatch):
         habits = known.habits if known else Habits(weight.shape[0], bias=product.bias)
         own = Matrix(0, weight, profile, product.input.numel(), habits)
         olds, doubt = self._counterparts(own, product, marks)
-        free = [one for one in olds if one[0] not in self._claimed]
-        if self._is_wired(own):  # a weight that is shared, or was cut from a fused one
-            fed = self._wired.get((weight.key, weight.offset), set())
-            views = {one.weight for one in fed}
-            again = {m.weight: m for m, _ in reversed(free) if m.weight in views}
-            self._claimed.update(() if doubt or self._is_first(own) else again.values())
-            self.passed.add(Place("wired", weight.key, weight.offset))
-            return doubt
-        self.passed.add(Place("wired", weight.key, weight.offset))
-        later = {m.weight: m for m in (self._new.siblings(known) if known else ())}
-        others = [m for m in later.values() if m.weight != weight and not self._is_wired(m)]
-        # Experts that get other tokens in the two models are known by their numbers instead.
-        is_stacked = doubt and any(in_stacks(weight.key, self._new.weights, self._old, self.turn))
-        self._wire([own, *others], [] if is_stacked else free)
+        self._placer.place_matrix(own, olds, is_doubted=bool(doubt))
         return doubt
 
-    def _is_first(self, matrix: Matrix) -> bool:
-        return Place("wired", matrix.weight.key, matrix.weight.offset) not in self.passed
-
-    def _is_wired(self, matrix: Matrix) -> bool:
-        key = matrix.weight.key
-        return (key, matrix.weight.offset) in self._wired or self.placed.is_full(key)
-
-    def _counterparts(
-        self, own: Matrix, product: Product, marks: int
-    ) -> tuple[list[tuple[Matrix, View]], int]:
+    def _counterparts(self, own: Matrix, product: Product, marks: int) -> tuple[Counterparts, int]:
         """The old matrices with this input, each with its columns in our order."""
         place, columns = Place("input", own.weight.key, own.weight.offset), own.weight.shape[1]
         near, limit = self._old.near(columns, own.profile), self._limit
         # A silent layer leads back to an input that is long past, which is no progress.
-        is_next = self._is_wired(own) or (
-            self._run and is_same_input(self._run.profile, own.profile)
-        )
-        near = [(gap, one) for gap, one in near if is_next or one not in self._claimed]
+        placer = self._placer
+        is_next = placer.may_share_input(own)
+        near = [(gap, one) for gap, one in near if is_next or one not in placer.claimed]
         found = [(one, one.weight) for gap, one in near if gap <= limit]
         ahead = [
             (gap, one)
             for gap, one in near
-            if one not in self._claimed and abs(one.turn - self.turn) <= _AHEAD
+            if one not in placer.claimed and abs(one.turn - placer.turn) <= _AHEAD
         ]
         for _, one in ahead if not found and columns == own.profile.shape[1] else ():
             factors = reordering(one.profile, own.profile, limit)
@@ -202,7 +174,7 @@ class Trial(WeightWatch):
         if found:
             self.confirmed |= marks
             self._drift = max(self._drift, least if least <= limit else 0.0)
-            self.turn = next((m for m, _ in found if m not in self._claimed), found[0][0]).turn
+            placer.turn = next((m for m, _ in found if m not in placer.claimed), found[0][0]).turn
             self.passed.add(place)
             return found, 0
         # The old model may have had no such input: it may drop tokens earlier, or fuse this layer.
@@ -221,122 +193,9 @@ class Trial(WeightWatch):
             return self._counterparts(own, product, marks)
         return [(one, one.weight) for _, one in ahead], mark
 
-    def _wire(self, news: Sequence[Matrix], found: Sequence[tuple[Matrix, View]]) -> None:
-        olds, views, weight = [one for one, _ in found], dict(found), news[0].weight
-        run = self._run_of(news[0])
-        is_alone = len(news) == 1 and not run.parts
-
-        def options() -> Iterator[tuple[float, Wiring | str]]:
-            yield from wirings(olds, news, is_alone=is_alone)
-            yield 2.5, NONE
-
-        def realised(wiring: Wiring | str) -> tuple[list[Part], list[Copy]] | None:
-            if isinstance(wiring, str):
-                return [], []
-            parts, copies = parts_of(wiring, olds, news), []
-            for number, part in enumerate(parts or (), len(run.parts)):
-                rotary = run.rotary_for(number, part.size)
-                if not (own := copies_of(part, views[part.old], part.new.weight, rotary)):
-                    return None
-                if part.new.bias and not self.placed.is_full(part.new.bias.key):
-                    own += copies_of(part, part.old.bias, part.new.bias, rotary) or ()
-                copies += own
-            return (parts, copies) if parts else None
-
-        place = Place("rows", weight.key, weight.offset)
-        result, mark = self.chooser.choose(
-            place, weight.shape, options, realised, has_rivals=len(olds) + len(news) > 2
-        )
-        parts, copies = result or ([], [])
-        self.placed.add(copies, mark | run.mark)
-        run.parts += parts
-        for part in parts:
-            self._claimed.add(part.old)
-            self._allow_zeros(part)
-            new = part.new.weight
-            self._wired.setdefault((new.key, new.offset), set()).add(part.old)
-        if not parts:  # it may still be a whole tensor that the old model used in another way
-            if weight.key not in self.placed.marks:
-                self._place_whole(Need(weight.key, ("", 0), None), 0)
-            self.placed.marks[weight.key] |= mark
-            self._wired[weight.key, weight.offset] = set()
-
-    def _allow_zeros(self, part: Part) -> None:
-        old, bias = part.old.weight, part.new.bias
-        if bias and not part.old.bias and math.prod(old.shape) == self._old.values[old.key].numel():
-            zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
-            self.placed.zeros.setdefault(bias.key, []).extend(
-                copies_of(part, zeros, bias, None) or ()
-            )
-
-    def _run_of(self, matrix: Matrix) -> "_SameInput":
-        if self._run is None or not is_same_input(self._run.profile, matrix.profile):
-            run = self._run = _SameInput(matrix.profile)
-            place = Place("rotary", matrix.weight.key, matrix.weight.offset)
-            label, run.mark = self.chooser.choose(
-                place, matrix.weight.shape, lambda: [(0, NONE), *rotaries(run.parts)], lambda x: x
-            )
-            run.rotary = label if isinstance(label, Rotary) else None
-        return self._run
-
-    def _place_whole(self, need: Need, marks: int) -> None:
-        if need.key in self.placed.marks:
-            return
-        new, numel = self._new.weights, self._new.values[need.key].numel()
-        found = candidates(need, new, self._old, self.turn, self.placed.taken, self._limit)
-        chosen, mark = self.chooser.choose(
-            Place("whole", need.key),
-            (numel,),
-            lambda: ((one.cost, pick) for pick, one in found.items()),
-            found.get,
-        )
-        self.placed.marks[need.key] = mark
-        if chosen is None or not chosen.parts:
-            self.placed.own.update({need.key} & new.buffers)
-            return
-        orders = dict(enumerate(chosen.orders))
-        order, more = self.chooser.choose(
-            Place("axes", need.key), (numel,), lambda: ((0.2 * n, n) for n in orders), orders.get
-        )
-        self.turn, size = chosen.turn or self.turn, numel // len(chosen.parts)
-        rotary = self._run and self._run.rotary_of_norm(size, marks, self.placed.marks)
-        for number, (key, offset) in enumerate(chosen.parts):
-            view = View(key, offset, (order or (),))
-            own = View(need.key, number * size, (((size, 1),),))
-            for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
-                source, target = selected(view, old_rows), selected(own, new_rows)
-                copy = source and target and copy_between(source, target)
-                self.placed.add([copy] if copy else [], mark | more)
-
 
 def _attends_to_one(name: str, inputs: Sequence[Tensor], result: Any) -> bool:
     """Whether it is attention over a single position, which gives that one whatever q and k are."""
     if "scaled_dot_product" in name:
         return inputs[1].shape[-2] == 1
     return name.endswith("softmax") and inputs[0].shape[-1:] == (1,) and bool((result == 1).all())
-
-
-class _SameInput:
-    """The matrices that follow each other on one input, as q, k and v do."""
-
-    def __init__(self, profile: Any) -> None:
-        self.profile = profile
-        self.parts: list[Part] = []
-        self.rotary: Rotary | None = None
-        self.mark = 0
-
-    def rotary_for(self, number: int, rows: int) -> Rotary | None:
-        rotary = self.rotary
-        is_turned = rotary and number < 3 and number != rotary.spared and rows % rotary.head == 0
-        return rotary if is_turned else None
-
-    def rotary_of_norm(self, numel: int, marks: int, placed: Mapping[str, int]) -> Rotary | None:
-        """A norm of q or of k has their channels. One that comes after v has joined in has not."""
-        if self.rotary is None or not marks & self.mark:
-            return None
-        behind = [n for n, p in enumerate(self.parts) if not placed[p.new.weight.key] & ~marks]
-        sizes = {self.parts[n].size for n in behind if self.rotary_for(n, self.parts[n].size)}
-        is_mixed = len({placed[self.parts[n].new.weight.key] for n in behind}) > 1
-        return (
-            self.rotary if sizes and numel in (self.rotary.head, *sizes) and not is_mixed else None
-        )

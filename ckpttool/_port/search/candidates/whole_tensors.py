@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ckpttool._base.keys import pattern
-from ckpttool._port.search.names import numbered, unlikeness
+from ckpttool._port.search.candidates.names import numbered, unlikeness
 from ckpttool._port.search.regions import Axis, simplified
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._port.search.survey import Survey, Use

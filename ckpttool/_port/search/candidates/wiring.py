@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ckpttool._port.search.candidates.names import fused_place, numbered
 from ckpttool._port.search.channels import Habits
-from ckpttool._port.search.names import fused_place, numbered
 from ckpttool._port.search.regions import Copy, Factor, View, copy_between
 from ckpttool._port.search.survey import Matrix
 

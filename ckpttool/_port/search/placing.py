@@ -1,0 +1,179 @@
+"""Choosing old weights for each new one, as a trial comes to it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool._port.search.candidates.whole_tensors import Need, candidates, in_stacks
+from ckpttool._port.search.candidates.wiring import (
+    Part,
+    Rotary,
+    Wiring,
+    copies_of,
+    parts_of,
+    rotaries,
+    selected,
+    wirings,
+)
+from ckpttool._port.search.choices import Chooser, Place
+from ckpttool._port.search.placed_values import ZEROS, Placed
+from ckpttool._port.search.regions import Copy, View, copy_between
+from ckpttool._port.search.survey import Matrix, Survey, is_same_input
+
+_NONE = "none"
+
+Counterparts = Sequence[tuple[Matrix, View]]  # old matrices, each with its columns in the new order
+
+
+class Placer:
+    def __init__(self, old: Survey, new: Survey, chooser: Chooser) -> None:
+        self._old, self._new, self._chooser = old, new, chooser
+        self.placed = Placed(old, new)
+        self.claimed: set[Matrix] = set()  # the old uses that have their counterparts
+        self.turn = 0  # how far the old model had come at this point
+        self._wired: dict[tuple[str, int], set[Matrix]] = {}  # for each new matrix, its old ones
+        self._used: set[tuple[str, int]] = set()
+        self._run: _SameInput | None = None
+
+    def may_share_input(self, matrix: Matrix) -> bool:
+        """Whether its counterpart may be claimed already, as after the cut of a fused matrix."""
+        is_sibling = self._run is not None and is_same_input(self._run.profile, matrix.profile)
+        return is_sibling or self._is_wired(matrix)
+
+    def place_matrix(self, own: Matrix, olds: Counterparts, *, is_doubted: bool) -> None:
+        """`olds` had its input; or if that `is_doubted`, they are simply the next ones."""
+        weight, known = own.weight, self._new.first_use(own.weight)
+        name, free = (
+            (weight.key, weight.offset),
+            [one for one in olds if one[0] not in self.claimed],
+        )
+        if not self._is_wired(own):
+            later = {m.weight: m for m in (self._new.siblings(known) if known else ())}
+            others = [m for m in later.values() if m.weight != weight and not self._is_wired(m)]
+            # Experts that get other tokens in the two models are known by their numbers instead.
+            stacks = in_stacks(weight.key, self._new.weights, self._old, self.turn)
+            self._wire([own, *others], [] if is_doubted and any(stacks) else free)
+        elif name in self._used and not is_doubted:  # a shared weight claims each use in turn
+            views = {one.weight for one in self._wired.get(name, ())}
+            self.claimed.update(
+                {m.weight: m for m, _ in reversed(free) if m.weight in views}.values()
+            )
+        self._used.add(name)
+
+    def _is_wired(self, matrix: Matrix) -> bool:
+        key = matrix.weight.key
+        return (key, matrix.weight.offset) in self._wired or self.placed.is_full(key)
+
+    def _wire(self, news: Sequence[Matrix], found: Counterparts) -> None:
+        olds, views, weight = [one for one, _ in found], dict(found), news[0].weight
+        run = self._run_of(news[0])
+        is_alone = len(news) == 1 and not run.parts
+
+        def options() -> Iterator[tuple[float, Wiring | str]]:
+            yield from wirings(olds, news, is_alone=is_alone)
+            yield 2.5, _NONE
+
+        def realised(wiring: Wiring | str) -> tuple[list[Part], list[Copy]] | None:
+            if isinstance(wiring, str):
+                return [], []
+            parts, copies = parts_of(wiring, olds, news), []
+            for number, part in enumerate(parts or (), len(run.parts)):
+                rotary = run.rotary_for(number, part.size)
+                if not (own := copies_of(part, views[part.old], part.new.weight, rotary)):
+                    return None
+                if part.new.bias and not self.placed.is_full(part.new.bias.key):
+                    own += copies_of(part, part.old.bias, part.new.bias, rotary) or ()
+                copies += own
+            return (parts, copies) if parts else None
+
+        place = Place("rows", weight.key, weight.offset)
+        result, mark = self._chooser.choose(
+            place, weight.shape, options, realised, has_rivals=len(olds) + len(news) > 2
+        )
+        parts, copies = result or ([], [])
+        self.placed.add(copies, mark | run.mark)
+        run.parts += parts
+        for part in parts:
+            self.claimed.add(part.old)
+            self._allow_zeros(part)
+            new = part.new.weight
+            self._wired.setdefault((new.key, new.offset), set()).add(part.old)
+        if not parts:  # it may still be a whole tensor that the old model used in another way
+            if weight.key not in self.placed.marks:
+                self.place_whole(Need(weight.key, ("", 0), None), 0, 0.0)
+            self.placed.marks[weight.key] |= mark
+            self._wired[weight.key, weight.offset] = set()
+
+    def _allow_zeros(self, part: Part) -> None:
+        old, bias = part.old.weight, part.new.bias
+        if bias and not part.old.bias and math.prod(old.shape) == self._old.values[old.key].numel():
+            zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
+            self.placed.zeros.setdefault(bias.key, []).extend(
+                copies_of(part, zeros, bias, None) or ()
+            )
+
+    def _run_of(self, matrix: Matrix) -> "_SameInput":
+        if self._run is None or not is_same_input(self._run.profile, matrix.profile):
+            run = self._run = _SameInput(matrix.profile)
+            place = Place("rotary", matrix.weight.key, matrix.weight.offset)
+            label, run.mark = self._chooser.choose(
+                place, matrix.weight.shape, lambda: [(0, _NONE), *rotaries(run.parts)], lambda x: x
+            )
+            run.rotary = label if isinstance(label, Rotary) else None
+        return self._run
+
+    def place_whole(self, need: Need, marks: int, limit: float) -> None:
+        """`marks` are those of its input, which is an old one if their gap is within `limit`."""
+        if need.key in self.placed.marks:
+            return
+        new, numel = self._new.weights, self._new.values[need.key].numel()
+        found = candidates(need, new, self._old, self.turn, self.placed.taken, limit)
+        chosen, mark = self._chooser.choose(
+            Place("whole", need.key),
+            (numel,),
+            lambda: ((one.cost, pick) for pick, one in found.items()),
+            found.get,
+        )
+        self.placed.marks[need.key] = mark
+        if chosen is None or not chosen.parts:
+            self.placed.own.update({need.key} & new.buffers)
+            return
+        orders = dict(enumerate(chosen.orders))
+        order, more = self._chooser.choose(
+            Place("axes", need.key), (numel,), lambda: ((0.2 * n, n) for n in orders), orders.get
+        )
+        self.turn, size = chosen.turn or self.turn, numel // len(chosen.parts)
+        rotary = self._run and self._run.rotary_of_norm(size, marks, self.placed.marks)
+        for number, (key, offset) in enumerate(chosen.parts):
+            view = View(key, offset, (order or (),))
+            own = View(need.key, number * size, (((size, 1),),))
+            for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
+                source, target = selected(view, old_rows), selected(own, new_rows)
+                copy = source and target and copy_between(source, target)
+                self.placed.add([copy] if copy else [], mark | more)
+
+
+class _SameInput:
+    """The matrices that follow each other on one input, as q, k and v do."""
+
+    def __init__(self, profile: Any) -> None:
+        self.profile = profile
+        self.parts: list[Part] = []
+        self.rotary: Rotary | None = None
+        self.mark = 0
+
+    def rotary_for(self, number: int, rows: int) -> Rotary | None:
+        rotary = self.rotary
+        is_turned = rotary and number < 3 and number != rotary.spared and rows % rotary.head == 0
+        return rotary if is_turned else None
+
+    def rotary_of_norm(self, numel: int, marks: int, placed: Mapping[str, int]) -> Rotary | None:
+        """A norm of q or of k has their channels. One that comes after v has joined in has not."""
+        if self.rotary is None or not marks & self.mark:
+            return None
+        behind = [n for n, p in enumerate(self.parts) if not placed[p.new.weight.key] & ~marks]
+        sizes = {self.parts[n].size for n in behind if self.rotary_for(n, self.parts[n].size)}
+        is_mixed = len({placed[self.parts[n].new.weight.key] for n in behind}) > 1
+        return (
+            self.rotary if sizes and numel in (self.rotary.head, *sizes) and not is_mixed else None
+        )
