@@ -19,7 +19,7 @@ from ckpttool._port.recipe.composing import Composed, compose
 from ckpttool._port.result import NotPorted
 from ckpttool._port.running import Runner
 from ckpttool._port.search.diagnosis import clues, first_unexplained
-from ckpttool._port.search.searching import Found, search
+from ckpttool._port.search.searching import Found, interchangeable, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import NEAR
@@ -79,8 +79,11 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: 
         runs += found.runs
         if found.trial.stuck is None:
             is_sensitive = is_random and not is_lively and _depends_on_input(old, pair.batch)
+            doubted = found.trial.idle | interchangeable(old, new, pair.batch, found)
             is_exact = NEAR not in found.pins.values()
-            return Mapped(_composed(pair, found), runs, is_random, failure, is_exact, is_sensitive)
+            return Mapped(
+                _composed(pair, found, doubted), runs, is_random, failure, is_exact, is_sensitive
+            )
         failure = failure or _stuck(pair, old, new, found)
     assert failure
     raise failure
@@ -110,12 +113,12 @@ def is_constant(outputs: Outputs, other: tuple[Any, Outputs] | None) -> bool:
     return any(note.level == "error" for note in input_notes(first, other and other[1], 0.0))
 
 
-def _composed(pair: Pair, found: Found) -> Composed:
+def _composed(pair: Pair, found: Found, doubted: set[str]) -> Composed:
     placed = found.trial.placed
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)
     try:
-        return compose(copies, kept, found.trial.idle, pair.old_weights, pair.new_weights)
+        return compose(copies, kept, doubted, pair.old_weights, pair.new_weights)
     except Unsuited as error:
         raise NotPorted(f"a mapping exists, but no recipe can say it: {error}") from None
 

@@ -1,6 +1,6 @@
 """A port from start to end: search, write the recipe, and prove it with the real weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.globs import GlobSet, globs_for
@@ -25,6 +25,7 @@ from ckpttool._port.running import Runner, prepared
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._port.second_input import run_on_another
 from ckpttool._torch.loading import load_state
+from ckpttool._torch.restoring import overwrite, same_values
 
 
 def port_models(
@@ -54,7 +55,7 @@ def port_models(
     state = new.model.state_dict()
     state.update({pair.new_weights.spelling[key]: value for key, value in values.items()})
     load_state(new.model, state)
-    notes = [*_notes(pair, composed, mapped.is_general), *proof.notes]
+    notes = [*_notes(pair, composed, mapped.is_general), *proof.notes, *_insist(pair, values)]
     return Ported(
         steps=composed.steps,
         proven=composed.proven,
@@ -106,6 +107,19 @@ def _found_and_proven(
     raise failures[0]
 
 
+def _insist(pair: Pair, values: Mapping[str, Any]) -> list[Note]:
+    """Put the proven values in, where the model's own loading code has changed them."""
+    own = pair.new_weights.real
+    changed = [k for k in own if k in values and not same_values(own[k], values[k])]
+    for key in changed:
+        overwrite(own[key], values[key])
+    message = (
+        f"the loading code of {pair.new.name} changes {listed(folded(changed))}, so a file with "
+        "the ported weights will not load as they were proven"
+    )
+    return [Note("loaded-by-code", message)] * bool(changed)
+
+
 def _refuse_unplaced(pair: Pair, composed: Composed, spared: Sequence[str]) -> None:
     is_spared = GlobSet(spared)
     if not (keys := [key for key in composed.unplaced if not is_spared(key)]):
@@ -132,8 +146,10 @@ def _notes(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
         message = "the mapping was found with these very weights, and not with random ones"
         notes.append(Note("these-weights-only", message, "compare the outputs of each fine-tune"))
     if unproven := composed.unproven:
-        message = f"the outputs do not depend on these, so names paired them: {names(unproven)}"
-        hint = phrase("a longer input, or a {forward} that reaches them, would prove them")
+        message = (
+            f"this input cannot settle these, so order and names paired them: {names(unproven)}"
+        )
+        hint = phrase("give a longer or less regular input, or a {forward} that reaches them")
         notes.append(Note("unproven", message, hint))
     if composed.unplaced:
         message = f"these keep their initial values, and need training: {names(composed.unplaced)}"

@@ -560,3 +560,35 @@ def test_a_silent_layer_is_no_way_past_a_difference():
     old = trained(Language(depth=2))
     old.blocks[0].attention.out = nn.Sequential(old.blocks[0].attention.out, nn.Tanh())
     assert refusal(old, Language(depth=2), tokens()).layer.startswith("blocks.0")
+
+
+class Grid(nn.Module):
+    def __init__(self, *names):
+        super().__init__()
+        self.names = names
+        self.tables = nn.ModuleDict({name: nn.Embedding(6, 3) for name in names})
+
+    def forward(self, x):
+        for name in self.names:
+            axis = 1 if name in ("a", "down") else 2
+            x = x * self.tables[name](torch.arange(x.shape[axis])).sum(0)
+        return x
+
+
+def test_weights_that_the_input_lets_swap_places_are_unproven():
+    old, new = trained(Grid("a", "b")), Grid("across", "down")
+    with pytest.warns(CheckpointWarning, match="across.*down"):
+        ckpttool.port(old, new, torch.randn(2, 4, 4, 3))
+    ckpttool.port(old, new, torch.randn(2, 4, 5, 3))
+    assert_equivalent(new, old, torch.randn(2, 6, 3, 3))
+
+
+def test_loading_code_of_the_new_model_cannot_spoil_the_port():
+    def double(state, prefix, *rest):
+        state[f"{prefix}weight"] = 2 * state[f"{prefix}weight"]
+
+    old, new = trained(nn.Linear(6, 6)), nn.Linear(6, 6)
+    new._register_load_state_dict_pre_hook(double)
+    with pytest.warns(CheckpointWarning, match="loading code"):
+        ckpttool.port(old, new, rows())
+    assert_equivalent(new, old, rows())

@@ -155,5 +155,5 @@ def _title(old: Spec, new: Spec, done: Ported) -> str:
     names = (re.sub(r"[^:]*[/\\]", "", spec.text.rstrip("/")) for spec in (old, new))  # no folders
     title = "From {} to {}.".format(*names) + f" The outputs agreed to {done.relative:.1e}."
     if doubted := done.unproven:
-        title += f" Unproven, since the outputs do not depend on them: {listed(folded(doubted))}."
+        title += f" Unproven, since that input could not settle them: {listed(folded(doubted))}."
     return title

@@ -37,7 +37,7 @@ def compose(
 ) -> Composed:
     """`found` is what the search placed, and `own` the buffers that it left as they are.
 
-    The `idle` keys were placed, but had no effect.
+    The `idle` keys were placed, but other values would have done as well.
     """
     writing = _Writing(old.state)
     # A file may have a tied weight under any of its keys. Whole shared blocks are saved in full.

@@ -8,6 +8,8 @@ from ckpttool._port.lineage import bits_in
 
 T = TypeVar("T")
 Options = Callable[[], Iterable[tuple[float, Any]]]  # costs and labels, with the default first
+# Labels of the old weights that had this very input, so that a match does not clear a choice.
+Rivals = Callable[[], Iterable[Hashable]]
 
 
 class Place(NamedTuple):
@@ -22,7 +24,7 @@ class Choice(NamedTuple):
     place: Place
     label: Hashable
     options: Options  # asked only if this choice is suspected
-    has_rivals: bool  # several old layers had this very input, so a match does not clear it
+    rivals: Rivals | None
 
 
 class Chooser:
@@ -40,7 +42,7 @@ class Chooser:
         options: Options,
         realised: Callable[[Any], T | None],
         *,
-        has_rivals: bool = False,
+        rivals: Rivals | None = None,
     ) -> tuple[T | None, int]:
         """The first result of `realised` that is not None, and the choice's mark: one bit."""
         family = place.kind, pattern(place.key)
@@ -53,7 +55,7 @@ class Chooser:
         for label in _chained(labels, options):
             if (result := realised(label)) is not None:
                 break
-        self.made.append(Choice(place, label, options, has_rivals))
+        self.made.append(Choice(place, label, options, rivals))
         return result, 1 << (len(self.made) - 1)
 
     def new_mark(self) -> int:

@@ -21,6 +21,7 @@ from ckpttool._port.search.regions import Copy, View, copy_between
 from ckpttool._port.search.survey import Matrix, Survey, is_same_input
 
 _NONE = "none"
+_PLAIN = 0.3  # the most that a wiring costs which only takes the same layers in another order
 
 Counterparts = Sequence[tuple[Matrix, View]]  # old matrices, each with its columns in the new order
 
@@ -86,9 +87,13 @@ class Placer:
                 copies += own
             return (parts, copies) if parts else None
 
-        place = Place("rows", weight.key, weight.offset)
+        def rivals() -> Iterator[Wiring]:
+            found = wirings(olds, news, is_alone=False)
+            return (wiring for cost, wiring in found if cost <= _PLAIN)
+
+        place, is_rivalled = Place("rows", weight.key, weight.offset), len(olds) + len(news) > 2
         result, mark = self._chooser.choose(
-            place, weight.shape, options, realised, has_rivals=len(olds) + len(news) > 2
+            place, weight.shape, options, realised, rivals=rivals if is_rivalled else None
         )
         parts, copies = result or ([], [])
         self.placed.add(copies, mark | run.mark)
@@ -128,11 +133,14 @@ class Placer:
             return
         new, numel = self._new.weights, self._new.values[need.key].numel()
         found = candidates(need, new, self._old, self.turn, self.placed.taken, limit)
+        taken = self.placed.taken
+        same = [pick for pick, one in found.items() if one.turn and one.parts[0][0] not in taken]
         chosen, mark = self._chooser.choose(
             Place("whole", need.key),
             (numel,),
             lambda: ((one.cost, pick) for pick, one in found.items()),
             found.get,
+            rivals=same.copy if len(same) > 1 else None,
         )
         self.placed.marks[need.key] = mark
         if chosen is None or not chosen.parts:

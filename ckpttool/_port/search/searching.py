@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ckpttool._base.keys import pattern
 from ckpttool._base.progress import Progress
 from ckpttool._port.outputs import outputs_of
 from ckpttool._port.search.choices import Choice, Place
@@ -15,6 +16,7 @@ from ckpttool._torch.usercode.specs import is_out_of_memory
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
 _PASSES, _LEAST_WORK = 60, 2e11
+_RIVAL_PASSES = 4  # for trying the rivals of a mapping that was found
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
 _CHANGE_COST, _OLD_SUSPECT_COST, _MOST_COST = 0.4, 1.0, 7.0
 
@@ -62,6 +64,28 @@ def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progr
         else:
             return Found(best, pins, runs, is_exhausted=not queue.is_left)
     return Found(best, pins, runs)
+
+
+def interchangeable(old: Survey, new: Survey, batch: Any, found: Found) -> set[str]:
+    """The new keys for which another old weight does as well, on this input.
+
+    Tables of height and of width do, on a square image. One choice of each family is tried.
+    """
+    trial, keys = found.trial, set[str]()
+    work_left = max(_RIVAL_PASSES * new.work, _LEAST_WORK / 10)
+    rivalled = [choice for choice in trial.chooser.behind(trial.behind) if choice.rivals]
+    firsts = {(one.place.kind, pattern(one.place.key)): one for one in rivalled}  # the earliest
+    with new.weights.replaced(new.values, widened=True):
+        for choice in reversed(firsts.values()):
+            for label in choice.rivals() if choice.rivals else ():
+                if label == choice.label or choice.place.key in keys or work_left <= 0:
+                    continue
+                other = _run(old, new, batch, {**found.pins, choice.place: label})
+                work_left -= other.work
+                ours, theirs = trial.placed.copies, other.placed.copies
+                if other.stuck is None:
+                    keys.update(key for key in ours if ours[key] != theirs.get(key))
+    return keys
 
 
 def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
@@ -126,13 +150,10 @@ class _Queue:
             return
         self._outcomes.add(outcome)
         further: list[_Change] = []
-        for choice, extra, most in _suspects(trial):
-            options = [] if choice.place in change else list(choice.options())
-            for own, label in options:
-                more = max(own - options[0][0], 0)
-                total = cost + _CHANGE_COST + extra + more
-                if label != choice.label and more <= most and total <= _MOST_COST:
-                    further.append((total, choice.place, label))
+        for choice, more, label in _suspects(trial):
+            total = cost + _CHANGE_COST + more
+            if choice.place not in change and label != choice.label and total <= _MOST_COST:
+                further.append((total, choice.place, label))
         self._push(change, sorted(further, key=lambda one: one[0])[::-1])
 
     def _push(self, base: Pins, rest: list[_Change]) -> None:
@@ -142,13 +163,15 @@ class _Queue:
             heapq.heappush(self._heap, entry)
 
 
-def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, float]]:
-    """Each with a cost of its own, and the most that another option of it may cost."""
+def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, Hashable]]:
+    """Each choice that may be at fault, with each of its labels and what that costs."""
     doubted = list(trial.chooser.behind(trial.behind & ~trial.confirmed))[::-1]
     open_ones = (one for one in doubted[:-1] if len([*itertools.islice(one.options(), 2)]) > 1)
     for choice in (*itertools.islice(open_ones, _SUSPECTS), *doubted[-1:]):
-        yield choice, 0.0, _MOST_COST
+        options = list(choice.options())
+        yield from ((choice, max(cost - options[0][0], 0), label) for cost, label in options)
     # Two branches of one shape on one input match all the way if swapped, until they meet.
     cleared = trial.chooser.behind(trial.behind & trial.confirmed)
-    for choice in itertools.islice((one for one in cleared if one.has_rivals), _OLD_SUSPECTS):
-        yield choice, _OLD_SUSPECT_COST, 0.45
+    for choice in itertools.islice((one for one in cleared if one.rivals), _OLD_SUSPECTS):
+        for label in choice.rivals() if choice.rivals else ():
+            yield choice, _OLD_SUSPECT_COST, label
