@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.errors import bad_argument
 from ckpttool._base.globs import GlobSet, globs_for
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
@@ -52,6 +53,7 @@ def port_models(
         other = run_on_another(old, batch, second)
         mapped, values, proof = _found_and_proven(pair, wanted, other, tolerance, spared, progress)
     composed = mapped.composed
+    _refuse_to_change_the_old(pair, values)
     state = new.model.state_dict()
     state.update({pair.new_weights.spelling[key]: value for key, value in values.items()})
     load_state(new.model, state)
@@ -105,6 +107,15 @@ def _found_and_proven(
             if not mapped.is_exact:  # the search itself saw the difference
                 break
     raise failures[0]
+
+
+def _refuse_to_change_the_old(pair: Pair, values: Mapping[str, Any]) -> None:
+    old = {(t.device, t.data_ptr()) for t in pair.old_weights.real.values()}
+    for key, own in pair.new_weights.real.items():
+        is_shared = (own.device, own.data_ptr()) in old
+        if is_shared and key in values and not same_values(own, values[key]):
+            message = f"the two models share {key}, so loading it would change the old one"
+            raise bad_argument(message, "give a copy.deepcopy of the new model")
 
 
 def _insist(pair: Pair, values: Mapping[str, Any]) -> list[Note]:
