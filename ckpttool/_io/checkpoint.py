@@ -9,6 +9,7 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped
+from ckpttool._io.folders.beside import Beside
 from ckpttool._io.location import OpenFile
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import DamagedData, Storage, reads_from
@@ -23,6 +24,8 @@ class Checkpoint:
     format: str
     root: Any
     files: Sequence[OpenFile] = ()
+    beside: Beside = field(default_factory=Beside)
+    adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # to merge into it, by path
     companions: Sequence[Hashable] = ()  # identities of other inputs, such as a recipe
     header: dict[str, str] = field(default_factory=dict)  # safetensors' `__metadata__`
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
@@ -40,21 +43,23 @@ class Checkpoint:
     ) -> None:
         try:
             if isinstance(error, DamagedData):
-                self._explain(error)
+                for checkpoint in (self, *self.adapters.values()):
+                    checkpoint._explain(error)
         finally:
-            for file in self.files:
+            for file in self.every_file():
                 file.close()
+
+    def every_file(self) -> list[OpenFile]:
+        """Those of the weights, of their config, and of the adapters."""
+        others = (file for adapter in self.adapters.values() for file in adapter.every_file())
+        return [*self.files, *self.beside.files.files, *others]
 
     def _explain(self, error: DamagedData) -> None:
         for file in self.files:
             file.verify()  # a file that is being rewritten only looks damaged
         key = self._owner(error.storage)
         if key is not None:
-            raise CheckpointError(
-                f"{self.name} is damaged: tensor {clipped(key, 200)} {error.args[0]}",
-                code=error.code,
-                hint=error.hint,
-            ) from None
+            raise damage_in(self.files, error, f"tensor {clipped(key, 200)}", self.name) from None
 
     def _owner(self, storage: Storage) -> str | None:
         """The path of a tensor that reads `storage`."""
@@ -68,6 +73,15 @@ class Checkpoint:
                 seen.add(id(value))
                 pending += ((f"{path[-400:]}/{name_text(n)}", v) for n, v in children(value))
         return None
+
+
+def damage_in(
+    files: Sequence[OpenFile], error: DamagedData, what: str, name: str
+) -> CheckpointError:
+    """The error with the name of the file at fault, or else with `name`."""
+    name = next((file.name for file in files if reads_from(error.storage, file)), name)
+    message = f"{name} is damaged: {what} {error.args[0]}"
+    return CheckpointError(message, code=error.code, hint=error.hint)
 
 
 def _without_module_plumbing(path: str) -> str:

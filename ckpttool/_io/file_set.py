@@ -9,6 +9,17 @@ from ckpttool._io.location import Location, OpenFile
 SHARD_NAME = r"-\d+-of-\d+\."
 
 
+def check_inside(index: str, relative: str) -> None:
+    """Refuse a name from the file `index` that leads out of its folder."""
+    # The rules of POSIX and of Windows alike: no root, no drive and no step upwards.
+    if re.match(r"[/\\]|.:", relative) or ".." in re.split(r"[/\\]", relative):
+        raise CheckpointError(
+            f"{index} points outside its folder, at {clipped(relative, 200)}",
+            code="bad-index",
+            hint="an index may only name files in its own folder",
+        )
+
+
 class FileSet:
     """Every file that one checkpoint has open."""
 
@@ -26,13 +37,7 @@ class FileSet:
 
     def member(self, index: Location, relative: str) -> OpenFile:
         """A file that `index` names. It may be a link, as in the Hugging Face cache."""
-        # The rules of POSIX and of Windows alike: no root, no drive and no step upwards.
-        if re.match(r"[/\\]|.:", relative) or ".." in re.split(r"[/\\]", relative):
-            raise CheckpointError(
-                f"{index.name} points outside its folder, at {clipped(relative, 200)}",
-                code="bad-index",
-                hint="an index may only name files in its own folder",
-            )
+        check_inside(index.name, relative)
         try:
             return self.open(index.parent().child(relative.encode(errors="replace").decode()))
         except FileNotFoundError:

@@ -141,7 +141,7 @@ def _write_file(
 
 def identities(inputs: Sequence[Checkpoint]) -> set[Hashable]:
     """Of the files that no output may replace."""
-    files = {file.identity for checkpoint in inputs for file in checkpoint.files}
+    files = {file.identity for checkpoint in inputs for file in checkpoint.every_file()}
     return files.union(*(checkpoint.companions for checkpoint in inputs))
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
@@ -10,6 +11,7 @@ from ckpttool._base.progress import Progress
 from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
+from ckpttool._io.folders.beside import Beside
 from ckpttool._io.location import Location
 from ckpttool._io.zip.reader import SIGNATURE, Archive
 from ckpttool._tensor.storage import MemoryStorage, Storage
@@ -25,6 +27,7 @@ class Source:
         location: Location | None = None,
         files: FileSet | None = None,
         listing: Sequence[str] | None = None,
+        beside: Beside | None = None,
     ) -> None:
         self.name = name
         self.data = data or MemoryStorage(b"")  # a folder has none
@@ -32,17 +35,23 @@ class Source:
         self.location = location  # bytes inside another checkpoint have none
         self.files = files or FileSet()  # opens the files beside it, and closes them in the end
         self.listing = listing  # of a folder
+        self.beside = beside
 
     @classmethod
-    def at(cls, location: Location, files: FileSet) -> "Source":
+    def at(cls, location: Location, files: FileSet, **around: Any) -> "Source":
+        """`around` is for its `Beside`."""
         listing = location.listing()
-        return cls(
-            location.name,
-            files.open(location) if listing is None else None,
-            location,
-            files,
-            listing,
-        )
+        data = files.open(location) if listing is None else None
+        beside = Beside(location, listing is not None, **around)
+        return cls(location.name, data, location, files, listing, beside)
+
+    def inner(self, name: str) -> "Source":
+        """A file or a folder in this folder."""
+        assert self.location
+        source = Source.at(self.location.child(name), self.files, outer=self.beside)
+        if source.listing is None:
+            source.beside = self.beside
+        return source
 
     @functools.cached_property
     def archive(self) -> Archive | None:
@@ -75,6 +84,7 @@ class Format(NamedTuple):
     write: Callable[[Contents], Layout] | None = None
     keeps_ties: bool = False
     keeps_versions: bool = False
+    keeps_order: bool = True  # whether keys come back in the order in which they were saved
 
 
 class Listed(NamedTuple):
@@ -82,10 +92,11 @@ class Listed(NamedTuple):
 
     module: str  # whose `FORMAT` it is; in `formats/` unless the name has a dot
     suffixes: tuple[str, ...] = ()  # of the outputs that get it
+    only_folders: bool = False
 
     def load(self) -> Format:
-        name = self.module if "." in self.module else f"{__package__}.formats.{self.module}"
-        form: Format = importlib.import_module(name).FORMAT
+        name = self.module if "." in self.module else f".formats.{self.module}"
+        form: Format = importlib.import_module(name, __package__).FORMAT
         return form
 
 
@@ -94,7 +105,11 @@ FORMATS = [
     Listed("safetensors", (".safetensors",)),  # its length field can spell any other signature
     Listed("torch_zip"),  # also every output that no suffix claims
     Listed("dcp"),
-    Listed("model_folder"),  # every other folder
+    Listed(".ranks.deepspeed", only_folders=True),
+    Listed(".ranks.consolidated", only_folders=True),
+    Listed(".ranks.slices", only_folders=True),
+    Listed(".ranks.rank_files", only_folders=True),
+    Listed("model_folder", only_folders=True),  # every other folder
     Listed("torchscript"),
     Listed("legacy"),
     Listed("tar"),
@@ -107,12 +122,19 @@ def read(source: Source) -> Checkpoint:
     if source.listing is None and not source.head:
         hint = f"the save or the download never got going (a full disk?); {FETCH_AGAIN}"
         raise CheckpointError(f"{source.name} is empty", code="empty", hint=hint)
-    for form in map(Listed.load, FORMATS):
+    for form in _formats(with_folders=source.listing is not None):
         if form.sniff(source):
-            return form.read(source)
+            checkpoint = form.read(source)
+            if source.beside and not checkpoint.beside.own_folders:  # an inner one is nearer
+                checkpoint.beside = source.beside
+            return checkpoint
     from ckpttool._io import refused
 
     raise refused.refusal(source.head, source.name)
+
+
+def _formats(*, with_folders: bool) -> Iterator[Format]:
+    return (listed.load() for listed in FORMATS if with_folders or not listed.only_folders)
 
 
 def read_bytes(data: Storage, name: str) -> Checkpoint:
@@ -126,10 +148,14 @@ def format_for(output: str) -> Format:
     return next(named, Listed("torch_zip")).load()
 
 
+def _named(name: str) -> Format | None:
+    forms = itertools.chain(_formats(with_folders=False), _formats(with_folders=True))
+    return next((form for form in forms if form.name == name), None)
+
+
 def title_of(name: str) -> str:
-    return next((form.title for form in map(Listed.load, FORMATS) if form.name == name), name)
+    return form.title if (form := _named(name)) else name
 
 
 def keeps_order(name: str) -> bool:
-    """Whether the format of this name gives keys back in the order in which they were saved."""
-    return name not in ("safetensors", "sharded", "dcp")
+    return form.keeps_order if (form := _named(name)) else True

@@ -11,6 +11,7 @@ from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.ranks.lone_part import holds_master_weights
 from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
 from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
@@ -202,6 +203,8 @@ def _parts(root: Any, steps: Path, candidates: Sequence[Candidate]) -> list[Part
 
 
 def _holds(value: Any) -> str:
+    if holds_master_weights({"optimizer_state_dict": value}):
+        return "master weights (a part), optimizer state"
     groups = (parts.mapping_of(value) or {}).get("param_groups")
     lists = (
         [(parts.mapping_of(g) or {}).get("params") for g in groups] if type(groups) is list else []

@@ -147,11 +147,17 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes += passed_over.copy_notes(chosen, plan, rules.select_option)
     notes += passed_over.unused_average_notes(checkpoint, chosen.path, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
+    about_files = {note.code for note in checkpoint.notes}
+    if goal and "last-rank-unknown" in about_files and goal.accepts(plan):
+        about_files.remove("last-rank-unknown")
+    first = (note for note in checkpoint.notes if note.code in about_files)
     return plan._replace(
-        notes=[*checkpoint.notes, *chosen.notes, *notes, *plan.notes],
+        notes=[*first, *chosen.notes, *notes, *plan.notes],
         left_behind=left,
         matched=frozenset(matched | goal.target.excluded_by if goal else matched),
-        is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None,
+        is_doubtful=plan.is_doubtful
+        or plan.stored.wrappers is not None
+        or not about_files.isdisjoint({"one-rank", "frozen-left-out", "last-rank-unknown"}),
         is_ordered=keeps_order(checkpoint.format),
     )
 

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ckpttool._tensor.chains import Chain
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Storage
@@ -41,35 +42,31 @@ def cover_exactly(shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]) -> b
     return not any(corners.values())
 
 
-class Assembled(Storage):
-    """A tensor's bytes, gathered from its chunks."""
+def assembled(dtype: DType, shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]) -> LazyTensor:
+    """The tensor that these (origin, tensor) pieces cover."""
+    pieces = sorted(pieces, key=lambda piece: piece[0])
+    # Chunks of whole rows, as FSDP makes, simply follow one another.
+    if all(piece.shape[1:] == shape[1:] for _, piece in pieces):
+        return LazyTensor.dense(dtype, shape, Chain([packed(piece) for _, piece in pieces]))
+    return LazyTensor.dense(dtype, shape, _Boxes(dtype, shape, pieces))
 
-    __slots__ = ("_dtype", "_pieces", "_runs", "_shape")
+
+class _Boxes(Storage):
+    """A tensor's bytes, gathered from chunks that each have a part of some rows."""
+
+    __slots__ = ("_dtype", "_pieces", "_shape")
 
     def __init__(
         self, dtype: DType, shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]
     ) -> None:
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self._dtype = dtype
-        self._shape = shape
-        self._pieces = sorted(pieces, key=lambda piece: piece[0])
-        # Chunks of whole rows, as FSDP makes, simply follow one another.
-        by_rows = all(piece.shape[1:] == shape[1:] for _, piece in pieces)
-        self._runs = [packed(piece) for _, piece in self._pieces] if by_rows else None
+        self._dtype, self._shape, self._pieces = dtype, shape, pieces
 
     @property
     def sources(self) -> Sequence[Storage]:
-        return self._runs or [piece.storage for _, piece in self._pieces]
+        return [piece.storage for _, piece in self._pieces]
 
     def read(self, start: int, size: int) -> Bytes:
-        if self._runs is None:
-            from ckpttool._tensor import strides  # imports numpy
+        from ckpttool._tensor import strides  # imports numpy
 
-            return strides.read_rows(self._dtype, self._shape, self._pieces, start, size)
-        parts = []
-        for run in self._runs:
-            if size and start < run.nbytes:
-                parts.append(run.read(start, min(size, run.nbytes - start)))
-                size -= len(parts[-1])
-            start = max(0, start - run.nbytes)
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        return strides.read_rows(self._dtype, self._shape, self._pieces, start, size)

@@ -103,6 +103,7 @@ class Hollow:
     dtype: DType | None = None
     shape: Shape | None = None  # None for a lazy parameter, which takes any shape
     pickled_as: Any = None
+    code: str = "no-values"  # of the error for using it
 
     @property
     def numel(self) -> int:
@@ -124,10 +125,7 @@ def lazy_parameter(pickled_as: Any = None) -> Hollow:
 
 
 def partial_tensor(dtype: DType | None, shape: Shape | None, pickled_as: Any = None) -> Hollow:
-    remedy = (
-        "gather the model before saving (get_model_state_dict with full_state_dict=True), "
-        "or save it with torch.distributed.checkpoint and pass that folder"
-    )
+    remedy = "pass the folder that holds every rank's file, and no file of another step"
     return Hollow("only one rank's part of a sharded tensor", remedy, dtype, shape, pickled_as)
 
 

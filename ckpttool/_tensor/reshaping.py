@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from ckpttool._tensor.assembled import Assembled
+from ckpttool._tensor.assembled import assembled
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.views import packed
 
@@ -22,7 +22,7 @@ def joined(parts: Sequence[LazyTensor], dim: int) -> LazyTensor:
             pieces.append((_with(tuple(0 for _ in first.shape), dim, size), part))
         size += part.shape[dim]
     shape = _with(first.shape, dim, size)
-    return LazyTensor.dense(first.dtype, shape, Assembled(first.dtype, shape, pieces))
+    return assembled(first.dtype, shape, pieces)
 
 
 def narrowed(tensor: LazyTensor, dim: int, start: int, size: int) -> LazyTensor:

@@ -6,6 +6,8 @@ engine each deal with one interface, a block at a time and from any thread.
 
 import abc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
 from ckpttool._base.limits import MIB
@@ -89,3 +91,40 @@ def spans(nbytes: int, block_size: int = BLOCK) -> Iterator[tuple[int, int]]:
 
 def reads_from(storage: Storage, source: Storage) -> bool:
     return storage is source or any(reads_from(inner, source) for inner in storage.sources)
+
+
+_put_off: ContextVar[dict[Storage, None] | None] = ContextVar("put_off", default=None)
+
+
+def verify_shared(source: Storage) -> None:
+    """Verify a storage of which only a part was read: now, or as `shared_checks_last` ends."""
+    later = _put_off.get()
+    if later is None or source.crc is None:
+        source.verify()
+    else:
+        later[source] = None
+
+
+@contextmanager
+def shared_checks_last() -> Iterator[None]:
+    """Check the storages that several tensors share only once all of those have been read.
+
+    One CRC covers a whole flat buffer, so checking it after its first tensor would read it twice.
+    """
+    if _put_off.get() is not None:  # the outer block ends later still
+        yield
+        return
+    later: dict[Storage, None] = {}
+    token, failure = _put_off.set(later), None
+    try:
+        yield
+    except CheckpointError as error:
+        if error.code != "overflow":  # which may be a flipped bit
+            raise
+        failure = error
+    finally:
+        _put_off.reset(token)
+    for source in later:
+        source.verify()
+    if failure:
+        raise failure

@@ -9,7 +9,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.lazy import LazyTensor, extent
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage
+from ckpttool._tensor.storage import BLOCK, Bytes, Storage, verify_shared
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -56,6 +56,9 @@ class Slice(Storage):
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self._source.read_into(self._start + start, buffer)
+
+    def verify(self) -> None:
+        verify_shared(self._source)
 
 
 class _Gathered(Storage):

@@ -14,7 +14,7 @@ from ckpttool._base.text import clipped
 from ckpttool._tensor.blocks.parallel import in_order
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import Composite, LazyTensor, row_major
-from ckpttool._tensor.storage import Storage, spans
+from ckpttool._tensor.storage import Storage, shared_checks_last, spans
 from ckpttool._tensor.tree import (
     ByteString,
     Foreign,
@@ -99,7 +99,7 @@ class _Builder:
             storage.verify()
             self._memory[id(storage)] = memory.to(self._home).untyped_storage()
 
-        with closing(in_order(jobs(), in_flight=64 * limits.MIB)) as done:
+        with shared_checks_last(), closing(in_order(jobs(), in_flight=64 * limits.MIB)) as done:
             collections.deque(done, maxlen=0)
 
     def build(self, value: Any, depth: int = 0) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import leaf
+from ckpttool._base.keys import folded, leaf
 from ckpttool._base.options import phrase
-from ckpttool._base.text import counted
+from ckpttool._base.text import counted, listed
 from ckpttool._tensor.lazy import AnyTensor, Hollow, LazyTensor
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import (
@@ -35,13 +35,17 @@ def refuse_absent_values(entries: Mapping[str, Any], name: str) -> None:
     """Refuse tensors whose values are somewhere else."""
     hollow = [key for key, value in entries.items() if isinstance(value, Hollow)]
     if hollow:
-        first, others = entries[hollow[0]], len(hollow) - 1
-        more = f" ({counted(others, 'other key')} too)" if others else ""
-        hint = first.remedy
-        if others < 4:
-            hint = phrase("{}, or leave it out with {}", hint, how_to_exclude(hollow, entries))
+        first = entries[hollow[0]]
+        alike = [key for key in hollow[1:] if entries[key].reason == first.reason]
+        more = f"; so {'are' if alike[1:] else 'is'} {listed(folded(alike), 12)}" if alike else ""
+        hint, them = first.remedy, "them" if hollow[1:] else "it"
+        # Leaving out most of a model is no remedy for having one rank's part of it.
+        if len(hollow) < 5 or (first.shape is None and len(hollow) < len(entries)):
+            hint = phrase(
+                "{}, or leave {} out with {}", hint, them, how_to_exclude(hollow, entries)
+            )
         message = f"{hollow[0]} in {name} is {first.reason}{more}"
-        raise CheckpointError(message, code="no-values", hint=hint)
+        raise CheckpointError(message, code=first.code, hint=hint)
     tensors = {key: value for key, value in entries.items() if isinstance(value, LazyTensor)}
     empty = [key for key, value in tensors.items() if value.shape == (0,)]
     if len(empty) > 1 and (
@@ -54,7 +58,8 @@ def refuse_absent_values(entries: Mapping[str, Any], name: str) -> None:
         raise CheckpointError(
             f"{name} holds ZeRO-3 placeholders: {counted(len(empty), 'weight')} of shape [0]",
             code="zero-placeholders",
-            hint="run DeepSpeed's zero_to_fp32.py on the checkpoint folder, and use its output",
+            hint="the weights are in DeepSpeed's *_optim_states.pt files; pass the folder that "
+            "holds those, which is usually named global_stepN",
         )
 
 

@@ -13,14 +13,14 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
-from ckpttool._io.formats.model_folder import whole_files
+from ckpttool._io.folders.names import whole_files
 from ckpttool._io.formats.torch_zip import DCP_PART
 from ckpttool._io.location import Location
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import dtype_of, shape_of
 from ckpttool._io.registry import Format, Source, read_bytes
-from ckpttool._tensor.assembled import Assembled, cover_exactly
+from ckpttool._tensor.assembled import assembled, cover_exactly
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Storage
@@ -180,7 +180,7 @@ class _Folder:
         if len(pieces) == 1:
             return pieces[0][1]
         check_expansion(piece for _, piece in pieces)
-        return LazyTensor.dense(dtype, shape, Assembled(dtype, shape, pieces))
+        return assembled(dtype, shape, pieces)
 
 
 class _Branch(dict[Any, Any]):
@@ -219,4 +219,4 @@ class _Chunk(Storage):
         self.sources[0].read_into(start, buffer)
 
 
-FORMAT = Format("dcp", "distributed checkpoint", _sniff, _read)
+FORMAT = Format("dcp", "distributed checkpoint", _sniff, _read, keeps_order=False)

@@ -108,4 +108,5 @@ FORMAT = Format(
     sniff=lambda source: matches(source.head),
     read=_read,
     write=_write,
+    keeps_order=False,
 )

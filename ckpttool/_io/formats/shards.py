@@ -7,11 +7,10 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import listed
 from ckpttool._io import json_text, refused
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.names import INDEX_SUFFIX
 from ckpttool._io.formats import safetensors
 from ckpttool._io.registry import Format, Source, read_bytes
 from ckpttool._tensor.tree import Ordered, name_text, saved_metadata
-
-INDEX_SUFFIX = ".index.json"
 
 
 def _sniff(source: Source) -> bool:
@@ -78,4 +77,4 @@ def _check_keys(shard: Checkpoint, expected: set[str], index: str) -> None:
     )
 
 
-FORMAT = Format("sharded", "sharded checkpoint", _sniff, _read)
+FORMAT = Format("sharded", "sharded checkpoint", _sniff, _read, keeps_order=False)

@@ -5,14 +5,14 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from ckpttool._base.progress import Progress
-from ckpttool._tensor.storage import SMALL, Bytes, Storage, spans
+from ckpttool._tensor.storage import SMALL, Bytes, Storage, shared_checks_last, spans
 
 
 @contextmanager
 def streamed(
     storages: Sequence[Storage], progress: Progress
 ) -> Iterator[Iterator[tuple[Storage, Iterable[Bytes]]]]:
-    """Each storage with its blocks, which must be consumed in turn and end with its check."""
+    """Each storage with its blocks, which must be consumed in turn. They count once this ends."""
 
     def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
         for storage in storages:
@@ -38,5 +38,5 @@ def streamed(
         return
     from ckpttool._tensor.blocks.parallel import in_order
 
-    with closing(in_order(jobs())) as results:
+    with shared_checks_last(), closing(in_order(jobs())) as results:
         yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

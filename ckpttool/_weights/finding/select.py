@@ -11,6 +11,7 @@ from ckpttool._base.options import joined, option, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import AVERAGE
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.ranks.lone_part import holds_master_weights
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, children, describe, name_text, walk
 from ckpttool._weights.finding import parts, pickled_modules
@@ -152,6 +153,13 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     hint = "`ckpttool inspect` shows what is in it"
     if checkpoint.unread:  # the model may have been in there
         return checkpoint.unread[0]
+    if holds_master_weights(checkpoint.root):
+        return CheckpointError(
+            f"{checkpoint.name} holds one rank's part of ZeRO's float32 weights, without their "
+            "names; at stage 3 these files have the only copy, so keep them",
+            code="no-weights",
+            hint="pass its folder, with the files of every rank",
+        )
     if any(parts.training_state(item) == "optimizer state" for item in inside):
         what, hint = "optimizer state", "pass the file that model.state_dict() was saved to"
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):

@@ -1,0 +1,73 @@
+"""The small files that lie beside the weights, such as `config.json`."""
+
+import os
+import re
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._io import json_text
+from ckpttool._io.file_set import FileSet
+from ckpttool._io.location import Location, OpenFile
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+# Trainers give these names to a folder of weights, and keep the config above it.
+_INNER_FOLDER = r"global_step[0-9]+|pytorch_model_fsdp_[0-9]+|sharded"
+
+
+class Beside:
+    """Nothing is looked for until it is asked for. The checkpoint closes the `files`."""
+
+    def __init__(
+        self,
+        place: Location | None = None,
+        is_folder: bool = False,
+        *,
+        outer: "Beside | None" = None,
+        given: Location | None = None,
+    ) -> None:
+        self.is_folder = is_folder  # whether the user named a folder, which these files belong to
+        self.given: Location | None = outer.given if outer else given  # has the first word
+        self.files: FileSet = outer.files if outer else FileSet()
+        self._place, self._outer = place, outer
+        self._parsed: dict[str, dict[str, Any] | None] = {}
+
+    @property
+    def own_folders(self) -> list[Location]:
+        """The weights' own folder, and those that belong with it, nearest first."""
+        if self._place is None:
+            return []
+        home = self._place if self.is_folder else self._place.parent()
+        folders = [home, home.child("huggingface")]  # the second is verl's
+        if self._outer:
+            return folders + self._outer.own_folders
+        if re.fullmatch(_INNER_FOLDER, os.path.basename(home.name.rstrip("/" + os.sep))):
+            folders.append(type(home)(home.name.rstrip("/" + os.sep)).parent())
+        return folders
+
+    def open_in(self, folder: Location, name: str) -> OpenFile | None:
+        try:
+            return self.files.open(folder.child(name))
+        except FileNotFoundError:
+            return None
+
+    def folder_with(self, *names: str) -> Location | None:
+        """The first folder that has one of these files."""
+        folders = [self.given] * bool(self.given) + self.own_folders
+        return next((f for f in folders if f and set(names) & set(f.listing() or ())), None)
+
+    def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
+        """The JSON object of that name, if there is one."""
+        if name not in self._parsed:
+            folder = self.folder_with(name)
+            file = folder and self.open_in(folder, name)
+            self._parsed[name] = json_text.read_object(file, file.name, "text") if file else None
+        return self._parsed[name]
+
+    def settings_if_sound(self, name: str = CONFIG) -> dict[str, Any] | None:
+        """The same, for a remark that is not worth an error."""
+        try:
+            return self.settings(name)
+        except CheckpointError:
+            return None

@@ -1,0 +1,72 @@
+"""What the names in a folder say about which file holds the weights."""
+
+import re
+from collections.abc import Sequence
+
+from ckpttool._io.file_set import SHARD_NAME
+
+INDEX_SUFFIX = ".index.json"
+LATEST = "latest"  # DeepSpeed's file, which names the folder of its last save
+
+# Regular expressions for whole names, with the rank first.
+DEEPSPEED_FILE = r".*_(model|optim)_states\.pt"
+META_FILE = r"consolidated\.([0-9]{2,4})\.(pth|pt|safetensors)"
+SLICES_FILE = r"shard-([0-9]{1,7})-model-([0-9]{1,7})-of-([0-9]{1,7})\.safetensors"
+RANK = r"(?i)rank[-_.]?[0-9]"  # anywhere in a name
+
+# The names that libraries give a folder's weights, in the order that they look for them.
+USUAL_NAMES = tuple(
+    name + index
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "adapter_model.safetensors",
+        "pytorch_model.bin",
+        "diffusion_pytorch_model.bin",
+        "adapter_model.bin",
+    )
+    for index in ("", INDEX_SUFFIX)
+)
+TRAINING_STATE = r"optimizer|scheduler|scaler|rng_state|random_states|training_args"
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
+_VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
+
+
+def whole_files(names: Sequence[str]) -> list[str]:
+    """The weights files and indexes among `names`. A variant's index counts if none else does."""
+    return [
+        name
+        for name in names
+        if name.endswith((INDEX_SUFFIX, *_WEIGHTS_SUFFIXES))
+        and not (name[0] == "." or re.search(SHARD_NAME, name) or re.match(TRAINING_STATE, name))
+    ] or [name for name in names if re.fullmatch(_VARIANT_INDEX, name)]
+
+
+def evident_files(names: Sequence[str]) -> list[str]:
+    """The file to read, then the other weights files beside it. Empty if no one file is evident."""
+    found = whole_files(names)
+    indexes = [name for name in found if name.endswith(INDEX_SUFFIX)]
+    usual = [name for name in USUAL_NAMES if name in found]
+    # Published models often come as both safetensors and .bin, and every library prefers the
+    # former. Two of one kind, though, are two different models.
+    preferred = [name for name in usual if ".safetensors" in name] or usual
+    if len(indexes) == 1 and not set(preferred) - set(indexes):
+        return indexes
+    if len(preferred) == 1 and len(usual) == len(found):
+        return usual
+    return found if len(found) == 1 else []
+
+
+def has_only(pattern: str, names: Sequence[str]) -> bool:
+    """Whether some names match, and no other file is evidently the folder's weights."""
+    return any(re.fullmatch(pattern, name) for name in evident_files(names)[:1] or names)
+
+
+def in_natural_order(names: Sequence[str]) -> list[str]:
+    """`epoch9` before `epoch10`."""
+
+    def parts(name: str) -> list[str]:
+        pieces = re.split(r"([0-9]+)", name)
+        return [piece.zfill(40) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+    return sorted(names, key=parts)
