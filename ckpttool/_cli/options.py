@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,7 +90,17 @@ def key_rules(function: Command) -> Command:
     @click.option(
         "--fold",
         is_flag=True,
-        help="Compute plain weights from weight or spectral norm, or pruning.",
+        help="Compute plain weights from weight or spectral norm, pruning, FP8 scales, or the "
+        "LoRA layers of a whole PeftModel.",
+    )
+    @click.option(
+        "--lora", metavar="PATH", multiple=True, help="Merge this LoRA adapter. Repeatable."
+    )
+    @click.option(
+        "--lora-alpha",
+        type=float,
+        metavar="X",
+        help="The LoRA's alpha.  [default: that in its adapter_config.json]",
     )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
     @no_verify
@@ -102,9 +113,15 @@ def key_rules(function: Command) -> Command:
             excludes=options.pop("exclude"),
             verify=not options.pop("no_verify"),
             fold=options.pop("fold"),
+            adapters=options.pop("lora"),
+            lora_alpha=options.pop("lora_alpha"),
             auto=options.pop("auto", False) or options.get("adapt", False),
             adapt=options.pop("adapt", False),
         )
+        has_alpha = rules.lora_alpha is not None
+        need("--lora or --fold", rules.adapters or rules.fold, lora_alpha=has_alpha)
+        if not math.isfinite(rules.lora_alpha or 0) or "" in rules.adapters:
+            raise click.UsageError("--lora takes a path, and --lora-alpha a finite number")
         if (path := options.pop("recipe")) is not None:
             from ckpttool._weights.recipes.files import recipe_from
 

@@ -1,6 +1,5 @@
 """The keys under which torch's reparametrizations, LoRA and profilers store things."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -33,8 +32,3 @@ FIRST_KEY = r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))"
 
 LORA = "lora_"  # is in every key of an adapter
 PROFILER_BUFFERS = ("total_ops", "total_params")
-
-
-def is_adapter(keys: Collection[str]) -> bool:
-    """Whether most keys are LoRA's, so that the base model is not among them."""
-    return 2 * sum(LORA in key for key in keys) > len(keys)

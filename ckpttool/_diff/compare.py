@@ -43,6 +43,7 @@ def compare_plans(
         a=a, b=b, changes=changes, a_name=names[0], b_name=names[1], is_target=False,
         read_values=tolerance is not None, spelling=RuleSpelling(plans[0].as_rules_see(), {}),
         selected=plans[0].selected, are_ordered=(plans[0].is_ordered, plans[1].is_ordered),
+        origin=plans[0].weights.origin,
     )  # fmt: skip
     is_as_stored = all(plan.is_as_stored for plan in plans)
     return conclude(evidence, notes=notes, sizes=sizes, is_as_stored=is_as_stored)

@@ -11,6 +11,7 @@ from ckpttool._base.options import Option
 from ckpttool._diff.changes import Cause, Change, Kind
 from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._diff.structure import kind_of_change, squeezed
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.state_dict import StateDict
@@ -31,6 +32,7 @@ class Evidence:
     spelling: RuleSpelling
     selected: str  # the slash path of a's weights
     are_ordered: tuple[bool, bool]  # whether each side's format keeps the model's order
+    origin: Checkpoint | None = None  # of a, for what lies beside it
     b_ties: Sequence[Sequence[str]] = ()  # those that loading fills in
     b_classes: Mapping[str, str] = field(default_factory=dict)  # by module path, for a live model
     b_grid: tuple[int, ...] | None = None  # of its patches

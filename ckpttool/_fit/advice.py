@@ -83,7 +83,12 @@ def _how(cause: Cause) -> str:
 
 
 def as_recipe(
-    plan: Plan, causes: Sequence[Cause], target: Target | None, rules: KeyRules, title: str
+    plan: Plan,
+    causes: Sequence[Cause],
+    target: Target | None,
+    rules: KeyRules,
+    title: str,
+    folder: str = "",
 ) -> str:
     """The plan after unwrapping, and then each remedy: those that are not taken as comments."""
     taken = to_take(causes, adapt=rules.adapt)
@@ -96,7 +101,7 @@ def as_recipe(
     for cause in causes:
         is_taken, data = any(cause is one for one in taken), []
         for step in cause.remedy:
-            both = StateDict(entries={**state.entries, **assumed.entries}) if is_taken else assumed
+            both = state.but(entries={**state.entries, **assumed.entries}) if is_taken else assumed
             data += worded(step, both)
             assumed = step.apply(assumed).state
             state = step.apply(state).state if is_taken else state
@@ -119,7 +124,7 @@ def as_recipe(
     is_unproven = any(cause.certainty == "likely" for cause in taken)
     is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
     is_unproven |= any(note.code == "unproven" for note in plan.notes)
-    return recipe_text(title, sections, is_unproven=is_unproven)
+    return recipe_text(title, sections, is_unproven=is_unproven, folder=folder)
 
 
 def _after_unwrapping(plan: Plan) -> tuple[StateDict, list[Step]]:

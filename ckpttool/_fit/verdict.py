@@ -114,6 +114,7 @@ def explained(
         else RuleSpelling(plan.as_rules_see(), rename_goals(plan, target)),
         selected=plan.selected,
         are_ordered=(plan.is_ordered, target.is_ordered),
+        origin=plan.weights.origin,
         b_ties=target.ties,
         b_classes=target.classes,
         b_grid=target.grid,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.paths import as_seen_from, working_folder
@@ -13,6 +13,11 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.formats.torch_zip_writer import TorchZip
 from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
+
+if TYPE_CHECKING:
+    from ckpttool._io.folders.companions import Companions
+
+SHARD_BYTES = 5 * 1000**3  # the most in one file of a model's folder
 
 _NOT_WRITTEN = (
     ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
@@ -33,8 +38,18 @@ class Destination:
         return as_seen_from(self.named_in, self.path)
 
     @property
+    def is_model_folder(self) -> bool:
+        return self.max_shard_bytes is None and self.path.endswith(("/", os.sep))
+
+    @property
+    def is_folder(self) -> bool:
+        return self.is_model_folder or self.max_shard_bytes is not None
+
+    @property
     def format(self) -> Format:
-        return format_for(self.path) if self.max_shard_bytes is None else Listed("shards").load()
+        if not self.is_folder:
+            return format_for(self.path)
+        return Listed("model_folder" if self.is_model_folder else "shards").load()
 
 
 class Output(NamedTuple):
@@ -64,7 +79,7 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
     path = destination.path
     if not path or "\0" in path:
         raise bad_argument("the output needs a name")
-    if destination.max_shard_bytes is not None:
+    if destination.is_folder:  # what is in its way depends on the weights
         return
     if destination.format is torch_zip.FORMAT and path.lower().endswith(_NOT_WRITTEN):
         raise CheckpointError(
@@ -84,20 +99,27 @@ def write_weights(
     progress: Progress = SILENT,
     *,
     dry_run: bool = False,
+    companions: "Companions | None" = None,
 ) -> Output:
     """Write a bare state dict. The `inputs` are protected, and lend their safetensors metadata."""
     contents = Contents(entries, metadata, _shared_header(inputs))
-    if destination.max_shard_bytes is None:
+    if not destination.is_folder:
         assert destination.format.write
         return _write_file(
             destination.format.write(contents), destination, inputs, progress, dry_run
         )
-    from ckpttool._io.formats.shard_writer import Shards  # shutil is slow to import
+    from ckpttool._io.folders.companions import Companions
+    from ckpttool._io.folders.writer import Folder  # shutil is slow to import
 
     check_destination(destination, inputs)
     folder = destination.path.rstrip("/" + os.sep) or destination.path
     place = as_seen_from(destination.named_in, folder)
-    layout = Shards(contents, destination.max_shard_bytes)
+    layout = Folder(
+        contents,
+        destination.max_shard_bytes or SHARD_BYTES,
+        companions or Companions(),
+        may_be_whole=destination.is_model_folder,
+    )
     layout.check(place, identities(inputs), force=destination.force)
     if not dry_run:
         progress.start("writing", layout.nbytes)
@@ -107,7 +129,7 @@ def write_weights(
         format=destination.format.name,
         data_bytes=layout.nbytes,
         written=not dry_run,
-        shards=layout.names,
+        shards=layout.shards,
     )
 
 

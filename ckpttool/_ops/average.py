@@ -53,9 +53,9 @@ def average(
             check_usable(plan.weights, path)
             _refuse_mismatch((plan, plans[0]), (path, paths[0]))
         states = [plan.weights for plan in plans]
-        notes = averaging.check_masks(
-            [one for one, share in zip(states, shares, strict=True) if share]
-        )
+        counted_states = [one for one, share in zip(states, shares, strict=True) if share]
+        notes = averaging.check_masks(counted_states)
+        averaging.refuse_factors(counted_states, paths)
         averaging.refuse_packed_weights(states)
         mean = Plan.of(states[0], TOP).then([Average(states[1:], shares)])
         output, format_notes = write(mean.weights, destination, inputs, progress)

@@ -4,17 +4,20 @@ from ckpttool._base.progress import Progress
 from ckpttool._io.output import Destination, check_destination
 from ckpttool._ops.pipeline import open_source, prepare, without_a_target
 from ckpttool._ops.writing import Written, write
-from ckpttool._tensor.dtypes import DType
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.scaled_fp8 import refuse_without_scales
 from ckpttool._weights.steps.values import Cast
 
 
 def convert(
-    path: str, destination: Destination, rules: KeyRules, dtype: DType | None, progress: Progress
+    path: str, destination: Destination, rules: KeyRules, cast: Cast | None, progress: Progress
 ) -> Written:
     with open_source(path, rules) as checkpoint:
         check_destination(destination, [checkpoint])
         plan = without_a_target(prepare(checkpoint, rules), rules)
-        plan = plan.then([Cast(dtype.name)] if dtype else [])
+        if cast:
+            is_cast = set(cast.keys(plan.weights)).__contains__
+            refuse_without_scales(plan.stored.entries, plan.weights.entries, is_cast, "a cast")
+            plan = plan.then([cast])
         output, notes = write(plan.weights, destination, [checkpoint], progress)
     return Written([plan], [*plan.notes, *notes], output)

@@ -13,6 +13,7 @@ from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.spec import Spec
 from ckpttool._diff import compare
 from ckpttool._diff.changes import Findings
+from ckpttool._diff.configs import config_notes
 from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.result import Diff, public
 from ckpttool._fit.target import Target
@@ -127,6 +128,8 @@ def diff_sources(
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
         found = compare.compare_plans(plans, names, tolerance, progress)
+        notes = config_notes(first.beside, second.beside, names)
+        found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)
 
 

@@ -14,7 +14,7 @@ from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Destination, check_destination, write_container
 from ckpttool._io.registry import keeps_order
 from ckpttool._ops.pipeline import open_source, plan_of, prepare, with_doubts, without_a_target
-from ckpttool._ops.writing import Written, write
+from ckpttool._ops.writing import Written, config_folder, write
 from ckpttool._weights import planning
 from ckpttool._weights.finding.candidates import Candidate, inner_models
 from ckpttool._weights.plan import TOP
@@ -39,6 +39,7 @@ def fix(
     progress: Progress,
 ) -> Written:
     """Write a file's weights under bare keys. With a target, write them only if they load."""
+    rules = rules._replace(config_from=config_folder(model, destination))
     with ExitStack() as stack:
         inputs = [stack.enter_context(open_source(path, rules))]
         if like is not None:
@@ -65,6 +66,8 @@ def fix(
             recipe.compose(first, advice, goal and goal.target, goal.target.name if goal else "")
         notes, output = [*(findings or plan).notes], None
         if findings is None or findings.ok:
+            if target:
+                repair.refuse_unscaled(plan, target)
             output, more = write(plan.weights, destination, inputs, progress, dry_run=dry_run)
             notes += more
         if recipe and not dry_run:
@@ -87,6 +90,9 @@ def fix_container(
     if destination.format is not torch_zip.FORMAT:
         why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
         raise bad_argument(why, phrase("name a .pth file with {output}"))
+    if rules.every_adapter:
+        why = phrase("{keep_container} is for resuming, which a merged LoRA rules out")
+        raise bad_argument(why, "leave one of the two out")
     with open_source(path, rules, nested=False) as checkpoint:
         check_destination(destination, [checkpoint])
         if model:
@@ -122,7 +128,7 @@ def _fitted_sets(
     goal = Goal.of_spec(model, rules)
 
     def judge(candidate: Candidate) -> "Judged":
-        plan = plan_of(candidate, checkpoint.name, rules, goal)
+        plan = plan_of(candidate, checkpoint, rules, goal)
         plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
         return repair.judged(plan, goal, rules, checkpoint.name)
 

@@ -110,7 +110,7 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
     """What would stop `fix` is only a remark here."""
     problems = []
     try:
-        plan = plan_of(candidate, checkpoint.name, KeyRules())
+        plan = plan_of(candidate, checkpoint, KeyRules())
     except CheckpointError as error:
         if error.code != "collision":
             raise

@@ -1,8 +1,8 @@
 """`ckpttool.load_into`."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.text import listed
@@ -12,12 +12,14 @@ from ckpttool._fit.target import Target
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.pipeline import RecipeSource, Source, open_source, prepare, rules_from
-from ckpttool._ops.repair import judged
+from ckpttool._ops.repair import judged, refuse_unscaled
+from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
 
@@ -32,6 +34,7 @@ def load_into(
     recipe: RecipeSource | None = None,
     auto: bool = False,
     adapt: bool = False,
+    device: "str | int | torch.device | None" = None,
 ) -> Diff:
     """Load a checkpoint into a model, however either is wrapped, or leave the model as it was.
 
@@ -48,6 +51,8 @@ def load_into(
         recipe: Steps to apply before `rename`: a TOML file's path, or a list of dicts.
         auto: Take every step that has one reading and loses nothing, such as renames and fusing.
         adapt: As `auto`, and also resize embeddings and inputs, and leave a new head as built.
+        device: Where the model is to be. One on the meta device is filled there, a tensor at a
+            time, in its own dtypes and with its ties.
 
     Returns:
         What was done on the way (``notes``), and what did not fit (``changes``).
@@ -61,7 +66,7 @@ def load_into(
         auto=auto or adapt, adapt=adapt
     )
     with open_source(source, rules) as checkpoint:
-        findings = load_checkpoint(model, checkpoint, rules, strict=strict).findings
+        findings = load_checkpoint(model, checkpoint, rules, strict=strict, device=device).findings
     warn_about(findings.notes)
     return public(findings)
 
@@ -73,12 +78,18 @@ class Loaded(NamedTuple):
 
 
 def load_checkpoint(
-    model: "nn.Module", checkpoint: Checkpoint, rules: KeyRules, *, strict: bool = True
+    model: "nn.Module",
+    checkpoint: Checkpoint,
+    rules: KeyRules,
+    *,
+    strict: bool = True,
+    device: Any = None,
 ) -> Loaded:
     """`load_into` for a checkpoint that is open."""
-    from ckpttool._torch import loading
+    from ckpttool._torch import filling, loading, materializing
 
-    loading.check_model(model)
+    place = None if device is None else materializing.usable_device(device)
+    loading.check_model(model, may_be_meta=place is not None and place.type != "meta")
     goal, name = Goal.of_model(model, rules), checkpoint.name
     plan, goal = _without_absent_counters(prepare(checkpoint, rules, goal), goal)
     plan, target, found, _ = judged(plan, goal, rules, name, load_follows=True)
@@ -96,11 +107,24 @@ def load_checkpoint(
         raise MismatchError(f"{name} does not fit the model", diff=public(found), hint=hint)
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
         raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
-    missing, unexpected = loading.copy_into(model, plan.weights.but(entries=entries))
-    wanted = target.weights.entries.keys()
-    if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
-        raise loading.partly_loaded(f"it did not accept {listed(surprises)}")
-    notes = [*found.notes, *_unloaded_notes(wanted - target.counters, unfit)]
+    refuse_unscaled(plan, target)
+    weights, wanted = plan.weights.but(entries=entries), target.weights.entries.keys()
+
+    def check(missing: Sequence[str], unexpected: Sequence[str]) -> None:
+        if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
+            raise loading.partly_loaded(f"it did not accept {listed(surprises)}")
+
+    if place is None:
+        check(*loading.copy_into(model, weights))
+    else:
+        filling.fill(model, weights, place, unfit | set(target.excluded) - target.followers, check)
+    notes, needed = [*found.notes], wanted - target.counters
+    if is_adapter(entries):  # it went into its own kind of model
+        from ckpttool._torch.adapters import scale_notes
+
+        notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
+        needed -= sort_keys(wanted).of_the_base()
+    notes += _unloaded_notes(needed, unfit)
     return Loaded(plan, target, dataclasses.replace(found, notes=notes))
 
 

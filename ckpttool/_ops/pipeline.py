@@ -65,7 +65,8 @@ def open_source(
     `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted.
     """
     if isinstance(source, (str, os.PathLike)):
-        checkpoint = open_path(os.fsdecode(source), check_crcs=rules.verify)
+        path = os.fsdecode(source)
+        checkpoint = open_path(path, check_crcs=rules.verify, config_from=rules.config_from)
     elif isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.recording import checkpoint_of
 
@@ -76,6 +77,8 @@ def open_source(
     checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
+        for path in rules.every_adapter:
+            checkpoint.adapters[path] = open_path(path, check_crcs=rules.verify)
         if nested:
             open_nested(checkpoint, rules.select)
             _open_arrays(checkpoint, rules.select)
@@ -113,9 +116,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
-    plans = {
-        candidate: plan_of(candidate, checkpoint.name, rules, goal) for candidate in candidates
-    }
+    plans = {candidate: plan_of(candidate, checkpoint, rules, goal) for candidate in candidates}
     chosen, notes = candidates[0], []
     is_unanimous = False
     if len(candidates) > 1:
@@ -174,14 +175,16 @@ def without_a_target(plan: Plan, rules: KeyRules) -> Plan:
     )
 
 
-def plan_of(candidate: Candidate, name: str, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
+def plan_of(
+    candidate: Candidate, checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
+) -> Plan:
     """The plan for one set of weights."""
-    plan = planning.plan_by_rules(candidate.weights, candidate.path, rules)
+    plan = planning.plan_by_rules(candidate.weights.but(origin=checkpoint), candidate.path, rules)
     if goal:
         plan, rivals = goal.fit(plan, rules)
         paths = [path_text((*candidate.steps, join(candidate.prefix, prefix))) for prefix in rivals]
         detail = f" with the keys of {goal.target.name}"
-        _refuse_unless_equal(list(rivals.values()), paths, name, rules, detail)
+        _refuse_unless_equal(list(rivals.values()), paths, checkpoint.name, rules, detail)
     return with_wrapper_notes(plan, has_target=goal is not None, is_reference=rules.is_reference)
 
 
@@ -189,7 +192,9 @@ def with_doubts(plan: Plan) -> Plan:
     """Add the warnings about the weights themselves, which take a look at a few values."""
     found, entries = plan.unwrapped, plan.weights.entries
     counters = found.weights.counters.values() if found else ()
-    return plan.noting(*doubts.statistics_notes(entries, counters), *doubts.adapter_notes(entries))
+    return plan.noting(
+        *doubts.statistics_notes(entries, counters), *doubts.adapter_notes(plan.weights)
+    )
 
 
 def _refuse_unless_equal(

@@ -15,6 +15,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, identities
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.scaled_fp8 import refuse_without_scales
 
 if TYPE_CHECKING:
     from ckpttool._ops.goal import Goal
@@ -55,6 +56,17 @@ def judged(
     return Judged(plan, goal.target.after(plan), found, causes)
 
 
+def refuse_unscaled(plan: Plan, target: Target) -> None:
+    """Loading casts, so scaled float8 weights are right only in a model that has float8 too."""
+    theirs = target.weights.entries
+
+    def is_cast(key: str) -> bool:
+        dtype = getattr(theirs.get(key), "dtype", None)
+        return bool(dtype and not dtype.is_float8 and plan.weights.entries[key].dtype.is_float8)
+
+    refuse_without_scales(plan.stored.entries, plan.weights.entries, is_cast, target.name)
+
+
 class RecipeOutput:
     """The file of `--save-recipe`. People edit recipes, so one is replaced only by force."""
 
@@ -68,6 +80,7 @@ class RecipeOutput:
         self._destination, self._rules, self._name = destination, rules, inputs[0].name
         path, self._text, self._left = destination.path, "", 0
         self._place = place = destination.place
+        self.folder = os.path.dirname(path)
         if not path or "\0" in path:
             raise bad_argument("the recipe needs a name")
         if weights and os.path.realpath(weights.place) == os.path.realpath(place):
@@ -82,7 +95,7 @@ class RecipeOutput:
         taken = advice.to_take(causes, adapt=self._rules.adapt)
         title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
         self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
-        self.set_text(advice.as_recipe(plan, causes, target, self._rules, title))
+        self.set_text(advice.as_recipe(plan, causes, target, self._rules, title, self.folder))
 
     def set_text(self, text: str) -> None:
         """Refuses if another text is there."""

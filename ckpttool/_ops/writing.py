@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
+from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.local import LocalPath
 from ckpttool._io.output import Destination, Output, write_weights
+from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.versions import dropped_version_notes
@@ -42,13 +45,23 @@ def write(
     *,
     dry_run: bool = False,
 ) -> tuple[Output, list[Note]]:
+    form, notes, companions = destination.format, [], None
+    if destination.is_model_folder or (destination.is_folder and inputs[0].beside.given):
+        from ckpttool._io.folders.companions import companions_of, stale_notes
+
+        companions = companions_of(inputs[0], state.entries, is_adapter=is_adapter(state.entries))
+        notes += [*companions.notes, *stale_notes(LocalPath(destination.place), companions)]
     output = write_weights(
-        state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run
-    )
-    form, notes = destination.format, []
+        state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run,
+        companions=companions,
+    )  # fmt: skip
     if form.name != "safetensors" and "safet" in os.path.splitext(output.path)[1].lower():
-        what = "a folder of shards" if output.shards else "in torch's format"
-        hint = None if output.shards else "only the exact suffix .safetensors chooses that format"
+        what = "a folder" if destination.is_folder else "in torch's format"
+        hint = (
+            None
+            if destination.is_folder
+            else "only the exact suffix .safetensors chooses that format"
+        )
         message = f"{output.path} is {what}, whatever its name suggests"
         notes.append(Note("misleading-name", message, hint))
     if not form.keeps_versions:
@@ -58,3 +71,11 @@ def write(
         message = f"this format has no ties, so each is written in full: {groups}"
         notes.append(Note("ties-copied", message))
     return output, notes
+
+
+def config_folder(model: Spec | None, destination: Destination | None) -> str | None:
+    """For a folder that is fitted to `hf:FOLDER`, where the config of that model lies."""
+    if not (model and destination and destination.is_model_folder) or model.arguments:
+        return None
+    folder = model.text.removeprefix("hf:")
+    return folder if folder != model.text and os.path.exists(folder) else None

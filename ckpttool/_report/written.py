@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import lines_of
 from ckpttool._base.text import byte_size, counted, listed, wrapped
-from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Output
 from ckpttool._ops.writing import Written
 from ckpttool._report.report import Report
@@ -13,6 +12,8 @@ from ckpttool._weights.plan import Plan
 
 if TYPE_CHECKING:
     from ckpttool._fit.target import Target
+
+_LOADERS = {"torch-zip": "torch.load", "safetensors": "safetensors.torch.load_file"}
 
 
 def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
@@ -28,11 +29,7 @@ def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
         if say_clean and done.is_clean:
             text.insert(0, f"{path} is clean: its keys needed no change")
         text.append(output_line(done.output, sum(len(plan.weights.entries) for plan in done.plans)))
-        load = (
-            "torch.load"
-            if done.output.format == torch_zip.FORMAT.name
-            else "safetensors.torch.load_file"
-        )
+        load = _LOADERS.get(done.output.format, "ckpttool.load")
         call = f"model.load_state_dict({load}({done.output.path!r}), strict=False)"
         return text + (loading_lines(done.target, call) if done.target else [])
 

@@ -1,5 +1,7 @@
 """Tensors that are computed from others as they are read, a block of rows at a time."""
 
+import copy
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,10 +21,13 @@ class Computed(Storage):
 
     `rows` says how finely the work can be cut: row i of the result needs only row i of each
     input. It is the number of elements for elementwise work, and 1 where the maths needs the whole.
-    `key` names the tensor if a value overflows.
+    Every block also gets all of the small `shared` inputs, after the others. `key` names the tensor
+    if a value overflows.
     """
 
-    __slots__ = ("_compute", "_dtype", "_inputs", "_key", "_rows", "_whole", "is_finite")
+    __slots__ = (
+        "_compute", "_dtype", "_held", "_inputs", "_key", "_rows", "_shared", "_whole", "is_finite"
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -33,16 +38,26 @@ class Computed(Storage):
         shape: Shape,
         rows: int,
         key: str,
+        shared: Sequence[LazyTensor] = (),
     ) -> None:
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.is_finite = True  # as far as it has been read
         self._inputs = [(packed(tensor), tensor.dtype) for tensor in inputs]
         self._compute, self._dtype, self._rows, self._key = compute, dtype, max(rows, 1), key
         self._whole: Bytes | None = None  # where there is one row, until the reading is verified
+        self._shared = [(packed(tensor), tensor) for tensor in shared]
+        self._held: list[Any] | None = None  # their values, likewise
+
+    def in_dtype(self, dtype: DType) -> "Computed":
+        """The same work, rounded to another dtype."""
+        other = copy.copy(self)
+        other.nbytes, other._dtype = self.nbytes // self._dtype.itemsize * dtype.itemsize, dtype
+        other._whole = None
+        return other
 
     @property
     def sources(self) -> Sequence[Storage]:
-        return [storage for storage, _ in self._inputs]
+        return [storage for storage, _ in (*self._inputs, *self._shared)]
 
     @property
     def block_size(self) -> int:
@@ -66,7 +81,12 @@ class Computed(Storage):
             data = storage.read(first * width, (end - first) * width)
             return numbers.values(data, dtype).reshape(end - first, -1)
 
-        wide = self._compute(block(*source) for source in self._inputs).reshape(-1)
+        held = self._held = self._held or [
+            numbers.values(storage.read(0, storage.nbytes), tensor.dtype).reshape(tensor.shape)
+            for storage, tensor in self._shared
+        ]
+        blocks = itertools.chain((block(*source) for source in self._inputs), held)
+        wide = self._compute(blocks).reshape(-1)
         narrow = numbers.rounded(wide, self._dtype)
         self._check_range(wide, narrow)
         if self._rows == 1 and size < self.nbytes:
@@ -74,7 +94,7 @@ class Computed(Storage):
         return narrow[start - first * row :][:size]
 
     def verify(self) -> None:
-        self._whole = None
+        self._whole = self._held = None
         super().verify()
 
     def _check_range(self, wide: Any, narrow: Bytes) -> None:
@@ -113,7 +133,29 @@ def elementwise(
 def cast_storage(storage: Storage, dtype: DType, to: DType, key: str) -> Storage:
     """A whole storage in another floating dtype, so that every view of it stays a view."""
     flat = LazyTensor.dense(dtype, (storage.nbytes // dtype.itemsize,), storage)
-    return elementwise([flat], next, to, key).storage
+    return cast(flat, to, key).storage
+
+
+def cast(tensor: LazyTensor, to: DType, key: str) -> LazyTensor:
+    """In another floating dtype. What is computed is rounded only once, to this one."""
+    if tensor.dtype is to:
+        return tensor
+    storage = packed(tensor)
+    if isinstance(storage, Computed):
+        return LazyTensor.dense(to, tensor.shape, storage.in_dtype(to))
+    return elementwise([tensor], next, to, key)
+
+
+def quietly(compute: Compute) -> Compute:
+    """0 / 0 is NaN, as it is in torch, and no warning."""
+
+    def without_warnings(blocks: Iterator[Any]) -> Any:
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            return compute(blocks)
+
+    return without_warnings
 
 
 def keeping_ties(

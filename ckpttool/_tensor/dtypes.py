@@ -16,6 +16,10 @@ class DType:
     safetensors: str | None = None  # None cannot be held by that format
 
     @property
+    def is_float8(self) -> bool:
+        return self.kind == "float" and self.itemsize == 1
+
+    @property
     def component_size(self) -> int:
         """The bytes that byte order applies to: half of a complex number."""
         return self.itemsize // 2 if self.kind == "complex" else self.itemsize
@@ -62,6 +66,7 @@ BY_SAFETENSORS_NAME = {dtype.safetensors: dtype for dtype in _ALL if dtype.safet
 
 UINT8 = BY_NAME["uint8"]
 INT64 = BY_NAME["int64"]
+FLOAT32 = BY_NAME["float32"]
 FLOAT64 = BY_NAME["float64"]
 
 # Quantized types that pack several elements into each byte.

@@ -18,16 +18,17 @@ from ckpttool._torch.usercode import specs
 from ckpttool._weights.state_dict import StateDict
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any, *, may_be_meta: bool = False) -> None:
     if not isinstance(model, nn.Module):
         hint = "the model comes first: load_into(model, path)"
         raise bad_argument(f"the model is a {type(model).__name__}, not an nn.Module", hint)
     tensors = (*model.named_parameters(), *model.named_buffers())
-    if hollow := [key for key, tensor in tensors if tensor.is_meta]:
+    if not may_be_meta and (hollow := [key for key, tensor in tensors if tensor.is_meta]):
         raise CheckpointError(
             f"the model is on the meta device, where loading does nothing: {listed(hollow, 3)}",
             code="meta-model",
-            hint="give it memory first, with model.to_empty(device=...)",
+            hint='load_into(model, source, device="cpu") fills such a model; '
+            "anything else needs one that was built with memory",
         )
 
 
@@ -47,9 +48,9 @@ def load_state(model: nn.Module, state: dict[str, Any]) -> tuple[Sequence[str], 
         if not isinstance(own, torch.Tensor) or not isinstance(value, torch.Tensor):
             continue
         if value.dtype != own.dtype and not is_extra_state(key):
-            _refuse_overflow(key, value, own.dtype)
-        if hasattr(own, "placements"):
-            state[key] = _distributed_like(own, value)
+            refuse_overflow(key, value, own.dtype)
+        if hasattr(own, "placements") and not hasattr(value, "placements"):
+            state[key] = distributed_like(own, value)
     # A model that was built in inference mode takes updates only in it.
     is_frozen = any(
         t.is_inference() for t in own_state.values() if type(t) in (torch.Tensor, nn.Parameter)
@@ -70,7 +71,7 @@ def partly_loaded(cause: str) -> CheckpointError:
     )
 
 
-def _refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
+def refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
     """Raise if `dtype` cannot hold the tensor's values. `copy_` would spoil them in silence."""
     if not value.numel() or value.is_quantized or value.layout != torch.strided:
         return
@@ -107,7 +108,7 @@ def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
     )
 
 
-def _distributed_like(own: Any, value: torch.Tensor) -> Any:
+def distributed_like(own: Any, value: torch.Tensor) -> Any:
     """This rank's part of `value`, for a model that `fully_shard` or tensor parallelism split."""
     # The function has been public under this name since torch 2.5.
     names = ("torch.distributed.tensor", "torch.distributed._tensor")

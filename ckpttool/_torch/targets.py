@@ -54,7 +54,7 @@ def target_of(model: nn.Module, name: str) -> Target:
     return Target(
         name=name,
         weights=StateDict(entries=dict(recorded), metadata=metadata),
-        ties=_ties(state),
+        ties=tied_keys(state),
         counters=frozenset({join(path, COUNTER) for path in paths} & state.keys()),
         exempt=frozenset(norms),
         hooked=list(_hooked(model, "")),
@@ -82,7 +82,7 @@ def _is_expanded(key: str, value: Any) -> bool:
     return bool(value.numel()) and any(size > 1 and not step for size, step in steps)
 
 
-def _ties(state: Mapping[str, Any]) -> list[list[str]]:
+def tied_keys(state: Mapping[str, Any]) -> list[list[str]]:
     groups: dict[Hashable, list[str]] = {}
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and not is_extra_state(key):

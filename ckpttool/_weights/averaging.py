@@ -6,14 +6,18 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
-from ckpttool._base.text import listed
+from ckpttool._base.options import flag, phrase
+from ckpttool._base.text import listed, shell_line
+from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.computed import Computed
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import describe, walk
 from ckpttool._tensor.views import in_storage_order, packed
+from ckpttool._weights.leftovers import HOW_TO_MERGE
+from ckpttool._weights.lora.keys import factor_pairs, is_adapter
+from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.exclude import how_to_exclude
 
@@ -32,6 +36,42 @@ def refuse_packed_weights(states: Sequence[StateDict]) -> None:
                     "average before quantizing or sparsifying, or leave it out with {}", excluding
                 ),
             )
+
+
+def refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
+    """Refuse weights that are products, as the mean of a product is not the product of means."""
+    first = states[0].entries
+
+    def differs(key: str) -> bool:
+        return not all(same_value(first[key], state.entries[key]) for state in states[1:])
+
+    # If one factor is the same throughout, as in LoRA-FA, the means are exact. Not so with DoRA.
+    is_dora = any("lora_magnitude_vector" in key for key in first)
+    pairs = [pair for pair in factor_pairs(first) if (any if is_dora else all)(map(differs, pair))]
+    if pairs:
+        message = f"{listed(names)} hold LoRA factors, whose means do not give the mean model"
+        raise CheckpointError(message, code="unmerged-lora", hint=_how_to_merge(states[0], names))
+    if keys := [key for key, scale in scale_keys(first).items() if differs(key) or differs(scale)]:
+        message = f"{listed(folded(keys), 2)}: float8 with scales, which cannot be averaged apart"
+        hint = phrase("{} applies the scales first", HOW_TO_FOLD)
+        raise CheckpointError(message, code="scaled-fp8", hint=hint)
+
+
+def _how_to_merge(state: StateDict, names: Sequence[str]) -> str:
+    if not is_adapter(state.entries):
+        return HOW_TO_MERGE
+    from ckpttool._weights.lora.settings import base_of
+
+    config = state.origin.beside.settings_if_sound(ADAPTER_CONFIG) if state.origin else None
+    outputs = [f"merged{number}/" for number in range(1, len(names) + 1)]
+    alpha = [] if config else [flag("lora_alpha"), "ALPHA"]
+    commands = [
+        ["ckpttool", "convert", "BASE", output, flag("lora"), name, *alpha]
+        for output, name in zip(outputs, names, strict=True)
+    ]
+    commands.append(["ckpttool", "average", *outputs, "-o", "average/"])
+    line = " && ".join(map(shell_line, commands))
+    return f"merge each into its base model, then average: `{line}`{base_of(config)}"
 
 
 def check_masks(states: Sequence[StateDict]) -> list[Note]:

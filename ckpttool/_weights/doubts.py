@@ -7,12 +7,14 @@ from typing import Any
 from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either
-from ckpttool._base.text import counted, listed
+from ckpttool._base.options import either, flag
+from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._conventions.reparametrizations import is_adapter
+from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
+from ckpttool._weights.lora.keys import is_adapter
+from ckpttool._weights.state_dict import StateDict
 
 UPDATE_BN_HINT = either(
     "ckpttool.update_bn(loader, model)",
@@ -69,11 +71,24 @@ def _is_filled_with(value: Any, element: bytes) -> bool:
     return packed(value).read(0, value.nbytes) == element * (value.nbytes // len(element))
 
 
-def adapter_notes(entries: Mapping[str, Any]) -> list[Note]:
-    if not is_adapter(entries):
+def adapter_notes(state: StateDict) -> list[Note]:
+    if not is_adapter(state.entries):
         return []
-    hint = "load it with peft onto its base model; merge_and_unload() then gives a full one"
-    return [Note("adapter", "these weights are a LoRA adapter, not a full model", hint)]
+    return [
+        Note("adapter", "these weights are a LoRA adapter, not a full model", how_to_use(state))
+    ]
+
+
+def how_to_use(adapter: StateDict) -> str:
+    """The hint for an adapter that was taken for a model."""
+    from ckpttool._weights.lora.settings import base_of
+
+    origin = adapter.origin
+    config = origin.beside.settings_if_sound(ADAPTER_CONFIG) if origin else None
+    path = origin.beside.named if origin and origin.beside.named else "ADAPTER"
+    command = shell_line(["ckpttool", "convert", "BASE", "merged/", flag("lora"), path])
+    alpha = "" if config else f" {flag('lora_alpha')} ALPHA"
+    return f"`{command}{alpha}` merges it into its base model{base_of(config)}"
 
 
 def unproven(subject: str) -> Note:

@@ -8,11 +8,20 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import either, phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import reparametrizations as schemes
-from ckpttool._conventions.reparametrizations import FOLDABLE, LORA, PROFILER_BUFFERS, Scheme
+from ckpttool._conventions.reparametrizations import FOLDABLE, PROFILER_BUFFERS, Scheme
 from ckpttool._conventions.wrappers import CHILD, LIBRARY_PREFIXES
+from ckpttool._weights.lora.keys import is_adapter, is_unmerged
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.steps.exclude import Drop
 from ckpttool._weights.steps.rename import Move
+
+HOW_TO_MERGE = phrase(
+    "{} merges them, with the lora_alpha of their training for ALPHA",
+    either(
+        "recipe=[{'fold': '*', 'kind': 'lora', 'alpha': ALPHA}]",
+        phrase("{fold} {lora_alpha} ALPHA"),
+    ),
+)
 
 Parts = dict[str, tuple[Scheme, tuple[str, ...]]]  # by the plain tensor's key
 
@@ -46,7 +55,7 @@ def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
         more = next((one for one in known if first.startswith(prefix + one)), None)
         if more is None or not all(key.startswith(prefix + more) for key in keys):
             return prefix, libraries
-        if LIBRARY_PREFIXES.get(more) == "PEFT" and schemes.is_adapter(keys):
+        if LIBRARY_PREFIXES.get(more) == "PEFT" and is_adapter(keys):
             return prefix, libraries  # only peft loads one, and it needs its prefix
         prefix += more
         libraries += [LIBRARY_PREFIXES[more]] if more in LIBRARY_PREFIXES else []
@@ -78,9 +87,9 @@ def leftover_notes(keys: Collection[str]) -> list[Note]:
     if counters := profiler_keys(keys):
         message = f"a profiler left {counted(len(counters), 'counter')} among the weights"
         notes.append(Note("profiler-counters", message, hint))
-    if any(".base_layer." in key for key in keys) and any(LORA in key for key in keys):
+    if is_unmerged(keys):
         message = "the weights have LoRA layers that are not merged, which a plain model lacks"
-        notes.append(Note("unmerged-lora", message, "peft's merge_and_unload() merges them"))
+        notes.append(Note("unmerged-lora", message, HOW_TO_MERGE))
     parts = reparametrized(keys)
     for kind in FOLDABLE:
         if plain := [key for key, (scheme, _) in parts.items() if scheme.kind == kind]:

@@ -26,14 +26,23 @@ def _replay(rules: KeyRules) -> Step | None:
 def _fold(rules: KeyRules) -> Step | None:
     if not rules.fold:
         return None
-    from ckpttool._weights.steps.rebuild import FoldAll
+    from ckpttool._weights.steps.folding import FoldAll
 
-    return FoldAll()
+    return FoldAll(rules.lora_alpha)
+
+
+def _merge(rules: KeyRules) -> Step | None:
+    if not rules.adapters:
+        return None
+    from ckpttool._weights.lora.merging import MergeAdapters
+    from ckpttool._weights.lora.settings import Stated
+
+    return MergeAdapters(tuple(rules.adapters), Stated(rules.lora_alpha))
 
 
 # Each gives the step that the user's rules ask for, if any. Every command takes them in this order.
 STEPS: list[Callable[[KeyRules], Step | None]] = [
-    Unwrap.from_rules, _replay, _fold, Rename.from_rules, Exclude.from_rules,
+    Unwrap.from_rules, _replay, _fold, _merge, Rename.from_rules, Exclude.from_rules,
 ]  # fmt: skip
 
 

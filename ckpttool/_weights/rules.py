@@ -24,6 +24,9 @@ class KeyRules(NamedTuple):
     excludes: Sequence[str] = ()
     recipe: Recipe | None = None
     fold: bool = False
+    adapters: Sequence[str] = ()  # the paths of LoRAs to merge
+    lora_alpha: float | None = None
+    config_from: str | None = None  # a folder that stands in for the files beside the weights
     auto: bool = False  # whether to take the advice that loses nothing
     adapt: bool = False  # and that of transfer learning; it comes with `auto`
     verify: bool = True  # whether CRCs are checked
@@ -37,7 +40,13 @@ class KeyRules(NamedTuple):
 
     def for_reference(self, select: str | None) -> "KeyRules":
         """The rules for the other side of a comparison, which is not renamed."""
-        return self._replace(select=select, renames=(), recipe=None, is_reference=True)
+        return self._replace(select=select, renames=(), recipe=None, adapters=(), is_reference=True)
+
+    @property
+    def every_adapter(self) -> list[str]:
+        """The paths of the LoRAs that the recipe and the options name, each once."""
+        own = (step.get("lora") for step in self.recipe.steps) if self.recipe else ()
+        return list(dict.fromkeys(filter(None, (*own, *self.adapters))))
 
     @classmethod
     def from_arguments(

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.beside import CONFIG
 from ckpttool._tensor.lazy import LazyTensor
 
 Metadata = dict[str, dict[Any, Any]]  # module path -> {"version": n}
@@ -23,8 +25,14 @@ class StateDict:
     counters: dict[str, Any] = field(default_factory=dict)
     # From a pickled module: for each module path, its wrapper's name, or None if it is no wrapper.
     wrappers: dict[str, str | None] | None = None
+    # The checkpoint that it came from, for steps that need its config or an adapter.
+    origin: Checkpoint | None = None
     # Results that are worth working out only once, such as where the wrappers are.
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
+        """The JSON file of this name beside the weights, if there is one."""
+        return self.origin.beside.settings(name) if self.origin else None
 
     def but(self, **fields: Any) -> "StateDict":
         return dataclasses.replace(self, **fields)

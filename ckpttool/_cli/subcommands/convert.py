@@ -14,6 +14,7 @@ from ckpttool._report.written import written_report
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.dtypes import DType
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.steps.values import Cast
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _ALIASES = {
@@ -52,6 +53,18 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     "--dtype", metavar="D", callback=_dtype, help=f"Cast floating tensors: {', '.join(_DTYPES)}."
 )
 @click.option(
+    "--keep-dtype",
+    type=options.KEY_TEXT,
+    multiple=True,
+    metavar="GLOB",
+    help="Spare matching keys the cast, such as '*norm*'. Repeatable.",
+)
+@click.option(
+    "--config-from",
+    metavar="FOLDER",
+    help="Take the config and tokenizer from here.  [default: from beside FILE]",
+)
+@click.option(
     "--max-shard-size", metavar="SIZE", callback=_size, help="Write OUT as a folder of shards."
 )
 @options.force
@@ -62,21 +75,27 @@ def command(
     out: str,
     rules: KeyRules,
     dtype: DType | None,
+    keep_dtype: tuple[str, ...],
+    config_from: str | None,
     max_shard_size: int | None,
     force: bool,
     progress: Progress,
 ) -> Report:
     """Write the weights in another format or dtype, in constant memory.
 
-    FILE may be a file, a sharded model's folder or index, or a distributed checkpoint's folder.
-    An OUT that ends in .safetensors gets that format, and any other torch's. Keys are
-    normalized as by fix.
+    FILE may be a file, a model's folder, or a folder that DeepSpeed, FSDP or Meta's code saved.
+    An OUT that ends in / is a folder for from_pretrained; one that ends in .safetensors gets that
+    format, and any other torch's. Keys are normalized as by fix.
 
     \b
     Examples:
       ckpttool convert model.pth model.safetensors --dtype bfloat16
-      ckpttool convert dcp_folder model.pth
+      ckpttool convert run/checkpoint-500 out/ --dtype bfloat16
+      ckpttool convert base/ out/ --lora run/checkpoint-500
       ckpttool convert model.pth shards --max-shard-size 5GB
     """
+    options.need("--dtype", dtype, keep_dtype=keep_dtype)
     destination = Destination(path=out, force=force, max_shard_bytes=max_shard_size)
-    return written_report(file, convert(file, destination, rules, dtype, progress), say_clean=False)
+    cast = Cast(dtype.name, keep_dtype) if dtype else None
+    done = convert(file, destination, rules._replace(config_from=config_from), cast, progress)
+    return written_report(file, done, say_clean=False)

@@ -1,12 +1,11 @@
-"""Weights that one side stores in parts: under weight norm, spectral norm, pruning or LoRA."""
+"""Weights that one side stores in parts: under weight norm, spectral norm or pruning."""
 
 from ckpttool._base.keys import folded, parent
 from ckpttool._base.options import Option
 from ckpttool._base.text import listed
-from ckpttool._conventions.reparametrizations import FOLDABLE, LORA, Scheme
+from ckpttool._conventions.reparametrizations import FOLDABLE, Scheme
 from ckpttool._diff.causes import fused
 from ckpttool._diff.causes.renames import mend_by_renaming
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._weights.leftovers import Parts, reparametrized
@@ -21,27 +20,6 @@ _ONLY_IN_B = {
     "parametrization": "build the model without it, unless it leaves these weights as they are",
     "weight-norm": "load the weights first, and apply it afterwards",
 }
-
-
-def explain_adapter(evidence: Evidence) -> None:
-    sides: tuple[tuple[Kind, Kind, str], ...] = (
-        ("unexpected", "missing", evidence.a_name),
-        ("missing", "unexpected", evidence.b_name),
-    )
-    if LORA not in " ".join(evidence.changes):
-        return
-    adapters = [[key for key in evidence.keys(kind) if LORA in key] for kind, _, _ in sides]
-    for adapter, (kind, other, name) in zip(adapters, sides, strict=True):
-        if not adapter:
-            continue
-        is_alone = 2 * len(adapter) > len(evidence.a if kind == "unexpected" else evidence.b)
-        what = "is a LoRA adapter, not a full model" if is_alone else "has unmerged LoRA layers"
-        advice = (
-            "load the adapter with peft onto its base model; merge_and_unload() gives plain weights"
-        )
-        # Renaming its base layers would make the rest look like keys that can be left out.
-        related = evidence.keys(other) + evidence.keys(kind) * (not all(adapters))
-        evidence.explain("lora", f"{name} {what}", [*adapter, *related], advice=advice)
 
 
 def explain_other_axis(evidence: Evidence) -> None:

@@ -11,6 +11,7 @@ from ckpttool._diff.causes import (
     renames,
     reparametrized,
     sizes,
+    unmerged,
 )
 from ckpttool._diff.causes.moved_values import explain_moved_values
 from ckpttool._diff.evidence import Evidence
@@ -39,7 +40,8 @@ def _finish(evidence: Evidence) -> None:
 EXPLAINERS: list[Callable[[Evidence], None]] = [
     copies.explain_averaged_copy,
     copies.explain_rival_copies,
-    reparametrized.explain_adapter,
+    unmerged.explain_adapter,
+    unmerged.explain_scales,
     reparametrized.explain_other_axis,
     reparametrized.explain_reparametrizations,
     renames.explain_hand_written_norm,

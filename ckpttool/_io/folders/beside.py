@@ -26,12 +26,20 @@ class Beside:
         *,
         outer: "Beside | None" = None,
         given: Location | None = None,
+        files: FileSet | None = None,
     ) -> None:
         self.is_folder = is_folder  # whether the user named a folder, which these files belong to
         self.given: Location | None = outer.given if outer else given  # has the first word
-        self.files: FileSet = outer.files if outer else FileSet()
+        self.files: FileSet = outer.files if outer else files or FileSet()
         self._place, self._outer = place, outer
         self._parsed: dict[str, dict[str, Any] | None] = {}
+
+    @property
+    def named(self) -> str | None:
+        """The path that the user gave."""
+        if self._outer:
+            return self._outer.named
+        return self._place.name if self._place else None
 
     @property
     def own_folders(self) -> list[Location]:

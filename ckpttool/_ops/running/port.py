@@ -14,6 +14,7 @@ from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._fit.advice import as_recipe
 from ckpttool._io import atomic
+from ckpttool._io.folders.beside import Beside
 from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded
@@ -21,7 +22,7 @@ from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.repair import RecipeOutput
 from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
-from ckpttool._ops.writing import write
+from ckpttool._ops.writing import config_folder, write
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._validate.job import Job
 from ckpttool._weights.plan import Plan
@@ -57,6 +58,7 @@ def port_file(
 ) -> PortedFile:
     """Load the file into the job's model, and port that to `model`."""
     check_tolerance(tolerance)
+    rules = rules._replace(config_from=config_folder(model, destination))
     with open_source(path, rules) as file:
         if destination:
             check_destination(destination, [file])
@@ -84,9 +86,12 @@ def port_file(
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
         if recipe:
-            recipe.set_text(as_recipe(plan, (), None, rules, _title(job.model, model, done)))
+            title = _title(job.model, model, done)
+            recipe.set_text(as_recipe(plan, (), None, rules, title, recipe.folder))
         output = None
         if destination:
+            # The config beside the file is the old model's.
+            file.beside = Beside(given=file.beside.given, files=file.beside.files)
             output, written = write(state, destination, [file], progress)
             more += written
         more += [recipe.write()] if recipe else []

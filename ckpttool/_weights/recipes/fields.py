@@ -23,9 +23,7 @@ class Fields:
         self.verb: str = named[0]
         self._data = data
         self._known = [self.verb]
-        if self.has("optional") and not isinstance(data["optional"], bool):
-            raise self._wrong("optional", "true or false")
-        self.is_optional = bool(data.get("optional"))
+        self.is_optional = self.has("optional") and self.truth("optional")
 
     def has(self, name: str) -> bool:
         self._known.append(name)
@@ -44,6 +42,21 @@ class Fields:
         value = self._get(name)
         values = value if isinstance(value, (list, tuple)) and value else [value]
         return [self._text(name, item, "text in quotes, or a list of such") for item in values]
+
+    def any_texts(self, name: str) -> list[str]:
+        """As `texts`, or an empty list."""
+        return [] if self._get(name) in ([], ()) else self.texts(name)
+
+    def truth(self, name: str) -> bool:
+        if not isinstance(value := self._get(name), bool):
+            raise self._wrong(name, "true or false")
+        return value
+
+    def number(self, name: str) -> float:
+        value = self._get(name)
+        if type(value) not in (int, float) or not abs(value) <= _LARGEST:
+            raise self._wrong(name, "a number")
+        return float(value)
 
     def several(self, name: str) -> list[str]:
         if len(values := self.texts(name)) < 2:

@@ -1,7 +1,7 @@
 """Recipes as TOML files: reading one, and wording one."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base import limits
@@ -65,7 +65,17 @@ def _read(path: str) -> Recipe:
         raise bad("has no list of steps")
     if not isinstance(is_unproven := document.get("unproven", False), bool):
         raise bad("must have true or false for unproven")
-    return Recipe(path, document["steps"], is_unproven, (status.st_dev, status.st_ino))
+    # An adapter's path counts from the recipe's own folder, which also keeps it a local one.
+    folder = os.path.dirname(path) or os.curdir
+    steps = _with_adapters(document["steps"], lambda adapter: os.path.join(folder, adapter))
+    return Recipe(path, steps, is_unproven, (status.st_dev, status.st_ino))
+
+
+def _with_adapters(steps: Sequence[Any], respell: Callable[[str], str]) -> list[Any]:
+    def has_path(step: Any) -> bool:
+        return isinstance(step, Mapping) and isinstance(step.get("lora"), str) and step["lora"]
+
+    return [{**step, "lora": respell(step["lora"])} if has_path(step) else step for step in steps]
 
 
 class Section(NamedTuple):
@@ -76,7 +86,14 @@ class Section(NamedTuple):
     is_active: bool = True  # else the steps are a comment too
 
 
-def recipe_text(title: str, sections: Sequence[Section], *, is_unproven: bool) -> str:
+def recipe_text(
+    title: str, sections: Sequence[Section], *, is_unproven: bool, folder: str = ""
+) -> str:
+    """The text of a recipe that will lie in `folder`."""
+
+    def from_there(path: str) -> str:
+        return path if os.path.isabs(path) else os.path.relpath(path, folder or os.curdir)
+
     lines = [*wrapped(title, "# ", "# ", _WIDTH), f"version = {VERSION}"]
     if is_unproven:
         lines.append("unproven = true  # remove this line once you have compared the outputs")
@@ -84,7 +101,9 @@ def recipe_text(title: str, sections: Sequence[Section], *, is_unproven: bool) -
     for comment, steps, is_active in sections:
         lines += wrapped(comment, "  # ", "  # ", _WIDTH) if comment else []
         start = "  " if is_active else "  # "
-        lines += (start + line for step in steps for line in _step_lines(step))
+        lines += (
+            start + line for step in _with_adapters(steps, from_there) for line in _step_lines(step)
+        )
     return "\n".join([*lines, "]", ""])
 
 

@@ -11,6 +11,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size, clipped, counted, listed
 from ckpttool._weights.doubts import unproven
+from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.recipes.fields import shown
 from ckpttool._weights.recipes.verbs import VERBS, Binder, binder_for
 from ckpttool._weights.rules import Recipe
@@ -18,6 +19,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
 from ckpttool._weights.steps.exclude import Exclude
 from ckpttool._weights.steps.rebuild import Rebuild
+from ckpttool._weights.steps.scales import ApplyScales
 from ckpttool._weights.transforms.base import Unsuited
 
 _HINT = "docs/recipes.md lists the steps and their fields"
@@ -74,7 +76,11 @@ class Replay(Step):
             state = done.state
             edits += done.edits
             spared += done.spared
-            notes += done.notes if isinstance(step, Exclude) else ()
+            notes += (
+                done.notes
+                if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn)
+                else ()
+            )
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
@@ -137,7 +143,9 @@ class _Growth:
 
     def __init__(self, state: StateDict) -> None:
         self._nbytes = _nbytes(state, list(state.entries))
-        self._most = 4 * self._nbytes + limits.EXPANSION_BYTES
+        adapters = state.origin.adapters.values() if state.origin else ()
+        added = sum(file.nbytes for adapter in adapters for file in adapter.files)
+        self._most = 4 * (self._nbytes + added) + limits.EXPANSION_BYTES
         self._costs: dict[str, _Cost] = {}
 
     def check(self, before: StateDict, done: Applied) -> None:

@@ -8,14 +8,19 @@ from ckpttool._base import limits
 from ckpttool._base.globs import GlobSet
 from ckpttool._base.keys import parent
 from ckpttool._conventions.reparametrizations import FOLDABLE
+from ckpttool._weights.lora.keys import is_unmerged
+from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
+from ckpttool._weights.lora.settings import Stated
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import Rule, first_matches, placeholders
+from ckpttool._weights.scaled_fp8 import scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import AdoptStrays, CarryCounters, FillTies
 from ckpttool._weights.steps.exclude import Exclude
 from ckpttool._weights.steps.rebuild import Job, Rebuild, folding_jobs
 from ckpttool._weights.steps.rename import REGEX, Move, Rename
+from ckpttool._weights.steps.scales import ApplyScales
 from ckpttool._weights.transforms.base import Transform, Unsuited, axis_of
 from ckpttool._weights.transforms.folds import Fold, WeightNorm
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
@@ -70,7 +75,9 @@ def _exclude(fields: Fields) -> Binder:
 
 
 def _fold(fields: Fields) -> Binder:
-    globs, kind = fields.texts("fold"), fields.choice("kind", FOLDABLE)
+    globs, kind = fields.texts("fold"), fields.choice("kind", (*FOLDABLE, "fp8", "lora"))
+    if kind not in FOLDABLE:
+        return _fold_all(fields, globs, kind)
     has_dim = kind == "spectral-norm" and fields.has("dim")
     transform = Fold(kind, fields.integer("dim") if has_dim else None)
 
@@ -84,6 +91,33 @@ def _fold(fields: Fields) -> Binder:
         return Bound(Rebuild(transform, jobs), [g for g in globs if g not in matcher.matched])
 
     return bind
+
+
+def _fold_all(fields: Fields, globs: Sequence[str], kind: str) -> Binder:
+    if globs != ["*"]:
+        raise Unsuited(f'the kind {kind} is for a whole model, so write fold = "*"')
+    if kind == "lora":
+        step = MergeOwn(_stated(fields))
+        return lambda state: Bound(step, [] if is_unmerged(state.entries) else globs)
+    block = fields.sizes("block") if fields.has("block") else None
+    if block and len(block) != 2:
+        raise Unsuited("block has two sizes: its rows and its columns")
+    return lambda state: Bound(ApplyScales(block), [] if scale_keys(state.entries) else globs)
+
+
+def _stated(fields: Fields) -> Stated:
+    return Stated(
+        fields.number("alpha") if fields.has("alpha") else None,
+        fields.truth("rslora") if fields.has("rslora") else None,
+        fields.any_texts("transposed") if fields.has("transposed") else None,
+    )
+
+
+def _lora(fields: Fields) -> Binder:
+    if not (path := fields.text("lora")):
+        raise Unsuited("lora must be the adapter's path")
+    step = MergeAdapters((path,), _stated(fields))
+    return lambda state: Bound(step)
 
 
 def _each(rule: Rule, transform: Transform, state: StateDict) -> Bound:
@@ -246,6 +280,7 @@ VERBS: dict[str, Callable[[Fields], Binder]] = {
     "unstack": _unstack,
     "rearrange": _rearrange,
     "fold": _fold,
+    "lora": _lora,
     "weight_norm": _weight_norm,
     "tie": _tie,
     "zeros": _zeros,

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckpttool._base.globs import GlobSet, globs_for
 from ckpttool._base.keys import leaf, parent
-from ckpttool._conventions.reparametrizations import FOLDABLE
+from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.recipes import renaming
 from ckpttool._weights.recipes.names import literal
 from ckpttool._weights.recipes.patterns import Family, Names, as_is, families
@@ -16,8 +16,10 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import AdoptStrays, CarryCounters, FillTies, Reshape
 from ckpttool._weights.steps.exclude import Drop, Exclude
-from ckpttool._weights.steps.rebuild import FoldAll, Job, Rebuild, folding_jobs, in_place
+from ckpttool._weights.steps.folding import FoldAll
+from ckpttool._weights.steps.rebuild import Job, Rebuild, folding_jobs, in_place
 from ckpttool._weights.steps.rename import Move, Rename
+from ckpttool._weights.steps.scales import ApplyScales, stated_block
 from ckpttool._weights.transforms.base import Transform, Unsuited
 from ckpttool._weights.transforms.folds import Fold
 from ckpttool._weights.transforms.rearrange import Rearrange
@@ -35,7 +37,11 @@ def worded(step: Step, state: StateDict) -> list[Data]:
         case Replay():
             return [dict(data) for data in step.recipe.steps]
         case FoldAll():
-            return _folds(state)
+            return [_fold(one, state) for one, _ in step.steps(state)]
+        case ApplyScales() | MergeOwn():
+            return [_fold(step, state)]
+        case MergeAdapters():
+            return [{"lora": path, **step.stated.fields()} for path in step.paths]
         case Rename():
             return renaming.renames(list(map(renaming.in_recipe, step.rules)))
         case Move():
@@ -77,13 +83,15 @@ def excludes(globs: Sequence[str], keys: Collection[str]) -> list[Data]:
     return steps
 
 
-def _folds(state: StateDict) -> list[Data]:
-    steps = []
-    for kind in FOLDABLE:
-        if jobs := folding_jobs(state, kind):
-            steps.append({"fold": "*", "kind": kind})
-            state = Rebuild(Fold(kind), jobs).apply(state).state
-    return steps
+def _fold(step: Step, state: StateDict) -> Data:
+    """The step that folds all of one kind."""
+    if isinstance(step, Rebuild):
+        return {"fold": "*", **step.transform.settings()}
+    if isinstance(step, MergeOwn):
+        return {"fold": "*", "kind": "lora", **step.stated.fields()}
+    assert isinstance(step, ApplyScales)
+    block = step.block or stated_block(state)
+    return {"fold": "*", "kind": "fp8", **({"block": list(block)} if block else {})}
 
 
 def _rebuilds(step: Rebuild, state: StateDict) -> list[Data]:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ckpttool._base.notes import Note
@@ -68,3 +68,10 @@ def replacing(step: Step, state: StateDict, values: Mapping[str, Any]) -> Applie
     """Give these keys new values. One that is not there yet goes last."""
     edits = [Edit((key,) * (key in state.entries), (key,), step) for key in values]
     return Applied(state.but(entries={**state.entries, **values}) if values else state, edits)
+
+
+def one_after_another(state: StateDict, results: Iterable[Applied]) -> Applied:
+    """What several steps did to `state`, each to the result of the one before."""
+    done = [Applied(state), *results]
+    edits = [edit for one in done for edit in one.edits]
+    return Applied(done[-1].state, edits, [note for one in done for note in one.notes])

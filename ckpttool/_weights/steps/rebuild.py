@@ -5,18 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import clipped, listed
-from ckpttool._conventions.reparametrizations import FOLDABLE
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import describe
 from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
 from ckpttool._weights.transforms.base import Transform, Unsuited
-from ckpttool._weights.transforms.folds import Fold
 
 
 class Job(NamedTuple):
@@ -88,29 +83,3 @@ def folding_jobs(state: StateDict, kind: str) -> list[Job]:
     """A job for each weight that is stored in the parts of this kind of reparametrization."""
     found = reparametrized(state.entries).items()
     return [Job(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]
-
-
-@dataclass(frozen=True, eq=False)
-class FoldAll(Step):
-    """Fold every kind that the weights have: `weight_g` and `weight_v` become `weight`."""
-
-    name = "fold"
-    precedes_rules = True
-
-    def apply(self, state: StateDict) -> Applied:
-        edits: list[Edit] = []
-        notes = []
-        for kind in FOLDABLE:
-            jobs = folding_jobs(state, kind)
-            try:
-                done = Rebuild(Fold(kind), jobs).apply(state)
-            except Unsuited as error:
-                message = phrase("{fold} cannot fold {}: {}", kind, error)
-                raise CheckpointError(message, code="unsupported-value") from None
-            state, edits = done.state, [*edits, *done.edits]
-            if jobs:
-                where = listed(folded(job.destinations[0] for job in jobs), 3)
-                notes.append(Note("folded", f"folded {kind.replace('-', ' ')} into {where}"))
-        if not notes:
-            notes.append(Note("folded", "found no weight norm, spectral norm or pruning to fold"))
-        return Applied(state, edits, notes)

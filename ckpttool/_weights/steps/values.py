@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.globs import GlobSet
 from ckpttool._base.keys import is_extra_state
 from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
 from ckpttool._base.text import counted
 from ckpttool._tensor.computed import cast_storage, elementwise, keeping_ties
 from ckpttool._tensor.dtypes import BY_NAME
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import Storage
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.steps.base import Applied, Step, replacing
 
 
@@ -25,17 +28,36 @@ class Cast(Step):
     mends = False
 
     dtype: str
+    keep: tuple[str, ...] = ()  # globs of keys to spare, with the keys that are tied to them
 
-    def apply(self, state: StateDict) -> Applied:
-        to = BY_NAME[self.dtype]
-        floating = {
-            key: value
+    def keys(self, state: StateDict) -> list[str]:
+        """Those that it changes. Raises if a glob matches no key."""
+        is_kept, to = GlobSet(self.keep), BY_NAME[self.dtype]
+        kept = set(filter(is_kept, state.entries)) if self.keep else set()
+        if unmatched := [glob for glob in self.keep if glob not in is_kept.matched]:
+            hint = (
+                f"a glob, such as '*norm*', must match whole keys like {next(iter(state.entries))}"
+            )
+            message = phrase("{} matches no key", option("keep_dtype", unmatched[0]))
+            raise CheckpointError(message, code="bad-rule", hint=hint)
+        for group in tied_groups(state.entries) if kept else ():
+            kept.update(group if kept.intersection(group) else ())
+        return [
+            key
             for key, value in state.entries.items()
             if isinstance(value, (LazyTensor, Composite))
             and value.dtype.kind == "float"
             and value.dtype is not to
             and not is_extra_state(key)
-        }
+            and key not in kept
+        ]
+
+    def saved(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, **({"keep": self.keep} if self.keep else {})}
+
+    def apply(self, state: StateDict) -> Applied:
+        to = BY_NAME[self.dtype]
+        floating = {key: state.entries[key] for key in self.keys(state)}
         plain = {key: [value] for key, value in floating.items() if isinstance(value, LazyTensor)}
         # Where one tensor covers a storage, the storage is cast, and every view of it stays a view.
         whole: dict[Hashable, Storage] = {}
@@ -55,7 +77,12 @@ class Cast(Step):
                 parts = (cast(key, [p]) if p.dtype.kind == "float" else p for p in value.parts)
                 values[key] = dataclasses.replace(value, dtype=to, parts=tuple(parts))
         note = Note("cast", f"cast {counted(len(values), 'floating tensor')} to {self.dtype}")
-        return replacing(self, state, values)._replace(notes=[note])
+        notes = [note]
+        if to.is_float8 and values:
+            message = f"{self.dtype} without scales keeps 2 or 3 bits, and loses the small weights"
+            hint = phrase("compare the outputs; {keep_dtype} spares keys such as norms")
+            notes.append(Note("unscaled-fp8", message, hint))
+        return replacing(self, state, values)._replace(notes=notes)
 
 
 @dataclass(frozen=True, eq=False)

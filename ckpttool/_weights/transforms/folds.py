@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from ckpttool._tensor.computed import Compute, Computed, elementwise
+from ckpttool._tensor.computed import Compute, Computed, elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.transforms.base import (
     Transform,
@@ -76,18 +75,8 @@ def _computed(
     inputs: Sequence[LazyTensor], compute: Compute, shape: Shape, rows: int, key: str
 ) -> LazyTensor:
     dtype = inputs[0].dtype
-    storage = Computed(
-        inputs, partial(_quietly, compute), dtype=dtype, shape=shape, rows=rows, key=key
-    )
+    storage = Computed(inputs, quietly(compute), dtype=dtype, shape=shape, rows=rows, key=key)
     return LazyTensor.dense(dtype, shape, storage)
-
-
-def _quietly(compute: Compute, blocks: Iterator[Any]) -> Any:
-    """0 / 0 is NaN, as it is in torch, and no warning."""
-    import numpy as np
-
-    with np.errstate(all="ignore"):
-        return compute(blocks)
 
 
 def _norms(block: Any, shape: Shape, dim: int | None) -> tuple[Any, Any]:
@@ -118,7 +107,7 @@ def _pruned(inputs: Sequence[LazyTensor], key: str) -> LazyTensor:
     need_floats(weight)
     if weight.shape != mask.shape or mask.dtype.kind not in ("float", "int", "bool"):
         raise Unsuited(f"a {mask.dtype.name} mask with shapes {shapes_text(inputs)} is no pruning")
-    product = partial(_quietly, lambda blocks: next(blocks) * next(blocks))
+    product = quietly(lambda blocks: next(blocks) * next(blocks))
     return elementwise(inputs, product, weight.dtype, key)
 
 

@@ -1,0 +1,1 @@
+"""Merging a LoRA, as peft stores one, into the weights that it adapts."""

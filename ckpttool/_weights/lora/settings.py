@@ -1,0 +1,149 @@
+"""What `adapter_config.json` says that no tensor does, and the variants that cannot be merged."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.notes import Note
+from ckpttool._base.options import either, phrase
+from ckpttool._base.text import clipped, listed, shell_word
+from ckpttool._io.folders.beside import ADAPTER_CONFIG
+
+# The other ways to start, such as PiSSA, subtract from the base what they put into the adapter.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Fields that make the model something else than W + s * B @ A.
+_VARIANTS = {
+    "alora_invocation_tokens": "an activated LoRA (aLoRA)",
+    "arrow_config": "a routed LoRA (Arrow)",
+    "use_qalora": "a QA-LoRA",
+    "use_bdlora": "a block-diagonal LoRA",
+    "kasa_config": "a KaSA adapter",
+    "monteclora_config": "a MonteCLoRA adapter",
+    "layer_replication": "a LoRA on repeated layers (layer_replication)",
+    "megatron_config": "a LoRA on Megatron's parallel layers",
+    "target_parameters": "a LoRA on bare parameters, such as experts' (target_parameters)",
+}
+# Fields that are followed here, that the keys show, or that matter only to training.
+_KNOWN = frozenset(
+    {"alpha_pattern", "astra_config", "auto_mapping", "base_model_name_or_path", "bias",
+     "corda_config", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out",
+     "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform",
+     "loftq_config", "lora_alpha", "lora_bias", "lora_dropout", "lora_ga_config", "megatron_core",
+     "modules_to_save", "modules_to_tie", "peft_type", "peft_version", "qalora_group_size", "r",
+     "rank_pattern", "revision", "target_modules", "target_modules_to_tie", "task_type",
+     "trainable_token_indices", "use_dora", "use_rslora", "velora_config"}
+)  # fmt: skip
+
+
+class Stated(NamedTuple):
+    """What the user says of an adapter. It overrules the config."""
+
+    alpha: float | None = None
+    rslora: bool | None = None
+    transposed: Sequence[str] | None = None  # globs of the layers whose weights are (in, out)
+
+    def fields(self) -> dict[str, Any]:
+        """As a recipe has them."""
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+
+class Settings:
+    """An adapter's config, checked. `name` is what messages call the adapter."""
+
+    def __init__(self, config: Mapping[str, Any] | None, stated: Stated, name: str) -> None:
+        self.config, self.stated, self.name = config or {}, stated, name
+        _refuse_variants(self.config, name)
+        alpha = self.config.get("lora_alpha") if stated.alpha is None else stated.alpha
+        if alpha is None:
+            raise alpha_unknown(name)
+        self.is_rslora = bool(
+            self.config.get("use_rslora") if stated.rslora is None else stated.rslora
+        )
+        try:
+            self._alpha = _number(alpha)
+            patterns = (self.config.get("alpha_pattern") or {}).items()
+            self._patterns = [(_compiled(text, name), _number(own)) for text, own in patterns]
+            self._copied = tuple(map(str.strip, self.config.get("modules_to_save") or ()))
+        except (TypeError, ValueError, AttributeError, OverflowError, re.error):
+            evidence = "lora_alpha, alpha_pattern or modules_to_save makes no sense"
+            raise damaged(f"the {ADAPTER_CONFIG} of {name}", evidence) from None
+
+    def scale(self, module: str, rank: int) -> float:
+        found = (own for pattern, own in self._patterns if pattern.fullmatch(module[-300:]))
+        return next(found, self._alpha) / (math.sqrt(rank) if self.is_rslora else rank)
+
+    def formula(self) -> str:
+        others = ", or its pattern's," * bool(self._patterns)
+        return f"alpha {self._alpha:g}{others} over {'the root of ' * self.is_rslora}the rank"
+
+    def is_copy(self, module: str) -> bool:
+        """Whether training had a copy of this module, as `modules_to_save` asks."""
+        return module.endswith(self._copied)
+
+    def token_rows(self, module: str) -> list[int] | None:
+        rows = self.config.get("trainable_token_indices")
+        if isinstance(rows, dict):  # by layer; one that is tied to it has no entry of its own
+            own = [value for name, value in rows.items() if module.endswith(name)]
+            rows = next(iter(own or list(rows.values())[: len(rows) == 1]), None)
+        return rows if isinstance(rows, list) and all(type(row) is int for row in rows) else None
+
+    def notes(self) -> list[Note]:
+        unknown = [name for name, value in self.config.items() if value and name not in _KNOWN]
+        if not unknown:
+            return []
+        message = f"the config of {self.name} sets {listed(unknown)}, which the merge ignores"
+        hint = "`ckpttool compare` against peft's own model shows whether that matters"
+        return [Note("adapter-setting", message, hint)]
+
+
+def base_of(config: Mapping[str, Any] | None) -> str:
+    """Words on the model that the config names, for a hint. That name is never opened."""
+    base = (config or {}).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        return ""
+    return f"; its config says that it was trained on {shell_word(clipped(base, 200))}"
+
+
+def alpha_unknown(name: str, beside: Mapping[str, Any] | None = None) -> CheckpointError:
+    option = either("alpha in the recipe's step", phrase("{lora_alpha}"))
+    hint = phrase("give the lora_alpha of its training with {}", option)
+    if isinstance(alpha := (beside or {}).get("lora_alpha"), (int, float)):
+        hint = phrase("{}; the {} beside it has {}", hint, ADAPTER_CONFIG, clipped(str(alpha), 20))
+    else:
+        hint = phrase("{}; for rsLoRA, multiply it by the square root of the rank", hint)
+    message = f"{name} has LoRA layers, but their scale is in no tensor"
+    return CheckpointError(message, code="alpha-unknown", hint=hint)
+
+
+def _number(value: Any) -> float:
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise ValueError
+    return float(value)
+
+
+def _compiled(pattern: str, name: str) -> re.Pattern[str]:
+    """peft's rule. The pattern is a stranger's, so one that could take for ever is refused."""
+    loops, choices = (len(re.findall(signs, pattern)) for signs in (r"[*+{]", r"[(?]"))
+    if len(pattern) > 400 or loops > 3 or choices > 8 or re.search(r"\)[*+{]", pattern):
+        raise limits.exceeded(name, f"its alpha_pattern {clipped(pattern, 60)} is too intricate")
+    return re.compile(rf"(.*\.)?({pattern})")
+
+
+def _refuse_variants(config: Mapping[str, Any], name: str) -> None:
+    hint = "merge it with peft, by merge_and_unload(), where peft can"
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise unsupported(name, f"an adapter of type {clipped(str(kind), 40)}, and no LoRA", hint)
+    for field, what in _VARIANTS.items():
+        if config.get(field):
+            raise unsupported(name, f"{what}, which cannot be merged here", hint)
+    start = config.get("init_lora_weights")
+    if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
+        what = f"a LoRA that began as {clipped(str(start), 40)}, which also changes the base model"
+        hint = (
+            "merge it with peft; or have peft save it as a plain LoRA, with "
+            "save_pretrained(path_initial_model_for_weight_conversion=...)"
+        )
+        raise unsupported(name, what, hint)
