@@ -1,7 +1,7 @@
 """Measure ckpttool beside its rivals: `python scripts/benchmark.py [GROUP...]`.
 
 Whole processes, interleaved, medians, peak RSS; see docs/performance.md. Needs Linux, and about
-35 GB of disk for the `scaling` group or 8 GB without it. Exits 1 if a target is missed.
+50 GB of disk with the `scaling` group or 23 GB without it. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, ports, repair, startup
+from benchmarks import files, limits, ports, repair, startup, trainers
 from benchmarks.measuring import Bench, Row
 
 
@@ -27,6 +27,10 @@ GROUPS = {
     "load": files.load,
     "diff": files.diff,
     "convert": files.convert,
+    "zero": trainers.zero,
+    "ranks": trainers.ranks,
+    "lora": trainers.lora,
+    "meta": trainers.meta,
     "transforms": repair.transforms,
     "advice": repair.advice,
     "limits": limits.refusals,

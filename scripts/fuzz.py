@@ -5,6 +5,7 @@ An input that ends in anything but a result or a CheckpointError is saved under 
 """
 
 import argparse
+import importlib
 import os
 import shutil
 import subprocess
@@ -13,7 +14,9 @@ import tempfile
 import traceback
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -29,6 +32,20 @@ TARGETS = {
     "index": (["shards"], "model.safetensors.index.json"),
     "dcp": (["dcp"], ".metadata"),
     "recipe": (["recipe"], None),
+}
+# Likewise for trainers' folders: the sample, and a glob of its one file. Of a ZIP, its pickle.
+FOLDERS = {
+    "zero2": ("zero2/global_step2", "mp_rank*"),
+    "zero2-optimizer": ("zero2/global_step2", "*rank_1_*optim*"),
+    "zero3": ("zero3/global_step2", "*rank_0_*model*"),
+    "dtensor": ("fsdp2-tp", "*rank_0.pt"),
+    "sharded-tensor": ("fsdp1", "*rank_1.pt"),
+    "slices": ("slices", "shard-00002*"),
+    "consolidated": ("consolidated", "*.00.pth"),
+    "params": ("consolidated", "params.json"),
+    "adapter": ("adapter", "*.safetensors"),
+    "adapter-config": ("adapter", "adapter_config.json"),
+    "config": ("base", "config.json"),
 }
 
 
@@ -51,9 +68,81 @@ def write_samples(folder: Path) -> None:
     torch.save({"model": state, "optimizer": optimizer}, folder / "special")
 
 
+def write_folders(folder: Path) -> None:
+    import torch
+
+    from tests.lora.conftest import adapted, llama, saved
+    from tests.trainers import test_meta_files, zero_files
+    from tests.trainers.models import built, run_ranks
+
+    run_ranks("tests.trainers.sharding_job", 4, folder, env={"PYTHONPATH": sys.path[0]})
+    for stage in (2, 3):
+        zero_files.write(built(), folder / f"zero{stage}", stage, 2, torch.bfloat16)
+    test_meta_files.write(folder / "consolidated", 4)
+    saved(base := llama(tie_word_embeddings=True), folder / "base")
+    settings = {"target_modules": ["embed_tokens", "q_proj"], "alpha_pattern": {"q_proj": 2}}
+    saved(adapted(base, use_dora=True, **settings), folder / "adapter")
+
+
 def zip_members(path: Path) -> dict[str, bytes]:
     with zipfile.ZipFile(path) as archive:
         return {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+
+
+class Victim(NamedTuple):
+    seeds: dict[str, bytes]
+    path: Path  # of the file that the fuzzer's bytes go into
+    attempt: Callable[[bytes], object]
+
+
+def in_a_folder(target: str, samples: Path, work: Path) -> Victim:
+    from tests.safety.mutation import convert_folder, write_mutated
+
+    name, glob = FOLDERS[target]
+    folder = shutil.copytree(samples / name, work / "input")
+    path = next(folder.glob(glob))
+    whole = path.read_bytes()
+    source = samples / "base" if name == "adapter" else folder
+    adapters = {"adapter": [str(folder)], "base": [str(samples / "adapter")]}.get(name, [])
+
+    def attempt(data: bytes) -> None:
+        path.write_bytes(whole)
+        write_mutated(path, lambda _: data)
+        convert_folder(source, work, adapters=adapters, fold=True)
+
+    seed = zip_members(path)["data.pkl"] if zipfile.is_zipfile(path) else whole
+    return Victim({target: seed}, path, attempt)
+
+
+def in_a_sample(target: str, samples: Path, work: Path) -> Victim:
+    from tests.safety.mutation import exercise, replay
+
+    names, member = TARGETS[target]
+    source, seeds = work / "input", {}
+    is_folder = (samples / names[0]).is_dir()
+    archives = [zip_members(samples / name) for name in names] if member and not is_folder else []
+    for number, name in enumerate(names):
+        if archives:
+            seeds[name] = bytes([number]) + archives[number]["data.pkl"]
+        else:
+            seeds[name] = (samples / name / (member or "")).read_bytes()
+    if is_folder:
+        shutil.copytree(samples / names[0], source)
+    path = source / (member or "") if is_folder else source
+
+    def attempt(data: bytes) -> None:
+        if archives and data:  # the first byte picks the sample that lends its storages
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, body in {**archives[data[0] % len(archives)], member: data[1:]}.items():
+                    archive.writestr(f"a/{name}", body)
+        else:
+            path.write_bytes(data)
+        if target == "recipe":
+            replay(source, work, samples / "for-recipe")
+        else:
+            exercise(source, work, samples / "zip")
+
+    return Victim(seeds, path, attempt)
 
 
 def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
@@ -61,41 +150,24 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
     import atheris
 
     with atheris.instrument_imports(include=["ckpttool"]):
-        from tests.safety.mutation import exercise, replay
+        importlib.import_module("tests.safety.mutation")
+        for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
+            listed.load()
 
-    names, member = TARGETS[target]
-    work = samples.parent / target
-    corpus, source = work / "corpus", work / "input"
+    corpus = (work := samples.parent / target) / "corpus"
     corpus.mkdir(parents=True)
-    is_folder = (samples / names[0]).is_dir()
-    archives = [zip_members(samples / name) for name in names] if member and not is_folder else []
-    for number, name in enumerate(names):
-        if archives:
-            seed = bytes([number]) + archives[number]["data.pkl"]
-        else:
-            seed = (samples / name / (member or "")).read_bytes()
+    victim = (in_a_folder if target in FOLDERS else in_a_sample)(target, samples, work)
+    for name, seed in victim.seeds.items():
         (corpus / name).write_bytes(seed)
-    if is_folder:
-        shutil.copytree(samples / names[0], source)
 
     def attempt(data: bytes) -> None:
-        victim = source / (member or "") if is_folder else source
-        if archives and data:  # the first byte picks the sample that lends its storages
-            with zipfile.ZipFile(victim, "w") as archive:
-                for name, body in {**archives[data[0] % len(archives)], member: data[1:]}.items():
-                    archive.writestr(f"a/{name}", body)
-        else:
-            victim.write_bytes(data)
         try:
-            if target == "recipe":
-                replay(source, work, samples / "for-recipe")
-            else:
-                exercise(source, work, samples / "zip")
+            victim.attempt(data)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{target}-{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
             if not (findings / place).exists():  # note it once, and keep looking
-                shutil.copy(victim, findings / place)
+                shutil.copy(victim.path, findings / place)
                 (findings / f"{place}.txt").write_text(traceback.format_exc(), errors="replace")
 
     flags = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=1024", "-verbosity=0"]
@@ -106,7 +178,9 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")
+    parser.add_argument(
+        "targets", nargs="*", help=f"of {', '.join(TARGETS | FOLDERS)}; by default all"
+    )
     parser.add_argument("--seconds", type=int, default=240, help="for each target")
     parser.add_argument("--findings", type=Path, default=Path("build/findings"))
     parser.add_argument("--samples", type=Path, help=argparse.SUPPRESS)
@@ -119,7 +193,8 @@ def main() -> int:
         samples = Path(work) / "samples"
         samples.mkdir()
         write_samples(samples)
-        for target in options.targets or TARGETS:
+        write_folders(samples)
+        for target in options.targets or TARGETS | FOLDERS:
             command = [sys.executable, __file__, target, "--samples", str(samples)]
             command += ["--seconds", str(options.seconds), "--findings", str(options.findings)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")

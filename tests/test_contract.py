@@ -11,7 +11,7 @@ import ckpttool
 from ckpttool._cli.commands import COMMANDS, cli
 from tests.models import trained
 
-KEYS = "--select --rename --exclude --recipe --fold --no-unwrap --no-verify"
+KEYS = "--select --rename --exclude --recipe --fold --lora --lora-alpha --no-unwrap --no-verify"
 MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 FLAGS = {
@@ -25,14 +25,14 @@ FLAGS = {
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
     "--bn-method --data-parallel --memory --seed --no-agreement --auto --adapt --min-accuracy "
     "--strict",
-    "convert": f"{KEYS} --dtype --max-shard-size --force",
+    "convert": f"{KEYS} --dtype --keep-dtype --config-from --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
 SIGNATURES = {
     "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu', "
     "recipe=None)",
     "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True, "
-    "recipe=None, auto=False, adapt=False)",
+    "recipe=None, auto=False, adapt=False, device=None)",
     "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
     "values=None, rtol=0.0, atol=0.0, recipe=None)",
     "compare": "(a, b, batch, *, forward=None, tolerance=None)",

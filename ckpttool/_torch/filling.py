@@ -130,7 +130,9 @@ def _read(
             value = value.to(like.dtype)
         if hasattr(like, "placements"):
             value = loading.distributed_like(like, value)
-        elif value.layout == torch.strided and not like.is_contiguous():  # channels_last, say
+        elif (
+            value.layout == torch.strided and value.stride() != like.stride()
+        ):  # channels_last, say
             value = torch.empty_like(like, device=device).copy_(value)
         state[key] = value
     state.update({alias: state[key] for alias, key in aliases.items()})

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -48,11 +49,9 @@ class Bench:
         self.folder = folder
         self.runs = runs
 
-    def need(self, *names: str) -> None:
+    def need(self, *names: str, maker: str = "inputs.py") -> None:
         if missing := [name for name in names if not (self.folder / name).exists()]:
-            subprocess.run(
-                [sys.executable, _HERE / "inputs.py", *missing], cwd=self.folder, check=True
-            )
+            subprocess.run([sys.executable, _HERE / maker, *missing], cwd=self.folder, check=True)
 
     def race(self, *contestants: Contestant, runs: int | None = None) -> list[Result]:
         """Each one's median time and highest peak, after a round that warms the cache."""
@@ -68,7 +67,7 @@ class Bench:
 
     def _run(self, contestant: Contestant) -> Result:
         for path in self.folder.glob("out*"):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         os.sync()
         start = time.perf_counter()
         with subprocess.Popen(

@@ -98,8 +98,28 @@ def load_into(who: str, source: str) -> None:
         timed(lambda: model.load_state_dict(torch.load(source, weights_only=True)))
 
 
+def fill(who: str, source: str) -> None:
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(64)))
+    works = {
+        "ours": lambda: ours().load_into(model, source, device="cpu"),
+        "stock": lambda: model.load_state_dict(torch.load(source, weights_only=True), assign=True),
+        "none": lambda: None,  # for the memory that is in use beforehand
+    }
+    timed(works[who])
+
+
+def merge(base: str, adapter: str, out: str) -> None:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
+    model.merge_and_unload().save_pretrained(out)
+    sync(f"{out}/model.safetensors")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    every = fix, diff, bfloat16, dcp, average, fuse, fold, load, load_into
+    every = fix, diff, bfloat16, dcp, average, fuse, fold, load, load_into, fill, merge
     jobs = {job.__name__: job for job in every}
     jobs[sys.argv[1]](*sys.argv[2:])

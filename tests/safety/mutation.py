@@ -1,15 +1,19 @@
 """Putting damaged bytes through everything that reads them. The fuzzer shares this."""
 
 import contextlib
+import io
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.progress import SILENT
 from ckpttool._io.output import Destination
+from ckpttool._ops.convert import convert
 from ckpttool._ops.diff import diff
 from ckpttool._ops.fix import fix, fix_container
 from ckpttool._ops.inspect import inspect
 from ckpttool._weights.recipes.files import recipe_from
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.steps.values import Cast
+from tests.oracle import rezip
 
 
 def exercise(path, scratch, reference):
@@ -56,3 +60,35 @@ def mutated(data, rng):
         )
         data[at : at + rng.choice([size, size, size, 0])] = replacement
     return bytes(data)
+
+
+def write_mutated(path, change):
+    """Pass the file through `change`; or if it is a ZIP, its pickle, under a fresh CRC."""
+    data = path.read_bytes()
+    if not data.startswith(b"PK"):
+        path.write_bytes(change(data))
+        return
+    rezip(io.BytesIO(data), path, edit=lambda n, d: (n, change(d) if n.endswith(".pkl") else d))
+
+
+def convert_folder(folder, scratch, **rules):
+    """Whether a folder converts. Otherwise it must end in a CheckpointError."""
+    output, rules = Destination(path=f"{scratch}/converted/", force=True), KeyRules(**rules)
+    try:
+        inspect(str(folder), selected=None, depth=None, stats=False, progress=SILENT)
+        convert(str(folder), output, rules, Cast("float32"), SILENT)
+    except CheckpointError:
+        return False
+    return True
+
+
+def exercise_folder(folder, scratch, rng, count, source=None, **rules):
+    """Mutate one of the folder's files at a time. Returns how often that was refused."""
+    refused = 0
+    for _ in range(count):
+        path = rng.choice(sorted(one for one in folder.iterdir() if one.is_file()))
+        before = path.read_bytes()
+        write_mutated(path, lambda data: mutated(data, rng))
+        refused += not convert_folder(source or folder, scratch, **rules)
+        path.write_bytes(before)
+    return refused

@@ -9,7 +9,7 @@ INDEX_SUFFIX = ".index.json"
 LATEST = "latest"  # DeepSpeed's file, which names the folder of its last save
 
 # Regular expressions for whole names, with the rank first.
-DEEPSPEED_FILE = r".*_(model|optim)_states\.pt"
+DEEPSPEED_FILE = r".*[-_](model|optim)_states\.pt"
 META_FILE = r"consolidated\.([0-9]{2,4})\.(pth|pt|safetensors)"
 SLICES_FILE = r"shard-([0-9]{1,7})-model-([0-9]{1,7})-of-([0-9]{1,7})\.safetensors"
 RANK = r"(?i)rank[-_.]?[0-9]"  # anywhere in a name

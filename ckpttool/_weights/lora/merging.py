@@ -1,25 +1,23 @@
 """The steps that merge a LoRA: one from its own files, or the one inside a `PeftModel`'s state."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, unsupported
-from ckpttool._base.keys import first_segments, folded, join, parent
+from ckpttool._base.keys import folded, join
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
-from ckpttool._base.text import counted, listed, shape_text
+from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
-from ckpttool._tensor.computed import cast
-from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._weights.finding import select
 from ckpttool._weights.lora import keys as peft
-from ckpttool._weights.lora.layers import does_not_fit, merged_layer
+from ckpttool._weights.lora.layers import merged_layer
+from ckpttool._weights.lora.onto_base import Merge, spelling_for
 from ckpttool._weights.lora.orientation import Orientation
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
-from ckpttool._weights.lora.ties import ties_of
 from ckpttool._weights.moves import moved, moved_metadata
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step, moving, one_after_another, replacing
@@ -83,13 +81,13 @@ class MergeAdapters(Step):
 
     def _in_turn(self, state: StateDict) -> Iterator[Applied]:
         assert state.origin
+        adapters = state.origin.adapters
         for path in self.paths:
             # Each has a step of its own, so that their edits are told apart.
             step = MergeAdapters((path,), self.stated)
-            for done in step._merge(state, state.origin.adapters[path]):
+            for done in step._merge(state, adapters[path]):
                 yield done
                 state = done.state
-            assert state.origin
 
     def _merge(self, state: StateDict, file: Checkpoint) -> Iterator[Applied]:
         name, config = self.paths[0], state.settings() or {}
@@ -99,17 +97,13 @@ class MergeAdapters(Step):
         adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name)
         found = peft.sort_keys(entries)
         _refuse_other_keys(found, name)
-        spell, prefix = _spelling(state.entries, found, adapter)
-        heads = keys_like(HEAD, state.entries)
+        spelling = spelling_for(state.entries, found, adapter)
+        prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)
         longer = {key: key if key in heads else join(prefix, key) for key in state.entries}
-        base = moved(state.entries, longer)
-        # ZeRO leaves placeholders for what was not trained, and the base has those.
-        own = ((k, new) for k, new in found.plain.items() if not isinstance(entries[k], Hollow))
-        whole = {spell(new): entries[key] for key, new in own}
-        layers = {spell(module): module for module in found.layers}
-        result, notes = _merged(base, whole, layers, entries, found, adapter, config)
-        if prefix and all(key in base or key.startswith(f"{prefix}.") for key in result):
-            shorter = {new: old for old, new in longer.items()}
+        merge = Merge(moved(state.entries, longer), config, adapter)
+        result, notes = merge.run(entries, found, spelling.added)
+        shorter = {new: old for old, new in longer.items()}
+        if prefix and all(key in shorter or key.startswith(f"{prefix}.") for key in result):
             result = {shorter.get(k) or k.removeprefix(f"{prefix}."): v for k, v in result.items()}
         elif prefix:  # the adapter adds a head, beside which the base's keys need their prefix
             yield (done := moving(Move(longer, _MERGED), state, longer))
@@ -122,81 +116,6 @@ class MergeAdapters(Step):
 
     def saved(self) -> dict[str, Any]:
         return {"adapters": self.paths, **self.stated.fields()}
-
-
-def _merged(
-    base: Mapping[str, Any],
-    whole: Mapping[str, Any],
-    layers: Mapping[str, str],
-    entries: Mapping[str, Any],
-    found: peft.Keys,
-    adapter: Settings,
-    config: Mapping[str, Any],
-) -> tuple[dict[str, Any], list[Note]]:
-    """The base with the adapter's `whole` tensors in place of its own, and then with its `layers`.
-
-    Both are in the base's spelling; `layers` gives each module's path in the adapter.
-    """
-    is_low_rank = {module: set(found.layers[own]) != {"tokens"} for module, own in layers.items()}
-    apart = {f"{module}.weight" for module in layers if is_low_rank[module]}
-    apart |= {key for key in whole if adapter.is_copy(parent(key)) or key in found.copies}
-    adapted = {f"{module}.weight" for module in layers}
-    apart = set() if (keeps_ties := adapter.config.get("ensure_weight_tying")) else apart
-    groups, notes = ties_of(base, config, adapter, [*whole, *adapted], apart)
-    for first, *others in groups if keeps_ties else ():  # the others repeat the first one's change
-        whole = {k: v for k, v in whole.items() if k not in others or first not in whole}
-        adapted -= set(others) if first in adapted else set()
-    layers = {module: own for module, own in layers.items() if f"{module}.weight" in adapted}
-    result = {
-        **base,
-        **{key: base[group[0]] for group in groups for key in group if key not in base},
-    }
-    notes += _added_notes([key for key in whole if key not in result], adapter.name)
-
-    def change(values: Mapping[str, Any], theirs: Collection[str]) -> None:
-        """Tied keys follow, unless training changed one side alone, or they have `theirs`."""
-        for group in groups:
-            if source := next((k for k in group if k in values and k not in apart), None):
-                result.update({key: values[source] for key in group if key not in theirs})
-        result.update(values)
-
-    change({key: _like(result.get(key), new, key, adapter) for key, new in whole.items()}, whole)
-    orientation = Orientation(result, config, adapter)
-    for module, own in layers.items():
-        if not peft.weight_key(module, result):
-            raise _lacks(adapter, [module])
-        parts = {role: entries[name] for role, name in found.layers[own].items()}
-        change(merged_layer(result, module, parts, adapter, orientation, own), adapted)
-    for first, *others in groups:
-        for key in others:
-            if result[key] is result[first] and key not in base:
-                del result[key]  # the file leaves it out, as before
-            elif not apart.isdisjoint((first, key)):
-                message = f"{key} is no longer tied to {first}, since training changed them apart"
-                notes.append(Note("untied", message))
-    _refuse_ragged_vocabulary(result, groups, adapter)
-    return result, notes
-
-
-def _refuse_ragged_vocabulary(
-    result: Mapping[str, Any], groups: Sequence[Sequence[str]], adapter: Settings
-) -> None:
-    for group in groups:
-        shapes = {key: getattr(result[key], "shape", None) for key in group if key in result}
-        if len(set(shapes.values())) > 1:
-            sizes = listed([f"{key} is {shape_text(shape)}" for key, shape in shapes.items()])
-            raise does_not_fit(adapter, f"with it, {sizes}", "; resize its embedding first")
-
-
-def _like(old: Any, new: Any, key: str, adapter: Settings) -> Any:
-    """A tensor that replaces another takes its dtype, and may have more or fewer rows."""
-    if not isinstance(old, LazyTensor) or not isinstance(new, LazyTensor):
-        return new
-    if old.shape[1:] != new.shape[1:] or len(old.shape) != len(new.shape):
-        found = f"{key} is {shape_text(old.shape)}, and the adapter's is {shape_text(new.shape)}"
-        raise does_not_fit(adapter, found)
-    is_plain = old.dtype.kind == new.dtype.kind == "float" and not old.dtype.is_float8
-    return cast(new, old.dtype, key) if is_plain else new
 
 
 def _adapter_weights(file: Checkpoint, name: str) -> Mapping[str, Any]:
@@ -230,41 +149,6 @@ def _refuse_other_keys(found: peft.Keys, name: str) -> None:
     if found.unknown or not found.layers:
         what = f"no LoRA in peft's usual form, with keys such as {listed(found.unknown, 2)}"
         raise unsupported(name, what, "merge it with the library that trained it")
-
-
-def _spelling(base: Mapping[str, Any], found: peft.Keys, adapter: Settings) -> tuple[Any, str]:
-    """A function that spells the adapter's paths as the base does; and a prefix the base lacks.
-
-    GPT-2's file has `h.0...` where the model that was trained has `transformer.h.0...`.
-    """
-    # A head may be tied, and so in no file.
-    modules = [module for module in found.layers if not keys_like(HEAD, [f"{module}.weight"])]
-    absent = [module for module in modules if not peft.weight_key(module, base)]
-    if not absent:
-        return str, ""
-    ours = first_segments(modules)
-    if len(ours) == 1 and all(peft.weight_key(m.partition(".")[2], base) for m in modules):
-        return str, ours[0]
-    starts = [
-        s for s in first_segments(base) if all(peft.weight_key(f"{s}.{m}", base) for m in modules)
-    ]
-    if len(starts) == 1:
-        return lambda path: join(starts[0], path), ""
-    raise _lacks(adapter, absent)
-
-
-def _lacks(adapter: Settings, modules: Sequence[str]) -> CheckpointError:
-    advice = "; a recipe can rename its keys first. A quantized model cannot take a merge"
-    return does_not_fit(
-        adapter, f"the model has no weight for {listed(folded(modules), 3)}", advice
-    )
-
-
-def _added_notes(keys: Sequence[str], name: str) -> list[Note]:
-    if not keys:
-        return []
-    message = f"{name} adds {listed(folded(keys))}, which the base model lacks"
-    return [Note("adapter-adds", message, "build the model with the head that it was trained with")]
 
 
 def _notes(adapter: Settings, found: peft.Keys) -> list[Note]:

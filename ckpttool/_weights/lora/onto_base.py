@@ -1,0 +1,127 @@
+"""Putting an adapter's tensors onto a base model: first the whole ones, and then the factors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import first_segments, folded, join, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed, shape_text
+from ckpttool._io.folders.config import HEAD, keys_like
+from ckpttool._tensor.computed import cast
+from ckpttool._tensor.lazy import Hollow, LazyTensor
+from ckpttool._weights.lora.keys import Keys, weight_key
+from ckpttool._weights.lora.layers import does_not_fit, merged_layer
+from ckpttool._weights.lora.orientation import Orientation
+from ckpttool._weights.lora.settings import Settings
+from ckpttool._weights.lora.ties import ties_of
+
+
+class Spelling(NamedTuple):
+    """A leading segment that only one side has. GPT-2's file has `h.0` for `transformer.h.0`."""
+
+    lacking: str = ""  # in the base
+    added: str = ""  # in the base, to the adapter's paths
+
+
+def spelling_for(base: Mapping[str, Any], found: Keys, adapter: Settings) -> Spelling:
+    # A head may be tied, and so in no file.
+    modules = [module for module in found.layers if not keys_like(HEAD, [f"{module}.weight"])]
+    if not (absent := [module for module in modules if not weight_key(module, base)]):
+        return Spelling()
+    ours = first_segments(modules)
+    if len(ours) == 1 and all(weight_key(module.partition(".")[2], base) for module in modules):
+        return Spelling(lacking=ours[0])
+    theirs = first_segments(base)
+    starts = [s for s in theirs if all(weight_key(f"{s}.{module}", base) for module in modules)]
+    if len(starts) == 1:
+        return Spelling(added=starts[0])
+    raise _lacks(adapter, absent)
+
+
+def _lacks(adapter: Settings, modules: Sequence[str]) -> CheckpointError:
+    evidence = f"the model has no weight for {listed(folded(modules), 3)}"
+    return does_not_fit(adapter, evidence, "; it must not be quantized, and a recipe can rename it")
+
+
+class Merge:
+    """One adapter's way onto one base."""
+
+    def __init__(self, base: Mapping[str, Any], config: Mapping[str, Any], adapter: Settings):
+        self._base, self._config, self._adapter = base, config, adapter
+        self._result = dict(base)
+        self._groups: list[list[str]] = []  # of tied keys
+        self._apart: set[str] = set()  # keys that training changed without those tied to them
+
+    def run(
+        self, entries: Mapping[str, Any], found: Keys, prefix: str
+    ) -> tuple[dict[str, Any], list[Note]]:
+        """The merged state dict. `prefix` goes before the adapter's paths."""
+        adapter, result = self._adapter, self._result
+        # ZeRO leaves placeholders for what was not trained, and the base has those.
+        held = (key for key in found.plain if not isinstance(entries[key], Hollow))
+        whole = {join(prefix, found.plain[key]): entries[key] for key in held}
+        layers = {join(prefix, f"{module}.weight"): module for module in found.layers}
+        if not (keeps_ties := adapter.config.get("ensure_weight_tying")):
+            copies = {join(prefix, key) for key in found.copies}
+            self._apart = {key for key in whole if key in copies or adapter.is_copy(parent(key))}
+            self._apart |= {k for k, own in layers.items() if set(found.layers[own]) != {"tokens"}}
+        ties = ties_of(self._base, self._config, adapter, whole | layers, self._apart)
+        self._groups = ties.groups
+        for first, *others in self._groups:
+            for key in others:
+                result.setdefault(key, result[first])
+                for table in (whole, layers) if keeps_ties else ():
+                    if first in table:  # then this one only repeats its change
+                        table.pop(key, None)
+        notes = [*ties.notes, *self._added_notes([key for key in whole if key not in result])]
+        self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole)
+        orientation = Orientation(result, self._config, adapter)
+        for key, own in layers.items():
+            if not weight_key(module := parent(key), result):
+                raise _lacks(adapter, [module])
+            parts = {role: entries[name] for role, name in found.layers[own].items()}
+            self._change(merged_layer(result, module, parts, adapter, orientation, own), layers)
+        return result, notes + self._settle_ties()
+
+    def _change(self, values: Mapping[str, Any], with_their_own: Collection[str]) -> None:
+        """Put in new values. Tied keys follow, unless they get values of their own."""
+        for group in self._groups:
+            if source := next((k for k in group if k in values and k not in self._apart), None):
+                followers = (key for key in group if key not in with_their_own)
+                self._result.update(dict.fromkeys(followers, values[source]))
+        self._result.update(values)
+
+    def _replacing(self, key: str, new: Any) -> Any:
+        """A tensor that replaces another takes its dtype, and may have more or fewer rows."""
+        old = self._result.get(key)
+        if not isinstance(old, LazyTensor) or not isinstance(new, LazyTensor):
+            return new
+        if old.shape[1:] != new.shape[1:] or len(old.shape) != len(new.shape):
+            shapes = f"{shape_text(old.shape)}, and the adapter's is {shape_text(new.shape)}"
+            raise does_not_fit(self._adapter, f"{key} is {shapes}")
+        is_plain = old.dtype.kind == new.dtype.kind == "float" and not old.dtype.is_float8
+        return cast(new, old.dtype, key) if is_plain else new
+
+    def _settle_ties(self) -> list[Note]:
+        result, notes = self._result, []
+        for first, *others in self._groups:
+            for key in others:
+                ours, theirs = (getattr(result[one], "shape", None) for one in (key, first))
+                if ours != theirs:
+                    sizes = f"{key} would be {shape_text(ours)}, and {first} {shape_text(theirs)}"
+                    raise does_not_fit(self._adapter, sizes, "; resize its embedding first")
+                if result[key] is result[first]:
+                    if key not in self._base:  # the file leaves it out, as before
+                        del result[key]
+                elif not self._apart.isdisjoint((first, key)):
+                    message = f"{key} is no longer tied to {first}: training changed them apart"
+                    notes.append(Note("untied", message))
+        return notes
+
+    def _added_notes(self, keys: Sequence[str]) -> list[Note]:
+        if not keys:
+            return []
+        message = f"{self._adapter.name} adds {listed(folded(keys))}, which the base model lacks"
+        hint = "open the result with the class that was trained, such as a classifier's"
+        return [Note("adapter-adds", message, hint)]
