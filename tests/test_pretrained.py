@@ -197,3 +197,33 @@ def test_timm_builds_by_name_and_keeps_its_own_functions(run_cli, refusal, save)
     run_cli(*flags, "timm:create_model", "--model-arg", "model_name=resnet18")
     assert refusal(*flags, "timm:resnet81") == refusal(*flags, "timm:hf-hub:a/b") == "bad-model"
     assert refusal(*flags, "timm:resnet18", "--model-arg", "pretrained=True") == "bad-model"
+
+
+def test_a_lora_on_a_chat_model_merges_as_peft_does(run_cli, tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    base, adapter, theirs, ours = (tmp_path / n for n in ("base", "adapter", "theirs", "ours"))
+    model.save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=8, lora_alpha=2, target_modules="all-linear")
+    tuned = peft.get_peft_model(model, settings)
+    for key, value in tuned.named_parameters():
+        if "lora_B" in key:
+            nn.init.normal_(value, std=0.05)
+    tuned.save_pretrained(adapter)
+    merged = tuned.merge_and_unload()
+    merged.save_pretrained(theirs)
+
+    run_cli("convert", base, f"{ours}/", "--lora", adapter)
+
+    chat = [{"role": "user", "content": "What is a checkpoint?"}]
+    own_tokenizer = transformers.AutoTokenizer.from_pretrained(ours)
+    tokens = own_tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(ours)
+    torch.testing.assert_close(opened(**tokens).logits, merged(**tokens).logits, atol=1e-3, rtol=0)
+    flags = "--model", f"hf:{ours}", "--input-shape", "input_ids=2,16:int64"
+    run_cli("compare", ours, theirs, *flags)
+    run_cli("compare", base, theirs, *flags, expect=1)

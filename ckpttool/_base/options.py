@@ -85,6 +85,8 @@ def spelt(options: Sequence[Option]) -> str:
             arguments.setdefault(name, {}).setdefault(*values)
         elif name == "exclude":
             arguments.setdefault(name, []).append(*values)
+        elif name == "no_unwrap":
+            arguments["unwrap"] = False
         elif name == "fold":  # which is one of the things that this does
             arguments["auto"] = True
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckpttool._base.options import Option
 from ckpttool._base.paths import working_folder
 
 
@@ -20,6 +21,11 @@ class Spec:
         """`model`, `data` or `forward`."""
         name = self.flag.lstrip("-")
         return name if name in ("data", "forward") else "model"
+
+    def options(self, name: str) -> list[Option]:
+        """The same SPEC as the option `name`, with its arguments."""
+        arguments = (f"{key}={value!r}" for key, value in self.arguments.items())
+        return [Option(name, (self.text,)), *(Option(f"{name}_arg", (a,)) for a in arguments)]
 
 
 class InputShape(NamedTuple):

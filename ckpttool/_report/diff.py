@@ -1,7 +1,7 @@
 """A comparison as the report of `diff`."""
 
 from ckpttool._base.notes import lines_of
-from ckpttool._base.options import Option, spelt
+from ckpttool._base.options import spelt
 from ckpttool._diff import report
 from ckpttool._diff.changes import Findings
 from ckpttool._fit.target import Target
@@ -17,14 +17,10 @@ def diff_report(
     def lines() -> list[str]:
         text = lines_of(found.notes) + report.lines(found, everything=everything)
         if found.ok and target:
-            options = [] if rules.select is None else [Option("select", (rules.select,))]
-            options += [Option("recipe", (rules.recipe.name,))] if rules.recipe else []
-            options += [Option("fold", ())] * rules.fold
-            options += (Option("rename", rule) for rule in rules.renames)
-            options += (Option("exclude", (glob,)) for glob in rules.excludes)
-            text += loading_lines(
-                target, f"ckpttool.load_into(model, {found.a!r}, {spelt(options)})"
-            )
+            call = f"ckpttool.load_into(model, {found.a!r}, {spelt(rules.options())})"
+            if rules.fold or rules.adapters:  # which that function has no keywords for
+                call = "strict=False, from what `ckpttool fix` writes with the same options"
+            text += loading_lines(target, call)
         return text
 
     return Report(ok=found.ok, notes=found.notes, lines=lines, result=lambda: diff_json(found))

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.options import Option
 
 RenameRule = tuple[str, str]
 
@@ -47,6 +48,20 @@ class KeyRules(NamedTuple):
         """The paths of the LoRAs that the recipe and the options name, each once."""
         own = (step.get("lora") for step in self.recipe.steps) if self.recipe else ()
         return list(dict.fromkeys(filter(None, (*own, *self.adapters))))
+
+    def options(self) -> list[Option]:
+        """What asks for these rules, for a hint that repeats them."""
+        alpha = self.lora_alpha
+        return [
+            *[Option("select", (self.select or "",))] * (self.select is not None),
+            *[Option("no_unwrap", ())] * (not self.unwrap),
+            *([Option("recipe", (self.recipe.name,))] if self.recipe else []),
+            *[Option("fold", ())] * self.fold,
+            *(Option("lora", (path,)) for path in self.adapters),
+            *[Option("lora_alpha", (repr(alpha),))] * (alpha is not None),
+            *(Option("rename", rule) for rule in self.renames),
+            *(Option("exclude", (glob,)) for glob in self.excludes),
+        ]
 
     @classmethod
     def from_arguments(

@@ -16,7 +16,7 @@ RUNS = {
     "stage1-bf16-optimizer": ({"stage": 1}, BF16 | ACCUMULATE),
     "stage2": ({"stage": 2}, {}),
     "stage2-bf16": ({"stage": 2}, BF16),
-    "stage2-round-robin": ({"stage": 2, "round_robin_gradients": True}, BF16),
+    "stage2-round-robin": ({"stage": 2, "round_robin_gradients": True}, {}),
     "stage2-aligned": ({"stage": 2, "parameter_alignment": True}, BF16),
     "stage3": ({"stage": 3}, {}),
     "stage3-bf16": ({"stage": 3}, BF16),
@@ -55,7 +55,9 @@ def masters(deepspeed, engine):
     state, model = {}, engine.module
     is_stage_3 = engine.zero_optimization_stage() == 3
     for key, value in model.state_dict(keep_vars=True).items():
-        full = deepspeed.utils.safe_get_full_fp32_param(value) if value.requires_grad else None
+        # With round robin that call mixes the parameters up, so that run trains in float32.
+        has_master = value.requires_grad and not engine.zero_round_robin_gradients()
+        full = deepspeed.utils.safe_get_full_fp32_param(value) if has_master else None
         with deepspeed.zero.GatheredParameters([value], enabled=is_stage_3):
             state[key] = (value if full is None else full).detach().clone()
     return state

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ckpttool._base.options import flag
+from ckpttool._base.options import flag, words
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import shell_line
 from ckpttool._diff.result import MismatchError
@@ -24,15 +24,10 @@ def load_strictly(model: "nn.Module", spec: Spec, file: Checkpoint, rules: KeyRu
         hint = None
         causes = [cause for cause in error.diff._findings.causes if cause.code != "dtype"]
         if all(cause.is_taken(adapt=False) for cause in causes):
-            words = [
-                flag("model"),
-                spec.text,
-                *[flag("select"), rules.select or ""] * bool(rules.select),
-            ]
-            words += (
-                w for n, v in spec.arguments.items() for w in (flag("model_arg"), f"{n}={v!r}")
-            )
-            command = f"ckpttool fix {shell_line([file.name, *words, flag('auto')])} -o fitted.pth"
-            hint = f"run `{command}`, and then give fitted.pth here"
+            own = rules.options()
+            line = shell_line([file.name, *words([*spec.options("model"), *own]), flag("auto")])
+            applied = dict.fromkeys(flag(one.name) for one in own if one.name != "exclude")
+            hint = f"run `ckpttool fix {line} -o fitted.pth`, and then give fitted.pth here"
+            hint += f", without {', '.join(applied)}" * bool(applied)
         message = f"{file.name} does not fit the model of {spec.flag} {spec.text}"
         raise MismatchError(message, diff=error.diff, hint=hint) from None
