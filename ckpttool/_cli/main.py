@@ -16,6 +16,8 @@ def main() -> None:
     sys.setrecursionlimit(max(_FRAMES, sys.getrecursionlimit()))
     if sys.argv[1:2] != ["validate"]:  # a large file's records are many, and none is garbage
         gc.disable()
+    if not any(word.startswith("--model") for word in sys.argv):  # so none of the user's code runs
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would fight with ours
 
     from ckpttool._cli.commands import run
 

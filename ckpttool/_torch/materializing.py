@@ -1,6 +1,8 @@
 """Records as live tensors, which own their memory."""
 
 import collections
+import ctypes
+import mmap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
 from functools import partial
@@ -90,6 +92,7 @@ class _Builder:
         def jobs() -> Iterator[tuple[int, Callable[[], Any]]]:
             for storage in {id(storage): storage for storage in storages}.values():
                 memory = torch.empty(storage.nbytes, dtype=torch.uint8, device="cpu")
+                _ask_for_large_pages(memory)
                 buffer = memory.numpy().data
                 for start, size in spans(storage.nbytes, 2 * storage.block_size):
                     yield size, partial(storage.read_into, start, buffer[start : start + size])
@@ -178,6 +181,14 @@ class _Builder:
             device=self._device,
             check_invariants=True,
         )
+
+
+def _ask_for_large_pages(memory: torch.Tensor) -> None:
+    """As numpy does for its arrays. Faulting small pages in takes longer than reading them."""
+    if memory.numel() >= 4 * limits.MIB and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -memory.data_ptr() % mmap.PAGESIZE
+        start, size = memory.data_ptr() + skipped, memory.numel() - skipped
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _jagged(

@@ -1,13 +1,23 @@
-"""The recipe steps for LoRA and FP8, and hints that must not lose them."""
+"""The recipe steps for LoRA and FP8, bases with other names, and the hints for them."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
 import ckpttool
+from tests.lora.conftest import adapted, assert_same_logits, llama, opened, saved, transformers
+
+SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 
 def factors(module, name=""):
@@ -56,3 +66,46 @@ def test_the_command_that_compare_suggests_keeps_the_merge(run_cli, save, tmp_pa
 
     run_cli(*shlex.split(said.json["error"]["hint"].split("`")[1])[1:])
     run_cli("compare", "fitted.pth", "b.pth", *model)
+
+
+@pytest.mark.parametrize("settings", [{"target_modules": ["dense", "lm_head", "embed_out"]},
+    {"target_modules": ["dense"], "modules_to_save": ["lm_head", "embed_out"]}])  # fmt: skip
+def test_a_head_that_the_file_names_otherwise_is_merged(settings, run_cli, tmp_path):
+    config = transformers().GPTNeoXConfig(**SIZES, vocab_size=37)
+    base = transformers().GPTNeoXForCausalLM(config).eval()
+    tuned = adapted(base, **settings)
+    base, adapter = saved(base, tmp_path / "base"), saved(tuned, tmp_path / "adapter")
+    assert "adapter-adds" not in run_cli("convert", base, "out/", "--lora", adapter, "--json").codes
+    assert_same_logits(opened(tmp_path / "out"), tuned)
+
+
+def test_the_hint_for_a_base_whose_keys_transformers_renames(run_cli, tmp_path):
+    config = transformers().ViTConfig(**SIZES, image_size=8, patch_size=4)
+    base, image = transformers().ViTForImageClassification(config).eval(), torch.randn(1, 3, 8, 8)
+    tuned = adapted(base, target_modules=["q_proj", "query"])
+    saved(base, tmp_path / "base"), saved(tuned, tmp_path / "adapter")
+    first = run_cli("convert", "base", "out/", "--lora", "adapter", "--json", expect=None)
+    if first.exit_code:  # older releases rename nothing
+        run_cli(*shlex.split(first.json["error"]["hint"].split("`")[1])[1:])
+        run_cli("convert", "renamed", "out/", "--lora", "adapter")
+    merged = opened(tmp_path / "out", "AutoModelForImageClassification")
+    torch.testing.assert_close(merged(image).logits, tuned(image).logits)
+
+
+def test_a_classifiers_config_names_its_class(run_cli, tmp_path):
+    base = saved(llama(tie_word_embeddings=True, pad_token_id=0), tmp_path / "base")
+    model = transformers().AutoModelForSequenceClassification.from_pretrained(base)
+    tuned = adapted(model, task_type="SEQ_CLS")
+    run_cli("convert", base, "out/", "--lora", saved(tuned, tmp_path / "adapter"))
+    (name,) = json.loads((tmp_path / "out/config.json").read_text())["architectures"]
+    assert_same_logits(opened(tmp_path / "out", name), tuned)
+
+
+def test_a_folder_with_unmerged_layers_warns_until_they_are_folded(run_cli, tmp_path):
+    tuned, run = adapted(llama(), use_rslora=True), tmp_path / "run"
+    saved(tuned, run / "lora_adapter")  # as verl lays it out
+    tuned.config.save_pretrained(run / "huggingface")
+    torch.save(tuned.state_dict(), run / "model.pt")
+    assert "other-keys" in run_cli("fix", run, "--auto", "-o", "plain/", "--json").codes
+    assert "other-keys" not in run_cli("fix", run, "--fold", "-o", "out/", "--json").codes
+    assert_same_logits(opened(tmp_path / "out"), tuned)

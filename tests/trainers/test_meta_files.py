@@ -1,11 +1,14 @@
 """Meta's files, cut as fairscale's parallel layers cut them."""
 
+import functools
 import json
 import random
+import re
 
 import pytest
 import torch
 
+from tests.lora.conftest import assert_same_logits, llama, opened
 from tests.oracle import assert_identical
 from tests.safety.mutation import exercise_folder
 
@@ -75,3 +78,27 @@ def test_a_transformers_config_does_not_make_these_keys_its_own(run_cli, tmp_pat
 def test_mutated_files_end_in_a_result_or_an_error(tmp_path):
     write(tmp_path / "llama", 4)
     assert exercise_folder(tmp_path / "llama", tmp_path, random.Random(0), 60) > 0
+
+
+def test_the_recipes_reading_has_the_stated_size_of_a_head(run_cli, tmp_path):
+    model = llama()  # four heads of four rows, which is no usual size
+    model.save_pretrained(tmp_path / "config")
+    names = {"model.embed_tokens": "tok_embeddings", "lm_head": "output", "model.": "",
+             "self_attn.": "attention.w", "_proj": "", "mlp.gate": "feed_forward.w1",
+             "mlp.down": "feed_forward.w2", "mlp.up": "feed_forward.w3",
+             "input_layernorm": "attention_norm",
+             "post_attention_layernorm": "ffn_norm"}  # fmt: skip
+    state = {}
+    for key, value in model.state_dict().items():
+        if "q_proj" in key or "k_proj" in key:
+            value = value.view(-1, 2, 2, 16).transpose(1, 2).reshape(value.shape)
+        state[functools.reduce(lambda k, pair: k.replace(*pair), names.items(), key)] = value
+    write(tmp_path / "llama", 1)
+    torch.save(state, tmp_path / "llama/consolidated.00.pth")
+
+    run_cli("diff", "llama", "--model", "hf:config", "--save-recipe", "r.toml", expect=1)
+
+    recipe = tmp_path / "r.toml"
+    recipe.write_text(re.sub(r"(?m)^  # (?=[{\]]|  \[)", "  ", recipe.read_text()))
+    run_cli("fix", "llama", "--recipe", recipe, "--model", "hf:config", "-o", "out/")
+    assert_same_logits(opened(tmp_path / "out"), model)

@@ -91,13 +91,27 @@ def _may_be_fused_otherwise(old: str, new: str) -> bool:
 def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:
     moves = {old: new for old, new in moves.items() if shape_of(evidence.b.get(new))}
     rows = [(shape_of(evidence.b[new]) or (1,))[0] for new in moves.values()]
-    sizes = [size for size in _HEAD_SIZES if not any(count % size for count in rows)]
+    stated = _stated_head_size(evidence)
+    likely = [stated] if stated else _HEAD_SIZES
+    sizes = [size for size in likely if not any(count % size for count in rows)]
     readings: Readings = []
     for size in sizes or sorted(rows)[:1]:
         turn = Rearrange(layouts.ROTARY_PATTERN, (("d", max(size // 2, 1)), ("two", 2)))
         turns = {
             n: turn if _name(o) in layouts.META_ROTARY else turn.inverse() for o, n in moves.items()
         }
-        words = f"between Meta's code and transformers, also this; d is half of a head's {size}"
+        words = "between Meta's code and transformers, also this, " + (
+            f"for the heads of {size} that params.json states"
+            if size == stated
+            else f"but only if a head has {size} rows; d must be half of its true number"
+        )
         readings.append((words, in_place(turns)))
     return readings
+
+
+def _stated_head_size(evidence: Evidence) -> int | None:
+    params = (evidence.origin and evidence.origin.beside.settings_if_sound("params.json")) or {}
+    size, width, heads = (params.get(name) for name in ("head_dim", "dim", "n_heads"))
+    if size is None and type(width) is int and type(heads) is int and heads > 0:
+        size = width // heads
+    return size if type(size) is int and size > 1 else None

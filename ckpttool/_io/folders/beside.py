@@ -63,6 +63,8 @@ class Beside:
     def folder_with(self, *names: str) -> Location | None:
         """The first folder that has one of these files."""
         folders = [self.given] * bool(self.given) + self.own_folders
+        if names == (ADAPTER_CONFIG,) and self.is_folder and self._place:
+            folders.append(self._place.child("lora_adapter"))  # verl's
         return next((f for f in folders if f and set(names) & set(f.listing() or ())), None)
 
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:

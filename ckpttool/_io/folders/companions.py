@@ -56,7 +56,7 @@ def companions_of(
     if settings is None:
         notes.append(_no_config(source.name, name))
     elif not is_adapter:
-        true, changes = config.made_true(settings, entries)
+        true, changes = config.made_true(settings, entries, _task_of(source))
         if changes:
             files[name] = MemoryStorage(json.dumps(true, indent=2).encode() + b"\n")
             notes.append(Note("config-changed", f"in {name}, {listed(changes, 8)}"))
@@ -83,6 +83,12 @@ def companions_of(
     return Companions(files, stem, notes)
 
 
+def _task_of(source: Checkpoint) -> Any:
+    """What the last adapter was trained for, by its config."""
+    last = [*source.adapters.values()][-1:] or [source]
+    return (last[0].beside.settings_if_sound(ADAPTER_CONFIG) or {}).get("task_type")
+
+
 def _no_config(source: str, name: str) -> Note:
     message = f"no {name} is beside {source}, and from_pretrained needs one"
     hint = f"`ckpttool convert {flag('config_from')} FOLDER` takes that of the base model"
@@ -97,10 +103,12 @@ def _doubts(
         message = "the config names the model's own code (auto_map), and no code is copied"
         notes.append(Note("code-not-copied", message, f"if you trust it, copy it from {folder}"))
     odd = next((key for key in entries if re.match(_NOT_TRANSFORMERS, key)), None)
-    if odd and "model_type" in settings:
+    unmerged = next((key for key in entries if ".lora_A." in key), None)
+    if (odd := unmerged or odd) and "model_type" in settings:
         message = f"transformers has no key {odd}, so from_pretrained would leave random weights"
         words = ["ckpttool", "fix", source, flag("model"), f"hf:{folder}", flag("auto")]
         hint = f"`{shell_line(words)} -o fitted/` writes a folder only if the keys fit"
+        hint = f"merge the LoRA layers first, with {flag('fold')}" if unmerged else hint
         notes.append(Note("other-keys", message, hint))
     return notes
 

@@ -17,6 +17,11 @@ HEAD = (
     r"|(proj_out|output_projection)\.weight"
 )
 _CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+_TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 _TIE = "tie_word_embeddings"
 
 
@@ -51,8 +56,13 @@ def stated_shapes(config: Mapping[str, Any], keys: Collection[str]) -> dict[str,
     return {own[0]: (rows, width) for own in found if len(own) == 1}
 
 
-def made_true(config: Mapping[str, Any], entries: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """The config for these weights, and words on each change. It may compare two of them."""
+def made_true(
+    config: Mapping[str, Any], entries: Mapping[str, Any], task: Any = None
+) -> tuple[Any, list[str]]:
+    """The config for these weights, and words on each change. It may compare two of them.
+
+    `task` is that of an adapter which was merged into them.
+    """
     true = copy.deepcopy(dict(config))
     tensors = {key: value for key, value in entries.items() if isinstance(value, LazyTensor)}
     text: Any = text_part(true)
@@ -90,6 +100,12 @@ def made_true(config: Mapping[str, Any], entries: Mapping[str, Any]) -> tuple[An
         true["label2id"] = {name: int(number) for number, name in true["id2label"].items()}
         true.pop("num_labels", None)
         changes[f"id2label now has {count:,} labels"] = None
+    classes, head = true.get("architectures"), _TASK_CLASSES.get(str(task))
+    has_head = any(key in tensors for key in (*_CLASSIFIERS, "qa_outputs.weight"))
+    is_other = isinstance(classes, list) and len(classes) == 1 and "Classif" not in str(classes)
+    if head and has_head and classes and is_other:
+        family = re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(classes[0]))
+        put([true], "architectures", [family + head])
     return true, list(changes)
 
 

@@ -15,7 +15,7 @@ from ckpttool._io.folders.config import HEAD, keys_like
 from ckpttool._weights.finding import select
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.layers import merged_layer
-from ckpttool._weights.lora.onto_base import Merge, spelling_for
+from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
 from ckpttool._weights.lora.orientation import Orientation
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
 from ckpttool._weights.moves import moved, moved_metadata
@@ -92,20 +92,23 @@ class MergeAdapters(Step):
     def _merge(self, state: StateDict, file: Checkpoint) -> Iterator[Applied]:
         name, config = self.paths[0], state.settings() or {}
         if peft.has_lora(state.entries) and peft.sort_keys(state.entries).layers:
-            raise _has_its_own(state, name)
+            raise _has_its_own(state)
         entries = _adapter_weights(file, name)
         adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name)
         found = peft.sort_keys(entries)
         _refuse_other_keys(found, name)
-        spelling = spelling_for(state.entries, found, adapter)
+        spelling = spelling_for(state, found, adapter)
         prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)
         longer = {key: key if key in heads else join(prefix, key) for key in state.entries}
+        longer |= head_as_trained(state.entries, found, spelling.added)
         merge = Merge(moved(state.entries, longer), config, adapter)
         result, notes = merge.run(entries, found, spelling.added)
         shorter = {new: old for old, new in longer.items()}
-        if prefix and all(key in shorter or key.startswith(f"{prefix}.") for key in result):
+        if not prefix:
+            result = {shorter.get(key, key): value for key, value in result.items()}
+        elif all(key in shorter or key.startswith(f"{prefix}.") for key in result):
             result = {shorter.get(k) or k.removeprefix(f"{prefix}."): v for k, v in result.items()}
-        elif prefix:  # the adapter adds a head, beside which the base's keys need their prefix
+        else:  # the adapter adds a head, beside which the base's keys need their prefix
             yield (done := moving(Move(longer, _MERGED), state, longer))
             state = done.state
         changed = {
@@ -131,10 +134,10 @@ def _adapter_weights(file: Checkpoint, name: str) -> Mapping[str, Any]:
     raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)
 
 
-def _has_its_own(state: StateDict, name: str) -> CheckpointError:
+def _has_its_own(state: StateDict) -> CheckpointError:
     own = state.origin.name if state.origin else "the base"
     hint = phrase("the base model comes first; {fold} merges a whole PeftModel's own layers")
-    return CheckpointError(f"{own} has LoRA layers itself, as {name} has", code="usage", hint=hint)
+    return CheckpointError(f"{own} has LoRA layers itself", code="usage", hint=hint)
 
 
 def _refuse_other_keys(found: peft.Keys, name: str) -> None:

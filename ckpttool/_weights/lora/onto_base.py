@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import first_segments, folded, join, parent
+from ckpttool._base.keys import first_segments, folded, join, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed, shape_text
+from ckpttool._base.options import flag
+from ckpttool._base.text import listed, shape_text, shell_line
 from ckpttool._io.folders.config import HEAD, keys_like
 from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
@@ -15,6 +16,7 @@ from ckpttool._weights.lora.layers import does_not_fit, merged_layer
 from ckpttool._weights.lora.orientation import Orientation
 from ckpttool._weights.lora.settings import Settings
 from ckpttool._weights.lora.ties import ties_of
+from ckpttool._weights.state_dict import StateDict
 
 
 class Spelling(NamedTuple):
@@ -24,7 +26,8 @@ class Spelling(NamedTuple):
     added: str = ""  # in the base, to the adapter's paths
 
 
-def spelling_for(base: Mapping[str, Any], found: Keys, adapter: Settings) -> Spelling:
+def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
+    base = state.entries
     # A head may be tied, and so in no file.
     modules = [module for module in found.layers if not keys_like(HEAD, [f"{module}.weight"])]
     if not (absent := [module for module in modules if not weight_key(module, base)]):
@@ -36,12 +39,30 @@ def spelling_for(base: Mapping[str, Any], found: Keys, adapter: Settings) -> Spe
     starts = [s for s in theirs if all(weight_key(f"{s}.{module}", base) for module in modules)]
     if len(starts) == 1:
         return Spelling(added=starts[0])
-    raise _lacks(adapter, absent)
+    advice = ", and a recipe can rename it"
+    if state.origin and state.origin.beside.is_folder and "model_type" in (state.settings() or ()):
+        folder = state.origin.beside.named or ""
+        words = ["ckpttool", "fix", folder, flag("model"), f"hf:{folder}", flag("auto")]
+        advice = (
+            ". If it is that model, transformers renames its keys as it loads them: merge into "
+            f"what `{shell_line(words)} -o renamed/` writes"
+        )
+    raise _lacks(adapter, absent, advice)
 
 
-def _lacks(adapter: Settings, modules: Sequence[str]) -> CheckpointError:
+def head_as_trained(base: Mapping[str, Any], found: Keys, prefix: str) -> dict[str, str]:
+    """The adapter's name for the head, where the file has another, as GPT-NeoX's `embed_out`."""
+    touched = {*found.plain.values(), *(f"{module}.weight" for module in found.layers)}
+    ours, theirs = keys_like(HEAD, touched), keys_like(HEAD, base)
+    if len(ours) != 1 or len(theirs) != 1:
+        return {}
+    old, new = parent(theirs[0]), join(prefix, parent(ours[0]))
+    return {key: join(new, leaf(key)) for key in base if parent(key) == old}
+
+
+def _lacks(adapter: Settings, modules: Sequence[str], advice: str = "") -> CheckpointError:
     evidence = f"the model has no weight for {listed(folded(modules), 3)}"
-    return does_not_fit(adapter, evidence, "; it must not be quantized, and a recipe can rename it")
+    return does_not_fit(adapter, evidence, f"; it must not be quantized{advice}")
 
 
 class Merge:

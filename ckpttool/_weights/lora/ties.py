@@ -82,6 +82,6 @@ def _has_usual_head(config: Mapping[str, Any], embedding: str) -> bool:
 def _cannot_untie(adapter: Settings, what: str) -> Exception:
     return unsupported(
         adapter.name,
-        f"a LoRA that changes one side of {what}, which this model cannot hold apart",
+        f"a LoRA that changes one side of {what}, which transformers may tie again as it loads",
         "use it unmerged, with peft; a merge would change the other side too",
     )
