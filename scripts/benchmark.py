@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, ports, repair, startup, trainers
+from benchmarks import files, limits, ports, reach, repair, startup, trainers
 from benchmarks.measuring import Bench, Row
 
 
@@ -31,6 +31,8 @@ GROUPS = {
     "ranks": trainers.ranks,
     "lora": trainers.lora,
     "meta": trainers.meta,
+    "remote": reach.remote,
+    "runs": reach.runs,
     "transforms": repair.transforms,
     "advice": repair.advice,
     "limits": limits.refusals,

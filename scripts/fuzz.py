@@ -32,6 +32,11 @@ TARGETS = {
     "index": (["shards"], "model.safetensors.index.json"),
     "dcp": (["dcp"], ".metadata"),
     "recipe": (["recipe"], None),
+    "zip-archive": (["in-zip"], None),
+    "tar-archive": (["in-tar"], None),
+    "gzip": (["in-gzip"], None),
+    "npz": (["arrays.npz", "small.npz"], None),
+    "index-page": (["page"], None),
 }
 # Likewise for trainers' folders: the sample, and a glob of its one file. Of a ZIP, its pickle.
 FOLDERS = {
@@ -53,11 +58,14 @@ def write_samples(folder: Path) -> None:
     import torch
 
     from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
-    from tests.samples import write_all
+    from tests.samples import write_all, write_archives
     from tests.tensor.test_tensors import special_tensors
 
     warnings.simplefilter("ignore")
-    write_all(folder)
+    write_archives(folder, write_all(folder))
+    (folder / "page").write_text(
+        "<title>Index of /a</title><a href=\"b/\">b</a><a href='/a/c%20.pt?x'>"
+    )
     shutil.copy(SAMPLE, folder / "recipe")
     torch.save(as_saved(before_version_1()), folder / "for-recipe")
     weight = torch.nn.Parameter(torch.ones(2, 3, dtype=torch.complex64))
@@ -115,6 +123,7 @@ def in_a_folder(target: str, samples: Path, work: Path) -> Victim:
 
 
 def in_a_sample(target: str, samples: Path, work: Path) -> Victim:
+    from ckpttool._io.remote.web import index_page
     from tests.safety.mutation import exercise, replay
 
     names, member = TARGETS[target]
@@ -139,6 +148,9 @@ def in_a_sample(target: str, samples: Path, work: Path) -> Victim:
             path.write_bytes(data)
         if target == "recipe":
             replay(source, work, samples / "for-recipe")
+        elif target == "index-page":
+            names = index_page(data.decode(errors="replace"), "http://127.0.0.1/a/") or {}
+            assert not any("/" in name or name == ".." for name in names)
         else:
             exercise(source, work, samples / "zip")
 
@@ -151,6 +163,8 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
 
     with atheris.instrument_imports(include=["ckpttool"]):
         importlib.import_module("tests.safety.mutation")
+        for name in ("remote.web", "archives.tar_listing"):
+            importlib.import_module(f"ckpttool._io.{name}")
         for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
             listed.load()
 

@@ -1,5 +1,6 @@
 """One small checkpoint of every format, for the tests and the fuzzer."""
 
+import gzip
 import io
 import json
 import pickle
@@ -8,6 +9,7 @@ import tarfile
 import warnings
 import zipfile
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
@@ -77,6 +79,25 @@ def write_all(folder):
         if CAN_SCRIPT:
             torch.jit.script(model).save(str(paths["script"]))
         dcp.save({"model": wrapped.state_dict(), "step": 3}, checkpoint_id=paths["dcp"])
+    return paths
+
+
+def write_archives(folder, samples):
+    """Archives of those samples."""
+    paths = [folder / name for name in ("in-zip", "in-tar", "in-gzip", "arrays.npz", "small.npz")]
+    inside = [samples["safetensors"], *samples["shards"].iterdir()]
+    with (
+        zipfile.ZipFile(paths[0], "w", zipfile.ZIP_DEFLATED) as zipped,
+        tarfile.open(paths[1], "w") as tar,
+    ):
+        zipped.write(samples["zip"], "run/a.pth", zipfile.ZIP_STORED)
+        zipped.writestr("notes.txt", "text")
+        for path in inside[1:]:
+            tar.add(path, f"./model/{path.name}")
+    paths[2].write_bytes(gzip.compress(inside[0].read_bytes(), 0))
+    arrays = {key: value.numpy() for key, value in trained().state_dict().items()}
+    np.savez(paths[3], **arrays, objects=np.array([None]))
+    np.savez_compressed(paths[4], w=np.ones((2, 3), ">f4").T)
     return paths
 
 

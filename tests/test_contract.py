@@ -16,16 +16,17 @@ MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
-    "fix": f"-o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
+    "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --save-recipe",
-    "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe",
+    "diff": f"--ignore-dtype {KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
     "--bn-method --data-parallel --memory --seed --no-agreement --auto --adapt --min-accuracy "
     "--strict",
-    "convert": f"{KEYS} --dtype --keep-dtype --config-from --max-shard-size --force",
+    "history": KEYS,
+    "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
 SIGNATURES = {
@@ -56,6 +57,14 @@ WRITTEN = {
 VALIDATED = "input output checks diff devices batchnorm predictions accuracy hazards memory"
 RUN = "--model tests.models:Net --input-shape 2,3,8,8 --device cpu"
 RESULTS = {
+    "history a.pth b.pth": (
+        0,
+        {
+            "": "files first_unsound first_layer last_sound",
+            "files": "path sound epoch step moved layer layer_moved jump not_finite error",
+        },
+    ),
+    "fix a.pth --output-dir all": (0, {"": "files", "files": f"{WRITTEN['']} ok error notes"}),
     f"compare a.pth b.pth {RUN}": (
         1,
         {

@@ -227,3 +227,12 @@ def test_a_lora_on_a_chat_model_merges_as_peft_does(run_cli, tmp_path):
     flags = "--model", f"hf:{ours}", "--input-shape", "input_ids=2,16:int64"
     run_cli("compare", ours, theirs, *flags)
     run_cli("compare", base, theirs, *flags, expect=1)
+
+
+def test_the_hub_without_a_download(run_cli, refusal):
+    name = "timm/resnet18.a1_in1k"
+    local = download(name) / "model.safetensors"
+    found = run_cli("inspect", f"hf://{name}", "--json").json["result"]
+    assert found["weights"] == run_cli("inspect", local, "--json").json["result"]["weights"]
+    assert_identical(ckpttool.load(f"hf://{name}@main/model.safetensors"), ckpttool.load(local))
+    assert refusal("inspect", f"hf://{name}/gone.pth") == "not-found"

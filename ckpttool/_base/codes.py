@@ -48,6 +48,12 @@ CAUSES = {
 NOTES: dict[str, tuple[Level, str]] = {
     # Reading
     "folder-choice": ("info", "Which of a folder's weights files was read"),
+    "downloaded": ("info", "The server sends no ranges, so the whole file was downloaded"),
+    "inflated": ("info", "A gzip file was inflated into a temporary file"),
+    "arrays-left-out": (
+        "warning",
+        "An `.npz` also has arrays of objects or text, which are not read",
+    ),
     "one-shard": ("warning", "The file is named like one shard of a larger checkpoint"),
     "one-rank": ("warning", "The file holds only one rank's part of the model"),
     "last-rank-unknown": ("warning", "Nothing shows that the last rank's file is there"),
@@ -122,7 +128,10 @@ NOTES: dict[str, tuple[Level, str]] = {
     "masks-differ": ("warning", "An average took integer masks that differ from the last input"),
     "not-finite": ("warning", "NaN or infinity in an average, the weights or the optimizer"),
     "uncounted-tensors": ("info", "The counts leave out tensors inside other entries"),
+    "sudden-jump": ("warning", "The weights moved far more than between the files before"),
+    "keys-changed": ("warning", "A file of a run has other keys or shapes than the one before"),
     # Comparing
+    "dtypes-ignored": ("info", "Tensors of other dtypes were compared by value, as was asked"),
     "ties-differ": ("info", "Keys are tied on one side only"),
     "configs-differ": ("warning", "Settings differ that change the outputs, such as `rope_theta`"),
     "one-wrapped": ("info", "Only one side has wrappers"),
@@ -204,6 +213,9 @@ ERRORS = {
     "bad-forward": "The forward function could not be imported",
     # Inputs
     "not-found": "There is no such file",
+    "no-access": "The server or the bucket denies access",
+    "unreachable": "The server does not answer, or keeps failing",
+    "missing-driver": "The package that opens this kind of URL is not installed",
     "unreadable": "The input cannot be read",
     "input-changed": "The input was written to while it was read",
     "empty": "The file is empty",
@@ -232,6 +244,7 @@ ERRORS = {
     "alpha-unknown": "A LoRA's alpha is in no config, and was not given",
     "ambiguous-adapter": "Nothing says which adapter, which tokens or which orientation is meant",
     "optimizer-unplaced": "An optimizer's state cannot be put in the model's order",
+    "some-failed": "Of several files, some could not be fixed",
     # Loading
     "mismatch": "The weights do not fit the model, or the inputs of `average` each other",
     "tie-conflict": "The weights have two values for one tied parameter",

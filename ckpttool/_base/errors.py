@@ -61,3 +61,13 @@ def unsupported(name: str, what: str, hint: str) -> CheckpointError:
 
 def bad_argument(message: str, hint: str | None = None) -> CheckpointError:
     return CheckpointError(message, code="usage", hint=hint)
+
+
+def no_such_file(error: FileNotFoundError) -> CheckpointError:
+    """For reports. The library raises the error as it is."""
+    hint = "check the path"
+    if str(error.filename).startswith(("http://", "https://")):
+        hint = (
+            "check the address; of a folder that the server does not list, name the file or index"
+        )
+    return CheckpointError(f"there is no file {error.filename}", code="not-found", hint=hint)

@@ -11,11 +11,13 @@ _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP")
 class _State:
     arrived = False
     is_allowed = False
+    is_ours = False  # whether the handlers are installed
     exit_code: int | None = None  # known once the report is out
 
 
 def take_over() -> None:
     """Install the handlers. Until `allow`, a signal is only remembered."""
+    _State.is_ours = True
     for number in (getattr(signal, name) for name in _STOPPING if hasattr(signal, name)):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _handle)
@@ -26,6 +28,12 @@ def allow() -> None:
     _State.is_allowed = True
     if _State.arrived:
         _handle()
+
+
+def resume() -> None:
+    """Undo `finish_regardless`, between two outputs."""
+    if _State.is_ours:
+        allow()
 
 
 def finish_regardless() -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckpttool._base.codes import NOTES, Level
 from ckpttool._base.errors import CheckpointError, CheckpointWarning
-from ckpttool._base.options import made_printable, on_command_line, phrase
+from ckpttool._base.options import hint_for_command, made_printable, on_command_line, phrase
 from ckpttool._base.text import wrapped
 
 
@@ -47,7 +47,7 @@ class Note:
     def with_flags(self) -> "Note":
         """The same note, worded for the command line."""
         message, hint = vars(self)["_phrases"]
-        flags = on_command_line(message), hint and on_command_line(hint)
+        flags = on_command_line(message), hint and hint_for_command(hint)
         return Note(self.code, *flags, level=self.level)
 
 

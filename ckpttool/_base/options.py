@@ -1,7 +1,8 @@
 """Naming an option in a message: as a flag on the command line, and as a keyword in Python."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ckpttool._base.text import printable, shell_line
@@ -33,6 +34,50 @@ class Option(NamedTuple):
 
     name: str
     values: tuple[str, ...]
+
+
+class Asked(NamedTuple):
+    """The command that is running, in the words that a hint may repeat."""
+
+    flags: Collection[str]  # all that it has
+    model: str = ""  # the options that gave each, if any did
+    data: str = ""
+    fix: str = ""  # the arguments with which `fix` would take the same file to the same target
+
+
+asked: ContextVar[Asked | None] = ContextVar("asked", default=None)
+
+# What a hint says until it is known what the user gave.
+SOME_MODEL, SOME_DATA = "your_model.py:Net", "your_data.py:loader"
+# The command that has an option, where that is not `fix`.
+_OWNERS = {
+    **dict.fromkeys(("dtype", "keep_dtype", "config_from", "max_shard_size"), "convert"),
+    **dict.fromkeys(("select_b", "no_values", "all"), "diff"),
+    **dict.fromkeys(("data", "forward", "update_bn", "batches"), "validate"),
+}
+
+
+def hint_for_command(hint: str) -> str:
+    """A hint on the command line: with the user's own file and SPECs, and no stranger's flag."""
+    text, given = on_command_line(hint), asked.get()
+    if given is None:
+        return text
+    for name, example, own in (("model", SOME_MODEL, given.model), ("data", SOME_DATA, given.data)):
+        text = text.replace(f"{flag(name)} {example}", own) if own else text
+    for name in map(flag, ("auto", "adapt") if given.fix else ()):
+        text = text.replace(f"`ckpttool fix {name}`", f"`ckpttool fix {given.fix} {name}`")
+    prose = re.sub(r"`[^`]*`|(?<!\w)'[^']*'|ckpttool [a-z]+ .*", "", text)
+    named = re.findall(r"(?<!\S)-{2}([a-z][a-z-]*)", prose)
+    others = [name.replace("-", "_") for name in named if flag(name) not in given.flags]
+    if others and others[0] not in ("help", "nproc_per_node"):
+        return f"with `ckpttool {_OWNERS.get(others[0], 'fix')}`: {text}"
+    return text
+
+
+def is_available(name: str) -> bool:
+    """Whether the running command has that option."""
+    given = asked.get()
+    return given is None or flag(name) in given.flags
 
 
 def either(python: str, command_line: str) -> str:

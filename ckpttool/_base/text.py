@@ -5,6 +5,8 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
+LONGEST_PATH = 1000  # only a hostile one is cut short where it may have to be typed
+
 
 def printable(text: str) -> str:
     """Spell out escape codes, newlines and other invisible characters."""
@@ -119,3 +121,22 @@ def table(rows: Sequence[Sequence[str]], headers: Sequence[str] = (), align: str
     pads = [str.rjust if side == "r" else str.ljust for side in align.ljust(len(widths))]
     lines = (zip(pads, row, widths, strict=True) for row in cells)
     return ["  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in lines]
+
+
+def tie_text(group: Sequence[str]) -> str:
+    """Keys that are one tensor: `a = b`. None is cut short."""
+    more = f" and {len(group) - 3:,} more" * (len(group) > 3)
+    return " = ".join(clipped(key, LONGEST_PATH) for key in group[:3]) + more
+
+
+def ties_text(groups: Sequence[Sequence[str]]) -> str:
+    more = f"; and {counted(len(groups) - 2, 'more tie')}" * (len(groups) > 2)
+    return "; ".join(map(tie_text, groups[:2])) + more
+
+
+def as_html(report: str) -> str:
+    """For a notebook. Keys come from strangers' files, so none may become markup."""
+    import html
+
+    lines = (html.escape(printable(line)) for line in report.split("\n"))
+    return "<pre>" + "\n".join(lines) + "</pre>"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckpttool._base.keys import folded
-from ckpttool._base.text import counted, listed, printable
+from ckpttool._base.text import as_html, counted, listed, printable
 
 METHODS = ("pooled", "torch")
 
@@ -48,6 +48,9 @@ class BatchNormReport:
         if self.kept:
             text += f"; left as they were: {listed(folded(self.kept))}"
         return printable(text)
+
+    def _repr_html_(self) -> str:
+        return as_html(str(self))
 
 
 def largest_drift(report: BatchNormReport) -> float:

@@ -1,19 +1,24 @@
 """Finding the command, and turning every failure into a message and a code."""
 
+import contextvars
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 import click
 
 import ckpttool
-from ckpttool._base import interrupts
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base import interrupts, urls
+from ckpttool._base.errors import CheckpointError, no_such_file
 from ckpttool._cli import streams
 from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
 
-COMMANDS = ("inspect", "fix", "diff", "compare", "port", "validate", "convert", "average")
+COMMANDS = (
+    "inspect", "fix", "diff", "compare", "port", "validate", "convert", "average", "history"
+)  # fmt: skip
+_COMPLETE = "_CKPTTOOL_COMPLETE"
 
 
 class _Commands(click.Group):
@@ -51,6 +56,15 @@ def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
 
     If it `owns_process`, signals stop it, and stdout stays the report's alone until the exit.
     """
+    if owns_process and (instruction := os.environ.get(_COMPLETE)):
+        from click.shell_completion import shell_complete
+
+        return shell_complete(cli, {}, "ckpttool", _COMPLETE, instruction)
+    return contextvars.copy_context().run(_run, arguments, owns_process)
+
+
+def _run(arguments: Sequence[str], owns_process: bool) -> int:
+    arguments = list(map(_without_secrets, arguments))
     command = next((word for word in arguments[:1] if word in COMMANDS), None)
     with streams.restored(owns_process):
         try:
@@ -71,6 +85,14 @@ def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
             error = _explained(KeyboardInterrupt() if interrupts.has_arrived() else raised, command)
         show_error(error, command, as_json="--json" in arguments)
         return interrupts.EXIT_CODE if error.code == "interrupted" else COULD_NOT_RUN
+
+
+def _without_secrets(word: str) -> str:
+    """Before anything can quote it, a usage error included."""
+    if "://" not in word:
+        return word
+    start = found[0] if (found := re.match(r"--[\w-]+=", word)) else ""
+    return start + urls.hidden(word[len(start) :])
 
 
 def _expanded(arguments: Sequence[str]) -> list[str]:
@@ -102,9 +124,7 @@ def _explained(error: BaseException, command: str | None) -> CheckpointError:
         hint = f"see `ckpttool {command} --help`" if command else "see `ckpttool --help`"
         return CheckpointError(" ".join(error.format_message().split()), code="usage", hint=hint)
     if isinstance(error, FileNotFoundError):
-        return CheckpointError(
-            f"there is no file {error.filename}", code="not-found", hint="check the path"
-        )
+        return no_such_file(error)
     if isinstance(error, MemoryError):
         return CheckpointError(
             "out of memory", code="out-of-memory", hint="free some, and try again"

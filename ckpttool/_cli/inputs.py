@@ -9,15 +9,18 @@ from typing import Any
 import click
 
 from ckpttool._base.spec import InputShape, Spec
-from ckpttool._cli import options
+from ckpttool._cli import options, values
 
 _DTYPES = (
     "float32", "float64", "float16", "bfloat16", "complex64",
     "int64", "int32", "int16", "int8", "uint8", "bool",
 )  # fmt: skip
-_SIZES = r" *[1-9][0-9]{0,11} *(?:, *[1-9][0-9]{0,11} *)*"
 
 COUNT = click.IntRange(min=1)
+
+
+def _dtype(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    return None if text is None else values.dtype_name(text, _DTYPES)
 
 
 def _parsed(
@@ -25,13 +28,11 @@ def _parsed(
 ) -> list[InputShape]:
     inputs: list[InputShape] = []
     for text in texts:
-        found = re.fullmatch(rf"(?:([A-Za-z_]\w*)=)?({_SIZES})(?::(.*))?", text)
-        if not found:
-            examples = "like 2,3,224,224 or input_ids=2,16:int64"
-            raise click.BadParameter(f"{text!r} is not positive sizes and commas, {examples}")
-        one = InputShape(found[1], tuple(map(int, found[2].split(","))), found[3])
-        if one.dtype is not None and one.dtype not in _DTYPES:
-            raise click.BadParameter(f"{one.dtype!r} is none of {', '.join(_DTYPES)}")
+        found = re.fullmatch(r"(?:([A-Za-z_]\w*)=)?([^:]*)(?::(.*))?", text)
+        if not found or not (shape := values.sizes(found[2])):
+            examples = "like 2,3,224,224 or 2x3x224x224 or input_ids=2,16:int64"
+            raise click.BadParameter(f"{text!r} is not positive sizes, {examples}")
+        one = InputShape(found[1], shape, _dtype(context, option, found[3]))
         if math.prod(one.shape) >= 1 << 48:
             raise click.BadParameter(f"{text} has more elements than any machine can hold")
         if one.name and any(other.name == one.name for other in inputs):
@@ -59,11 +60,16 @@ def model_input(function: Callable[..., Any]) -> Callable[..., Any]:
     )
     @click.option(
         "--input-dtype",
-        type=click.Choice(_DTYPES),
+        callback=_dtype,
         metavar="D",
         help="Its dtype, such as int64.  [default: the model's]",
     )
-    @click.option("--forward", metavar="SPEC", help="A forward(model, batch) for unusual batches.")
+    @click.option(
+        "--forward",
+        type=values.PATH,
+        metavar="SPEC",
+        help="A forward(model, batch) for unusual batches.",
+    )
     @functools.wraps(function)
     def run(**given: Any) -> Any:
         shapes, dtype, forward = map(given.pop, ("input_shape", "input_dtype", "forward"))

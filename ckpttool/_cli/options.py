@@ -12,6 +12,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
 from ckpttool._cli import streams
 from ckpttool._cli.running import remark
+from ckpttool._cli.values import PATH
 from ckpttool._weights.rules import KeyRules
 
 Command = Callable[..., Any]
@@ -35,10 +36,13 @@ no_verify = click.option(
     "--no-verify", is_flag=True, help="Skip CRC checks, for a file that was edited in place."
 )
 like = click.option(
-    "--like", metavar="FILE", help="A checkpoint whose keys and shapes are the target."
+    "--like", type=PATH, metavar="FILE", help="A checkpoint whose keys and shapes are the target."
 )
 save_recipe = click.option(
-    "--save-recipe", metavar="FILE", help="Write the steps and the advice as a recipe, for review."
+    "--save-recipe",
+    type=PATH,
+    metavar="FILE",
+    help="Write the steps and the advice as a recipe, for review.",
 )
 select_b = click.option(
     "--select-b", type=KEY_TEXT, metavar="PATH", help="The weights to take from B."
@@ -86,7 +90,9 @@ def key_rules(function: Command) -> Command:
         metavar="GLOB",
         help="Leave matching keys out. Repeatable.",
     )
-    @click.option("--recipe", metavar="FILE", help="Apply a recipe's steps, before --rename.")
+    @click.option(
+        "--recipe", type=PATH, metavar="FILE", help="Apply a recipe's steps, before --rename."
+    )
     @click.option(
         "--fold",
         is_flag=True,
@@ -94,7 +100,11 @@ def key_rules(function: Command) -> Command:
         "LoRA layers of a whole PeftModel.",
     )
     @click.option(
-        "--lora", metavar="PATH", multiple=True, help="Merge this LoRA adapter. Repeatable."
+        "--lora",
+        type=PATH,
+        metavar="PATH",
+        multiple=True,
+        help="Merge this LoRA adapter. Repeatable.",
     )
     @click.option(
         "--lora-alpha",
@@ -136,7 +146,7 @@ def spec(name: str, description: str, *, required: bool = False) -> Callable[[Co
     flag = f"--{name.replace('_', '-')}"
 
     def decorate(function: Command) -> Command:
-        @click.option(flag, metavar="SPEC", required=required, help=description)
+        @click.option(flag, type=PATH, metavar="SPEC", required=required, help=description)
         @click.option(
             f"{flag}-arg",
             multiple=True,
@@ -160,8 +170,8 @@ def spec(name: str, description: str, *, required: bool = False) -> Callable[[Co
 
 def model(*, required: bool = False) -> Callable[[Command], Command]:
     description = (
-        "The model: package.module:callable, file.py:callable, timm:NAME, or hf:FOLDER for the "
-        "architecture in its config.json."
+        "The model: file.py:callable, package.module:callable, a file.py with one module class, "
+        "timm:NAME, or hf:FOLDER for the architecture in its config.json."
     )
     return spec("model", description, required=required)
 

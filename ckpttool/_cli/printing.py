@@ -11,10 +11,9 @@ import click
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note, hint_lines
-from ckpttool._base.options import on_command_line
 from ckpttool._base.text import printable, wrapped
 from ckpttool._cli import streams
-from ckpttool._report.report import Report
+from ckpttool._report.report import Report, error_json, notes_json
 
 DONE, FAILED, COULD_NOT_RUN = 0, 1, 2
 SCHEMA = 1
@@ -32,20 +31,23 @@ def show(report: Report, command: str, *, as_json: bool, quiet: bool) -> None:
     if report.silent:
         return
     if as_json:
-        _show_json(command, report.ok, None, report.notes, report.result())
-    elif not quiet:
+        error = error_json(report.errors[-1]) if report.errors else None
+        _show_json(command, report.ok, error, report.notes, report.result())
+        return
+    if not quiet:
         _show_lines(report.lines(), to_stderr=False)
+    for failure in report.errors:
+        show_error(failure, command, as_json=False)
 
 
 def show_error(error: CheckpointError, command: str | None, *, as_json: bool) -> None:
-    message, hint = error._phrases
-    message, hint = on_command_line(message), hint and on_command_line(hint)
+    fields = error_json(error)
+    message, hint = fields["message"], fields["hint"]
     found = error.diff._findings if hasattr(error, "diff") else None
     if found:
         from ckpttool._diff.report import lines as diff_lines
         from ckpttool._report.findings import diff_json
     if as_json and not isinstance(error, streams.LostReport):
-        fields = {"code": error.code, "message": message, "hint": hint}
         notes, result = (found.notes, diff_json(found)) if found else ([], None)
         with contextlib.suppress(streams.LostReport):  # then stderr gets the error
             _show_json(command, False, fields, notes, result)
@@ -67,10 +69,7 @@ def _show_json(
         "command": command,
         "ok": ok,
         "error": error,
-        "notes": [
-            {"code": n.code, "message": n.message, "level": n.level, "hint": n.hint}
-            for n in map(Note.with_flags, notes)
-        ],
+        "notes": notes_json(notes),
         "result": result,
     }
     try:

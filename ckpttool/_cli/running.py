@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
 from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.options import Asked, Option, asked, words
 from ckpttool._base.progress import Progress
+from ckpttool._base.text import shell_line
 from ckpttool._cli import streams
-from ckpttool._cli.printing import DONE, FAILED, show
+from ckpttool._cli.printing import COULD_NOT_RUN, DONE, FAILED, show
 from ckpttool._report.report import Report
 
 _REMARKS = "ckpttool.remarks"
@@ -26,15 +28,34 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
     def run(*, as_json: bool, quiet: bool, **options: Any) -> int:
         bar = _Bar()
         watched = sys.stderr.isatty() and not quiet
+        context = click.get_current_context()
+        asked.set(_asked(context, options))
         streams.reserve_stdout()
         with contextlib.closing(bar):
             report = function(progress=bar if watched else Progress(), **options)
-        context = click.get_current_context()
         report = _opening_with(remarks(), report)
         show(report, context.command.name or "", as_json=as_json, quiet=quiet)
-        return DONE if report.ok else FAILED
+        return COULD_NOT_RUN if report.errors else DONE if report.ok else FAILED
 
     return run
+
+
+def _asked(context: click.Context, given: Mapping[str, Any]) -> Asked:
+    """What hints may repeat of the options that were `given`."""
+
+    def repeated(name: str) -> list[Option]:
+        return given[name].options(name) if given.get(name) else []
+
+    model, data = repeated("model"), repeated("data")
+    files = given.get("files") or [given.get("file") or given.get("a")]
+    fix = ""
+    if files[0] and not files[1:] and given.get("b") is None and "from" not in given:
+        same = given["rules"].options() if "rules" in given else []
+        same += [Option(name, (given[name],)) for name in ("select", "like") if given.get(name)]
+        same += [Option("keep_container", ())] * given.get("keep_container", False)
+        fix = shell_line([files[0], *words([*model, *same])])
+    flags = {name for option in context.command.params for name in option.opts}
+    return Asked(flags, shell_line(words(model)), shell_line(words(data)), fix)
 
 
 def remark(note: Note) -> None:

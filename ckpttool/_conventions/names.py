@@ -10,6 +10,7 @@ EMBEDDING = r"emb|wte|wpe|token|shared|vocab"
 AVERAGE = r"(?i)(?<![a-z])(ema|swa)(?![a-z])|averag|shadow"
 BOOKKEEPING = (
     r"(?i)(?<![a-z])(hyper_?param|hparam|callback|loss|criterion|metric|loops|args|config|cfg)"
+    r"|^pytorch_variables\.pth$"  # Stable-Baselines3's
 )
 
 OPTIMIZER_SLOTS = frozenset(
@@ -17,3 +18,10 @@ OPTIMIZER_SLOTS = frozenset(
 )
 GENERATOR = r"(?i)rng|random"
 GENERATOR_SIZES = (5056, 816, 16)  # bytes of state: the CPU's, and CUDA's old and new ones
+
+# Buffers that hold infinity by design: attention masks, and the ranges of unused observers.
+MAY_BE_INFINITE = r"(?i)(mask|masked_bias|attn\.bias|attn_bias|(min|max)_vals?)$"
+
+# What trainers call their counters.
+EPOCH = r"(?i)(cur(rent)?_|last_|start_)?epochs?(_?(idx|id|num))?"
+STEP = r"(?i)(global_?|cur(rent)?_|train_|num_)?(steps?|iter(ation)?s?|updates)(_num)?"

@@ -38,6 +38,12 @@ def by_module(
     return rows
 
 
+def scale(largest: float) -> float:
+    """The round number that a full bar stands for."""
+    power = 10.0 ** math.floor(math.log10(largest)) if 1e-300 < largest < 1e300 else largest or 1.0
+    return next(step * power for step in (1, 2, 5, 10) if step * power >= largest * (1 - 1e-9))
+
+
 def _rows(totals: Mapping[str, list[float]], depth: int) -> list[Row]:
     merged: dict[str, list[float]] = {}
     for path, (change, size) in totals.items():

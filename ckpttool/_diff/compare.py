@@ -7,12 +7,13 @@ from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import SILENT, Progress
-from ckpttool._base.text import listed
+from ckpttool._base.text import ties_text
 from ckpttool._diff import structure
 from ckpttool._diff.causes import explain
 from ckpttool._diff.changes import Cause, Change, Findings
 from ckpttool._diff.distances import Tolerance, distances
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.other_dtypes import judge_by_values
 from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
@@ -27,6 +28,8 @@ def compare_plans(
     names: tuple[str, str],
     tolerance: Tolerance | None,
     progress: Progress = SILENT,
+    *,
+    ignore_dtype: bool = False,
 ) -> Findings:
     """Values are compared if there is a `tolerance`."""
     a, b = (plan.weights.entries for plan in plans)
@@ -39,6 +42,8 @@ def compare_plans(
         note.about(name) for plan, name in zip(plans, names, strict=True) for note in plan.notes
     ]
     notes += _spelling_notes(plans, names, a.keys() == b.keys()) + _tie_notes(a, b, names)
+    if ignore_dtype:
+        notes += judge_by_values(a, b, changes, tolerance)
     evidence = Evidence(
         a=a, b=b, changes=changes, a_name=names[0], b_name=names[1], is_target=False,
         read_values=tolerance is not None, spelling=RuleSpelling(plans[0].as_rules_see(), {}),
@@ -144,7 +149,7 @@ def _tie_notes(a: Mapping[str, Any], b: Mapping[str, Any], names: tuple[str, str
     return [
         Note(
             "ties-differ",
-            f"tied only in {name}: {listed([' = '.join(g) for g in sorted(only)], 2)}",
+            f"tied only in {name}: {ties_text(sorted(only))}",
         )
         for name, only in zip(names, (groups[0] - groups[1], groups[1] - groups[0]), strict=True)
         if only

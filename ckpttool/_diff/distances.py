@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckpttool._base.progress import Progress
 from ckpttool._tensor.blocks.parallel import in_order
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import SMALL, spans
@@ -85,19 +86,22 @@ def distances(
     """For each pair of one shape that does not agree, by how much."""
     check_expansion(a for a, _ in pairs.values())
     found: dict[str, Distance] = {}
-    large: dict[str, _Pair] = {}
+    large = {
+        key: _Pair(a, b)
+        for key, (a, b) in pairs.items()
+        if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind)
+    }
+    small = {key: pair for key, pair in pairs.items() if key not in large}
     batches: dict[tuple[DType, DType], _Batch] = {}
-    for key, (a, b) in pairs.items():
-        if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind):
-            large[key] = _Pair(a, b)
-            continue
-        ours, theirs = packed(a).read_all(), packed(b).read_all()
-        progress.advance(len(ours))
-        if ours and (ours != theirs or a.dtype is not b.dtype):
-            batch = batches.get((a.dtype, b.dtype))
-            if batch is None:
-                batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
-            batch.add(key, ours, theirs)
+    with expecting((packed(a), packed(b)) for a, b in small.values()):
+        for key, (a, b) in small.items():
+            ours, theirs = packed(a).read_all(), packed(b).read_all()
+            progress.advance(len(ours))
+            if ours and (ours != theirs or a.dtype is not b.dtype):
+                batch = batches.get((a.dtype, b.dtype))
+                if batch is None:
+                    batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
+                batch.add(key, ours, theirs)
     for batch in batches.values():
         batch.finish()
     return found | _streamed(large, tolerance, progress)
@@ -149,7 +153,8 @@ def _streamed(
                 yield count * pair.a.dtype.itemsize, partial(pair.gap, start, count, tolerance)
 
     found = {}
-    with closing(in_order(jobs())) as results:
+    both = ((pair.packed_a, pair.packed_b) for pair in work.values())
+    with expecting(both), closing(in_order(jobs())) as results:
         for key, pair in work.items():
             gaps = []
             for _, count in pair.blocks:

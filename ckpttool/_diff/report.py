@@ -1,11 +1,20 @@
 """A diff as text. The default fits a screen."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._base.notes import note_lines
-from ckpttool._base.options import either, flag, on_command_line, phrase, spelt
+from ckpttool._base.notes import hint_lines, note_lines
+from ckpttool._base.options import (
+    either,
+    flag,
+    hint_for_command,
+    is_available,
+    on_command_line,
+    phrase,
+    spelt,
+)
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._diff import chart
 from ckpttool._diff.changes import Cause, Change, Findings
@@ -17,11 +26,8 @@ _PORT = either(
     "running both",
     "with the old model's code, `ckpttool port` finds the mapping by running both, and proves it",
 )
-_TOO_LONG = either(
-    "the rules are too long to show; load_into takes them with auto=True",
-    f"the flags are too long to show: use `ckpttool fix {flag('auto')}` with a target, or "
-    f"{flag('save_recipe')} FILE; `ckpttool diff {flag('all')}` prints them",
-)
+_TOO_LONG = "the rules are too long to show; load_into takes them with auto=True"
+_SAVING = f"{flag('save_recipe')} recipe.toml"
 
 
 def for_python(diff: Findings) -> str:
@@ -37,12 +43,12 @@ def lines(diff: Findings, *, everything: bool = False, as_flags: bool = True) ->
     for cause in causes:
         text += _cause_lines(cause, everything, as_flags)
     if more := len(diff.causes) - len(causes):
-        text.append(phrase("- {}; {all} lists them", counted(more, "more cause")))
+        text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
     if hint := _next_step(diff):
-        text += wrapped(on_command_line(hint) if as_flags else str(hint), "hint: ")
+        text += _hint(hint_for_command(hint) if as_flags else str(hint), "")
     rows = chart.by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
-        largest = max(change for _, change in rows) or 1.0
+        largest = chart.scale(max(change for _, change in rows))
         cells = [
             (
                 label if everything else clipped(label, 44),
@@ -51,7 +57,7 @@ def lines(diff: Findings, *, everything: bool = False, as_flags: bool = True) ->
             )
             for label, change in rows
         ]
-        text += ["", *table(cells, ("module", "rel. change", ""), "lrl")]
+        text += ["", *table(cells, ("module", "rel. change", f"0 to {largest:g}".ljust(18)), "lrl")]
     if everything and diff.changes:
         headers = "key", "change", "a", "b", "max abs", "rel. L2"
         text += ["", *table([_change_row(change) for change in diff.changes], headers, "llllrr")]
@@ -84,7 +90,9 @@ def _next_step(diff: Findings) -> str | None:
     if not adapted:
         is_open = any(c.certainty == "guess" and c.code != "averaged-copy" for c in causes)
         return _PORT if is_open else None
-    saving = either("`ckpttool diff --save-recipe FILE`", flag("save_recipe") + " FILE")
+    saving = either(f"`ckpttool diff {_SAVING}`", _SAVING)
+    if not is_available("save_recipe"):
+        saving = f"`ckpttool diff {_SAVING}`"
     if not diff.is_target:
         template = "{} writes these steps, and {recipe} applies them to any such file"
         return phrase(template, saving) if safe else None
@@ -94,7 +102,7 @@ def _next_step(diff: Findings) -> str | None:
     name = "auto" if len(safe) == len(causes) else "adapt"
     call = either(f"load_into(..., {name}=True)", f"`ckpttool fix {flag(name)}`")
     purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
-    review = either("", f"; {flag('save_recipe')} FILE writes the steps for review")
+    review = either("", f"; {_SAVING} writes the steps for review" * is_available("save_recipe"))
     is_mixed = len({bool(cause.options) for cause in causes}) > 1
     start = "what to try above mends only a part; " * is_mixed
     return phrase("{}{} does {}{}", start, call, purpose, review)
@@ -109,10 +117,24 @@ def _cause_lines(cause: Cause, everything: bool, as_flags: bool) -> list[str]:
     if not as_flags and any(option.name == "fold" for option in cause.options):
         flags = f"recipe={list(cause.steps)!r}"
     if len(flags) > _LONGEST_FLAGS and not everything and not cause.lossy:
-        text += wrapped(worded(_TOO_LONG), "  ")
+        too_long = f"the flags are too long to show, but {_lists_all()} has them"
+        text += wrapped(too_long if as_flags else _TOO_LONG, "  ")
     elif flags:
         text.append(f"  try: {flags}")
-    return text + (wrapped(worded(cause.advice), "  hint: ", "    ") if cause.advice else [])
+    return text + _hint(
+        cause.advice and (hint_for_command if as_flags else str)(cause.advice), "  "
+    )
+
+
+def _hint(text: str | None, indent: str) -> list[str]:
+    """One with a whole command in it is not wrapped, so that it can be pasted."""
+    if text and re.search(r"`ckpttool \w+ [^-`]", text):
+        return hint_lines(text, indent)
+    return wrapped(text, f"{indent}hint: ", f"{indent}  ") if text else []
+
+
+def _lists_all() -> str:
+    return flag("all" if is_available("all") else "json")
 
 
 def _change_row(change: Change) -> tuple[str, ...]:

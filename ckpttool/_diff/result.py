@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
+from ckpttool._base.text import as_html
 from ckpttool._diff import report
 from ckpttool._diff.changes import Change, Findings
 
@@ -27,6 +28,9 @@ class Diff:
 
     def __str__(self) -> str:
         return report.for_python(self._findings)
+
+    def _repr_html_(self) -> str:
+        return as_html(str(self))
 
     def __repr__(self) -> str:
         return f"<Diff ok={self.ok}, {len(self.changes)} changes, {len(self.notes)} notes>"

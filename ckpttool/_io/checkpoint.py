@@ -23,6 +23,8 @@ class Checkpoint:
     name: str  # what messages call it
     format: str
     root: Any
+    inner_format: str | None = None  # of the weights, where `format` is an archive's
+    is_archive: bool = False  # whether it was read from the members of a ZIP or a tar
     files: Sequence[OpenFile] = ()
     beside: Beside = field(default_factory=Beside)
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # to merge into it, by path
@@ -31,6 +33,10 @@ class Checkpoint:
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
     notes: list[Note] = field(default_factory=list)
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
+
+    @property
+    def weights_format(self) -> str:
+        return self.inner_format or self.format
 
     def __enter__(self) -> "Checkpoint":
         return self

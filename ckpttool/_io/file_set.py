@@ -11,8 +11,8 @@ SHARD_NAME = r"-\d+-of-\d+\."
 
 def check_inside(index: str, relative: str) -> None:
     """Refuse a name from the file `index` that leads out of its folder."""
-    # The rules of POSIX and of Windows alike: no root, no drive and no step upwards.
-    if re.match(r"[/\\]|.:", relative) or ".." in re.split(r"[/\\]", relative):
+    # The rules of POSIX and of Windows alike: no root, drive or URL, and no step upwards.
+    if re.match(r"[/\\]|.:|.*://", relative) or ".." in re.split(r"[/\\]", relative):
         raise CheckpointError(
             f"{index} points outside its folder, at {clipped(relative, 200)}",
             code="bad-index",

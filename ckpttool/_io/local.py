@@ -6,13 +6,13 @@ They are read, never mapped: a mapped file that shrinks kills the process with S
 import contextlib
 import io
 import os
-import re
 import stat
 import threading
 from collections.abc import Iterator
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.paths import working_folder
+from ckpttool._base.urls import is_url
 from ckpttool._io.descriptors import Descriptor
 from ckpttool._io.location import Location, OpenFile
 from ckpttool._tensor.storage import Bytes
@@ -25,7 +25,7 @@ _SMALL_READ = 4 << 10
 class LocalPath(Location):
     @classmethod
     def claims(cls, name: str) -> bool:
-        return not re.match(r"\w{2,}://", name) or os.path.exists(name)
+        return not is_url(name)
 
     def open(self) -> "File":
         return File(self.name)
@@ -35,6 +35,9 @@ class LocalPath(Location):
             return None
         with _reading(self.name):
             return sorted(os.listdir(self.name))
+
+    def without_last_slash(self) -> "LocalPath":
+        return LocalPath(self.name.rstrip("/" + os.sep) or self.name)
 
     @property
     def basename(self) -> str:
@@ -91,7 +94,7 @@ class File(OpenFile):
         found = (status.st_dev, status.st_ino), _stamp(status)
         if self._stamp is not None and found != (self.identity, self._stamp):
             file.close()
-            raise self._changed()
+            raise self.changed()
         return file
 
     def read(self, start: int, size: int) -> Bytes:
@@ -128,7 +131,7 @@ class File(OpenFile):
                 raise self._failed(error) from None
             self._is_checked = False
             if not count:  # every range was checked against the size at opening
-                raise self._changed()
+                raise self.changed()
             start, buffer = start + count, buffer[count:]
 
     def _read_some(self, start: int, buffer: memoryview) -> int:
@@ -150,21 +153,14 @@ class File(OpenFile):
             is_same = False
         if not is_same:
             self._is_checked = False
-            raise self._changed()
+            raise self.changed()
 
     def close(self) -> None:
         self._descriptor.close()
 
     def _failed(self, error: OSError) -> CheckpointError:
         is_gone = isinstance(error, FileNotFoundError)
-        return self._changed() if is_gone else _unreadable(self.name, error)
-
-    def _changed(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} changed while it was being read",
-            code="input-changed",
-            hint="wait until the job that writes it has finished saving, then try again",
-        )
+        return self.changed() if is_gone else _unreadable(self.name, error)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """Where a checkpoint's bytes come from. `opening.PLACES` lists the kinds."""
 
 import abc
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
 from ckpttool._tensor.storage import Storage
 
 
@@ -21,12 +23,26 @@ class OpenFile(Storage):
     def wants_crcs(self) -> bool:
         return self.check_crcs
 
+    @property
+    def notes(self) -> Sequence[Note]:
+        """What is worth saying of how it is read."""
+        return ()
+
+    def changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} changed while it was being read",
+            code="input-changed",
+            hint="wait until the job that writes it has finished saving, then try again",
+        )
+
     def close(self) -> None:
         """Let go of whatever reading holds."""
 
 
 class Location(abc.ABC):
     """A file or a folder. The `block_size` of its open file is the best size for a read."""
+
+    is_distant = False  # whether a look at it takes a request
 
     def __init__(self, name: str) -> None:
         self.name = name  # as the user wrote it, and as messages show it
@@ -43,6 +59,12 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def listing(self) -> list[str] | None:
         """The sorted names in this folder; None if it is no folder."""
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        return not set(names).isdisjoint(self.listing() or ())
+
+    def without_last_slash(self) -> "Location":
+        return self
 
     @property
     def basename(self) -> str:

@@ -1,6 +1,7 @@
 """Opening whatever the user named: a file, an index or a folder."""
 
-from ckpttool._base.errors import CheckpointError, unsupported
+from ckpttool._base import urls
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._io import registry
@@ -12,23 +13,30 @@ from ckpttool._io.location import Location
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._tensor.storage import DamagedData
 
-PLACES: list[type[Location]] = [LocalPath]  # the first that claims a name opens it
+PLACES: list[type[Location]] = [
+    LocalPath
+]  # the first that claims a name opens it; else it is a URL
 
 
 def locate(path: str) -> Location:
-    location = next((kind(path) for kind in PLACES if kind.claims(path)), None)
-    if location is None:
-        hint = "download it first (curl -LO, or `hf download` for a model), and pass the local path"
-        raise unsupported(path, "a URL, and ckpttool reads only local files", hint)
-    return location
+    path = urls.hidden(path)
+    if location := next((kind(path) for kind in PLACES if kind.claims(path)), None):
+        return location
+    from ckpttool._io.remote.schemes import remote_location
+
+    return remote_location(path)
 
 
-def open_path(path: str, *, check_crcs: bool = True, config_from: str | None = None) -> Checkpoint:
+def open_path(
+    path: str, *, check_crcs: bool = True, config_from: str | None = None, wanted: str | None = None
+) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
     location, files, source = locate(path), FileSet(check_crcs=check_crcs), None
+    path = location.name
     given = None if config_from is None else _config_folder(config_from)
     try:
         source = registry.Source.at(location, files, given=given)
+        source.wanted = wanted
         checkpoint = registry.read(source)
     except BaseException as error:
         try:
@@ -43,6 +51,7 @@ def open_path(path: str, *, check_crcs: bool = True, config_from: str | None = N
                 source.beside.files.close()
         raise
     checkpoint.files = files.files
+    checkpoint.notes += [note for file in files.files for note in file.notes][:1]
     if source.listing is None:
         checkpoint.notes += part_notes(checkpoint, location)
     if not check_crcs:
@@ -54,7 +63,8 @@ def open_path(path: str, *, check_crcs: bool = True, config_from: str | None = N
 def _config_folder(path: str) -> Location:
     place = locate(path)
     place = place.parent() if place.basename == CONFIG else place
-    if CONFIG not in (place.listing() or ()):
+    if not place.has_any([CONFIG]):
+        path = urls.hidden(path)
         message = phrase("{config_from} needs a folder with a {}, and {} is none", CONFIG, path)
         raise CheckpointError(message, code="not-found", hint="name the model's own folder")
     return place

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.progress import SILENT, Progress
+from ckpttool._base.urls import hidden, is_url
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 SHARD_BYTES = 5 * 1000**3  # the most in one file of a model's folder
 
-_NOT_WRITTEN = (
+NOT_WRITTEN = (
     ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
     ".tflite", ".pt2", ".json", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".engine", ".mlmodel",
 )  # fmt: skip
@@ -63,25 +64,15 @@ class Output(NamedTuple):
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
 
 
-def default_path(source: str, tag: str) -> str:
-    """`swa.pth` becomes `swa.<tag>.pth`; `.pth.tar` counts as one suffix."""
-    if os.path.isdir(source) or source.endswith((".json", ".metadata")):
-        raise bad_argument(f"{source} is a folder or its index", "name the output file with -o")
-    stem, suffix = os.path.splitext(source)
-    inner_stem, inner = os.path.splitext(stem)
-    if suffix == ".tar" and inner in (".pth", ".pt", ".ckpt"):
-        stem, suffix = inner_stem, inner + suffix
-    return f"{stem}.{tag}{'.pth' if suffix.lower() in _NOT_WRITTEN else suffix}"
-
-
 def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
     """Refuse a file that will not be written. `write_weights` does; this is for doing it early."""
     path = destination.path
     if not path or "\0" in path:
         raise bad_argument("the output needs a name")
+    check_local(path)
     if destination.is_folder:  # what is in its way depends on the weights
         return
-    if destination.format is torch_zip.FORMAT and path.lower().endswith(_NOT_WRITTEN):
+    if destination.format is torch_zip.FORMAT and path.lower().endswith(NOT_WRITTEN):
         raise CheckpointError(
             f"{path} names a format that ckpttool does not write ({os.path.splitext(path)[1]})",
             code="unsupported-format",
@@ -89,6 +80,14 @@ def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) ->
         )
     with atomic.writing(path):
         atomic.check_destination(destination.place, identities(inputs), force=destination.force)
+
+
+def check_local(path: str) -> None:
+    if path == "-":
+        hint = "stdout is for the report; name a file, or write ./- for one of that name"
+        raise bad_argument("cannot write to -, the standard output", hint)
+    if is_url(path):
+        raise bad_argument(f"cannot write to {hidden(path)}", "write a local file, and upload that")
 
 
 def write_weights(

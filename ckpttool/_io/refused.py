@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError, truncated, unsupported
-from ckpttool._base.text import listed
 from ckpttool._tensor.tree import Instance, walk
 
 _ORIGINAL = "use the PyTorch checkpoint that it was made from"
@@ -19,7 +18,8 @@ _SIGNATURES = (
     (rb"GGUF", "a GGUF file", f"{_ORIGINAL}, or open it with transformers' gguf_file="),
     (rb"\x89HDF", "an HDF5 file, as Keras writes", _PORT),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
-    (rb"\x1f\x8b", "a gzip archive", _unpack("gunzip") + " (`tar -xf` for a .tar.gz)"),
+    (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
+    (rb"PK\x03\x04", "a ZIP archive inside a checkpoint", _unpack("unzip")),
     (rb"BZh[1-9]", "a bzip2 archive", _unpack("bunzip2")),
     (rb"\xfd7zXZ", "an xz archive", _unpack("unxz")),
     (rb"\x28\xb5\x2f\xfd", "a zstd archive", _unpack("unzstd")),
@@ -35,10 +35,11 @@ _SIGNATURES = (
 )
 
 _EXPORT = "a torch.export archive", "save torch.export.load(path).state_dict"
+PACKAGE = "a torch.package archive", "import its model, and save the state_dict()"
 _ZIP_MEMBERS = (
     ("archive_format", *_EXPORT),
     ("serialized_exported_program.json", *_EXPORT),
-    ("extern_modules", "a torch.package archive", "import its model, and save the state_dict()"),
+    ("extern_modules", *PACKAGE),
     ("model.weights.h5", "a Keras model", _PORT),
     ("model.json", "TorchScript from before torch 1.3", "save its state_dict() with that torch"),
 )
@@ -59,7 +60,7 @@ def refusal(head: bytes, name: str) -> CheckpointError:
         return CheckpointError(
             f"{name} is a web page (HTML or XML), not a checkpoint",
             code="web-page",
-            hint="download it again from its raw link, logged in if the site needs that",
+            hint=_raw_link(name),
         )
     for signature, what, hint in _SIGNATURES:
         if re.match(signature, head, re.DOTALL):
@@ -74,17 +75,20 @@ def refusal(head: bytes, name: str) -> CheckpointError:
     return CheckpointError(f"{name} {what}", code="unknown-format", hint=hint)
 
 
-def zip_refusal(paths: Collection[str], name: str) -> CheckpointError:
-    """The error for a ZIP that is from neither `torch.save` nor `torch.jit.save`."""
-    names = {path.rpartition("/")[2] for path in paths}
+def _raw_link(page: str) -> str:
+    if site := re.match(r"https://(huggingface\.co|github\.com)/.*/blob/", page):
+        return "use " + page.replace("/blob/", "/raw/" if "git" in site[1] else "/resolve/", 1)
+    return "take it from its raw link, logged in if the site needs that"
+
+
+def zip_refusal(paths: Collection[str], name: str) -> CheckpointError | None:
+    """The error for a ZIP that is another tool's own format."""
+    names = {path.rpartition("/")[2] for path in paths if path.count("/") < 3}
     for member, what, hint in _ZIP_MEMBERS:
-        if member in names:
+        is_ours = member == "model.json" and not any("/code/" in path for path in paths)
+        if member in names and not is_ours:
             return unsupported(name, f"{what}, which ckpttool does not read", hint)
-    if names and all(member.endswith(".npy") for member in names):
-        hint = "wrap its arrays with torch.from_numpy, and save them with torch.save"
-        return unsupported(name, "a NumPy .npz archive, which ckpttool does not read", hint)
-    what = f"a ZIP archive of {listed(list(paths))}, not a checkpoint itself"
-    return unsupported(name, what, _unpack("unzip"))
+    return None
 
 
 def refuse_other_pickles(root: object, name: str) -> None:

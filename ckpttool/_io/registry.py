@@ -28,6 +28,8 @@ class Source:
         files: FileSet | None = None,
         listing: Sequence[str] | None = None,
         beside: Beside | None = None,
+        *,
+        is_packed: bool = False,
     ) -> None:
         self.name = name
         self.data = data or MemoryStorage(b"")  # a folder has none
@@ -36,6 +38,8 @@ class Source:
         self.files = files or FileSet()  # opens the files beside it, and closes them in the end
         self.listing = listing  # of a folder
         self.beside = beside
+        self.may_be_archive = is_packed or location is not None  # a shard or a chunk may not
+        self.wanted: str | None = None  # the selected path; an archive reads no other member
 
     @classmethod
     def at(cls, location: Location, files: FileSet, **around: Any) -> "Source":
@@ -49,6 +53,7 @@ class Source:
         """A file or a folder in this folder."""
         assert self.location
         source = Source.at(self.location.child(name), self.files, outer=self.beside)
+        source.wanted = self.wanted
         if source.listing is None:
             source.beside = self.beside
         return source
@@ -57,6 +62,15 @@ class Source:
     def archive(self) -> Archive | None:
         """Its directory, if it is a ZIP."""
         return Archive(self.data, self.name) if self.head.startswith(SIGNATURE) else None
+
+    @functools.cached_property
+    def tar(self) -> dict[str, Storage] | None:
+        """Its members, if it is a tar."""
+        if self.head[257:262] != b"ustar":
+            return None
+        from ckpttool._io.archives.tar_listing import members_of  # tarfile is slow to import
+
+        return members_of(self.data, self.name)
 
 
 class Contents(NamedTuple):
@@ -93,10 +107,11 @@ class Listed(NamedTuple):
     module: str  # whose `FORMAT` it is; in `formats/` unless the name has a dot
     suffixes: tuple[str, ...] = ()  # of the outputs that get it
     only_folders: bool = False
+    constant: str = "FORMAT"
 
     def load(self) -> Format:
         name = self.module if "." in self.module else f".formats.{self.module}"
-        form: Format = importlib.import_module(name, __package__).FORMAT
+        form: Format = getattr(importlib.import_module(name, __package__), self.constant)
         return form
 
 
@@ -115,6 +130,10 @@ FORMATS = [
     Listed("tar"),
     Listed("plain_pickle"),
     Listed("shards"),
+    Listed(".archives.npz"),
+    Listed(".archives.gzip_file"),
+    Listed(".archives.container", constant="ZIP"),
+    Listed(".archives.container", constant="TAR"),
 ]
 
 
@@ -131,6 +150,21 @@ def read(source: Source) -> Checkpoint:
     from ckpttool._io import refused
 
     raise refused.refusal(source.head, source.name)
+
+
+def recognises(source: Source) -> bool:
+    return format_of(source) is not None
+
+
+def format_of(source: Source) -> str | None:
+    """The name of the format that would read it."""
+    forms = _formats(with_folders=source.listing is not None)
+    return next((form.name for form in forms if form.sniff(source)), None)
+
+
+def is_one_checkpoint(folder: Source) -> bool:
+    """Whether its files are the pieces of one, as a trainer's ranks write them."""
+    return format_of(folder) != "folder"
 
 
 def _formats(*, with_folders: bool) -> Iterator[Format]:

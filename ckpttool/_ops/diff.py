@@ -109,6 +109,8 @@ def diff_sources(
     tolerance: Tolerance | None,
     progress: Progress = SILENT,
     save_recipe: Destination | None = None,
+    *,
+    ignore_dtype: bool = False,
 ) -> Findings:
     b_rules = rules.for_reference(select_b)
     with open_source(a, rules, "a") as first, open_source(b, b_rules, "b") as second:
@@ -127,7 +129,7 @@ def diff_sources(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
-        found = compare.compare_plans(plans, names, tolerance, progress)
+        found = compare.compare_plans(plans, names, tolerance, progress, ignore_dtype=ignore_dtype)
         notes = config_notes(first.beside, second.beside, names)
         found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)

@@ -22,6 +22,7 @@ from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
     from ckpttool._fit.target import Target
+    from ckpttool._ops.goal import Goal
     from ckpttool._ops.repair import Judged
     from ckpttool._weights.resuming.container import EditedSet
     from ckpttool._weights.resuming.placing import Model
@@ -37,8 +38,12 @@ def fix(
     save_recipe: Destination | None,
     dry_run: bool,
     progress: Progress,
+    built: "Goal | None" = None,
 ) -> Written:
-    """Write a file's weights under bare keys. With a target, write them only if they load."""
+    """Write a file's weights under bare keys. With a target, write them only if they load.
+
+    `built` is the goal of `model`, where one serves many files.
+    """
     rules = rules._replace(config_from=config_folder(model, destination))
     with ExitStack() as stack:
         inputs = [stack.enter_context(open_source(path, rules))]
@@ -53,7 +58,9 @@ def fix(
 
             recipe = save_recipe and repair.RecipeOutput(save_recipe, inputs, rules, destination)
         if model or like is not None:
-            goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], None, rules)
+            goal = built or (
+                Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], None, rules)
+            )
             first = prepare(inputs[0], rules, goal)
             versions = destination.format.keeps_versions
             plan, target, findings, advice = repair.judged(
@@ -83,6 +90,7 @@ def fix_container(
     model: Spec | None,
     dry_run: bool,
     progress: Progress,
+    built: "Goal | None" = None,
 ) -> Written:
     """Write the whole checkpoint again, with each set of weights edited where it stands."""
     from ckpttool._weights.resuming import container
@@ -94,15 +102,20 @@ def fix_container(
         why = phrase("{keep_container} is for resuming, which a merged LoRA rules out")
         raise bad_argument(why, "leave one of the two out")
     with open_source(path, rules, nested=False) as checkpoint:
+        if checkpoint.is_archive:
+            why = phrase("{keep_container} writes one file, and {} is an archive", checkpoint.name)
+            raise bad_argument(why, "unpack it, and pass the checkpoint inside")
         check_destination(destination, [checkpoint])
         if model:
-            sets, best = _fitted_sets(checkpoint, rules, model)
+            from ckpttool._ops.goal import Goal
+
+            sets, best = _fitted_sets(checkpoint, rules, built or Goal.of_spec(model, rules))
             if not best.findings.ok:
                 return Written([best.plan], best.findings.notes, None, best.target, best.findings)
         else:
             sets, best = container.planned_sets(checkpoint, rules), None
         plans, more = container.rewrite(checkpoint, sets, rules)
-        plans = list(map(with_doubts, plans))
+        plans = [with_doubts(plan, rules.selecting(plan.selected)) for plan in plans]
         output = write_container(
             checkpoint.root, destination, checkpoint, progress, dry_run=dry_run
         )
@@ -118,18 +131,15 @@ def fix_container(
 
 
 def _fitted_sets(
-    checkpoint: Checkpoint, rules: KeyRules, model: Spec
+    checkpoint: Checkpoint, rules: KeyRules, goal: "Goal"
 ) -> tuple[list["EditedSet"], "Judged"]:
     """Fit each set that is of this model. Returns the verdict that decides, too."""
     from ckpttool._ops import repair
-    from ckpttool._ops.goal import Goal
     from ckpttool._weights.resuming import container
-
-    goal = Goal.of_spec(model, rules)
 
     def judge(candidate: Candidate) -> "Judged":
         plan = plan_of(candidate, checkpoint, rules, goal)
-        plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
+        plan = plan._replace(is_ordered=keeps_order(checkpoint.weights_format))
         return repair.judged(plan, goal, rules, checkpoint.name)
 
     sets, verdicts = [], []

@@ -14,11 +14,12 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.ranks.lone_part import holds_master_weights
 from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
 from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
-from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
-from ckpttool._tensor.tree import SCALARS, children, describe, name_text, plain_tensors, walk
+from ckpttool._tensor.lazy import AnyTensor, Composite
+from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks
 from ckpttool._weights.finding import parts, passed_over, pickled_modules, select
 from ckpttool._weights.finding.candidates import Candidate, Path, path_text
+from ckpttool._weights.finding.other_tensors import other_tensors
 from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
@@ -85,7 +86,7 @@ def inspect(
             found += _uncounted_notes(plan) + _not_finite_notes(sets[-1].statistics or {})
             notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
         if stats:
-            others = _other_tensors(value, steps, [one.plan for one in sets])
+            others = other_tensors(value, steps, [one.plan.weights for one in sets])
             notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
         if not candidates:
             absence = select.no_weights(checkpoint, selected)
@@ -114,14 +115,15 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
     except CheckpointError as error:
         if error.code != "collision":
             raise
-        plan, problems = Plan.of(candidate.weights, candidate.path), [error]
+        plan, problems = Plan.of(candidate.weights.but(origin=checkpoint), candidate.path), [error]
     try:
         checks.refuse_absent_values(plan.weights.entries, checkpoint.name)
         checks.refuse_objects(plan.weights, checkpoint.name)
     except CheckpointError as error:
         problems.append(error)
     # The report has a line of its own for the wrappers.
-    doubts = [note for note in with_doubts(plan).notes if note.code != "unwrapped"]
+    rules = KeyRules().selecting(plan.selected)
+    doubts = [note for note in with_doubts(plan, rules).notes if note.code != "unwrapped"]
     doubts += leftover_notes(plan.weights.entries) + passed_over.copy_notes(
         candidate, plan, "select"
     )
@@ -142,27 +144,6 @@ def _uncounted_notes(plan: Plan) -> list[Note]:
         f"{listed(folded(keys), 3)}"
     )
     return [Note("uncounted-tensors", message)]
-
-
-def _other_tensors(root: Any, steps: Path, plans: Sequence[Plan]) -> dict[str, LazyTensor]:
-    """By slash path, the floating tensors that no set of weights lists: the optimizer's, mostly."""
-    found = {}
-    seen = {id(v) for p in plans for v in p.weights.entries.values() if isinstance(v, AnyTensor)}
-    pending = [(path_text(steps) if steps else "", root, False)]
-    while pending:
-        path, value, in_optimizer = pending.pop()
-        if id(value) in seen or isinstance(value, SCALARS):
-            continue
-        seen.add(id(value))
-        if isinstance(value, LazyTensor):
-            # A lone number elsewhere is a score, and the best one so far starts at infinity.
-            if value.dtype.kind in ("float", "complex") and (value.shape or in_optimizer):
-                found[path or TOP] = value
-            continue
-        in_optimizer |= parts.training_state(value) == "optimizer state"
-        above = path and f"{path[-400:]}/"
-        pending += reversed([(above + name_text(k), v, in_optimizer) for k, v in children(value)])
-    return found
 
 
 def _not_finite_notes(statistics: Mapping[str, Statistics]) -> list[Note]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.opening import open_path
@@ -66,7 +67,9 @@ def open_source(
     """
     if isinstance(source, (str, os.PathLike)):
         path = os.fsdecode(source)
-        checkpoint = open_path(path, check_crcs=rules.verify, config_from=rules.config_from)
+        checkpoint = open_path(
+            path, check_crcs=rules.verify, config_from=rules.config_from, wanted=rules.select
+        )
     elif isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.recording import checkpoint_of
 
@@ -129,7 +132,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes.append(
             Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
         )
-    plan = with_doubts(plans[chosen])
+    plan = with_doubts(plans[chosen], rules)
     left = select.left_behind(checkpoint, chosen, plan.weights.strays)
     if left:
         taken = "" if plan.selected == TOP else f"took the weights at {plan.selected}; "
@@ -159,7 +162,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         is_doubtful=plan.is_doubtful
         or plan.stored.wrappers is not None
         or not about_files.isdisjoint({"one-rank", "frozen-left-out", "last-rank-unknown"}),
-        is_ordered=keeps_order(checkpoint.format),
+        is_ordered=keeps_order(checkpoint.weights_format),
     )
 
 
@@ -188,12 +191,15 @@ def plan_of(
     return with_wrapper_notes(plan, has_target=goal is not None, is_reference=rules.is_reference)
 
 
-def with_doubts(plan: Plan) -> Plan:
+def with_doubts(plan: Plan, rules: KeyRules) -> Plan:
     """Add the warnings about the weights themselves, which take a look at a few values."""
     found, entries = plan.unwrapped, plan.weights.entries
     counters = found.weights.counters.values() if found else ()
+    origin = plan.weights.origin
+    mending = [Option("adapt" if rules.adapt else "auto", ())] * rules.auto
+    hint = doubts.update_bn_hint(origin.name if origin else "", [*rules.options(), *mending])
     return plan.noting(
-        *doubts.statistics_notes(entries, counters), *doubts.adapter_notes(plan.weights)
+        *doubts.statistics_notes(entries, counters, hint), *doubts.adapter_notes(plan.weights)
     )
 
 

@@ -12,7 +12,7 @@ from ckpttool._diff.changes import Cause, Findings
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination, identities
+from ckpttool._io.output import Destination, check_local, identities
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.scaled_fp8 import refuse_without_scales
@@ -83,6 +83,7 @@ class RecipeOutput:
         self.folder = os.path.dirname(path)
         if not path or "\0" in path:
             raise bad_argument("the recipe needs a name")
+        check_local(path)
         if weights and os.path.realpath(weights.place) == os.path.realpath(place):
             raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
         with atomic.writing(path):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.progress import Progress
 from ckpttool._tensor.blocks.parallel import in_order
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import Storage, spans
 from ckpttool._tensor.tree import plain_tensors
@@ -57,7 +58,7 @@ def statistics_of(entries: Mapping[str, Any], progress: Progress) -> dict[str, S
 
     found = {}
     progress.start("reading", sum(storage.nbytes for storage in storages.values()))
-    with closing(in_order(jobs())) as results:
+    with expecting(storages.values()), closing(in_order(jobs())) as results:
         for key, storage in storages.items():
             blocks = []
             for _, size in spans(storage.nbytes, storage.block_size):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
-from ckpttool._base.text import listed
+from ckpttool._base.text import ties_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.local import LocalPath
 from ckpttool._io.output import Destination, Output, write_weights
@@ -67,7 +67,7 @@ def write(
     if not form.keeps_versions:
         notes += dropped_version_notes(state)
     if not form.keeps_ties and (ties := tied_groups(state.entries)):
-        groups = listed([" = ".join(group) for group in ties], 2)
+        groups = ties_text(ties)
         message = f"this format has no ties, so each is written in full: {groups}"
         notes.append(Note("ties-copied", message))
     return output, notes

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, lines_of
-from ckpttool._base.text import counted, listed, shell_word, wrapped
+from ckpttool._base.text import counted, listed, wrapped
 from ckpttool._ops.average import Averaged
 from ckpttool._report.report import Report
 from ckpttool._report.written import output_json, output_line
+from ckpttool._weights.doubts import update_bn_hint
 
 
 def average_report(files: Sequence[str], done: Averaged) -> Report:
     next_steps = []
     if done.has_batchnorm:
-        hint = (
-            f"ckpttool validate {shell_word(done.output.path)} --model SPEC --data SPEC --update-bn"
-        )
+        hint = update_bn_hint(done.output.path)
         next_steps.append(Note("bn-stale", "averaged weights need new BatchNorm statistics", hint))
 
     def lines() -> list[str]:

@@ -4,6 +4,7 @@ from ckpttool._base.notes import lines_of
 from ckpttool._base.options import spelt
 from ckpttool._diff import report
 from ckpttool._diff.changes import Findings
+from ckpttool._diff.other_dtypes import rounding_flags
 from ckpttool._fit.target import Target
 from ckpttool._report.findings import diff_json
 from ckpttool._report.report import Report
@@ -16,6 +17,9 @@ def diff_report(
 ) -> Report:
     def lines() -> list[str]:
         text = lines_of(found.notes) + report.lines(found, everything=everything)
+        is_cast = found.values_compared and {c.kind for c in found.changes} == {"dtype"}
+        if is_cast and (flags := rounding_flags(found.changes)):
+            text.append(f"hint: --ignore-dtype {flags} passes if one is a cast of the other")
         if found.ok and target:
             call = f"ckpttool.load_into(model, {found.a!r}, {spelt(rules.options())})"
             if rules.fold or rules.adapters:  # which that function has no keywords for

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckpttool._base.options import on_command_line, words
+from ckpttool._base.options import hint_for_command, words
 from ckpttool._diff.changes import Findings
 
 
@@ -33,7 +33,7 @@ def diff_json(found: Findings) -> dict[str, Any]:
                 "steps": list(cause.steps),
                 "certainty": cause.certainty,
                 "lossy": cause.lossy,
-                "advice": cause.advice and on_command_line(cause.advice),
+                "advice": cause.advice and hint_for_command(cause.advice),
             }
             for cause in found.causes
         ],

@@ -4,14 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.notes import lines_of
-from ckpttool._base.text import byte_size, clipped, counted, listed, table, wrapped
+from ckpttool._base.text import (
+    LONGEST_PATH,
+    byte_size,
+    clipped,
+    counted,
+    listed,
+    table,
+    tie_text,
+    wrapped,
+)
 from ckpttool._io.registry import title_of
 from ckpttool._ops.inspect import Inspection, ModuleTotals, SetSummary
 from ckpttool._ops.value_stats import Statistics, merged
 from ckpttool._report.report import Report
 from ckpttool._tensor.tree import summary
 
-_MOST_PARTS, _MOST_SETS, _MOST_MODULES = 20, 3, 24
+_MOST_PARTS, _MOST_SETS, _MOST_MODULES, _MOST_TIES = 20, 3, 24, 2
 
 
 def inspect_report(found: Inspection, depth: int | None) -> Report:
@@ -32,7 +41,10 @@ def _lines(found: Inspection, depth: int | None) -> list[str]:
         first = sorted(found.parts, key=lambda part: not part.is_weights)[:_MOST_PARTS]
         shown = first if len(found.parts) > _MOST_PARTS else found.parts
         rows = [
-            (part.path if part.is_weights else clipped(part.path, 36), clipped(part.content, 42))
+            (
+                part.path if part.is_weights else clipped(part.path, LONGEST_PATH),
+                clipped(part.content, 42),
+            )
             for part in shown
         ]
         lines += [
@@ -62,9 +74,10 @@ def _set_lines(weights: SetSummary, depth: int | None) -> list[str]:
         "wrappers": " > ".join(plan.wrappers) or "none",
         "dtypes": _tally(weights.dtypes),
         "devices": _tally(weights.devices),
-        "tied": listed([" = ".join(group) for group in weights.ties], 2),
     }
     lines += [line for name, text in facts.items() if text for line in wrapped(text, f"{name}: ")]
+    lines += [f"tied: {tie_text(group)}" for group in weights.ties[:_MOST_TIES]]
+    lines += _more(len(weights.ties) - _MOST_TIES, "--json")
     shown = weights.modules if depth else weights.modules[:_MOST_MODULES]
     if statistics is None:
         rows = [

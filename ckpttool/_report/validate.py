@@ -5,7 +5,7 @@ from typing import Any
 
 from ckpttool._base.keys import is_index
 from ckpttool._base.notes import Note, lines_of, note_lines
-from ckpttool._base.options import on_command_line
+from ckpttool._base.options import hint_for_command, on_command_line
 from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
 from ckpttool._batchnorm.report import BatchNormReport, largest_drift
 from ckpttool._diff import report
@@ -115,7 +115,7 @@ def _check_lines(checks: Sequence[Check]) -> list[str]:
         status = "FAILED" if check.status == "failed" else check.status
         lines += wrapped(on_command_line(check.detail), f"{name:{width}}  {status:7}  ", indent)
         lines += (
-            wrapped(on_command_line(check.hint), f"{indent}hint: ", indent) if check.hint else []
+            wrapped(hint_for_command(check.hint), f"{indent}hint: ", indent) if check.hint else []
         )
     return lines
 
@@ -218,7 +218,7 @@ def _json(done: Validated) -> dict[str, Any]:
                 "name": check.name,
                 "status": check.status,
                 "detail": on_command_line(check.detail),
-                "hint": check.hint and on_command_line(check.hint),
+                "hint": check.hint and hint_for_command(check.hint),
                 "layer": check.layer,
                 "device": check.device,
             }

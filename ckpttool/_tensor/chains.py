@@ -5,10 +5,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from ckpttool._tensor.storage import Bytes, Storage, verify_shared
+from ckpttool._tensor.storage import Bytes, Run, Storage, verify_shared
 from ckpttool._tensor.views import Slice
-
-Run = tuple[Storage, int, int]  # a storage, a start in it, and a size
 
 
 class _Runs(Storage):
@@ -18,7 +16,7 @@ class _Runs(Storage):
 
     @abc.abstractmethod
     def runs(self, start: int, size: int) -> Iterator[Run]:
-        """Where these bytes lie."""
+        """Exactly where these bytes lie."""
 
     @property
     def sources(self) -> Sequence[Storage]:

@@ -71,3 +71,11 @@ FLOAT64 = BY_NAME["float64"]
 
 # Quantized types that pack several elements into each byte.
 ELEMENTS_PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
+
+
+def of_numpy_code(code: str) -> DType | None:
+    """The dtype that NumPy spells as `f4` or `b1`, if torch has it."""
+    kind = {"f": "float", "i": "int", "u": "uint", "c": "complex"}.get(code[:1])
+    if kind and code[1:] in ("1", "2", "4", "8", "16") and code != "c4":
+        return BY_NAME.get(f"{kind}{8 * int(code[1:])}")
+    return BY_NAME["bool"] if code == "b1" else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import SMALL, Storage, spans
 from ckpttool._tensor.tree import SCALARS, Foreign, Global, Instance, StorageRef, Unread
@@ -12,10 +13,11 @@ from ckpttool._tensor.views import in_storage_order, packed
 def same_bytes(a: Storage, b: Storage) -> bool:
     if a.nbytes == b.nbytes <= SMALL:
         return a.read_all() == b.read_all()
-    same = a.nbytes == b.nbytes and all(
-        bytes(a.read(start, size)) == bytes(b.read(start, size))
-        for start, size in spans(a.nbytes, max(a.block_size, b.block_size))
-    )
+    with expecting([(a, b)]):
+        same = a.nbytes == b.nbytes and all(
+            bytes(a.read(start, size)) == bytes(b.read(start, size))
+            for start, size in spans(a.nbytes, max(a.block_size, b.block_size))
+        )
     a.verify()
     b.verify()
     return same

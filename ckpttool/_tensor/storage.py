@@ -13,6 +13,7 @@ from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
 from ckpttool._base.limits import MIB
 
 Bytes = bytes | memoryview
+Run = tuple["Storage", int, int]  # a storage, a start in it, and a size
 
 BLOCK = MIB  # large enough to hide a call's cost, small enough to stay in cache
 SMALL = 32 << 10  # up to this size, a storage is best taken whole with `read_all`
@@ -36,6 +37,12 @@ class Storage(abc.ABC):
     def sources(self) -> Sequence["Storage"]:
         """The storages that this one is computed from."""
         return ()
+
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        """What reading these bytes reads, for fetching ahead. It may be rough."""
+        for source in self.sources:
+            first, end = (at * source.nbytes // self.nbytes for at in (start, start + size))
+            yield source, first, end - first
 
     @property
     def block_size(self) -> int:

@@ -86,6 +86,10 @@ class Unread:
         self.convert = convert  # gives the value
 
 
+class Label(str):
+    """Stands for what was not read, such as a text file in an archive, and says what it is."""
+
+
 class Foreign:
     """An object from a mapping in memory, which we pass along without looking inside."""
 
@@ -178,6 +182,8 @@ def describe(value: Any) -> str:
         return f"{family}{value.dtype.name if value.dtype else 'tensor'} {shape_text(value.shape)}"
     if isinstance(value, int) and value.bit_length() > 256:
         return "a very large integer"
+    if isinstance(value, Label):
+        return value
     if isinstance(value, (str, bytes, bytearray)):
         return clipped(repr(value[:200]), 40)
     if isinstance(value, SCALARS):

@@ -2,14 +2,14 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.lazy import LazyTensor, extent
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage, verify_shared
+from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, verify_shared
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -51,6 +51,9 @@ class Slice(Storage):
     def sources(self) -> Sequence[Storage]:
         return (self._source,)
 
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        yield self._source, self._start + start, size
+
     def read(self, start: int, size: int) -> Bytes:
         return self._source.read(self._start + start, size) if size else b""
 
@@ -81,6 +84,13 @@ class _Gathered(Storage):
     @property
     def sources(self) -> Sequence[Storage]:
         return (self._tensor.storage,)
+
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        tensor = self._tensor
+        width = tensor.dtype.itemsize
+        span = extent(tensor.shape, tensor.stride) * width
+        first, end = (at * span // self.nbytes for at in (start, start + size))
+        yield tensor.storage, tensor.offset * width + first, end - first
 
     @property
     def block_size(self) -> int:

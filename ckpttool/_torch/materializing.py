@@ -14,6 +14,7 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.text import clipped
 from ckpttool._tensor.blocks.parallel import in_order
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import Composite, LazyTensor, row_major
 from ckpttool._tensor.storage import Storage, shared_checks_last, spans
@@ -102,7 +103,8 @@ class _Builder:
             storage.verify()
             self._memory[id(storage)] = memory.to(self._home).untyped_storage()
 
-        with shared_checks_last(), closing(in_order(jobs(), in_flight=64 * limits.MIB)) as done:
+        results = in_order(jobs(), in_flight=64 * limits.MIB)
+        with expecting(storages), shared_checks_last(), closing(results) as done:
             collections.deque(done, maxlen=0)
 
     def build(self, value: Any, depth: int = 0) -> Any:

@@ -7,19 +7,15 @@ from typing import Any
 from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, flag
+from ckpttool._base.options import SOME_DATA, SOME_MODEL, Option, either, flag, words
 from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
+from ckpttool._tensor.distant.schedule import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.state_dict import StateDict
-
-UPDATE_BN_HINT = either(
-    "ckpttool.update_bn(loader, model)",
-    "ckpttool validate FILE --model SPEC --data SPEC --update-bn",
-)
 
 _ONE = {
     "float64": struct.pack("<d", 1),
@@ -29,7 +25,13 @@ _ONE = {
 }
 
 
-def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any]) -> list[Note]:
+def update_bn_hint(file: str, options: Iterable[Option] = ()) -> str:
+    specs = Option("model", (SOME_MODEL,)), Option("data", (SOME_DATA,)), Option("update_bn", ())
+    line = shell_line(["ckpttool", "validate", file, *words([*options, *specs])])
+    return either("ckpttool.update_bn(loader, model)", line)
+
+
+def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any], hint: str) -> list[Note]:
     """Doubts about BatchNorm statistics, and about the AveragedModel that `counters` belong to.
 
     This reads the few small tensors that it judges.
@@ -41,20 +43,31 @@ def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any]) -> lis
         )
         notes.append(Note("never-averaged", message, "call update_parameters during training"))
     layers = [parent(key) for key in entries if key.endswith(MEAN)]
-    fresh = [layer for layer in layers if _is_fresh(entries, layer)]
+    fresh = _fresh_among(entries, layers)
     if fresh:
         message = (
             f"BatchNorm statistics were never updated (mean 0, variance 1) in {len(fresh)} of "
             f"{counted(len(layers), 'layer')}: {listed(folded(fresh), 3)}"
         )
-        notes.append(Note("bn-never-updated", message, UPDATE_BN_HINT))
+        notes.append(Note("bn-never-updated", message, hint))
     elif layers and counters:
         message = (
             "averaged weights need new BatchNorm statistics, "
             "and the file cannot show whether update_bn ran"
         )
-        notes.append(Note("bn-unknown", message, hint=UPDATE_BN_HINT))
+        notes.append(Note("bn-unknown", message, hint))
     return notes
+
+
+def _fresh_among(entries: Mapping[str, Any], layers: list[str]) -> list[str]:
+    """Each layer of a remote file takes a request, so there the first or the last must be fresh."""
+    found = (entries.get(join(layer, name)) for layer in layers for name in (MEAN, VARIANCE))
+    tensors = [one for one in found if isinstance(one, LazyTensor) and one.nbytes <= MIB]
+    is_remote = bool(tensors) and is_distant(tensors[0].storage)
+    if is_remote and not any(_is_fresh(entries, layer) for layer in (layers[0], layers[-1])):
+        return []
+    with expecting(map(packed, tensors)):
+        return [layer for layer in layers if _is_fresh(entries, layer)]
 
 
 def _is_fresh(entries: Mapping[str, Any], layer: str) -> bool:

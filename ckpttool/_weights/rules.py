@@ -39,6 +39,10 @@ class KeyRules(NamedTuple):
         """What messages call the option that sets `select`."""
         return "select_b" if self.is_reference else "select"
 
+    def selecting(self, path: str) -> "KeyRules":
+        """The same rules for one of a file's sets of weights; "." is the file itself."""
+        return self._replace(select=None if path == "." else path)
+
     def for_reference(self, select: str | None) -> "KeyRules":
         """The rules for the other side of a comparison, which is not renamed."""
         return self._replace(select=select, renames=(), recipe=None, adapters=(), is_reference=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 State = OrderedDict[str, torch.Tensor]
 
@@ -60,6 +61,12 @@ def weight_normed() -> State:
     return state
 
 
+def run(folder: str, count: int, state: Callable[[int], State]) -> None:
+    Path(folder).mkdir()
+    for epoch in range(count):
+        torch.save(state(epoch), f"{folder}/epoch{epoch}.pth")
+
+
 FUSING = """version = 1
 steps = [{ concat = ["h.{n}.q", "h.{n}.k", "h.{n}.v"], to = "h.{n}.qkv" }]
 """
@@ -103,6 +110,9 @@ MAKERS: dict[str, Callable[[str], object]] = {
     "plain.pth": lambda path: torch.save(layers(0, prefix=""), path),
     "one.pth": lambda path: torch.save({"module.weight": torch.randn(1 << 28)}, path),
     "ten.pth": lambda path: torch.save(layers(0, 640), path),
+    "a.safetensors": lambda path: save_file(layers(0), path),
+    "run": lambda path: run(path, 10, lambda epoch: layers(epoch, 16)),
+    "small-run": lambda path: run(path, 50, lambda epoch: small_tensors(epoch, 20)),
     "dcp": lambda path: dcp.save({"model": layers(0)}, checkpoint_id=path),
     "many.pth": lambda path: torch.save(small_tensors(0), path),
     "many-other.pth": lambda path: torch.save(small_tensors(1), path),

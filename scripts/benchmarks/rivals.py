@@ -75,6 +75,16 @@ def fold(source: str, out: str) -> None:
     sync(out)
 
 
+def history(*sources: str) -> None:
+    before: dict[str, torch.Tensor] = {}
+    for source in sources:
+        state = mapped(source)
+        unsound = [key for key, value in state.items() if not value.isfinite().all()]
+        moved = {key: float((state[key] - old).norm() / old.norm()) for key, old in before.items()}
+        print(source, unsound, max(moved.items(), key=lambda item: item[1], default=None))
+        before = state
+
+
 def timed(work: Callable[[], object]) -> None:
     start = time.perf_counter()
     kept = work()  # freeing it is not part of the work
@@ -120,6 +130,6 @@ def merge(base: str, adapter: str, out: str) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    every = fix, diff, bfloat16, dcp, average, fuse, fold, load, load_into, fill, merge
+    every = fix, diff, bfloat16, dcp, average, fuse, fold, load, load_into, fill, merge, history
     jobs = {job.__name__: job for job in every}
     jobs[sys.argv[1]](*sys.argv[2:])

@@ -1,10 +1,7 @@
-import gzip
 import io
 import os
-import tarfile
 import zipfile
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,19 +15,6 @@ def zipped(**members):
     with zipfile.ZipFile(stream, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, data)
-    return stream.getvalue()
-
-
-def tarred():
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("model.pth"))
-    return stream.getvalue()
-
-
-def npz():
-    stream = io.BytesIO()
-    np.savez(stream, w=np.ones(2))
     return stream.getvalue()
 
 
@@ -60,10 +44,7 @@ CODES = {
         ("Keras", zipped(**{"config.json": "{}", "model.weights.h5": ""})),
         ("Flax", b"\x81\xa6params\x82\xa4bias\xc7"),
         ("Flax", b"\x80\x03cflax.core.frozen_dict\nFrozenDict\n}\x85R."),
-        ("gunzip", gzip.compress(b"weights", mtime=0)),
-        ("unzip", zipped(**{"model.pth": "x"})),
-        ("tar -xf", tarred()),
-        (".npz", npz()),
+        ("none of them a checkpoint", zipped(**{"notes.txt": "x"})),
         ("no format that ckpttool knows", bytes(range(200, 256))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -106,7 +87,6 @@ def test_torch_export_is_named(run_cli, tmp_path):
 
 
 def test_paths_that_are_no_file(refusal, tmp_path):
-    assert refusal("inspect", "https://example.invalid/a.pth") == "unsupported-format"
     assert refusal("inspect", "gone.pth") == "not-found"
     assert refusal("inspect", tmp_path) == "no-weights"
     assert refusal("inspect", os.devnull) == "unreadable"

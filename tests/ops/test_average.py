@@ -27,7 +27,7 @@ def test_differently_wrapped_inputs_agree_with_averaged_model(save, run_cli, tmp
     result.load_state_dict(stock_load(tmp_path / "swa.pth"), strict=True)
     swa.module.norm.num_batches_tracked.fill_(11)
     torch.testing.assert_close(result.state_dict(), swa.module.state_dict())
-    assert "ckpttool validate swa.pth --model SPEC --data SPEC --update-bn" in said
+    assert "ckpttool validate swa.pth --model your_model.py:Net --data" in said
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,8 @@ def test_constructors_that_need_real_values_still_work(run_cli, save):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["net.py"], "is not a SPEC"),
+        (["net"], "is not a SPEC"),
+        (["net.py"], "defines no nn.Module"),
         (["gone.py:build"], "no such file"),
         (["no_such_module:build"], "No module named 'no_such_module'"),
         (["net.py:biuld"], "did you mean build?"),

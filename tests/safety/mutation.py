@@ -10,6 +10,7 @@ from ckpttool._ops.convert import convert
 from ckpttool._ops.diff import diff
 from ckpttool._ops.fix import fix, fix_container
 from ckpttool._ops.inspect import inspect
+from ckpttool._ops.runs.history import history
 from ckpttool._weights.recipes.files import recipe_from
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.values import Cast
@@ -35,6 +36,7 @@ def exercise(path, scratch, reference):
         lambda: fix(path, zipped, repair, like=str(reference), dry_run=True, **common),
         lambda: fix_container(path, zipped, rules, model=None, dry_run=True, progress=SILENT),
         lambda: str(diff(path, reference)),
+        lambda: history([path, str(reference)], rules, SILENT),
     ):
         with contextlib.suppress(CheckpointError):
             operation()

@@ -117,7 +117,7 @@ def test_absent_gpu_is_an_error(machine, monkeypatch, cards, device, gpus):
     assert caught.value.code == "no-gpu"
 
 
-@pytest.mark.parametrize("device", ["", "gpu", "0,1", "cuda:-1", "cpu,", "all,cpu", "mps"])
+@pytest.mark.parametrize("device", ["", "gpu", "0;1", "cuda:-1", "cpu,", "all,cpu", "mps"])
 def test_malformed_device_is_a_usage_error(device):
     with pytest.raises(CheckpointError) as caught:
         devices.choose(device, None)

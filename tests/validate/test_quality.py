@@ -219,7 +219,7 @@ def test_integers_stay_0_and_1_if_the_model_takes_no_more(check):
 
 
 @pytest.mark.parametrize(
-    "shapes", [["x="], ["2,3:int"], ["=2"], ["1x=2"], ["x=2", "x=2"], ["2,3:"]]
+    "shapes", [["x="], ["2,3:number"], ["=2"], ["1x=2"], ["x=2", "x=2"], ["2,3:"]]
 )
 def test_a_malformed_shape_is_refused(check, shapes):
     flags = (word for shape in shapes for word in ("--input-shape", shape))

@@ -5,6 +5,7 @@ import click
 from ckpttool._base.progress import Progress
 from ckpttool._cli import options
 from ckpttool._cli.running import reporting
+from ckpttool._cli.values import PATH
 from ckpttool._io.output import Destination
 from ckpttool._ops.average import average
 from ckpttool._report.average import average_report
@@ -22,8 +23,8 @@ def _numbers(
 
 
 @click.command("average")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("-o", "--output", metavar="OUT", required=True, help="Where to write.")
+@click.argument("files", type=PATH, metavar="FILE...", nargs=-1, required=True)
+@click.option("-o", "--output", type=PATH, metavar="OUT", required=True, help="Where to write.")
 @options.key_rules
 @click.option("--weights", metavar="1,1,2", callback=_numbers, help="Each input's relative weight.")
 @options.force

@@ -7,6 +7,7 @@ from ckpttool._base.spec import InputShape, Spec
 from ckpttool._cli import options
 from ckpttool._cli.inputs import model_input, need_input
 from ckpttool._cli.running import reporting
+from ckpttool._cli.values import PATH
 from ckpttool._ops.running.compare import compare_files
 from ckpttool._report.proofs import comparison_report
 from ckpttool._report.report import Report
@@ -15,8 +16,8 @@ from ckpttool._weights.rules import KeyRules
 
 
 @click.command("compare")
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @options.model(required=True)
 @options.spec("model_b", "B's model, if it is not A's.")
 @model_input

@@ -7,6 +7,7 @@ import click
 from ckpttool._base.progress import Progress
 from ckpttool._cli import options
 from ckpttool._cli.running import reporting
+from ckpttool._cli.values import PATH, dtype_name
 from ckpttool._io.output import Destination
 from ckpttool._ops.convert import convert
 from ckpttool._report.report import Report
@@ -17,22 +18,10 @@ from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.values import Cast
 
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-_ALIASES = {
-    "fp64": "float64",
-    "fp32": "float32",
-    "fp16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-}
 
 
 def _dtype(context: click.Context, parameter: click.Parameter, text: str | None) -> DType | None:
-    if text is None:
-        return None
-    name = text.lower().removeprefix("torch.")
-    if _ALIASES.get(name, name) not in _DTYPES:
-        raise click.BadParameter(f"{text!r} is not one of {', '.join(_DTYPES)}")
-    return dtypes.BY_NAME[_ALIASES.get(name, name)]
+    return None if text is None else dtypes.BY_NAME[dtype_name(text, _DTYPES)]
 
 
 def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
@@ -46,8 +35,9 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 
 
 @click.command("convert")
-@click.argument("file")
-@click.argument("out")
+@click.argument("file", type=PATH)
+@click.argument("out", required=False, type=PATH)
+@click.option("-o", "--output", type=PATH, metavar="OUT", help="The same as OUT.")
 @options.key_rules
 @click.option(
     "--dtype", metavar="D", callback=_dtype, help=f"Cast floating tensors: {', '.join(_DTYPES)}."
@@ -61,6 +51,7 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 )
 @click.option(
     "--config-from",
+    type=PATH,
     metavar="FOLDER",
     help="Take the config and tokenizer from here.  [default: from beside FILE]",
 )
@@ -72,7 +63,8 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 def command(
     *,
     file: str,
-    out: str,
+    out: str | None,
+    output: str | None,
     rules: KeyRules,
     dtype: DType | None,
     keep_dtype: tuple[str, ...],
@@ -94,6 +86,9 @@ def command(
       ckpttool convert base/ out/ --lora run/checkpoint-500
       ckpttool convert model.pth shards --max-shard-size 5GB
     """
+    options.at_most_one(OUT=out is not None, output=output is not None)
+    if (out := output if out is None else out) is None:
+        raise click.UsageError("name the output, after FILE or with -o")
     options.need("--dtype", dtype, keep_dtype=keep_dtype)
     destination = Destination(path=out, force=force, max_shard_bytes=max_shard_size)
     cast = Cast(dtype.name, keep_dtype) if dtype else None

@@ -1,21 +1,32 @@
 """`ckpttool fix`."""
 
+from typing import Any
+
 import click
 
+from ckpttool._base.errors import bad_argument
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._cli import options
 from ckpttool._cli.running import reporting
-from ckpttool._io.output import Destination, default_path
+from ckpttool._cli.values import PATH
+from ckpttool._io.output import Destination
+from ckpttool._io.output_names import default_path
 from ckpttool._ops.fix import fix, fix_container
+from ckpttool._ops.writing import Written
 from ckpttool._report.report import Report
 from ckpttool._report.written import written_report
 from ckpttool._weights.rules import KeyRules
 
 
 @click.command("fix")
-@click.argument("file")
-@click.option("-o", "--output", metavar="OUT", help="Where to write.  [default: NAME.fixed.SUFFIX]")
+@click.argument("files", type=PATH, metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT", help="Where to write.  [default: NAME.fixed.SUFFIX]"
+)
+@click.option(
+    "--output-dir", type=PATH, metavar="FOLDER", help="Write each FILE there, under its own name."
+)
 @options.auto
 @options.adapt
 @options.key_rules
@@ -30,8 +41,9 @@ from ckpttool._weights.rules import KeyRules
 @reporting
 def command(
     *,
-    file: str,
+    files: tuple[str, ...],
     output: str | None,
+    output_dir: str | None,
     rules: KeyRules,
     model: Spec | None,
     like: str | None,
@@ -45,12 +57,14 @@ def command(
 
     Removes DataParallel, DDP, AveragedModel, torch.compile, FSDP and activation checkpoint
     wrappers, and leaves the optimizer behind. FILE is never changed. With a target, exits 1 and
-    writes nothing unless the weights fit it.
+    writes nothing unless the weights fit it. Of several files, a bad one does not stop the others,
+    and the exit code is then 2.
 
     \b
     Examples:
       ckpttool fix swa_model.pth
       ckpttool fix run.ckpt --select ema -o ema.safetensors
+      ckpttool fix run/*.pth --output-dir fixed
       ckpttool fix old.pth --model net.py:build --exclude 'head.*'
       ckpttool fix old.pth --model net.py:Net --auto
       ckpttool fix last.pth --keep-container --model net.py:Net --rename enc stem
@@ -60,23 +74,30 @@ def command(
     options.at_most_one(save_recipe=save_recipe is not None, keep_container=keep_container)
     if rules.adapt and not model and like is None:
         raise click.UsageError("--adapt needs --model or --like, whose sizes it adapts to")
+    options.at_most_one(output=output is not None, output_dir=output_dir is not None)
+    options.at_most_one(save_recipe=save_recipe is not None, output_dir=output_dir is not None)
     recipe = None if save_recipe is None else Destination(path=save_recipe, force=force)
-    destination = Destination(
-        path=default_path(file, "fixed") if output is None else output, force=force
-    )
-    if keep_container:
-        fixed = fix_container(
-            file, destination, rules, model=model, dry_run=dry_run, progress=progress
-        )
-    else:
-        fixed = fix(
-            file,
-            destination,
-            rules,
-            model=model,
-            like=like,
-            save_recipe=recipe,
-            dry_run=dry_run,
-            progress=progress,
-        )
-    return written_report(file, fixed, say_clean=True)
+    shared: dict[str, Any] = {"model": model, "dry_run": dry_run, "progress": progress}
+
+    def fix_one(file: str, destination: Destination) -> Written:
+        if keep_container:
+            return fix_container(file, destination, rules, **shared)
+        return fix(file, destination, rules, like=like, save_recipe=recipe, **shared)
+
+    if output_dir is None:
+        if files[1:]:
+            hint = "-o OUT names the output of one file, and --output-dir FOLDER takes several"
+            raise bad_argument(f"got {len(files)} files, and no --output-dir", hint)
+        path = default_path(files[0], "fixed") if output is None else output
+        done = fix_one(files[0], Destination(path=path, force=force))
+        return written_report(files[0], done, say_clean=True)
+    from ckpttool._ops.runs.fix_many import destinations, fix_each
+    from ckpttool._report.many_files import many_files_report
+
+    wanted = destinations(files, output_dir, force=force)
+    if model:
+        from ckpttool._ops.goal import Goal
+
+        shared["built"] = Goal.of_spec(model, rules)
+    as_json = click.get_current_context().params["as_json"]
+    return many_files_report(fix_each(wanted, fix_one), output_dir, as_json=as_json)

@@ -5,13 +5,14 @@ import click
 from ckpttool._base.progress import Progress
 from ckpttool._cli.options import KEY_TEXT, no_verify
 from ckpttool._cli.running import reporting
+from ckpttool._cli.values import PATH
 from ckpttool._ops.inspect import inspect
 from ckpttool._report.inspect import inspect_report
 from ckpttool._report.report import Report
 
 
 @click.command("inspect")
-@click.argument("file")
+@click.argument("file", type=PATH)
 @click.option("--select", type=KEY_TEXT, metavar="PATH", help="Look at one part only.")
 @click.option(
     "--depth", type=click.IntRange(min=1), metavar="N", help="Levels of modules to list, in full."

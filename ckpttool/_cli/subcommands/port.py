@@ -9,7 +9,9 @@ from ckpttool._base.spec import InputShape, Spec
 from ckpttool._cli import options
 from ckpttool._cli.inputs import model_input, need_input
 from ckpttool._cli.running import reporting
-from ckpttool._io.output import Destination, default_path
+from ckpttool._cli.values import PATH
+from ckpttool._io.output import Destination
+from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.port import port_file
 from ckpttool._report.proofs import port_report
 from ckpttool._report.report import Report
@@ -18,17 +20,20 @@ from ckpttool._weights.rules import KeyRules
 
 
 @click.command("port")
-@click.argument("file")
+@click.argument("file", type=PATH)
 @options.spec("from", "The old model, into which FILE loads.", required=True)
 @options.model(required=True)
 @model_input
 @click.option(
     "-o",
     "--output",
+    type=PATH,
     metavar="OUT",
     help="Where to write.  [default: NAME.ported.SUFFIX, unless a recipe is saved]",
 )
-@click.option("--save-recipe", metavar="FILE", help="Write the mapping, for other such files.")
+@click.option(
+    "--save-recipe", type=PATH, metavar="FILE", help="Write the mapping, for other such files."
+)
 @options.force
 @options.tolerance
 @options.one_device

@@ -9,7 +9,9 @@ from ckpttool._cli import options, streams
 from ckpttool._cli.inputs import COUNT, model_input
 from ckpttool._cli.options import need
 from ckpttool._cli.running import remarks, reporting
-from ckpttool._io.output import Destination, default_path
+from ckpttool._cli.values import PATH
+from ckpttool._io.output import Destination
+from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.validate import Request, Subject, validate
 from ckpttool._report.report import Report
 from ckpttool._report.validate import validation_report
@@ -19,7 +21,7 @@ from ckpttool._weights.rules import KeyRules
 
 
 @click.command("validate")
-@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.argument("files", type=PATH, nargs=-1, metavar="[FILE]...")
 @options.model(required=True)
 @options.auto
 @options.adapt
@@ -40,7 +42,9 @@ from ckpttool._weights.rules import KeyRules
     "--no-agreement", is_flag=True, help="Skip comparing each GPU's output with the CPU's."
 )
 @click.option("--update-bn", is_flag=True, help="Write the weights with new BatchNorm statistics.")
-@click.option("-o", "--output", metavar="OUT", help="Where to write.  [default: NAME.bn.SUFFIX]")
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT", help="Where to write.  [default: NAME.bn.SUFFIX]"
+)
 @options.force
 @click.option(
     "--bn-method",

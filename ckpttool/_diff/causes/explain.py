@@ -1,10 +1,12 @@
 """Grouping changes by cause. Specific explanations go first, and each change gets one."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.keys import fold, folded
+from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
+from ckpttool._conventions.norms import STATISTICS
 from ckpttool._diff import structure
 from ckpttool._diff.changes import Cause, Change, Kind
 from ckpttool._diff.evidence import Evidence
@@ -117,7 +119,14 @@ def _has_numbers(value: object) -> bool:
 
 
 def _largest_gap(changes: Iterable[Change]) -> str:
-    worst = max(changes, key=lambda change: change.max_abs or 0)
+    """Among what was learnt, as a counter or a running variance would nearly always win."""
+
+    def rank(change: Change) -> tuple[bool, bool, float]:
+        is_floating = re.search("float|complex", str((change.a or {}).get("dtype"))) is not None
+        is_floating &= bool(change.max_abs)
+        return is_floating, is_floating and leaf(change.key) not in STATISTICS, change.max_abs or 0
+
+    worst = max(changes, key=rank)
     return f"; the largest gap is {worst.max_abs:.3g}, in {worst.key}" if worst.max_abs else ""
 
 

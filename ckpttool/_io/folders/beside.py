@@ -1,6 +1,5 @@
 """The small files that lie beside the weights, such as `config.json`."""
 
-import os
 import re
 from typing import Any
 
@@ -32,13 +31,20 @@ class Beside:
         self.given: Location | None = outer.given if outer else given  # has the first word
         self.files: FileSet = outer.files if outer else files or FileSet()
         self._place, self._outer = place, outer
+        self._archive: Beside | None = None
         self._parsed: dict[str, dict[str, Any] | None] = {}
+
+    def in_place_of(self, archive: "Beside | None") -> "Beside":
+        """These files, which lie inside an archive, for the user who named that archive."""
+        if archive:
+            self.given, self.files, self._archive = archive.given, archive.files, archive
+        return self
 
     @property
     def named(self) -> str | None:
         """The path that the user gave."""
-        if self._outer:
-            return self._outer.named
+        if outer := self._archive or self._outer:
+            return outer.named
         return self._place.name if self._place else None
 
     @property
@@ -50,11 +56,13 @@ class Beside:
         folders = [home, home.child("huggingface")]  # the second is verl's
         if self._outer:
             return folders + self._outer.own_folders
-        if re.fullmatch(_INNER_FOLDER, os.path.basename(home.name.rstrip("/" + os.sep))):
-            folders.append(type(home)(home.name.rstrip("/" + os.sep)).parent())
+        if re.fullmatch(_INNER_FOLDER, home.without_last_slash().basename):
+            folders.append(home.without_last_slash().parent())
         return folders
 
     def open_in(self, folder: Location, name: str) -> OpenFile | None:
+        if folder.is_distant and "/" not in name and not folder.has_any([name]):
+            return None
         try:
             return self.files.open(folder.child(name))
         except FileNotFoundError:
@@ -65,7 +73,7 @@ class Beside:
         folders = [self.given] * bool(self.given) + self.own_folders
         if names == (ADAPTER_CONFIG,) and self.is_folder and self._place:
             folders.append(self._place.child("lora_adapter"))  # verl's
-        return next((f for f in folders if f and set(names) & set(f.listing() or ())), None)
+        return next((f for f in folders if f and f.has_any(names)), None)
 
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
         """The JSON object of that name, if there is one."""
@@ -76,7 +84,10 @@ class Beside:
         return self._parsed[name]
 
     def settings_if_sound(self, name: str = CONFIG) -> dict[str, Any] | None:
-        """The same, for a remark that is not worth an error."""
+        """The same, for a remark that is not worth an error, nor a look beside a remote file."""
+        is_lone = self._place and self._place.is_distant and not self.is_folder
+        if is_lone and name not in self._parsed:
+            return None
         try:
             return self.settings(name)
         except CheckpointError:

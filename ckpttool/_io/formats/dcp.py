@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ckpttool._base import limits
@@ -23,7 +23,7 @@ from ckpttool._io.registry import Format, Source, read_bytes
 from ckpttool._tensor.assembled import assembled, cover_exactly
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._tensor.storage import Bytes, Run, Storage
 from ckpttool._tensor.tree import Instance
 from ckpttool._tensor.views import Slice, check_expansion, packed
 
@@ -168,7 +168,7 @@ class _Folder:
         nbytes = math.prod(sizes) * dtype.itemsize
         if nbytes > first.nbytes:  # only an expanded view can be that, and it has a limit
             return open_chunk()
-        return LazyTensor.dense(dtype, sizes, _Chunk(nbytes, open_chunk))
+        return LazyTensor.dense(dtype, sizes, _Chunk(nbytes, open_chunk, first))
 
     def _tensor(self, key: str, item: Instance) -> LazyTensor:
         properties = item.attributes["properties"].state
@@ -195,10 +195,11 @@ class _Branch(dict[Any, Any]):
 class _Chunk(Storage):
     """A chunk's elements in row-major order. Its own small ZIP is opened on the first use."""
 
-    __slots__ = ("_open", "_packed")
+    __slots__ = ("_open", "_packed", "_saved")
 
-    def __init__(self, nbytes: int, open_chunk: Callable[[], LazyTensor]) -> None:
+    def __init__(self, nbytes: int, open_chunk: Callable[[], LazyTensor], saved: Storage) -> None:
         self.nbytes = nbytes
+        self._saved = saved
         self._open = open_chunk
         self._packed: Storage | None = None
 
@@ -207,6 +208,10 @@ class _Chunk(Storage):
         with _OPENING:
             self._packed = self._packed or packed(self._open())
         return (self._packed,)
+
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        first, end = (at * self._saved.nbytes // self.nbytes for at in (start, start + size))
+        yield self._saved, first, end - first
 
     @property
     def crc(self) -> int | None:

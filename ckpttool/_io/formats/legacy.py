@@ -1,7 +1,7 @@
 """Reading the format before torch 1.6: five pickles, then the storages."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckpttool._base.errors import damaged, truncated
@@ -13,15 +13,15 @@ from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._tensor.distant.schedule import is_distant
+from ckpttool._tensor.storage import Bytes, DamagedData, Run, Storage
 from ckpttool._tensor.tree import StorageRef
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def _sniff(source: Source) -> bool:
+def matches(head: bytes) -> bool:
     """Whether the first pickle is the magic number, in binary or in text."""
-    head = source.head
     return b"\x8a\x0a" + _MAGIC.to_bytes(10, "little") in head[:24] or head.startswith(
         b"L%d" % _MAGIC
     )
@@ -42,9 +42,12 @@ def read(given: Source) -> Checkpoint:
             raise damaged(name, "its list of storages is unreadable")
         if sorted(keys) != sorted(builder.storages):
             raise damaged(name, "its list of storages does not match its tensors")
+        checks_later = is_distant(source)  # or looking at it would take a request for each
         for key in keys:
             storage, count = builder.storages[key]
-            if struct.unpack("<q", reader.take(8))[0] != count:
+            if checks_later:
+                storage.declared = reader.skip(8), struct.pack("<q", count)
+            elif struct.unpack("<q", reader.take(8))[0] != count:
                 raise damaged(name, f"its storage {key[:40]} is not the size that it should be")
             storage.source = reader.skip(storage.nbytes)
     except EndOfData:
@@ -67,11 +70,12 @@ def window(root: StorageRef, offset: Any, count: Any) -> StorageRef:
 class _Deferred(Storage):
     """Bytes whose place in the file is learnt only after the tensors that use them."""
 
-    __slots__ = ("source",)
+    __slots__ = ("declared", "source")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.source: Storage | None = None
+        self.declared: tuple[Storage, bytes] | None = None  # its size field, and the right value
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -82,6 +86,17 @@ class _Deferred(Storage):
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self.sources[0].read_into(start, buffer)
+
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        if self.declared and not start:
+            yield self.declared[0], 0, 8
+        yield from super().runs(start, size)
+
+    def verify(self) -> None:
+        if self.declared and bytes(self.declared[0].read(0, 8)) != self.declared[1]:
+            raise DamagedData(self, "is not the size that it should be")
+        self.declared = None
+        super().verify()
 
 
 class _LegacyBuilder(TensorBuilder):
@@ -106,4 +121,4 @@ class _LegacyBuilder(TensorBuilder):
         return root if view is None else window(root, view[1], view[2])
 
 
-FORMAT = Format("torch-legacy", "torch legacy format", _sniff, read)
+FORMAT = Format("torch-legacy", "torch legacy format", lambda source: matches(source.head), read)

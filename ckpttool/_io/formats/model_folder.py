@@ -60,6 +60,16 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
     return checkpoint
 
 
+def checkpoints_of_run(folder: Source) -> list[str]:
+    """The names of the checkpoints in a folder that holds several; else none."""
+    place, names = folder.location, folder.listing
+    if not place or names is None or registry.is_one_checkpoint(folder):
+        return []
+    inner = [name for name in names if _is_checkpoint(place, name)]
+    files = [] if rules.evident_files(names) else rules.whole_files(names)
+    return files or (inner if inner[1:] else [])
+
+
 def _has_shards(names: Sequence[str]) -> bool:
     return any(name.endswith(".distcp") or re.search(SHARD_NAME, name) for name in names)
 

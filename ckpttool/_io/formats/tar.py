@@ -1,12 +1,10 @@
 """Reading torch's oldest format: a tar of `storages`, `tensors` and `pickle`."""
 
-import io
 import struct
 from typing import Any
 
 from ckpttool._base import limits
-from ckpttool._base.errors import damaged, truncated, unsupported
-from ckpttool._base.text import listed
+from ckpttool._base.errors import damaged
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import legacy
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
@@ -15,17 +13,14 @@ from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import StorageRef
-from ckpttool._tensor.views import Slice
 
-_MOST_MEMBERS = 16  # torch writes four
-_LARGEST_HEADER = 8192
+
+def _sniff(source: Source) -> bool:
+    return source.tar is not None and {"storages", "pickle"} <= source.tar.keys()
 
 
 def _read(source: Source) -> Checkpoint:
-    name, members = source.name, _members(source.data, source.name)
-    if not {"storages", "pickle"} <= members.keys():
-        what = f"a tar archive of {listed(list(members)) or 'other files'}, not a checkpoint"
-        raise unsupported(name, what, "unpack it with `tar -xf`, and pass the checkpoint inside")
+    name, members = source.name, source.tar or {}
     builder = _TarBuilder(name)
     try:
         builder.read_storages(members["storages"])
@@ -37,42 +32,6 @@ def _read(source: Source) -> Checkpoint:
     except MALFORMED:
         raise damaged(name, "its tables of storages and tensors are unreadable") from None
     return Checkpoint(name=name, format="torch-tar", root=root, blockers=["the tar format"])
-
-
-def _members(source: Storage, name: str) -> dict[str, Storage]:
-    import tarfile  # slow to import, and such files are rare
-
-    members: dict[str, Storage] = {}
-    try:
-        with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
-            for _, member in zip(range(_MOST_MEMBERS), archive, strict=False):
-                if member.offset_data + member.size > source.nbytes:
-                    raise truncated(name, f"it ends inside its member {member.name}")
-                if member.isreg() and member.size >= 0:
-                    members[member.name] = Slice(source, member.offset_data, member.size)
-    except (tarfile.TarError, OSError, *MALFORMED) as error:
-        raise damaged(name, f"its tar headers are unreadable ({error})") from None
-    return members
-
-
-class _Headers(io.RawIOBase):
-    """A storage as a file object for `tarfile`, which is only ever to read headers from it."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._storage.nbytes)[whence])
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        if not 0 <= size <= _LARGEST_HEADER:
-            raise ValueError("an enormous header")
-        size = min(size, self._storage.nbytes - self._position)
-        data = bytes(self._storage.read(self._position, size)) if size > 0 else b""
-        self._position += len(data)
-        return data
 
 
 class _TarBuilder(TensorBuilder):
@@ -129,4 +88,4 @@ def _address(key: Any) -> int:
     return address
 
 
-FORMAT = Format("torch-tar", "torch tar format", lambda s: s.head[257:262] == b"ustar", _read)
+FORMAT = Format("torch-tar", "torch tar format", _sniff, _read)

@@ -34,10 +34,22 @@ def find_folders(archive: Archive) -> list[str]:
     ]
 
 
+def is_torchs(archive: Archive) -> bool:
+    """Whether a `data.pkl` in it is torch's, and not a pickle that was zipped with other files."""
+    marks = ("version", ".data/version", "byteorder", "constants.pkl")
+    return any(
+        len(archive.entries) == 1
+        or any(folder + mark in archive.entries for mark in marks)
+        or any(path.startswith(f"{folder}data/") for path in archive.entries)
+        for folder in find_folders(archive)[:8]
+    )
+
+
 def _sniff(source: Source) -> bool:
-    """Any ZIP but TorchScript, and but a part of a distributed checkpoint, which starts as one."""
+    """But for TorchScript, and a part of a distributed checkpoint, which starts as torch's ZIP."""
     is_part = source.location and re.fullmatch(DCP_PART, source.location.basename)
-    return not is_part and source.archive is not None and not is_torchscript(source.archive)
+    archive = None if is_part else source.archive
+    return archive is not None and is_torchs(archive) and not is_torchscript(archive)
 
 
 def is_torchscript(archive: Archive) -> bool:
@@ -51,12 +63,12 @@ def _read(source: Source) -> Checkpoint:
 
 
 def only_folder(archive: Archive) -> str:
-    """The folder that holds the checkpoint. Any other kind of ZIP is refused by name."""
+    """The folder that holds the checkpoint."""
     folders = find_folders(archive)
-    if not folders or any(path.endswith("/extern_modules") for path in archive.entries):
-        from ckpttool._io.refused import zip_refusal
+    if any(path.endswith("/extern_modules") for path in archive.entries):
+        from ckpttool._io.refused import PACKAGE
 
-        raise zip_refusal(archive.entries, archive.name)
+        raise unsupported(archive.name, f"{PACKAGE[0]}, which ckpttool does not read", PACKAGE[1])
     if len(folders) > 1:
         what = f"a ZIP of several unpacked checkpoints: {listed(folders)}"
         raise unsupported(archive.name, what, "unpack it, and zip each folder on its own")

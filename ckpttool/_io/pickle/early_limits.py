@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from ckpttool._base import limits
+from ckpttool._tensor.distant.schedule import is_distant
 from ckpttool._tensor.storage import Storage, spans
 
 # The end of a storage's id, in protocol 2, in protocol 4, and embedded by `pickle.dump`.
@@ -16,6 +17,8 @@ _FEW = 500  # in a block; that is tensor data, or not a flood
 
 def refuse_a_flood_of_tensors(source: Storage, name: str) -> None:
     """Counting is fifty times faster than parsing up to the limit."""
+    if is_distant(source):  # but not than fetching what may be tensor data
+        return
     count = 0
     for start, size in spans(source.nbytes if source.nbytes > 16 * limits.TENSORS else 0):
         found = len(_STORAGE_USES(source.read(start, size)))

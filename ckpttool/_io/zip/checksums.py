@@ -4,7 +4,9 @@ import abc
 
 from zlib_ng import zlib_ng
 
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.storage import Bytes, DamagedData, Storage, spans
+from ckpttool._tensor.views import Slice
 
 _SMALLEST_TRACKED_READ = 64 << 10
 
@@ -78,10 +80,17 @@ class Checksummed(Storage):
         for start, (size, piece) in [*sorted(pieces.items()), (self.nbytes, (0, 0))]:
             if start < position:
                 continue
-            for offset, gap in spans(start - position):
-                source, origin = self.locate()
-                crc = zlib_ng.crc32(source.read(origin + position + offset, gap), crc)
+            if start > position:
+                crc = self._crc_of_unread(position, start - position, crc)
             if size:
                 crc = zlib_ng.crc32_combine(crc, piece, size) if start else piece
             position = start + size
+        return crc
+
+    def _crc_of_unread(self, start: int, size: int, crc: int) -> int:
+        source, origin = self.locate()
+        unread = Slice(source, origin + start, size)
+        with expecting([unread]):
+            for offset, length in spans(size):
+                crc = zlib_ng.crc32(unread.read(offset, length), crc)
         return crc

@@ -8,14 +8,19 @@ from zlib_ng import zlib_ng
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, unsupported
 from ckpttool._base.text import byte_size
+from ckpttool._io.inflation import allowance_for
 from ckpttool._io.zip import directory
 from ckpttool._io.zip.checksums import Checksummed
 from ckpttool._tensor.blocks.scratch import Scratch
-from ckpttool._tensor.storage import BLOCK, DamagedData, MemoryStorage, Storage, spans
+from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor.storage import BLOCK, DamagedData, MemoryStorage, Run, Storage, spans
+from ckpttool._tensor.views import Slice
 
 SIGNATURE = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_USUAL_HEADER = 512  # a local header with its name and padding is seldom longer
+_FIRST_READ = 2048  # of an entry whose head is wanted
 _ENCRYPTED = 0x1
 _STORED, _DEFLATED = 0, 8
 _OTHER_METHODS = {9: "deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd"}
@@ -32,6 +37,7 @@ class Archive:
         # `set_crc32_options(False)` writes zero for every entry.
         self.has_crcs = any(entry.crc for entry in self.entries.values())
         self.checks_crcs = self.has_crcs and source.wants_crcs
+        self.allowance = allowance_for(source)
         self._check_sizes()
 
     def _check_sizes(self) -> None:
@@ -41,22 +47,35 @@ class Archive:
             for entry in entries
         ):
             raise damaged(self.name, "its ZIP directory lists more bytes than the file holds")
-        inflated = sum(entry.size for entry in entries)
-        if inflated > max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * size):
-            raise limits.exceeded(self.name, f"it inflates to {byte_size(inflated)}")
+        inflated = sum(entry.size for entry in entries if entry.method != _STORED)
+        self.allowance.spend(self.name, inflated)
 
-    def open(self, path: str) -> Storage:
+    def open(self, path: str, *, checked: bool = True) -> "_Entry":
         entry = self.entries.get(path)
         if entry is None:
             raise damaged(self.name, f"its entry {path} is missing")
         if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
             method = _OTHER_METHODS.get(entry.method, "an unknown method")
             what = "encrypted" if entry.flags & _ENCRYPTED else f"compressed with {method}"
-            hint = "unpack it, and zip its folder again with `zip -r -0`"
+            hint = "unpack it; if it holds a data.pkl, zip that folder again with `zip -r -0`"
             raise unsupported(self.name, f"a ZIP {what}, which torch cannot read either", hint)
         if entry.method == _STORED and entry.compressed_size != entry.size:
             raise damaged(self.name, f"its entry {path} has two different sizes")
-        return _Entry(self, entry)
+        return _Entry(self, entry, checked and self.checks_crcs)
+
+    def head(self, path: str, size: int) -> bytes:
+        """The first bytes of an entry, unchecked, without inflating the rest."""
+        try:
+            return self.open(path).head(size)
+        except DamagedData as error:
+            raise damaged(self.name, f"its entry {path} {error.args[0]}") from None
+
+    def head_range(self, path: str) -> Storage:
+        """Roughly what `head` reads."""
+        start = self.entries[path].header_offset
+        return Slice(
+            self.source, start, min(_FIRST_READ + _USUAL_HEADER, self.source.nbytes - start)
+        )
 
     def open_document(self, path: str, most_bytes: float = limits.PICKLE_BYTES) -> Storage:
         """An entry that is parsed rather than copied, so checked first and limited in size."""
@@ -76,8 +95,8 @@ class Archive:
 class _Entry(Checksummed):
     __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
 
-    def __init__(self, archive: Archive, entry: directory.Listing) -> None:
-        super().__init__(entry.size, entry.crc if archive.checks_crcs else None)
+    def __init__(self, archive: Archive, entry: directory.Listing, checked: bool) -> None:
+        super().__init__(entry.size, entry.crc if checked else None)
         self._archive = archive
         self._header = entry.header_offset
         self._compressed_size = entry.compressed_size
@@ -92,6 +111,15 @@ class _Entry(Checksummed):
     def block_size(self) -> int:
         return BLOCK
 
+    def runs(self, start: int, size: int) -> Iterator[Run]:
+        source = self._archive.source
+        if self._is_deflated:  # its first read inflates all of it
+            if start or self._place:
+                return
+            size = self._compressed_size
+        start += self._header
+        yield source, start, min(size + _USUAL_HEADER, source.nbytes - start)
+
     def locate(self) -> tuple[Storage, int]:
         if self._place is None:
             if not self._is_deflated:
@@ -100,9 +128,18 @@ class _Entry(Checksummed):
                 return MemoryStorage(b"".join(self._inflated())), 0
             else:
                 spill = self._archive.spill  # deflate allows no random access
-                with spill.lock:
+                with spill.lock, expecting([self]):
                     self._place = self._place or (spill, spill.append(self._inflated()))
         return self._place
+
+    def head(self, size: int) -> bytes:
+        size, data = min(size, self.nbytes), b""
+        if not self._is_deflated:
+            return bytes(self.read(0, size))
+        blocks = self._inflated(_FIRST_READ)
+        while len(data) < size:
+            data += next(blocks)
+        return data[:size]
 
     def mismatch(self) -> DamagedData:
         if self.crc != 0:
@@ -119,12 +156,12 @@ class _Entry(Checksummed):
             raise DamagedData(self, "has a broken ZIP header")
         return start
 
-    def _inflated(self) -> Iterator[bytes]:
+    def _inflated(self, step: int = BLOCK) -> Iterator[bytes]:
         inflater, origin, left = zlib_ng.decompressobj(-15), self._data_start(), self.nbytes
         try:
-            for start, size in spans(self._compressed_size):
+            for start, size in spans(self._compressed_size, step):
                 data = self._archive.source.read(origin + start, size)
-                while left and (block := inflater.decompress(data, min(left, BLOCK))):
+                while left and (block := inflater.decompress(data, min(left, step))):
                     data, left = inflater.unconsumed_tail, left - len(block)
                     yield block
         except zlib_ng.error:  # type: ignore[misc]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckpttool._base import urls
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import parent
 from ckpttool._base.notes import Note
@@ -73,7 +74,7 @@ def validate(
                 if destination:
                     check_destination(destination, inputs)
 
-    task = functools.partial(_work, request)
+    task = functools.partial(_work, request, urls.known())
     results, notes = dispatch(task, precheck=precheck, device=device, gpus=gpus, progress=progress)
     first = results[0]
     found = dataclasses.replace(first.validation, notes=[*notes, *first.validation.notes])
@@ -127,12 +128,17 @@ def _mended(notes: Sequence[Note]) -> list[Note]:
 
 
 def _work(
-    request: Request, device: Device, peers: "WorkerGroup", progress: Progress
+    request: Request,
+    secrets: Mapping[str, str],
+    device: Device,
+    peers: "WorkerGroup",
+    progress: Progress,
 ) -> list[Validated]:
     """One worker's part. Each opens the files itself, since under torchrun no parent does."""
     from ckpttool._torch.restoring import buffers_kept
     from ckpttool._validate.examination import Examination, explaining_failures
 
+    urls.learn(secrets)
     with contextlib.ExitStack() as closing, explaining_failures(request.job, device):
         files = _open_all(request, closing)  # before the user's code can change the directory
         examination = Examination(request.job, device, peers)

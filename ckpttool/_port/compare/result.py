@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, NoReturn
 
 from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note, note_lines
-from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
+from ckpttool._base.text import as_html, bar, clipped, counted, shape_text, table, wrapped
 
 Growth = Literal["sudden", "gradual"]
 Verdict = Literal["same", "differs", "inconclusive"]
@@ -80,6 +80,9 @@ class Comparison:
     def __str__(self) -> str:
         notes = [line for note in self._compared.notes for line in note_lines(note)]
         return "\n".join(lines(self._compared, notes))
+
+    def _repr_html_(self) -> str:
+        return as_html(str(self))
 
     def __repr__(self) -> str:
         fields = f"relative={self.relative:.2g}, first_layer={self.first_layer!r}"

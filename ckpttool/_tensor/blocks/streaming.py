@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from ckpttool._base.progress import Progress
+from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.storage import SMALL, Bytes, Storage, shared_checks_last, spans
 
 
@@ -34,9 +35,10 @@ def streamed(
         storage.verify()
 
     if all(storage.nbytes <= SMALL for storage in storages):  # spares a small file the threads
-        yield ((storage, whole(storage)) for storage in storages)
+        with expecting(storages):
+            yield ((storage, whole(storage)) for storage in storages)
         return
     from ckpttool._tensor.blocks.parallel import in_order
 
-    with shared_checks_last(), closing(in_order(jobs())) as results:
+    with expecting(storages), shared_checks_last(), closing(in_order(jobs())) as results:
         yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

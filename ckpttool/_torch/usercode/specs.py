@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed, shell_word
 from ckpttool._torch.usercode import files, libraries
 from ckpttool._torch.usercode.frames import raising_line
 
@@ -20,17 +22,20 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     """Import the callable that `spec` names."""
     if builder := _library_builder(spec):
         return builder
-    location, _, name = spec.text.rpartition(":")
-    if not location or not name:
-        raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
+    location, name = _location_and_name(spec)
     path = Path(spec.named_in, location) if location.endswith(".py") else None
     if path and not os.path.isfile(path):
-        raise _bad(spec, f"names no such file: {location}", "check the path before the colon")
+        raise _bad(spec, f"names no such file: {location}", "check the path of the file")
     files.put_first(spec.named_in)
     with blamed(spec):
-        found: Any = (
-            files.import_file(path.resolve()) if path else importlib.import_module(location)
-        )
+        if path:
+            found: Any = files.import_file(path.resolve())
+        elif ":" in spec.text:
+            found = importlib.import_module(location)
+        else:
+            found, name = _longest_module(spec.text)
+    if not name:
+        return _only_module_class(found, spec)
     for attribute in name.split("."):
         if not hasattr(found, attribute):
             raise _bad(spec, f"names nothing: {location} has no {name}", _similar(found, attribute))
@@ -38,6 +43,46 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     if isinstance(found, ModuleType) or not callable(found):
         raise _bad(spec, f"is a {type(found).__name__}, not a callable", "name a function or class")
     return found  # type: ignore[no-any-return]
+
+
+def _location_and_name(spec: Spec) -> tuple[str, str]:
+    """Without a colon, `pkg.Class` and a model's `net.py` are understood too."""
+    text = spec.text
+    if text.endswith(".py") and spec.kind == "model":
+        return text, ""
+    is_dotted = all(map(str.isidentifier, text.split("."))) and not text.endswith(".py")
+    location, _, name = text.rpartition("." if is_dotted else ":")
+    if not location or not name:
+        raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
+    return location, name
+
+
+def _longest_module(dotted: str) -> tuple[ModuleType, str]:
+    """Import as much of `a.b.c` as is a module, and return the rest."""
+    first, *rest = dotted.split(".")
+    module = importlib.import_module(first)
+    while rest[1:] and hasattr(module, "__path__"):
+        if not importlib.util.find_spec(name := f"{module.__name__}.{rest[0]}"):
+            break
+        module, rest = importlib.import_module(name), rest[1:]
+    return module, ".".join(rest)
+
+
+def _only_module_class(file: ModuleType, spec: Spec) -> type[torch.nn.Module]:
+    classes = {
+        value: name
+        for name, value in reversed(vars(file).items())
+        if isinstance(value, type)
+        and issubclass(value, torch.nn.Module)
+        and value.__module__ == file.__name__
+    }
+    if len(classes) == 1:
+        return next(iter(classes))
+    if not classes:
+        raise _bad(spec, "defines no nn.Module", f"name what builds it, as in {spec.text}:build")
+    names = list(classes.values())  # the last comes first, as it is usually the whole model
+    hint = f"name one, such as {spec.flag} {shell_word(f'{spec.text}:{names[0]}')}"
+    raise _bad(spec, f"defines {len(names)} module classes: {listed(names[::-1], 8)}", hint)
 
 
 def _library_builder(spec: Spec) -> Callable[..., Any] | None:
@@ -102,7 +147,7 @@ def _similar(owner: object, name: str) -> str:
     import difflib
 
     close = difflib.get_close_matches(name, dir(owner))
-    return f"did you mean {' or '.join(close)}?" if close else "check the name after the colon"
+    return f"did you mean {' or '.join(close)}?" if close else "check the last part of the name"
 
 
 def _bad(spec: Spec, problem: str, hint: str) -> CheckpointError:

@@ -15,8 +15,6 @@ from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import ByteString, Foreign, Instance, Unread, walk
 from ckpttool._weights.finding import parts
 
-_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
-
 
 def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
     """Replace each array that a dict under `root` holds by name with a tensor."""
@@ -42,10 +40,12 @@ def _tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None
     """None for anything but an array of numbers."""
     try:
         code, byte_order, shape, is_fortran, data = _fields(array)
-        dtype = dtypes.BY_NAME["bool" if code == "b1" else f"{_KINDS[code[0]]}{8 * int(code[1:])}"]
+        dtype = dtypes.of_numpy_code(code)
         storage = _storage(data)
-        if len(shape) > limits.DIMENSIONS or any(
-            type(n) is not int or not 0 <= n < 1 << 48 for n in shape
+        if (
+            dtype is None
+            or len(shape) > limits.DIMENSIONS
+            or any(type(n) is not int or not 0 <= n < 1 << 48 for n in shape)
         ):
             return None
     except (TypeError, ValueError, LookupError, AttributeError):

@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool._base import limits
+from ckpttool._base import limits, urls
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.options import phrase
 from ckpttool._base.text import byte_size, clipped, wrapped
 from ckpttool._weights.recipes.fields import shown
 from ckpttool._weights.recipes.replay import checked
@@ -22,7 +23,7 @@ def recipe_from(source: Any) -> Recipe:
     if isinstance(source, (str, os.PathLike)):
         recipe = _read(os.fsdecode(source))
     elif isinstance(source, (list, tuple)):
-        recipe = Recipe("the recipe", list(source))
+        recipe = Recipe("the recipe", _with_adapters(source, urls.hidden))
     else:
         message = f"a recipe is a path or a list of steps, not a {type(source).__name__}"
         raise bad_argument(message, 'write recipe=[{"rename": "old", "to": "new"}]')
@@ -65,9 +66,14 @@ def _read(path: str) -> Recipe:
         raise bad("has no list of steps")
     if not isinstance(is_unproven := document.get("unproven", False), bool):
         raise bad("must have true or false for unproven")
-    # An adapter's path counts from the recipe's own folder, which also keeps it a local one.
-    folder = os.path.dirname(path) or os.curdir
-    steps = _with_adapters(document["steps"], lambda adapter: os.path.join(folder, adapter))
+
+    def beside_it(adapter: str) -> str:
+        if urls.is_url(adapter):
+            hint = phrase("a file never causes a request; remove that step, and give it to {lora}")
+            raise bad("names a URL as an adapter", hint)
+        return os.path.join(os.path.dirname(path) or os.curdir, adapter)
+
+    steps = _with_adapters(document["steps"], beside_it)
     return Recipe(path, steps, is_unproven, (status.st_dev, status.st_ino))
 
 
@@ -92,7 +98,8 @@ def recipe_text(
     """The text of a recipe that will lie in `folder`."""
 
     def from_there(path: str) -> str:
-        return path if os.path.isabs(path) else os.path.relpath(path, folder or os.curdir)
+        is_fixed = os.path.isabs(path) or urls.is_url(path)
+        return path if is_fixed else os.path.relpath(path, folder or os.curdir)
 
     lines = [*wrapped(title, "# ", "# ", _WIDTH), f"version = {VERSION}"]
     if is_unproven:

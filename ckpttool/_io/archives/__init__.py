@@ -1,0 +1,1 @@
+"""Checkpoints inside ZIP, tar and gzip files. No member's name is ever a path on the disk."""

@@ -1,0 +1,62 @@
+"""The members of a tar file, as storages."""
+
+import io
+import tarfile
+
+from ckpttool._base import limits
+from ckpttool._base.errors import damaged, truncated, unsupported
+from ckpttool._base.text import clipped
+from ckpttool._io.pickle.reader import MALFORMED
+from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.views import Slice
+
+_LARGEST_HEADER = 64 << 10
+
+
+def members_of(source: Storage, name: str) -> dict[str, Storage]:
+    """Its regular files. A link is never followed, and of two with one name the last counts."""
+    members: dict[str, Storage] = {}
+    end = 0
+    try:
+        with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
+            for count, member in enumerate(archive, 1):
+                if count > limits.ARCHIVE_MEMBERS:
+                    raise limits.exceeded(name, f"it has over {limits.ARCHIVE_MEMBERS:,} members")
+                if member.size < 0 or archive.offset <= end:
+                    raise ValueError("a negative size")
+                end = archive.offset
+                if member.issparse():
+                    what = f"a tar with the sparse member {clipped(member.name, 120)}"
+                    raise unsupported(name, what, "unpack it with `tar -xf`")
+                if not member.isreg():
+                    continue
+                if member.offset_data + member.size > source.nbytes:
+                    raise truncated(name, f"it ends inside its member {clipped(member.name, 120)}")
+                members[member.name] = Slice(source, member.offset_data, member.size)
+    except (tarfile.TarError, OSError, *MALFORMED) as error:
+        raise damaged(name, f"its tar headers are unreadable ({error})") from None
+    # `tarfile` stops in silence at a broken header, and the rest may have held other weights.
+    after = bytes(source.read(end, min(512, source.nbytes - end))) if end < source.nbytes else b""
+    if any(after) and "storages" not in members:
+        raise (damaged if len(after) == 512 else truncated)(name, "one of its headers is broken")
+    return members
+
+
+class _Headers(io.RawIOBase):
+    """A storage as a file object for `tarfile`, which is only ever to read headers from it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._storage.nbytes)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _LARGEST_HEADER:
+            raise ValueError("an enormous header")
+        size = min(size, self._storage.nbytes - self._position)
+        data = bytes(self._storage.read(self._position, size)) if size > 0 else b""
+        self._position += len(data)
+        return data

@@ -1,0 +1,70 @@
+"""What one file may unpack to, shared by all the archives inside it."""
+
+from collections.abc import Sequence
+
+from ckpttool._base import limits
+from ckpttool._base.text import byte_size
+from ckpttool._io.location import OpenFile
+from ckpttool._tensor.storage import Bytes, Storage, verify_shared
+
+
+class Allowance:
+    """Without it, each level of archives would multiply the ratio."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._most = max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * nbytes)
+        self._inflated = self._opened = 0
+
+    def spend(self, name: str, nbytes: int) -> None:
+        self._inflated += nbytes
+        if self._inflated > self._most:
+            raise limits.exceeded(name, f"it inflates to more than {byte_size(self._most)}")
+
+    def has_room_for_another(self) -> bool:
+        self._opened += 1
+        return self._opened <= limits.ARCHIVE_CHECKPOINTS
+
+
+class Unpacked(OpenFile):
+    """A file inside an archive."""
+
+    def __init__(self, name: str, data: Storage, archive: Storage, allowance: Allowance) -> None:
+        super().__init__(name, data.nbytes, name)
+        self.check_crcs = archive.wants_crcs
+        self.allowance = allowance
+        self.depth: int = 1 + (outer.depth if (outer := _unpacked_behind(archive)) else 0)
+        if self.depth > limits.ARCHIVE_DEPTH:
+            raise limits.exceeded(name, f"it lies inside more than {limits.ARCHIVE_DEPTH} archives")
+        self.is_checked_later = False  # while only its structure is being read
+        self._data = data
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._data,)
+
+    @property
+    def crc(self) -> int | None:
+        return self._data.crc
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self._data.read(start, size)
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self._data.read_into(start, buffer)
+
+    def verify(self) -> None:
+        if not self.is_checked_later:
+            verify_shared(self._data)
+
+
+def allowance_for(archive: Storage) -> Allowance:
+    outer = _unpacked_behind(archive)
+    return outer.allowance if outer else Allowance(archive.nbytes)
+
+
+def _unpacked_behind(storage: Storage) -> Unpacked | None:
+    while not isinstance(storage, Unpacked):
+        if not storage.sources:
+            return None
+        storage = storage.sources[0]
+    return storage

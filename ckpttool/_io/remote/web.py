@@ -1,0 +1,140 @@
+"""Files on a web server, and the folders for which it shows an index page."""
+
+import html
+import re
+from collections.abc import Sequence
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from ckpttool._base import urls
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.limits import MIB
+from ckpttool._io.folders.names import LATEST, whole_files
+from ckpttool._io.location import Location, OpenFile
+from ckpttool._io.remote import failures
+from ckpttool._io.remote.http_client import Client
+from ckpttool._io.remote.http_file import Address, open_url
+
+_LARGEST_PAGE = 16 * MIB
+_LINK = r"""(?i)\shref\s{0,9}=\s{0,9}(?:"([^"<>]{1,2000})"|'([^'<>]{1,2000})')"""
+_TITLE = r"(?i)<title>\s*(Index of|Directory listing)"
+
+Page = dict[str, bool]  # for each name, whether it is a folder
+
+
+class _Site:
+    """What the places of one checkpoint share, so that nothing is asked for twice."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.found: dict[str, OpenFile | Page | Exception] = {}  # by path
+
+
+class WebPlace(Location):
+    is_distant = True
+
+    def __init__(self, name: str, site: _Site | None = None, is_folder: bool = False) -> None:
+        super().__init__(name)
+        url = urls.whole(name)
+        self._site = site or _Site(Client(name, url))
+        self._url = urlsplit(url)._replace(fragment="")
+        self._path = self._url.path.rstrip("/")
+        self._is_folder = is_folder
+
+    @classmethod
+    def claims(cls, name: str) -> bool:
+        return bool(re.match(r"(?i)https?://", name))
+
+    def open(self) -> OpenFile:
+        found = self._look()
+        if isinstance(found, Exception):
+            raise found
+        if isinstance(found, dict):
+            raise failures.not_found(self.name)
+        return found
+
+    def listing(self) -> list[str] | None:
+        above = self._site.found.get(self._path.rpartition("/")[0])
+        if isinstance(above, dict) and not above.get(self.basename):
+            return None
+        found = self._look()
+        if not isinstance(found, dict):
+            return None
+        # Most servers leave names with a dot in front out of their pages.
+        is_dcp = any(name.endswith(".distcp") for name in found)
+        if is_dcp and ".metadata" not in found and self._has(".metadata"):
+            found[".metadata"] = False
+        return sorted(found)
+
+    def has_any(self, names: Sequence[str]) -> bool:
+        above = self._site.found.get(self._path.rpartition("/")[0])
+        if isinstance(above, dict) or self.listing() is not None:
+            return super().has_any(names)
+        return any(map(self._has, names))
+
+    def _has(self, name: str) -> bool:
+        """Some servers answer for any name, with a page."""
+        found = self.child(name)._look()
+        if not isinstance(found, OpenFile):
+            return False
+        return not _is_html(bytes(found.read(0, min(found.nbytes, 512))))
+
+    def _look(self) -> OpenFile | Page | Exception:
+        if self._path not in self._site.found:
+            url = self._url._replace(path=f"{self._path}/") if self._is_folder else self._url
+            found: OpenFile | Page | Exception
+            try:
+                found, place = open_url(Address(self.name, url.geturl(), self._site.client))
+                if urlsplit(place).path.endswith("/") and found.nbytes <= _LARGEST_PAGE:
+                    found = _as_page(found, place)
+            except (FileNotFoundError, CheckpointError) as error:
+                if getattr(error, "code", "no-access") != "no-access":
+                    raise
+                found = error  # a bucket denies what it lacks, and a neighbour may be absent
+            self._site.found[self._path] = found
+        return self._site.found[self._path]
+
+    @property
+    def basename(self) -> str:
+        return unquote(self._path.rpartition("/")[2])
+
+    def child(self, name: str) -> "WebPlace":
+        page = self._site.found.get(self._path)
+        is_folder = isinstance(page, dict) and page.get(name, False)
+        return self._at(f"{self._path}/{quote(name, errors='replace')}", is_folder)
+
+    def parent(self) -> "WebPlace":
+        return self._at(self._path.rpartition("/")[0], True)
+
+    def _at(self, path: str, is_folder: bool) -> "WebPlace":
+        """The query stays, as one signature may cover a folder."""
+        return WebPlace(urls.hidden(self._url._replace(path=path).geturl()), self._site, is_folder)
+
+
+def _is_html(head: bytes) -> bool:
+    return bool(re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|meta|pre|a )", head))
+
+
+def _as_page(file: OpenFile, url: str) -> OpenFile | Page:
+    if not _is_html(bytes(file.read(0, min(file.nbytes, 512)))):
+        return file
+    page = index_page(file.read_all().decode(errors="replace"), url)
+    if page is None:
+        return file
+    file.close()
+    return page
+
+
+def index_page(text: str, url: str) -> Page | None:
+    """The names that a page lists directly in its own folder; None for any other page."""
+    home, names = urlsplit(url), {}
+    for links in re.findall(_LINK, text):
+        try:
+            link = urlsplit(urljoin(url, html.unescape("".join(links))))
+        except ValueError:
+            continue
+        name = unquote(link.path.removeprefix(home.path).removesuffix("/"))
+        is_inside = link[:2] == home[:2] and link.path.startswith(home.path)
+        if is_inside and name.strip(".") and not re.search(r"[/\\]", name):
+            names[name] = link.path.endswith("/")
+    is_ours = whole_files(list(names)) or names.keys() & {LATEST, ".metadata"}
+    return names if is_ours or re.search(_TITLE, text) else None

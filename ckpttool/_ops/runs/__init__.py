@@ -1,0 +1,1 @@
+"""Work on all the checkpoints of a training run."""

@@ -1,0 +1,150 @@
+"""The ranges of one distant file that were fetched, or soon will be."""
+
+import bisect
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from ckpttool._base.limits import MIB
+from ckpttool._tensor.distant.background import Background
+from ckpttool._tensor.storage import Bytes, Storage
+
+SMALLEST, LARGEST = 64 << 10, 8 * MIB  # for a read that nobody foresaw; the latter for any
+_AHEAD_BYTES, _AHEAD_REQUESTS = 48 * MIB, 12
+_KEPT_BYTES = 2 * _AHEAD_BYTES + 2 * LARGEST  # for all files together
+
+in_use: "weakref.WeakSet[Fetcher]" = weakref.WeakSet()
+lock = threading.RLock()
+
+
+class Request:
+    """A range of a file. It is in `queue` at `place` if it was foreseen."""
+
+    __slots__ = ("answer", "end", "fetcher", "place", "queue", "start", "was_sent")
+
+    def __init__(self, fetcher: "Fetcher", start: int, end: int) -> None:
+        self.fetcher, self.start, self.end = fetcher, start, end
+        self.answer: Callable[[], Bytes] | None = None
+        self.queue: Sequence[Request] = ()
+        self.place = 0
+        self.was_sent = False
+
+    def send(self) -> Callable[[], Bytes]:
+        if self.answer is None:
+            fetch, start, size = self.fetcher.fetch, self.start, self.end - self.start
+            self.answer = Background(lambda: fetch(start, size)).result
+        self.was_sent = True
+        _Kept.note(self)
+        return self.answer
+
+    def send_the_next(self) -> None:
+        room = _AHEAD_BYTES
+        for request in self.queue[self.place + 1 : self.place + 1 + _AHEAD_REQUESTS]:
+            if (room := room - (request.end - request.start)) < 0:
+                break
+            if not request.was_sent:
+                request.send()
+
+    def drop(self) -> None:
+        """Let go of the bytes. One that is foreseen stays listed, in case it is read again."""
+        _Kept.forget(self)
+        self.answer = None
+        if not self.queue:
+            self.fetcher.remove(self)
+
+
+class _Kept:
+    requests: dict[Request, None] = {}  # noqa: RUF012  # the least recently used comes first
+    nbytes = 0
+
+    @classmethod
+    def note(cls, request: Request) -> None:
+        cls.forget(request)
+        cls.requests[request] = None
+        cls.nbytes += request.end - request.start
+        while cls.nbytes > _KEPT_BYTES:
+            next(iter(cls.requests)).drop()
+
+    @classmethod
+    def forget(cls, request: Request) -> None:
+        if request in cls.requests:
+            del cls.requests[request]
+            cls.nbytes -= request.end - request.start
+
+
+class Fetcher:
+    """Serves reads from requests, which never overlap. `fetch(start, size)` makes one."""
+
+    def __init__(self, nbytes: int, fetch: Callable[[int, int], Bytes], head: bytes = b"") -> None:
+        self.nbytes, self.fetch = nbytes, fetch
+        self.schedules = 0  # how many are under way
+        self._requests: list[Request] = []  # by start
+        with lock:
+            in_use.add(self)
+            if head:
+                first = self.add(0, len(head))
+                first.answer = lambda: head
+                first.send()
+
+    def read(self, start: int, size: int) -> Bytes:
+        parts, end = [], start + size
+        while start < end:
+            with lock:
+                request = self._request_for(start, end)
+                answer = request.send()
+                request.send_the_next()
+            stop = min(end, request.end)
+            parts.append(memoryview(answer())[start - request.start : stop - request.start])
+            start = stop
+        # A small view would keep all of its request in memory.
+        return parts[0].toreadonly() if len(parts) == 1 and size >= SMALLEST else b"".join(parts)
+
+    def _request_for(self, start: int, end: int) -> Request:
+        at = self._after(start)
+        before = self._requests[at - 1] if at else None
+        if before and start < before.end:
+            return before
+        low = before.end if before else 0
+        high = self._requests[at].start if at < len(self._requests) else self.nbytes
+        size = max(end - start, SMALLEST)
+        if before and low == start and not before.queue:  # a reader that goes on gets more
+            size = max(size, 2 * (before.end - before.start))
+        first = max(low, min(start, self.nbytes - SMALLEST))  # a ZIP is read backwards
+        return self.add(first, min(start + min(size, LARGEST), high))
+
+    def _after(self, position: int) -> int:
+        return bisect.bisect(self._requests, position, key=lambda request: request.start)
+
+    def add(self, start: int, end: int) -> Request:
+        request = Request(self, start, end)
+        self._requests.insert(self._after(start), request)
+        return request
+
+    def remove(self, request: Request) -> None:
+        at = self._after(request.start) - 1
+        if at >= 0 and self._requests[at] is request:
+            del self._requests[at]
+
+    def lacking(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The parts of a range that no request covers."""
+        for request in self._requests[max(self._after(start) - 1, 0) : self._after(end - 1)]:
+            if start < request.start:
+                yield start, request.start
+            start = max(start, request.end)
+        if start < end:
+            yield start, end
+
+    def close(self) -> None:
+        with lock:
+            in_use.discard(self)
+            for request in reversed(self._requests.copy()):
+                request.queue = ()
+                request.drop()
+
+
+class Distant(Storage):
+    """A file that is read through a `Fetcher`."""
+
+    __slots__ = ()
+
+    fetcher: Fetcher
