@@ -1,7 +1,7 @@
 """Measure ckpttool beside its rivals: `python scripts/benchmark.py [GROUP...]`.
 
-Whole processes, interleaved, medians, peak RSS; see docs/performance.md. Needs Linux, and about
-50 GB of disk with the `scaling` group or 23 GB without it. Exits 1 if a target is missed.
+Whole processes, interleaved, medians, peak RSS; see docs/performance.md. Needs Linux, and up to
+70 GB of disk, of which the `scaling` group takes 27. Exits 1 if a target is missed.
 """
 
 import argparse

@@ -18,7 +18,8 @@ FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --save-recipe",
-    "diff": f"--ignore-dtype {KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe",
+    "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
+    "--ignore-dtype",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",

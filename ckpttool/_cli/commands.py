@@ -46,8 +46,8 @@ def cli() -> None:
       ckpttool fix swa_model.pth
       ckpttool diff swa_model.pth last_epoch_model.pth
 
-    Exit codes: 0 done, same or fits; 1 differs, does not fit, failed validation or has no
-    mapping; 2 could not run; 130 interrupted.
+    Exit codes: 0 done, same or fits; 1 differs, does not fit, failed validation, has no
+    mapping or is unsound; 2 could not run; 130 interrupted.
     """
 
 

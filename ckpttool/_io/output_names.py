@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from urllib.parse import unquote
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.urls import is_url
@@ -41,6 +40,8 @@ def names_a_folder(source: str) -> bool:
 
 
 def _last_name(url: str) -> str:
+    from urllib.parse import unquote  # slow to import
+
     path = url.partition("?")[0].partition("#")[0].rstrip("/")
     return unquote(path).replace("\\", "/").rpartition("/")[2].replace("\0", "").lstrip(".")
 

@@ -37,7 +37,7 @@ def _table(found: History) -> list[str]:
     rows = found.rows
     shared = os.path.commonprefix([row.path.rstrip("/") for row in rows])  # noqa: RUF071
     folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
-    usual = [row.moved for row in rows if row.moved and row.is_sound and not row.jump]
+    usual = [row.moved for row in rows if row.moved and row.is_sound and not row.is_jump]
     full = scale(max(usual, default=0))
     counters = [
         (place, name)
@@ -65,7 +65,7 @@ def _remark(row: Row) -> str:
     found = row.not_finite.values()
     counts = {"NaN": sum(one.nans for one in found), "inf": sum(one.infinities for one in found)}
     said = [f"{count:,} {what}" for what, count in counts.items() if count]
-    return ", ".join(said + ["jump"] * bool(row.jump)) or "ok"
+    return ", ".join(said + ["jump"] * row.is_jump) or "ok"
 
 
 def _verdict(found: History, first: Row | None) -> list[str]:
@@ -94,7 +94,7 @@ def _row_json(row: Row) -> dict[str, Any]:
         "moved": row.moved,
         "layer": row.layer,
         "layer_moved": row.layer_moved,
-        "jump": row.jump is not None,
+        "jump": row.is_jump,
         "not_finite": [
             {"key": key, "nan": found.nans, "inf": found.infinities}
             for key, found in row.not_finite.items()

@@ -5,7 +5,7 @@ import ctypes
 import mmap
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -185,12 +185,17 @@ class _Builder:
         )
 
 
+@cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _ask_for_large_pages(memory: torch.Tensor) -> None:
     """As numpy does for its arrays. Faulting small pages in takes longer than reading them."""
     if memory.numel() >= 4 * limits.MIB and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -memory.data_ptr() % mmap.PAGESIZE
         start, size = memory.data_ptr() + skipped, memory.numel() - skipped
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _c_library().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _jagged(

@@ -1,5 +1,6 @@
 """The best plain scripts for each job: `python rivals.py JOB ARGUMENT...`."""
 
+import gc
 import importlib
 import os
 import sys
@@ -86,6 +87,7 @@ def history(*sources: str) -> None:
 
 
 def timed(work: Callable[[], object]) -> None:
+    gc.collect()  # or whoever goes first pays for collecting what torch's import left
     start = time.perf_counter()
     kept = work()  # freeing it is not part of the work
     print(type(kept).__name__, time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""How long a command takes on a small file, beside the first release."""
+"""How long a command takes on a small file, beside the first release, which needs tabulate."""
 
 import compileall
 import io

@@ -30,11 +30,13 @@ PAGES = [
     "docs/troubleshooting.md",
     "docs/recipes.md",
     "docs/proof.md",
+    "docs/runs.md",
     "docs/library.md",
     "docs/json.md",
 ]
 
 NETS = """\
+import torch
 from tests.models import Language, Net, group_norm
 from tests.port import models as written
 from tests.repair.zoo import Conv1D, Patches, Transformer, linears
@@ -61,6 +63,23 @@ def Fused():
 
 def Transposed():
     return Split(layer=Conv1D)
+
+class Shifted(Net):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(3, 1, 1)
+
+    def forward(self, x):
+        return super().forward(x - self.mean)
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen = self.seen + 1
+        return super().forward(x)
 
 def Pair():
     return linears("first", "second", declared=["second", "first"])
@@ -114,6 +133,19 @@ def make_files(folder):
     for name, content in files.items():
         torch.save(content, folder / name)
     (folder / "download.pth").write_bytes((folder / "old.pth").read_bytes()[:2048])
+    make_a_run(folder / "run")
+
+
+def make_a_run(folder):
+    """Its head is thrown off in the fifth epoch, and gives NaN in the seventh."""
+    folder.mkdir()
+    model = trained()
+    for epoch in range(1, 8):
+        for parameter in model.parameters():
+            parameter.data += 0.01 * 0.8**epoch * torch.randn_like(parameter)
+        model.head.weight.data *= {5: 4, 7: torch.nan}.get(epoch, 1)
+        state = {"model": nn.DataParallel(model).state_dict(), "epoch": epoch}
+        torch.save(state, folder / f"epoch{epoch}.pth")
 
 
 def output_of(command):
@@ -123,7 +155,7 @@ def output_of(command):
     assert words[0] == "ckpttool"
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
         run(words[1:])
-    return out.getvalue()
+    return out.getvalue().replace(os.path.join(os.getcwd(), ""), "")
 
 
 def rerun(text):

@@ -1,5 +1,6 @@
 """A file on a web server: by ranges, or downloaded whole where the server has none."""
 
+import mmap
 import re
 from collections.abc import Sequence
 from http.client import HTTPResponse
@@ -90,7 +91,8 @@ class _RangedFile(RemoteFile):
         self._version = _version(first.body)
 
     def fetch(self, start: int, size: int) -> Bytes:
-        buffer, done = memoryview(bytearray(size)), 0
+        # Pages of its own go back to the system at once; each thread's heap would keep them.
+        buffer, done = memoryview(mmap.mmap(-1, size) if size >= MIB else bytearray(size)), 0
         while done < size:  # a server may send less than it was asked for
             done += with_retries(self.name, lambda: self._fetch_some(start + done, buffer[done:]))  # noqa: B023
         return buffer

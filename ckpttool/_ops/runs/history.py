@@ -53,7 +53,7 @@ class Row:
     moved: float | None = None  # since the last file that could be read, as a share of its norm
     layer: str | None = None  # the one that moved most, by its own norm
     layer_moved: float | None = None
-    jump: float | None = None  # how many times the usual movement it is, if it is sudden
+    is_jump: bool = False
     not_finite: Mapping[str, Measured] = field(default_factory=dict)  # by key, or by slash path
     first_layer: str | None = None  # of those
 
@@ -203,11 +203,11 @@ def _mark_jumps(rows: Sequence[Row]) -> list[Note]:
         if recent:
             moved, layer_moved, usual = map(statistics.median, zip(*recent[-_RECENT:], strict=True))
             slack = max(time / usual, 1) if usual else 1
-            times = max(row.moved / moved, row.layer_moved / layer_moved)
-            if times > JUMP * slack:
-                row.jump = times
-                what = "the weights" if row.moved / moved > JUMP * slack else "a layer"
-                message = f"{what} moved {times:,.3g} times as far as usual, most in {row.layer}"
+            ratios = {"the weights": row.moved / moved, "a layer": row.layer_moved / layer_moved}
+            if what := next((what for what in ratios if ratios[what] > JUMP * slack), None):
+                row.is_jump = True
+                times = f"{ratios[what]:,.0f}" if ratios[what] < 1e6 else f"{ratios[what]:.1g}"
+                message = f"{what} moved {times} times as far as usual, most in {row.layer}"
                 notes.append(Note("sudden-jump", message).about(row.path))
         recent.append((row.moved, row.layer_moved, time))
     return notes[:3]
