@@ -15,10 +15,10 @@ from ckpttool._io.remote.failures import Passing, with_retries
 from ckpttool._io.remote.http_client import Client, Reply, answered
 from ckpttool._io.remote.remote_file import RemoteFile
 from ckpttool._tensor.blocks.scratch import Scratch
-from ckpttool._tensor.distant.fetcher import SMALLEST
 from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
 
 HOW_TO_LOG_IN = "put the login in ~/.netrc or in the URL; a signed link may have expired"
+_HEAD = 32 << 10  # which holds all of the usual header
 _DENIED, _GONE, _PAST_THE_END = (401, 403, 407, 451), (404, 410), 416
 
 
@@ -33,14 +33,14 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
     """The file, and the URL that the redirects led to. One request brings its size and head."""
 
     def attempt() -> tuple[OpenFile, str]:
-        with address.client.get(address.name, address.url, (0, SMALLEST)) as reply:
+        with address.client.get(address.name, address.url, (0, _HEAD)) as reply:
             if reply.body.status == _PAST_THE_END:
                 return _Downloaded(address.name, MemoryStorage(b"")), reply.url
             _check_status(address, reply.body)
             if reply.body.status == 200:
                 return _downloaded(address.name, reply.body), reply.url
             if (span := _span(reply.body)) and span[0] == 0:
-                head = bytearray(min(span[1], SMALLEST))
+                head = bytearray(min(span[1], _HEAD))
                 _fill(memoryview(head), reply.body)
                 return _RangedFile(address, reply, span[2], bytes(head)), reply.url
         with address.client.get(address.name, address.url) as reply:  # it did not tell the size
