@@ -61,7 +61,7 @@ RESULTS = {
     "history a.pth b.pth": (
         0,
         {
-            "": "files first_unsound first_layer last_sound",
+            "": "files first_unsound first_layer before_jump last_sound",
             "files": "path sound epoch step moved layer layer_moved jump not_finite error",
         },
     ),

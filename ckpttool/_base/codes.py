@@ -129,6 +129,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "not-finite": ("warning", "NaN or infinity in an average, the weights or the optimizer"),
     "uncounted-tensors": ("info", "The counts leave out tensors inside other entries"),
     "sudden-jump": ("warning", "The weights moved far more than between the files before"),
+    "out-of-order": ("warning", "A file of a run records an earlier time than the one before"),
     "keys-changed": ("warning", "A file of a run has other keys or shapes than the one before"),
     # Comparing
     "dtypes-ignored": ("info", "Tensors of other dtypes were compared by value, as was asked"),

@@ -70,4 +70,6 @@ def no_such_file(error: FileNotFoundError) -> CheckpointError:
         hint = (
             "check the address; of a folder that the server does not list, name the file or index"
         )
+    if "://" in str(error.filename) and "*" in error.filename:
+        hint = "a * in a URL is not expanded; name each file, or their folder"
     return CheckpointError(f"there is no file {error.filename}", code="not-found", hint=hint)

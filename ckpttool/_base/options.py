@@ -64,8 +64,12 @@ def hint_for_command(hint: str) -> str:
         return text
     for name, example, own in (("model", SOME_MODEL, given.model), ("data", SOME_DATA, given.data)):
         text = text.replace(f"{flag(name)} {example}", own) if own else text
-    for name in map(flag, ("auto", "adapt") if given.fix else ()):
-        text = text.replace(f"`ckpttool fix {name}`", f"`ckpttool fix {given.fix} {name}`")
+    for name in ("auto", "adapt"):
+        bare = f"`ckpttool fix {flag(name)}`"
+        if given.fix:
+            text = text.replace(bare, f"`ckpttool fix {given.fix} {flag(name)}`")
+        elif flag(name) in given.flags:  # as for many files
+            text = text.replace(bare, f"adding {flag(name)}")
     prose = re.sub(r"`[^`]*`|(?<!\w)'[^']*'|ckpttool [a-z]+ .*", "", text)
     named = re.findall(r"(?<!\S)-{2}([a-z][a-z-]*)", prose)
     others = [name.replace("-", "_") for name in named if flag(name) not in given.flags]

@@ -89,9 +89,9 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
 
 def _without_secrets(word: str) -> str:
     """Before anything can quote it, a usage error included."""
-    if "://" not in word:
+    if ":/" not in word:
         return word
-    start = found[0] if (found := re.match(r"--[\w-]+=", word)) else ""
+    start: str = re.findall(r"^(?:--[\w-]+=)?(?:hf:(?!/))?", word)[0]
     return start + urls.hidden(word[len(start) :])
 
 

@@ -46,13 +46,16 @@ def _asked(context: click.Context, given: Mapping[str, Any]) -> Asked:
     def repeated(name: str) -> list[Option]:
         return given[name].options(name) if given.get(name) else []
 
-    model, data = repeated("model"), repeated("data")
+    model, data = repeated("model"), repeated("data") * (context.command.name == "validate")
     files = given.get("files") or [given.get("file") or given.get("a")]
     fix = ""
     if files[0] and not files[1:] and given.get("b") is None and "from" not in given:
         same = given["rules"].options() if "rules" in given else []
         same += [Option(name, (given[name],)) for name in ("select", "like") if given.get(name)]
         same += [Option("keep_container", ())] * given.get("keep_container", False)
+        if context.command.name == "fix":
+            outputs = ("output", "output_dir")
+            same += [Option(name, (given[name],)) for name in outputs if given.get(name)]
         fix = shell_line([files[0], *words([*model, *same])])
     flags = {name for option in context.command.params for name in option.opts}
     return Asked(flags, shell_line(words(model)), shell_line(words(data)), fix)

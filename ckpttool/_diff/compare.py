@@ -5,9 +5,9 @@ from typing import Any
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
+from ckpttool._base.options import flag, phrase
 from ckpttool._base.progress import SILENT, Progress
-from ckpttool._base.text import ties_text
+from ckpttool._base.text import shell_line, ties_text
 from ckpttool._diff import structure
 from ckpttool._diff.causes import explain
 from ckpttool._diff.changes import Cause, Change, Findings
@@ -18,7 +18,7 @@ from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.tree import summary
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.steps.unwrap import Unwrap
 
@@ -137,7 +137,11 @@ def _spelling_notes(
         return []
     first, second = names if wrapped[0] else names[::-1]
     message = f"{first} is wrapped, which is why only {second} loads into the plain model as it is"
-    return [Note("one-wrapped", message, hint="`ckpttool fix` unwraps it")]
+    plan = plans[wrapped.index(True)]
+    file = [path] if plan.weights.origin and (path := plan.weights.origin.beside.named) else []
+    choice = [flag("select"), plan.selected] * (bool(file) and plan.selected != TOP)
+    hint = f"`{shell_line(['ckpttool', 'fix', *file, *choice])}` unwraps it"
+    return [Note("one-wrapped", message, hint)]
 
 
 def _tie_notes(a: Mapping[str, Any], b: Mapping[str, Any], names: tuple[str, str]) -> list[Note]:

@@ -25,6 +25,7 @@ class Checkpoint:
     root: Any
     inner_format: str | None = None  # of the weights, where `format` is an archive's
     is_archive: bool = False  # whether it was read from the members of a ZIP or a tar
+    members: dict[str, "Checkpoint"] = field(default_factory=dict)  # those with tensors, by path
     files: Sequence[OpenFile] = ()
     beside: Beside = field(default_factory=Beside)
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # to merge into it, by path
@@ -37,6 +38,14 @@ class Checkpoint:
     @property
     def weights_format(self) -> str:
         return self.inner_format or self.format
+
+    def turn_to(self, path: str) -> None:
+        """In an archive, take the config, the metadata and the format from the member at `path`."""
+        for name, member in self.members.items():
+            if not name or f"{path}/".startswith(f"{name}/"):
+                member.turn_to(path[len(name) :].removeprefix("/"))
+                self.beside, self.header = member.beside, member.header
+                self.inner_format = member.weights_format
 
     def __enter__(self) -> "Checkpoint":
         return self

@@ -51,7 +51,8 @@ def open_path(
                 source.beside.files.close()
         raise
     checkpoint.files = files.files
-    checkpoint.notes += [note for file in files.files for note in file.notes][:1]
+    if noted := [file for file in files.files if file.notes]:  # the shards' would all be alike
+        checkpoint.notes += max(noted, key=lambda file: file.nbytes).notes
     if source.listing is None:
         checkpoint.notes += part_notes(checkpoint, location)
     if not check_crcs:

@@ -42,8 +42,9 @@ def names_a_folder(source: str) -> bool:
 def _last_name(url: str) -> str:
     from urllib.parse import unquote  # slow to import
 
-    path = url.partition("?")[0].partition("#")[0].rstrip("/")
-    return unquote(path).replace("\\", "/").rpartition("/")[2].replace("\0", "").lstrip(".")
+    path = url.partition("?")[0].rstrip("/")
+    path = unquote(path.partition("#")[0]) if url.lower().startswith("http") else path
+    return path.replace("\\", "/").rpartition("/")[2].replace("\0", "").lstrip(".")
 
 
 def _stem_and_suffix(source: str) -> tuple[str, str]:

@@ -132,6 +132,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes.append(
             Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
         )
+    checkpoint.turn_to(chosen.path)
     plan = with_doubts(plans[chosen], rules)
     left = select.left_behind(checkpoint, chosen, plan.weights.strays)
     if left:
@@ -182,6 +183,7 @@ def plan_of(
     candidate: Candidate, checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
 ) -> Plan:
     """The plan for one set of weights."""
+    checkpoint.turn_to(candidate.path)
     plan = planning.plan_by_rules(candidate.weights.but(origin=checkpoint), candidate.path, rules)
     if goal:
         plan, rivals = goal.fit(plan, rules)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
+from ckpttool._base.urls import is_url
 from ckpttool._diff.changes import Cause, Findings
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
@@ -84,6 +85,9 @@ class RecipeOutput:
         if not path or "\0" in path:
             raise bad_argument("the recipe needs a name")
         check_local(path)
+        if any(map(is_url, rules.every_adapter)):
+            hint = "a file never causes a request; download the adapter, or save no recipe"
+            raise bad_argument("a recipe cannot name an adapter that is a URL", hint)
         if weights and os.path.realpath(weights.place) == os.path.realpath(place):
             raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
         with atomic.writing(path):

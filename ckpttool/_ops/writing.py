@@ -64,6 +64,9 @@ def write(
         )
         message = f"{output.path} is {what}, whatever its name suggests"
         notes.append(Note("misleading-name", message, hint))
+    if inputs[0].is_archive and output.path.lower().endswith((".zip", ".nemo")):
+        message = f"{output.path} holds bare weights in torch's format, and is no such archive"
+        notes.append(Note("misleading-name", message))
     if not form.keeps_versions:
         notes += dropped_version_notes(state)
     if not form.keeps_ties and (ties := tied_groups(state.entries)):

@@ -7,16 +7,21 @@ from typing import Any
 from ckpttool._base.notes import hint_lines, lines_of
 from ckpttool._base.text import bar, clipped, counted, shell_word, table, wrapped
 from ckpttool._diff.chart import scale
-from ckpttool._ops.runs.history import History, Row
+from ckpttool._ops.runs.history import History
+from ckpttool._ops.runs.row import Row
 from ckpttool._report.report import Report, error_json
 
 
 def history_report(found: History) -> Report:
     first = next((row for row in found.rows if row.is_sound is False), None)
     last = next((row for row in reversed(found.rows) if row.is_sound), None)
+    jump = next((at for at, row in enumerate(found.rows) if row.is_jump), 0)
+    calm = next((row for row in reversed(found.rows[:jump]) if row.is_sound), None)
 
     def lines() -> list[str]:
         text = [*_table(found), *lines_of(found.notes), *_verdict(found, first)]
+        if calm and calm is not last:
+            text.append(f"last file before a jump: {calm.path}")
         return [*text, f"last sound file: {last.path}" if last else "no file is sound"]
 
     return Report(
@@ -27,6 +32,7 @@ def history_report(found: History) -> Report:
             "files": [_row_json(row) for row in found.rows],
             "first_unsound": first and first.path,
             "first_layer": first and first.first_layer,
+            "before_jump": calm and calm.path,
             "last_sound": last and last.path,
         },
     )
@@ -61,7 +67,7 @@ def _table(found: History) -> list[str]:
 
 def _remark(row: Row) -> str:
     if row.error:
-        return "no weights" if row.is_sound is None else row.error.code
+        return "passed over" if row.is_passed_over else row.error.code
     found = row.not_finite.values()
     counts = {"NaN": sum(one.nans for one in found), "inf": sum(one.infinities for one in found)}
     said = [f"{count:,} {what}" for what, count in counts.items() if count]

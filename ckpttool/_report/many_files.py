@@ -12,6 +12,8 @@ from ckpttool._ops.writing import Written
 from ckpttool._report.report import Report, error_json, notes_json
 from ckpttool._report.written import output_line, written_report
 
+_MOST_ALIKE = 2  # errors of one code that are told in full; each file has its line anyway
+
 
 def many_files_report(
     outcomes: Iterable[tuple[str, Written | CheckpointError]], folder: str, *, as_json: bool
@@ -19,7 +21,8 @@ def many_files_report(
     """It keeps only what it will print of each outcome, so that memory does not grow with them."""
     files: list[dict[str, Any]] = []
     text: list[str] = []
-    errors, failed = [], []
+    errors: list[CheckpointError] = []
+    failed: list[str] = []
     misfits: list[str] = []
     alike: dict[tuple[str, str], tuple[Note, list[str]]] = {}
     verb, count = "wrote", 0
@@ -28,7 +31,8 @@ def many_files_report(
         if isinstance(done, CheckpointError):
             failed.append(path)
             named = path in on_command_line(done._phrases[0])
-            errors.append(restated(done, "{}" if named else f"{_escaped(path)}: {{}}"))
+            if sum(error.code == done.code for error in errors) < _MOST_ALIKE:
+                errors.append(restated(done, "{}" if named else f"{_escaped(path)}: {{}}"))
             empty: dict[str, Any] = {"output": None, "clean": False, "weights": [], "diff": None}
             files.append(
                 {"input": path, **empty, "ok": False, "error": error_json(done), "notes": []}

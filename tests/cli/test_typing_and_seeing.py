@@ -189,3 +189,22 @@ def test_shell_completion(run_process, words, offered):
     asked = {"COMP_WORDS": f"ckpttool {words}", "COMP_CWORD": str(len(words.split()))}
     env = {**os.environ, **asked, "_CKPTTOOL_COMPLETE": "bash_complete"}
     assert run_process(env=env).stdout.split() == [offered]
+
+
+def test_a_script_that_is_called_hf_is_not_run(run_process, tmp_path):
+    (tmp_path / "hf.py").write_text("open('ran', 'w')\nfrom tests.models import Net as build")
+    for name in ("base", "build"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text("{}")
+    run_process("validate", "--model", "hf:base", "--device", "cpu", expect=2)
+    assert not (tmp_path / "ran").exists()
+    run_process("validate", "--model", "hf:build", "--device", "cpu")
+
+
+def test_a_rule_that_does_harm_is_not_answered_with_another(save, net, run_cli):
+    done = run_cli(
+        "diff", save(net.state_dict()), *MODEL, "--rename", "head", "fc", "--json", expect=1
+    )
+    assert [(cause["code"], cause["flags"]) for cause in done.json["result"]["causes"]] == [
+        ("renamed", [])
+    ]

@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import json
+import os
 import pickle
 import random
 import tarfile
@@ -147,9 +149,6 @@ def test_archives_that_are_cut_or_damaged(refusal, tmp_path, net):
 def test_no_name_reaches_the_disk(run_cli, tmp_path, net, save):
     (tmp_path / "in").mkdir()
     with tarfile.open(tmp_path / "in" / "a.tar", "w") as archive:
-        link = tarfile.TarInfo("link.pth")
-        link.type, link.linkname = tarfile.SYMTYPE, str(save(trained(1).state_dict(), "other.pth"))
-        archive.addfile(link)
         archive.add(save(net.state_dict()), "../../\x1b[31mevil.pth")
     assert "\x1b" not in run_cli("fix", "in/a.tar").output
     assert_identical(stock_load(tmp_path / "in" / "a.fixed.pth"), net.state_dict())
@@ -158,7 +157,6 @@ def test_no_name_reaches_the_disk(run_cli, tmp_path, net, save):
         "a.tar",
         "a.fixed.pth",
         "a.pth",
-        "other.pth",
     }
 
 
@@ -261,3 +259,36 @@ def test_mutated_archives_end_in_a_result_or_an_error(samples, tmp_path):
             except ckpttool.CheckpointError:
                 refused += 1
     assert refused > 40
+
+
+def test_links_lead_only_to_members(tmp_path, save, net, fixed, refusal):
+    (tmp_path / "run").mkdir()
+    save(trained(1).state_dict(), "run/first.pth")
+    os.link(save(net.state_dict(), "run/epoch2.pth"), tmp_path / "run/hard.pth")
+    (tmp_path / "run/soft.pth").symlink_to("hard.pth")
+    (tmp_path / "run/model.pth").symlink_to(save(net.state_dict()))
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(tmp_path / "run", "./run")
+    for name in ("hard", "soft"):
+        assert_identical(fixed("a.tar", "--select", f"run/{name}.pth"), net.state_dict())
+    assert (
+        refusal("fix", "a.tar")
+        == refusal("fix", "a.tar", "--select", "run/model.pth")
+        == "unknown-format"
+    )
+
+
+def test_the_config_is_that_of_the_chosen_member(pack, run_cli, tmp_path, net):
+    members = {}
+    for folder, state in (("", net.state_dict()), ("checkpoint-1/", net.state_dict())):
+        members[f"{folder}model.safetensors"] = save(state)
+        members[f"{folder}config.json"] = json.dumps({"from": folder}).encode()
+    for flags, folder in (([], ""), (["--select", "checkpoint-1"], "checkpoint-1/")):
+        run_cli("convert", pack("tar.gz", members), "out/", "--force", *flags)
+        assert json.loads((tmp_path / "out/config.json").read_text())["from"] == folder
+
+
+@pytest.mark.parametrize("name", ["shards", "dcp"])
+def test_shards_without_their_index(pack, samples, refusal, name):
+    members = {k: v for k, v in files_of(samples[name]).items() if not k.endswith(("json", "data"))}
+    assert refusal("fix", pack("tar", members)) == "bad-index"

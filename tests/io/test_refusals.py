@@ -44,7 +44,7 @@ CODES = {
         ("Keras", zipped(**{"config.json": "{}", "model.weights.h5": ""})),
         ("Flax", b"\x81\xa6params\x82\xa4bias\xc7"),
         ("Flax", b"\x80\x03cflax.core.frozen_dict\nFrozenDict\n}\x85R."),
-        ("none of them a checkpoint", zipped(**{"notes.txt": "x"})),
+        ("without a checkpoint", zipped(**{"notes.txt": "x"})),
         ("no format that ckpttool knows", bytes(range(200, 256))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -128,7 +129,9 @@ def test_no_report_shows_a_secret(serve, save, net, run_cli):
     ):  # fmt: skip
         for more in ([], ["--json"]):
             assert SECRET not in run_cli(*command, *more, expect=None).output
-    assert SECRET not in str(ckpttool.diff(url, "a.pth"))
+    assert SECRET not in str(ckpttool.diff(url, "a.pth")) + str(ckpttool.diff(Path(url), "a.pth"))
+    for flags in (["--model", f"hf:{url}"], ["a.pth", "--recipe", url]):
+        assert SECRET not in run_cli("diff", "a.pth", *flags, expect=2).output
     pasted = url.partition("?")[0] + "x?..."
     assert run_cli("inspect", pasted, "--json", expect=2).error == "usage"
 

@@ -213,3 +213,8 @@ def test_any_reads_give_the_files_bytes_whatever_was_expected(serve, tmp_path, m
                 assert bytes(file.read(start, size)) == data[start : start + size]
     file.close()
     assert not [one for one in fetcher._Kept.requests if one.fetcher is file.fetcher]
+
+
+def test_dcp_needs_no_listing(serve, samples, fixed, net):
+    url = serve(samples["dcp"], lists=False).url
+    assert_identical(fixed(f"{url}/.metadata"), net.state_dict(), ordered=False)

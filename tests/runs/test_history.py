@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -185,3 +186,48 @@ def test_the_folders_of_trainer(history, tmp_path):
         torch.save({"state": {0: {"exp_avg": moment}}, "param_groups": []}, folder / "optimizer.pt")
     found = history("run", expect=1)
     assert [(row["epoch"], row["sound"]) for row in found["files"]] == [(1.25, True), (2.5, False)]
+
+
+def test_best_and_last_go_where_they_were_saved(train, history, tmp_path):
+    train(lambda epoch, model, _: epoch == 8 and model.head.bias.fill_(math.nan))
+    for name, epoch in {"best": 4, "checkpoint": 12, "model_best": 2}.items():
+        shutil.copy(tmp_path / f"run/e{epoch}.pth", tmp_path / f"run/{name}.pth")
+    (tmp_path / "run/config.json").write_text('{"lr": 1}')
+    (tmp_path / "run/log.txt").write_text("loss 0.1")
+    found = history(expect=1)
+    rows = [row for row in found["files"] if row["sound"] is not None]
+    assert [row["epoch"] for row in rows] == sorted([*range(1, 13), 2, 4, 12])
+    assert (found["last_sound"], found["first_unsound"]) == ("run/e7.pth", "run/e8.pth")
+    assert {row["moved"] for row in rows if not row["sound"]} == {None} and found["codes"] == []
+
+
+def test_the_order_of_names(save, history):
+    def epochs(*names):
+        found = history(*(save({"w.weight": torch.ones(2)}, name).name for name in names))
+        return [row["epoch"] for row in found["files"]], found["codes"]
+
+    assert epochs("loss_0.9_epoch_1.pth", "loss_0.1_epoch_2.pth") == ([1, 2], [])
+    assert epochs("a_epoch_9.pth", "b_epoch_1.pth") == ([9, 1], ["out-of-order"])
+
+
+def test_jumps_that_the_usual_movement_cannot_show(train, history):
+    def meddle(epoch, model, _):
+        if epoch == 5:
+            model.norm.running_var += 1e20
+        if epoch == 12:
+            model.head.weight *= 1e6
+
+    train(meddle)
+    found = history()
+    assert [row["epoch"] for row in found["files"] if row["jump"]] == [5, 12]
+    assert found["before_jump"] == "run/e4.pth"
+    assert history("run/e11.pth", "run/e12.pth")["codes"] == ["sudden-jump"]
+
+
+def test_an_average_that_starts_late(save, history, net):
+    save({"model": net.state_dict()}, "1.pth")
+    save({"model": net.state_dict(), "ema": trained(1).state_dict()}, "2.pth")
+    assert [row["sound"] for row in history("1.pth", "2.pth", "--select", "ema")["files"]] == [
+        None,
+        True,
+    ]

@@ -79,3 +79,8 @@ def test_a_folder_stays_a_folder(samples, run_cli, tmp_path):
         "dcp",
         "shards",
     }
+
+
+def test_a_runs_folder_stands_for_its_files(files, run_cli, tmp_path):
+    run_cli("fix", ".", "--output-dir", "out")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == files

@@ -40,7 +40,13 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("-o", "--output", type=PATH, metavar="OUT", help="The same as OUT.")
 @options.key_rules
 @click.option(
-    "--dtype", metavar="D", callback=_dtype, help=f"Cast floating tensors: {', '.join(_DTYPES)}."
+    "--dtype",
+    metavar="D",
+    callback=_dtype,
+    shell_complete=lambda context, option, start: [
+        name for name in _DTYPES if name.startswith(start)
+    ],
+    help=f"Cast floating tensors: {', '.join(_DTYPES)}.",
 )
 @click.option(
     "--keep-dtype",

@@ -92,9 +92,10 @@ def command(
         done = fix_one(files[0], Destination(path=path, force=force))
         return written_report(files[0], done, say_clean=True)
     from ckpttool._ops.runs.fix_many import destinations, fix_each
+    from ckpttool._ops.runs.order import files_of
     from ckpttool._report.many_files import many_files_report
 
-    wanted = destinations(files, output_dir, force=force)
+    wanted = destinations(files_of(files), output_dir, force=force)
     if model:
         from ckpttool._ops.goal import Goal
 

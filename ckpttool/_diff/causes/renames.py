@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
-from ckpttool._base.options import Option
+from ckpttool._base.options import Option, phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import HAND_WRITTEN
 from ckpttool._diff.causes import constants, lookalikes
@@ -157,6 +157,13 @@ def mend_by_renaming(
         rules = _rules(evidence, own, [*stay, *evidence.held]) if own else []
         found = renaming.safe_families(rules, keys)
     options: list[Option] = Rename(tuple(renaming.as_expressions(rules, found, keys))).options()
+    spelt = evidence.spelling.moves(moves, evidence.b)
+    if undone := [old for old, new in spelt.items() if old == new]:
+        # The first rule that matches wins, so no further one could take this back.
+        template = (
+            "one of your {rename} rules moves {}, which was right as it was; remove that rule"
+        )
+        options, fields["advice"] = [], phrase(template, undone[0])
     evidence.spelling.follow(moves.items(), evidence.b)
     remedy = [Move(moves, Rename.reasons)]
     evidence.mend(code, message, remedy, options=options, steps=steps, **fields)

@@ -269,7 +269,7 @@ def explain_swapped_head(evidence: Evidence) -> None:
     )
     if sizes[0].isdisjoint(sizes[1]) and not paired:
         other = "another" if ours == theirs else listed(theirs)
-        message = f"the head {listed(ours)} was replaced by {other}"
+        message = f"{listed(ours)}: the head was replaced by {other}"
         explain_head(evidence, message, ours + theirs)
 
 

@@ -1,4 +1,4 @@
-"""A ZIP or a tar of files, read as a dict from each member's path to what it holds."""
+"""A ZIP or a tar of files, read as dicts of what its folders and members hold."""
 
 import re
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from ckpttool._io.archives.members import Member, Members
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import SHARD_NAME, FileSet
 from ckpttool._io.folders import names as rules
+from ckpttool._io.formats.model_folder import has_shards
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import AnyTensor
@@ -65,7 +66,7 @@ def _read(source: Source) -> Checkpoint:
             file.verify()
         file.is_checked_later = False
     if not read and not named:
-        what = f"an archive of {listed(paths) or 'no files'}, none of them a checkpoint"
+        what = f"an archive without a checkpoint: it holds {listed(paths) or 'no file'}"
         hint = "pass the file that torch.save or safetensors wrote, or an archive that holds it"
         raise refusals[0] if refusals else unsupported(source.name, what, hint)
     return _joined(source, root, read)
@@ -77,10 +78,11 @@ def _parts(members: Members, files: FileSet) -> Iterator[str]:
     while pending:
         folder = pending.pop()
         names = rules.in_natural_order(folder.listing() or [])
-        if registry.is_one_checkpoint(Source.at(folder, files)):
+        has_index = any(re.search(_ANY_INDEX, name) for name in names)
+        lacks_index = has_shards(names) and not has_index and not rules.whole_files(names)
+        if lacks_index or registry.is_one_checkpoint(Source.at(folder, files)):
             yield folder.path
             continue
-        has_index = any(re.search(_ANY_INDEX, name) for name in names)
         inside = [folder.child(n) for n in names if not (has_index and re.search(SHARD_NAME, n))]
         yield from (one.path for one in inside if one.path not in members.folders)
         pending += reversed([one for one in inside if one.path in members.folders])
@@ -108,7 +110,7 @@ def _read_part(place: Member, files: FileSet, wanted: str | None) -> Checkpoint:
 
 def _joined(source: Source, root: dict[str, Any], read: dict[str, Checkpoint]) -> Checkpoint:
     whole = Checkpoint(name=source.name, format="zip" if source.archive else "tar", root=root)
-    whole.root = root.get("", root)  # where its files are together one checkpoint
+    whole.root = root[""] if "" in root else _as_folders(root)  # "" if its files are one checkpoint
     whole.is_archive, whole.blockers = True, ["the archive around it"]
     counts = {
         path: sum(isinstance(value, AnyTensor) for value in walk(one.root))
@@ -116,19 +118,26 @@ def _joined(source: Source, root: dict[str, Any], read: dict[str, Checkpoint]) -
     }
     limits.check_tensor_count(source.name, sum(counts.values()))
     whole.notes = [note for one in read.values() for note in one.notes]
-    names = {path: path.rpartition("/")[2] for path in read if counts[path]}
-    models = [
-        read[path] for path, name in names.items() if not re.search(rules.TRAINING_STATE, name)
-    ]
-    unordered = (
-        one.weights_format for one in models if not registry.keeps_order(one.weights_format)
-    )
-    whole.inner_format = next(unordered, None)
-    if len(models) == 1:
-        whole.header = models[0].header
-    if len({one.beside.own_folders[0].name for one in models}) == 1:
-        whole.beside = models[0].beside.in_place_of(source.beside)
+    whole.members = {path: one for path, one in read.items() if counts[path]}
+    for one in whole.members.values():
+        one.beside.belongs_to(source.beside)
+    whole.beside = source.beside or whole.beside
     return whole
+
+
+def _as_folders(parts: dict[str, Any]) -> dict[str, Any]:
+    """Dicts within dicts, so that a folder can be selected too."""
+    root: dict[str, Any] = {}
+    folders = {"": root}
+    for path, value in parts.items():
+        *steps, name = path.split("/")
+        here = ""
+        for step in steps:
+            above, here = here, f"{here}/{step}"
+            if here not in folders:
+                folders[here] = folders[above][step] = {}
+        folders[here][name] = value
+    return root
 
 
 ZIP = Format("zip", "ZIP archive", lambda s: _sniff(s) and s.archive is not None, _read)

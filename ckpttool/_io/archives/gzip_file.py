@@ -25,7 +25,7 @@ def _read(source: Source) -> Checkpoint:
         copy.append(inflated(source.data, source.name, allowance))
     source.data.verify()
     file = Unpacked(source.name, copy, source.data, allowance)
-    inner = Source(source.name, file if copy.nbytes else None, is_packed=True)
+    inner = Source(source.name, file if copy.nbytes else None, beside=source.beside, is_packed=True)
     inner.wanted = source.wanted
     checkpoint = registry.read(inner)
     checkpoint.inner_format, checkpoint.format = checkpoint.weights_format, "gzip"

@@ -1,21 +1,24 @@
 """The members of a tar file, as storages."""
 
 import io
+import posixpath
 import tarfile
 
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, truncated, unsupported
 from ckpttool._base.text import clipped
 from ckpttool._io.pickle.reader import MALFORMED
-from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.views import Slice
 
 _LARGEST_HEADER = 64 << 10
+_LONGEST_CHAIN = 8
 
 
 def members_of(source: Storage, name: str) -> dict[str, Storage]:
-    """Its regular files. A link is never followed, and of two with one name the last counts."""
+    """Its files. Of two with one name the last counts, and a link leads only to another member."""
     members: dict[str, Storage] = {}
+    links: dict[str, str] = {}
     end = 0
     try:
         with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
@@ -28,6 +31,9 @@ def members_of(source: Storage, name: str) -> dict[str, Storage]:
                 if member.issparse():
                     what = f"a tar with the sparse member {clipped(member.name, 120)}"
                     raise unsupported(name, what, "unpack it with `tar -xf`")
+                if member.issym() or member.islnk():
+                    folder = posixpath.dirname(member.name) if member.issym() else ""
+                    links[member.name] = posixpath.join(folder, member.linkname)
                 if not member.isreg():
                     continue
                 if member.offset_data + member.size > source.nbytes:
@@ -39,7 +45,20 @@ def members_of(source: Storage, name: str) -> dict[str, Storage]:
     after = bytes(source.read(end, min(512, source.nbytes - end))) if end < source.nbytes else b""
     if any(after) and "storages" not in members:
         raise (damaged if len(after) == 512 else truncated)(name, "one of its headers is broken")
-    return members
+    return members | _followed(links, members)
+
+
+def _followed(links: dict[str, str], members: dict[str, Storage]) -> dict[str, Storage]:
+    """One that leads to no member is kept as text, since it may have been meant as the model."""
+    files = {posixpath.normpath(path): data for path, data in members.items()}
+    further = {posixpath.normpath(path): target for path, target in links.items()}
+    found = {}
+    for path, target in links.items():
+        for _ in range(_LONGEST_CHAIN):
+            target = further.get(posixpath.normpath(target), target)
+        words = MemoryStorage(f"a link to {target!a}".encode())
+        found[path] = files.get(posixpath.normpath(target), words)
+    return found
 
 
 class _Headers(io.RawIOBase):

@@ -34,11 +34,10 @@ class Beside:
         self._archive: Beside | None = None
         self._parsed: dict[str, dict[str, Any] | None] = {}
 
-    def in_place_of(self, archive: "Beside | None") -> "Beside":
-        """These files, which lie inside an archive, for the user who named that archive."""
+    def belongs_to(self, archive: "Beside | None") -> None:
+        """Say that these files lie inside an archive, which is what the user named."""
         if archive:
             self.given, self.files, self._archive = archive.given, archive.files, archive
-        return self
 
     @property
     def named(self) -> str | None:

@@ -69,11 +69,17 @@ def _metadata_names(folder: str, names: Sequence[str]) -> list[str]:
 def _read(source: Source) -> Checkpoint:
     place, name = source.location, source.name
     assert place
+    named = None
     if source.listing is None:
         if _RANK_DATA.fullmatch(place.basename):  # it would read as its last chunk alone
             raise unsupported(name, "one part of a distributed checkpoint", "pass its folder")
-        place = place.parent()
-    metadata = list(map(place.child, _metadata_names(place.name, place.listing() or ())))
+        named, place = place.basename, place.parent()
+    names = place.listing()
+    if names is None or named == METADATA:
+        if named != METADATA:  # each rank has one, and nothing else tells how many there are
+            raise unsupported(name, "one rank's metadata", "its folder must be one that is listed")
+        names = [METADATA]
+    metadata = list(map(place.child, _metadata_names(place.name, names)))
     folder = _Folder(metadata[0], source.files)
     try:
         for file in map(source.files.open, metadata):

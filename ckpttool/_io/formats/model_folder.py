@@ -39,7 +39,7 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
     if found := rules.whole_files(names):
         usual = [name for name in rules.USUAL_NAMES if name in found]
         raise _several(place, "weights files", found, (usual or found)[0])
-    if _has_shards(names):
+    if has_shards(names):
         raise CheckpointError(
             f"{place.name} holds shards, but no index (*{rules.INDEX_SUFFIX} or .metadata)",
             code="bad-index",
@@ -60,17 +60,19 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
     return checkpoint
 
 
-def checkpoints_of_run(folder: Source) -> list[str]:
-    """The names of the checkpoints in a folder that holds several; else none."""
+def checkpoints_of_run(folder: Source) -> list[Location]:
+    """Those in a folder that holds several, or in the only such folder within it; else none."""
     place, names = folder.location, folder.listing
     if not place or names is None or registry.is_one_checkpoint(folder):
         return []
     inner = [name for name in names if _is_checkpoint(place, name)]
+    if inner and not inner[1:] and not rules.whole_files(names):  # as Lightning's `checkpoints`
+        return checkpoints_of_run(folder.inner(inner[0]))
     files = [] if rules.evident_files(names) else rules.whole_files(names)
-    return files or (inner if inner[1:] else [])
+    return [place.child(name) for name in files or (inner if inner[1:] else [])]
 
 
-def _has_shards(names: Sequence[str]) -> bool:
+def has_shards(names: Sequence[str]) -> bool:
     return any(name.endswith(".distcp") or re.search(SHARD_NAME, name) for name in names)
 
 
@@ -81,11 +83,13 @@ def _is_checkpoint(place: Location, name: str) -> bool:
         names = place.child(name).listing() or ()
     except CheckpointError:  # such as lost+found
         return False
-    return rules.LATEST in names or _has_shards(names) or bool(rules.whole_files(names))
+    return rules.LATEST in names or has_shards(names) or bool(rules.whole_files(names))
 
 
 def _several(place: Location, what: str, found: Sequence[str], example: str) -> CheckpointError:
     hint = f"pass one of them, such as {shell_word(place.child(example).name)}"
+    if found[2:]:
+        hint += f"; `ckpttool history {shell_word(place.name)}` reads them all"
     if any(re.search(rules.RANK, name) for name in found):
         hint = (
             "they are named like ranks, but do not record how the model was cut, so each may hold "

@@ -91,6 +91,9 @@ class Client:
                 if body:
                     body.close()
 
+    def is_home(self, url: str) -> bool:
+        return _origin(url) == self._home
+
     def close(self) -> None:
         idle, self._idle = self._idle, {}
         for connection in (one for own in list(idle.values()) for one in own):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from http.client import HTTPResponse
 from typing import NamedTuple
 
+from ckpttool._base import urls
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size
@@ -36,7 +37,7 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
         with address.client.get(address.name, address.url, (0, _HEAD)) as reply:
             if reply.body.status == _PAST_THE_END:
                 return _Downloaded(address.name, MemoryStorage(b"")), reply.url
-            _check_status(address, reply.body)
+            _check_status(address, reply)
             if reply.body.status == 200:
                 return _downloaded(address.name, reply.body), reply.url
             if (span := _span(reply.body)) and span[0] == 0:
@@ -44,15 +45,20 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
                 _fill(memoryview(head), reply.body)
                 return _RangedFile(address, reply, span[2], bytes(head)), reply.url
         with address.client.get(address.name, address.url) as reply:  # it did not tell the size
-            _check_status(address, reply.body)
+            _check_status(address, reply)
             return _downloaded(address.name, reply.body), reply.url
 
     return with_retries(address.name, attempt)
 
 
-def _check_status(address: Address, body: HTTPResponse) -> None:
+def _check_status(address: Address, reply: Reply) -> None:
+    body = reply.body
     if body.status in _GONE:
         raise failures.not_found(address.name)
+    if body.status in _DENIED and not address.client.is_home(reply.url):
+        there = urls.hidden(reply.url)
+        hint = "no login follows a redirect to another server; name that address, with its login"
+        raise failures.no_access(address.name, f"it leads to {there}, where {answered(body)}", hint)
     if body.status in _DENIED:
         raise failures.no_access(address.name, answered(body), address.login_hint)
     if body.status not in (200, 206):
@@ -106,7 +112,7 @@ class _RangedFile(RemoteFile):
                 raise Passing(answered(body))
             if body.status in (*_GONE, _PAST_THE_END):
                 raise self.changed()
-            _check_status(address, body)
+            _check_status(address, reply)
             span, version = _span(body), _version(body)
             is_other = version and self._version and version != self._version
             if is_other or (span and span[2] != self.nbytes):

@@ -26,6 +26,7 @@ class _Site:
 
     def __init__(self, client: Client) -> None:
         self.client = client
+        self.whole: set[str] = set()  # the paths whose pages list every file
         self.found: dict[str, OpenFile | Page | Exception] = {}  # by path
 
 
@@ -39,6 +40,7 @@ class WebPlace(Location):
         self._url = urlsplit(url)._replace(fragment="")
         self._path = self._url.path.rstrip("/")
         self._is_folder = is_folder
+        self._is_guessed = False  # whether nothing says that there is such a place
 
     @classmethod
     def claims(cls, name: str) -> bool:
@@ -66,10 +68,11 @@ class WebPlace(Location):
         return sorted(found)
 
     def has_any(self, names: Sequence[str]) -> bool:
-        above = self._site.found.get(self._path.rpartition("/")[0])
-        if isinstance(above, dict) or self.listing() is not None:
+        """A page may link only some files, so unless it is a server's own index, they are tried."""
+        listing = self.listing()
+        if listing is not None and (self._path in self._site.whole or set(names) & set(listing)):
             return super().has_any(names)
-        return any(map(self._has, names))
+        return not self._is_guessed and any(map(self._has, names))
 
     def _has(self, name: str) -> bool:
         """Some servers answer for any name, with a page."""
@@ -85,13 +88,24 @@ class WebPlace(Location):
             try:
                 found, place = open_url(Address(self.name, url.geturl(), self._site.client))
                 if urlsplit(place).path.endswith("/") and found.nbytes <= _LARGEST_PAGE:
-                    found = _as_page(found, place)
+                    found = self._as_page(found, place)
             except (FileNotFoundError, CheckpointError) as error:
                 if getattr(error, "code", "no-access") != "no-access":
                     raise
                 found = error  # a bucket denies what it lacks, and a neighbour may be absent
             self._site.found[self._path] = found
         return self._site.found[self._path]
+
+    def _as_page(self, file: OpenFile, url: str) -> OpenFile | Page:
+        if not _is_html(bytes(file.read(0, min(file.nbytes, 512)))):
+            return file
+        text = file.read_all().decode(errors="replace")
+        if (page := index_page(text, url)) is None:
+            return file
+        if re.search(_TITLE, text):
+            self._site.whole.add(self._path)
+        file.close()
+        return page
 
     @property
     def basename(self) -> str:
@@ -100,7 +114,9 @@ class WebPlace(Location):
     def child(self, name: str) -> "WebPlace":
         page = self._site.found.get(self._path)
         is_folder = isinstance(page, dict) and page.get(name, False)
-        return self._at(f"{self._path}/{quote(name, errors='replace')}", is_folder)
+        child = self._at(f"{self._path}/{quote(name, errors='replace')}", is_folder)
+        child._is_guessed = not is_folder
+        return child
 
     def parent(self) -> "WebPlace":
         return self._at(self._path.rpartition("/")[0], True)
@@ -112,16 +128,6 @@ class WebPlace(Location):
 
 def _is_html(head: bytes) -> bool:
     return bool(re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|meta|pre|a )", head))
-
-
-def _as_page(file: OpenFile, url: str) -> OpenFile | Page:
-    if not _is_html(bytes(file.read(0, min(file.nbytes, 512)))):
-        return file
-    page = index_page(file.read_all().decode(errors="replace"), url)
-    if page is None:
-        return file
-    file.close()
-    return page
 
 
 def index_page(text: str, url: str) -> Page | None:

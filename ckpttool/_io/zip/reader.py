@@ -56,7 +56,7 @@ class Archive:
             raise damaged(self.name, f"its entry {path} is missing")
         if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
             method = _OTHER_METHODS.get(entry.method, "an unknown method")
-            what = "encrypted" if entry.flags & _ENCRYPTED else f"compressed with {method}"
+            what = "with a password" if entry.flags & _ENCRYPTED else f"compressed with {method}"
             hint = "unpack it; if it holds a data.pkl, zip that folder again with `zip -r -0`"
             raise unsupported(self.name, f"a ZIP {what}, which torch cannot read either", hint)
         if entry.method == _STORED and entry.compressed_size != entry.size:

@@ -29,5 +29,8 @@ def load_strictly(model: "nn.Module", spec: Spec, file: Checkpoint, rules: KeyRu
             applied = dict.fromkeys(flag(one.name) for one in own if one.name != "exclude")
             hint = f"run `ckpttool fix {line} -o fitted.pth`, and then give fitted.pth here"
             hint += f", without {', '.join(applied)}" * bool(applied)
+        if rules.is_reference:
+            warning = "what to try below is for `ckpttool fix`, since here it would apply to A"
+            hint = f"{hint}; {warning}" if hint else warning
         message = f"{file.name} does not fit the model of {spec.flag} {spec.text}"
         raise MismatchError(message, diff=error.diff, hint=hint) from None

@@ -68,6 +68,8 @@ def validate(
     """Run the job's checks on the chosen devices, for each subject in turn."""
 
     def precheck() -> None:
+        if all(path and urls.is_url(path) and not output for path, output in request.subjects):
+            return  # it may mean a whole download, which each worker then repeats
         with contextlib.ExitStack() as stack:
             inputs = [one for one in _open_all(request, stack) if isinstance(one, Checkpoint)]
             for _, destination in request.subjects:

@@ -34,11 +34,15 @@ def counters_of(path: str, checkpoint: Checkpoint | None) -> Counters:
         return next((number for number in numbers if number is not None), None)
 
     def named(pattern: str) -> int | None:
-        found = re.search(_IN_NAME[pattern], re.split(r"[/\\]", path.rstrip("/\\"))[-1])
+        found = re.search(_IN_NAME[pattern], last_name(path))
         return int(found[1]) if found else None
 
     found = Counters(recorded(EPOCH), recorded(STEP))
     return Counters(named(EPOCH), named(STEP)) if found == Counters() else found
+
+
+def last_name(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
 def _fields(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

@@ -2,12 +2,9 @@
 
 import contextlib
 import gc
-import itertools
 import math
 import re
-import statistics
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckpttool._base.errors import CheckpointError, no_such_file, restated
@@ -18,14 +15,13 @@ from ckpttool._base.text import listed
 from ckpttool._conventions.names import MAY_BE_INFINITE
 from ckpttool._conventions.norms import STATISTICS
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import FileSet
-from ckpttool._io.folders.names import in_natural_order
-from ckpttool._io.formats.model_folder import checkpoints_of_run
-from ckpttool._io.opening import locate, open_path
-from ckpttool._io.registry import Source
+from ckpttool._io.opening import open_path
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
-from ckpttool._ops.runs.counters import Counters, counters_of
+from ckpttool._ops.runs.counters import counters_of, last_name
+from ckpttool._ops.runs.jumps import mark_jumps
 from ckpttool._ops.runs.movement import Measured, measure
+from ckpttool._ops.runs.order import files_of, in_time_order
+from ckpttool._ops.runs.row import Row
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
@@ -33,36 +29,16 @@ from ckpttool._weights.finding.other_tensors import other_tensors
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 
-JUMP = 5  # times the usual movement
-_RECENT = 5  # files, of whose movements the median is the usual one
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")  # of Trainer and of accelerate
 # These say that a file is bad. Any other error is about the arguments, and ends the command.
 _UNSOUND = (
     "damaged", "truncated", "empty", "unknown-format", "lfs-pointer", "web-page", "limit",
     "missing-shard", "wrong-shard", "bad-index", "input-changed", "unreadable", "no-values",
 )  # fmt: skip
-_NO_MODEL = ("no-weights", "unsupported-format")
-_NOT_ASKED = ("bn-unknown", "bn-never-updated", "never-averaged", "average-left-behind")
-
-
-@dataclass(slots=True, kw_only=True)
-class Row:
-    path: str
-    counters: Counters
-    error: CheckpointError | None = None
-    moved: float | None = None  # since the last file that could be read, as a share of its norm
-    layer: str | None = None  # the one that moved most, by its own norm
-    layer_moved: float | None = None
-    is_jump: bool = False
-    not_finite: Mapping[str, Measured] = field(default_factory=dict)  # by key, or by slash path
-    first_layer: str | None = None  # of those
-
-    @property
-    def is_sound(self) -> bool | None:
-        """None for a file that holds no model, such as an optimizer's."""
-        if self.error:
-            return None if self.error.code in _NO_MODEL else False
-        return not self.not_finite
+_NO_MODEL = ("no-weights", "unsupported-format", "no-such-path")
+_NOT_OURS = ("unknown-format", "bad-index", "web-page", "empty")  # as a log is, that run/* took in
+_OUR_NAME = r"(?i)(\.(pth|pt|ckpt|bin|safetensors|tar|index\.json)|^[^.]*)$"
+_NOT_ASKED = ("bn-unknown", "bn-never-updated", "never-averaged", "average-left-behind", "adapter")
 
 
 class History(NamedTuple):
@@ -84,7 +60,7 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
     matched: set[Hashable] = set()
     last, first_plan = None, None
     with contextlib.ExitStack() as held:
-        for path in _files(paths):
+        for path in in_time_order(files_of(paths)):
             rows.append(row := Row(path=path, counters=counters_of(path, None)))
             try:
                 with contextlib.ExitStack() as own:
@@ -101,6 +77,8 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
                 if error.code not in (*_UNSOUND, *_NO_MODEL):
                     raise
                 row.error = restated(error)
+                is_stranger = error.code in _NOT_OURS and not re.search(_OUR_NAME, last_name(path))
+                row.is_passed_over = is_stranger or error.code in _NO_MODEL
             else:
                 last, first_plan = read, first_plan or plan
                 matched |= plan.matched
@@ -112,16 +90,7 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
         check_rules(rules, [first_plan._replace(matched=frozenset(matched))])
     if rows[0].error and all(row.is_sound is None for row in rows):
         raise rows[0].error
-    return History(rows, [*notes.values(), *_mark_jumps(rows)])
-
-
-def _files(paths: Sequence[str]) -> list[str]:
-    """A run's folder, if it is given alone, stands for its checkpoints."""
-    if len(paths) == 1 and (place := locate(paths[0])).listing() is not None:
-        with contextlib.closing(FileSet()) as files:
-            names = checkpoints_of_run(Source.at(place, files))
-        paths = [place.child(name).name for name in names] or paths
-    return in_natural_order(list(dict.fromkeys(paths)))
+    return History(rows, [*notes.values(), *mark_jumps(rows)])
 
 
 def _read(
@@ -145,9 +114,7 @@ def _read(
     measured = measure(tensors, earlier, progress)
     beside = measure(others, {}, progress) | _optimizer_beside(checkpoint, progress)
     row.not_finite = {
-        key: found
-        for key, found in (measured | beside).items()
-        if found.nans or (found.infinities and not re.search(MAY_BE_INFINITE, key))
+        key: found for key, found in (measured | beside).items() if _is_unsound(key, found)
     }
     if first := next(iter(row.not_finite), None):
         row.first_layer = parent(first) or first if first in measured else first
@@ -171,43 +138,29 @@ def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, M
 
 
 def _add_movement(row: Row, measured: Mapping[str, Measured], last: _Read) -> None:
-    """Of what was learnt: running statistics move with the data, and would win every time."""
-    learnt = [key for key in measured if leaf(key) not in STATISTICS and key in last.measured]
+    """Running statistics are kept apart: they move with the data, and would win every time."""
+    keys = [key for key in measured if key in last.measured]
+    if any(_is_unsound(key, side[key]) for key in keys for side in (measured, last.measured)):
+        return
 
     def share(keys: Sequence[str]) -> float:
         moved = math.hypot(*(measured[key].moved for key in keys))
         norm = math.hypot(*(last.measured[key].norm for key in keys))
         return moved / norm if norm else float(moved > 0)  # a layer may start at zero
 
-    layers: dict[str, list[str]] = {}
-    for key in learnt:
-        layers.setdefault(parent(key) or key, []).append(key)
+    def most(keys: Sequence[str]) -> tuple[str, float]:
+        layers: dict[str, list[str]] = {}
+        for key in keys:
+            layers.setdefault(parent(key) or key, []).append(key)
+        shares = ((layer, share(own)) for layer, own in layers.items())
+        return max(shares, key=lambda pair: pair[1], default=("", 0.0))
+
+    row.statistics_moved = most([key for key in keys if leaf(key) in STATISTICS])
+    learnt = [key for key in keys if leaf(key) not in STATISTICS]
     row.moved = share(learnt) if learnt else None
     if row.moved:
-        row.layer = max(layers, key=lambda layer: share(layers[layer]))
-        row.layer_moved = share(layers[row.layer])
+        row.layer, row.layer_moved = most(learnt)
 
 
-def _mark_jumps(rows: Sequence[Row]) -> list[Note]:
-    """A file that was saved after a longer time may have moved further in proportion."""
-    notes = []
-    recent: list[tuple[float, float, float]] = []  # all weights, the layer, the time between
-    read = [row for row in rows if not row.error]
-    for before, row in itertools.pairwise(read):
-        pairs = [
-            pair for pair in zip(before.counters, row.counters, strict=True) if None not in pair
-        ]
-        time = (pairs[-1][1] or 0) - (pairs[-1][0] or 0) if pairs else 1
-        if not row.moved or not row.layer_moved or time < 0:  # as from best.pth to epoch1.pth
-            continue
-        if recent:
-            moved, layer_moved, usual = map(statistics.median, zip(*recent[-_RECENT:], strict=True))
-            slack = max(time / usual, 1) if usual else 1
-            ratios = {"the weights": row.moved / moved, "a layer": row.layer_moved / layer_moved}
-            if what := next((what for what in ratios if ratios[what] > JUMP * slack), None):
-                row.is_jump = True
-                times = f"{ratios[what]:,.0f}" if ratios[what] < 1e6 else f"{ratios[what]:.1g}"
-                message = f"{what} moved {times} times as far as usual, most in {row.layer}"
-                notes.append(Note("sudden-jump", message).about(row.path))
-        recent.append((row.moved, row.layer_moved, time))
-    return notes[:3]
+def _is_unsound(key: str, found: Measured) -> bool:
+    return bool(found.nans or (found.infinities and not re.search(MAY_BE_INFINITE, key)))

@@ -91,9 +91,10 @@ def _settings(folder: str, spec: Spec) -> dict[str, Any]:
             hint += ", or a callable of your module hf"
         raise Refused("names no folder with a config.json", hint) from None
     except (ValueError, RecursionError) as error:
-        raise Refused(
-            f"has a config.json that is not JSON: {error}", "correct or copy it"
-        ) from None
+        if not path.endswith(".json"):
+            raise Refused("names a file that is no config", "name the model's folder") from None
+        what = f"has a config.json that is not JSON: {error}"
+        raise Refused(what, "correct or copy it") from None
     if not isinstance(settings, dict):
         raise Refused("has a config.json that is no JSON object", "download or copy it again")
     return settings

@@ -4,6 +4,8 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import symtable
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -53,7 +55,12 @@ def _location_and_name(spec: Spec) -> tuple[str, str]:
     is_dotted = all(map(str.isidentifier, text.split("."))) and not text.endswith(".py")
     location, _, name = text.rpartition("." if is_dotted else ":")
     if not location or not name:
-        raise _bad(spec, "is not a SPEC", "write package.module:callable or file.py:callable")
+        hint = "write package.module:callable or file.py:callable"
+        raise _bad(
+            spec, "is not a SPEC", hint + ", timm:NAME or hf:FOLDER" * (spec.kind == "model")
+        )
+    if "(" in name:
+        raise _bad(spec, "has a call in it", f"give each argument as {spec.flag}-arg NAME=VALUE")
     return location, name
 
 
@@ -91,7 +98,7 @@ def _library_builder(spec: Spec) -> Callable[..., Any] | None:
     if spec.kind != "model" or library not in libraries.BUILDERS or not name:
         return None
     files.put_first(spec.named_in)
-    if all(part.isidentifier() for part in name.split(".")) and libraries.is_installed(library):
+    if all(part.isidentifier() for part in name.split(".")) and _may_define(library, name, spec):
         with blamed(spec):
             found: Any = importlib.import_module(library)
         for attribute in name.split("."):
@@ -100,6 +107,21 @@ def _library_builder(spec: Spec) -> Callable[..., Any] | None:
             return None
     with blamed(spec):
         return libraries.BUILDERS[library](name, spec)
+
+
+def _may_define(library: str, name: str, spec: Spec) -> bool:
+    """Importing a script that only happens to be called `hf.py` could start a training run."""
+    if not libraries.is_installed(library):
+        return False
+    if library in sys.modules or not Path(spec.named_in, name, "config.json").is_file():
+        return True
+    origin = getattr(importlib.util.find_spec(library), "origin", None) or ""
+    try:
+        names = symtable.symtable(Path(origin).read_text("utf-8", "replace"), origin, "exec")
+    except (OSError, SyntaxError, ValueError):
+        return False
+    wanted = (one for one in names.get_symbols() if one.get_name() == name.partition(".")[0])
+    return any(one.is_assigned() or one.is_imported() for one in wanted)
 
 
 def call(spec: Spec) -> Any:

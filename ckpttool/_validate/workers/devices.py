@@ -84,7 +84,7 @@ def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: 
 
 
 def _named(text: str) -> list[Device]:
-    words = [word.strip() for word in text.split(",")]
+    words = [word.strip().lower() for word in text.split(",")]
     words = [f"cuda:{word}" if word.isdigit() else word for word in words]
     for word in words:
         if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", word):

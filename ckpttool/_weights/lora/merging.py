@@ -7,11 +7,12 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.keys import folded, join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
-from ckpttool._base.text import counted, listed
+from ckpttool._base.options import flag, phrase
+from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
+from ckpttool._tensor.equality import same_value
 from ckpttool._weights.finding import select
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.layers import merged_layer
@@ -122,13 +123,16 @@ class MergeAdapters(Step):
 
 
 def _adapter_weights(file: Checkpoint, name: str) -> Mapping[str, Any]:
-    sets = [unwrap(one.weights).weights.entries for one in select.choices(file, None)]
-    own = [one for one in sets if any("lora" in key or "tokens_delta" in key for key in one)]
-    if len(own) == 1:
-        return own[0]
+    sets = {one.path: unwrap(one.weights).weights.entries for one in select.choices(file, None)}
+    own = [path for path in sets if any("lora" in k or "tokens_delta" in k for k in sets[path])]
+    if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
+        file.turn_to(own[0])
+        return sets[own[0]]
     if own:
-        hint = "take one out first, with `ckpttool fix --select`"
-        raise CheckpointError(f"{name} holds several adapters", code="ambiguous-weights", hint=hint)
+        line = shell_line(["ckpttool", "convert", name, "adapter/", flag("select"), own[0]])
+        message = f"{name} holds several adapters: {listed(own)}"
+        hint = f"take one out first, with its config: `{line}`"
+        raise CheckpointError(message, code="ambiguous-weights", hint=hint)
     Settings(file.beside.settings(ADAPTER_CONFIG), Stated(1), name)  # names another kind
     hint = "name the folder that holds adapter_model.safetensors; the base model comes first"
     raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)

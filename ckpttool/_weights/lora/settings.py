@@ -91,6 +91,10 @@ class Settings:
         return rows if isinstance(rows, list) and all(type(row) is int for row in rows) else None
 
     def notes(self) -> list[Note]:
+        if not self.config and self.stated.rslora is None:
+            message = f"{self.name} has no {ADAPTER_CONFIG}, so every layer gets this one alpha"
+            hint = "that is wrong if it was trained with an alpha_pattern; then bring its config"
+            return [Note("adapter-setting", message, hint, level="info")]
         unknown = [name for name, value in self.config.items() if value and name not in _KNOWN]
         if not unknown:
             return []

@@ -37,6 +37,8 @@ def _read(path: str) -> Recipe:
     def bad(what: str, hint: str = _FORM) -> CheckpointError:
         return CheckpointError(f"{path} {what}", code="bad-recipe", hint=hint)
 
+    if urls.is_url(path):
+        raise bad_argument(f"the recipe {urls.hidden(path)} is no local file", "download it first")
     try:
         with open(path, "rb") as file:
             data, status = file.read(limits.RECIPE_BYTES + 1), os.fstat(file.fileno())
@@ -98,8 +100,7 @@ def recipe_text(
     """The text of a recipe that will lie in `folder`."""
 
     def from_there(path: str) -> str:
-        is_fixed = os.path.isabs(path) or urls.is_url(path)
-        return path if is_fixed else os.path.relpath(path, folder or os.curdir)
+        return path if os.path.isabs(path) else os.path.relpath(path, folder or os.curdir)
 
     lines = [*wrapped(title, "# ", "# ", _WIDTH), f"version = {VERSION}"]
     if is_unproven:

@@ -1,0 +1,62 @@
+"""Which files a run has, and the order in which they were saved."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._io.file_set import FileSet
+from ckpttool._io.folders.names import in_natural_order
+from ckpttool._io.formats.model_folder import checkpoints_of_run
+from ckpttool._io.opening import locate, open_path
+from ckpttool._io.registry import Source
+from ckpttool._ops.runs.counters import Counters, counters_of, last_name
+
+
+def files_of(paths: Sequence[str]) -> Sequence[str]:
+    """A run's folder, if it is given alone, stands for its checkpoints."""
+    if len(paths) > 1 or (place := locate(paths[0])).listing() is None:
+        return paths
+    with contextlib.closing(FileSet()) as files:
+        found = checkpoints_of_run(Source.at(place, files))
+    return in_natural_order([one.name for one in found]) or paths
+
+
+def in_time_order(paths: Sequence[str]) -> list[str]:
+    """Natural order; but a name without a number, such as `best.pth`, goes by what it records."""
+    paths = in_natural_order(list(dict.fromkeys(paths)))
+    series = [path for path in paths if re.search("[0-9]", last_name(path))]
+    named = {path: counters_of(path, None) for path in series}
+    forms = {re.sub(r"[0-9]+", "", path) for path in series}
+    folders = {path.rstrip("/\\").removesuffix(last_name(path)) for path in series}
+    if len(forms) == len(folders) == 1 and len(set(named.values())) == len(series) > 1:
+        # As in loss_0.12_epoch_5.pth, whose first number says nothing of time.
+        series.sort(key=lambda path: [number or 0 for number in named[path]])
+    loose = [path for path in paths if path not in named]
+    recorded = {path: _recorded(path) for path in paths} if loose else {}
+    for path in loose:
+        gaps = [(at, time_between(recorded[one], recorded[path])) for at, one in enumerate(series)]
+        if known := [(at, gap) for at, gap in gaps if gap is not None]:
+            place = max((at + 1 for at, gap in known if gap >= 0), default=known[0][0])
+        elif re.search(r"(?i)last|latest|final", last_name(path)):
+            place = len(series)
+        else:
+            place = sum(paths.index(one) < paths.index(path) for one in series)
+        series.insert(place, path)
+    return series
+
+
+def _recorded(path: str) -> Counters:
+    try:
+        with open_path(path) as checkpoint:
+            return counters_of(path, checkpoint)
+    except (CheckpointError, FileNotFoundError):  # its row will say why
+        return counters_of(path, None)
+
+
+def time_between(before: Counters, after: Counters) -> float | None:
+    """In steps, or else in epochs."""
+    for a, b in zip(before[::-1], after[::-1], strict=True):
+        if a is not None and b is not None:
+            return b - a
+    return None
