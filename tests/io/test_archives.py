@@ -292,3 +292,10 @@ def test_the_config_is_that_of_the_chosen_member(pack, run_cli, tmp_path, net):
 def test_shards_without_their_index(pack, samples, refusal, name):
     members = {k: v for k, v in files_of(samples[name]).items() if not k.endswith(("json", "data"))}
     assert refusal("fix", pack("tar", members)) == "bad-index"
+
+
+@pytest.mark.parametrize("old", [b"<f4", b"\x00\x00\x80?"])
+def test_damage_to_an_npz_is_noticed(tmp_path, refusal, old):
+    np.savez(path := tmp_path / "a.npz", w=np.ones(99_999, "f4"))
+    path.write_bytes(path.read_bytes().replace(old, old.replace(b"f", b"i").replace(b"?", b"@"), 1))
+    assert refusal("fix", path) == "damaged"

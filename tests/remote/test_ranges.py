@@ -7,6 +7,7 @@ import shutil
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -212,9 +213,21 @@ def test_any_reads_give_the_files_bytes_whatever_was_expected(serve, tmp_path, m
             for start, size in (span() for _ in range(8)):
                 assert bytes(file.read(start, size)) == data[start : start + size]
     file.close()
-    assert not [one for one in fetcher._Kept.requests if one.fetcher is file.fetcher]
+    assert not [
+        one
+        for one in (*fetcher._read.requests, *fetcher._unread.requests)
+        if one.fetcher is file.fetcher
+    ]
 
 
 def test_dcp_needs_no_listing(serve, samples, fixed, net):
     url = serve(samples["dcp"], lists=False).url
     assert_identical(fixed(f"{url}/.metadata"), net.state_dict(), ordered=False)
+
+
+def test_nothing_is_fetched_twice_when_the_cache_is_full(serve, tmp_path, fixed, monkeypatch):
+    monkeypatch.setattr(fetcher, "_AHEAD_BYTES", 8 * MIB)
+    monkeypatch.setattr(fetcher, "_KEPT_BYTES", 32 * MIB)
+    np.savez(tmp_path / "a.npz", **{f"{n}.w": np.full(MIB // 4, n, "f4") for n in range(64)})
+    server = serve()
+    assert fixed(f"{server.url}/a.npz")["63.w"][-1] == 63 and server.sent <= 65 * MIB

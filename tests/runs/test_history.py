@@ -206,7 +206,10 @@ def test_the_order_of_names(save, history):
         found = history(*(save({"w.weight": torch.ones(2)}, name).name for name in names))
         return [row["epoch"] for row in found["files"]], found["codes"]
 
-    assert epochs("loss_0.9_epoch_1.pth", "loss_0.1_epoch_2.pth") == ([1, 2], [])
+    assert epochs("loss_0.9_epoch_1.pth", "loss_0.1_epoch_3.pth", "loss_nan_epoch_2.pth") == (
+        [1, 2, 3],
+        [],
+    )
     assert epochs("a_epoch_9.pth", "b_epoch_1.pth") == ([9, 1], ["out-of-order"])
 
 

@@ -29,7 +29,7 @@ def _read(source: Source) -> Checkpoint:
     inner.wanted = source.wanted
     checkpoint = registry.read(inner)
     checkpoint.inner_format, checkpoint.format = checkpoint.weights_format, "gzip"
-    checkpoint.blockers = [*checkpoint.blockers, "gzip"]
+    checkpoint.blockers = ["the archive around it"]
     message = f"inflated {source.name} to {byte_size(copy.nbytes)}, in a temporary file"
     checkpoint.notes.insert(0, Note("inflated", message))
     return checkpoint

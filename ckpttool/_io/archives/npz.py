@@ -66,6 +66,7 @@ def _array(archive: Archive, path: str) -> LazyTensor | None:
     is_possible = len(shape) <= limits.DIMENSIONS and math.prod(filter(None, shape)) < 1 << 48
     if not is_possible or end + math.prod(shape) * dtype.itemsize != entry.nbytes:
         raise damaged(archive.name, f"{broken} has not the bytes that its shape needs")
+    entry.starts_with(head[:end])
     data: Storage = Slice(entry, end, entry.nbytes - end)
     if kind[1] == ">" and dtype.component_size > 1:
         data = Swapped(data, dtype)

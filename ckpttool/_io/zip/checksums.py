@@ -45,6 +45,11 @@ class Checksummed(Storage):
         source.read_into(origin + start, buffer)
         self._track(start, buffer)
 
+    def starts_with(self, head: bytes) -> None:
+        """Take note of bytes that were read another way, so that `verify` need not go back."""
+        if self._pieces is not None:
+            self._pieces[0] = len(head), zlib_ng.crc32(head)
+
     def _track(self, start: int, data: Bytes) -> None:
         size, pieces = len(data), self._pieces
         is_worth_it = size >= _SMALLEST_TRACKED_READ or start + size == self.nbytes

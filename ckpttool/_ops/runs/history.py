@@ -65,7 +65,7 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
             try:
                 with contextlib.ExitStack() as own:
                     checkpoint = own.enter_context(open_source(path, rules))
-                    plan = plan_for(checkpoint, rules)
+                    plan = _plan(checkpoint, rules)
                     read, doubts = _read(row, checkpoint, plan, last, progress)
                     held.close()
                     held.push(own.pop_all())
@@ -91,6 +91,16 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
     if rows[0].error and all(row.is_sound is None for row in rows):
         raise rows[0].error
     return History(rows, [*notes.values(), *mark_jumps(rows)])
+
+
+def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
+    try:
+        return plan_for(checkpoint, rules)
+    except CheckpointError as error:
+        if error.code != "ambiguous-weights" or len(checkpoint.members) < 2 or rules.select:
+            raise
+        hint = "an archive is one row; if it holds the whole run, unpack it and pass the folder"
+        raise restated(error, hint=hint) from None
 
 
 def _read(

@@ -27,7 +27,7 @@ def in_time_order(paths: Sequence[str]) -> list[str]:
     paths = in_natural_order(list(dict.fromkeys(paths)))
     series = [path for path in paths if re.search("[0-9]", last_name(path))]
     named = {path: counters_of(path, None) for path in series}
-    forms = {re.sub(r"[0-9]+", "", path) for path in series}
+    forms = {re.split("[^A-Za-z]", last_name(path))[0] for path in series}
     folders = {path.rstrip("/\\").removesuffix(last_name(path)) for path in series}
     if len(forms) == len(folders) == 1 and len(set(named.values())) == len(series) > 1:
         # As in loss_0.12_epoch_5.pth, whose first number says nothing of time.

@@ -29,13 +29,14 @@ class Request:
         self.place = 0
         self.was_sent = False
 
-    def send(self) -> Callable[[], Bytes]:
+    def send(self, *, is_read: bool = True) -> Callable[[], Bytes]:
         if self.answer is None:
             fetch, start, size = self.fetcher.fetch, self.start, self.end - self.start
             self.answer = Background(lambda: fetch(start, size)).result
         self.was_sent = True
-        _Kept.note(self)
-        return self.answer
+        answer = self.answer
+        _keep(self, is_read=is_read)
+        return answer
 
     def send_the_next(self) -> None:
         room = _AHEAD_BYTES
@@ -43,33 +44,45 @@ class Request:
             if (room := room - (request.end - request.start)) < 0:
                 break
             if not request.was_sent:
-                request.send()
+                request.send(is_read=False)
 
     def drop(self) -> None:
         """Let go of the bytes. One that is foreseen stays listed, in case it is read again."""
-        _Kept.forget(self)
+        _read.discard(self)
+        _unread.discard(self)
         self.answer = None
         if not self.queue:
             self.fetcher.remove(self)
 
 
-class _Kept:
-    requests: dict[Request, None] = {}  # noqa: RUF012  # the least recently used comes first
-    nbytes = 0
+class _Shelf:
+    """Requests whose bytes are held, the least recently used first."""
 
-    @classmethod
-    def note(cls, request: Request) -> None:
-        cls.forget(request)
-        cls.requests[request] = None
-        cls.nbytes += request.end - request.start
-        while cls.nbytes > _KEPT_BYTES:
-            next(iter(cls.requests)).drop()
+    def __init__(self) -> None:
+        self.requests: dict[Request, None] = {}
+        self.nbytes = 0
 
-    @classmethod
-    def forget(cls, request: Request) -> None:
-        if request in cls.requests:
-            del cls.requests[request]
-            cls.nbytes -= request.end - request.start
+    def add(self, request: Request) -> None:
+        self.requests[request] = None
+        self.nbytes += request.end - request.start
+
+    def discard(self, request: Request) -> None:
+        if request in self.requests:
+            del self.requests[request]
+            self.nbytes -= request.end - request.start
+
+
+_read, _unread = _Shelf(), _Shelf()
+
+
+def _keep(request: Request, *, is_read: bool) -> None:
+    """What was read goes first, as what was only sent ahead would surely be fetched again."""
+    _read.discard(request)
+    _unread.discard(request)
+    (_read if is_read else _unread).add(request)
+    while _read.nbytes + _unread.nbytes > _KEPT_BYTES:
+        shelf = _read if _read.nbytes > _KEPT_BYTES // 4 else _unread
+        next(iter(shelf.requests)).drop()
 
 
 class Fetcher:
@@ -103,7 +116,10 @@ class Fetcher:
         at = self._after(start)
         before = self._requests[at - 1] if at else None
         if before and start < before.end:
-            return before
+            if before.answer or not before.was_sent or end - start >= SMALLEST:
+                return before
+            self.remove(before)  # a few bytes of one that was let go are not worth all of it
+            return self._request_for(start, end)
         low = before.end if before else 0
         high = self._requests[at].start if at < len(self._requests) else self.nbytes
         size = max(end - start, SMALLEST)
@@ -126,8 +142,12 @@ class Fetcher:
             del self._requests[at]
 
     def lacking(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """The parts of a range that no request covers."""
+        """The parts of a range that no request covers. A small one in their midst gives way."""
         for request in self._requests[max(self._after(start) - 1, 0) : self._after(end - 1)]:
+            is_inside = start < request.start and request.end < end
+            if is_inside and not request.queue and request.end - request.start <= SMALLEST:
+                request.drop()
+                continue
             if start < request.start:
                 yield start, request.start
             start = max(start, request.end)
