@@ -63,7 +63,12 @@ class _Job(Generic[Result]):
             self._outcome.put((None, error))
 
     def result(self) -> Result:
-        value, error = self._outcome.get()
+        while True:
+            try:  # a signal that lands on another thread is handled only once this one wakes
+                value, error = self._outcome.get(timeout=0.1)
+                break
+            except queue.Empty:
+                continue
         if error is not None:
             raise error
         return value  # type: ignore[no-any-return]
