@@ -181,6 +181,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "probe-inconclusive": ("warning", "The DataParallel probe could not run"),
     # Comparing outputs, and porting
     "sudden-gap": ("info", "Two models part in one step, at the layer that is named"),
+    "own-rounding": ("info", "Two models differ slightly in float32, but agree in float64"),
     "gradual-gap": ("info", "The gap between two models grows slowly, as rounding does"),
     "nan-outputs": ("error", "The outputs hold NaN or infinity, so nothing is proven"),
     "constant-outputs": ("error", "The outputs do not depend on the input, so nothing is proven"),

@@ -34,6 +34,8 @@ def adapted(model, seed=1, **settings):
     """A PeftModel around a copy of `model`, in which everything trainable has moved."""
     peft = pytest.importorskip("peft")
     settings = {"r": 3, "lora_alpha": 7, "target_modules": ["q_proj", "v_proj"]} | settings
+    if not hasattr(peft.LoraConfig, "peft_version") and _needs_a_new_peft(settings):
+        pytest.skip("needs a later peft")
     torch.manual_seed(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -42,6 +44,16 @@ def adapted(model, seed=1, **settings):
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def _needs_a_new_peft(settings):
+    """Before 0.18 it lacks these, or does not save what they train."""
+    return (
+        "ensure_weight_tying" in settings
+        or settings.get("init_lora_weights") in ("mica", "nora")
+        or settings.get("bias") == "lora_only"
+        or isinstance(settings.get("trainable_token_indices"), dict)
+    )
 
 
 def saved(model, path, **options):
@@ -53,7 +65,9 @@ def saved(model, path, **options):
 
 def opened(path, kind="AutoModelForCausalLM"):
     """By `from_pretrained`, which must find every key and no other."""
-    model, said = getattr(transformers(), kind).from_pretrained(path, output_loading_info=True)
+    model, said = getattr(transformers(), kind).from_pretrained(
+        path, output_loading_info=True, dtype="auto"
+    )
     assert not any(said.values()), said
     return model.eval()
 

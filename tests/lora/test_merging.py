@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -214,8 +215,23 @@ def test_convolutions_and_attention_in_a_plain_module(use_dora, fixed, save, tmp
         (save(base.state_dict()), ["--lora", "adapter"]),
         (save(trained.state_dict(), "whole.pth"), ["--fold", "--lora-alpha", 7]),
     ):
+        shutil.copy(tmp_path / "adapter/adapter_config.json", tmp_path)  # for peft's version
         (model := Mixed()).load_state_dict(fixed(source, *flags))
         torch.testing.assert_close(model(x), trained(x))
+
+
+@pytest.mark.parametrize(
+    ("version", "times"), [(None, 2), ("0.21.3", 2), ("0.22.0", 1), ("1.0", 1)]
+)
+def test_an_attentions_output_counts_as_its_peft_trained_it(version, times, fixed, save, tmp_path):
+    """The factors are those that peft 0.15.0 to 0.22.0 give, by their own outputs."""
+    base, config = Mixed(), tmp_path / "adapter/adapter_config.json"
+    trained = adapted(base, target_modules=["attention"], alpha_pattern={"attention": 5})
+    saved(trained, tmp_path / "adapter")
+    config.write_text(json.dumps({**json.loads(config.read_text()), "peft_version": version}))
+    update = trained.attention.base_layer.out_proj.get_delta_weight("default")
+    merged = fixed(save(base.state_dict()), "--lora", "adapter")["attention.out_proj.weight"]
+    torch.testing.assert_close(merged, base.attention.out_proj.weight + times * update)
 
 
 def test_large_matrices_are_merged_block_by_block(fixed, save, tmp_path):

@@ -298,3 +298,28 @@ def test_the_hint_for_a_file_that_does_not_fit_the_old_model_works(run_cli, save
     port(run_cli, "fitted.pth", *flags, old=spec)
     (new := new_language()).load_state_dict(stock_load("fitted.ported.pth"), strict=True)
     assert_equivalent(new, old, tokens())
+
+
+class Touchy(torch.nn.Sequential):
+    """Each step adds a large number and takes it away, which loses a little in float32."""
+
+    def __init__(self):
+        super().__init__(*(torch.nn.Linear(32, 32, bias=False) for _ in range(40)))
+        for layer in self:
+            torch.nn.init.orthogonal_(layer.weight)
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x) + 1000 - 1000
+        return x
+
+
+@pytest.mark.parametrize(("change", "code"), [(1e-6, 0), (1e-4, 1)])
+def test_a_models_own_rounding_is_no_difference(save, run_cli, change, code):
+    torch.manual_seed(0)
+    state = Touchy().state_dict()
+    other = {key: value * (1 + change * torch.randn_like(value)) for key, value in state.items()}
+    flags = "--model", f"{__name__}:Touchy", "--input-shape", "64,32", "--device", "cpu", "--json"
+    done = run_cli("compare", save(state), save(other, "b.pth"), *flags, expect=code)
+    assert ("own-rounding" in done.codes) == (code == 0)
+    run_cli("compare", "a.pth", "b.pth", *flags, "--tolerance", "1e-4", expect=1)

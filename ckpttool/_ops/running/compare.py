@@ -35,6 +35,7 @@ def compare_files(
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
         from ckpttool._port.compare.comparing import compare_models
+        from ckpttool._port.compare.rechecking import rechecked
         from ckpttool._port.running import prepared
         from ckpttool._validate.two_models import two_models  # no wrong path waits for torch
 
@@ -59,6 +60,8 @@ def compare_files(
         with prepared(a, b):
             cast = stored[0] ^ stored[1]
             found = compare_models(a, b, batch, tolerance=tolerance, second=second, cast_to=cast)
+        if tolerance is None and not cast:
+            found = rechecked(found, lambda: both.runners(*names), batch, second)
     return dataclasses.replace(found, loading_notes=[*notes, *both.notes])
 
 

@@ -45,7 +45,7 @@ class MergeOwn(Step):
         # A config in a checkpoint's own folder is its own. One beside a file may be any file's.
         if self.stated.alpha is None and not (state.origin and state.origin.beside.is_folder):
             raise alpha_unknown(name, config)
-        adapter = Settings(config, self.stated, name)
+        adapter = Settings(config, self.stated, name, found.layers)
         _refuse_other_keys(found, name)
         base = moved(entries, found.plain)
         orientation, made = Orientation(base, state.settings() or {}, adapter), {}
@@ -95,8 +95,8 @@ class MergeAdapters(Step):
         if peft.has_lora(state.entries) and peft.sort_keys(state.entries).layers:
             raise _has_its_own(state)
         entries = _adapter_weights(file, name)
-        adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name)
         found = peft.sort_keys(entries)
+        adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name, found.layers)
         _refuse_other_keys(found, name)
         spelling = spelling_for(state, found, adapter)
         prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)

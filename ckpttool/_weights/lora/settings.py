@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import either, phrase
 from ckpttool._base.text import clipped, listed, shell_word
@@ -53,8 +54,17 @@ class Stated(NamedTuple):
 class Settings:
     """An adapter's config, checked. `name` is what messages call the adapter."""
 
-    def __init__(self, config: Mapping[str, Any] | None, stated: Stated, name: str) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any] | None,
+        stated: Stated,
+        name: str,
+        layers: Collection[str] = (),
+    ) -> None:
         self.config, self.stated, self.name = config or {}, stated, name
+        self._attention_outputs = {
+            m for m in layers if leaf(m) == "out_proj" and parent(m) in layers
+        }
         _refuse_variants(self.config, name)
         alpha = self.config.get("lora_alpha") if stated.alpha is None else stated.alpha
         if alpha is None:
@@ -72,8 +82,19 @@ class Settings:
             raise damaged(f"the {ADAPTER_CONFIG} of {name}", evidence) from None
 
     def scale(self, module: str, rank: int) -> float:
-        found = (own for pattern, own in self._patterns if pattern.fullmatch(module[-300:]))
-        return next(found, self._alpha) / (math.sqrt(rank) if self.is_rslora else rank)
+        is_inner = module in self._attention_outputs  # which gets its MultiheadAttention's alpha
+        name = (parent(module) if is_inner else module)[-300:]
+        alpha = next((own for rule, own in self._patterns if rule.fullmatch(name)), self._alpha)
+        times = 2 if is_inner and self._counts_twice() else 1
+        return times * alpha / (math.sqrt(rank) if self.is_rslora else rank)
+
+    def _counts_twice(self) -> bool:
+        """Before 0.22, peft added the update of a MultiheadAttention's output twice.
+
+        It did so in training too. Its configs have had a version since 0.18.
+        """
+        version = re.findall(r"[0-9]{1,4}", str(self.config.get("peft_version") or 0))
+        return bool(self.config) and tuple(map(int, version[:2])) < (0, 22)
 
     def formula(self) -> str:
         others = ", or its pattern's," * bool(self._patterns)
@@ -91,6 +112,20 @@ class Settings:
         return rows if isinstance(rows, list) and all(type(row) is int for row in rows) else None
 
     def notes(self) -> list[Note]:
+        return self._setting_notes() + self._attention_notes()
+
+    def _attention_notes(self) -> list[Note]:
+        layers = listed(folded(sorted(self._attention_outputs)), 2)
+        if layers and self._counts_twice():
+            message = f"the update of {layers} counts twice, as peft before 0.22 trained it"
+            return [Note("adapter-setting", message, level="info")]
+        if not layers or self.config:
+            return []
+        message = f"the update of {layers} counts once, but peft before 0.22 trained it as twice"
+        hint = f"if such a peft made it, put its {ADAPTER_CONFIG} beside it"
+        return [Note("adapter-setting", message, hint)]
+
+    def _setting_notes(self) -> list[Note]:
         if not self.config and self.stated.rslora is None:
             message = f"{self.name} has no {ADAPTER_CONFIG}, so every layer gets this one alpha"
             hint = "that is wrong if it was trained with an alpha_pattern; then bring its config"
