@@ -310,7 +310,7 @@ class Touchy(torch.nn.Sequential):
 
     def forward(self, x):
         for layer in self:
-            x = layer(x) + 1000 - 1000
+            x = layer(x) + 3000 - 3000
         return x
 
 
