@@ -9,7 +9,7 @@ from ckpttool._base.options import flag
 from ckpttool._base.text import counted
 from ckpttool._diff.changes import Change
 from ckpttool._diff.distances import Tolerance
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._diff.structure import has_numbers
 
 # The most that rounding to each moves a value, widest first.
 _ROUNDING = {
@@ -28,7 +28,7 @@ def judge_by_values(
     others = [
         change
         for key, change in changes.items()
-        if change.kind == "dtype" and (given is None or all(map(_is_measured, (a[key], b[key]))))
+        if change.kind == "dtype" and (given is None or all(map(has_numbers, (a[key], b[key]))))
     ]
     for change in others:
         if change.max_abs is None:
@@ -42,10 +42,6 @@ def judge_by_values(
         hint = f"values must still be equal; {flags} allows for the rounding of a cast"
     message = f"the dtypes of {counted(len(others), 'tensor')} differ, and were ignored"
     return [Note("dtypes-ignored", message, hint)]
-
-
-def _is_measured(value: Any) -> bool:
-    return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
 
 
 def rounding_flags(changes: Iterable[Change]) -> str | None:

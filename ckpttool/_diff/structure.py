@@ -59,6 +59,11 @@ def form(value: Any) -> str:
     return "dense" if isinstance(value, AnyTensor) else "not a tensor"
 
 
+def has_numbers(value: object) -> bool:
+    """Only these are measured across dtypes."""
+    return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
+
+
 def would_load(changes: Mapping[str, Change]) -> bool:
     """Torch casts as it copies, so of all changes only those of dtype are harmless."""
     return all(change.kind == "dtype" for change in changes.values())

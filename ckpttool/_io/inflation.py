@@ -9,7 +9,7 @@ from ckpttool._tensor.storage import Bytes, Storage, verify_shared
 
 
 class Allowance:
-    """Without it, each level of archives would multiply the ratio."""
+    """One budget of bytes and members for a file, so that nested archives cannot multiply it."""
 
     def __init__(self, nbytes: int) -> None:
         self._most = max(limits.FREE_INFLATION_BYTES, limits.INFLATION_RATIO * nbytes)

@@ -13,9 +13,8 @@ from ckpttool._io.location import Location
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._tensor.storage import DamagedData
 
-PLACES: list[type[Location]] = [
-    LocalPath
-]  # the first that claims a name opens it; else it is a URL
+# The first that claims a name opens it. Any other name is a URL.
+PLACES: list[type[Location]] = [LocalPath]
 
 
 def locate(path: str) -> Location:

@@ -152,10 +152,6 @@ def read(source: Source) -> Checkpoint:
     raise refused.refusal(source.head, source.name)
 
 
-def recognises(source: Source) -> bool:
-    return format_of(source) is not None
-
-
 def format_of(source: Source) -> str | None:
     """The name of the format that would read it."""
     forms = _formats(with_folders=source.listing is not None)

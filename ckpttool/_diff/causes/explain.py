@@ -11,7 +11,6 @@ from ckpttool._diff import structure
 from ckpttool._diff.changes import Cause, Change, Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.equality import first_element
-from ckpttool._tensor.lazy import LazyTensor
 
 _SAMPLE = 2000
 
@@ -108,14 +107,13 @@ def _explain_dtypes(evidence: Evidence) -> None:
             unequal = [evidence.changes[k] for k in keys if evidence.changes[k].max_abs is not None]
             if unequal:
                 message += f"; values differ in {len(unequal):,}{_largest_gap(unequal)}"
-            elif all(_has_numbers(side[key]) for key in keys for side in (evidence.a, evidence.b)):
+            elif all(
+                structure.has_numbers(side[key])
+                for key in keys
+                for side in (evidence.a, evidence.b)
+            ):
                 message += "; their values agree"
         evidence.explain("dtype", message, keys)
-
-
-def _has_numbers(value: object) -> bool:
-    """Only these are measured across dtypes."""
-    return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
 
 
 def _largest_gap(changes: Iterable[Change]) -> str:

@@ -95,7 +95,7 @@ def _may_be_checkpoint(members: Members, path: str) -> bool:
     head = members.head(path)
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b")) or head[257:262] == b"ustar":
         return True
-    return bool(head) and registry.recognises(Source(path, MemoryStorage(head)))
+    return bool(head) and registry.format_of(Source(path, MemoryStorage(head))) is not None
 
 
 def _read_part(place: Member, files: FileSet, wanted: str | None) -> Checkpoint:
@@ -109,8 +109,8 @@ def _read_part(place: Member, files: FileSet, wanted: str | None) -> Checkpoint:
 
 
 def _joined(source: Source, root: dict[str, Any], read: dict[str, Checkpoint]) -> Checkpoint:
+    root = root[""] if "" in root else _as_folders(root)  # "" if its files are one checkpoint
     whole = Checkpoint(name=source.name, format="zip" if source.archive else "tar", root=root)
-    whole.root = root[""] if "" in root else _as_folders(root)  # "" if its files are one checkpoint
     whole.is_archive, whole.blockers = True, ["the archive around it"]
     counts = {
         path: sum(isinstance(value, AnyTensor) for value in walk(one.root))

@@ -12,7 +12,7 @@ from ckpttool._tensor.storage import Storage
 
 
 class Members:
-    """By their paths, which have no `./` and no slash in front."""
+    """The files and folders of a ZIP or a tar, by paths without `./` or a slash in front."""
 
     def __init__(self, source: Source) -> None:
         self.name = source.name
@@ -43,18 +43,18 @@ class Members:
 
     def open(self, path: str, name: str) -> Unpacked:
         if path not in self.opened:
-            file = Unpacked(name, self._data(path), self._source.data, self.allowance)
-            # Their tensors are checked as they are read, and a look must not read them all.
             head = self.head(path)
+            file = Unpacked(name, self._data(path, head), self._source.data, self.allowance)
+            # Their tensors are checked as they are read, and a look must not read them all.
             file.is_checked_later = safetensors.matches(head) or legacy.matches(head)
             self.opened[path] = file
         return self.opened[path]
 
-    def _data(self, path: str) -> Storage:
+    def _data(self, path: str, head: bytes) -> Storage:
         if not self._zip:
             return self._tar[self._stored[path]]
         # torch's ZIP has a CRC for each tensor. Checking ours too would read its optimizer.
-        return self._zip.open(self._stored[path], checked=not self.head(path).startswith(SIGNATURE))
+        return self._zip.open(self._stored[path], checked=not head.startswith(SIGNATURE))
 
 
 def _tidied(paths: Iterable[str]) -> Iterable[tuple[str, str]]:

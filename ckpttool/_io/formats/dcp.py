@@ -74,11 +74,9 @@ def _read(source: Source) -> Checkpoint:
         if _RANK_DATA.fullmatch(place.basename):  # it would read as its last chunk alone
             raise unsupported(name, "one part of a distributed checkpoint", "pass its folder")
         named, place = place.basename, place.parent()
-    names = place.listing()
-    if names is None or named == METADATA:
-        if named != METADATA:  # each rank has one, and nothing else tells how many there are
-            raise unsupported(name, "one rank's metadata", "its folder must be one that is listed")
-        names = [METADATA]
+    names = [METADATA] if named == METADATA else place.listing()
+    if names is None:  # each rank has one, and nothing else tells how many there are
+        raise unsupported(name, "one rank's metadata", "its folder must be one that is listed")
     metadata = list(map(place.child, _metadata_names(place.name, names)))
     folder = _Folder(metadata[0], source.files)
     try:

@@ -46,7 +46,7 @@ def is_torchs(archive: Archive) -> bool:
 
 
 def _sniff(source: Source) -> bool:
-    """But for TorchScript, and a part of a distributed checkpoint, which starts as torch's ZIP."""
+    """A ZIP from `torch.save`; not TorchScript, nor a part of a distributed checkpoint."""
     is_part = source.location and re.fullmatch(DCP_PART, source.location.basename)
     archive = None if is_part else source.archive
     return archive is not None and is_torchs(archive) and not is_torchscript(archive)

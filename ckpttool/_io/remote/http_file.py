@@ -89,7 +89,7 @@ def _version(body: HTTPResponse) -> str | None:
 
 
 class _RangedFile(RemoteFile):
-    """Every reply says which version it is of, so no two versions are ever mixed."""
+    """A file read by ranges. A reply with another size, ETag or date than the first is an error."""
 
     def __init__(self, address: Address, first: Reply, nbytes: int, head: bytes) -> None:
         super().__init__(address.name, nbytes, head)
