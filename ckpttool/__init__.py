@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ckpttool._port.compare.result import Comparison
 del TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNormReport",

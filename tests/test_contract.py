@@ -11,13 +11,16 @@ import ckpttool
 from ckpttool._cli.commands import COMMANDS, cli
 from tests.models import trained
 
-KEYS = "--select --rename --exclude --recipe --fold --lora --lora-alpha --no-unwrap --no-verify"
+KEYS = (
+    "--select --rename --exclude --recipe --fold --lora --lora-alpha --no-unwrap --no-verify "
+    "--allow"
+)
 MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
-    "--auto --adapt --save-recipe",
+    "--auto --adapt --grid --optimizer --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance",
@@ -25,18 +28,18 @@ FLAGS = {
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
     "--bn-method --data-parallel --memory --seed --no-agreement --auto --adapt --min-accuracy "
-    "--strict",
+    "--strict --grid",
     "history": KEYS,
     "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
 SIGNATURES = {
     "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu', "
-    "recipe=None)",
+    "recipe=None, allow=())",
     "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True, "
-    "recipe=None, auto=False, adapt=False, device=None)",
+    "recipe=None, auto=False, adapt=False, device=None, grid=None, allow=())",
     "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
-    "values=None, rtol=0.0, atol=0.0, recipe=None)",
+    "values=None, rtol=0.0, atol=0.0, recipe=None, allow=())",
     "compare": "(a, b, batch, *, forward=None, tolerance=None)",
     "port": "(source_model, model, batch, *, forward=None, tolerance=None)",
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",

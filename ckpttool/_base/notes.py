@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ckpttool._base.codes import NOTES, Level
+from ckpttool._base.codes import NOTES, REFUSALS, Level
 from ckpttool._base.errors import CheckpointError, CheckpointWarning
 from ckpttool._base.options import hint_for_command, made_printable, on_command_line, phrase
 from ckpttool._base.text import wrapped
@@ -32,21 +32,32 @@ class Note:
         """An error as a note, where it does not stop the work or the report."""
         return cls(error.code, *error._phrases, level=level)
 
+    @property
+    def phrases(self) -> tuple[str, str | None]:
+        """The message and the hint, each with its wording for the command line too."""
+        message, hint = vars(self)["_phrases"]
+        return message, hint
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether it stops whatever writes or loads, unless its code is allowed."""
+        return self.code in REFUSALS and self.level != "info"
+
     def about(self, subject: str) -> "Note":
         """The same note, saying which file or set of weights it concerns."""
-        message, hint = vars(self)["_phrases"]
+        message, hint = self.phrases
         return Note(self.code, phrase("{}: {}", subject, message), hint, level=self.level)
 
     def provided(self, condition: str) -> "Note":
         """The same note, saying that its hint works only on a condition."""
-        message, hint = vars(self)["_phrases"]
+        message, hint = self.phrases
         return Note(
             self.code, message, hint and phrase("if {}: {}", condition, hint), level=self.level
         )
 
     def with_flags(self) -> "Note":
         """The same note, worded for the command line."""
-        message, hint = vars(self)["_phrases"]
+        message, hint = self.phrases
         flags = on_command_line(message), hint and hint_for_command(hint)
         return Note(self.code, *flags, level=self.level)
 

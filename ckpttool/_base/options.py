@@ -20,6 +20,8 @@ _KEYWORDS = {
     "auto": "auto=True",
     "adapt": "adapt=True",
     "tolerance": "tolerance=",
+    "allow": "allow=",
+    "grid": "grid=",
 }
 
 
@@ -132,7 +134,7 @@ def spelt(options: Sequence[Option]) -> str:
     for name, values in options:
         if name == "rename":
             arguments.setdefault(name, {}).setdefault(*values)
-        elif name == "exclude":
+        elif name in ("exclude", "allow"):
             arguments.setdefault(name, []).append(*values)
         elif name == "no_unwrap":
             arguments["unwrap"] = False

@@ -18,9 +18,9 @@ class Spec:
 
     @property
     def kind(self) -> str:
-        """`model`, `data` or `forward`."""
+        """`model`, `data`, `forward` or `optimizer`."""
         name = self.flag.lstrip("-")
-        return name if name in ("data", "forward") else "model"
+        return name if name in ("data", "forward", "optimizer") else "model"
 
     def options(self, name: str) -> list[Option]:
         """The same SPEC as the option `name`, with its arguments."""

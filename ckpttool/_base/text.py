@@ -85,6 +85,17 @@ def shape_text(shape: Sequence[int] | None) -> str:
     return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
+def sizes_in(text: str) -> tuple[int, ...] | None:
+    """`1,3,32,32`, `1x3x32x32`, `(1, 3, 32, 32)` or `torch.Size([1, 3, 32, 32])`."""
+    text = text.strip().removeprefix("torch.Size")
+    for brackets in ("()", "[]"):
+        if text[:1] + text[-1:] == brackets:
+            text = text[1:-1].strip().removesuffix(",")
+    parts = re.split(r" *[,xX*\u00d7] *| +", text.strip())
+    is_valid = all(re.fullmatch("[1-9][0-9]{0,11}", part) for part in parts)
+    return tuple(map(int, parts)) if is_valid else None
+
+
 def bar(share: float, width: int = 20) -> str:
     """A bar for a share between 0 and 1. Anything above zero is visible."""
     return "#" * max(round(min(share, 1.0) * width), 1) if share > 0 else ""

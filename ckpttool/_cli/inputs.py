@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ckpttool._base.spec import InputShape, Spec
+from ckpttool._base.text import sizes_in
 from ckpttool._cli import options, values
 
 _DTYPES = (
@@ -29,7 +30,7 @@ def _parsed(
     inputs: list[InputShape] = []
     for text in texts:
         found = re.fullmatch(r"(?:([A-Za-z_]\w*)=)?([^:]*)(?::(.*))?", text)
-        if not found or not (shape := values.sizes(found[2])):
+        if not found or not (shape := sizes_in(found[2])):
             examples = "like 2,3,224,224 or 2x3x224x224 or input_ids=2,16:int64"
             raise click.BadParameter(f"{text!r} is not positive sizes, {examples}")
         one = InputShape(found[1], shape, _dtype(context, option, found[3]))

@@ -8,16 +8,15 @@ from typing import Any
 
 import click
 
-from ckpttool._base.notes import Note
+from ckpttool._base.refusals import allowed_codes
 from ckpttool._base.spec import Spec
 from ckpttool._cli import streams
-from ckpttool._cli.running import remark
 from ckpttool._cli.values import PATH
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import Grids, KeyRules
 
 Command = Callable[..., Any]
 
-_NEAR_LITERALS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 class _KeyText(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -57,12 +56,17 @@ tolerance = click.option(
 one_device = click.option(
     "--device", default="auto", metavar="D", help="auto, cpu or cuda:N.  [default: auto]"
 )
-# These two go above `key_rules`, which takes them in.
+# These three go above `key_rules`, which takes them in.
 auto = click.option(
     "--auto", is_flag=True, help="Take every step that has one reading and loses nothing."
 )
 adapt = click.option(
     "--adapt", is_flag=True, help="As --auto, and resize or replace layers for transfer learning."
+)
+grid = click.option(
+    "--grid",
+    metavar="OLD:NEW",
+    help="For --adapt, the file's and the model's grids of patches, such as 12x101:12x50.",
 )
 
 
@@ -113,6 +117,12 @@ def key_rules(function: Command) -> Command:
         help="The LoRA's alpha.  [default: that in its adapter_config.json]",
     )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
+    @click.option(
+        "--allow",
+        multiple=True,
+        metavar="CODE",
+        help="Turn the refusal with this code into a warning. Repeatable.",
+    )
     @no_verify
     @functools.wraps(function)
     def run(**options: Any) -> Any:
@@ -127,7 +137,10 @@ def key_rules(function: Command) -> Command:
             lora_alpha=options.pop("lora_alpha"),
             auto=options.pop("auto", False) or options.get("adapt", False),
             adapt=options.pop("adapt", False),
+            grid=None if (grids := options.pop("grid", None)) is None else Grids.parsed(grids),
+            allow=allowed_codes(options.pop("allow")),
         )
+        need("--adapt", rules.adapt, grid=rules.grid)
         has_alpha = rules.lora_alpha is not None
         need("--lora or --fold", rules.adapters or rules.fold, lora_alpha=has_alpha)
         if not math.isfinite(rules.lora_alpha or 0) or "" in rules.adapters:
@@ -151,7 +164,8 @@ def spec(name: str, description: str, *, required: bool = False) -> Callable[[Co
             f"{flag}-arg",
             multiple=True,
             metavar="NAME=VALUE",
-            help=f"An argument for {flag}: a Python literal, or else a string. Repeatable.",
+            help=f"An argument for {flag}: a Python literal, true, false or none, or else a "
+            "string. Repeatable.",
         )
         @functools.wraps(function)
         def run(**options: Any) -> Any:
@@ -182,15 +196,22 @@ def _arguments(flag: str, pairs: Sequence[str]) -> dict[str, Any]:
         name, equals, text = pair.partition("=")
         if not equals or not name.isidentifier():
             raise click.UsageError(f"{flag}-arg takes NAME=VALUE, not {pair!r}")
-        try:
-            arguments[name] = ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError):
-            arguments[name] = text
-            if literal := _NEAR_LITERALS.get(text.lower()):
-                message = f"{flag}-arg {pair} passes the string {text!r}"
-                hint = f"write {name}={literal} for the Python value"
-                remark(Note("string-argument", message, hint))
+        arguments[name] = _value(text)
     return arguments
+
+
+class _Words(ast.NodeTransformer):
+    """Reads `true`, `false`, `none` and `null` in any case, inside a list or a dict too."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_WORDS[node.id.lower()]) if node.id.lower() in _WORDS else node
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(_Words().visit(ast.parse(text.strip(), mode="eval")))
+    except (ValueError, SyntaxError, TypeError):
+        return text
 
 
 def at_most_one(**given: object) -> None:

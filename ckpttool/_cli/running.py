@@ -8,15 +8,12 @@ from typing import Any
 
 import click
 
-from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.options import Asked, Option, asked, words
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import shell_line
 from ckpttool._cli import streams
 from ckpttool._cli.printing import COULD_NOT_RUN, DONE, FAILED, show
 from ckpttool._report.report import Report
-
-_REMARKS = "ckpttool.remarks"
 
 
 def reporting(function: Callable[..., Report]) -> Callable[..., int]:
@@ -33,7 +30,6 @@ def reporting(function: Callable[..., Report]) -> Callable[..., int]:
         streams.reserve_stdout()
         with contextlib.closing(bar):
             report = function(progress=bar if watched else Progress(), **options)
-        report = _opening_with(remarks(), report)
         show(report, context.command.name or "", as_json=as_json, quiet=quiet)
         return COULD_NOT_RUN if report.errors else DONE if report.ok else FAILED
 
@@ -59,21 +55,6 @@ def _asked(context: click.Context, given: Mapping[str, Any]) -> Asked:
         fix = shell_line([files[0], *words([*model, *same])])
     flags = {name for option in context.command.params for name in option.opts}
     return Asked(flags, shell_line(words(model)), shell_line(words(data)), fix)
-
-
-def remark(note: Note) -> None:
-    """Have the report open with this note about the arguments."""
-    click.get_current_context().meta.setdefault(_REMARKS, []).append(note)
-
-
-def remarks() -> list[Note]:
-    return list(click.get_current_context().meta.get(_REMARKS, []))
-
-
-def _opening_with(notes: list[Note], report: Report) -> Report:
-    return report._replace(
-        notes=[*notes, *report.notes], lines=lambda: [*lines_of(notes), *report.lines()]
-    )
 
 
 class _Bar(Progress):

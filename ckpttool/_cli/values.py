@@ -1,4 +1,4 @@
-"""Paths, dtypes and shapes, in the spellings that people type."""
+"""Paths and dtypes, in the spellings that people type."""
 
 import os
 import re
@@ -37,14 +37,3 @@ def dtype_name(text: str, allowed: Sequence[str]) -> str:
     if (name := _DTYPE_ALIASES.get(name, name)) not in allowed:
         raise click.BadParameter(f"{text!r} is not one of {', '.join(allowed)}")
     return name
-
-
-def sizes(text: str) -> tuple[int, ...] | None:
-    """`1,3,32,32`, `1x3x32x32`, `(1, 3, 32, 32)` or `torch.Size([1, 3, 32, 32])`."""
-    text = text.strip().removeprefix("torch.Size")
-    for brackets in ("()", "[]"):
-        if text[:1] + text[-1:] == brackets:
-            text = text[1:-1].strip().removesuffix(",")
-    parts = re.split(r" *[,xX*\u00d7] *| +", text.strip())
-    is_valid = all(re.fullmatch("[1-9][0-9]{0,11}", part) for part in parts)
-    return tuple(map(int, parts)) if is_valid else None

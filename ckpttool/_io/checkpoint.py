@@ -33,6 +33,7 @@ class Checkpoint:
     header: dict[str, str] = field(default_factory=dict)  # safetensors' `__metadata__`
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
     notes: list[Note] = field(default_factory=list)
+    allowed: Sequence[str] = ()  # the codes of the refusals that the user turned into warnings
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
 
     @property

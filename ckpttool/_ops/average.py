@@ -16,10 +16,9 @@ from ckpttool._diff import compare, structure
 from ckpttool._diff.result import MismatchError, public
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output, check_destination
-from ckpttool._ops.pipeline import check_rules, open_source, plan_for
+from ckpttool._ops.pipeline import admit, check_rules, open_source, plan_for
 from ckpttool._ops.writing import write
 from ckpttool._weights import averaging
-from ckpttool._weights.checks import check_usable
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.values import Average
@@ -50,7 +49,7 @@ def average(
         plans = [_plan(checkpoint, rules) for checkpoint in inputs]
         check_rules(rules, plans)
         for path, plan in zip(paths, plans, strict=True):
-            check_usable(plan.weights, path)
+            admit(plan, path, rules)
             _refuse_mismatch((plan, plans[0]), (path, paths[0]))
         states = [plan.weights for plan in plans]
         counted_states = [one for one, share in zip(states, shares, strict=True) if share]
@@ -58,7 +57,7 @@ def average(
         averaging.refuse_factors(counted_states, paths)
         averaging.refuse_packed_weights(states)
         mean = Plan.of(states[0], TOP).then([Average(states[1:], shares)])
-        output, format_notes = write(mean.weights, destination, inputs, progress)
+        output, format_notes = write(mean, destination, inputs, progress)
     entries = mean.weights.entries
     means = {key: entries[key] for edit in mean.edits for key in edit.destinations}
     notes += averaging.not_finite_notes(means) + averaging.spectral_norm_notes(means)

@@ -19,5 +19,5 @@ def convert(
             is_cast = set(cast.keys(plan.weights)).__contains__
             refuse_without_scales(plan.stored.entries, plan.weights.entries, is_cast, "a cast")
             plan = plan.then([cast])
-        output, notes = write(plan.weights, destination, [checkpoint], progress)
+        output, notes = write(plan, destination, [checkpoint], progress)
     return Written([plan], [*plan.notes, *notes], output)

@@ -27,10 +27,9 @@ from ckpttool._ops.pipeline import (
     is_module,
     open_source,
     plan_for,
-    prepare,
     rules_from,
 )
-from ckpttool._ops.repair import RecipeOutput
+from ckpttool._ops.recipe_output import RecipeOutput
 from ckpttool._weights.checks import check_usable, refuse_absent_values
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
@@ -53,6 +52,7 @@ def diff(
     rtol: float = 0.0,
     atol: float = 0.0,
     recipe: RecipeSource | None = None,
+    allow: Iterable[str] = (),
 ) -> Diff:
     """Compare `a` with `b`, the reference. Files are compared without torch.
 
@@ -71,8 +71,9 @@ def diff(
         rtol: With `atol`: elements agree where ``|a - b| <= atol + rtol * |b|``.
         atol: See `rtol`.
         recipe: Steps to apply to `a` before `rename`: a TOML file's path, or a list of dicts.
+        allow: As for `load`. Since `diff` only looks, each such refusal is a warning anyway.
     """
-    rules = rules_from(select, rename, exclude, unwrap, recipe)
+    rules = rules_from(select, rename, exclude, unwrap, recipe, allow)
     compares = not (is_module(a) or is_module(b)) if values is None else values
     tolerance = tolerance_of(rtol, atol, compares)
     if not is_module(b):
@@ -160,5 +161,7 @@ def diff_with_target(
             inputs.append(stack.enter_context(open_source(like, rules.for_reference(select_b))))
         recipe = RecipeOutput(save_recipe, inputs, rules) if save_recipe else None
         goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], select_b, rules)
-        plan = prepare(inputs[0], rules, goal)
+        plan = plan_for(inputs[0], rules, goal)
+        check_rules(rules, [plan])
+        check_usable(plan.weights, path)
         return goal.target.after(plan), _saving(recipe, plan, goal.judge(plan, path), goal.target)

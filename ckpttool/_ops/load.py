@@ -19,6 +19,7 @@ def load(
     unwrap: bool = True,
     device: "str | int | torch.device" = "cpu",
     recipe: RecipeSource | None = None,
+    allow: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Read a checkpoint's weights as a plain state dict, without running any of its code.
 
@@ -32,15 +33,16 @@ def load(
         unwrap: Whether to remove DataParallel, DDP, AveragedModel and compile wrappers.
         device: Where the tensors go. They own their memory, so the file may be overwritten.
         recipe: Steps to apply before `rename`: a TOML file's path, or a list of dicts.
+        allow: Codes of refusals that are to be warnings, such as ``["one-shard"]``.
 
     Raises:
-        CheckpointError: The source is damaged, ambiguous or holds no weights.
+        CheckpointError: The source is damaged, ambiguous, a mere part, or holds no weights.
         FileNotFoundError: There is no such file.
     """
     from ckpttool._torch.materializing import state_dict_of, usable_device
 
     place = usable_device(device)
-    rules = rules_from(select, rename, exclude, unwrap, recipe)
+    rules = rules_from(select, rename, exclude, unwrap, recipe, allow)
     with open_source(source, rules) as checkpoint:
         plan = prepare(checkpoint, rules)
         state = state_dict_of(plan.weights, place)

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import Note, warn_about
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import listed
 from ckpttool._diff.changes import Findings
 from ckpttool._diff.result import Diff, MismatchError, public
@@ -15,7 +17,7 @@ from ckpttool._ops.pipeline import RecipeSource, Source, open_source, prepare, r
 from ckpttool._ops.repair import judged, refuse_unscaled
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import Grids, KeyRules
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ def load_into(
     auto: bool = False,
     adapt: bool = False,
     device: "str | int | torch.device | None" = None,
+    grid: str | Iterable[Iterable[int]] | None = None,
+    allow: Iterable[str] = (),
 ) -> Diff:
     """Load a checkpoint into a model, however either is wrapped, or leave the model as it was.
 
@@ -53,6 +57,8 @@ def load_into(
         adapt: As `auto`, and also resize embeddings and inputs, and leave a new head as built.
         device: Where the model is to be. One on the meta device is filled there, a tensor at a
             time, in its own dtypes and with its ties.
+        grid: For `adapt`, the file's and the model's grids of patches: ``"12x101:12x50"``.
+        allow: Codes of refusals that are to be warnings, such as ``["one-shard"]``.
 
     Returns:
         What was done on the way (``notes``), and what did not fit (``changes``).
@@ -62,8 +68,10 @@ def load_into(
         CheckpointError: The source is damaged or ambiguous, or loading would corrupt a value.
         FileNotFoundError: There is no such file.
     """
-    rules = rules_from(select, rename, exclude, True, recipe)._replace(
-        auto=auto or adapt, adapt=adapt
+    if grid is not None and not adapt:
+        raise bad_argument("grid= needs adapt=True")
+    rules = rules_from(select, rename, exclude, True, recipe, allow)._replace(
+        auto=auto or adapt, adapt=adapt, grid=None if grid is None else Grids.parsed(grid)
     )
     with open_source(source, rules) as checkpoint:
         findings = load_checkpoint(model, checkpoint, rules, strict=strict, device=device).findings
@@ -108,6 +116,7 @@ def load_checkpoint(
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
         raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
     refuse_unscaled(plan, target)
+    refuse_unless_allowed(found.notes, rules.allow)
     weights, wanted = plan.weights.but(entries=entries), target.weights.entries.keys()
 
     def check(missing: Sequence[str], unexpected: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from ckpttool._base.errors import bad_argument
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.opening import open_path
@@ -42,9 +43,10 @@ def rules_from(
     exclude: Iterable[str],
     unwrap: bool,
     recipe: RecipeSource | None,
+    allow: Iterable[str],
 ) -> KeyRules:
     """The rules of the library's keyword arguments."""
-    rules = KeyRules.from_arguments(select, rename, exclude, unwrap)
+    rules = KeyRules.from_arguments(select, rename, exclude, unwrap, allow)
     if recipe is None:
         return rules
     from ckpttool._weights.recipes.files import recipe_from
@@ -78,6 +80,7 @@ def open_source(
         message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
         raise bad_argument(message, "pass the file's path, or what torch.load returned")
     checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
+    checkpoint.allowed = rules.allow
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
         for path in rules.every_adapter:
@@ -101,8 +104,14 @@ def prepare(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None)
     """The plan for weights that are to be written or loaded."""
     plan = plan_for(checkpoint, rules, goal)
     check_rules(rules, [plan])
-    check_usable(plan.weights, checkpoint.name)
+    admit(plan, checkpoint.name, rules)
     return plan
+
+
+def admit(plan: Plan, name: str, rules: KeyRules) -> None:
+    """Refuse weights that cannot be used, or that may be wrong or a mere part."""
+    check_usable(plan.weights, name)
+    refuse_unless_allowed(plan.notes, rules.allow)
 
 
 def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
@@ -152,19 +161,24 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes += passed_over.copy_notes(chosen, plan, rules.select_option)
     notes += passed_over.unused_average_notes(checkpoint, chosen.path, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
-    about_files = {note.code for note in checkpoint.notes}
-    if goal and "last-rank-unknown" in about_files and goal.accepts(plan):
-        about_files.remove("last-rank-unknown")
-    first = (note for note in checkpoint.notes if note.code in about_files)
+    found = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
     return plan._replace(
-        notes=[*first, *chosen.notes, *notes, *plan.notes],
+        notes=_without_settled(found, plan, goal),
         left_behind=left,
         matched=frozenset(matched | goal.target.excluded_by if goal else matched),
-        is_doubtful=plan.is_doubtful
-        or plan.stored.wrappers is not None
-        or not about_files.isdisjoint({"one-rank", "frozen-left-out", "last-rank-unknown"}),
+        is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None,
         is_ordered=keeps_order(checkpoint.weights_format),
     )
+
+
+def _without_settled(notes: list[Note], plan: Plan, goal: "Goal | None") -> list[Note]:
+    """Weights that fill a target lack nothing, whatever else their file may have had."""
+    settled = {"last-rank-unknown"}
+    if goal and goal.model is not None:  # another file could be just as incomplete
+        settled |= {"one-shard", "frozen-left-out", "scripted-part", "packed-weights"}
+    if goal and any(note.code in settled for note in notes) and goal.accepts(plan):
+        return [note for note in notes if note.code not in settled]
+    return notes
 
 
 def without_a_target(plan: Plan, rules: KeyRules) -> Plan:

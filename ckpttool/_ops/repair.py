@@ -1,19 +1,11 @@
-"""Judging a plan against a goal, taking the advice where that is asked for, and saving it."""
+"""Judging a plan against a goal, and taking the advice where that is asked for."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckpttool._base.errors import CheckpointError, bad_argument, restated
-from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
-from ckpttool._base.urls import is_url
 from ckpttool._diff.changes import Cause, Findings
 from ckpttool._fit.target import Target
-from ckpttool._io import atomic
-from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination, check_local, identities
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.scaled_fp8 import refuse_without_scales
@@ -66,63 +58,3 @@ def refuse_unscaled(plan: Plan, target: Target) -> None:
         return bool(dtype and not dtype.is_float8 and plan.weights.entries[key].dtype.is_float8)
 
     refuse_without_scales(plan.stored.entries, plan.weights.entries, is_cast, target.name)
-
-
-class RecipeOutput:
-    """The file of `--save-recipe`. People edit recipes, so one is replaced only by force."""
-
-    def __init__(
-        self,
-        destination: Destination,
-        inputs: Sequence[Checkpoint],
-        rules: KeyRules,
-        weights: Destination | None = None,
-    ) -> None:
-        self._destination, self._rules, self._name = destination, rules, inputs[0].name
-        path, self._text, self._left = destination.path, "", 0
-        self._place = place = destination.place
-        self.folder = os.path.dirname(path)
-        if not path or "\0" in path:
-            raise bad_argument("the recipe needs a name")
-        check_local(path)
-        if any(map(is_url, rules.every_adapter)):
-            hint = "a file never causes a request; download the adapter, or save no recipe"
-            raise bad_argument("a recipe cannot name an adapter that is a URL", hint)
-        if weights and os.path.realpath(weights.place) == os.path.realpath(place):
-            raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
-        with atomic.writing(path):
-            atomic.check_destination(place, identities(inputs), force=True)
-
-    def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
-        """`plan` is as it was when these causes were found."""
-        from ckpttool._fit import advice
-
-        taken = advice.to_take(causes, adapt=self._rules.adapt)
-        title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
-        self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
-        self.set_text(advice.as_recipe(plan, causes, target, self._rules, title, self.folder))
-
-    def set_text(self, text: str) -> None:
-        """Refuses if another text is there."""
-        self._text = text
-        if os.path.lexists(self._place) and not self._destination.force and not self._is_there():
-            error: CheckpointError = atomic.exists(self._destination.path)
-            raise restated(error, hint="it may have been edited; delete it, or choose another name")
-
-    def _is_there(self) -> bool:
-        with atomic.writing(self._destination.path), open(self._place, "rb") as file:
-            return file.read(len(self._text.encode()) + 1) == self._text.encode()
-
-    def write(self) -> Note:
-        force = self._destination.force
-        if force or not os.path.lexists(self._place):
-            with atomic.atomic_file(self._place, force=force) as sink:
-                sink.write(self._text.encode())
-        message = f"saved the recipe {self._destination.path}"
-        if self._left:
-            message += "; its comments have what is left to decide"
-        return Note(
-            "recipe-saved",
-            message,
-            phrase("{} replays it", option("recipe", self._destination.path)),
-        )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import ties_text
 from ckpttool._io.checkpoint import Checkpoint
@@ -13,7 +14,7 @@ from ckpttool._io.local import LocalPath
 from ckpttool._io.output import Destination, Output, write_weights
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.state_dict import StateDict, tied_groups
+from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.versions import dropped_version_notes
 
 if TYPE_CHECKING:
@@ -34,38 +35,36 @@ class Written(NamedTuple):
     def is_clean(self) -> bool:
         """Whether there was nothing to mend, and nothing that might need it."""
         is_sound = all(plan.is_as_stored and not plan.is_doubtful for plan in self.plans)
-        return is_sound and self.output is not None
+        is_allowed = any(note.is_refusal for note in self.notes)
+        return is_sound and not is_allowed and self.output is not None
 
 
 def write(
-    state: StateDict,
+    plan: Plan,
     destination: Destination,
     inputs: Sequence[Checkpoint],
     progress: Progress,
     *,
     dry_run: bool = False,
 ) -> tuple[Output, list[Note]]:
-    form, notes, companions = destination.format, [], None
+    """Write the plan's weights, unless it or the output is refused. Returns the output's notes."""
+    state, form, notes, companions = plan.weights, destination.format, [], None
     if destination.is_model_folder or (destination.is_folder and inputs[0].beside.given):
         from ckpttool._io.folders.companions import companions_of, stale_notes
 
         companions = companions_of(inputs[0], state.entries, is_adapter=is_adapter(state.entries))
         notes += [*companions.notes, *stale_notes(LocalPath(destination.place), companions)]
-    output = write_weights(
-        state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run,
-        companions=companions,
-    )  # fmt: skip
-    if form.name != "safetensors" and "safet" in os.path.splitext(output.path)[1].lower():
+    if form.name != "safetensors" and "safet" in os.path.splitext(destination.path)[1].lower():
         what = "a folder" if destination.is_folder else "in torch's format"
         hint = (
             None
             if destination.is_folder
             else "only the exact suffix .safetensors chooses that format"
         )
-        message = f"{output.path} is {what}, whatever its name suggests"
+        message = f"{destination.path} is {what}, whatever its name suggests"
         notes.append(Note("misleading-name", message, hint))
-    if inputs[0].is_archive and output.path.lower().endswith((".zip", ".nemo")):
-        message = f"{output.path} holds bare weights in torch's format, and is no such archive"
+    if inputs[0].is_archive and destination.path.lower().endswith((".zip", ".nemo")):
+        message = f"{destination.path} holds bare weights in torch's format, and is no such archive"
         notes.append(Note("misleading-name", message))
     if not form.keeps_versions:
         notes += dropped_version_notes(state)
@@ -73,6 +72,11 @@ def write(
         groups = ties_text(ties)
         message = f"this format has no ties, so each is written in full: {groups}"
         notes.append(Note("ties-copied", message))
+    refuse_unless_allowed([*plan.notes, *notes], inputs[0].allowed)
+    output = write_weights(
+        state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run,
+        companions=companions,
+    )  # fmt: skip
     return output, notes
 
 

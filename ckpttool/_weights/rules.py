@@ -4,9 +4,37 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.options import Option
+from ckpttool._base.options import Option, option, phrase
+from ckpttool._base.refusals import allowed_codes
+from ckpttool._base.text import sizes_in
 
 RenameRule = tuple[str, str]
+
+
+class Grids(NamedTuple):
+    """The patches along each axis of the input, in the file and in the model."""
+
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return ":".join("x".join(map(str, sizes)) for sizes in self)
+
+    @classmethod
+    def parsed(cls, given: str | Iterable[Iterable[int]]) -> "Grids":
+        """From `"12x101:12x50"` or `((12, 101), (12, 50))`."""
+        try:
+            sides = given.split(":") if isinstance(given, str) else [str([*s]) for s in given]
+        except TypeError:
+            sides = []
+        grids = [grid for side in sides if (grid := sizes_in(side))]
+        if len(sides) != 2 or len(grids) != 2 or len(grids[0]) != len(grids[1]):
+            message = phrase("{grid} takes two grids with as many axes each, not {}", repr(given))
+            hint = phrase(
+                "write the file's and then the model's: {}", option("grid", "12x101:12x50")
+            )
+            raise bad_argument(message, hint)
+        return cls(*grids)
 
 
 class Recipe(NamedTuple):
@@ -30,6 +58,8 @@ class KeyRules(NamedTuple):
     config_from: str | None = None  # a folder that stands in for the files beside the weights
     auto: bool = False  # whether to take the advice that loses nothing
     adapt: bool = False  # and that of transfer learning; it comes with `auto`
+    grid: Grids | None = None  # for `adapt`
+    allow: Sequence[str] = ()  # the codes of refusals that are to be warnings
     verify: bool = True  # whether CRCs are checked
     keep_averaged: bool = False  # whether unwrapping leaves an AveragedModel's own level
     is_reference: bool = False  # whether they are for the other side of a comparison
@@ -65,6 +95,7 @@ class KeyRules(NamedTuple):
             *[Option("lora_alpha", (repr(alpha),))] * (alpha is not None),
             *(Option("rename", rule) for rule in self.renames),
             *(Option("exclude", (glob,)) for glob in self.excludes),
+            *(Option("allow", (code,)) for code in self.allow),
         ]
 
     @classmethod
@@ -74,6 +105,7 @@ class KeyRules(NamedTuple):
         rename: Mapping[str, str] | None,
         exclude: str | Iterable[str],
         unwrap: bool = True,
+        allow: str | Iterable[str] = (),
     ) -> "KeyRules":
         """From the library's keyword arguments."""
         try:
@@ -86,7 +118,9 @@ class KeyRules(NamedTuple):
         except TypeError:
             raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
         path = None if select is None else str(select)
-        return cls(select=path, unwrap=unwrap, renames=renames, excludes=globs)
+        return cls(
+            select=path, unwrap=unwrap, renames=renames, excludes=globs, allow=allowed_codes(allow)
+        )
 
 
 def _segment(value: object) -> str:

@@ -188,7 +188,7 @@ def page_of_codes():
         lines = [header, ["---"] * len(header), *([f"`{code}`", *rest] for code, *rest in rows)]
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
-    notes = ((code, *row) for code, row in codes.NOTES.items())
+    notes = ((code, *row) for code, row in codes.NOTES.items() if code not in codes.REFUSALS)
     return (
         "# Codes\n\nPrograms should act on these codes, since messages may change. "
         "A code that was released stays.\n\n"
@@ -196,6 +196,11 @@ def page_of_codes():
         "[Troubleshooting](troubleshooting.md)\nshows "
         "how to mend the usual ones.\n\n"
         + table(["Code", "The changes come from"], codes.CAUSES.items())
+        + "\n## Refusals\n\nThe result could be wrong, or a mere part, so nothing is written or "
+        "loaded: the command exits 2,\nand the library raises a `CheckpointError`. `--allow CODE`, "
+        "or `allow=[CODE]`, turns one of these\ninto a warning. No other error can be allowed. "
+        "`inspect`, `diff` and `history` only look, so they\nalways go on, with the warning.\n\n"
+        + table(["Code", "Meaning"], codes.REFUSALS.items())
         + "\n## Notes\n\nAn `info` says what was done. A `warning` is a doubt, which the "
         "library raises as a\n`CheckpointWarning`. An `error` fails `compare`, or a check of "
         "`validate`. `inspect` also reports, as\nnotes, the errors that would stop `fix`.\n\n"

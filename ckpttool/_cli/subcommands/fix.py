@@ -12,7 +12,7 @@ from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
 from ckpttool._io.output import Destination
 from ckpttool._io.output_names import default_path
-from ckpttool._ops.fix import fix, fix_container
+from ckpttool._ops.fix import fix
 from ckpttool._ops.writing import Written
 from ckpttool._report.report import Report
 from ckpttool._report.written import written_report
@@ -29,12 +29,20 @@ from ckpttool._weights.rules import KeyRules
 )
 @options.auto
 @options.adapt
+@options.grid
 @options.key_rules
 @options.model()
 @options.like
 @options.save_recipe
 @click.option(
     "--keep-container", is_flag=True, help="Unwrap in place and keep all else, for resuming."
+)
+@click.option(
+    "--optimizer",
+    type=PATH,
+    metavar="SPEC",
+    help="With --keep-container and --model: a function that builds the optimizer from the "
+    "model, or an optimizer's class.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
 @options.force
@@ -49,6 +57,7 @@ def command(
     like: str | None,
     save_recipe: str | None,
     keep_container: bool,
+    optimizer: str | None,
     dry_run: bool,
     force: bool,
     progress: Progress,
@@ -72,6 +81,8 @@ def command(
     options.at_most_one(model=model, like=like)
     options.at_most_one(like=like, keep_container=keep_container)
     options.at_most_one(save_recipe=save_recipe is not None, keep_container=keep_container)
+    has_optimizer = optimizer is not None
+    options.need("--keep-container and --model", keep_container and model, optimizer=has_optimizer)
     if rules.adapt and not model and like is None:
         raise click.UsageError("--adapt needs --model or --like, whose sizes it adapts to")
     options.at_most_one(output=output is not None, output_dir=output_dir is not None)
@@ -81,7 +92,10 @@ def command(
 
     def fix_one(file: str, destination: Destination) -> Written:
         if keep_container:
-            return fix_container(file, destination, rules, **shared)
+            from ckpttool._ops.fix_container import fix_container
+
+            maker = None if optimizer is None else Spec("--optimizer", optimizer)
+            return fix_container(file, destination, rules, optimizer=maker, **shared)
         return fix(file, destination, rules, like=like, save_recipe=recipe, **shared)
 
     if output_dir is None:

@@ -8,7 +8,7 @@ from ckpttool._batchnorm.report import METHODS
 from ckpttool._cli import options, streams
 from ckpttool._cli.inputs import COUNT, model_input
 from ckpttool._cli.options import need
-from ckpttool._cli.running import remarks, reporting
+from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
 from ckpttool._io.output import Destination
 from ckpttool._io.output_names import default_path
@@ -25,6 +25,7 @@ from ckpttool._weights.rules import KeyRules
 @options.model(required=True)
 @options.auto
 @options.adapt
+@options.grid
 @options.key_rules
 @model_input
 @click.option("--batches", type=COUNT, metavar="N", help="Read no more than N batches.")
@@ -144,7 +145,7 @@ def command(
         return Subject(file, Destination(path=path, force=force))
 
     subjects = [*map(subject, dict.fromkeys(files))] or [Subject(None)]
-    request = Request(subjects, rules, job, strict, remarks())
+    request = Request(subjects, rules, job, strict)
     device = "auto" if device is None else device
     results = validate(request, device=device, gpus=gpus, progress=progress)
     return validation_report(results, silent=silent)

@@ -19,7 +19,7 @@ from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.pipeline import open_source
-from ckpttool._ops.repair import RecipeOutput
+from ckpttool._ops.recipe_output import RecipeOutput
 from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
 from ckpttool._ops.writing import config_folder, write
@@ -92,7 +92,7 @@ def port_file(
         if destination:
             # The config beside the file is the old model's.
             file.beside = Beside(given=file.beside.given, files=file.beside.files)
-            output, written = write(state, destination, [file], progress)
+            output, written = write(Plan.of(state, plan.selected), destination, [file], progress)
             more += written
         more += [recipe.write()] if recipe else []
     return PortedFile(done, [*notes, *more], output, len(state.entries))

@@ -59,7 +59,6 @@ class Request(NamedTuple):
     rules: KeyRules
     job: Job
     is_strict: bool = False  # whether a warning fails
-    remarks: Sequence[Note] = ()  # on the arguments; the report has them already
 
 
 def validate(
@@ -111,8 +110,7 @@ def _settled(done: Validated, request: Request, *, is_written: bool) -> Validate
     if is_written:  # what was wrong with the statistics is mended
         notes, found = _mended(notes), dataclasses.replace(found, notes=_mended(found.notes))
     if request.is_strict:
-        everything = *request.remarks, *notes, *found.notes
-        doubts = (note.code for note in everything if note.level != "info")
+        doubts = (note.code for note in (*notes, *found.notes) if note.level != "info")
         codes = [code for code in dict.fromkeys(doubts) if code != "not-written"]
         check = Check("strict", "passed", "there is no warning")
         if codes:
@@ -216,13 +214,13 @@ def _written(
     if peers.rank > 0:
         peers.gather(None)  # so as to fail if the writing does
         return dataclasses.replace(done, output=Output(destination.path, "", 0, True))
-    state = loaded.plan.then([new_buffers(loaded, buffers)]).weights
+    plan = loaded.plan.then([new_buffers(loaded, buffers)])
     with cleaning_up():
-        output, more = write(state, destination, [checkpoint], progress)
+        output, more = write(plan, destination, [checkpoint], progress)
     with contextlib.suppress(CheckpointError):  # the file is there, and it stands
         peers.gather(None)
     notes = [*done.notes, *more]
-    return dataclasses.replace(done, notes=notes, output=output, keys=len(state.entries))
+    return dataclasses.replace(done, notes=notes, output=output, keys=len(plan.weights.entries))
 
 
 def _load(

@@ -1,0 +1,119 @@
+"""`fix` for resuming: the whole checkpoint again, with its weights edited where they stand."""
+
+from typing import TYPE_CHECKING
+
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
+from ckpttool._base.progress import Progress
+from ckpttool._base.refusals import refuse_unless_allowed
+from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.formats import torch_zip
+from ckpttool._io.output import Destination, check_destination, write_container
+from ckpttool._io.registry import keeps_order
+from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
+from ckpttool._ops.writing import Written
+from ckpttool._weights import planning
+from ckpttool._weights.finding.candidates import Candidate, inner_models
+from ckpttool._weights.plan import TOP
+from ckpttool._weights.rules import KeyRules
+
+if TYPE_CHECKING:
+    from ckpttool._fit.target import Target
+    from ckpttool._ops.goal import Goal
+    from ckpttool._ops.repair import Judged
+    from ckpttool._weights.resuming.container import EditedSet
+    from ckpttool._weights.resuming.placing import Model
+
+
+def fix_container(
+    path: str,
+    destination: Destination,
+    rules: KeyRules,
+    *,
+    model: Spec | None,
+    optimizer: Spec | None,
+    dry_run: bool,
+    progress: Progress,
+    built: "Goal | None" = None,
+) -> Written:
+    """Write the whole checkpoint again, with each set of weights edited where it stands."""
+    from ckpttool._weights.resuming import container
+
+    if destination.format is not torch_zip.FORMAT:
+        why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
+        raise bad_argument(why, phrase("name a .pth file with {output}"))
+    if rules.every_adapter:
+        why = phrase("{keep_container} is for resuming, which a merged LoRA rules out")
+        raise bad_argument(why, "leave one of the two out")
+    with open_source(path, rules, nested=False) as checkpoint:
+        if checkpoint.is_archive:
+            why = phrase("{keep_container} writes one file, and {} is an archive", checkpoint.name)
+            raise bad_argument(why, "unpack it, and pass the checkpoint inside")
+        check_destination(destination, [checkpoint])
+        if model:
+            from ckpttool._ops.goal import Goal
+
+            sets, best = _fitted_sets(checkpoint, rules, built or Goal.of_spec(model, rules))
+            if not best.findings.ok:
+                return Written([best.plan], best.findings.notes, None, best.target, best.findings)
+        else:
+            sets, best = container.planned_sets(checkpoint, rules), None
+        plans, more = container.rewrite(checkpoint, sets, rules)
+        plans = [with_doubts(plan, rules.selecting(plan.selected)) for plan in plans]
+        notes = [*checkpoint.notes]
+        for plan in plans:
+            notes += (n if plan.selected == TOP else n.about(plan.selected) for n in plan.notes)
+        notes += more
+        refuse_unless_allowed(notes, rules.allow)
+        output = write_container(
+            checkpoint.root, destination, checkpoint, progress, dry_run=dry_run
+        )
+    if output.blockers:
+        names = listed(output.blockers)
+        message = f"the result needs weights_only=False, as its input did, for {names}"
+        notes.append(Note("needs-pickle", message))
+    return Written(plans, notes, output, best and best.target, best and best.findings)
+
+
+def _fitted_sets(
+    checkpoint: Checkpoint, rules: KeyRules, goal: "Goal"
+) -> tuple[list["EditedSet"], "Judged"]:
+    """Fit each set that is of this model. Returns the verdict that decides, too."""
+    from ckpttool._ops import repair
+    from ckpttool._weights.resuming import container
+
+    def judge(candidate: Candidate) -> "Judged":
+        plan = plan_of(candidate, checkpoint, rules, goal)
+        plan = plan._replace(is_ordered=keeps_order(checkpoint.weights_format))
+        return repair.judged(plan, goal, rules, checkpoint.name)
+
+    sets, verdicts = [], []
+    for own in container.planned_sets(checkpoint, rules, check=False):
+        inner = inner_models(own.candidate)  # ema-pytorch keeps two in one dict
+        found = [judge(candidate) for candidate in inner or [own.candidate] * own.is_model]
+        verdicts += found
+        if found and not all(one.findings.ok for one in found):
+            message = f"it does not fit {goal.target.name}, so only your own rules changed it"
+            own = own._replace(plan=own.plan.noting(Note("set-not-fitted", message)))
+        elif inner:
+            own = container.with_parts(
+                own, {c.prefix: one.plan for c, one in zip(inner, found, strict=True)}
+            )
+        elif found:
+            own = container.fitted(own, found[0].plan, _model_of(found[0].target))
+        sets.append(own)
+    best = min(verdicts, key=lambda one: (not one.findings.ok, len(one.findings.changes)))
+    plans = [own.plan for own in sets] + [one.plan for one in verdicts]
+    matched = {rule for plan in plans for rule in plan.matched}
+    planning.check_rules(rules, matched | goal.target.excluded_by, best.plan)
+    return sets, best
+
+
+def _model_of(target: "Target") -> "Model":
+    from ckpttool._weights.resuming.placing import Model
+
+    keys = [*target.weights.entries, *target.excluded]
+    return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained)
