@@ -21,7 +21,7 @@ from ckpttool._ops.writing import write
 from ckpttool._weights import averaging
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.steps.values import Average
+from ckpttool._weights.steps.averaged import Average
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
