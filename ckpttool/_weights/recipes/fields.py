@@ -94,6 +94,10 @@ class Fields:
             raise self._wrong(name, what)
         return tuple(self._size(name, item, what) for item in value)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """As `sizes`, or the empty list of a scalar."""
+        return () if self._get(name) in ([], ()) else self.sizes(name)
+
     def sizes_by_name(self, name: str) -> tuple[tuple[str, int], ...]:
         value = self._data[name] if self.has(name) else {}
         what = "a table of sizes above 0, such as { h = 8 }"

@@ -1,9 +1,10 @@
 """A recipe's names: `blocks.{n}.attn` stands for every key under each such module."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpttool._base.keys import ancestors, join
+from ckpttool._weights.recipes.index import ANY, KeyIndex, for_names, regex_outline
 from ckpttool._weights.steps.rename import REGEX
 from ckpttool._weights.transforms.base import Unsuited
 
@@ -23,6 +24,13 @@ def literal(key: str) -> str:
 def placeholders(name: str) -> list[str]:
     """Those of a name that is no regular expression."""
     return list(dict.fromkeys(piece[0] for piece in _pieces(name) if isinstance(piece, tuple)))
+
+
+def outline(name: str) -> str:
+    """What a `KeyIndex` needs to know of a name."""
+    if name.startswith(REGEX):
+        return regex_outline(name.removeprefix(REGEX))
+    return "".join(piece if isinstance(piece, str) else ANY for piece in _pieces(name))
 
 
 def _pieces(name: str) -> list[_Piece]:
@@ -58,8 +66,7 @@ class Rule:
             raise Unsuited(f"{{{unknown[0]}}} is not in {source}")
         numbers = {name for name, offset in wanted if offset is not None} | {counter}
         expression = _expression(source, pieces, numbers)
-        texts = [piece if isinstance(piece, str) else "\0" for piece in pieces]
-        self.start, self.is_literal = "".join(texts).partition("\0")[0], not names
+        self.start, self.is_literal = outline(source).partition(ANY)[0], not names
         if names:  # thousands of literal names would be slow to compile
             self._regex = re.compile(expression)
 
@@ -76,6 +83,7 @@ class Rule:
         return found and {**found.groupdict(), "": key[found.end() + 1 :]}
 
     def matches(self, keys: Iterable[str]) -> Iterator[tuple[str, Mapping[str, str]]]:
+        keys = keys.near(outline(self.source)) if isinstance(keys, KeyIndex) else keys
         near = (key for key in keys if key.startswith(self.start))
         return ((key, found) for key in near if (found := self.match(key)) is not None)
 
@@ -135,18 +143,16 @@ def _filled(piece: _Piece, found: Mapping[str, str]) -> str:
     return str(number)
 
 
-def first_matches(rules: Sequence[Rule], keys: Iterable[str]) -> dict[str, tuple[int, str]]:
+def first_matches(rules: Sequence[Rule], keys: Collection[str]) -> dict[str, tuple[int, str]]:
     """For each key that a rule matches, the number of the first such rule, and the new key."""
     plain = {rule.start: n for n, rule in reversed(list(enumerate(rules))) if rule.is_literal}
     others = [(number, rule) for number, rule in enumerate(rules) if not rule.is_literal]
+    filed = for_names(len(others), keys)
+    patterned = {key: number for number, rule in others[::-1] for key, _ in rule.matches(filed)}
     result = {}
     for key in keys:
         paths = (key, *ancestors(key)) if plain else ()
         first = min((plain[path] for path in paths if path in plain), default=len(rules))
-        for number, rule in others:
-            if number < first and rule.match(key) is not None:
-                first = number
-                break
-        if first < len(rules):
+        if (first := min(first, patterned.get(key, first))) < len(rules):
             result[key] = first, rules[first].new_keys(key, rules[first].match(key) or {})[0]
     return result

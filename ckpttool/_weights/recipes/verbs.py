@@ -1,17 +1,20 @@
 """The kinds of step in a recipe: their fields, and how each finds its keys in some weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
 from ckpttool._base.keys import parent
+from ckpttool._base.text import clipped, shape_text
 from ckpttool._conventions.reparametrizations import FOLDABLE
 from ckpttool._weights.lora.keys import is_unmerged
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.lora.settings import Stated
 from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.recipes.index import for_names
 from ckpttool._weights.recipes.names import Rule, first_matches, placeholders
 from ckpttool._weights.scaled_fp8 import scale_keys
 from ckpttool._weights.state_dict import StateDict
@@ -47,6 +50,26 @@ def binder_for(data: Any) -> Binder:
     return binder
 
 
+def _expect(fields: Fields) -> Binder:
+    rules, shape = [Rule(name) for name in fields.texts("expect")], fields.shape("shape")
+
+    def bind(state: StateDict) -> Bound:
+        keys = for_names(len(rules), state.entries)
+        found = {rule.source: [key for key, _ in rule.matches(keys)] for rule in rules}
+        for key in (key for own in found.values() for key in own):
+            if (own := getattr(state.entries[key], "shape", None)) != shape:
+                has = "no shape" if own is None else f"the shape {shape_text(own)}"
+                raise CheckpointError(
+                    f"{clipped(key, 120)} has {has}, but the recipe is for {shape_text(shape)}",
+                    code="bad-recipe",
+                    hint="at another size the same steps can give weights that fit and are wrong; "
+                    "`ckpttool port` makes a recipe for models of this size",
+                )
+        return Bound(Move({}), [name for name, own in found.items() if not own])
+
+    return bind
+
+
 def _rename(fields: Fields) -> Binder:
     pairs = fields.pairs()
     rules = [Rule(old, [new]) for old, new in pairs]
@@ -54,8 +77,9 @@ def _rename(fields: Fields) -> Binder:
     def bind(state: StateDict) -> Bound:
         found = first_matches(rules, state.entries)
         used = {number for number, _ in found.values()}
-        unused = (rule for number, rule in enumerate(rules) if number not in used)
-        unmatched = next((r.source for r in unused if not any(r.matches(state.entries))), None)
+        unused = [rule for number, rule in enumerate(rules) if number not in used]
+        keys = for_names(len(unused), state.entries)
+        unmatched = next((rule.source for rule in unused if not any(rule.matches(keys))), None)
         moves = {key: new for key, (_, new) in found.items()}
         return Bound(Move(moves, Rename.reasons), [] if unmatched is None else [unmatched])
 
@@ -169,7 +193,8 @@ def _concat(fields: Fields) -> Binder:
     rules = [Rule(source, [to]) for source in fields.several("concat")]
 
     def bind(state: StateDict) -> Bound:
-        columns = [_by_new_key(rule, state) for rule in rules]
+        filed = for_names(len(rules), state.entries)
+        columns = [_by_new_key(rule, filed) for rule in rules]
         jobs = []
         for new in {key: None for column in columns for key in column}:
             for rule, column in zip(rules, columns, strict=True):
@@ -181,9 +206,9 @@ def _concat(fields: Fields) -> Binder:
     return bind
 
 
-def _by_new_key(rule: Rule, state: StateDict) -> dict[str, list[tuple[str, Mapping[str, str]]]]:
+def _by_new_key(rule: Rule, keys: Iterable[str]) -> dict[str, list[tuple[str, Mapping[str, str]]]]:
     groups: dict[str, list[tuple[str, Mapping[str, str]]]] = {}
-    for key, found in rule.matches(state.entries):
+    for key, found in rule.matches(keys):
         groups.setdefault(rule.new_keys(key, found)[0], []).append((key, found))
     return groups
 
@@ -204,7 +229,7 @@ def _stack(fields: Fields) -> Binder:
 
     def bind(state: StateDict) -> Bound:
         jobs = []
-        for new, group in _by_new_key(rule, state).items():
+        for new, group in _by_new_key(rule, state.entries).items():
             numbered = sorted((int(found[counter]), key) for key, found in group)
             if [number for number, _ in numbered] != list(range(len(group))):
                 raise Unsuited(f"the parts of {new} are not numbered 0 to {len(group) - 1}")
@@ -234,7 +259,7 @@ def _tie(fields: Fields) -> Binder:
     rule = Rule(fields.text("tie"), [fields.text("to")])
 
     def bind(state: StateDict) -> Bound:
-        groups = _by_new_key(rule, state)
+        groups = _by_new_key(rule, state.entries)
         if fields.is_optional:
             groups = {new: group for new, group in groups.items() if new not in state.entries}
         if taken := [new for new, group in groups.items() if new in state.entries or group[1:]]:
@@ -272,6 +297,7 @@ def _restore(fields: Fields) -> Binder:
 
 
 VERBS: dict[str, Callable[[Fields], Binder]] = {
+    "expect": _expect,
     "rename": _rename,
     "exclude": _exclude,
     "concat": _concat,
