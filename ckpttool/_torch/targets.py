@@ -1,6 +1,6 @@
 """A live model as a target: its keys, its ties, and the hooks that bend the rules of loading."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -62,16 +62,7 @@ def target_of(model: nn.Module, name: str) -> Target:
         classes={p: f"{type(m).__module__}.{type(m).__name__}" for p, m in modules.items()},
         parameters={key: recorded[key] for key, _ in own},
         trained=frozenset(key for key, is_trained in own if is_trained),
-        grid=_grid(modules.values()),
     )
-
-
-def _grid(modules: Iterable[nn.Module]) -> tuple[int, ...] | None:
-    """timm's patch embeddings, and the many that follow them, have a `grid_size`."""
-    found = [vars(module).get("grid_size") for module in modules]
-    pairs = (one for one in found if isinstance(one, (tuple, list)))
-    grids = {tuple(one) for one in pairs if [*map(type, one)] == [int, int]}
-    return grids.pop() if len(grids) == 1 else None
 
 
 def _is_expanded(key: str, value: Any) -> bool:

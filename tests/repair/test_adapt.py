@@ -43,14 +43,6 @@ def test_position_embeddings_kept_as_an_image():
     torch.testing.assert_close(new.pos_embed, wanted)
 
 
-def test_a_grid_that_the_model_states_need_not_be_square():
-    old, new = filled(Patches(4)), Patches(6)
-    new.patch_embed.grid_size = (4, 9)
-    adapted(new, old)
-    wanted = resized(old.pos_embed[:, 1:].mT.unflatten(2, (4, 4)), (4, 9)).flatten(2).mT
-    torch.testing.assert_close(new.pos_embed[:, 1:], wanted)
-
-
 def test_a_vocabulary_that_is_renamed_too():
     old = filled(Holder(emb=nn.Embedding(30, 4), mix=nn.Linear(4, 4), out=nn.Linear(4, 30)))
     new = Holder(embedding=nn.Embedding(34, 4), mix=nn.Linear(4, 4), decoder=nn.Linear(4, 34))

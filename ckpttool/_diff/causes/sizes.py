@@ -85,7 +85,7 @@ def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[Re
         return []
     for prefix in range(_MOST_PREFIX_TOKENS):
         before, after = (math.isqrt(max(shape[-2] - prefix, 0)) for shape in (old, new))
-        size = evidence.b_grid or (after, after)
+        size = after, after
         if before > 1 and (before**2 + prefix, math.prod(size) + prefix) == (old[-2], new[-2]):
             return in_place({key: Resample((before, before), size)})
     return []

@@ -1,0 +1,1 @@
+"""Position embeddings and tables of relative positions, for inputs of another size."""
