@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpttool._base.options import Option
 from ckpttool._diff.changes import Cause, Change, Kind
+from ckpttool._diff.resized.geometry import Geometry
 from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._diff.structure import kind_of_change, squeezed
 from ckpttool._io.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ class Evidence:
     b_ties: Sequence[Sequence[str]] = ()  # those that loading fills in
     b_classes: Mapping[str, str] = field(default_factory=dict)  # by module path, for a live model
     b_grid: tuple[int, ...] | None = None  # of its patches
+    geometry: Geometry = field(default_factory=Geometry)
 
     causes: list[Cause] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # key of a -> what it was before a move

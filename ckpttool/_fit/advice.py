@@ -40,10 +40,20 @@ def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
 def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules) -> Plan:
     """The plan with these remedies, and a note on each."""
     notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
-    if any(cause.certainty == "likely" for cause in causes):
+    if _rests_on_names(causes):
         notes.append(unproven("the result"))
     plan = plan.then(step for cause in causes for step in cause.remedy)
     return completed(excluding(plan._replace(notes=notes), target, rules), target)
+
+
+def _rests_on_names(taken: Sequence[Cause]) -> bool:
+    """What `adapt` changes was asked for, and so were the constants that follow a new grid."""
+    has_new_grid = any(cause.code in ("grid-resized", "window-resized") for cause in taken)
+    return any(
+        cause.certainty == "likely" and not cause.adapts
+        for cause in taken
+        if not (has_new_grid and cause.code == "constant")
+    )
 
 
 def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
@@ -77,6 +87,7 @@ def _notes(cause: Cause) -> Iterator[Note]:
 def _how(cause: Cause) -> str:
     return {
         "grid-resized": "bicubic resampling",
+        "window-resized": "interpolating between its offsets",
         "input-channels": "summing or repeating its input channels",
         "embedding-resized": "cutting rows off or adding their mean",
     }[cause.code]
@@ -121,7 +132,7 @@ def as_recipe(
         if own := [key for key in target.excluded if not spared(key)]:
             globs = globs_for(own, {**state.entries, **target.weights.entries})
             sections.append(Section("the model keeps its own values here", excludes(globs, ())))
-    is_unproven = any(cause.certainty == "likely" for cause in taken)
+    is_unproven = _rests_on_names(taken)
     is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
     is_unproven |= any(note.code == "unproven" for note in plan.notes)
     return recipe_text(title, sections, is_unproven=is_unproven, folder=folder)

@@ -11,6 +11,7 @@ from ckpttool._base.keys import leaf
 from ckpttool._base.options import phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
+from ckpttool._diff.resized.geometry import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order
 from ckpttool._weights.finding import select
@@ -40,6 +41,7 @@ class Target:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     trained: Collection[str] = ()
     grid: tuple[int, ...] | None = None  # of a vision model's patches, where it states one
+    geometry: Geometry = field(default_factory=Geometry)
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """The target without the keys that a glob matches, with or without their wrappers."""

@@ -118,6 +118,7 @@ def explained(
         b_ties=target.ties,
         b_classes=target.classes,
         b_grid=target.grid,
+        geometry=target.geometry,
     )
     notes = [*plan.notes, *verdict.notes]
     return compare.conclude(

@@ -31,6 +31,8 @@ def judged(
     keeps_versions: bool = True,
 ) -> Judged:
     """Would the weights load? An output that `keeps_versions` has `_metadata` when they do."""
+    geometry = goal.target.geometry._replace(given=rules.grid)
+    goal = goal._replace(target=dataclasses.replace(goal.target, geometry=geometry))
 
     def judge(plan: Plan) -> Findings:
         state = plan.weights if keeps_versions else plan.weights.but(metadata=None)
