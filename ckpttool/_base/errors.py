@@ -44,6 +44,7 @@ class CheckpointWarning(UserWarning):
     """A doubt about a checkpoint that does not stop it from loading."""
 
 
+OUR_FAULT = "this is a fault in ckpttool; please report it"
 FETCH_AGAIN = "download or copy it again; if a job is still writing it, wait until that ends"
 
 
@@ -53,6 +54,13 @@ def damaged(name: str, evidence: str) -> CheckpointError:
 
 def truncated(name: str, evidence: str) -> CheckpointError:
     return CheckpointError(f"{name} is truncated: {evidence}", code="truncated", hint=FETCH_AGAIN)
+
+
+def changed(name: str) -> CheckpointError:
+    hint = "wait until the job that writes it has finished saving, then try again"
+    return CheckpointError(
+        f"{name} changed while it was being read", code="input-changed", hint=hint
+    )
 
 
 def unsupported(name: str, what: str, hint: str) -> CheckpointError:

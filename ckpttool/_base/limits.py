@@ -13,6 +13,7 @@ DIRECTORY_BYTES = 160 * MIB  # a ZIP's central directory
 TENSORS = 1_000_000
 NESTING = 200  # containers in containers, and segments in a key
 NESTED_CHECKPOINTS = 32  # kept as bytes inside another, at any depth
+SAVES = 1000  # that lie end to end in one file
 ARCHIVE_DEPTH = 6  # archives in archives; a .tar.gz is two
 ARCHIVE_MEMBERS = 100_000
 ARCHIVE_CHECKPOINTS = 256  # members that are read at once

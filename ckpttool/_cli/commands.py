@@ -11,7 +11,7 @@ import click
 
 import ckpttool
 from ckpttool._base import interrupts, urls
-from ckpttool._base.errors import CheckpointError, no_such_file
+from ckpttool._base.errors import OUR_FAULT, CheckpointError, no_such_file
 from ckpttool._cli import streams
 from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
 
@@ -137,6 +137,4 @@ def _explained(error: BaseException, command: str | None) -> CheckpointError:
 
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = f"internal error: {type(error).__name__}: {error} ({frame.filename}:{frame.lineno})"
-    return CheckpointError(
-        message, code="internal", hint="this is a fault in ckpttool; please report it"
-    )
+    return CheckpointError(message, code="internal", hint=OUR_FAULT)

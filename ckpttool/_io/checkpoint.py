@@ -27,6 +27,7 @@ class Checkpoint:
     is_archive: bool = False  # whether it was read from the members of a ZIP or a tar
     members: dict[str, "Checkpoint"] = field(default_factory=dict)  # those with tensors, by path
     files: Sequence[OpenFile] = ()
+    shards: Sequence[str] = ()  # the names of those that its index lists
     beside: Beside = field(default_factory=Beside)
     adapters: dict[str, "Checkpoint"] = field(default_factory=dict)  # to merge into it, by path
     companions: Sequence[Hashable] = ()  # identities of other inputs, such as a recipe
@@ -35,6 +36,8 @@ class Checkpoint:
     notes: list[Note] = field(default_factory=list)
     allowed: Sequence[str] = ()  # the codes of the refusals that the user turned into warnings
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
+    # The views of matrices that lie as (in, out), each with whether that is certain.
+    in_out: dict[Hashable, bool] = field(default_factory=dict)
 
     @property
     def weights_format(self) -> str:

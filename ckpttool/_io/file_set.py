@@ -1,6 +1,7 @@
 """The files of a checkpoint that is spread over a folder."""
 
 import re
+from collections.abc import Callable
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import clipped
@@ -23,7 +24,8 @@ def check_inside(index: str, relative: str) -> None:
 class FileSet:
     """Every file that one checkpoint has open."""
 
-    def __init__(self, *, check_crcs: bool = True) -> None:
+    def __init__(self, *, check_crcs: bool = True, guard: Callable[[], None] | None = None) -> None:
+        self.guard = guard  # raises if a file that was just opened may be of another checkpoint
         self._check_crcs = check_crcs
         self.files: list[OpenFile] = []
         self._by_name: dict[str, OpenFile] = {}
@@ -33,6 +35,8 @@ class FileSet:
             file = self._by_name[location.name] = location.open()
             file.check_crcs = self._check_crcs
             self.files.append(file)
+            if self.guard:
+                self.guard()
         return self._by_name[location.name]
 
     def member(self, index: Location, relative: str) -> OpenFile:

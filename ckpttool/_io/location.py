@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Hashable, Sequence
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, changed
 from ckpttool._base.notes import Note
 from ckpttool._tensor.storage import Storage
 
@@ -29,11 +29,7 @@ class OpenFile(Storage):
         return ()
 
     def changed(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} changed while it was being read",
-            code="input-changed",
-            hint="wait until the job that writes it has finished saving, then try again",
-        )
+        return changed(self.name)
 
     def close(self) -> None:
         """Let go of whatever reading holds."""

@@ -1,16 +1,21 @@
 """Opening whatever the user named: a file, an index or a folder."""
 
+import contextlib
+import os
+from collections.abc import Callable
+
 from ckpttool._base import urls
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, changed
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
-from ckpttool._io import registry
+from ckpttool._base.paths import working_folder
+from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint, damage_in
 from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import Location
-from ckpttool._io.ranks.lone_part import part_notes
+from ckpttool._io.ranks.lone_part import flat_notes
 from ckpttool._tensor.storage import DamagedData
 
 # The first that claims a name opens it. Any other name is a URL.
@@ -30,13 +35,14 @@ def open_path(
     path: str, *, check_crcs: bool = True, config_from: str | None = None, wanted: str | None = None
 ) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
-    location, files, source = locate(path), FileSet(check_crcs=check_crcs), None
-    path = location.name
+    location, source = locate(path), None
+    path, files = location.name, FileSet(check_crcs=check_crcs, guard=_guard_for(location))
     given = None if config_from is None else _config_folder(config_from)
     try:
         source = registry.Source.at(location, files, given=given)
-        source.wanted = wanted
-        checkpoint = registry.read(source)
+        assert source.beside
+        source.wanted, source.beside.files.guard = wanted, files.guard
+        checkpoint = accounting.read(source)
     except BaseException as error:
         try:
             if isinstance(error, CheckpointError):
@@ -52,12 +58,31 @@ def open_path(
     checkpoint.files = files.files
     if noted := [file for file in files.files if file.notes]:  # the shards' would all be alike
         checkpoint.notes += max(noted, key=lambda file: file.nbytes).notes
-    if source.listing is None:
-        checkpoint.notes += part_notes(checkpoint, location)
+    checkpoint.notes += flat_notes(checkpoint)
     if not check_crcs:
         message = f"the CRCs of {path} were not checked, so damage would go unnoticed"
         checkpoint.notes.append(Note("not-verified", message))
     return checkpoint
+
+
+def _guard_for(location: Location) -> Callable[[], None] | None:
+    """What raises once a folder was swapped for another, so that no files of both are read."""
+    if not isinstance(location, LocalPath):
+        return None
+    path = os.path.join(working_folder(), location.name)
+
+    def identity() -> tuple[int, int] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return (status := os.stat(path)).st_dev, status.st_ino
+        return None
+
+    first = identity()
+
+    def guard() -> None:
+        if identity() != first:
+            raise changed(location.name)
+
+    return guard
 
 
 def _config_folder(path: str) -> Location:

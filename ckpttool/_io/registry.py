@@ -12,8 +12,9 @@ from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.beside import Beside
+from ckpttool._io.folders.names import is_unzipped
 from ckpttool._io.location import Location
-from ckpttool._io.zip.reader import SIGNATURE, Archive
+from ckpttool._io.zip.reader import SIGNATURE, Archive, Entries
 from ckpttool._tensor.storage import MemoryStorage, Storage
 
 
@@ -40,6 +41,10 @@ class Source:
         self.beside = beside
         self.may_be_archive = is_packed or location is not None  # a shard or a chunk may not
         self.wanted: str | None = None  # the selected path; an archive reads no other member
+        # What its format has read. Any other weights that it holds stop an operation.
+        self.taken: set[str] = set()  # of a folder's names
+        self.end: int | None = None  # of a file's bytes, where the format stops short of them
+        self.is_a_guess = False  # whether only the lack of a rival made that the folder's model
 
     @classmethod
     def at(cls, location: Location, files: FileSet, **around: Any) -> "Source":
@@ -61,7 +66,25 @@ class Source:
     @functools.cached_property
     def archive(self) -> Archive | None:
         """Its directory, if it is a ZIP."""
-        return Archive(self.data, self.name) if self.head.startswith(SIGNATURE) else None
+        if not self.head.startswith(SIGNATURE):
+            return None
+        archive = Archive(self.data, self.name)
+        self.end = archive.end
+        return archive
+
+    @functools.cached_property
+    def entries(self) -> Entries | None:
+        """Those of a ZIP; or of torch's when it is unzipped, given its folder or its pickle."""
+        folder, names = self.location, self.listing
+        if folder and names is None and folder.basename == "data.pkl" and not self.archive:
+            folder = folder.parent()
+            names = folder.listing()
+        if not (folder and names and is_unzipped(names)):
+            return self.archive
+        from ckpttool._io.zip.unzipped import Unzipped
+
+        self.taken.update(("data", "data.pkl", "code", "constants", "constants.pkl"))
+        return Unzipped(folder, self.files, self.name)
 
     @functools.cached_property
     def tar(self) -> dict[str, Storage] | None:
@@ -70,7 +93,8 @@ class Source:
             return None
         from ckpttool._io.archives.tar_listing import members_of  # tarfile is slow to import
 
-        return members_of(self.data, self.name)
+        members, self.end = members_of(self.data, self.name)
+        return members
 
 
 class Contents(NamedTuple):
@@ -124,8 +148,8 @@ FORMATS = [
     Listed(".ranks.consolidated", only_folders=True),
     Listed(".ranks.slices", only_folders=True),
     Listed(".ranks.rank_files", only_folders=True),
-    Listed("model_folder", only_folders=True),  # every other folder
     Listed("torchscript"),
+    Listed("model_folder", only_folders=True),  # every other folder
     Listed("legacy"),
     Listed("tar"),
     Listed("plain_pickle"),

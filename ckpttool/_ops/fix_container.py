@@ -75,7 +75,9 @@ def fix_container(
         names = listed(output.blockers)
         message = f"the result needs weights_only=False, as its input did, for {names}"
         notes.append(Note("needs-pickle", message))
-    return Written(plans, notes, output, best and best.target, best and best.findings)
+    if best is None:
+        return Written(plans, notes, output)
+    return Written(plans, notes, output, best.target, best.findings, best.plan.selected)
 
 
 def _fitted_sets(

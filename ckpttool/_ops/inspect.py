@@ -127,6 +127,7 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
     doubts += leftover_notes(plan.weights.entries) + passed_over.copy_notes(
         candidate, plan, "select"
     )
+    doubts += (note for note in candidate.notes if note.is_refusal)
     return plan, [*doubts, *map(Note.of_error, problems)]
 
 

@@ -30,6 +30,7 @@ class Written(NamedTuple):
     output: Output | None  # None if the weights do not fit the target
     target: "Target | None" = None
     findings: "Findings | None" = None  # against that target
+    fitted_at: str | None = None  # in a kept container, the slash path of the set that fits
 
     @property
     def is_clean(self) -> bool:

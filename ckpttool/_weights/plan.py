@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ckpttool._base.errors import OUR_FAULT, CheckpointError
 from ckpttool._base.notes import Note
+from ckpttool._base.text import listed
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Edit, Step
+from ckpttool._weights.steps.base import Applied, Edit, Step
 from ckpttool._weights.steps.unwrap import Unwrap
 from ckpttool._weights.wrappers.detect import Unwrapped, unwrap
 
@@ -49,6 +51,7 @@ class Plan(NamedTuple):
         plan = self
         for step in steps:
             done = step.apply(plan.weights)
+            _check_accounted_for(step, plan.weights, done)
             plan = plan._replace(
                 weights=done.state,
                 steps=plan.steps if done.state is plan.weights else [*plan.steps, step],
@@ -92,6 +95,15 @@ class Plan(NamedTuple):
         finals = ((k, fates[k].destination if k in fates else k) for k in seen.weights.entries)
         pairs = ((final, spelt.get(key, key)) for key, final in finals if final is not None)
         return {final: key for final, key in pairs if final != key}
+
+
+def _check_accounted_for(step: Step, before: StateDict, done: Applied) -> None:
+    """A key may only leave through an edit, which the result then names."""
+    if done.state.entries is not before.entries:
+        gone = before.entries.keys() - done.state.entries.keys()
+        if lost := gone.difference(*(edit.sources for edit in done.edits)):
+            message = f"the step {step.name} lost {listed(sorted(lost))} without a record"
+            raise CheckpointError(message, code="internal", hint=OUR_FAULT)
 
 
 def _fates(edits: Iterable[Edit]) -> dict[str, Fate]:

@@ -8,7 +8,8 @@ from ckpttool._base.progress import SILENT
 from ckpttool._io.output import Destination
 from ckpttool._ops.convert import convert
 from ckpttool._ops.diff import diff
-from ckpttool._ops.fix import fix, fix_container
+from ckpttool._ops.fix import fix
+from ckpttool._ops.fix_container import fix_container
 from ckpttool._ops.inspect import inspect
 from ckpttool._ops.runs.history import history
 from ckpttool._weights.recipes.files import recipe_from
@@ -34,7 +35,9 @@ def exercise(path, scratch, reference):
         lambda: fix(path, zipped, rules, like=None, dry_run=False, **common),
         lambda: fix(path, safe, rules, like=str(reference), dry_run=True, **common),
         lambda: fix(path, zipped, repair, like=str(reference), dry_run=True, **common),
-        lambda: fix_container(path, zipped, rules, model=None, dry_run=True, progress=SILENT),
+        lambda: fix_container(
+            path, zipped, rules, model=None, optimizer=None, dry_run=True, progress=SILENT
+        ),
         lambda: str(diff(path, reference)),
         lambda: history([path, str(reference)], rules, SILENT),
     ):

@@ -46,8 +46,15 @@ def write(folder, ranks=2, embedding_dim=1, seed=0):
 def test_the_files_are_joined(ranks, embedding_dim, fixed, run_cli, tmp_path):
     whole = write(tmp_path / "llama", ranks, embedding_dim)
     assert_identical(fixed("llama"), whole)
-    alone = run_cli("fix", "llama/consolidated.00.pth", "-o", "part.pth", "--json")
-    assert ("one-rank" in alone.codes) == (ranks > 1) == (not alone.json["result"]["clean"])
+    alone = run_cli("fix", "llama/consolidated.00.pth", "-o", "part.pth", "--json", expect=None)
+    assert alone.error == "one-rank" if ranks > 1 else alone.json["result"]["clean"]
+
+
+def test_one_ranks_file_twice_is_refused(refusal, tmp_path):
+    write(tmp_path / "llama")
+    first = torch.load(tmp_path / "llama/consolidated.00.pth")
+    torch.save(first, tmp_path / "llama/consolidated.01.pth")
+    assert refusal("convert", "llama", "out.pth") == "rank-twice"
 
 
 @pytest.mark.parametrize(("ranks", "gone"), [(2, 0), (2, 1), (4, 1), (4, 3)])
@@ -69,10 +76,10 @@ def test_another_models_file_and_unknown_matrices_are_refused(refusal, tmp_path)
     assert refusal("inspect", "llama") == "wrong-shard"
 
 
-def test_a_transformers_config_does_not_make_these_keys_its_own(run_cli, tmp_path):
+def test_a_transformers_config_does_not_make_these_keys_its_own(refusal, tmp_path):
     write(tmp_path / "llama")
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert "other-keys" in run_cli("convert", "llama", "out/", "--config-from", ".", "--json").codes
+    assert refusal("convert", "llama", "out/", "--config-from", ".") == "other-keys"
 
 
 def test_mutated_files_end_in_a_result_or_an_error(tmp_path):

@@ -166,11 +166,11 @@ def test_only_a_config_or_a_target_shows_that_the_last_slices_are_there(copy, ru
     assert code == "missing-shard" and last.name in message
 
 
-def test_one_ranks_slices_are_not_clean(copy, run_cli, fixed):
+def test_one_ranks_slices_are_refused(copy, run_cli, fixed):
     first = min(copy("slices").glob("*.safetensors"))
-    said = run_cli("fix", first, "-o", "part.pth", "--json")
-    assert "one-rank" in said.codes and not said.json["result"]["clean"]
-    hint = said.json["notes"][said.codes.index("one-rank")]["hint"]
+    said = run_cli("fix", first, "-o", "part.pth", "--json", expect=2)
+    assert said.error == "one-rank"
+    hint = said.json["error"]["hint"]
     folder = pasted(hint.replace(", ", " "), "folder", 1)[1]
     assert_identical(fixed(folder), slices_state(), ordered=False)
 

@@ -6,15 +6,13 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, restated, unsupported
-from ckpttool._base.options import phrase
+from ckpttool._base.options import option, phrase
 from ckpttool._base.text import byte_size, listed
-from ckpttool._io import refused, registry
+from ckpttool._io import accounting, refused, registry
 from ckpttool._io.archives.members import Member, Members
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import SHARD_NAME, FileSet
 from ckpttool._io.folders import names as rules
-from ckpttool._io.formats.model_folder import has_shards
-from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage
@@ -48,7 +46,7 @@ def _read(source: Source) -> Checkpoint:
             continue
         if not members.allowance.has_room_for_another():
             message = f"{source.name} has too many checkpoints inside it for all to be read"
-            hint = phrase("name one with {select}, such as {}", path)
+            hint = phrase("name one, as with {}", option("select", path))
             raise CheckpointError(message, code="limit", hint=hint)
         try:
             read[path] = _read_part(Member(members, path), files, source.wanted)
@@ -79,7 +77,7 @@ def _parts(members: Members, files: FileSet) -> Iterator[str]:
         folder = pending.pop()
         names = rules.in_natural_order(folder.listing() or [])
         has_index = any(re.search(_ANY_INDEX, name) for name in names)
-        lacks_index = has_shards(names) and not has_index and not rules.whole_files(names)
+        lacks_index = rules.has_shards(names) and not has_index and not rules.whole_files(names)
         if lacks_index or registry.is_one_checkpoint(Source.at(folder, files)):
             yield folder.path
             continue
@@ -102,10 +100,7 @@ def _read_part(place: Member, files: FileSet, wanted: str | None) -> Checkpoint:
     source = Source.at(place, files)
     if wanted and wanted.startswith(f"{place.path}/"):
         source.wanted = wanted[len(place.path) + 1 :]
-    checkpoint = registry.read(source)
-    if source.listing is None:
-        checkpoint.notes += part_notes(checkpoint, place)
-    return checkpoint
+    return accounting.read(source)
 
 
 def _joined(source: Source, root: dict[str, Any], read: dict[str, Checkpoint]) -> Checkpoint:

@@ -7,7 +7,7 @@ from zlib_ng import zlib_ng
 from ckpttool._base.errors import damaged, truncated
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size
-from ckpttool._io import registry
+from ckpttool._io import accounting
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.inflation import Allowance, Unpacked, allowance_for
 from ckpttool._io.registry import Format, Source
@@ -27,7 +27,7 @@ def _read(source: Source) -> Checkpoint:
     file = Unpacked(source.name, copy, source.data, allowance)
     inner = Source(source.name, file if copy.nbytes else None, beside=source.beside, is_packed=True)
     inner.wanted = source.wanted
-    checkpoint = registry.read(inner)
+    checkpoint = accounting.read(inner)
     checkpoint.inner_format, checkpoint.format = checkpoint.weights_format, "gzip"
     checkpoint.blockers = ["the archive around it"]
     message = f"inflated {source.name} to {byte_size(copy.nbytes)}, in a temporary file"

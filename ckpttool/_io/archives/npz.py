@@ -41,7 +41,10 @@ def _read(source: Source) -> Checkpoint:
         hint = (
             "if they hold weights, load the file in NumPy, and save each array under its own name"
         )
-        checkpoint.notes.append(Note("arrays-left-out", message, hint))
+        heads = (archive.head(f"{key}.npy", _LONGEST_HEADER) for key in others)
+        is_text = all(re.search(rb"descr['\"]: *['\"].?[SU][0-9]", head) for head in heads)
+        note = Note("arrays-left-out", message, hint)
+        checkpoint.notes.append(Note(note.code, message, level="info") if is_text else note)
         checkpoint.root = checkpoint.root or dict.fromkeys(others, Label("objects or text"))
     return checkpoint
 

@@ -13,10 +13,14 @@ from ckpttool._tensor.views import Slice
 
 _LARGEST_HEADER = 64 << 10
 _LONGEST_CHAIN = 8
+_LAST_ZEROS = 2 * tarfile.RECORDSIZE  # more than pad the end of a tar
 
 
-def members_of(source: Storage, name: str) -> dict[str, Storage]:
-    """Its files. Of two with one name the last counts, and a link leads only to another member."""
+def members_of(source: Storage, name: str) -> tuple[dict[str, Storage], int]:
+    """Its files, and where it ends.
+
+    Of two files with one name the last counts, and a link leads only to another member.
+    """
     members: dict[str, Storage] = {}
     links: dict[str, str] = {}
     end = 0
@@ -42,10 +46,17 @@ def members_of(source: Storage, name: str) -> dict[str, Storage]:
     except (tarfile.TarError, OSError, *MALFORMED) as error:
         raise damaged(name, f"its tar headers are unreadable ({error})") from None
     # `tarfile` stops in silence at a broken header, and the rest may have held other weights.
-    after = bytes(source.read(end, min(512, source.nbytes - end))) if end < source.nbytes else b""
-    if any(after) and "storages" not in members:
-        raise (damaged if len(after) == 512 else truncated)(name, "one of its headers is broken")
-    return members | _followed(links, members)
+    after = (
+        bytes(source.read(end, min(_LAST_ZEROS, source.nbytes - end)))
+        if end < source.nbytes
+        else b""
+    )
+    if "storages" not in members:  # torch's oldest format needs all of its members anyway
+        if len(after) < tarfile.BLOCKSIZE:
+            raise truncated(name, "it lacks the zeros that end a tar, so members may be missing")
+        if any(after[: tarfile.BLOCKSIZE]):
+            raise damaged(name, "one of its headers is broken")
+    return members | _followed(links, members), end + len(after) - len(after.lstrip(b"\0"))
 
 
 def _followed(links: dict[str, str], members: dict[str, Storage]) -> dict[str, Storage]:

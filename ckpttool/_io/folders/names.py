@@ -27,8 +27,19 @@ USUAL_NAMES = tuple(
     )
     for index in ("", INDEX_SUFFIX)
 )
-TRAINING_STATE = r"optimizer|scheduler|scaler|rng_state|random_states|training_args"
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
+TRAINING_STATE = (
+    r"optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|dl_state_dict"
+    r"|custom_checkpoint"
+)
+NOT_THE_MODEL = (  # anywhere in the name of a rank's file
+    r"(?i:(?<![a-z])(optim(izer)?|extra_state|rng|data(loader)?|scheduler)(?![a-z]))"
+)
+# Logs, settings, code and pictures, which hold no weights even when they are empty.
+NO_WEIGHTS = (
+    r"(?i)^\.|tfevents|\.(log|txt|out|err|[ct]sv|(?<!\.index\.)jsonl?|ya?ml|toml|ini|cfg|md|html"
+    r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
+)
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
 _VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
 
 
@@ -37,7 +48,7 @@ def whole_files(names: Sequence[str]) -> list[str]:
     return [
         name
         for name in names
-        if name.endswith((INDEX_SUFFIX, *_WEIGHTS_SUFFIXES))
+        if name.endswith((INDEX_SUFFIX, *WEIGHTS_SUFFIXES))
         and not (name[0] == "." or re.search(SHARD_NAME, name) or re.match(TRAINING_STATE, name))
     ] or [name for name in names if re.fullmatch(_VARIANT_INDEX, name)]
 
@@ -55,6 +66,20 @@ def evident_files(names: Sequence[str]) -> list[str]:
     if len(preferred) == 1 and len(usual) == len(found):
         return usual
     return found if len(found) == 1 else []
+
+
+def is_unzipped(names: Sequence[str]) -> bool:
+    """Whether these are the files of torch's ZIP, which an archive tool has unpacked."""
+    return "data.pkl" in names and not {"version", "byteorder", ".data"}.isdisjoint(names)
+
+
+def has_shards(names: Sequence[str]) -> bool:
+    return any(name.endswith(".distcp") or re.search(SHARD_NAME, name) for name in names)
+
+
+def holds_a_checkpoint(names: Sequence[str]) -> bool:
+    """Whether a folder does, by the names in it."""
+    return LATEST in names or has_shards(names) or is_unzipped(names) or bool(whole_files(names))
 
 
 def has_only(pattern: str, names: Sequence[str]) -> bool:

@@ -3,14 +3,13 @@
 import math
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
-from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note
-from ckpttool._base.text import clipped, listed
+from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.names import whole_files
@@ -19,6 +18,7 @@ from ckpttool._io.location import Location
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import dtype_of, shape_of
+from ckpttool._io.ranks import joining
 from ckpttool._io.registry import Format, Source, read_bytes
 from ckpttool._tensor.assembled import assembled, cover_exactly
 from ckpttool._tensor.dtypes import DType
@@ -87,10 +87,8 @@ def _read(source: Source) -> Checkpoint:
         raise truncated(file.name, "its pickle ends early") from None
     except MALFORMED:
         raise damaged(file.name, "it does not describe a distributed checkpoint") from None
-    notes = []
-    if folder.disputed:
-        message = f"the ranks saved different values for {listed(folded(folder.disputed))}"
-        notes.append(Note("ranks-differ", f"{message}; the first rank's are taken"))
+    source.taken.update(filter(_RANK_DATA.fullmatch, names))
+    notes = joining.disputed_notes(folder.disputed) + joining.twice_notes(folder.rivals())
     return Checkpoint(name=name, format="dcp", root=root, notes=notes)
 
 
@@ -103,6 +101,7 @@ class _Folder:
         self._paths: dict[Any, Any] = {}
         self._chunks: dict[Any, dict[Shape, Shape]] = {}  # key -> origin -> sizes
         self._places: dict[tuple[str, Shape | None], list[dict[str, Any]]] = {}
+        self._with_parts: dict[str, Storage] = {}  # the files that hold a part of some matrix
 
     def add(self, fields: dict[str, Any]) -> None:
         """Take in one metadata file."""
@@ -139,6 +138,11 @@ class _Folder:
             branch[last] = self._tensor(key, item) if is_tensor else self._saved(key)
         return root.settled()
 
+    def rivals(self) -> dict[str, list[Storage]]:
+        """The ranks' files that are as long as another, so that one may be a copy."""
+        sizes = Counter(file.nbytes for file in self._with_parts.values())
+        return {name: [file] for name, file in self._with_parts.items() if sizes[file.nbytes] > 1}
+
     def _saved(self, key: str) -> Any:
         """An entry that is no tensor."""
         return self._open(key, self._bytes_at(key, self._places.pop((key, None))[0]))
@@ -166,6 +170,9 @@ class _Folder:
                 raise damaged(self._name, f"a chunk of {clipped(key, 120)} is not what it lists")
             return piece
 
+        if len(sizes) > 1 and len(self._chunks[key]) > 1 and not copies:
+            file: Any = first.sources[0]
+            self._with_parts[file.name] = file
         # Copies are compared by the CRCs that they declare, so that no data is read.
         if copies and len({open_chunk(data).storage.crc for data in (first, *copies)}) > 1:
             self.disputed[key] = None

@@ -52,6 +52,7 @@ def read(given: Source) -> Checkpoint:
             storage.source = reader.skip(storage.nbytes)
     except EndOfData:
         raise truncated(name, f"it ends early, after {byte_size(source.nbytes)}") from None
+    given.end = reader.position
     blockers = weights_only.blockers(builder.globals.values(), reader.protocol)
     return Checkpoint(name=name, format="torch-legacy", root=root, blockers=blockers)
 

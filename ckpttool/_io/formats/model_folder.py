@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
-from ckpttool._io import registry
+from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import SHARD_NAME
 from ckpttool._io.folders import names as rules
@@ -21,7 +21,8 @@ def _read(folder: Source) -> Checkpoint:
     place, names = folder.location, folder.listing or ()
     if not (files := rules.evident_files(names)):
         return _read_further_in(folder, place, names)
-    checkpoint = registry.read(folder.inner(files[0]))
+    checkpoint = _take(folder, files[0])
+    folder.is_a_guess = files[0] not in rules.USUAL_NAMES and ".index." not in files[0]
     start = f"read {files[0]} from {folder.name}, which also holds"
     if others := files[1:]:
         message = f"{start} {listed(others)}"
@@ -33,13 +34,19 @@ def _read(folder: Source) -> Checkpoint:
     return checkpoint
 
 
+def _take(folder: Source, name: str) -> Checkpoint:
+    checkpoint = accounting.read(folder.inner(name))
+    folder.taken.update((name, *checkpoint.shards))
+    return checkpoint
+
+
 def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> Checkpoint:
     if tag := latest_tag(folder):
-        return registry.read(folder.inner(tag))
+        return _take(folder, tag)
     if found := rules.whole_files(names):
         usual = [name for name in rules.USUAL_NAMES if name in found]
         raise _several(place, "weights files", found, (usual or found)[0])
-    if has_shards(names):
+    if rules.has_shards(names):
         raise CheckpointError(
             f"{place.name} holds shards, but no index (*{rules.INDEX_SUFFIX} or .metadata)",
             code="bad-index",
@@ -54,7 +61,7 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
             code="no-weights",
             hint="pass the checkpoint file, or the folder that directly holds it",
         )
-    checkpoint = registry.read(folder.inner(inner[0]))
+    checkpoint, folder.is_a_guess = _take(folder, inner[0]), True
     message = f"read {inner[0]}, the only checkpoint in {place.name}"
     checkpoint.notes.append(Note("folder-choice", message))
     return checkpoint
@@ -66,14 +73,33 @@ def checkpoints_of_run(folder: Source) -> list[Location]:
     if not place or names is None or registry.is_one_checkpoint(folder):
         return []
     inner = [name for name in names if _is_checkpoint(place, name)]
-    if inner and not inner[1:] and not rules.whole_files(names):  # as Lightning's `checkpoints`
+    files = [name for name in names if name not in inner and _is_of_run(place, name)]
+    if inner and not inner[1:] and not files:  # as Lightning's `checkpoints`
         return checkpoints_of_run(folder.inner(inner[0]))
-    files = [] if rules.evident_files(names) else rules.whole_files(names)
-    return [place.child(name) for name in files or (inner if inner[1:] else [])]
+    evident = rules.evident_files(names)
+    if evident and (evident[0] in rules.USUAL_NAMES or ".index." in evident[0]):
+        files = []
+    if len(inner) > len(files) or not files[1:]:
+        files = [*inner, *files] if inner[1:] else []
+    return list(map(place.child, files))
 
 
-def has_shards(names: Sequence[str]) -> bool:
-    return any(name.endswith(".distcp") or re.search(SHARD_NAME, name) for name in names)
+def _is_of_run(folder: Location, name: str) -> bool:
+    """Whether a file is a checkpoint or should have been one, as an empty file or a dead link."""
+    if rules.whole_files([name]):
+        return True
+    if re.search(f"{rules.NO_WEIGHTS}|^({rules.TRAINING_STATE})|{SHARD_NAME}", name):
+        return False
+    place = folder.child(name)
+    try:
+        if place.listing() is not None:
+            return False
+        with contextlib.closing(place.open()) as file:
+            return not file.nbytes or accounting.holds_weights(place, of_any_format=False)
+    except FileNotFoundError:
+        return True
+    except CheckpointError:  # a pipe, or lost+found
+        return False
 
 
 def _is_checkpoint(place: Location, name: str) -> bool:
@@ -83,7 +109,7 @@ def _is_checkpoint(place: Location, name: str) -> bool:
         names = place.child(name).listing() or ()
     except CheckpointError:  # such as lost+found
         return False
-    return rules.LATEST in names or has_shards(names) or bool(rules.whole_files(names))
+    return rules.holds_a_checkpoint(names)
 
 
 def _several(place: Location, what: str, found: Sequence[str], example: str) -> CheckpointError:

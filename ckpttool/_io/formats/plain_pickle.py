@@ -30,8 +30,9 @@ def _read(given: Source) -> Checkpoint:
     source, name = given.data, given.name
     refuse_a_flood_of_tensors(source, name)
     builder = _EmbeddedBuilder(name)
+    reader = PickleReader(source, builder)
     try:
-        root = PickleReader(source, builder).load()
+        root = reader.load()
     except EndOfData:
         raise truncated(name, f"its pickle ends early, after {byte_size(source.nbytes)}") from None
     except CheckpointError:
@@ -40,6 +41,7 @@ def _read(given: Source) -> Checkpoint:
         # It writes each array's bytes into the middle of the pickle.
         hint = "load it with joblib.load, and torch.save the model's state_dict()"
         raise unsupported(name, "a joblib file, which ckpttool does not read", hint) from None
+    given.end = reader.position
     refused.refuse_other_pickles(root, name)
     return Checkpoint(name=name, format="pickle", root=root, blockers=["the plain pickle format"])
 

@@ -43,7 +43,7 @@ def _read(index: Source) -> Checkpoint:
     keys_in: dict[str, set[str]] = {}
     for key, shard in shard_of.items():
         keys_in.setdefault(shard, set()).add(key)
-    whole = Checkpoint(name=index.name, format="sharded", root=Ordered())
+    whole = Checkpoint(name=index.name, format="sharded", root=Ordered(), shards=[*keys_in])
     versions: dict[Any, Any] = {}
     # Keys come in the shards' order, since editors and `json.dump` reorder the index.
     for shard in sorted(keys_in):

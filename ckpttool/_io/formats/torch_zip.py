@@ -16,7 +16,7 @@ from ckpttool._io.pickle.fast_path import fetched_slots
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
 from ckpttool._io.registry import Contents, Format, Source
-from ckpttool._io.zip.reader import Archive
+from ckpttool._io.zip.reader import Entries
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import Ordered, StorageRef
@@ -25,7 +25,7 @@ PICKLE = "data.pkl"
 DCP_PART = r"__([0-9]{1,7})_[0-9]+\.distcp"
 
 
-def find_folders(archive: Archive) -> list[str]:
+def find_folders(archive: Entries) -> list[str]:
     """The folders that hold a `data.pkl`, each with its slash. A re-zipped file may have none."""
     return [
         path.removesuffix(PICKLE)
@@ -34,7 +34,7 @@ def find_folders(archive: Archive) -> list[str]:
     ]
 
 
-def is_torchs(archive: Archive) -> bool:
+def is_torchs(archive: Entries) -> bool:
     """Whether a `data.pkl` in it is torch's, and not a pickle that was zipped with other files."""
     marks = ("version", ".data/version", "byteorder", "constants.pkl")
     return any(
@@ -48,21 +48,21 @@ def is_torchs(archive: Archive) -> bool:
 def _sniff(source: Source) -> bool:
     """A ZIP from `torch.save`; not TorchScript, nor a part of a distributed checkpoint."""
     is_part = source.location and re.fullmatch(DCP_PART, source.location.basename)
-    archive = None if is_part else source.archive
+    archive = None if is_part else source.entries
     return archive is not None and is_torchs(archive) and not is_torchscript(archive)
 
 
-def is_torchscript(archive: Archive) -> bool:
+def is_torchscript(archive: Entries) -> bool:
     names = (path for path in archive.entries if path.endswith("constants.pkl"))
     return any(path.removesuffix("constants.pkl") + PICKLE in archive.entries for path in names)
 
 
 def _read(source: Source) -> Checkpoint:
-    assert source.archive
-    return read_folder(source.archive, only_folder(source.archive))
+    assert source.entries
+    return read_folder(source.entries, only_folder(source.entries))
 
 
-def only_folder(archive: Archive) -> str:
+def only_folder(archive: Entries) -> str:
     """The folder that holds the checkpoint."""
     folders = find_folders(archive)
     if any(path.endswith("/extern_modules") for path in archive.entries):
@@ -75,7 +75,7 @@ def only_folder(archive: Archive) -> str:
     return folders[0]
 
 
-def read_folder(archive: Archive, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
+def read_folder(archive: Entries, folder: str, builder: "ZipBuilder | None" = None) -> Checkpoint:
     builder = builder or ZipBuilder(archive, folder)
     pickled = archive.open_document(folder + PICKLE, most_bytes=math.inf)
     refuse_a_flood_of_tensors(pickled, archive.name)
@@ -92,13 +92,13 @@ def read_folder(archive: Archive, folder: str, builder: "ZipBuilder | None" = No
         blockers=weights_only.blockers(builder.globals.values(), reader.protocol),
     )
     if not archive.has_crcs:
-        message = f"{archive.name} was saved without CRCs, so damage to its data cannot be detected"
+        message = f"{archive.name} has no CRCs, so damage to its data cannot be detected"
         checkpoint.notes.append(Note("no-crc", message))
     return checkpoint
 
 
 class ZipBuilder(TensorBuilder):
-    def __init__(self, archive: Archive, folder: str) -> None:
+    def __init__(self, archive: Entries, folder: str) -> None:
         super().__init__(archive.name)
         self._archive = archive
         self._folder = folder

@@ -12,7 +12,7 @@ from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.registry import Format, Source
-from ckpttool._io.zip.reader import Archive
+from ckpttool._io.zip.reader import Entries
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Global, Instance, Ordered
 
@@ -28,12 +28,12 @@ _QUOTED = re.compile(r'"([^"]*)"')
 
 
 def _sniff(source: Source) -> bool:
-    return source.archive is not None and torch_zip.is_torchscript(source.archive)
+    return source.entries is not None and torch_zip.is_torchscript(source.entries)
 
 
 def _read(source: Source) -> Checkpoint:
-    assert source.archive
-    archive, folder = source.archive, torch_zip.only_folder(source.archive)
+    assert source.entries
+    archive, folder = source.entries, torch_zip.only_folder(source.entries)
     checkpoint = torch_zip.read_folder(archive, folder, _ScriptBuilder(archive, folder))
     flattener = _Flattener(archive, folder)
     if flattener.saved_names(checkpoint.root) is None:
@@ -69,7 +69,7 @@ class _ScriptBuilder(torch_zip.ZipBuilder):
 
 
 class _Flattener:
-    def __init__(self, archive: Archive, folder: str) -> None:
+    def __init__(self, archive: Entries, folder: str) -> None:
         self.state = Ordered()
         self.packed: list[str] = []
         self._archive = archive

@@ -14,6 +14,7 @@ from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.reshaping import joined
 from ckpttool._tensor.tree import Ordered, name_text
+from ckpttool._tensor.views import packed
 
 # Nothing in the files says how they were cut, so this goes by the names of Llama's layers.
 _SPLIT = r"layers\.[0-9]+\.(?:attention\.(w[qkvo])|feed_forward\.(w[123]))\.weight|(output)\.weight"
@@ -25,6 +26,7 @@ _WHAT = "Meta's files are"
 def _read(folder: Source) -> Checkpoint:
     assert folder.location and folder.beside
     matches = [m for name in folder.listing or () if (m := re.fullmatch(META_FILE, name))]
+    folder.taken.update(match[0] for match in matches)
     suffix = min(match[2] for match in matches)  # the same files may be there in two formats
     held = {int(match[1]): match[0] for match in matches if match[2] == suffix}
 
@@ -46,7 +48,7 @@ def _read(folder: Source) -> Checkpoint:
             if rows * len(files) > wanted:
                 raise joining.does_not_belong(files[-1].name, f"with it, {evidence}")
     if len(files) == 1:
-        files[0].notes += part_notes(files[0], folder.location.child(held[0]))
+        files[0].notes += part_notes(files[0], folder.inner(held[0]))
         return files[0]
     states = {}
     for file in files:
@@ -59,6 +61,8 @@ def _read(folder: Source) -> Checkpoint:
             parts = {file: state[key] for file, state in states.items()}
             root[key] = _whole(folder.name, key, parts, first, settings)
     notes = [note for file in files for note in file.notes]
+    if isinstance(query, LazyTensor):
+        notes += joining.twice_notes({file: [packed(one[_QUERY])] for file, one in states.items()})
     return Checkpoint(name=folder.name, format=FORMAT.name, root=root, notes=notes)
 
 

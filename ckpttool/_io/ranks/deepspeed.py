@@ -17,6 +17,7 @@ from ckpttool._io.ranks.lone_part import FLAT_GROUPS, STAGE_3_GROUPS, is_model_p
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.tree import SCALARS, Ordered
+from ckpttool._tensor.views import packed
 
 _MODEL = "mp_rank_00_model_states.pt"
 _RANK_FILE = re.compile(r"(bf16_|)zero_pp_rank_([0-9]{1,7})_mp_rank_00_(model|optim)_states\.pt")
@@ -68,6 +69,7 @@ def _refusal(folder: str, layout: str) -> CheckpointError:
 
 def _read(folder: Source) -> Checkpoint:
     names = [name for name in folder.listing or () if re.fullmatch(DEEPSPEED_FILE, name)]
+    folder.taken.update(names)
     for pattern, layout in _OTHER_LAYOUTS.items():
         if any(re.search(pattern, name) for name in names):
             raise _refusal(folder.name, layout)
@@ -137,12 +139,16 @@ def _joined(
         for kind, start in [("optim", prefix), ("model", "")][: 1 + is_stage_3]:
             _check_ranks(folder, held[kind], ranks, f"{start}zero_pp_rank_{{}}_mp_rank_00_{kind}")
         _check_steps(optimizers, state)
+        flat = {file: [*map(packed, one.flat)] for file, one in optimizers.items()}
+        notes += joining.twice_notes(flat) if is_stage_3 else []  # else the model file shows it
         groups = _groups(state, optimizers, model.name)
         weights: dict[str, LazyTensor] = {}
         for group in groups:
             weights.update(zero.in_stripes(group) if is_stage_3 else zero.end_to_end(group))
         if is_stage_3:
-            weights.update(_frozen(folder, model, [held["model"][rank] for rank in range(ranks)]))
+            frozen, more = _frozen(folder, model, [held["model"][rank] for rank in range(ranks)])
+            weights.update(frozen)
+            notes += more
         else:
             zero.check_same_step(groups, weights, state["module"], model.name)
         module = _module(state, weights, is_stage_3)
@@ -229,7 +235,9 @@ def _groups(
     ]
 
 
-def _frozen(folder: Source, first: Checkpoint, names: Sequence[str]) -> dict[str, LazyTensor]:
+def _frozen(
+    folder: Source, first: Checkpoint, names: Sequence[str]
+) -> tuple[dict[str, LazyTensor], list[Note]]:
     """At stage 3, each rank's model file has its stripe of the frozen parameters."""
     steps: dict[str, Any] = {}
     fragments: dict[str, dict[str, LazyTensor]] = {}
@@ -246,7 +254,10 @@ def _frozen(folder: Source, first: Checkpoint, names: Sequence[str]) -> dict[str
                 fragments.setdefault(key, {})[file.name] = fragment
     joining.check_agree(steps, "step")
     groups = (zero.Group({k: shape_of(shapes[k])}, parts, ()) for k, parts in fragments.items())
-    return {key: value for group in groups for key, value in zero.in_stripes(group).items()}
+    whole = {key: value for group in groups for key, value in zero.in_stripes(group).items()}
+    matrices = [parts for key, parts in fragments.items() if len(whole[key].shape) > 1]
+    stripes = {file: [packed(parts[file]) for parts in matrices] for file in steps}
+    return whole, joining.twice_notes(stripes)
 
 
 def _module(state: Mapping[str, Any], weights: Mapping[str, LazyTensor], is_stage_3: bool) -> Any:

@@ -1,21 +1,28 @@
 """What all per-rank layouts share: reading the files, joining pieces, and naming the odd file."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, damaged
+from ckpttool._base.keys import folded, leaf
+from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._io.registry import Source, read_bytes
 from ckpttool._tensor.assembled import assembled, cover_exactly
-from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor.equality import same_bytes, same_value
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.views import check_expansion
+from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.views import Slice, check_expansion
 
 ONE_STEP = "the folder mixes files from different saves; keep only those of one step in it"
+PER_RANK = ("running_mean", "running_var")  # FSDP does not keep BatchNorm's statistics in step
+_MARK_BYTES = 2048
 
 
 class Piece(NamedTuple):
@@ -97,6 +104,39 @@ def _is_copy(a: Any, b: Any) -> bool:
 def check_copies(key: str, copies: Mapping[str, Any]) -> None:
     if found := odd_copy(copies):
         raise does_not_belong(found[0], f"its copy of {clipped(key, 120)} is not {found[1]}'s")
+
+
+def disputed_notes(keys: Collection[str]) -> list[Note]:
+    """The first rank's copies were taken. For BatchNorm's statistics, DDP does the same."""
+    if not keys:
+        return []
+    others = [key for key in keys if leaf(key) not in PER_RANK]
+    message = f"the ranks saved different values for {listed(folded(others or list(keys)))}"
+    if not others:
+        return [Note("ranks-differ", f"{message}; the first rank's are taken", level="info")]
+    return [Note("ranks-differ", f"{message}; only the first rank's are read", ONE_STEP)]
+
+
+def twice_notes(parts: Mapping[str, Sequence[Storage]]) -> list[Note]:
+    """Refuse two files with the same bytes, where each should have its own part of the weights."""
+    marks = {file: [*map(_mark, own)] for file, own in parts.items()}
+    with expecting(mark for own in marks.values() for mark in own if isinstance(mark, Storage)):
+        alike: dict[Hashable, list[str]] = {}
+        for file, own in marks.items():
+            seen = (bytes(m.read(0, m.nbytes)) if isinstance(m, Storage) else m for m in own)
+            alike.setdefault((*seen, *(part.nbytes for part in parts[file])), []).append(file)
+    for first, second in (pair for files in alike.values() for pair in itertools.pairwise(files)):
+        pairs = list(zip(parts[first], parts[second], strict=True))
+        if any(a.nbytes for a, _ in pairs) and all(same_bytes(a, b) for a, b in pairs):
+            message = f"{second} holds the same weights as {first}, and not its own rank's part"
+            return [Note("rank-twice", message, "copy that rank's own file into the folder")]
+    return []
+
+
+def _mark(data: Storage) -> int | Storage:
+    """Something short that differs if the data does, as a rule: its CRC, or its middle."""
+    middle = data.nbytes // 2
+    return Slice(data, middle, min(_MARK_BYTES, middle)) if data.crc is None else data.crc
 
 
 def joined(folder: str, key: str, shape: Shape, pieces: Sequence[Piece]) -> LazyTensor:

@@ -8,8 +8,7 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, unsupported
-from ckpttool._base.keys import folded, leaf
-from ckpttool._base.notes import Note
+from ckpttool._base.keys import leaf
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
@@ -21,9 +20,7 @@ from ckpttool._tensor.tree import SCALARS, name_text, walk
 
 Path = tuple[Any, ...]
 
-_NOT_THE_MODEL = r"(?i)(?<![a-z])(optim(izer)?|extra_state|rng|data(loader)?|scheduler)(?![a-z])"
 _STEP = r"(?i)(global_?)?(steps?|iter(ation)?s?|iter_num|epoch)"
-_PER_RANK = ("running_mean", "running_var")  # FSDP does not keep BatchNorm's statistics in step
 
 
 def _families(source: Source) -> list[list[str]]:
@@ -33,7 +30,7 @@ def _families(source: Source) -> list[list[str]]:
     if evident and not re.search(rules.RANK, evident[0]):
         return []
     found = [name for name in rules.whole_files(names) if not name.endswith(".safetensors")]
-    found = [name for name in found if not re.search(_NOT_THE_MODEL, name)]
+    found = [name for name in found if not re.search(rules.NOT_THE_MODEL, name)]
     families: dict[str, list[str]] = {}
     for name in rules.in_natural_order(found):
         families.setdefault(re.sub(r"[0-9]+", "#", name), []).append(name)
@@ -65,6 +62,7 @@ def _read(folder: Source) -> Checkpoint:
             code="ambiguous-folder",
             hint="put one model's files, or links to them, in a folder of their own",
         )
+    folder.taken.update(names)
     ranks: dict[str, dict[Path, Any]] = {}
     first: tuple[Shape, Checkpoint] | None = None
     notes = []
@@ -82,9 +80,7 @@ def _read(folder: Source) -> Checkpoint:
     for path, holder in _leaves(first[1].root, first[1].name):
         with joining.laid_out_as("one rank's state dict", first[1].name):
             holder[path[-1]] = joiner.whole(path, holder[path[-1]])
-    if joiner.disputed:
-        message = f"the ranks saved different values for {listed(folded(joiner.disputed))}"
-        notes.append(Note("ranks-differ", f"{message}; the first rank's are taken"))
+    notes += joining.disputed_notes(joiner.disputed)
     return Checkpoint(name=folder.name, format=FORMAT.name, root=first[1].root, notes=notes)
 
 
@@ -195,7 +191,7 @@ class _Joiner:
         return own
 
     def _differing(self, key: str, own: LazyTensor, odd: str, usual: str) -> Any:
-        if leaf(key) in _PER_RANK:
+        if leaf(key) in joining.PER_RANK:
             self.disputed.append(key)
             return own
         if re.search(r"(weight|bias|step)$", key):

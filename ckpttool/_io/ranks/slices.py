@@ -26,6 +26,7 @@ def _name(rank: int, number: int, count: int) -> str:
 
 def _read(folder: Source) -> Checkpoint:
     files = [match for name in folder.listing or () if (match := re.fullmatch(SLICES_FILE, name))]
+    folder.taken.update(match[0] for match in files)
     ranks, count = _checked_numbers(folder.name, files)
     pieces: dict[str, list[joining.Piece]] = {}
     for match in files:
@@ -42,7 +43,8 @@ def _read(folder: Source) -> Checkpoint:
     checkpoint = Checkpoint(name=folder.name, format=FORMAT.name, root=root)
     split = {key for key, own in pieces.items() if own[1:] or ranks == 1}
     settings = folder.beside and folder.beside.settings_if_sound()
-    if not _is_confirmed(root, split, settings or {}, folder.name, _name(ranks + 1, 1, count)):
+    is_whole = _is_confirmed(root, split, settings or {}, folder.name, _name(ranks + 1, 1, count))
+    if not (is_whole or any(_needs_no_more(root[key], pieces[key], ranks) for key in split)):
         message = (
             f"the files in {folder.name} do not say how many ranks saved them; if there were more "
             f"than {ranks}, the end of each tensor is missing"
@@ -85,6 +87,20 @@ def _joined(
         if absent := sorted(set(wanted) - names):
             raise joining.missing(folder, absent, f"{clipped(key, 120)} has a hole") from None
         raise
+
+
+def _needs_no_more(whole: LazyTensor, pieces: Sequence[joining.Piece], ranks: int) -> bool:
+    """Whether a shorter last piece shows that there was no further rank.
+
+    Each rank gets `ceil(size / ranks)` rows while they last, so a shorter piece gives the size:
+    37 rows lie as 13, 13, 11 on three ranks only. But 5 lie as 2, 2, 1 on three or on four.
+    """
+    for axis, size in enumerate(whole.shape):
+        rows = [piece.tensor.shape[axis] for piece in pieces]
+        is_cut_here = len(pieces) == ranks and sum(rows) == size
+        if is_cut_here and min(rows) < max(rows) == -(-size // ranks) > -(-size // (ranks + 1)):
+            return True
+    return False
 
 
 def _is_confirmed(

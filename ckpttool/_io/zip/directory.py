@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 from ckpttool._base import limits
-from ckpttool._base.errors import damaged, truncated
+from ckpttool._base.errors import CheckpointError, damaged, truncated
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.storage import Storage
 
@@ -30,38 +30,51 @@ class Listing(NamedTuple):
     header_offset: int
 
 
-def read(source: Storage, name: str) -> dict[str, Listing]:
+def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
+    """The entries, and where the archive ends. Of several that lie end to end, the first's."""
     try:
-        count, size, start = _locate(source, name)
+        count, size, start, origin, end = _locate(source, name, source.nbytes)
+        for _ in range(limits.SAVES):
+            if origin <= 0:
+                break
+            try:
+                count, size, start, origin, end = _locate(source, name, origin)
+            except CheckpointError:
+                raise damaged(name, "an unfinished save lies before its ZIP directory") from None
+        else:
+            raise limits.exceeded(name, f"it holds over {limits.SAVES:,} saves")
         limits.check_tensor_count(name, count - _OTHER_ENTRIES)
         if size > limits.DIRECTORY_BYTES:
             raise limits.exceeded(name, f"its ZIP directory takes {byte_size(size)}")
         if start + size > source.nbytes:
             raise damaged(name, "its ZIP directory lies outside the file")
-        return _entries(bytes(source.read(start, size)), count)
+        return _entries(bytes(source.read(start, size)), count), end
     except (struct.error, ValueError):
         raise damaged(name, "its ZIP directory is unreadable") from None
 
 
-def _locate(source: Storage, name: str) -> tuple[int, int, int]:
-    """The directory's number of entries, its size and its start."""
+def _locate(source: Storage, name: str, limit: int) -> tuple[int, int, int, int, int]:
+    """Of the last archive before `limit`: its directory's number of entries, size and start, and
+    where the archive itself starts and ends."""
     # Only a comment can push the end record back, so the short look nearly always suffices.
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
-        length = min(source.nbytes, reach + _LOCATOR_SIZE + _END64.size)
-        tail = bytes(source.read(source.nbytes - length, length))
+        length = min(limit, reach + _LOCATOR_SIZE + _END64.size)
+        tail = bytes(source.read(limit - length, length))
         end = tail.rfind(b"PK\x05\x06", max(0, length - reach), max(0, length - _END.size + 4))
         if end >= 0:
             break
     else:
         evidence = f"it ends after {byte_size(source.nbytes)}, without its ZIP directory"
         raise truncated(name, evidence)
-    count, size, start, _ = _END.unpack_from(tail, end)
-    end64 = end - _LOCATOR_SIZE - _END64.size
+    count, size, start, comment = _END.unpack_from(tail, end)
+    after, end64 = end + _END.size + comment, end - _LOCATOR_SIZE - _END64.size
     if end64 >= 0 and tail.startswith(b"PK\x06\x07", end - _LOCATOR_SIZE):
         signature, count, size, start = _END64.unpack_from(tail, end64)
         if signature != b"PK\x06\x06":
             raise ValueError
-    return count, size, start
+        end = end64
+    # Offsets count from the archive's own start, and its directory ends at the end record.
+    return count, size, start, limit - length + end - size - start, limit - length + after
 
 
 def _entries(data: bytes, count: int) -> dict[str, Listing]:

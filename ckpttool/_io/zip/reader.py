@@ -1,7 +1,8 @@
 """The entries of a ZIP archive, as storages."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 from zlib_ng import zlib_ng
 
@@ -26,6 +27,21 @@ _STORED, _DEFLATED = 0, 8
 _OTHER_METHODS = {9: "deflate64", 12: "bzip2", 14: "LZMA", 93: "zstd"}
 
 
+class Entries(Protocol):
+    """The named parts of torch's format, zipped or not."""
+
+    name: str
+    has_crcs: bool
+
+    @property
+    def entries(self) -> Mapping[str, object]: ...
+
+    def open(self, path: str) -> Storage: ...
+
+    def open_document(self, path: str, most_bytes: float = ...) -> Storage:
+        """An entry that is parsed rather than copied, so checked first and limited in size."""
+
+
 class Archive:
     """A ZIP's directory. No entry is read until its bytes are asked for."""
 
@@ -33,7 +49,7 @@ class Archive:
         self.source = source
         self.name = name
         self.spill = Scratch("inflate a compressed checkpoint")
-        self.entries = directory.read(source, name)
+        self.entries, self.end = directory.read(source, name)
         # `set_crc32_options(False)` writes zero for every entry.
         self.has_crcs = any(entry.crc for entry in self.entries.values())
         self.checks_crcs = self.has_crcs and source.wants_crcs
@@ -78,7 +94,6 @@ class Archive:
         )
 
     def open_document(self, path: str, most_bytes: float = limits.PICKLE_BYTES) -> Storage:
-        """An entry that is parsed rather than copied, so checked first and limited in size."""
         storage, entry = self.open(path), self.entries[path]
         most = max(
             limits.FREE_PICKLE_INFLATION_BYTES, limits.INFLATION_RATIO * entry.compressed_size

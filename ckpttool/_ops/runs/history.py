@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ckpttool._base.text import listed
 from ckpttool._conventions.names import MAY_BE_INFINITE
 from ckpttool._conventions.norms import STATISTICS
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS, WEIGHTS_SUFFIXES
 from ckpttool._io.opening import open_path
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
 from ckpttool._ops.runs.counters import counters_of, last_name
@@ -36,8 +38,7 @@ _UNSOUND = (
     "missing-shard", "wrong-shard", "bad-index", "input-changed", "unreadable", "no-values",
 )  # fmt: skip
 _NO_MODEL = ("no-weights", "unsupported-format", "no-such-path")
-_NOT_OURS = ("unknown-format", "bad-index", "web-page", "empty")  # as a log is, that run/* took in
-_OUR_NAME = r"(?i)(\.(pth|pt|ckpt|bin|safetensors|tar|index\.json)|^[^.]*)$"
+_NOT_OURS = ("unknown-format", "bad-index", "web-page")  # as a log is, that run/* took in
 _NOT_ASKED = ("bn-unknown", "bn-never-updated", "never-averaged", "average-left-behind", "adapter")
 
 
@@ -77,8 +78,7 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
                 if error.code not in (*_UNSOUND, *_NO_MODEL):
                     raise
                 row.error = restated(error)
-                is_stranger = error.code in _NOT_OURS and not re.search(_OUR_NAME, last_name(path))
-                row.is_passed_over = is_stranger or error.code in _NO_MODEL
+                row.is_passed_over = _is_no_checkpoint(error.code, path, rows)
             else:
                 last, first_plan = read, first_plan or plan
                 matched |= plan.matched
@@ -91,6 +91,17 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
     if rows[0].error and all(row.is_sound is None for row in rows):
         raise rows[0].error
     return History(rows, [*notes.values(), *mark_jumps(rows)])
+
+
+def _is_no_checkpoint(code: str, path: str, rows: Sequence[Row]) -> bool:
+    """Whether a file that cannot be read was never meant to be the model."""
+    name = last_name(path)
+    if code == "empty":  # as a full disk leaves it, under any name
+        return bool(re.search(NO_WEIGHTS, name))
+    suffixes = {os.path.splitext(last_name(row.path))[1] for row in rows if row.is_sound}
+    is_ours = name.endswith((*WEIGHTS_SUFFIXES, INDEX_SUFFIX, ".tar"))
+    is_ours |= os.path.splitext(name)[1] in {"", *suffixes} - {".json"}
+    return code in _NO_MODEL or (code in _NOT_OURS and not is_ours)
 
 
 def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:

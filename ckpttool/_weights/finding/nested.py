@@ -68,6 +68,11 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
         checkpoint.notes.append(Note("nested-checkpoint", message))
     # One of them may have been the model, or another set of weights.
     checkpoint.notes += map(Note.of_error, failures)
+    if failures and opened:
+        message = f"{checkpoint.name} keeps more as bytes than could be read"
+        checkpoint.notes.append(
+            Note("nested-left-behind", message, phrase("name one with {select}"))
+        )
     checkpoint.unread += failures
 
 

@@ -10,7 +10,8 @@ from ckpttool._base.keys import join, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._conventions.wrappers import AVERAGING_CLASSES, CHILD, COMPILED, TRANSPARENT
-from ckpttool._tensor.tree import Instance, name_text
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import Instance, name_text, walk
 from ckpttool._weights.state_dict import StateDict
 
 
@@ -49,7 +50,7 @@ def flatten(module: Instance, name: str) -> tuple[StateDict, list[Note]]:
     limits.check_tensor_count(name, _size(module, {}, name, 0))
     entries: dict[str, Any] = {}
     wrappers: dict[str, str | None] = {}
-    shaped_by_code = []
+    shaped_by_code: dict[str, bool] = {}  # whether the tensors may differ for that
     scripted: list[str] = []
     pending = [("", module)]
     while pending:
@@ -57,19 +58,21 @@ def flatten(module: Instance, name: str) -> tuple[StateDict, list[Note]]:
         wrappers[path] = wrapper_name(current)
         entries.update((join(path, key), value) for key, value in _own_tensors(current))
         inner = submodules(current)
-        if _has_own_saving_code(current) and not inner.keys() & TRANSPARENT:
-            shaped_by_code.append(path or "the top module")
+        if not inner.keys() & TRANSPARENT and (code := _own_saving_code(current)):
+            shaped_by_code[path or "the top module"] = any(map(_may_change_tensors, code))
         scripted += (join(path, part) for part in _scripted_parts(current))
         pending += reversed([(join(path, key), child) for key, child in inner.items()])
     message = "read a pickled module without its code, so extra state and module versions are lost"
     notes = [Note("pickled-module", message)]
-    if shaped_by_code:
-        message = f"state_dict() may differ, as code shapes it in {listed(shaped_by_code)}"
-        hint = "where its classes exist, load the module and save its state_dict()"
+    hint = "where its classes exist, load the module and save its state_dict()"
+    if doubted := [path for path, matters in shaped_by_code.items() if matters]:
+        message = f"state_dict() may differ, as code shapes it in {listed(doubted)}"
         notes.append(Note("shaped-by-code", message, hint))
+    elif shaped_by_code:
+        message = f"the saving code in {listed([*shaped_by_code])} has no tensors of its own"
+        notes.append(Note("shaped-by-code", message, level="info"))
     if scripted:
         message = f"left out the tensors of {listed(scripted)}, which lie inside TorchScript bytes"
-        hint = "where its classes exist, load the module and save its state_dict()"
         notes.append(Note("scripted-part", message, hint))
     return StateDict(entries=entries, wrappers=wrappers), notes
 
@@ -128,11 +131,20 @@ def _compiled_model(value: Instance) -> Instance | None:
     return None
 
 
-def _has_own_saving_code(module: Instance) -> bool:
+def _own_saving_code(module: Instance) -> list[Any]:
+    """Its hooks, its children that pickle themselves, and itself if it packs its weights."""
     hooks = module.attributes.get("_state_dict_hooks")
     children = (child for _, child in _table(module, "_modules") if child is not None)
-    return (
-        bool(hooks)
-        or ".quantized." in module.class_name
-        or not all(map(is_pickled_module, children))
-    )
+    return [
+        *(hooks.values() if isinstance(hooks, dict) else ()),
+        *[module] * (".quantized." in module.class_name),
+        *(child for child in children if not is_pickled_module(child)),
+    ]
+
+
+def _may_change_tensors(code: Any) -> bool:
+    """Spectral norm's hook only records a version, and a traced graph may hold no tensor."""
+    name = code.class_name if isinstance(code, Instance) else ""
+    if name.startswith("torch.fx."):
+        return any(isinstance(value, AnyTensor) for value in walk(code))
+    return not name.endswith(".SpectralNormStateDictHook")

@@ -1,0 +1,132 @@
+"""Reading a source so that all of it is accounted for.
+
+A format reads what it recognises. Whatever else a file or a folder holds is looked at here, and
+is a refusal if it could be the model, or a part of it.
+"""
+
+import re
+from collections.abc import Iterator
+
+from ckpttool._base import limits
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed, shell_word
+from ckpttool._io import registry
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.file_set import SHARD_NAME, FileSet
+from ckpttool._io.folders import names as rules
+from ckpttool._io.local import LocalPath
+from ckpttool._io.location import Location
+from ckpttool._io.ranks.lone_part import part_notes
+from ckpttool._io.registry import Source
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import Instance, walk
+from ckpttool._tensor.views import Slice
+
+_NO_CHECKPOINT = ("unknown-format", "web-page", "bad-index", "empty")
+# What a published model's folder has beside its weights: those again, or a quantizer's data.
+_SAME_MODEL = (
+    rf"{SHARD_NAME}|\.index\.(\w+\.)?json$|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
+    r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
+)
+_TRAINERS_OWN = rf"^({rules.TRAINING_STATE})|{rules.NOT_THE_MODEL}"
+_LISTS_OF_MODELS = ("modules.json", "model_index.json")  # sentence-transformers' and diffusers'
+_DEEPEST = 3  # folders within folders that are searched for weights
+_MOST_LOOKS = 64  # at names of no known kind in one folder, which may be a data set's
+
+
+def read(source: Source) -> Checkpoint:
+    """The checkpoint, with a note for each sign that it is not the whole of its source."""
+    checkpoint = registry.read(source)
+    if source.listing is not None:
+        checkpoint.notes += _unread_notes(source, checkpoint)
+    else:
+        checkpoint.notes += _later_saves_notes(source) + part_notes(checkpoint, source)
+    return checkpoint
+
+
+def _later_saves_notes(source: Source) -> list[Note]:
+    """A file that stayed open, or was opened to append, holds one save after another."""
+    start, starts = source.end, []
+    for _ in range(limits.SAVES):
+        if start is None or start >= source.data.nbytes:
+            break
+        rest = Source(
+            source.name, Slice(source.data, start, source.data.nbytes - start), is_packed=True
+        )
+        starts += [start] * _may_be_weights(rest)
+        start = rest.end and start + rest.end
+    if not starts:
+        return []
+    message = f"{source.name} holds {len(starts) + 1:,} saves, one after another"
+    hint = "save into a new file each time"
+    if isinstance(source.location, LocalPath):
+        hint = (
+            f"`tail -c +{starts[-1] + 1} {shell_word(source.name)} > last-save.pth` takes the last"
+        )
+    return [Note("several-saves", f"{message}; only the first is read", hint)]
+
+
+def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
+    """Whether it holds tensors, or is a checkpoint that cannot be read."""
+    try:
+        root = registry.read(source).root
+    except CheckpointError as error:
+        is_foreign = error.code == "unsupported-format"
+        return of_any_format if is_foreign else error.code not in _NO_CHECKPOINT
+    return any(
+        (isinstance(value, AnyTensor) and value.shape != ())
+        or (isinstance(value, Instance) and value.class_name.endswith("._reconstruct"))  # NumPy's
+        for value in walk(root)
+    )
+
+
+def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
+    """Whether a file may, by its content. `of_any_format` counts those that are not read."""
+    files = FileSet()
+    try:
+        return _may_be_weights(Source.at(place, files), of_any_format=of_any_format)
+    except (FileNotFoundError, CheckpointError):  # a link to nothing, a pipe, no permission
+        return place.basename.endswith(rules.WEIGHTS_SUFFIXES)
+    finally:
+        files.close()
+
+
+def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
+    """A library's or a trainer's layout says which files are the model. Elsewhere any may be."""
+    assert folder.location
+    names, place = folder.listing or (), folder.location
+    is_evident = not folder.is_a_guess and set(names).isdisjoint(_LISTS_OF_MODELS)
+    others = [name for name in names if name not in folder.taken]
+    if not folder.is_a_guess:
+        others = [name for name in others if not re.search(_SAME_MODEL, name)]
+    if is_evident:
+        others = [name for name in others if name.endswith(rules.WEIGHTS_SUFFIXES)]
+    unread = list(_with_weights(place, others, folder.is_a_guess, 0 if is_evident else _DEEPEST))
+    if not unread:
+        return []
+    names_text = listed([one.basename for one in unread])
+    message = f"{folder.name} also holds weights that were not read: {names_text}"
+    hint = f"pass what is the model, such as {shell_word(unread[0].name)}"
+    if checkpoint.name != folder.name:
+        hint += f" or {shell_word(checkpoint.name)}"
+    return [Note("unread-weights", message, hint)]
+
+
+def _with_weights(
+    folder: Location, names: list[str], of_any_format: bool, depth: int
+) -> Iterator[Location]:
+    """Those of a folder's files that may hold weights, and the folders that hold such files."""
+    names = [name for name in names if not re.search(rules.NO_WEIGHTS, name)]
+    names = [name for name in names if not re.search(_TRAINERS_OWN, name)]
+    names.sort(key=lambda name: not name.endswith(rules.WEIGHTS_SUFFIXES))
+    for place in map(folder.child, names[:_MOST_LOOKS]):
+        try:
+            inside = place.listing()
+        except CheckpointError:  # such as lost+found
+            continue
+        if inside is None:
+            if holds_weights(place, of_any_format=of_any_format):
+                yield place
+        elif depth and any(_with_weights(place, inside, of_any_format, depth - 1)):
+            yield place
