@@ -1,13 +1,14 @@
 """`ckpttool.load_into`."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import listed
+from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._diff.changes import Findings
 from ckpttool._diff.result import Diff, MismatchError, public
 from ckpttool._fit.target import Target
@@ -99,7 +100,11 @@ def load_checkpoint(
     place = None if device is None else materializing.usable_device(device)
     loading.check_model(model, may_be_meta=place is not None and place.type != "meta")
     goal, name = Goal.of_model(model, rules), checkpoint.name
-    plan, goal = _without_absent_counters(prepare(checkpoint, rules, goal), goal)
+    plan = prepare(checkpoint, rules, goal)
+    # An AveragedModel is a wrapper too, so plain weights load into it.
+    counters = unwrap(goal.target.weights, everywhere=True).counters
+    if absent := set(counters) - plan.weights.entries.keys():
+        goal = goal._replace(target=goal.target.without(absent))
     plan, target, found, _ = judged(plan, goal, rules, name, load_follows=True)
     unfit = {change.key for change in found.changes if change.kind != "dtype"}
     if rules.auto:  # a square matrix in doubt has the right shape
@@ -117,7 +122,8 @@ def load_checkpoint(
         raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
     refuse_unscaled(plan, target)
     refuse_unless_allowed(found.notes, rules.allow)
-    weights, wanted = plan.weights.but(entries=entries), target.weights.entries.keys()
+    raised = _raised_counters(model, absent, entries)
+    weights, wanted = plan.weights.but(entries=entries | raised), target.weights.entries.keys()
 
     def check(missing: Sequence[str], unexpected: Sequence[str]) -> None:
         if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
@@ -133,21 +139,33 @@ def load_checkpoint(
 
         notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
         needed -= sort_keys(wanted).of_the_base()
-    notes += _unloaded_notes(needed, unfit)
+    notes += _counter_notes(absent, raised) + _unloaded_notes(needed, unfit)
     return Loaded(plan, target, dataclasses.replace(found, notes=notes))
 
 
-def _without_absent_counters(plan: Plan, goal: Goal) -> tuple[Plan, Goal]:
-    """An AveragedModel is a wrapper too: plain weights load into it, and its counter stays."""
-    counters = unwrap(goal.target.weights, everywhere=True).counters
-    if not (absent := set(counters) - plan.weights.entries.keys()):
-        return plan, goal
-    message = (
-        "the model's n_averaged stays as it is; at 0, update_parameters overwrites these weights"
-    )
-    return plan.noting(Note("counter-kept", message)), goal._replace(
-        target=goal.target.without(absent)
-    )
+def _raised_counters(
+    model: "nn.Module", keys: Collection[str], entries: Collection[str]
+) -> dict[str, Any]:
+    """1 for each `n_averaged` of 0 whose model gets weights, or the next update replaces them."""
+    import torch
+
+    from ckpttool._torch.recording import checkpoint_of
+
+    state = model.state_dict() if keys else {}
+    ones = {
+        key: torch.ones((), dtype=state[key].dtype)
+        for key in keys
+        if (state[key].is_meta or not state[key])
+        and any(other.startswith(key.removesuffix(AVERAGED_COUNTER)) for other in entries)
+    }
+    return dict(checkpoint_of(ones, "the counters").root)
+
+
+def _counter_notes(absent: Collection[str], raised: Collection[str]) -> list[Note]:
+    if raised:
+        message = "n_averaged went from 0 to 1, so update_parameters goes on from these weights"
+        return [Note("counter-raised", message)]
+    return [Note("counter-kept", "the model's n_averaged stays as it is")] if absent else []
 
 
 def _unloaded_notes(keys: set[str], unfit: set[str]) -> list[Note]:

@@ -216,3 +216,25 @@ def test_a_lenient_load_warns_if_most_of_the_model_is_left(net):
         result = ckpttool.load_into(Net(), {"head.bias": state["head.bias"]}, strict=False)
     assert [note.code for note in result.notes] == ["mostly-unloaded"]
     assert ckpttool.load_into(Net(classes=7), state, strict=False).notes == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_loaded_average_survives_its_next_update(net, device):
+    with torch.device(device):
+        average = AveragedModel(Net())
+
+    notes = ckpttool.load_into(average, net.state_dict(), device="cpu").notes
+
+    assert [note.code for note in notes] == ["fitted", "counter-raised"]
+    average.update_parameters(other := trained(1))
+    torch.testing.assert_close(
+        average.module.head.weight, (net.head.weight + other.head.weight) / 2
+    )
+    notes = ckpttool.load_into(average, net.state_dict()).notes
+    assert [note.code for note in notes] == ["fitted", "counter-kept"] and average.n_averaged == 2
+
+
+def test_an_average_that_gets_no_weights_keeps_its_counter(net):
+    model = Holder(raw=Net(), mean=AveragedModel(Net()))
+    ckpttool.load_into(model, Holder(raw=net).state_dict(), strict=False)
+    assert model.mean.n_averaged == 0
