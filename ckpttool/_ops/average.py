@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase, words
 from ckpttool._base.progress import Progress
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure
@@ -19,8 +20,10 @@ from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.pipeline import admit, check_rules, open_source, plan_for
 from ckpttool._ops.writing import write
 from ckpttool._weights import averaging
+from ckpttool._weights.doubts import vectors_found
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.averaged import Average
 
 
@@ -29,7 +32,8 @@ class Averaged:
     output: Output
     weights: Sequence[float]  # each input's share; they sum to 1
     averaged: int  # keys
-    copied: Sequence[str]  # keys taken from the last input
+    copied: Sequence[str]  # keys that have no mean
+    copied_from: str  # the last input that has a share
     has_batchnorm: bool
     notes: Sequence[Note]
 
@@ -51,24 +55,47 @@ def average(
         for path, plan in zip(paths, plans, strict=True):
             admit(plan, path, rules)
             _refuse_mismatch((plan, plans[0]), (path, paths[0]))
-        states = [plan.weights for plan in plans]
-        counted_states = [one for one, share in zip(states, shares, strict=True) if share]
-        notes = averaging.check_masks(counted_states)
-        averaging.refuse_factors(counted_states, paths)
-        averaging.refuse_packed_weights(states)
-        mean = Plan.of(states[0], TOP).then([Average(states[1:], shares)])
+        # An input whose share is 0 is left out, or its infinities would become NaN.
+        used = [at for at, share in enumerate(shares) if share]
+        states, names = [plans[at].weights for at in used], [paths[at] for at in used]
+        spoiled: dict[str, list[Note]] = {}
+
+        def on_not_finite(key: str) -> None:
+            """Stops the writing, whose own reading finds out, before the output is in place."""
+            if key not in spoiled:
+                spoiled[key] = averaging.not_finite_notes(states, names, key)
+            refuse_unless_allowed(spoiled[key], rules.allow)
+
+        mean = _mean(states, names, [shares[at] for at in used], on_not_finite)
         output, format_notes = write(mean, destination, inputs, progress)
     entries = mean.weights.entries
-    means = {key: entries[key] for edit in mean.edits for key in edit.destinations}
-    notes += averaging.not_finite_notes(means) + averaging.spectral_norm_notes(means)
+    means = {key for edit in mean.edits for key in edit.destinations}
+    notes = [*mean.notes, *[note for key in entries for note in spoiled.get(key, ())][:3]]
     return Averaged(
         output=output,
         weights=[share / sum(shares) for share in shares],
         averaged=len(means),
         copied=[key for key in entries if key not in means],
+        copied_from=names[-1],
         has_batchnorm=any(key.endswith(norms.MEAN) for key in entries),
         notes=_input_notes(paths, plans) + notes + format_notes,
     )
+
+
+def _mean(
+    states: Sequence[StateDict],
+    names: Sequence[str],
+    shares: Sequence[float],
+    on_not_finite: Callable[[str], None],
+) -> Plan:
+    """The plan that averages the states, with notes on what would make the mean a poor model."""
+    averaging.refuse_factors(states, names)
+    averaging.refuse_packed_weights(states)
+    masks, vectors = averaging.differing_masks(states), averaging.vectors_to_find(states)
+    step = Average(states[1:], shares, set(masks), list(vectors.values()), on_not_finite)
+    notes = averaging.mask_notes(masks) + averaging.unrelated_notes(states, names)
+    notes += [vectors_found(vectors)] if vectors else []
+    return Plan.of(states[0], TOP).then([step]).noting(*notes)
 
 
 def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -120,6 +147,7 @@ def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:
     about: dict[Note, list[str]] = {}
     for path, plan in zip(paths, plans, strict=True):
         for note in plan.notes:
-            if note.code != "bn-unknown":  # the result needs update_bn in any case
+            # The result needs update_bn in any case, and has new vectors.
+            if note.code not in ("bn-unknown", "spectral-norm-stale"):
                 about.setdefault(note, []).append(path)
     return [note.about(listed(who, 2)) for note, who in about.items()]

@@ -142,7 +142,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
             Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
         )
     checkpoint.turn_to(chosen.path)
-    plan = with_doubts(plans[chosen], rules)
+    plan = with_doubts(plans[chosen], rules, goal)
     left = select.left_behind(checkpoint, chosen, plan.weights.strays)
     if left:
         taken = "" if plan.selected == TOP else f"took the weights at {plan.selected}; "
@@ -207,15 +207,18 @@ def plan_of(
     return with_wrapper_notes(plan, has_target=goal is not None, is_reference=rules.is_reference)
 
 
-def with_doubts(plan: Plan, rules: KeyRules) -> Plan:
+def with_doubts(plan: Plan, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
     """Add the warnings about the weights themselves, which take a look at a few values."""
     found, entries = plan.unwrapped, plan.weights.entries
     counters = found.weights.counters.values() if found else ()
     origin = plan.weights.origin
     mending = [Option("adapt" if rules.adapt else "auto", ())] * rules.auto
     hint = doubts.update_bn_hint(origin.name if origin else "", [*rules.options(), *mending])
+    is_plain = rules.auto and goal and not doubts.spectral_norms(goal.target.weights.entries)
     return plan.noting(
-        *doubts.statistics_notes(entries, counters, hint), *doubts.adapter_notes(plan.weights)
+        *doubts.statistics_notes(entries, counters, hint),
+        *doubts.spectral_norm_notes(plan, folds_later=bool(is_plain)),
+        *doubts.adapter_notes(plan.weights),
     )
 
 

@@ -20,7 +20,7 @@ def average_report(files: Sequence[str], done: Averaged) -> Report:
     def lines() -> list[str]:
         summary = f"averaged {counted(done.averaged, 'tensor')} over {len(files)} inputs"
         if done.copied:
-            summary += f"; took {listed(folded(done.copied), 2)} from {files[-1]}"
+            summary += f"; took {listed(folded(done.copied), 2)} from {done.copied_from}"
         written = output_line(done.output, done.averaged + len(done.copied))
         return [*lines_of(done.notes), *wrapped(summary), written, *lines_of(next_steps)]
 

@@ -1,6 +1,8 @@
 """The checks around an average that need to read values."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
@@ -9,25 +11,33 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import flag, phrase
 from ckpttool._base.text import listed, shell_line
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
-from ckpttool._tensor.computed import Computed
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import describe, walk
 from ckpttool._tensor.views import in_storage_order, packed
+from ckpttool._weights.doubts import spectral_norms, with_averaged_vectors
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
 from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.exclude import how_to_exclude
+from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.transforms.spectral import possible_dims
+
+_INDICES = r"(?i)mask|idx|ind(ex|ices)|perm|zero_?point"
+_VECTOR = r"\bparametrizations\..*\._u$"  # spectral norm's
+_SAMPLED = 16  # matrices that are compared to tell a common start
+
+
+def _differs(states: Sequence[StateDict], key: str) -> bool:
+    return not all(same_value(states[0].entries[key], one.entries[key]) for one in states[1:])
 
 
 def refuse_packed_weights(states: Sequence[StateDict]) -> None:
     """Refuse quantized and sparse tensors that differ, since they have no mean."""
     for key, first in states[0].entries.items():
-        if is_extra_state(key) or not _holds_weights(first):
-            continue
-        if not all(same_value(first, state.entries[key]) for state in states[1:]):
+        if not is_extra_state(key) and _holds_weights(key, first) and _differs(states, key):
             excluding = how_to_exclude([key], states[0].entries)
             raise CheckpointError(
                 f"{key} ({describe(first)}) differs between the inputs, and cannot be averaged",
@@ -38,13 +48,24 @@ def refuse_packed_weights(states: Sequence[StateDict]) -> None:
             )
 
 
+def _holds_weights(key: str, value: Any) -> bool:
+    """Unlike a counter, these would be wrong to take from the last input alone."""
+    if _is_integer(value) and re.search(r"(weight|weight_packed|bias)$", key):
+        return True
+    return any(
+        isinstance(item, Composite)
+        or (isinstance(item, LazyTensor) and item.dtype.kind == "opaque")
+        for item in walk(value)
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, LazyTensor) and value.dtype.kind in ("int", "bool")
+
+
 def refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
     """Refuse weights that are products, as the mean of a product is not the product of means."""
-    first = states[0].entries
-
-    def differs(key: str) -> bool:
-        return not all(same_value(first[key], state.entries[key]) for state in states[1:])
-
+    first, differs = states[0].entries, partial(_differs, states)
     # If one factor is the same throughout, as in LoRA-FA, the means are exact. Not so with DoRA.
     is_dora = any("lora_magnitude_vector" in key for key in first)
     pairs = [pair for pair in factor_pairs(first) if (any if is_dora else all)(map(differs, pair))]
@@ -74,27 +95,33 @@ def _how_to_merge(state: StateDict, names: Sequence[str]) -> str:
     return f"merge each into its base model, then average: `{line}`{base_of(config)}"
 
 
-def check_masks(states: Sequence[StateDict]) -> list[Note]:
-    """Refuse floating masks that differ, since a mean of 0 and 1 is no mask; warn of the others."""
-    first = states[0].entries
-    masks = {
-        key: [state.entries[key] for state in states]
-        for key, value in first.items()
-        if isinstance(value, LazyTensor) and "mask" in leaf(key) and value.dtype.kind != "opaque"
-    }
-    differing = [
-        key
-        for key, values in masks.items()
-        if not all(same_value(values[0], other) for other in values[1:])
-        and all(map(_is_zeros_and_ones, values))  # unlike a learnt `mask_token`
-    ]
-    if not differing:
+def differing_masks(states: Sequence[StateDict]) -> list[str]:
+    """The keys of the masks and the tables of integers that differ. Counters are neither."""
+
+    def is_mask(key: str, value: LazyTensor) -> bool:
+        if _is_integer(value):
+            is_table = len(value.shape) > 1 or re.search(_INDICES, leaf(key))
+            return bool(is_table and value.numel > 1 and _differs(states, key))
+        return (
+            "mask" in leaf(key)
+            and value.dtype.kind != "opaque"
+            and _differs(states, key)
+            and all(_is_zeros_and_ones(one.entries[key]) for one in states)  # no `mask_token`
+        )
+
+    plain = ((k, v) for k, v in states[0].entries.items() if isinstance(v, LazyTensor))
+    return [key for key, value in plain if not is_extra_state(key) and is_mask(key, value)]
+
+
+def mask_notes(keys: Sequence[str]) -> list[Note]:
+    if not keys:
         return []
-    message = f"the inputs were pruned or masked differently, in {listed(folded(differing), 3)}"
-    hint = "fold each input's masks in first (torch.nn.utils.prune.remove), and prune the average"
-    if any(first[key].dtype.kind in ("float", "complex") for key in differing):
-        raise CheckpointError(message, code="masks-differ", hint=hint)
-    return [Note("masks-differ", f"{message}; the last input's are taken", hint)]
+    message = (
+        f"the inputs differ in masks or indices, which have no mean: {listed(folded(keys), 3)}; "
+        "the last input's may not suit the average"
+    )
+    hint = phrase("{fold} applies each input's pruning first")
+    return [Note("masks-differ", message, hint)]
 
 
 def _is_zeros_and_ones(tensor: LazyTensor) -> bool:
@@ -105,33 +132,93 @@ def _is_zeros_and_ones(tensor: LazyTensor) -> bool:
     return all(((block == 0) | (block == 1)).all() for block in blocks)
 
 
-def spectral_norm_notes(means: Mapping[str, LazyTensor]) -> list[Note]:
-    """Its vectors belong to one matrix, as BatchNorm's statistics belong to one set of weights."""
-    keys = [k for k in means if k.endswith("._u") or f"{k.removesuffix('_u')}_orig" in means]
-    if not (keys := [key for key in keys if key.endswith("_u")]):
+def vectors_to_find(states: Sequence[StateDict]) -> dict[str, tuple[str, ...]]:
+    """The spectral norms whose vectors would not suit the mean. Refuses those that are unknown."""
+    first = states[0].entries
+    known = {plain: keys for plain, keys in spectral_norms(first).items() if _is_sound(first, keys)}
+    handled = {keys[1] for keys in known.values()}
+    for key in (key for key in first if key.endswith("_u") and key not in handled):
+        stem = key.removesuffix("_u")
+        is_vector = re.search(_VECTOR, key) or {f"{stem}_orig", f"{stem}_orig_orig"} & first.keys()
+        if is_vector and _differs(states, key):
+            raise CheckpointError(
+                f"{key} is spectral norm's, and cannot be found again for the average, since the "
+                "layer's weight is not stored as it is used",
+                code="unsupported-value",
+                hint=phrase("remove its other reparametrization first, as {fold} does pruning"),
+            )
+    stale = set(with_averaged_vectors(first))
+    return {
+        plain: keys
+        for plain, keys in known.items()
+        if plain in stale or any(_differs(states, key) for key in keys)
+    }
+
+
+def _is_sound(entries: Mapping[str, Any], keys: Sequence[str]) -> bool:
+    parts = [entries[key] for key in keys]
+    try:
+        return all(isinstance(one, LazyTensor) for one in parts) and bool(possible_dims(parts))
+    except Unsuited:
+        return False
+
+
+def not_finite_notes(states: Sequence[StateDict], names: Sequence[str], key: str) -> list[Note]:
+    """Name the inputs that spoil a mean. An infinity that all have, as masks do, spoils nothing."""
+    import numpy as np
+
+    from ckpttool._tensor.blocks import numbers
+
+    tensors = [state.entries[key] for state in states]
+    storages, spoiling = [packed(tensor) for tensor in tensors], set()
+    for span in spans(storages[0].nbytes):
+        blocks = [numbers.values(storage.read(*span), tensors[0].dtype) for storage in storages]
+        shared = np.all([block == blocks[0] for block in blocks], axis=0)  # never true of NaN
+        spoiling |= {at for at, own in enumerate(blocks) if not (np.isfinite(own) | shared).all()}
+    for storage in storages:
+        storage.verify()  # a flipped bit is damage
+    if not spoiling:
         return []
-    message = (
-        f"spectral norm's vectors were averaged too, and no longer fit: {listed(folded(keys), 2)}"
-    )
-    hint = "run some batches in training mode, which finds them again, before using the model"
-    return [Note("spectral-norm-stale", message, hint)]
+    message = f"{key} holds NaN or infinity in {listed([names[at] for at in sorted(spoiling)])}"
+    return [Note("not-finite", f"{message}, which spoils the average", "leave that input out")]
 
 
-def _holds_weights(value: Any) -> bool:
-    """Unlike a counter, these would be wrong to take from the last input alone."""
-    return any(
-        isinstance(item, Composite)
-        or (isinstance(item, LazyTensor) and item.dtype.kind == "opaque")
-        for item in walk(value)
-    )
-
-
-def not_finite_notes(means: Mapping[str, LazyTensor]) -> list[Note]:
-    """Call once the means have been written, since reading them is what finds out."""
+def unrelated_notes(states: Sequence[StateDict], names: Sequence[str]) -> list[Note]:
+    """Weights from one start stay correlated. Others number their units differently."""
     keys = [
-        k for k, v in means.items() if isinstance(v.storage, Computed) and not v.storage.is_finite
-    ]
+        key
+        for key, value in states[0].entries.items()
+        if isinstance(value, LazyTensor) and value.dtype.kind == "float"
+        and len(value.shape) > 1 and value.numel >= 64
+    ]  # fmt: skip
     if not keys:
         return []
-    message = f"NaN or infinity from an input is in the average of {listed(folded(keys), 3)}"
-    return [Note("not-finite", message, "`ckpttool inspect --stats` finds that input")]
+    from ckpttool._tensor.blocks.samples import first_values
+
+    keys = keys[:: -(-len(keys) // _SAMPLED)]
+    samples = [[first_values(state.entries[key]) for key in keys] for state in states]
+    strangers = [
+        names[at]
+        for at in range(1, len(states))
+        if not any(_are_related(samples[at], other) for other in reversed(samples[:at]))
+    ]
+    if not strangers:
+        return []
+    message = (
+        f"the weights of {listed(strangers, 3)} are unrelated to those of the inputs before, "
+        "and a mean of models with no common start is usually no better than chance"
+    )
+    hint = "average the files of one run, or of runs that began from the same weights"
+    return [Note("unrelated-inputs", message, hint)]
+
+
+def _are_related(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Whether at least half of the sampled values correlate by more than chance gives."""
+    import numpy as np
+
+    votes = 0
+    with np.errstate(all="ignore"):
+        for a, b in zip(ours, theirs, strict=True):
+            if np.isfinite(correlation := np.corrcoef(a, b)[0, 1]):
+                votes += a.size if correlation > max(0.1, 3 / a.size**0.5) else -a.size
+    return votes >= 0

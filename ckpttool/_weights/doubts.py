@@ -1,7 +1,7 @@
 """Warnings about weights that load, but may not be what the user wants."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.keys import folded, join, parent
@@ -14,7 +14,9 @@ from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.distant.schedule import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
+from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.lora.keys import is_adapter
+from ckpttool._weights.plan import TOP, Fate, Plan
 from ckpttool._weights.state_dict import StateDict
 
 _ONE = {
@@ -43,7 +45,8 @@ def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any], hint: 
         )
         notes.append(Note("never-averaged", message, "call update_parameters during training"))
     layers = [parent(key) for key in entries if key.endswith(MEAN)]
-    fresh = _fresh_among(entries, layers)
+    groups = {layer: [join(layer, MEAN), join(layer, VARIANCE)] for layer in layers}
+    fresh = _those_that(_is_fresh, groups, entries)
     if fresh:
         message = (
             f"BatchNorm statistics were never updated (mean 0, variance 1) in {len(fresh)} of "
@@ -59,19 +62,24 @@ def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any], hint: 
     return notes
 
 
-def _fresh_among(entries: Mapping[str, Any], layers: list[str]) -> list[str]:
-    """Each layer of a remote file takes a request, so there the first or the last must be fresh."""
-    found = (entries.get(join(layer, name)) for layer in layers for name in (MEAN, VARIANCE))
-    tensors = [one for one in found if isinstance(one, LazyTensor) and one.nbytes <= MIB]
+def _those_that(
+    test: Callable[..., bool], groups: Mapping[str, Sequence[str]], entries: Mapping[str, Any]
+) -> list[str]:
+    """The names of the groups of keys whose small tensors pass the test.
+
+    Each group of a remote file takes a request, so there the first or the last must pass.
+    """
+    values = {name: [entries.get(key) for key in keys] for name, keys in groups.items()}
+    lists = list(values.values())
+    tensors = [x for own in lists for x in own if isinstance(x, LazyTensor) and x.nbytes <= MIB]
     is_remote = bool(tensors) and is_distant(tensors[0].storage)
-    if is_remote and not any(_is_fresh(entries, layer) for layer in (layers[0], layers[-1])):
+    if is_remote and not any(test(*own) for own in (lists[0], lists[-1])):
         return []
     with expecting(map(packed, tensors)):
-        return [layer for layer in layers if _is_fresh(entries, layer)]
+        return [name for name, own in values.items() if test(*own)]
 
 
-def _is_fresh(entries: Mapping[str, Any], layer: str) -> bool:
-    mean, variance = (entries.get(join(layer, name)) for name in (MEAN, VARIANCE))
+def _is_fresh(mean: Any, variance: Any) -> bool:
     if not isinstance(variance, LazyTensor) or variance.dtype.name not in _ONE:
         return False
     return _is_filled_with(mean, b"\0") and _is_filled_with(variance, _ONE[variance.dtype.name])
@@ -82,6 +90,57 @@ def _is_filled_with(value: Any, element: bytes) -> bool:
         return False
     # Unverified, as checking a small view would mean reading all of the storage behind it.
     return packed(value).read(0, value.nbytes) == element * (value.nbytes // len(element))
+
+
+def spectral_norms(entries: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    """For each weight under spectral norm, the keys of its stored weight and its two vectors."""
+    found = reparametrized(entries).items()
+    return {plain: keys for plain, (scheme, keys) in found if scheme.kind == "spectral-norm"}
+
+
+def with_averaged_vectors(entries: Mapping[str, Any]) -> list[str]:
+    """The weights under spectral norm whose vectors are not of length 1."""
+    vectors = {plain: keys[1:] for plain, keys in spectral_norms(entries).items()}
+    return _those_that(_is_averaged, vectors, entries)
+
+
+def _is_averaged(*vectors: Any) -> bool:
+    from ckpttool._tensor.blocks.samples import first_values
+    from ckpttool._weights.transforms.spectral import is_averaged
+
+    plain = (one for one in vectors if isinstance(one, LazyTensor) and one.dtype.kind == "float")
+    return any(is_averaged(first_values(one, one.numel)) for one in plain if 0 < one.nbytes <= MIB)
+
+
+def vectors_found(weights: Iterable[str]) -> Note:
+    message = f"found spectral norm's vectors again, for the mean in {listed(folded(weights), 2)}"
+    return Note("vectors-found", message)
+
+
+def spectral_norm_notes(plan: Plan, *, folds_later: bool) -> list[Note]:
+    """Flag vectors that were averaged, or say that folding finds them again."""
+    stored = plan.stored.entries
+    if not (weights := with_averaged_vectors(stored)):
+        return []
+    fates, parts = plan.fates(), spectral_norms(stored)
+    kept = {w: fates.get(parts[w][1], Fate(w, ())) for w in weights}
+    kept = {weight: fate for weight, fate in kept.items() if fate.destination}
+    found = [weight for weight, fate in kept.items() if folds_later or "folded" in fate.reasons]
+    notes = [vectors_found(found)] if found else []
+    if stale := sorted(kept.keys() - found):
+        message = (
+            "spectral norm's vectors are not of length 1, as after averaging, so in eval mode "
+            f"these layers amplify: {listed(folded(stale), 2)}"
+        )
+        file = plan.stored.origin.name if plan.stored.origin else "FILE"
+        chosen = [flag("select"), plan.selected] * (plan.selected != TOP)
+        line = shell_line(["ckpttool", "average", file, file, *chosen, "-o", "settled.pth"])
+        hint = either(
+            "some hundred batches in training mode find them again",
+            f"`{line}` finds them again, and changes no weight",
+        )
+        notes.append(Note("spectral-norm-stale", message, hint))
+    return notes
 
 
 def adapter_notes(state: StateDict) -> list[Note]:

@@ -8,7 +8,17 @@ from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
 from tests.models import Holder, Language, Net, trained
-from tests.oracle import assert_identical, stock_load
+from tests.oracle import assert_identical, flip_a_bit_of, pasted, snapshot, stock_load
+
+
+def drifting(model, count):
+    """The states of one run."""
+    states = []
+    for _ in range(count):
+        for parameter in model.parameters():
+            parameter.data += 0.3 * parameter.std() * torch.randn_like(parameter)
+        states.append(snapshot(model))
+    return states
 
 
 def test_differently_wrapped_inputs_agree_with_averaged_model(save, run_cli, tmp_path):
@@ -43,7 +53,7 @@ def test_weighted_sums_are_in_float64_and_keep_the_dtype(save, run_cli, tmp_path
 
 
 def test_ties_stay_tied_and_no_batchnorm_means_no_advice(save, run_cli, tmp_path):
-    paths = [save(trained(seed, Language).state_dict(), f"{seed}.pth") for seed in range(2)]
+    paths = [save(state, f"{n}.pth") for n, state in enumerate(drifting(Language(), 2))]
     assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == []
     got = stock_load(tmp_path / "out.pth")
     assert got["embed.weight"].data_ptr() == got["out.weight"].data_ptr()
@@ -83,12 +93,45 @@ def test_quantized_weights_are_not_averaged_in_silence(save, run_cli):
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])
-def test_an_input_that_spoils_the_average_is_announced(save, run_cli, bad):
+@pytest.mark.parametrize("output", ["out.pth", "out.safetensors", "out/"])
+def test_an_input_that_spoils_the_average_is_refused(save, run_cli, tmp_path, bad, output):
     good = {"a": torch.ones(3), "b": torch.ones(3)}
-    paths = save(good), save({**good, "b": torch.tensor([1, bad, 1])}, "b.pth")
-    (note,) = run_cli("average", *paths, "-o", "out.pth", "--json").json["notes"]
-    assert note["code"] == "not-finite" and note["message"].endswith("average of b")
+    paths = save(good).name, save({**good, "b": torch.tensor([1, bad, 1])}, "b.pth").name
+    command = "average", *paths, "-o", output, "--json"
+
+    error = run_cli(*command, expect=2).json["error"]
+
+    assert error["code"] == "not-finite" and "b.pth" in error["message"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.pth", "b.pth"]
+    assert "not-finite" in run_cli(*command, *pasted(error["hint"], "--allow", 1)).codes
     assert run_cli("average", *paths, "-o", "first.pth", "--weights", "1,0", "--json").codes == []
+
+
+def test_an_infinity_that_all_inputs_share_is_kept(save, run_cli, tmp_path):
+    paths = (save({"w": torch.tensor([n, -torch.inf])}, f"{n}.pth") for n in (0, 2))
+    assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == []
+    assert stock_load(tmp_path / "out.pth")["w"].tolist() == [1, -torch.inf]
+
+
+def test_damage_is_not_taken_for_nan(save, refusal):
+    weight = torch.tensor([torch.nan, *range(99)])
+    flip_a_bit_of(weight, save({"w": weight}, "b.pth"))
+    first = save({"w": torch.ones(100)})
+    assert refusal("average", first, "b.pth", "-o", "out.pth", "--allow", "not-finite") == "damaged"
+
+
+def test_inputs_with_no_common_start_bring_a_warning(save, run_cli):
+    def codes(states):
+        paths = [save(state, f"{n}.pth") for n, state in enumerate(states)]
+        return run_cli("average", *paths, "-o", "out.pth", "--force", "--json").codes
+
+    def model():
+        return nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 8))
+
+    run = drifting(model(), 6)
+    assert codes([run[0], run[5], run[2]]) == []
+    assert codes([run[0], model().state_dict(), run[1]]) == ["unrelated-inputs"]
+    assert codes([run[0], {**run[1], "2.weight": torch.randn(8, 32)}]) == []
 
 
 def test_the_command_suggested_for_other_names_makes_the_inputs_match(net, save, run_cli):
@@ -124,12 +167,23 @@ def test_masks_are_kept_if_equal_and_refused_if_not(save, run_cli, refusal, tmp_
     )
 
 
-def test_boolean_masks_that_differ_bring_a_warning(save, run_cli):
-    paths = (save({"w": torch.ones(2), "mask": torch.arange(2) == n}, f"{n}.pth") for n in (0, 1))
-    assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == ["masks-differ"]
+@pytest.mark.parametrize(
+    ("key", "make", "code"),
+    [
+        ("mask", lambda n: torch.arange(2) == n, "masks-differ"),
+        ("g_idx", lambda n: torch.arange(3).roll(n), "masks-differ"),
+        ("fc.weight", lambda n: torch.full((2, 2), n, dtype=torch.int8), "unsupported-value"),
+        ("fc.qweight", lambda n: torch.full((2, 2), n, dtype=torch.int32), "unsupported-value"),
+    ],
+)
+def test_integers_that_go_with_the_weights_must_be_equal(save, run_cli, refusal, key, make, code):
+    paths = [save({"w": torch.ones(2), key: make(n)}, f"{n}.pth") for n in (0, 1)]
+    assert refusal("average", *paths, "-o", "out.pth") == code
+    run_cli("average", paths[0], paths[0], "-o", "out.pth")
 
 
-@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
-def test_averaged_spectral_norm_brings_a_warning(save, run_cli, norm):
-    paths = (save(norm(nn.Linear(3, 3)).state_dict(), f"{n}.pth") for n in (0, 1))
-    assert run_cli("average", *paths, "-o", "out.pth", "--json").codes == ["spectral-norm-stale"]
+def test_what_has_no_mean_comes_from_the_last_input_with_a_share(save, run_cli, tmp_path):
+    states = [{"mask": torch.eye(3)[n], "seen": torch.tensor([n, n])} for n in range(3)]
+    paths = [save(state, f"{n}.pth") for n, state in enumerate(states)]
+    run_cli("average", *paths, "-o", "out.pth", "--weights", "1,1,0", "--allow", "masks-differ")
+    assert_identical(stock_load(tmp_path / "out.pth"), states[1])

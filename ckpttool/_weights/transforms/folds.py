@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpttool._tensor.computed import Compute, Computed, elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._weights.transforms import spectral
 from ckpttool._weights.transforms.base import (
     Transform,
     Unsuited,
@@ -27,10 +28,9 @@ class Fold(Transform):
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         if self.kind == "pruning":
             return [_pruned(inputs, keys[0])]
-        need_floats(*inputs)
         if self.kind == "weight-norm":
             return [_weight_normed(inputs, keys[0])]
-        return [_spectral_normed(inputs, self.dim, keys[0])]
+        return [spectral.normalized(inputs, self.dim, keys[0])]
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ def _norms(block: Any, shape: Shape, dim: int | None) -> tuple[Any, Any]:
 
 
 def _weight_normed(inputs: Sequence[LazyTensor], key: str) -> LazyTensor:
+    need_floats(*inputs)
     g, v = inputs
     if (found := weight_norm_dim(g.shape, v.shape)) is None:
         raise Unsuited(f"the shapes {shapes_text(inputs)} are not those of weight norm")
@@ -109,33 +110,3 @@ def _pruned(inputs: Sequence[LazyTensor], key: str) -> LazyTensor:
         raise Unsuited(f"a {mask.dtype.name} mask with shapes {shapes_text(inputs)} is no pruning")
     product = quietly(lambda blocks: next(blocks) * next(blocks))
     return elementwise(inputs, product, weight.dtype, key)
-
-
-def _spectral_normed(inputs: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTensor:
-    stored, left, right = inputs
-    shape = stored.shape
-    dims = [axis for axis, size in enumerate(shape) if left.shape == (size,)]
-    if dim is not None:
-        dims = [axis for axis in dims if axis == axis_of(dim, len(shape))]
-    if not dims or left.numel * right.numel != stored.numel:
-        raise Unsuited(f"the shapes {shapes_text(inputs)} are not those of spectral norm")
-
-    def weight(blocks: Iterator[Any]) -> Any:
-        whole, u, v = next(blocks).reshape(shape), next(blocks)[0], next(blocks)[0]
-        matrices = [whole.swapaxes(0, axis) for axis in dims[:2] if axis < 2] or [
-            whole.transpose(dims[0], *(axis for axis in range(len(shape)) if axis != dims[0]))
-        ]
-        first, *others = (matrix.reshape(len(u), -1) for matrix in matrices)
-        # A transposed convolution uses dim 1. With as many inputs as outputs only the vectors
-        # show that, as they are singular vectors of the matrix that was used.
-        if others and _alignment(others[0], u, v) > max(0.7, _alignment(first, u, v)):
-            first = others[0]
-        return whole / (u @ (first @ v))
-
-    return _computed(inputs, weight, shape, 1, key)
-
-
-def _alignment(matrix: Any, u: Any, v: Any) -> float:
-    """1 for a pair of singular vectors, and near 0 by chance."""
-    forward, back = matrix @ v, u @ matrix
-    return float(abs(u @ forward) / max(forward @ forward, back @ back) ** 0.5)
