@@ -128,6 +128,8 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
+    if goal and (candidates[0].readings or candidates[0].helper):
+        candidates = [_reading_that_fits(candidates[0], checkpoint, rules, goal)]
     plans = {candidate: plan_of(candidate, checkpoint, rules, goal) for candidate in candidates}
     chosen, notes = candidates[0], []
     is_unanimous = False
@@ -159,7 +161,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes += doubt_notes(chosen, rules.select_option)
     if not (goal and goal.target.weights.entries.keys() == plan.stored.entries.keys()):
         notes += passed_over.copy_notes(chosen, plan, rules.select_option)
-    notes += passed_over.unused_average_notes(checkpoint, chosen.path, rules.select_option)
+    notes += passed_over.swa_notes(checkpoint, chosen, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
     found = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
     return plan._replace(
@@ -240,6 +242,19 @@ def _whole_that_fits(candidates: Sequence[Candidate], name: str, goal: "Goal") -
     keys = {*goal.target.weights.entries, *goal.target.excluded}
     wholes = (candidate_at(part.holder, part.steps, name) for part in candidates if part.prefix)
     return [whole for whole in wholes if whole and whole.weights.entries.keys() == keys][:1]
+
+
+def _reading_that_fits(
+    candidate: Candidate, checkpoint: Checkpoint, rules: KeyRules, goal: "Goal"
+) -> Candidate:
+    """Of the readings of a selected average, one that fits; else the nearest in number of keys."""
+    wanted = len(goal.target.weights.entries) + len(goal.target.excluded)
+    if candidate.helper and len(candidate.helper.weights.entries) == wanted:
+        return candidate.helper
+    readings = [candidate, *candidate.readings]
+    readings.sort(key=lambda one: abs(len(one.weights.entries) - wanted))
+    fitting = (one for one in readings if goal.accepts(plan_of(one, checkpoint, rules, goal)))
+    return next(fitting, readings[0])
 
 
 def _suitable(

@@ -53,16 +53,6 @@ def test_an_average_outside_the_prefix_is_not_dropped_in_silence(save, run_cli, 
     assert_identical(fixed(source, *MODEL, *pasted(hint, "--select", 1)), wanted)
 
 
-def test_selecting_all_of_ema_pytorchs_dict_warns_with_the_averages_path(save, run_cli, fixed):
-    both = Holder(online_model=trained(1), ema_model=trained(2)).state_dict()
-    both |= {"initted": torch.tensor(True), "step": torch.tensor(9)}
-    source = save({"ema": both})
-    notes = run_cli("fix", source, "--select", "ema", "--json").json["notes"]
-    (hint,) = (note["hint"] for note in notes if note["code"] == "averaged-copy")
-    assert_identical(fixed(source, "--select", "ema"), both)
-    assert_identical(fixed(source, *pasted(hint, "--select", 1)), trained(2).state_dict())
-
-
 def test_a_layer_that_is_only_called_ema_is_no_copy(save, run_cli):
     model = Holder(ema=nn.Linear(3, 3), fc=nn.Linear(3, 3), net=trained())
     assert run_cli("fix", save(model.state_dict()), "--json").codes == []
@@ -77,6 +67,18 @@ def test_lightnings_swa_is_told_which_set_to_ship(save, run_cli, fixed, count, s
     assert_identical(fixed(source, *flags), trained(seed).state_dict())
     codes = run_cli("fix", source, "--select", "callbacks/SWA", "--json").codes
     assert ("never-averaged" in codes) == (count == 0)
+
+
+def test_after_lightnings_swa_has_finished_the_model_is_the_one_to_ship(save, run_cli, fixed):
+    model, average = trained(2), trained(2)
+    model.norm.running_mean += 1
+    callback = {"n_averaged": 3, "average_model_state": average.state_dict()}
+    source = save({"state_dict": model.state_dict(), "callbacks": {"SWA": callback}})
+    hint = run_cli("fix", source, "--json", expect=2).json["error"]["hint"]
+    notes = run_cli("fix", source, "--select", "callbacks/SWA", "--json").json["notes"]
+    (other,) = (note["hint"] for note in notes if note["code"] == "bn-stale")
+    for text in (hint[hint.index("Lightning") :], other):
+        assert_identical(fixed(source, *pasted(text, "--select", 1)), model.state_dict())
 
 
 @pytest.mark.parametrize("factory", [Net, Language])

@@ -88,7 +88,7 @@ def test_two_models_in_one_flat_dict_need_a_prefix(net, save, run_cli, fixed):
     state = fixed(source, "--select", "state_dict/online_model")
     assert_identical(state, net.state_dict())
     assert state._metadata == net.state_dict()._metadata
-    assert_identical(fixed(source, "--select", "state_dict"), ema.state_dict())
+    assert_identical(fixed(source, "--select", "state_dict"), ema.ema_model.state_dict())
 
 
 def test_a_wrong_path_lists_what_is_there(net, save, run_cli):
@@ -182,9 +182,9 @@ def test_weights_saved_into_the_optimizers_dict_are_found(net, save, fixed):
 def test_a_constructors_arguments_are_doubted(net, save, run_cli):
     settings = {"cutoff": 5.0, "layers": 3, "activation": "silu", "width": 8}
     source = save({**settings, "mean": torch.ones(1), "std": torch.ones(1), "z": torch.ones(3)})
-    (*_, note) = run_cli("fix", source, "--dry-run", "--json").json["notes"]
-    assert (note["code"], note["level"]) == ("doubtful-weights", "warning")
-    confirmed = run_cli("fix", source, "--dry-run", "--json", *pasted(note["hint"], "--select", 1))
+    error = run_cli("fix", source, "--dry-run", "--json", expect=2).json["error"]
+    assert error["code"] == "doubtful-weights"
+    confirmed = run_cli("fix", source, "--dry-run", "--json", *pasted(error["hint"], "--select", 1))
     assert "doubtful-weights" not in confirmed.codes
     source = save({**settings, "fc.weight": torch.ones(2, 2)})
     assert "doubtful-weights" not in run_cli("fix", source, "--dry-run", "--json").codes

@@ -89,7 +89,9 @@ def test_validate_flags_averaged_vectors_and_its_hint_mends_them(save, run_cli, 
     states = states_of_a_run(NORMS[0])
     model = "--model", f"{__name__}:critic", "--input-shape", "2,3,9,9", "--device", "cpu"
     source = save({"model": states[0], "ema": mean_of(states)})
-    assert not run_cli("validate", source, "--select", "model", *model, "--json").json["notes"]
+    assert run_cli("validate", source, "--select", "model", *model, "--json").codes == [
+        "left-behind"
+    ]
 
     notes = run_cli("validate", source, "--select", "ema", *model, "--json").json["notes"]
 

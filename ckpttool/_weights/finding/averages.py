@@ -1,8 +1,7 @@
 """Averaged weights that are no state dict of their own: among the raw ones, or in a bare list."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
@@ -14,12 +13,13 @@ from ckpttool._conventions.wrappers import CHILD
 from ckpttool._tensor.lazy import AnyTensor, LazyTensor
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.finding import parts
-from ckpttool._weights.finding.candidates import Candidate, Path, path_text, under_prefix
+from ckpttool._weights.finding.candidates import Candidate, Path, path_text
 from ckpttool._weights.finding.parameters import placings, possible_parameters
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.wrappers.detect import unwrap
 
 _MOST_PREFIXES = 8
+_MOST_ROOTS = 32
 
 
 class Copy(NamedTuple):
@@ -29,7 +29,6 @@ class Copy(NamedTuple):
     keys: Sequence[str]  # its counters too
     names: Mapping[str, str]  # its key -> the raw weights' key
     root: str  # what the raw keys start with
-    is_flat: bool  # its keys have lost their dots, as in `ema_a_b_weight`
     glob: str  # that matches just its keys, or "" if that is not known
 
 
@@ -54,53 +53,56 @@ def _bare(key: str) -> str:
 
 
 def _copy_under(start: str, entries: Mapping[str, Any]) -> Copy | None:
-    keys = [key for key in entries if key.startswith(start)]
-    own = {key: _bare(key[len(start) :]) for key in keys if getattr(entries[key], "shape", None)}
-    others = [key for key in entries if not key.startswith(start)]
-    anchor = next(iter(own.values()), None)
-    alike = (key for key in others if anchor and _bare(key).endswith(anchor))
+    own = {key[len(start) :]: value for key, value in entries.items() if key.startswith(start)}
+    others = {key: value for key, value in entries.items() if not key.startswith(start)}
+    for root, names in counterparts(own, others):
+        if 4 * len(names) > sum(key.startswith(root) for key in others):
+            glob = "" if re.search(r"[*?[]", start) else f"{start}*"
+            keys = [start + key for key in own]
+            return Copy(start[:-1], keys, {start + k: raw for k, raw in names.items()}, root, glob)
+    return None
+
+
+def is_counter(value: Any) -> bool:
+    """Whether it is a single number, as the decay and the step of an EMA's helper are."""
+    return not isinstance(value, AnyTensor) or value.numel == 1
+
+
+def counterparts(
+    average: Mapping[str, Any], raw: Mapping[str, Any]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each start of raw keys that has all of the average's tensors, and the raw key of each.
+
+    The average's keys may have lost their dots: `fc_weight` may be `model.fc.weight`.
+    """
+    needed = [key for key, value in average.items() if not is_counter(value)]
+    anchor = _bare(needed[0]) if needed else None
+    alike = (key for key in raw if anchor and _bare(key).endswith(anchor))
     roots = (
         p and f"{p}." for key in alike for p in ancestors(key) if _bare(key[len(p) :]) == anchor
     )
-    for root in list(dict.fromkeys(roots))[:_MOST_PREFIXES]:
-        raw = {_bare(key[len(root) :]): key for key in others if key.startswith(root)}
+    for root in list(dict.fromkeys(roots))[:_MOST_ROOTS]:
+        inside = {key[len(root) :]: key for key in raw if key.startswith(root)}
+        spellings = {_bare(key): old for key, old in inside.items()}
+        spellings |= {key.replace(".", "_"): old for key, old in inside.items()} | inside
         names = {
-            key: raw[bare]
-            for key in keys
-            if (bare := _bare(key[len(start) :])) in raw
-            and getattr(entries[key], "shape", None) == getattr(entries[raw[bare]], "shape", None)
+            key: old
+            for key, value in average.items()
+            if (old := spellings.get(key) or spellings.get(_bare(key)))
+            and getattr(value, "shape", None) == getattr(raw[old], "shape", None)
         }
-        is_a_model = len(set(map(parent, names.values()))) > 1 or 4 * len(names) > len(others)
-        if own.keys() <= names.keys() and 4 * len(names) > len(raw) and is_a_model:
-            is_flat = not all(key.endswith(f".{old[len(root) :]}") for key, old in names.items())
-            glob = "" if re.search(r"[*?[]", start) else f"{start}*"
-            return Copy(start[:-1], keys, names, root, is_flat, glob)
-    return None
+        is_a_model = len(set(map(parent, names.values()))) > 1 or 4 * len(names) > len(raw)
+        if is_a_model and names.keys() >= set(needed) and len({*names.values()}) == len(names):
+            yield root, names
 
 
-def flat_copy(whole: Candidate, prefix: str) -> Candidate | None:
-    """The raw weights' keys, with the values of the flat average of that name where it has any."""
-    entries = unwrap(whole.weights).weights.entries
-    for copy in averaged_copies(entries):
-        if copy.is_flat and copy.prefix == prefix.rstrip("_"):
-            gone = set(copy.keys)
-            mixed = {key: value for key, value in entries.items() if key not in gone}
-            mixed = _with_values(mixed, {raw: entries[key] for key, raw in copy.names.items()})
-            weights = unwrap(whole.weights).weights.but(entries=mixed, strays={})
-            found = replace(whole, weights=weights)
-            found = (copy.root and under_prefix(found, copy.root[:-1])) or found
-            note = _named_note(len(copy.names), found.weights, "the raw weights")
-            return replace(found, prefix=copy.prefix, notes=[note])
-    return None
-
-
-def _with_values(entries: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+def with_values(entries: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """A key that is tied to one with a new value gets that too."""
     tied = {key: values[g[0]] for g in tied_groups(entries) if g[0] in values for key in g}
     return {**entries, **tied, **values}
 
 
-def _named_note(count: int, weights: StateDict, source: str) -> Note:
+def named_note(count: int, weights: StateDict, source: str) -> Note:
     message = f"named {counted(count, 'averaged tensor')} after {source}"
     if others := len(weights.entries) - count:
         message += (
@@ -150,7 +152,7 @@ def named_list(
         )
     values = dict(zip(keys, tensors, strict=True))
     base = source.weights if source else StateDict(entries={})
-    weights = base.but(entries=_with_values(base.entries, values), strays={})
-    note = _named_note(len(values), weights, source.path if source else "the model")
+    weights = base.but(entries=with_values(base.entries, values), strays={})
+    note = named_note(len(values), weights, source.path if source else "the model")
     doubts = [] if source else [unproven("naming them by the model's order")]
     return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note, *doubts])

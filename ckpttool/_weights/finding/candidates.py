@@ -34,6 +34,8 @@ class Candidate:
     weights: StateDict
     prefix: str = ""  # for a part of a flat dict; the keys are already without it
     notes: Sequence[Note] = ()
+    readings: Sequence["Candidate"] = ()  # what a target may show that its path meant instead
+    helper: "Candidate | None" = None  # all that was selected, if this is just the average in it
 
     @property
     def path(self) -> str:

@@ -1,16 +1,20 @@
 """Notes on what a choice of weights leaves out: an average, or Lightning's inner network."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
+from ckpttool._base.options import Option, option, phrase
 from ckpttool._base.text import listed
+from ckpttool._conventions.norms import MEAN
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import walk
+from ckpttool._weights.doubts import update_bn_hint
 from ckpttool._weights.finding import parts
 from ckpttool._weights.finding.candidates import (
     Candidate,
@@ -36,14 +40,15 @@ def passed_over_averages(
         return []
     message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
     hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
-    if lists := [path for path in averages if _is_named_list(checkpoint, path)]:
-        hint = phrase("{} takes the average; {}", option(select_option, lists[0]), hint)
+    if usable := [path for path in averages if _gives_as_much(checkpoint, path, chosen)]:
+        hint = phrase("{} takes the average; {}", option(select_option, usable[0]), hint)
     return [Note("average-left-behind", message, hint)]
 
 
-def _is_named_list(checkpoint: Checkpoint, path: str) -> bool:
+def _gives_as_much(checkpoint: Checkpoint, path: str, chosen: Candidate) -> bool:
     try:
-        return any(isinstance(one.holder, (list, tuple)) for one in choices(checkpoint, path))
+        found = choices(checkpoint, path)
+        return any(x.numel == chosen.numel for one in found for x in (one, *one.readings))
     except CheckpointError:
         return False
 
@@ -95,6 +100,8 @@ def which_to_ship(checkpoint: Checkpoint, paths: Sequence[str], select_option: s
     swa = next((path for path in paths if path.endswith(_SWA)), None)
     if swa and _is_unused(checkpoint, swa):
         words, path = "Lightning's SWA has not averaged anything yet, so ship", "state_dict"
+    elif swa and _has_finished(checkpoint, swa):
+        words, path = "Lightning's SWA has finished, so ship its result, with", "state_dict"
     elif swa:
         words, path = "the one to ship, after update_bn, is Lightning's average, with", swa
     elif {"state_dict", "current_model_state"} <= set(paths):
@@ -104,12 +111,31 @@ def which_to_ship(checkpoint: Checkpoint, paths: Sequence[str], select_option: s
     return phrase("{} {}", words, option(select_option, path))
 
 
-def unused_average_notes(checkpoint: Checkpoint, path: str, select_option: str) -> list[Note]:
-    if not path.endswith(_SWA) or not _is_unused(checkpoint, path):
+def swa_notes(checkpoint: Checkpoint, chosen: Candidate, select_option: str) -> list[Note]:
+    """Doubts about the average that Lightning's callback keeps, whose buffers it never updates."""
+    path = path_text(chosen.steps)
+    if not path.endswith(_SWA):
         return []
-    message = "n_averaged is 0: Lightning's SWA has not begun, so these are the untrained weights"
-    hint = phrase("the trained ones are at {}", option(select_option, "state_dict"))
-    return [Note("never-averaged", message, hint)]
+    way = option(select_option, path_text(("state_dict", chosen.prefix)).rstrip("/"))
+    if _is_unused(checkpoint, path):
+        message = "n_averaged is 0: Lightning's SWA has not begun, so these are untrained weights"
+        return [Note("never-averaged", message, phrase("the trained ones are at {}", way))]
+    if not any(key.endswith(MEAN) for key in chosen.weights.entries):
+        return []
+    message = "the BatchNorm statistics of Lightning's average are from before the training"
+    if _has_finished(checkpoint, path):
+        return [Note("bn-stale", message, phrase("{} has it with new ones", way))]
+    hint = update_bn_hint(checkpoint.name, [Option("select", (chosen.path,))])
+    return [Note("bn-stale", message, hint)]
+
+
+def _has_finished(checkpoint: Checkpoint, path: str) -> bool:
+    """At the end the callback copies its parameters into the model, and renews the statistics."""
+    average, model = (
+        parts.mapping_of(follow(checkpoint.root, one)[1]) or {} for one in (path, "state_dict")
+    )
+    keys = [key for key in average if re.search("(weight|bias)(_orig|_g)?$|original.?$", str(key))]
+    return all(same_value(average[key], model.get(key)) for key in keys or average)
 
 
 def _is_unused(checkpoint: Checkpoint, path: str) -> bool:

@@ -54,10 +54,21 @@ def choices(
     found = models_among(sets)
     if select is not None:  # what the user pointed at wins over anything inside it
         exact = [candidate for candidate in found if candidate.steps == steps]
-        if exact or not found:
-            return exact or list(filter(None, [candidate_at(value, steps, checkpoint.name)]))
+        if not found:
+            return list(filter(None, [candidate_at(value, steps, checkpoint.name)]))
+        if exact or (len(found) == 1 and re.search(AVERAGE, select)):
+            return [_as_model(checkpoint, (exact or found)[0])]
     found.sort(key=lambda candidate: candidate.steps == steps)  # loose tensors beside models last
     return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
+
+
+def _as_model(checkpoint: Checkpoint, selected: Candidate) -> Candidate:
+    """A selected average loses its helper, and gains what it lacks."""
+    if not re.search(AVERAGE, selected.path) and not inner_models(selected):
+        return selected
+    from ckpttool._weights.finding import selected_average
+
+    return selected_average.as_model(selected, checkpoint.root, checkpoint.name)
 
 
 def follow(root: Any, select: str) -> tuple[Path, Any, str]:
@@ -83,15 +94,15 @@ def _by_prefix(
 ) -> Candidate:
     whole, prefix = candidate_at(value, steps, checkpoint.name), rest.replace("/", ".").strip(".")
     names = [name_text(key) for key, _ in children(value)]
-    if whole and sounds_averaged(prefix):
-        from ckpttool._weights.finding import averages
-
-        if flat := averages.flat_copy(whole, prefix):
-            return flat
     if whole:
         found, bare = _under_either_spelling(whole, prefix)
         if found:
-            return found
+            return _as_model(checkpoint, found)
+        if sounds_averaged(prefix):
+            from ckpttool._weights.finding.selected_average import flat_average
+
+            if flat := flat_average(whole, prefix, checkpoint.root, checkpoint.name):
+                return flat
         names = first_segments([*bare.entries, *bare.strays])
     there = f"{path_text(steps) if steps else 'it'} holds {listed(names, 12) or describe(value)}"
     wanted, models = path_text((*steps, rest)), choices(checkpoint, None)
@@ -141,7 +152,7 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate, strays: Iterable[str]
 
 
 def sounds_averaged(path: str) -> bool:
-    """Names prove little, so this only ever decides on a warning."""
+    """Names prove little, so this never chooses a set."""
     return bool(re.search(AVERAGE, path.rpartition("/")[2]))
 
 
