@@ -1,5 +1,6 @@
 """A tensor that is stored in pieces, such as each rank's chunk of it."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from ckpttool._tensor.chains import Chain
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._tensor.storage import Bytes, Storage, Widen
 from ckpttool._tensor.views import packed
 
 _MOST_SPLIT_AXES = 8
@@ -54,13 +55,21 @@ def assembled(dtype: DType, shape: Shape, pieces: Sequence[tuple[Shape, LazyTens
 class _Boxes(Storage):
     """A tensor's bytes, gathered from chunks that each have a part of some rows."""
 
-    __slots__ = ("_dtype", "_pieces", "_shape")
+    __slots__ = ("_dtype", "_pieces", "_shape", "is_rounded")
 
     def __init__(
         self, dtype: DType, shape: Shape, pieces: Sequence[tuple[Shape, LazyTensor]]
     ) -> None:
         self.nbytes = math.prod(shape) * dtype.itemsize
         self._dtype, self._shape, self._pieces = dtype, shape, pieces
+        self.is_rounded = any(piece.storage.is_rounded for _, piece in pieces)
+
+    def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
+        pieces = [
+            (origin, dataclasses.replace(piece, dtype=to, storage=widen(piece.storage)))
+            for origin, piece in self._pieces
+        ]
+        return _Boxes(to, self._shape, pieces)
 
     @property
     def sources(self) -> Sequence[Storage]:

@@ -5,7 +5,8 @@ import bisect
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from ckpttool._tensor.storage import Bytes, Run, Storage, verify_shared
+from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.storage import Bytes, Run, Storage, Widen, verify_shared
 from ckpttool._tensor.views import Slice
 
 
@@ -35,12 +36,16 @@ class _Runs(Storage):
 class Chain(_Runs):
     """All of each storage, one after another."""
 
-    __slots__ = ("_starts",)
+    __slots__ = ("_starts", "is_rounded")
 
     def __init__(self, sources: Sequence[Storage]) -> None:
         self._sources = sources
         self._starts = list(accumulate((source.nbytes for source in sources), initial=0))
         self.nbytes = self._starts[-1]
+        self.is_rounded = any(source.is_rounded for source in sources)
+
+    def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
+        return Chain(list(map(widen, self._sources)))
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
         end = start + size

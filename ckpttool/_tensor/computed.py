@@ -1,15 +1,16 @@
 """Tensors that are computed from others as they are read, a block of rows at a time."""
 
 import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.dtypes import FLOAT32, FLOAT64, DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import Bytes, Storage
+from ckpttool._tensor.storage import Bytes, Storage, Widen
 from ckpttool._tensor.views import packed
 
 # From each input's block, a numpy array with a row for each row of the result, to that result.
@@ -22,12 +23,14 @@ class Computed(Storage):
     `rows` says how finely the work can be cut: row i of the result needs only row i of each
     input. It is the number of elements for elementwise work, and 1 where the maths needs the whole.
     Every block also gets all of the small `shared` inputs, after the others. `key` names the tensor
-    if a value overflows.
+    if a value overflows. An input that is itself computed comes as it was before its rounding.
     """
 
     __slots__ = (
         "_compute", "_dtype", "_held", "_inputs", "_key", "_rows", "_shared", "_whole", "is_finite"
     )  # fmt: skip
+
+    is_rounded = True
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class Computed(Storage):
     ) -> None:
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.is_finite = True  # as far as it has been read
+        inputs, shared = ([unrounded(tensor) for tensor in some] for some in (inputs, shared))
         self._inputs = [(packed(tensor), tensor.dtype) for tensor in inputs]
         self._compute, self._dtype, self._rows, self._key = compute, dtype, max(rows, 1), key
         self._whole: Bytes | None = None  # where there is one row, until the reading is verified
@@ -54,6 +58,9 @@ class Computed(Storage):
         other.nbytes, other._dtype = self.nbytes // self._dtype.itemsize * dtype.itemsize, dtype
         other._whole = None
         return other
+
+    def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
+        return self.in_dtype(to)
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -143,7 +150,24 @@ def cast(tensor: LazyTensor, to: DType, key: str) -> LazyTensor:
     storage = packed(tensor)
     if isinstance(storage, Computed):
         return LazyTensor.dense(to, tensor.shape, storage.in_dtype(to))
-    return elementwise([tensor], next, to, key)
+    return elementwise([unrounded(tensor, FLOAT64) if to is FLOAT64 else tensor], next, to, key)
+
+
+def unrounded(tensor: LazyTensor, to: DType = FLOAT32) -> LazyTensor:
+    """The tensor in a wider dtype if that holds more of it: if steps computed some of its values.
+
+    It reaches those through any joins, cuts and rearrangements that came after.
+    """
+    dtype = tensor.dtype
+    if not tensor.storage.is_rounded or dtype.kind != "float" or dtype.itemsize >= to.itemsize:
+        return tensor
+
+    def widen(storage: Storage) -> Storage:
+        if storage.is_rounded:
+            return storage.widened(dtype, to, widen)
+        return cast_storage(storage, dtype, to, "a tensor")  # widening cannot overflow
+
+    return dataclasses.replace(tensor, dtype=to, storage=widen(tensor.storage))
 
 
 def quietly(compute: Compute) -> Compute:

@@ -5,15 +5,17 @@ engine each deal with one interface, a block at a time and from any thread.
 """
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
 from ckpttool._base.limits import MIB
+from ckpttool._tensor.dtypes import DType
 
 Bytes = bytes | memoryview
 Run = tuple["Storage", int, int]  # a storage, a start in it, and a size
+Widen = Callable[["Storage"], "Storage"]
 
 BLOCK = MIB  # large enough to hide a call's cost, small enough to stay in cache
 SMALL = 32 << 10  # up to this size, a storage is best taken whole with `read_all`
@@ -25,6 +27,7 @@ class Storage(abc.ABC):
     __slots__ = ("nbytes",)
 
     nbytes: int
+    is_rounded = False  # whether some of the bytes are computed values, which a wider dtype betters
 
     @abc.abstractmethod
     def read(self, start: int, size: int) -> Bytes:
@@ -37,6 +40,10 @@ class Storage(abc.ABC):
     def sources(self) -> Sequence["Storage"]:
         """The storages that this one is computed from."""
         return ()
+
+    def widened(self, dtype: DType, to: DType, widen: "Widen") -> "Storage":
+        """The same elements as `to`, if it `is_rounded`. `widen` does that for a source."""
+        raise NotImplementedError
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
         """What reading these bytes reads, for fetching ahead. It may be rough."""

@@ -8,8 +8,9 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
+from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, extent
-from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, verify_shared
+from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, Widen, verify_shared
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -40,12 +41,17 @@ def check_expansion(tensors: Iterable[LazyTensor]) -> None:
 class Slice(Storage):
     """A part of another storage."""
 
-    __slots__ = ("_source", "_start")
+    __slots__ = ("_source", "_start", "is_rounded")
 
     def __init__(self, source: Storage, start: int, nbytes: int) -> None:
         self.nbytes = nbytes
         self._source = source
         self._start = start
+        self.is_rounded = source.is_rounded
+
+    def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
+        start, nbytes = (at // dtype.itemsize * to.itemsize for at in (self._start, self.nbytes))
+        return Slice(widen(self._source), start, nbytes)
 
     @property
     def sources(self) -> Sequence[Storage]:
@@ -72,7 +78,7 @@ class _Gathered(Storage):
     temporary file, which goes once the reading is verified.
     """
 
-    __slots__ = ("_copy", "_has_room", "_lock", "_tensor")
+    __slots__ = ("_copy", "_has_room", "_lock", "_tensor", "is_rounded")
 
     def __init__(self, tensor: LazyTensor) -> None:
         self.nbytes = tensor.nbytes
@@ -80,6 +86,11 @@ class _Gathered(Storage):
         self._lock = threading.Lock() if _is_scattered(tensor) else None
         self._copy: Storage | None = None
         self._has_room = True
+        self.is_rounded = tensor.storage.is_rounded
+
+    def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
+        tensor = self._tensor
+        return _Gathered(dataclasses.replace(tensor, dtype=to, storage=widen(tensor.storage)))
 
     @property
     def sources(self) -> Sequence[Storage]:

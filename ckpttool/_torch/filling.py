@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded, is_extra_state, join, leaf
 from ckpttool._base.text import listed
 from ckpttool._conventions.norms import COUNTER
 from ckpttool._conventions.wrappers import AVERAGED_COUNTER
-from ckpttool._tensor.computed import cast
-from ckpttool._tensor.dtypes import BY_NAME
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import Slice, packed
 from ckpttool._torch import loading
 from ckpttool._torch.materializing import state_dict_of
-from ckpttool._torch.recording import bare_name
 from ckpttool._torch.targets import tied_keys
 from ckpttool._weights.state_dict import StateDict
 
@@ -131,9 +129,9 @@ def _read(
         if hasattr(like, "placements"):
             value = loading.distributed_like(like, value)
         elif (
-            value.layout == torch.strided and value.stride() != like.stride()
-        ):  # channels_last, say
-            value = torch.empty_like(like, device=device).copy_(value)
+            value.layout == torch.strided and not is_lazy(like) and value.stride() != like.stride()
+        ):
+            value = torch.empty_like(like, device=device).copy_(value)  # channels_last, say
         state[key] = value
     state.update({alias: state[key] for alias, key in aliases.items()})
     return state
@@ -143,21 +141,20 @@ def _as_kept(value: Any, like: Tensor, key: str) -> Any:
     """A dense tensor in the model's dtype, that shares its memory with no other key."""
     if not isinstance(value, LazyTensor):
         return value
-    dtype = BY_NAME.get(bare_name(like.dtype))
-    if dtype and dtype.kind == value.dtype.kind == "float" and value.numel:
-        value = cast(value, dtype, key)
+    value = loading.cast_like(like, value, key)
     return LazyTensor.dense(value.dtype, value.shape, Slice(packed(value), 0, value.nbytes))
 
 
 def _replacement(old: Tensor, value: Tensor | None, device: torch.device) -> Tensor:
     """Without a `value` it is a counter, or one that the model's own loading code fills."""
-    if type(old) not in (Tensor, nn.Parameter) and not hasattr(old, "placements"):
+    is_plain = type(old) in (Tensor, nn.Parameter) or hasattr(old, "placements")
+    if not is_plain and (value is None or not is_lazy(old)):  # a lazy one takes the value's shape
         raise CheckpointError(
             f"the model has a {type(old).__name__} on the meta device, which cannot be filled",
             code="meta-model",
             hint="build the model with memory",
         )
-    if value is None or value.shape != old.shape:
+    if value is None or (is_plain and value.shape != old.shape):
         value = torch.zeros_like(old, device=device)
     new = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
     if type(old) is nn.Parameter:

@@ -12,6 +12,9 @@ from torch import nn
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.keys import is_extra_state
 from ckpttool._base.text import listed
+from ckpttool._tensor.computed import cast
+from ckpttool._tensor.dtypes import BY_NAME
+from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.recording import bare_name
 from ckpttool._torch.usercode import specs
@@ -34,7 +37,20 @@ def check_model(model: Any, *, may_be_meta: bool = False) -> None:
 
 def copy_into(model: nn.Module, weights: StateDict) -> tuple[Sequence[str], Sequence[str]]:
     """Read and check everything, then load it. Returns torch's missing and unexpected keys."""
-    return load_state(model, state_dict_of(weights))
+    entries = dict(weights.entries)
+    for key, own in model.state_dict(keep_vars=True).items():
+        value = entries.get(key)
+        is_computed = isinstance(value, LazyTensor) and value.storage.is_rounded
+        if is_computed and isinstance(own, torch.Tensor) and not is_extra_state(key):
+            entries[key] = cast_like(own, entries[key], key)  # so that it is rounded only once
+    return load_state(model, state_dict_of(weights.but(entries=entries)))
+
+
+def cast_like(own: torch.Tensor, value: LazyTensor, key: str) -> LazyTensor:
+    """The value in the dtype of the model's tensor, if both are floating."""
+    dtype = BY_NAME.get(bare_name(own.dtype))
+    is_floating = dtype and dtype.kind == value.dtype.kind == "float" and value.numel
+    return cast(value, dtype, key) if dtype and is_floating else value
 
 
 def load_state(model: nn.Module, state: dict[str, Any]) -> tuple[Sequence[str], Sequence[str]]:
@@ -98,11 +114,14 @@ def refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
             fits = torch.iinfo(dtype).min <= extreme <= torch.iinfo(dtype).max
         if not fits:
             raise _overflow(key, f"{extreme:.6g}", dtype)
+    # An averaged counter may lose its fraction. Weights would become 0, and an index of 2.9999 a 2.
+    if not is_float and value.is_floating_point() and value.numel() > 1 and value.frac().any():
+        raise _overflow(key, "fractions", dtype)
 
 
 def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
     return CheckpointError(
-        f"{key} holds {what}, which would overflow the model's {bare_name(dtype)}",
+        f"{key} holds {what}, which the model's {bare_name(dtype)} cannot hold",
         code="overflow",
         hint="keep that part of the model in a wider dtype",
     )
