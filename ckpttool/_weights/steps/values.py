@@ -7,16 +7,20 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
-from ckpttool._base.keys import is_extra_state
+from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
-from ckpttool._base.text import counted
+from ckpttool._base.options import Option, either, option, phrase, words
+from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._conventions.norms import VARIANCE
 from ckpttool._tensor.computed import cast_storage, elementwise, keeping_ties
-from ckpttool._tensor.dtypes import BY_NAME
+from ckpttool._tensor.dtypes import BY_NAME, FLOAT64, DType
 from ckpttool._tensor.lazy import Composite, LazyTensor
-from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.storage import Storage, spans
+from ckpttool._tensor.views import packed
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.steps.base import Applied, Step, replacing
+
+_VARIANCES = (VARIANCE, "moving_var", "variance")  # torch's, MXNet's, and Keras' or Paddle's
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +86,41 @@ class Cast(Step):
             hint = phrase("compare the outputs; {keep_dtype} spares keys such as norms")
             notes.append(Note("unscaled-fp8", message, hint))
         return replacing(self, state, values)._replace(notes=notes)
+
+
+def underflow_notes(entries: Mapping[str, Any], cast: Mapping[str, Any]) -> list[Note]:
+    """Warn of variances that would be 0 in the dtypes that `cast` has for them. This reads them."""
+    lost = [
+        key
+        for key, value in entries.items()
+        if leaf(key).endswith(_VARIANCES)
+        and _underflows(value, getattr(cast.get(key), "dtype", None))
+    ]
+    if not lost:
+        return []
+    message = (
+        f"{cast[lost[0]].dtype.name} turns variances to zero in {listed(folded(lost), 3)}, "
+        "so those norms divide by their eps alone"
+    )
+    globs = dict.fromkeys(f"*{leaf(key)}" for key in lost)
+    sparing = shell_line(words(Option("keep_dtype", (glob,)) for glob in globs))
+    hint = either("keep the model's norms in float32", f"{sparing} spares them")
+    return [Note("underflow", message, hint)]
+
+
+def _underflows(value: Any, to: DType | None) -> bool:
+    if not (to and isinstance(value, LazyTensor)) or to in (value.dtype, FLOAT64):
+        return False
+    if not to.kind == value.dtype.kind == "float":
+        return False
+    from ckpttool._tensor.blocks import numbers  # imports numpy
+
+    storage = packed(value)
+    for span in spans(storage.nbytes):
+        old = numbers.values(storage.read(*span), value.dtype)
+        if old[numbers.values(numbers.rounded(old, to), to) == 0].any():
+            return True
+    return False
 
 
 @dataclass(frozen=True, eq=False)
