@@ -13,7 +13,9 @@ from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
 from ckpttool._conventions.norms import COUNTER
 from ckpttool._conventions.wrappers import CHECKPOINTED
+from ckpttool._diff.resized.geometry import Geometry
 from ckpttool._fit.target import Target
+from ckpttool._tensor.lazy import Shape
 from ckpttool._tensor.tree import saved_metadata
 from ckpttool._torch.recording import Recorder, has_plain_storage, memory_of
 from ckpttool._torch.usercode import building, specs
@@ -62,7 +64,35 @@ def target_of(model: nn.Module, name: str) -> Target:
         classes={p: f"{type(m).__module__}.{type(m).__name__}" for p, m in modules.items()},
         parameters={key: recorded[key] for key, _ in own},
         trained=frozenset(key for key, is_trained in own if is_trained),
+        geometry=_geometry(modules),
     )
+
+
+def _geometry(modules: Mapping[str, nn.Module]) -> Geometry:
+    """What the modules state under the names that timm, transformers and torchvision use."""
+    patches, windows = {}, {}
+    for path, module in modules.items():
+        path = f"{path}.".replace(f"{CHECKPOINTED}.", "")[:-1]
+        image, patch = _stated(module, "img_size", "image_size"), _stated(module, "patch_size")
+        if grid := _stated(module, "grid_size"):
+            patches[path] = grid
+        elif image and len(patch) == len(image):
+            patches[path] = tuple(size // step for size, step in zip(image, patch, strict=True))
+        elif len(set(image)) > 1:  # in pixels, which still shows that the grid is not square
+            patches[path] = image
+        if window := _stated(module, "window_size"):
+            windows[path] = window
+    return Geometry(patches, windows)
+
+
+def _stated(module: nn.Module, *names: str) -> Shape:
+    """The sizes in the first of these attributes that has some. One number stands for a square."""
+    for name in names:
+        value = vars(module).get(name)
+        sizes = value if isinstance(value, (tuple, list)) else (value, value)
+        if 0 < len(sizes) <= 3 and all(type(size) is int and size > 0 for size in sizes):
+            return tuple(sizes)
+    return ()
 
 
 def _is_expanded(key: str, value: Any) -> bool:

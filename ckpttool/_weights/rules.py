@@ -28,8 +28,8 @@ class Grids(NamedTuple):
         except TypeError:
             sides = []
         grids = [grid for side in sides if (grid := sizes_in(side))]
-        if len(sides) != 2 or len(grids) != 2 or len(grids[0]) != len(grids[1]):
-            message = phrase("{grid} takes two grids with as many axes each, not {}", repr(given))
+        if len(sides) != 2 or len(grids) != 2 or not len(grids[0]) == len(grids[1]) <= 3:
+            message = phrase("{grid} takes two grids, both of 1, 2 or 3 axes, not {}", repr(given))
             hint = phrase(
                 "write the file's and then the model's: {}", option("grid", "12x101:12x50")
             )
@@ -95,6 +95,7 @@ class KeyRules(NamedTuple):
             *[Option("lora_alpha", (repr(alpha),))] * (alpha is not None),
             *(Option("rename", rule) for rule in self.renames),
             *(Option("exclude", (glob,)) for glob in self.excludes),
+            *[Option("grid", (str(self.grid),))] * (self.grid is not None),
             *(Option("allow", (code,)) for code in self.allow),
         ]
 

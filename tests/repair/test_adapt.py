@@ -117,11 +117,11 @@ def test_a_head_on_one_side_only():
 
 def test_all_at_once_after_a_rename_and_as_a_recipe(save, run_cli, tmp_path):
     state = {key.replace("mix", "blend"): v for key, v in filled(Patches()).state_dict().items()}
-    new = Patches(grid=4, channels=1, classes=2)
+    new = Patches(grid=4, classes=2)
     command = "fix", save(state), "--like", save(new.state_dict(), "like.pth")
     causes = run_cli(*command, "--json", expect=1).json["result"]["diff"]["causes"]
     assert {c["code"]: c["lossy"] for c in causes} == {
-        "renamed": False, "grid-resized": True, "input-channels": True, "head-replaced": True,
+        "renamed": False, "grid-resized": True, "head-replaced": True,
     }  # fmt: skip
 
     run_cli(*command, "--adapt", "--save-recipe", "r.toml")

@@ -1,6 +1,5 @@
 """Tensors of another size: a model of another width, or the changes of transfer learning."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,13 +11,13 @@ from ckpttool._base.text import counted, listed, shape_text
 from ckpttool._conventions.names import EMBEDDING, HEAD, POSITIONS, SURE_HEAD, WHOLE_HEAD
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template
-from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._diff.resized.positions import explain_positions, is_floating, read_positions
+from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.rebuild import Rebuild, in_place
-from ckpttool._weights.transforms.rearrange import Rearrange
-from ckpttool._weights.transforms.resizing import Resample, Resize
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.resizing import Resize
 
-_MOST_PREFIX_TOKENS = 16
+_MOST_COLOURS = 4
 _INNER = frozenset({"q", "k", "v", "qkv", "kv", "gate", "up", "gateup"})  # roles that no head has
 _Shapes = dict[str, tuple[Shape, Shape]]  # in a, and in b
 
@@ -30,25 +29,17 @@ def explain_sizes(evidence: Evidence) -> None:
     shapes = {key: (old, new) for key, (old, new) in pairs if len(old) == len(new)}
     if not shapes:
         return
-    grids = {key: steps for key in shapes if (steps := _resampling(evidence, key, *shapes[key]))}
+    positions = read_positions(evidence, shapes)
+    grids = {key for keys in positions.values() for key in keys}
     first = _first_convolution(evidence, shapes)
     rest = {key: pair for key, pair in shapes.items() if key not in grids and key != first}
     heads = _whole_heads(rest, b)
     widths = _widths(evidence, {key: pair for key, pair in rest.items() if key not in heads})
     if widths:
         _explain_width(evidence, widths, rest)
-    for key, steps in grids.items():
-        (own,) = (s.transform for s in steps if isinstance(s.transform, Resample))
-        old, new = (" x ".join(map(str, grid)) for grid in (own.grid, own.size))
-        message = f"{key}: position embeddings for a grid of {old} patches against {new}"
-        advice = "build the model for the file's image size, or else resample them with {adapt}"
-        _adapt(evidence, "grid-resized", message, steps, advice)
+    explain_positions(evidence, positions)
     if first:
-        old, new = (str(shape[1]) for shape in shapes[first])
-        how = "sums" if new == "1" else "repeats"
-        message = f"{first}: the first convolution has {old} input channels against {new}"
-        resizing = in_place({first: Resize("channels", int(new))})
-        _adapt(evidence, "input-channels", message, resizing, f"{{adapt}} {how} them")
+        _explain_channels(evidence, first, *shapes[first])
     by_size: dict[tuple[int, int], list[str]] = {}
     for key, (ours, theirs) in rest.items():
         if key not in widths and ours[1:] == theirs[1:] and key not in heads:
@@ -65,32 +56,6 @@ def _adapt(evidence: Evidence, code: str, message: str, steps: Sequence[Step], a
     evidence.mend(code, message, steps, lossy=True, adapts=True, advice=phrase(advice), **fields)
 
 
-def _is_floating(value: Any) -> bool:
-    return isinstance(value, LazyTensor) and value.dtype.kind == "float" and value.numel > 0
-
-
-def _resampling(evidence: Evidence, key: str, old: Shape, new: Shape) -> list[Rebuild]:
-    """The steps for a vision model's grid. As tokens it is square, unless the model says else."""
-    if not re.search(POSITIONS, key) or not _is_floating(evidence.a[key]) or 0 in new:
-        return []
-    changed = [axis for axis in range(len(old)) if old[axis] != new[axis]]
-    if len(old) == 4 and changed in ([1, 2], [2, 3]):
-        image = "b h w c" if changed[0] == 1 else "b c h w"
-        grid, size = (tuple(shape[axis] for axis in changed) for shape in (old, new))
-        back = Rearrange(f"b (h w) c -> {image}", (("h", size[0]),))
-        turns = Rearrange(f"{image} -> b (h w) c"), Resample(grid, size), back
-        return [step for turn in turns for step in in_place({key: turn})]
-    has_patches = any("patch" in k or len(shape_of(v) or ()) == 4 for k, v in evidence.b.items())
-    if changed != [len(old) - 2] or not has_patches or re.search(r"text|decoder\.|time", key):
-        return []
-    for prefix in range(_MOST_PREFIX_TOKENS):
-        before, after = (math.isqrt(max(shape[-2] - prefix, 0)) for shape in (old, new))
-        size = after, after
-        if before > 1 and (before**2 + prefix, math.prod(size) + prefix) == (old[-2], new[-2]):
-            return in_place({key: Resample((before, before), size)})
-    return []
-
-
 def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
     """The kernel whose input channels alone changed, though no layer before it has."""
     made = {(old[0], new[0]) for old, new in shapes.values() if old}
@@ -103,16 +68,33 @@ def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
         key
         for key, (old, new) in shapes.items()
         if len(old) > 2 and (old[0], *old[2:]) == (new[0], *new[2:]) and new[1] > 0
-        and (old[1], new[1]) not in made and _is_floating(evidence.a[key])
+        and (old[1], new[1]) not in made and is_floating(evidence.a[key])
         and (_takes_an_image(old, new) or (evidence.is_ordered(1) and [key] == kernels[:1]))
     ]  # fmt: skip
     return found[0] if len(found) == 1 and found[0] in kernels else None
 
 
+def _explain_channels(evidence: Evidence, key: str, old: Shape, new: Shape) -> None:
+    """A few colours or microphones can stand in for each other. Mel bins and features cannot."""
+    message = f"{key}: the first convolution has {old[1]} input channels against {new[1]}"
+    is_picture = sum(size > 1 for size in old[2:]) > 1
+    are_few = old[1] <= _MOST_COLOURS, new[1] <= _MOST_COLOURS
+    if all(are_few) or (is_picture and (are_few[0] or new[1] == 1)):
+        how = "sums" if new[1] == 1 else "repeats"
+        resizing = in_place({key: Resize("channels", new[1])})
+        _adapt(evidence, "input-channels", message, resizing, f"{{adapt}} {how} them")
+    else:
+        advice = (
+            f"build the model for the file's {old[1]} inputs, such as mel bins or bands; "
+            "unlike colours, they cannot be repeated or summed"
+        )
+        evidence.explain("input-channels", message, [key], advice=advice)
+
+
 def _takes_an_image(old: Shape, new: Shape) -> bool:
     """Few channels on one side, and not because it is depthwise there."""
     fewer, more = sorted((old[1], new[1]))
-    return fewer <= 4 and more != old[0]
+    return fewer <= _MOST_COLOURS and more != old[0]
 
 
 def _head_above(key: str) -> str | None:
@@ -221,7 +203,7 @@ def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> No
     )
     if (
         new
-        and all(_is_floating(evidence.a[key]) for key in keys)
+        and all(is_floating(evidence.a[key]) for key in keys)
         and not (are_positions and new > old)
     ):
         how = "adds rows that are the mean of the others" if new > old else "cuts the last rows off"

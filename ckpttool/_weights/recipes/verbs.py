@@ -166,7 +166,8 @@ def _resize(fields: Fields) -> Binder:
 
 
 def _resample(fields: Fields) -> Binder:
-    return _in_place(fields, Resample(fields.sizes("grid"), fields.sizes("size")))
+    kind = fields.choice("kind", ("window",)) if fields.has("kind") else None
+    return _in_place(fields, Resample(fields.sizes("grid"), fields.sizes("size"), kind))
 
 
 def _split(fields: Fields) -> Binder:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.text import shape_text
-from ckpttool._tensor.computed import Computed
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.computed import Computed, cast, unrounded
+from ckpttool._tensor.dtypes import FLOAT64
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.reshaping import joined, narrowed
 from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.views import packed
@@ -42,8 +43,9 @@ class Resize(Transform):
             return [narrowed(tensor, 0, 0, self.size)]
         if dim == 0:
             added = self.size - old
-            rows = LazyTensor.dense(tensor.dtype, (added, *shape[1:]), _MeanRows(tensor, added))
-            return [joined([tensor, rows], 0)]
+            means = _MeanRows(unrounded(tensor), added)
+            rows = LazyTensor.dense(FLOAT64, (added, *shape[1:]), means)
+            return [joined([tensor, cast(rows, tensor.dtype, keys[0])], 0)]
 
         def channels(blocks: Iterator[Any]) -> Any:
             kernels = next(blocks).reshape(-1, old, math.prod(shape[2:]))
@@ -59,12 +61,12 @@ class Resize(Transform):
 
 
 class _MeanRows(Storage):
-    """Some copies of the mean of a tensor's rows, which is found a block at a time."""
+    """Some copies of the mean of a tensor's rows, in float64. It is found a block at a time."""
 
     __slots__ = ("_row", "_source", "_tensor")
 
     def __init__(self, tensor: LazyTensor, count: int) -> None:
-        self.nbytes = tensor.nbytes // tensor.shape[0] * count
+        self.nbytes = tensor.numel // tensor.shape[0] * count * FLOAT64.itemsize
         self._tensor, self._source, self._row = tensor, packed(tensor), b""
 
     @property
@@ -86,55 +88,86 @@ class _MeanRows(Storage):
             for span in spans(self._source.nbytes, width * max(1, BLOCK // width)):
                 block = numbers.values(self._source.read(*span), dtype)
                 total += block.reshape(-1, len(total)).sum(0, np.float64)
-        return bytes(numbers.rounded(total / rows, dtype))
+        return bytes(numbers.rounded(total / rows, FLOAT64))
 
 
 @dataclass(frozen=True)
 class Resample(Transform):
     """Bring position embeddings, [..., tokens, width], from one `grid` to another of this `size`.
 
-    It is bicubic and antialiased, as in timm. The tokens before the grid stay as they are.
+    It is cubic and antialiased, as in timm. The tokens before the grid stay as they are.
+
+    The `kind` "window" is for a table of relative positions, [..., offsets, heads]. Then `grid` and
+    `size` are windows, the rows after the offsets stay, and as in Swin there is no antialiasing.
     """
 
     verb, reason = "resample", "resized"
 
     grid: tuple[int, ...]
     size: tuple[int, ...]
+    kind: str | None = None
+
+    @property
+    def rows(self) -> list[Shape]:
+        """The grids that the tensor's rows form, before and after."""
+        return [offsets_in(one) if self.kind else one for one in (self.grid, self.size)]
 
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         (tensor,) = inputs
         need_floats(tensor)
-        if len(self.grid) != 2 or len(self.size) != 2:
-            raise Unsuited("grid and size are each [height, width]")
-        if len(tensor.shape) < 2 or (prefix := tensor.shape[-2] - math.prod(self.grid)) < 0:
+        if not len(self.grid) == len(self.size) <= 3:
+            raise Unsuited("grid and size need as many axes each, and three at most")
+        old, new = self.rows
+        if len(tensor.shape) < 2 or (kept := tensor.shape[-2] - math.prod(old)) < 0:
             raise Unsuited(f"{shape_text(tensor.shape)} has too few tokens for that grid")
         *_, tokens, width = tensor.shape
-        shape = (*tensor.shape[:-2], prefix + math.prod(self.size), width)
-        height, across = map(max, self.grid, self.size)
-        _check_in_memory(tensor.numel // tokens * height * across + max(height, across) ** 2)
+        shape = (*tensor.shape[:-2], kept + math.prod(new), width)
+        most = list(map(max, old, new))
+        _check_in_memory(tensor.numel // tokens * math.prod(most) + max(most) ** 2)
+        start = 0 if self.kind else kept
 
         def resampled(blocks: Iterator[Any]) -> Any:
             import numpy as np
 
-            old = next(blocks).reshape(-1, tokens, width)
-            down, along = map(_bicubic, self.grid, self.size)
-            rows = down @ old[:, prefix:].reshape(len(old), self.grid[0], -1)
-            grid = along @ rows.reshape(-1, self.grid[1], width)
-            return np.concatenate([old[:, :prefix], grid.reshape(len(old), -1, width)], 1)
+            rows = next(blocks).reshape(-1, tokens, width)
+            before, grid, after = np.split(rows, [start, start + tokens - kept], 1)
+            for axis, matrix in enumerate(map(_plain if self.kind else _antialiased, old, new)):
+                grid = matrix @ grid.reshape(-1, old[axis], math.prod(old[axis + 1 :]) * width)
+            return np.concatenate([before, grid.reshape(len(rows), -1, width), after], 1)
 
         storage = Computed(inputs, resampled, dtype=tensor.dtype, shape=shape, rows=1, key=keys[0])
         return [LazyTensor.dense(tensor.dtype, shape, storage)]
 
 
-def _bicubic(old: int, new: int) -> Any:
-    """The [new, old] matrix of Keys' kernel with a = -0.5, widened when shrinking."""
+def offsets_in(window: Shape) -> Shape:
+    """Along each axis, how many offsets there are between two places in the window."""
+    return tuple(2 * size - 1 for size in window)
+
+
+def _antialiased(old: int, new: int) -> Any:
+    """The [new, old] matrix of torch's bicubic with antialiasing, which widens when shrinking."""
     import numpy as np
 
     scale = old / new
-    x = abs(np.arange(old) + 0.5 - (np.arange(new)[:, None] + 0.5) * scale) / max(scale, 1)
-    near, far = 1.5 * x**3 - 2.5 * x**2 + 1, -0.5 * x**3 + 2.5 * x**2 - 4 * x + 2
-    weights = np.where(x < 1, near, np.where(x < 2, far, 0))
+    distances = np.arange(old) + 0.5 - (np.arange(new)[:, None] + 0.5) * scale
+    weights = _cubic(distances / max(scale, 1), -0.5)
     return weights / weights.sum(1, keepdims=True)
+
+
+def _plain(old: int, new: int) -> Any:
+    """The same without antialiasing, which has a sharper kernel and repeats the edges."""
+    import numpy as np
+
+    places = np.arange(-2, old + 2)
+    weights = _cubic(places + 0.5 - (np.arange(new)[:, None] + 0.5) * old / new, -0.75)
+    return weights @ np.eye(old)[places.clip(0, old - 1)]
+
+
+def _cubic(distances: Any, a: float) -> Any:
+    """Keys' kernel."""
+    x = abs(distances)
+    near, far = (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4)
+    return near * (x < 1) + far * ((x >= 1) & (x < 2))
 
 
 def _check_in_memory(elements: int) -> None:
