@@ -1,5 +1,6 @@
 """`fix` for resuming: the whole checkpoint again, with its weights edited where they stand."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ckpttool._base.errors import bad_argument
@@ -56,7 +57,8 @@ def fix_container(
         if model:
             from ckpttool._ops.goal import Goal
 
-            sets, best = _fitted_sets(checkpoint, rules, built or Goal.of_spec(model, rules))
+            goal = built or Goal.of_spec(model, rules)
+            sets, best = _fitted_sets(checkpoint, rules, goal, optimizer)
             if not best.findings.ok:
                 return Written([best.plan], best.findings.notes, None, best.target, best.findings)
         else:
@@ -81,7 +83,7 @@ def fix_container(
 
 
 def _fitted_sets(
-    checkpoint: Checkpoint, rules: KeyRules, goal: "Goal"
+    checkpoint: Checkpoint, rules: KeyRules, goal: "Goal", optimizer: Spec | None
 ) -> tuple[list["EditedSet"], "Judged"]:
     """Fit each set that is of this model. Returns the verdict that decides, too."""
     from ckpttool._ops import repair
@@ -92,21 +94,23 @@ def _fitted_sets(
         plan = plan._replace(is_ordered=keeps_order(checkpoint.weights_format))
         return repair.judged(plan, goal, rules, checkpoint.name)
 
-    sets, verdicts = [], []
+    sets: list[EditedSet] = []
+    verdicts, misfits = [], []
     for own in container.planned_sets(checkpoint, rules, check=False):
         inner = inner_models(own.candidate)  # ema-pytorch keeps two in one dict
         found = [judge(candidate) for candidate in inner or [own.candidate] * own.is_model]
         verdicts += found
         if found and not all(one.findings.ok for one in found):
-            message = f"it does not fit {goal.target.name}, so only your own rules changed it"
-            own = own._replace(plan=own.plan.noting(Note("set-not-fitted", message)))
+            misfits.append(len(sets))
         elif inner:
             own = container.with_parts(
                 own, {c.prefix: one.plan for c, one in zip(inner, found, strict=True)}
             )
         elif found:
-            own = container.fitted(own, found[0].plan, _model_of(found[0].target))
+            own = container.fitted(own, found[0].plan, _model_of(found[0].target, goal, optimizer))
         sets.append(own)
+    for at in misfits:
+        sets[at] = container.not_fitted(sets[at], sets, goal.target.name)
     best = min(verdicts, key=lambda one: (not one.findings.ok, len(one.findings.changes)))
     plans = [own.plan for own in sets] + [one.plan for one in verdicts]
     matched = {rule for plan in plans for rule in plan.matched}
@@ -114,8 +118,10 @@ def _fitted_sets(
     return sets, best
 
 
-def _model_of(target: "Target") -> "Model":
+def _model_of(target: "Target", goal: "Goal", optimizer: Spec | None) -> "Model":
+    from ckpttool._torch.usercode.optimizers import groups_in
     from ckpttool._weights.resuming.placing import Model
 
     keys = [*target.weights.entries, *target.excluded]
-    return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained)
+    groups = partial(groups_in, optimizer, goal.model) if optimizer else None
+    return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained, groups)

@@ -23,7 +23,7 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import walk
 from ckpttool._weights import doubts, leftovers, planning
 from ckpttool._weights.checks import check_usable
-from ckpttool._weights.finding import parts, passed_over, select
+from ckpttool._weights.finding import parts, passed_over, select, train_mode
 from ckpttool._weights.finding.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._weights.finding.nested import open_nested
 from ckpttool._weights.plan import TOP, Plan
@@ -128,6 +128,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
+    candidates = train_mode.for_evaluation(candidates, checkpoint)
     if goal and (candidates[0].readings or candidates[0].helper):
         candidates = [_reading_that_fits(candidates[0], checkpoint, rules, goal)]
     plans = {candidate: plan_of(candidate, checkpoint, rules, goal) for candidate in candidates}

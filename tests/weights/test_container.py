@@ -144,7 +144,9 @@ def test_training_resumes_from_a_distributed_checkpoint(net, run_cli, tmp_path, 
     state = {name: part.state_dict() for name, part in zip(names, original, strict=True)}
     dcp.save({**state, "losses": {1: 0.5}}, checkpoint_id=tmp_path / "dcp")
 
-    result = run_cli("fix", "dcp", "--keep-container", "-o", "out.pth", "--json")
+    command = "fix", "dcp", "--keep-container", "-o", "out.pth", "--json"
+    assert run_cli(*command, expect=2).error == "keys-as-text"
+    result = run_cli(*command, "--allow", "keys-as-text")
     assert result.codes == ["keys-restored", "keys-as-text"]
     assert "of losses may" in result.json["notes"][1]["message"]
     saved = stock_load(tmp_path / "out.pth")

@@ -19,8 +19,9 @@ HAS_NAMES = "named_parameters" in inspect.getdoc(torch.optim.SGD)
 
 
 def build(first, declared=None, classes=6):
-    layers = {first: nn.Linear(6, 6), "norm": nn.BatchNorm1d(6), "mid": nn.Linear(6, 6)}
-    return Chain({**layers, "head": nn.Linear(6, classes)}, declared)
+    """Its matrices all differ, and its vectors do not."""
+    layers = {first: nn.Linear(6, 5), "norm": nn.BatchNorm1d(5), "mid": nn.Linear(5, 5)}
+    return Chain({**layers, "head": nn.Linear(5, classes)}, declared)
 
 
 def new_model(**options):
@@ -36,8 +37,10 @@ def train(model, optimizer):
 
 @pytest.fixture
 def resume(run_cli, save, tmp_path, monkeypatch):
-    def fix(content, new, *flags, expect=0):
-        module = types.SimpleNamespace(build=lambda: new, __spec__=None)
+    def fix(content, new, *flags, expect=0, optimizer=None):
+        module = types.SimpleNamespace(build=lambda: new, optimizer=optimizer, __spec__=None)
+        flags += ("--optimizer", "target:optimizer") * bool(optimizer)
+        (tmp_path / "a.fixed.pth").unlink(missing_ok=True)
         monkeypatch.setitem(sys.modules, "target", module)
         command = "fix", save(content), "--keep-container", "--model", "target:build", *flags
         said = run_cli(*command, "--json", expect=expect)
@@ -109,7 +112,7 @@ def moments(model, optimizer):
         (lambda: new_model(classes=2), ["--adapt"]),
         (
             lambda: Chain(
-                {"mid": nn.Linear(6, 6), "stem": nn.Linear(6, 6), "norm": nn.BatchNorm1d(6)}
+                {"mid": nn.Linear(5, 5), "stem": nn.Linear(6, 5), "norm": nn.BatchNorm1d(5)}
             ),
             ["--exclude", "head.*"],
         ),
@@ -159,10 +162,11 @@ def test_an_order_that_did_not_change_needs_no_placing(resume):
     assert_identical(fixed["opt"], content["opt"])
 
 
-def test_without_a_model_a_rename_warns_and_inspect_counts_the_groups(save, run_cli):
+def test_without_a_model_a_rename_is_refused_and_inspect_counts_the_groups(save, run_cli):
     source = save(trained_run(build("enc"), GROUPS["matrices"])[0])
     command = "fix", source, "--keep-container", "--dry-run", "--json"
-    assert "optimizer-order" in run_cli(*command, *RENAME).codes
+    assert run_cli(*command, *RENAME, expect=2).error == "optimizer-order"
+    assert "optimizer-order" in run_cli(*command, *RENAME, "--allow", "optimizer-order").codes
     assert "optimizer-order" not in run_cli(*command).codes
     assert "groups of 3, 5" in run_cli("inspect", source).said
 
@@ -189,13 +193,115 @@ def test_every_kind_of_average_follows(resume, run_cli):
     old, average, new = build("enc"), filled(build("enc"), 5), new_model()
     both = Holder(online_model=old, ema_model=average).state_dict()
     both |= {"initted": torch.tensor(True), "step": torch.tensor(9)}
-    shadow = {"shadow_params": [p.detach() for p in average.parameters()]}
+    shadow = {name: [p.detach() for p in average.parameters()] for name in ("shadow_params", "own")}
 
     fixed = resume({"model": old.state_dict(), "ema": both, "list": shadow}, new, *RENAME)[1]
 
     helper = Holder(online_model=new_model(), ema_model=new).eval()
     assert helper.load_state_dict(fixed["ema"], strict=False) == ([], ["initted", "step"])
     assert torch.equal(new(ROWS), average(ROWS))
-    assert all(map(torch.equal, fixed["list"]["shadow_params"], new.parameters()))
-    said = run_cli("fix", "a.pth", "--keep-container", *RENAME, "--force", "--json")
-    assert "optimizer-order" in said.codes
+    assert all(all(map(torch.equal, own, new.parameters())) for own in fixed["list"].values())
+    said = run_cli("fix", "a.pth", "--keep-container", *RENAME, "--force", "--json", expect=2)
+    assert said.error == "optimizer-order"
+
+
+def test_a_copy_of_the_model_that_would_keep_its_old_keys_is_refused(resume):
+    old, new = build("enc"), new_model()
+    shadow = {key: value.detach() for key, value in filled(build("enc")).named_parameters()}
+    content = {"model": old.state_dict(), "ema": shadow}
+    assert resume(content, new, "--auto", expect=2)[0].error == "set-not-fitted"
+    assert resume(content, new, *RENAME)[1]["ema"].keys() == dict(new.named_parameters()).keys()
+
+
+def adam(groups):
+    return lambda model: torch.optim.Adam(groups(model), 0.05)
+
+
+def adafactor(model):
+    if not hasattr(torch.optim, "Adafactor"):
+        pytest.skip("this torch has no Adafactor")
+    return torch.optim.Adafactor(by(lambda key, p: "mid" in key)(model))
+
+
+def layers(model):
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+
+
+OPTIMIZERS = {
+    "plain": adam(lambda model: model.parameters()),
+    "by hand": adam(lambda model: [*model.head.parameters(), *model.mid.parameters()]),
+    "backwards": adam(lambda model: [p for one in layers(model)[::-1] for p in one.parameters()]),
+    "a group for each": adam(lambda model: [{"params": p} for p in model.parameters()]),
+    "two groups": adam(by(lambda key, p: "mid" in key)),
+    "factored": adafactor,
+}
+
+
+def assert_goes_on_alike(old, optimizer, new, resumed, fixed):
+    new.load_state_dict(fixed["model"]), resumed.load_state_dict(fixed["opt"])
+    train(old, optimizer), train(new, resumed)
+    assert torch.equal(new(ROWS), old(ROWS))
+
+
+@pytest.mark.parametrize("widths", [[6, 6, 6, 6], [6, 5, 5, 4]])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_moves_on_evidence_or_by_the_optimizers_own_code(resume, name, widths):
+    make = OPTIMIZERS[name]
+    old = filled(linears("enc", "mid", "head", widths=widths))
+    new = linears("a.stem", "mid", "head", declared=["head", "mid", "a.stem"], widths=widths)
+    train(old, optimizer := make(old))
+    content = {"model": old.state_dict(), "opt": optimizer.state_dict()}
+    command = content, new, "--rename", "enc", "a.stem"
+
+    if len(set(widths)) > 1 and name in ("plain", "two groups", "factored"):
+        fixed = resume(*command)[1]
+        assert_identical(fixed["opt"], resume(*command, optimizer=make)[1]["opt"])
+    else:
+        assert "--optimizer" in resume(*command, expect=2)[0].json["error"]["hint"]
+        fixed = resume(*command, optimizer=make)[1]
+
+    assert_goes_on_alike(old, optimizer, new, make(new), fixed)
+
+
+def test_layers_that_moved_to_other_parents_keep_their_state(resume):
+    old, new = filled(linears("a", "b", "c")), linears("x.a", "b", "x.c")
+    content, optimizer = trained_run(old)
+    flags = "--rename", "a", "x.a", "--rename", "c", "x.c", "--optimizer", "torch.optim:Adam"
+    fixed = resume(content, new, *flags)[1]
+    assert_goes_on_alike(old, optimizer, new, torch.optim.Adam(new.parameters()), fixed)
+
+
+def test_a_list_by_hand_stays_or_moves_as_the_spec_says(resume):
+    make = OPTIMIZERS["backwards"]
+    for resumed in (make, OPTIMIZERS["plain"]):
+        old, new = (filled(linears("a", "b", "c", widths=[6, 5, 5, 4])) for _ in range(2))
+        train(old, optimizer := make(old))
+        content = {"model": old.state_dict(), "opt": optimizer.state_dict()}
+        assert resume(content, new, expect=2)[0].error == "optimizer-order"
+        fixed = resume(content, new, optimizer=resumed)[1]
+        assert_goes_on_alike(old, optimizer, new, resumed(new), fixed)
+
+
+def test_a_spec_places_a_lost_layer_and_a_new_one(resume):
+    old, new = linears("enc", "mid", "head"), linears("mid", "extra", "stem")
+    content, optimizer = trained_run(old, GROUPS["matrices"])
+    flags = *RENAME, "--exclude", "head.*", "--exclude", "extra.*"
+    resumed = (make := adam(GROUPS["matrices"]))(new)
+    resumed.load_state_dict(resume(content, new, *flags, optimizer=make)[1]["opt"])
+    wanted = {key: value for key, value in moments(old, optimizer).items() if "head" not in key}
+    assert_identical(moments(new, resumed), wanted, ordered=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "code"),
+    [
+        (lambda model: 1 / 0, "bad-optimizer"),
+        (lambda model: model, "bad-optimizer"),
+        (lambda model: torch.optim.Adam(build("enc").parameters()), "bad-optimizer"),
+        (lambda model: torch.optim.Adam(model.mid.parameters()), "optimizer-unplaced"),
+        (adam(GROUPS["matrices"]), "optimizer-unplaced"),
+    ],
+)
+def test_a_spec_that_is_not_the_files_optimizer_is_refused(resume, make, code):
+    content = trained_run(build("enc"))[0]
+    assert resume(content, new_model(), *RENAME, optimizer=make, expect=2)[0].error == code

@@ -60,7 +60,8 @@ def _location_and_name(spec: Spec) -> tuple[str, str]:
             spec, "is not a SPEC", hint + ", timm:NAME or hf:FOLDER" * (spec.kind == "model")
         )
     if "(" in name:
-        raise _bad(spec, "has a call in it", f"give each argument as {spec.flag}-arg NAME=VALUE")
+        hint = f"give each argument as {spec.flag}-arg NAME=VALUE"
+        raise _bad(spec, "has a call in it", "leave it out" if spec.kind == "optimizer" else hint)
     return location, name
 
 
@@ -142,6 +143,8 @@ def blamed(spec: Spec) -> Iterator[None]:
         hint = f"the error is in the code that {spec.flag} names"
         if isinstance(error, SystemExit):
             hint = 'put argument parsing and training under `if __name__ == "__main__":`'
+        elif spec.kind == "optimizer" and not raising_line(error):
+            hint = "name an optimizer's class, or a function that builds one from the model"
         elif not raising_line(error):
             hint = f"check the name, and the arguments given with {spec.flag}-arg NAME=VALUE"
         raise _bad(spec, f"failed: {describe(error)}", hint) from error

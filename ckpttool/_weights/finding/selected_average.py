@@ -64,8 +64,8 @@ def as_model(selected: Candidate, root: Any, name: str) -> Candidate:
         parts = [_completed(average, source, is_whole=False) for source in nearest]
         if any(part.weights.entries.keys() == own.keys() for part in parts):
             # It is a module's own state dict, so only a target can ask for the parts around it.
-            around = [one for one in sources if one.root and _has_other_parts(one)]
-            if len(around := _nearest(around, selected)) == 1:
+            larger = [one for one in sources if one.root and _has_other_parts(one)]
+            if len(around := _nearest(larger, selected)) == 1:
                 readings.append(_completed(average, around[0], is_whole=True))
         else:
             _refuse_unless_alike(parts, nearest, selected)

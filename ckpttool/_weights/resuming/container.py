@@ -22,6 +22,7 @@ from ckpttool._weights.resuming.placing import Model
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.complete import CarryCounters
 from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.wrappers.detect import unwrap
 from ckpttool._weights.wrappers.wording import with_wrapper_notes
 
 
@@ -79,6 +80,34 @@ def fitted(own: EditedSet, plan: Plan, model: Model) -> EditedSet:
     return own._replace(plan=plan, model=model)
 
 
+def not_fitted(own: EditedSet, sets: Sequence[EditedSet], target: str) -> EditedSet:
+    """The set with a note. It is a refusal if a copy of the model would keep other keys than it."""
+
+    def ends(plan: Plan) -> dict[str, str | None]:
+        """Each unwrapped key with what became of it, unwrapped too."""
+        fates, before, after = plan.fates(), unwrap(plan.stored).moves, unwrap(plan.weights).moves
+        pairs = ((old, fates[old].destination if old in fates else old) for old in before)
+        return {before[old]: new and after.get(new, new) for old, new in pairs}
+
+    ours = ends(own.plan)
+    for other in (one for one in sets if one.model):
+        theirs = ends(other.plan)
+        shapes = [unwrap(one.plan.stored).weights.entries for one in (own, other)]
+        shared = [
+            key
+            for key in ours.keys() & theirs.keys()
+            if len({getattr(side[key], "shape", None) for side in shapes}) == 1
+        ]
+        if 2 * len(shared) > len(ours) and not ours.items() <= theirs.items():
+            message = (
+                f"it is a copy of {other.plan.selected}, but does not fit {target} as that does"
+            )
+            hint = phrase("{rename} and {exclude} apply to every set")
+            return own._replace(plan=own.plan.noting(Note("set-not-fitted", message, hint)))
+    message = f"it does not fit {target}, so only your own rules changed it"
+    return own._replace(plan=own.plan.noting(Note("set-not-fitted", message, level="info")))
+
+
 def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
     """The set with each of the models in it, by their prefixes, as its own plan leaves it."""
     stored = own.candidate.weights
@@ -115,10 +144,9 @@ def rewrite(
     plans = [own.plan for own in shown]
     # An average's keys can spell the trained model's names, but no optimizer trains it.
     trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
-    notes = _helper_notes(plans) + optimizers.follow(
-        checkpoint.root, [(s.plan, s.model) for s in trained]
-    )
-    return plans, notes + (text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else [])
+    notes = text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else []
+    notes += optimizers.follow(checkpoint.root, [(own.plan, own.model) for own in trained])
+    return plans, _helper_notes(plans) + notes
 
 
 def _helper_notes(plans: Sequence[Plan]) -> list[Note]:

@@ -1,18 +1,24 @@
 """Finding which parameter each slot of an optimizer's state belongs to, and where that went."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from ckpttool._base.keys import parent
 from ckpttool._conventions.names import OPTIMIZER_SLOTS
 from ckpttool._tensor.lazy import AnyTensor, Shape
+from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding.averages import averaged_copies
 from ckpttool._weights.finding.parameters import placings, possible_parameters
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.wrappers.detect import without_transparent
 
 Groups = list[list[str]]  # the stored key of each parameter, for each group
+Slots = list[list[Shape | None]]  # likewise the shape of each, where its state shows one
+Item = TypeVar("Item")
 
+_FULL_SLOTS = OPTIMIZER_SLOTS | {"sum", "z"}  # with a value for each of the parameter's
 _ONLY_NAMES = {"unwrapped", "renamed", "fitted", "excluded"}  # the reasons that keep values
 
 
@@ -24,6 +30,8 @@ class Model(NamedTuple):
     ties: Sequence[Sequence[str]]
     bare_keys: Mapping[str, str]
     trained: Collection[str]  # the parameters that are not frozen
+    # The groups of the user's optimizer, were the model to list its parameters in a given order.
+    groups_in: Callable[[Sequence[str]], Groups] | None = None
 
 
 def groups_of(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
@@ -57,7 +65,11 @@ class Destinations:
                     known[key] = self.new[key] is not None
         self.old = possible_parameters(plan.stored.entries, known)
 
-    def trained(self, count: int) -> list[str]:
+    def shapes(self, count: int) -> dict[str, Shape]:
+        """Those of the old parameters that an optimizer or an EMA of this many may have had."""
+        return {key: self.plan.stored.entries[key].shape for key in self._trained(count)}
+
+    def _trained(self, count: int) -> list[str]:
         """The old parameters; without frozen ones and an average's, if that leaves this many."""
         copies = {key for copy in averaged_copies(self.plan.stored.entries) for key in copy.keys}
         own = self.model.trained if self.model else ()
@@ -75,53 +87,139 @@ class Destinations:
         return bool(is_same) and (self.fresh | self.changed).isdisjoint(self.old)
 
 
-def flat(groups: Groups) -> list[str]:
+def flat(groups: Sequence[Sequence[Item]]) -> list[Item]:
     return [key for group in groups for key in group]
 
 
-def readings_of(optimizer: Mapping[Any, Any], mapping: Destinations) -> Iterator[Groups]:
-    """Ways in which the groups may be this set's parameters. Several mean that it is open."""
-    groups, plan = groups_of(optimizer), mapping.plan
+def states_of(optimizer: Mapping[Any, Any]) -> list[list[dict[Any, Any]]]:
+    """For each group, each parameter's state. A distributed checkpoint numbers them in text."""
+    table = optimizer["state"]
+    found = ([table.get(x, table.get(str(x))) for x in g["params"]] for g in groups_of(optimizer))
+    return [[one if isinstance(one, dict) else {} for one in own] for own in found]
+
+
+def is_plain(optimizer: Mapping[Any, Any]) -> bool:
+    """Whether it has the form of `optimizer.state_dict()`."""
+    lists = [group.get("params") for group in groups_of(optimizer)]
+    return bool(lists and isinstance(optimizer.get("state"), dict)) and all(
+        type(own) is list and all(type(one) in (int, str) for one in own) for own in lists
+    )
+
+
+def by_names(optimizer: Mapping[Any, Any], plan: Plan) -> Groups | None:
+    """The stored keys that the optimizer names, if it has names and all are this set's."""
+    groups = groups_of(optimizer)
     names = [group.get("param_names", group["params"]) for group in groups]
-    if all(type(own) is list and all(type(name) is str for name in own) for own in names):
-        stored = {bare: key for key, bare in plan.rule_keys.items()}
-        stored |= {key: key for key in plan.stored.entries}
+    if not all(type(own) is list and all(type(name) is str for name in own) for own in names):
+        return None
+    stored = {bare: key for key, bare in plan.rule_keys.items()}
+    stored |= {key: key for key in plan.stored.entries}
 
-        def key_of(name: str) -> str:
-            bare = without_transparent(name)
-            return (
-                stored.get(name) or stored.get(bare) or stored.get(bare.removeprefix("module."), "")
-            )
+    def key_of(name: str) -> str:
+        bare = without_transparent(name)
+        return stored.get(name) or stored.get(bare) or stored.get(bare.removeprefix("module."), "")
 
-        found = [list(map(key_of, own)) for own in names]
-        if not all(flat(found)):  # the names of a submodule's optimizer
-            tails = [name for own in names for name in own]
-            starts = (key[: -len(tails[0])] for key in stored if key.endswith(f".{tails[0]}"))
-            fitting = [s for s in starts if all(s + name in stored for name in tails)]
-            if len({stored[start + tails[0]] for start in fitting}) == 1:
-                found = [[stored[fitting[0] + name] for name in own] for own in names]
-        sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
-        if all(flat(found)) and sizes_agree:
-            yield found
-            return
-    if plan.is_ordered:
-        slots = [[_shape(optimizer["state"].get(one)) for one in g["params"]] for g in groups]
-        keys = mapping.trained(sum(map(len, slots)))
-        yield from _by_shapes(slots, {key: plan.stored.entries[key].shape for key in keys})
+    found = [list(map(key_of, own)) for own in names]
+    if not all(flat(found)):  # the names of a submodule's optimizer
+        tails = flat(names)
+        starts = (key[: -len(tails[0])] for key in stored if key.endswith(f".{tails[0]}"))
+        fitting = [s for s in starts if all(s + name in stored for name in tails)]
+        if len({stored[start + tails[0]] for start in fitting}) == 1:
+            found = [[stored[fitting[0] + name] for name in own] for own in names]
+    sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
+    return found if all(flat(found)) and sizes_agree else None
 
 
-def _shape(state: Any) -> Shape | None:
-    """That of the parameter, if its state has a tensor for each of its values."""
-    tensors = {
-        k: v
-        for k, v in (state if isinstance(state, dict) else {}).items()
-        if isinstance(v, AnyTensor)
-    }
-    return next((v.shape for k, v in tensors.items() if k in OPTIMIZER_SLOTS or k == "sum"), None)
+def slots_of(optimizer: Mapping[Any, Any]) -> Slots:
+    return [list(map(_shape, own)) for own in states_of(optimizer)]
 
 
-def _by_shapes(slots: list[list[Shape | None]], shapes: Mapping[str, Shape]) -> Iterator[Groups]:
-    """Each group lists some of the parameters, in their order, and no two share one."""
+def has_values(state: Mapping[Any, Any]) -> bool:
+    """Whether a parameter's state has more than a count of steps."""
+    rest = [value for name, value in state.items() if name != "step"]
+    return any(isinstance(one, AnyTensor) for one in walk(rest))
+
+
+def _shape(state: Mapping[Any, Any]) -> Shape | None:
+    """That of the parameter, if its state shows it."""
+    shapes = {name: one.shape for name, one in state.items() if isinstance(one, AnyTensor)}
+    if known := [shape for name, shape in shapes.items() if name in _FULL_SLOTS]:
+        return known[0]
+    # Adafactor keeps a mean over the rows and one over the columns, with or without that axis.
+    if (rows := shapes.get("exp_avg_sq_row")) and (columns := shapes.get("exp_avg_sq_col")):
+        return (*rows, columns[-1])
+    rest = {shape for shape in shapes.values() if shape}
+    if len(set(map(len, rest))) != 1:
+        return None
+    axes = [set(sizes) - {1} for sizes in zip(*rest, strict=True)]
+    return None if any(len(own) > 1 for own in axes) else tuple(max(x, default=1) for x in axes)
+
+
+def agrees(slots: Slots, keys: Groups, entries: Mapping[str, Any]) -> bool:
+    """Whether the groups have as many parameters as keys, and their shapes."""
+    return [*map(len, slots)] == [*map(len, keys)] and all(
+        shape in (None, getattr(entries[key], "shape", None))
+        for shape, key in zip(flat(slots), flat(keys), strict=True)
+    )
+
+
+def in_any_order(
+    slots: Slots, shapes: Mapping[str, Shape], known: Mapping[int, str]
+) -> Groups | None:
+    """Place slots by a shape that only one key has, or in the layer of the slot before them.
+
+    `known` has the keys of some slots, by their number among all.
+    """
+    wanted, found = flat(slots), dict(known)
+    left: dict[Shape | None, list[str]] = {}
+    for key in shapes.keys() - set(known.values()):
+        left.setdefault(shapes[key], []).append(key)
+    count = -1
+    while count < (count := len(found)):
+        for at, shape in enumerate(wanted):
+            keys = [] if at in found else left.get(shape, [])
+            if len(keys) > 1 and shape and len(shape) == 1 and at - 1 in found:
+                keys = [key for key in keys if parent(key) == parent(found[at - 1])]
+            if len(keys) == 1:
+                found[at] = keys[0]
+                left[shape].remove(keys[0])
+    if any(shape is not None and at not in found for at, shape in enumerate(wanted)):
+        return None
+    numbers = itertools.count()
+    return [[found.get(next(numbers), "") for _ in own] for own in slots]
+
+
+def unproven_keys(
+    optimizer: Mapping[Any, Any], keys: Groups, shapes: Mapping[str, Shape]
+) -> list[str]:
+    """The keys whose state could be another's, had the optimizer been given a list by hand.
+
+    A vector goes with the matrix of its layer. A norm's go with the matrices around it.
+    """
+    states = dict(zip(flat(keys), flat(states_of(optimizer)), strict=True))
+    shown = {key for key, state in states.items() if _shape(state) is not None}
+    counts = Counter(shapes.values())
+    matrices = [key for key in shapes if len(shapes[key]) > 1]
+    sure = {key for key in shown if counts[shapes[key]] == 1}
+    layers = set(map(parent, matrices))
+    open_layers = {parent(key) for key in matrices if key not in sure}
+    all_differ = bool(matrices) and not any(k in shown and k not in sure for k in matrices)
+    neighbours: dict[tuple[int, Shape], list[str]] = {}
+    passed = 0
+    for key, shape in shapes.items():
+        passed += len(shape) > 1
+        if len(shape) < 2 and parent(key) not in layers:
+            neighbours.setdefault((passed, shape), []).append(key)
+        elif len(shape) < 2 and parent(key) not in open_layers:
+            sure.add(key)
+    if all_differ:
+        sure.update(*(own for own in neighbours.values() if len(set(map(parent, own))) == 1))
+    sure &= shown
+    return [key for key, state in states.items() if key not in sure and has_values(state)]
+
+
+def in_order(slots: Slots, shapes: Mapping[str, Shape]) -> Iterator[Groups]:
+    """Ways in which each group lists some of the keys, in their order. Several mean it is open."""
     fixed: dict[int, list[str]] = {}
     left, ways = dict(shapes), {0: [[""]]}
     while ways:

@@ -40,7 +40,7 @@ def restore(root: Any) -> list[Note]:
             "a distributed checkpoint stores keys as text, "
             f"and those of {listed(doubtful)} may have been numbers"
         )
-        notes.append(Note("keys-as-text", message, "convert them before resuming"))
+        notes.append(Note("keys-as-text", message, "the code that resumes must convert them"))
     return notes
 
 
