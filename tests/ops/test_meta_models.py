@@ -137,3 +137,20 @@ def test_a_model_that_was_sharded_on_meta(process_group, save):
     model = fully_shard(on_meta(Model), mesh=init_device_mesh("cpu", (1,)))
     ckpttool.load_into(model, save(built().state_dict()), device="cpu")
     assert torch.equal(model(TOKENS), built()(TOKENS))
+
+
+def lazy():
+    return nn.Sequential(nn.LazyConv1d(4, 3), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(2))
+
+
+def test_lazy_layers_take_the_files_shapes():
+    source, model, x = lazy(), on_meta(lazy), torch.randn(3, 2, 5)
+    source(x)
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(model, source.state_dict(), device="cpu", exclude=["3.bias"])
+    assert caught.value.code == "meta-model" and is_untouched(model)
+
+    ckpttool.load_into(model, source.state_dict(), device="cpu")
+
+    assert torch.equal(model.eval()(x), source.eval()(x))
+    assert all(parameter.requires_grad for parameter in model.parameters())

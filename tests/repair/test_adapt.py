@@ -68,6 +68,25 @@ def test_a_first_convolution_sees_a_repeated_image_as_before(channels):
     )
 
 
+@pytest.mark.parametrize(
+    ("layer", "before", "after"),
+    [(nn.Conv1d, 80, 128), (nn.Conv1d, 80, 1), (nn.Conv1d, 1, 40), (nn.Conv2d, 13, 3)],
+)
+def test_mel_bins_and_bands_are_no_colours(layer, before, after):
+    old, new = (nn.Sequential(layer(count, 8, 3), layer(8, 8, 3)) for count in (before, after))
+    with pytest.raises(ckpttool.MismatchError) as caught:
+        ckpttool.load_into(new, old.state_dict(), adapt=True)
+    assert [cause.code for cause in caught.value.diff._findings.causes] == ["input-channels"]
+
+
+def test_only_what_was_not_asked_for_is_unproven():
+    old = filled(Patches())
+    assert "unproven" not in adapted(Patches(grid=4, classes=2), old)
+    renamed = {key.replace("mix", "blend"): value for key, value in old.state_dict().items()}
+    result = ckpttool.load_into(Patches(grid=4), renamed, adapt=True)
+    assert "unproven" in [note.code for note in result.notes]
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("words", [17, 23])
 def test_a_vocabulary_is_cut_or_grows_by_its_mean(words, tied):

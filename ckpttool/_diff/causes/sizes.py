@@ -77,9 +77,11 @@ def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
 def _explain_channels(evidence: Evidence, key: str, old: Shape, new: Shape) -> None:
     """A few colours or microphones can stand in for each other. Mel bins and features cannot."""
     message = f"{key}: the first convolution has {old[1]} input channels against {new[1]}"
-    is_picture = sum(size > 1 for size in old[2:]) > 1
-    are_few = old[1] <= _MOST_COLOURS, new[1] <= _MOST_COLOURS
-    if all(are_few) or (is_picture and (are_few[0] or new[1] == 1)):
+    if len(old) > 3:  # a picture's; a grey one can be given to every band
+        is_adaptable = old[1] <= _MOST_COLOURS or new[1] == 1
+    else:
+        is_adaptable = max(old[1], new[1]) <= _MOST_COLOURS
+    if is_adaptable:
         how = "sums" if new[1] == 1 else "repeats"
         resizing = in_place({key: Resize("channels", new[1])})
         _adapt(evidence, "input-channels", message, resizing, f"{{adapt}} {how} them")

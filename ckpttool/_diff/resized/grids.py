@@ -6,8 +6,7 @@ and 4 x 2 x 2 in a video.
 
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from ckpttool._base.keys import ancestors, join, leaf, parent
 from ckpttool._conventions.names import EMBEDDING, POSITIONS
@@ -26,7 +25,8 @@ from ckpttool._weights.transforms.resizing import Resample
 _CODE, _SUBJECT = "grid-resized", "position embeddings for a grid"
 _OF_A_SEQUENCE = r"(?<![a-z])(text|time|temporal)(?![a-z])"
 _LEADING_TOKENS = r"cls|class|dist|reg|storage|^token$"
-_MOST_LEADING = 16
+_MOST_LEADING = 32
+_NOWHERE = (math.inf, 0)  # the distance to a layer that the model lacks
 _INPUT_SIZES = ("image_size", "img_size", "input_size")  # in transformers' and timm's configs
 
 
@@ -99,9 +99,6 @@ def _vocabularies(sides: Sides) -> Iterable[str]:
     )  # fmt: skip
 
 
-_NOWHERE = (math.inf, 0)
-
-
 def _nearest(key: str, others: Iterable[str]) -> tuple[str, tuple[float, int]]:
     """The innermost module with the key and one of the others, and the steps up to it and down."""
     others = list(others)
@@ -128,15 +125,17 @@ def _leading_counts(home: str, width: int, sides: Sides) -> tuple[list[int], lis
     for key, shape in sides.shapes.items():
         if _is_in(key, home) and shape[-1] == width:
             if re.search(_LEADING_TOKENS, leaf(key)):
-                sure |= {count + math.prod(shape[:-1]) for count in sure}
+                sure |= {
+                    n for count in sure if (n := count + math.prod(shape[:-1])) <= _MOST_LEADING
+                }
             elif re.search(r"(?<!mask)_tokens?$", key):  # YOLOS's come after the grid
                 has_others = True
             elif "attnpool" in key:  # which puts the mean of the patches first
                 sure.add(1)
-    return sorted(sure), sorted(sure if has_others else {*sure, *range(_MOST_LEADING + 1)})
+    return sorted(sure), sorted(sure if has_others else range(_MOST_LEADING + 1))
 
 
-def _sees_square_pictures(home: str, said: Iterable[Shape], sides: Sides) -> bool:
+def _sees_square_pictures(home: str, said: list[Shape], sides: Sides) -> bool:
     """Whether both sides cut colour pictures into square patches, and nothing speaks of oblongs."""
     squares = [grid for grid in said if len(grid) == 2 and grid[0] == grid[1]]
     kernels = {key: shape for key, shape in sides.kernels.items() if _is_in(key, home)}
@@ -146,13 +145,14 @@ def _sees_square_pictures(home: str, said: Iterable[Shape], sides: Sides) -> boo
     def takes_colours(shape: Shape | None) -> bool:
         return shape is not None and len(shape) == 4 and shape[1] == 3 and shape[2] == shape[3]
 
-    return not _has_oblong_input(sides.config) and any(
+    return not _was_saved_oblong(sides) and any(
         takes_colours(shape_of(sides.a.get(key))) and (squares or takes_colours(shape))
         for key, shape in kernels.items()
     )
 
 
-def _has_oblong_input(config: Mapping[str, Any]) -> bool:
+def _was_saved_oblong(sides: Sides) -> bool:
+    config = (sides.origin.beside.settings_if_sound() if sides.origin else None) or {}
     parts = config, *(part for part in config.values() if isinstance(part, dict))
     sizes = (part.get(name) for part in parts for name in _INPUT_SIZES)
     return any(isinstance(size, list) and size[1:] and size[-1] != size[-2] for size in sizes)

@@ -29,8 +29,7 @@ def is_floating(value: Any) -> bool:
 
 def read_positions(evidence: Evidence, keys: Iterable[str]) -> Readings:
     """Those of the keys that hold positions, by what their change of shape means."""
-    config = evidence.origin.beside.settings_if_sound() if evidence.origin else None
-    return _readings(Sides(evidence.a, evidence.b, evidence.geometry, config or {}), keys)
+    return _readings(Sides(evidence.a, evidence.b, evidence.geometry, evidence.origin), keys)
 
 
 def _readings(sides: Sides, keys: Iterable[str]) -> Readings:
@@ -74,7 +73,7 @@ def with_given_grids(
 
     Raises if nothing has those grids, as the weights would otherwise pass for resampled.
     """
-    readings = _readings(Sides(entries, entries, geometry, {}), entries)
+    readings = _readings(Sides(entries, entries, geometry), entries)
     unseen = [
         Cause(
             code=reading.code, message=_message(reading, keys), keys=keys, lossy=True, adapts=True,

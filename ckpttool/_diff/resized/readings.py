@@ -10,6 +10,7 @@ from ckpttool._base.keys import leaf
 from ckpttool._base.options import option, phrase
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._diff.resized.geometry import Geometry
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.rules import Grids
 from ckpttool._weights.transforms.base import Transform
@@ -26,7 +27,7 @@ class Sides:
     a: Mapping[str, Any]
     b: Mapping[str, Any]
     geometry: Geometry
-    config: Mapping[str, Any]  # of the file
+    origin: Checkpoint | None = None  # of a, for its config
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
