@@ -83,6 +83,10 @@ def test_no_tokens_are_invented_to_make_squares():
     assert refused(vit(4 * 10), vit(2 * 10).state_dict()) == ["grid-resized"]  # 5 + 36, 5 + 16
 
 
+def test_nor_to_suit_a_mistaken_grid():
+    assert refused(vit(32), vit(16).state_dict(), grid="2x7:2x15") == ["grid-resized"]
+
+
 def test_tokens_that_may_follow_the_grid_are_not_taken_for_its_start():
     old, new = vit(16 + 3), vit(36 + 3)
     old.detection_tokens = new.detection_tokens = nn.Parameter(torch.ones(1, 3, 8))

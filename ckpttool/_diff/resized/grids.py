@@ -119,7 +119,8 @@ def _are_kin(path: str, home: str) -> bool:
 def _leading_counts(home: str, width: int, sides: Sides) -> tuple[list[int], list[int]]:
     """How many positions may come before the grid: by the model's tokens, and by a user's grid.
 
-    Some models give a class token a position, and their registers none.
+    Some models give a class token a position, and their registers none. Where no token
+    has a known name, a user's grid may leave one or two over.
     """
     sure, has_others = {0}, False
     for key, shape in sides.shapes.items():
@@ -132,7 +133,7 @@ def _leading_counts(home: str, width: int, sides: Sides) -> tuple[list[int], lis
                 has_others = True
             elif "attnpool" in key:  # which puts the mean of the patches first
                 sure.add(1)
-    return sorted(sure), sorted(sure if has_others else range(_MOST_LEADING + 1))
+    return sorted(sure), sorted(sure) if has_others or sure != {0} else [0, 1, 2]
 
 
 def _sees_square_pictures(home: str, said: list[Shape], sides: Sides) -> bool:
