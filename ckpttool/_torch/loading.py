@@ -116,12 +116,12 @@ def refuse_overflow(key: str, value: torch.Tensor, dtype: torch.dtype) -> None:
             raise _overflow(key, f"{extreme:.6g}", dtype)
     # An averaged counter may lose its fraction. Weights would become 0, and an index of 2.9999 a 2.
     if not is_float and value.is_floating_point() and value.numel() > 1 and value.frac().any():
-        raise _overflow(key, "fractions", dtype)
+        raise _overflow(key, "fractions", dtype, "be cut off in")
 
 
-def _overflow(key: str, what: str, dtype: torch.dtype) -> CheckpointError:
+def _overflow(key: str, what: str, dtype: torch.dtype, fate: str = "overflow") -> CheckpointError:
     return CheckpointError(
-        f"{key} holds {what}, which the model's {bare_name(dtype)} cannot hold",
+        f"{key} holds {what}, which would {fate} the model's {bare_name(dtype)}",
         code="overflow",
         hint="keep that part of the model in a wider dtype",
     )
