@@ -147,13 +147,11 @@ def _raised_counters(
     model: "nn.Module", keys: Collection[str], entries: Collection[str]
 ) -> dict[str, Any]:
     """1 for each `n_averaged` of 0 whose model gets weights, or the next update replaces them."""
-    import torch
-
     from ckpttool._torch.recording import checkpoint_of
 
     state = model.state_dict() if keys else {}
     ones = {
-        key: torch.ones((), dtype=state[key].dtype)
+        key: state[key].new_ones((), device="cpu")
         for key in keys
         if (state[key].is_meta or not state[key])
         and any(other.startswith(key.removesuffix(AVERAGED_COUNTER)) for other in entries)
