@@ -56,13 +56,13 @@ NOTES = [
     ("old-batchnorm", without_counter, f"fix a.pth {MODEL}"),
     ("bn-stale", state, "average a.pth a.pth -o b.pth"),
     ("pickled-module", trained, "fix a.pth"),
-    ("shaped-by-code", with_saving_code, "fix a.pth"),
     ("ties-copied", lambda: Language().state_dict(), "convert a.pth b.safetensors"),
     ("one-wrapped", wrapped, "diff a.pth plain.pth"),
     ("adapter", lambda: {"fc.lora_A.weight": torch.ones(2, 2)}, "fix a.pth"),
     ("many-sets", lambda: [{"w": torch.full((2,), n)} for n in range(40)], "inspect a.pth"),
 ]
 ERRORS = [
+    ("shaped-by-code", with_saving_code, "fix a.pth"),
     ("no-such-path", state, "fix a.pth --select ema"),
     ("zero-placeholders", lambda: {f"{n}.weight": torch.ones(0) for n in "ab"}, "fix a.pth"),
     ("output-exists", state, "fix a.pth -o plain.pth"),
@@ -98,16 +98,16 @@ def test_a_zip_without_crcs(save, run_cli):
 
 
 @pytest.mark.skipif(not CAN_SCRIPT, reason="this torch cannot make TorchScript")
-def test_torchscript_with_its_own_state(run_cli, tmp_path):
+def test_torchscript_with_its_own_state(refusal, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))
         torch.jit.script(torch.ao.quantization.quantize_dynamic(model)).save(str(tmp_path / "a.pt"))
-    assert "packed-weights" in run_cli("fix", "a.pt", "--json").codes
+    assert refusal("fix", "a.pt") == "packed-weights"
 
 
 def test_codes_of_load_into():
-    assert "counter-kept" in {
+    assert "counter-raised" in {
         n.code for n in ckpttool.load_into(AveragedModel(Net()), state()).notes
     }
     raising = Net()

@@ -19,6 +19,7 @@ from ckpttool._ops.repair import judged, refuse_unscaled
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import Grids, KeyRules
+from ckpttool._weights.steps.values import underflow_notes
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
@@ -121,9 +122,15 @@ def load_checkpoint(
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
         raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
     refuse_unscaled(plan, target)
-    refuse_unless_allowed(found.notes, rules.allow)
     raised = _raised_counters(model, absent, entries)
     weights, wanted = plan.weights.but(entries=entries | raised), target.weights.entries.keys()
+    notes, needed = [*found.notes], wanted - target.counters
+    if is_adapter(entries):  # it goes into its own kind of model
+        from ckpttool._torch.adapters import scale_notes
+
+        notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
+        needed -= sort_keys(wanted).of_the_base()
+    refuse_unless_allowed(notes, rules.allow)
 
     def check(missing: Sequence[str], unexpected: Sequence[str]) -> None:
         if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
@@ -133,13 +140,8 @@ def load_checkpoint(
         check(*loading.copy_into(model, weights))
     else:
         filling.fill(model, weights, place, unfit | set(target.excluded) - target.followers, check)
-    notes, needed = [*found.notes], wanted - target.counters
-    if is_adapter(entries):  # it went into its own kind of model
-        from ckpttool._torch.adapters import scale_notes
-
-        notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
-        needed -= sort_keys(wanted).of_the_base()
     notes += _counter_notes(absent, raised) + _unloaded_notes(needed, unfit)
+    notes += underflow_notes(entries, target.weights.entries)
     return Loaded(plan, target, dataclasses.replace(found, notes=notes))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ckpttool
-from ckpttool._cli import values
+from ckpttool._base.text import sizes_in
 from ckpttool._cli.commands import cli
 from ckpttool._validate.job import Device
 from ckpttool._validate.workers import devices
@@ -36,12 +36,12 @@ MODEL = "--model", "tests.models:Net"
     ],
 )
 def test_shapes(text):
-    assert values.sizes(text) == (1, 3, 8)
+    assert sizes_in(text) == (1, 3, 8)
 
 
 @pytest.mark.parametrize("text", ["", "()", "(1,3", "1,,3", "1x", "0x3", "-1,3", "1.5", "\u0663"])
 def test_what_is_no_shape(text):
-    assert values.sizes(text) is None
+    assert sizes_in(text) is None
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def main(folder, rank, world):
     model["module.steps"] = torch.tensor(3)
     optimizer = {"state": {"w": {"exp_avg": torch.ones(3)}}, "param_groups": [{"lr": 0.1}]}
     dcp.save({"model": model, "optim": optimizer, "epoch": 2}, checkpoint_id=folder / "dcp")
+    even = distribute_tensor(torch.arange(48.0).view(12, 4), mesh, [Shard(0)])
+    dcp.save({"w": even}, checkpoint_id=folder / "even")
     if "use_collectives" in inspect.signature(dcp.save).parameters:
         dcp.save({"model": model}, checkpoint_id=folder / "alone", use_collectives=False)
         own = {"w": torch.full((2,), float(rank))}

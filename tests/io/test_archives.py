@@ -232,10 +232,10 @@ def test_npz(tmp_path, run_cli, write):
         rows=np.ones(2, "i4,f4"),
     )
     with pytest.warns(ckpttool.CheckpointWarning):
-        state = ckpttool.load(tmp_path / "a.npz")
+        state = ckpttool.load(tmp_path / "a.npz", allow=["arrays-left-out"])
     native = {k: torch.from_numpy(v.astype(v.dtype.newbyteorder("="))) for k, v in arrays.items()}
     assert_identical(state, native)
-    assert "arrays-left-out" in run_cli("fix", "a.npz", "--json").codes
+    assert run_cli("fix", "a.npz", "--json", expect=2).error == "arrays-left-out"
 
 
 def test_an_npz_of_objects_runs_nothing(tmp_path, refusal):

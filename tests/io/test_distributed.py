@@ -60,6 +60,13 @@ def test_damage_to_a_folder_is_named(saved, run_cli, tmp_path):
     assert "no index" in error()
 
 
+def test_one_ranks_file_twice(saved, fixed, refusal, tmp_path):
+    folder = shutil.copytree(saved / "even", tmp_path / "even")
+    assert fixed(folder)["w"].flatten().tolist() == list(range(48))
+    shutil.copy(folder / "__0_0.distcp", folder / "__1_0.distcp")
+    assert refusal("convert", folder, "out.pth") == "rank-twice"
+
+
 def test_ranks_that_saved_without_collectives(saved, fixed, run_cli, refusal, tmp_path):
     if not (saved / "alone").exists():
         pytest.skip("this torch has no use_collectives")
@@ -67,7 +74,7 @@ def test_ranks_that_saved_without_collectives(saved, fixed, run_cli, refusal, tm
     for source in (saved / "alone", saved / "alone" / "__1.metadata"):
         assert_identical(fixed(source), wanted, ordered=False)
     assert "ranks-differ" not in run_cli("inspect", saved / "alone", "--json").codes
-    assert "ranks-differ" in run_cli("inspect", saved / "disputed", "--json").codes
+    assert refusal("convert", saved / "disputed", "out.pth") == "ranks-differ"
     shutil.copytree(saved / "alone", tmp_path / "part")
     max((tmp_path / "part").glob("*.metadata")).unlink()
     assert refusal("inspect", "part") == "missing-shard"

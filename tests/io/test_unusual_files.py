@@ -62,8 +62,8 @@ def test_a_nested_checkpoint_counts_where_nothing_else_holds_weights(net, tmp_pa
 def test_a_nested_checkpoint_beside_weights_counts_only_when_selected(net, save, fixed, run_cli):
     other = trained(1).state_dict()
     source = save({"model": net.state_dict(), "best": as_bytes({"model": other})})
-    assert_identical(fixed(source), net.state_dict())
-    note = run_cli("fix", source, "--dry-run", "--json").json["notes"][0]
+    assert_identical(fixed(source, "--select", "model"), net.state_dict())
+    note = run_cli("fix", source, "--json", expect=2).json["error"]
     assert note["code"] == "nested-left-behind"
     for path in ("best", pasted(note["hint"], "--select", 1)[1]):
         assert_identical(fixed(source, "--select", path), other)
@@ -90,9 +90,9 @@ def test_a_module_that_keeps_a_child_as_torchscript_bytes_is_named(save, run_cli
 
     model = Holder(conv=nn.Linear(2, 2))
     model.conv.__codegen__ = {"lost": scripted(nn.Linear(1, 1)), "empty": scripted(nn.ReLU())}
-    notes = run_cli("fix", save(model), "--json").json["notes"]
-    (message,) = (note["message"] for note in notes if note["code"] == "scripted-part")
-    assert "conv.lost" in message and "empty" not in message
+    error = run_cli("fix", save(model), "--json", expect=2).json["error"]
+    assert error["code"] == "scripted-part"
+    assert "conv.lost" in error["message"] and "empty" not in error["message"]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models import Language
-
 MODELS = """\
 import torch
 from torch import nn
@@ -88,14 +86,22 @@ def test_a_bad_model_gives_the_users_own_error(run_cli, tmp_path, arguments, wor
     assert words.format(tmp_path) in run_cli("diff", "a.pth", "--model", *arguments, expect=2).said
 
 
-@pytest.mark.parametrize(
-    ("value", "codes"), [("false", ["string-argument"]), ("True", []), ("'false'", [])]
-)
-def test_a_string_that_looks_like_a_literal_is_announced(save, run_cli, value, codes):
-    flags = "--model", "tests.models:Language", "--model-arg", f"tied={value}"
-    path = save(Language().state_dict())
-    assert run_cli("diff", path, *flags, "--json").codes == codes
-    assert ("tied=False" in run_cli("diff", path, *flags).said) == bool(codes)
+TYPED = {
+    "false": False, "FALSE": False, "True": True, "true": True, "none": None, "NULL": None,
+    "'false'": "false", '"none"': "none", "[true, False]": [True, False], " false": False,
+    "{'bias': false}": {"bias": False}, "falsehood": "falsehood", "a b": "a b", "": "", "2": 2,
+}  # fmt: skip
+
+
+def test_arguments_as_people_type_them(save, run_cli, tmp_path):
+    (tmp_path / "typed.py").write_text(
+        "import torch\ndef net(**given):\n"
+        f"    assert [*map(repr, given.values())] == {[*map(repr, TYPED.values())]}, given\n"
+        "    return torch.nn.Linear(2, 2)"
+    )
+    flags = [word for n, text in enumerate(TYPED) for word in ("--model-arg", f"a{n}={text}")]
+    path = save(torch.nn.Linear(2, 2).state_dict())
+    assert run_cli("diff", path, "--model", "typed.py:net", *flags, "--json").codes == []
 
 
 def test_a_factory_that_loads_weights_brings_no_warnings(save, run_process, tmp_path):

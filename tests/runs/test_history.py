@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import shutil
 
 import pytest
@@ -234,3 +235,19 @@ def test_an_average_that_starts_late(save, history, net):
         None,
         True,
     ]
+
+
+@pytest.mark.parametrize("suffix", [".pth", ".th", ".pth.gz", ".model", ".pkl", ""])
+@pytest.mark.parametrize("is_link", [False, True])
+def test_no_empty_file_or_dead_link_is_passed_over(suffix, is_link, run_cli, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for epoch in (1, 2):
+        torch.save(trained().state_dict(), run / f"e{epoch}{suffix}")
+    (run / "errors.log").touch()
+    (run / "scores.pkl").write_bytes(pickle.dumps({"loss": 0.5}))
+    run_cli("history", run)
+    bad = run / f"e3{suffix}"
+    bad.symlink_to("gone") if is_link else bad.touch()
+    for sources in ([run], sorted(run.iterdir())):
+        found = run_cli("history", *sources, "--json", expect=1).json["result"]
+        assert (found["first_unsound"], found["last_sound"]) == (str(bad), str(run / f"e2{suffix}"))

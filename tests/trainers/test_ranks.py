@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import ckpttool
 from tests.oracle import assert_identical, flip_a_bit_of, pasted
@@ -148,22 +149,30 @@ def test_safetensors_slices_are_joined(name, copy, fixed, error):
     assert code == "missing-shard" and middle.name in message
 
 
-def test_only_a_config_or_a_target_shows_that_the_last_slices_are_there(copy, run_cli, error):
+def test_what_shows_that_the_last_slices_are_there(copy, run_cli, fixed, error):
     def is_in_doubt(*arguments, expect=0):
         return "last-rank-unknown" in run_cli(*arguments, "--json", expect=expect).codes
 
-    folder, elsewhere = copy("slices"), copy("partial")
+    folder = copy("slices")
     fitting = ["diff", folder, "--model", "tests.trainers.models:Model", "--exclude", "embed_t*"]
-    (elsewhere / "config.json").write_text(json.dumps({"vocab_size": 13, "hidden_size": 6}))
-    assert is_in_doubt("inspect", folder) and not is_in_doubt(*fitting)
-    assert not is_in_doubt("convert", folder, "a.pth", "--config-from", elsewhere)
+    assert not is_in_doubt("inspect", folder) and not is_in_doubt(*fitting)  # 13 lie as 4, 4, 4, 1
 
     (last := next(folder.glob("shard-00004-*"))).unlink()
 
-    assert is_in_doubt(*fitting, expect=1)
-    shutil.copy(elsewhere / "config.json", folder)
+    assert error(folder)[0] == "last-rank-unknown" and is_in_doubt(*fitting, expect=1)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": 12, "hidden_size": 6}))
+    assert fixed(folder)["embed_tokens.weight"].shape == (12, 6)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": 13, "hidden_size": 6}))
     code, message = error(folder)
     assert code == "missing-shard" and last.name in message
+
+
+def test_a_shorter_last_piece_shows_nothing_if_a_further_rank_would_leave_it(tmp_path, error):
+    for rank, rows in enumerate(torch.randn(5, 2).chunk(4)):  # the fourth rank has none of these
+        offsets = json.dumps({"w": {"saved_offsets": [2 * rank, 0]}})
+        name = f"shard-{rank + 1:05}-model-00001-of-00001.safetensors"
+        save_file({"w": rows.clone()}, tmp_path / name, {"DCP_SHARDING_INFO": offsets})
+    assert error(tmp_path)[0] == "last-rank-unknown"
 
 
 def test_one_ranks_slices_are_refused(copy, run_cli, fixed):

@@ -63,11 +63,19 @@ def test_a_weight_in_no_file_is_named_and_the_hint_lets_the_rest_out(error, fixe
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_frozen_parameters_that_were_not_saved_are_a_warning(stage, run_cli, tmp_path):
+def test_frozen_parameters_that_were_not_saved_are_refused(stage, run_cli, refusal, tmp_path):
     zero_files.write(built(), tmp_path / "part", stage, exclude_frozen=True)
     zero_files.write(built(), tmp_path / "whole", stage)
-    assert "frozen-left-out" in run_cli("inspect", "part", "--json").codes
+    assert refusal("convert", "part", "out.pth") == "frozen-left-out"
     assert "frozen-left-out" not in run_cli("inspect", "whole", "--json").codes
+
+
+@pytest.mark.parametrize(("stage", "kind"), [(2, "optim"), (3, "optim"), (3, "model")])
+def test_one_ranks_file_twice(stage, kind, refusal, tmp_path):
+    tag = zero_files.write(built(), tmp_path / "run", stage)
+    first, second, _ = sorted(tag.glob(f"zero*{kind}_states.pt"))
+    torch.save(torch.load(first), second)
+    assert refusal("convert", "run", "out.pth") == ("rank-twice" if stage == 3 else "wrong-shard")
 
 
 CASES = [(2, OPTIMIZER.format(0)), (2, OPTIMIZER.format(2)), (3, OPTIMIZER.format(1))]

@@ -29,7 +29,7 @@ _RANK = r"(?i)(?<![a-z])(?:rank|shard|part|stage|[tmpe]p)[-_.]?([0-9]{1,6})"
 _CUT = r"(?i)(?<![a-z])([tmpe]p_rank_|model_part-|layer_[0-9]+(-model_|_expert_))[0-9]"
 _CUT_SETTINGS = r"((tensor|pipeline|expert)_)?model_parallel_size"
 _FLAT_PARAMETER = r"(.*\.)?_?flat_param(_[0-9]+)?"
-_MATRIX = r"(.*\.)?(embed_tokens|word_embeddings|wte|lm_head|[a-z]+_proj|(fc|linear|conv)[0-9]*)"
+_MATRIX = r"(.*\.)?(embed_tokens|word_embeddings|wte|lm_head|[a-z]+_proj|c_attn|qkv)"
 _GATHER = "gather the whole model with the trainer's own code, and save that"
 
 

@@ -71,7 +71,7 @@ def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> Histor
                     held.close()
                     held.push(own.pop_all())
             except FileNotFoundError as error:  # a trainer deletes old files as it goes
-                if len(paths) == 1:
+                if [path] == [*paths]:
                     raise
                 row.error = no_such_file(error)
             except CheckpointError as error:

@@ -5,17 +5,11 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
-from ckpttool._tensor.computed import Computed, cast, elementwise, quietly
-from ckpttool._tensor.dtypes import FLOAT32, FLOAT64
+from ckpttool._tensor.computed import Computed, cast, elementwise, quietly, unrounded
+from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.reshaping import joined, narrowed, permuted, reshaped
 from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
-
-
-def _unrounded(tensor: LazyTensor, key: str) -> LazyTensor:
-    """The result of an earlier merge, before it was rounded to 16 bits."""
-    is_rounded = isinstance(tensor.storage, Computed) and tensor.dtype.itemsize < 4
-    return cast(tensor, FLOAT32, key) if is_rounded else tensor
 
 
 def _by_rows(
@@ -57,14 +51,14 @@ def with_update(
         update += rows
         return update
 
-    return _by_rows(weight, [_unrounded(weight, key), left], [right], updated, key)
+    return _by_rows(weight, [weight, left], [right], updated, key)
 
 
 def with_magnitude(
     weight: LazyTensor, magnitude: LazyTensor, is_transposed: bool, key: str
 ) -> LazyTensor:
     """DoRA: each output unit's weights get the length that was learnt for it."""
-    wide, magnitude = _unrounded(weight, key), reshaped(magnitude, (magnitude.numel,))
+    wide, magnitude = unrounded(weight), reshaped(magnitude, (magnitude.numel,))
 
     def by_row(blocks: Iterator[Any]) -> Any:
         rows = next(blocks)
@@ -113,7 +107,7 @@ class _ColumnNorms(Storage):
 
 def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> LazyTensor:
     add = quietly(lambda blocks: next(blocks) + scale * next(blocks))
-    return elementwise([_unrounded(bias, key), update], add, bias.dtype, key)
+    return elementwise([bias, update], add, bias.dtype, key)
 
 
 def with_rows(weight: LazyTensor, rows: Sequence[int], new: LazyTensor, key: str) -> LazyTensor:
