@@ -156,6 +156,12 @@ def _notes(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
     if not is_general:
         message = "the mapping was found with these very weights, and not with random ones"
         notes.append(Note("these-weights-only", message, "compare the outputs of each fine-tune"))
+    if composed.misreads_saved:
+        message = (
+            f"save_pretrained changes the values of {pair.old.name} in a way that no step can "
+            "undo, so the recipe is only for its state_dict()"
+        )
+        notes.append(Note("these-weights-only", message))
     if unproven := composed.unproven:
         message = (
             f"this input cannot settle these, so order and names paired them: {names(unproven)}"

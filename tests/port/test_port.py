@@ -597,7 +597,7 @@ def test_loading_code_of_the_new_model_cannot_spoil_the_port():
 def test_layers_that_both_models_share_are_not_overwritten():
     old = trained(chain(*"ab"))
     before = snapshot(old)
-    assert ckpttool.port(old, old, rows()) == []
+    assert all("expect" in step for step in ckpttool.port(old, old, rows()))
     with pytest.raises(CheckpointError) as raised:
         ckpttool.port(old, nn.Sequential(old.b, nn.Tanh(), old.a, nn.Tanh()), rows())
     assert raised.value.code == "usage"

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
+from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._fit.advice import as_recipe
@@ -35,6 +37,10 @@ from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
     from torch import nn
+
+
+_SPOIL_BOTH = ("unproven", "outputs-by-order", "loaded-by-code")
+_SPOIL_A_RECIPE = ("these-weights-only",)
 
 
 class PortedFile(NamedTuple):
@@ -85,6 +91,8 @@ def port_file(
                 return PortedFile(error, notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
+        more += _unsettled(done.notes, more, has_output=bool(destination), has_recipe=bool(recipe))
+        refuse_unless_allowed(more, rules.allow)
         if recipe:
             title = _title(job.model, model, done)
             recipe.set_text(as_recipe(plan, (), None, rules, title, recipe.folder))
@@ -96,6 +104,21 @@ def port_file(
             more += written
         more += [recipe.write()] if recipe else []
     return PortedFile(done, [*notes, *more], output, len(state.entries))
+
+
+def _unsettled(
+    found: Sequence[Note], on_loading: Sequence[Note], *, has_output: bool, has_recipe: bool
+) -> list[Note]:
+    """The refusal to write what the equal outputs do not vouch for."""
+    doubts = [note for note in found if note.code in _SPOIL_BOTH and (has_output or has_recipe)]
+    if has_recipe:
+        doubts += [*on_loading, *(note for note in found if note.code in _SPOIL_A_RECIPE)]
+    if not doubts:
+        return []
+    message, hint = doubts[0].phrases
+    if doubts[0] in on_loading or doubts[0].code in _SPOIL_A_RECIPE:
+        hint = phrase("without {save_recipe}, the weights themselves are written, which are proven")
+    return [Note("unsettled-port", phrase("what is written could be wrong: {}", message), hint)]
 
 
 def _refuse_initial_values(loaded: Loaded, done: Ported) -> None:
@@ -128,7 +151,8 @@ def _ported(loaded: Loaded, done: Ported, model: "nn.Module") -> tuple[Plan, Sta
         with contextlib.suppress(CheckpointError):
             plan = start.then([Move(moves)])
             replay.refuse(plan.weights)
-            plan = plan.then([replay])
+            # It is among the steps even if all that it does is to state shapes.
+            plan = plan.then([replay])._replace(steps=[*plan.steps, replay])
             made = plan.weights.entries
             if needed <= made.keys() and (not loaded.target.hooked or _is_loaded(plan, model)):
                 entries = {k: made.get(bare.get(k, k), own.weights.entries[k]) for k in wanted}

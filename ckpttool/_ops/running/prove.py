@@ -80,7 +80,7 @@ def port(
 
     Returns:
         The recipe. ``load_into(model, path, recipe=recipe)`` applies it to any other weights of
-        the old model.
+        the old model, also as ``save_pretrained`` writes them, and refuses other sizes.
 
     Raises:
         CheckpointError: With the code ``not-equivalent``, no mapping was found. The message names
@@ -90,7 +90,7 @@ def port(
         >>> import torch, ckpttool
         >>> old, new = torch.nn.Conv1d(3, 5, 1), torch.nn.Conv1d(3, 5, 1)
         >>> ckpttool.port(old, torch.nn.Sequential(new), torch.randn(2, 3, 7))
-        [{'rename': 're:^', 'to': '0.'}]
+        [{'expect': 'weight', 'shape': [5, 3, 1]}, {'rename': 're:^', 'to': '0.'}]
     """
     from ckpttool._port.porting import port_models
     from ckpttool._port.running import Runner

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.globs import globs_for
 from ckpttool._base.keys import join, leaf, parent
+from ckpttool._port.recipe.opening import expectations, opening
 from ckpttool._port.recipe.steps import is_covered, steps_for
-from ckpttool._port.recipe.unreached import Copies, Shapes, by_advice, by_neighbours
+from ckpttool._port.recipe.unreached import Copies, by_advice, by_neighbours, shapes_of
 from ckpttool._port.search.placed_values import ZEROS
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
@@ -30,6 +31,7 @@ class Composed(NamedTuple):
     kept: list[str]  # buffers that the new model makes for itself
     unplaced: list[str]
     dropped: list[str]  # old keys that nothing needs
+    misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
 
 
 def compose(
@@ -39,15 +41,21 @@ def compose(
 
     The `idle` keys were placed, but other values would have done as well.
     """
-    writing = _Writing(old.state)
+    writing, start = _Writing(old.state), opening(old)
+    writing.data += start.steps
     # A file may have a tied weight under any of its keys. Whole shared blocks are saved in full.
     for key, first in old.first_of.items() if len(old.first_of) <= _FEW_TIES else ():
         writing.data.append({"tie": literal(key), "to": literal(first), "optional": True})
     writing.exclude(list(old.first_of))
+    stored, place = shapes_of(writing.state), len(writing.data)
     found = _with_zero_biases(found, writing)
-    old_shapes, new_shapes = _shapes(writing.state), _shapes(new.state, but={*own, *new.first_of})
+    old_shapes, new_shapes = (
+        shapes_of(writing.state),
+        shapes_of(new.state, but={*own, *new.first_of}),
+    )
     copies = by_neighbours(found, old_shapes, new_shapes)
     flat = [copy for key in new_shapes if key in copies for copy in joined(copies[key])]
+    writing.data[place:place] = expectations(flat, stored, new_shapes, start.telltales)
     needed = {copy.source for copy in flat}
     others = [key for key in writing.state.entries if key not in needed]
     writing.take(steps_for(flat, old_shapes, new_shapes, others))
@@ -70,6 +78,7 @@ def compose(
         kept=[key for key in absent if key not in unplaced],
         unplaced=[key for key in absent if key in unplaced],
         dropped=[key.removeprefix("unused.") for key in dropped],
+        misreads_saved=start.is_misread,
     )
 
 
@@ -94,14 +103,6 @@ def _with_zero_biases(found: Copies, writing: "_Writing") -> Copies:
     return {
         key: [copy._replace(source=names.get(copy.source, copy.source)) for copy in own]
         for key, own in found.items()
-    }
-
-
-def _shapes(state: StateDict, but: Collection[str] = ()) -> Shapes:
-    return {
-        key: value.shape
-        for key, value in state.entries.items()
-        if isinstance(value, LazyTensor) and value.numel and key not in but
     }
 
 

@@ -9,7 +9,7 @@ from ckpttool._fit import advice, verdict
 from ckpttool._fit.target import Target
 from ckpttool._port.recipe.steps import is_covered
 from ckpttool._port.search.regions import Copy, reach
-from ckpttool._tensor.lazy import Shape
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.recipes.names import Rule
 from ckpttool._weights.recipes.patterns import families
@@ -21,6 +21,14 @@ Shapes = Mapping[str, Shape]
 Copies = dict[str, list[Copy]]  # by new key
 
 _SLICE = ".\N{OBJECT REPLACEMENT CHARACTER}"  # before the number of a slice of a stack
+
+
+def shapes_of(state: StateDict, but: Collection[str] = ()) -> Shapes:
+    return {
+        key: value.shape
+        for key, value in state.entries.items()
+        if isinstance(value, LazyTensor) and value.numel and key not in but
+    }
 
 
 def by_neighbours(found: Copies, old: Shapes, new: Shapes) -> Copies:
