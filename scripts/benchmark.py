@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, ports, reach, repair, startup, trainers
+from benchmarks import files, limits, ports, reach, recipes, repair, startup, trainers
 from benchmarks.measuring import Bench, Row
 
 
@@ -35,6 +35,7 @@ GROUPS = {
     "runs": reach.runs,
     "transforms": repair.transforms,
     "advice": repair.advice,
+    "recipes": recipes.long_recipes,
     "limits": limits.refusals,
     "scaling": limits.scaling,
     "transposed": limits.transposed,

@@ -1,6 +1,8 @@
 """Recipes as TOML files: reading one, and wording one."""
 
 import os
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ VERSION = 1
 
 _FORM = 'a recipe is TOML: version = 1, and then steps = [ { rename = "old", to = "new" } ]'
 _WIDTH = 100
+_LONG = 1 << 16  # characters, which is more than a person types
+_DEEP_KEY = r"""(\.[ \t]*([\w-]+|"(\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*){40}"""
 
 
 def recipe_from(source: Any) -> Recipe:
@@ -31,9 +35,23 @@ def recipe_from(source: Any) -> Recipe:
     return recipe
 
 
-def _read(path: str) -> Recipe:
+def _parsed(text: str) -> dict[str, Any]:
+    """Raises `ValueError`. tomlkit knows TOML 1.1, but takes 200 bytes for each character."""
+    if len(text) > _LONG and sys.version_info >= (3, 11):
+        import tomllib
+
+        if re.search(_DEEP_KEY, text):  # on which tomllib's cost is quadratic
+            raise ValueError("a key has too many parts")
+        return tomllib.loads(text)
     import tomlkit
 
+    try:
+        return tomlkit.parse(text).unwrap()
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise ValueError(error) from None
+
+
+def _read(path: str) -> Recipe:
     def bad(what: str, hint: str = _FORM) -> CheckpointError:
         return CheckpointError(f"{path} {what}", code="bad-recipe", hint=hint)
 
@@ -52,10 +70,10 @@ def _read(path: str) -> Recipe:
     try:
         # PowerShell's `>` writes UTF-16, and Notepad a mark before UTF-8.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        document = tomlkit.parse(text).unwrap()
+        document = _parsed(text)
     except UnicodeDecodeError:
         raise bad("is not text in UTF-8") from None
-    except (tomlkit.exceptions.TOMLKitError, ValueError, RecursionError, OverflowError) as error:
+    except (ValueError, RecursionError, OverflowError) as error:
         raise bad(f"is not valid TOML: {clipped(str(error), 200)}") from None
     version = document.get("version")
     if type(version) is int and version > VERSION:

@@ -5,11 +5,13 @@ is its text with `ANY` wherever it can vary, so a key that it matches has the ou
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 ANY = "\0"
 FEW = 16  # with no more names than this, filing the keys costs more than it saves
 
+_DIGITS = 4
 _WORD = re.compile(r"[0-9]+|[^\W\d_]+")
 _GLOB_WILDCARD = re.compile(r"[*?]|\[.*", re.S)
 _SEGMENT_ENDS = re.compile(r"\((\?[=:])?\\\.\|(\$|\\Z)\)|[$^]|\\[AZb]")
@@ -28,7 +30,7 @@ def glob_outline(glob: str) -> str:
 
 def regex_outline(regex: str) -> str:
     r"""`^h\.17\.(q|k)` has the outline `ANY.h.17.ANY`. What is not understood may be anything."""
-    pieces, depth = [], 0
+    pieces, depth = list[str](), 0
     for match in _REGEX_PIECE.finditer(regex):
         if match["unknown"] or (match[0] == "|" and not depth):
             return ANY
@@ -46,7 +48,8 @@ class KeyIndex:
     """A set of keys that may change."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._filed: dict[str, set[str]] = {}
+        self._words = defaultdict[str, set[str]](set)
+        self._numbers = defaultdict[str, set[str]](set)  # by any few digits of a number in them
         self._places: dict[str, int] = {}
         self._added = 0
         for key in keys:
@@ -57,31 +60,34 @@ class KeyIndex:
 
     def add(self, key: str) -> None:
         self._added = self._places[key] = self._added + 1
-        for word in _WORD.findall(key):
-            self._filed.setdefault(word, set()).add(key)
+        for keys in self._files(key):
+            keys.add(key)
 
     def remove(self, key: str) -> None:
         del self._places[key]
-        for word in set(_WORD.findall(key)):
-            self._filed[word].remove(key)
-            if not self._filed[word]:
-                del self._filed[word]
+        for keys in self._files(key):
+            keys.discard(key)
+
+    def _files(self, key: str) -> Iterator[set[str]]:
+        for word in _WORD.findall(key):
+            yield self._words[word]
+            for start in range(len(word) if word.isdigit() else 0):
+                ends = range(start + 1, min(start + _DIGITS, len(word)) + 1)
+                yield from (self._numbers[word[start:end]] for end in ends)
 
     def near(self, outline: str) -> list[str]:
         """Every key that a name with this outline matches, and maybe more, in the order added."""
-        whole, parts = [], []
+        files, parts = [], []
         for word in _WORD.finditer(outline):
-            if ANY in outline[max(word.start() - 1, 0) : word.end() + 1]:
-                parts.append(word[0])
-            else:
-                whole.append(self._filed.get(word[0], set()))
-        keys: Collection[str] = self._places
-        if whole:
-            whole.sort(key=len)
-            keys = whole[0].intersection(*whole[1:]) if len(whole[0]) > FEW else whole[0]
+            if ANY not in outline[max(word.start() - 1, 0) : word.end() + 1]:
+                files.append(self._words[word[0]])
+                continue
+            parts.append(word[0])  # a key's word may be longer
+            files += [self._numbers[word[0][:_DIGITS]]] if word[0].isdigit() else []
+        files.sort(key=len)
+        keys: Collection[str] = files[0].intersection(*files[1:]) if files else self._places
         for part in parts:
-            if len(keys) > FEW:
-                keys = [key for key in keys if part in key]
+            keys = [key for key in keys if part in key]
         return sorted(keys, key=self._places.__getitem__)
 
 

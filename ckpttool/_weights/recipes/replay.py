@@ -14,6 +14,7 @@ from ckpttool._weights.doubts import unproven
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.recipes.fields import shown
 from ckpttool._weights.recipes.verbs import VERBS, Binder, binder_for
+from ckpttool._weights.recipes.working import Working
 from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
@@ -63,17 +64,23 @@ class Replay(Step):
 
     def _apply(self, state: StateDict) -> Applied:
         recipe, growth = self.recipe, _Growth(state)
+        working = Working(state, len(recipe.steps))
         edits: list[Edit] = []
         notes: list[Note] = []
         spared: list[str] = []
         for number, bind in enumerate(checked(recipe)):
+            data, taken = recipe.steps[number], list[str]()
             with _naming(recipe, number):
-                step, unmatched = bind(state)
-                if unmatched and not recipe.steps[number].get("optional"):
-                    raise _Unmatched(_matches_nothing(recipe, number, unmatched[0], state))
-                done = step.apply(state)
-                growth.check(state, done)
-            state = done.state
+                while True:
+                    step, unmatched = bind(part := working.part_for(data, taken))
+                    if unmatched and not data.get("optional"):
+                        whole = working.whole()
+                        raise _Unmatched(_matches_nothing(recipe, number, unmatched[0], whole))
+                    if not (more := working.overlooked(part, done := step.apply(part))):
+                        break
+                    taken += more
+                working.update(part, done)
+                growth.check(part, done, len(working))
             edits += done.edits
             spared += done.spared
             notes += (
@@ -85,7 +92,7 @@ class Replay(Step):
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
             notes.append(unproven(f"{recipe.name} says that its mapping"))
-        return Applied(state, edits, notes, frozenset([Replay]), spared)
+        return Applied(working.whole(), edits, notes, frozenset([Replay]), spared)
 
     def saved(self) -> dict[str, Any]:
         return {"steps": self.recipe.steps}
@@ -148,8 +155,8 @@ class _Growth:
         self._most = 4 * (self._nbytes + added) + limits.EXPANSION_BYTES
         self._costs: dict[str, _Cost] = {}
 
-    def check(self, before: StateDict, done: Applied) -> None:
-        limits.check_tensor_count("its result", len(done.state.entries))
+    def check(self, before: StateDict, done: Applied, keys: int) -> None:
+        limits.check_tensor_count("its result", keys)
         costs = {}
         for sources, destinations, step in done.edits:
             self._nbytes += _nbytes(done.state, destinations) - _nbytes(before, sources)
