@@ -19,16 +19,16 @@ def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
     origin = adapter.origin
     if not origin or not (config := origin.beside.settings_if_sound(ADAPTER_CONFIG)):
         return []
+    found, modules, odd = sort_keys(adapter.entries), dict(model.named_modules()), {}
     try:
-        settings = Settings(config, Stated(), origin.name)
+        settings = Settings(config, Stated(), origin.name, found.layers)
     except CheckpointError:  # a variant, whose scale follows rules of its own
         return []
-    found, modules, odd = sort_keys(adapter.entries), dict(model.named_modules()), {}
     for module, layer in found.layers.items():
         key = layer.get("down") or layer.get("embedding down") or ""
         scales = getattr(modules.get(key.partition(".lora_")[0]), "scaling", None)
         if isinstance(scales, dict) and (rank := adapter.entries[key].shape[0]):
-            wanted = settings.scale(module, rank)
+            wanted = settings.stated_scale(module, rank)
             own = next((scales[name] for name in found.names if name in scales), wanted)
             if not math.isclose(own, wanted):
                 odd[module] = own, wanted
@@ -39,4 +39,4 @@ def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
         f"the model scales the LoRA by {ours:g}, and the {ADAPTER_CONFIG} of {origin.name} by "
         f"{theirs:g}, in {listed(folded(odd), 2)}"
     )
-    return [Note("configs-differ", message, "build the model with that lora_alpha and use_rslora")]
+    return [Note("adapter-setting", message, "build the model with that lora_alpha and use_rslora")]

@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 from ckpttool._base.keys import folded, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, phrase
+from ckpttool._base.options import either, option, phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import reparametrizations as schemes
 from ckpttool._conventions.reparametrizations import FOLDABLE, PROFILER_BUFFERS, Scheme
 from ckpttool._conventions.wrappers import CHILD, LIBRARY_PREFIXES
-from ckpttool._weights.lora.keys import is_adapter, is_unmerged
+from ckpttool._weights.lora.keys import foreign_keys, is_adapter, is_unmerged
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.steps.exclude import Drop
 from ckpttool._weights.steps.rename import Move
@@ -24,6 +24,17 @@ HOW_TO_MERGE = phrase(
 )
 
 Parts = dict[str, tuple[Scheme, tuple[str, ...]]]  # by the plain tensor's key
+
+
+def how_to_merge_foreign(keys: Collection[str]) -> str:
+    """The hint for an adapter that is not peft's LoRA."""
+    if any(leaf(key) not in ("lora_A", "lora_B") for key in keys):
+        return "merge it with the library that trained it"
+    return phrase(
+        "loralib adds these to the weights in eval(), and no file shows whether that ran; save the "
+        "whole model after eval(), and then, instead of folding, use {}",
+        option("exclude", "*lora_[AB]"),
+    )
 
 
 def reparametrized(keys: Collection[str]) -> Parts:
@@ -87,7 +98,12 @@ def leftover_notes(keys: Collection[str]) -> list[Note]:
     if counters := profiler_keys(keys):
         message = f"a profiler left {counted(len(counters), 'counter')} among the weights"
         notes.append(Note("profiler-counters", message, hint))
-    if is_unmerged(keys):
+    if (foreign := foreign_keys(keys)) and not is_adapter(keys):
+        message = (
+            f"the weights have an adapter that a plain model lacks: {listed(folded(foreign), 2)}"
+        )
+        notes.append(Note("unmerged-lora", message, how_to_merge_foreign(foreign), level="warning"))
+    elif is_unmerged(keys):
         message = "the weights have LoRA layers that are not merged, which a plain model lacks"
         notes.append(Note("unmerged-lora", message, HOW_TO_MERGE))
     parts = reparametrized(keys)

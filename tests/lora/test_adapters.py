@@ -8,6 +8,7 @@ import torch
 
 import ckpttool
 from tests.lora.conftest import adapted, assert_same_logits, llama, opened, saved
+from tests.oracle import assert_identical, snapshot
 from tests.trainers import zero_files
 
 SETTINGS = [
@@ -34,11 +35,15 @@ def test_auto_supplies_the_adapters_name(settings, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_another_scale_in_the_model_is_a_warning_and_two_names_are_no_guess(tmp_path):
+def test_another_scale_in_the_model_is_refused_and_two_names_are_no_guess(tmp_path):
     saved(adapted(llama()), tmp_path)
     model = adapted(llama(), lora_alpha=8)
-    notes = ckpttool.load_into(model, tmp_path, auto=True, strict=False).notes
-    assert "configs-differ" in [note.code for note in notes]
+    before = snapshot(model)
+    with pytest.raises(ckpttool.CheckpointError) as raised:
+        ckpttool.load_into(model, tmp_path, auto=True, strict=False)
+    assert raised.value.code == "adapter-setting"
+    assert_identical(model.state_dict(), before)
+    ckpttool.load_into(model, tmp_path, auto=True, strict=False, allow=["adapter-setting"])
     model.add_adapter("other", model.peft_config["default"])
     with pytest.raises(ckpttool.MismatchError):
         ckpttool.load_into(model, tmp_path, auto=True, strict=False)

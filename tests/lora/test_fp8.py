@@ -39,7 +39,8 @@ def folder(tmp_path):
     ("shape", "block", "stated"),
     [((256, 130), (128, 128), False), ((200, 200), (100, 100), True), ((192, 40), (32, 8), False),
      ((3, 130, 300), (128, 128), True), ((1500, 700), (128, 128), True), ((6, 5), (1, 5), False),
-     ((6, 5), (6, 5), False), ((6, 256), (1, 128), True)],
+     ((6, 5), (6, 5), False), ((6, 256), (1, 128), True),
+     ((6, 300), (1, 128), False), ((96, 96), (64, 64), True)],
 )  # fmt: skip
 def test_fold_applies_the_scales(shape, block, stated, folder, run_cli, tmp_path):
     state, wanted = quantized(shape, block)
@@ -47,6 +48,13 @@ def test_fold_applies_the_scales(shape, block, stated, folder, run_cli, tmp_path
     run_cli("convert", source, "out/", "--fold", "--dtype", "bfloat16")
     assert_identical(load_file(tmp_path / "out/model.safetensors"), {"0.weight": wanted.bfloat16()})
     assert json.loads((tmp_path / "out/config.json").read_text()) == {"dtype": "bfloat16"}
+
+
+def test_a_block_that_could_be_either_of_two_is_no_guess(folder, refusal):
+    state, wanted = quantized((96, 96), (64, 64))
+    assert refusal("convert", folder(state), "out/", "--fold") == "unsupported-value"
+    steps = [{"fold": "*", "kind": "fp8", "block": [64, 64]}]
+    assert_identical(ckpttool.load(state, recipe=steps), {"0.weight": wanted})
 
 
 @pytest.mark.parametrize("name", ["weight_scale", "scale_weight"])

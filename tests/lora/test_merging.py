@@ -1,5 +1,6 @@
 """`--lora`, judged by the outputs of the model that peft trained."""
 
+import dataclasses
 import json
 import random
 import shlex
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ckpttool
+from ckpttool._weights.lora import settings as known
 from tests.lora.conftest import (
     adapted,
     assert_same_logits,
@@ -280,10 +282,48 @@ def test_a_config_that_makes_no_sense_is_refused(fields, code, pair, merge, tmp_
     assert merge(expect=2).error == code
 
 
-def test_an_unknown_setting_is_a_warning(pair, merge, tmp_path):
-    pair()
+def test_an_unknown_setting_stops_the_merge_unless_it_is_off(pair, merge, tmp_path):
+    trained = pair()
     edit_config(tmp_path / "adapter", use_next_years_trick=True)
-    assert "adapter-setting" in merge().codes
+    assert merge(expect=2).error == "adapter-setting" and not (tmp_path / "out").exists()
+    assert "adapter-setting" in merge("--allow", "adapter-setting").codes
+    edit_config(tmp_path / "adapter", use_next_years_trick=False, next_years_config=None)
+    merge()
+    assert_same_logits(opened("out"), trained)
+
+
+def test_every_field_of_pefts_config_is_understood_or_refused_by_name():
+    fields = dataclasses.fields(pytest.importorskip("peft").LoraConfig)
+    assert {field.name for field in fields} <= {*known._KNOWN, *known._VARIANTS}
+
+
+def test_each_layer_may_have_a_pattern_and_the_first_that_matches_wins(fixed, save, tmp_path):
+    base, x = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3)) for _ in range(22))), torch.randn(2, 3)
+    patterns = {"(3|4).0": 1, "^1.0": 2, r"\d5\.0": 3} | {f"{n}.0": n / 4 for n in range(2, 20)}
+    trained = adapted(base, target_modules=r"\d+\.0", alpha_pattern=patterns)
+    saved(trained, tmp_path / "adapter")
+    edit_config(tmp_path / "adapter", alpha_pattern=patterns)  # peft sorts them as it saves
+    base.load_state_dict(fixed(save(base.state_dict()), "--lora", "adapter"))
+    torch.testing.assert_close(base(x), trained(x))
+
+
+def test_a_classifier_needs_its_head_in_one_of_the_files(merge, tmp_path):
+    model = llama("LlamaForSequenceClassification", num_labels=3)
+    saved(adapted(model, task_type="SEQ_CLS", modules_to_save=["norm"]), tmp_path / "adapter")
+    state = load_file(path := tmp_path / "adapter/adapter_model.safetensors")
+    save_file({key: value for key, value in state.items() if "score" not in key}, path)
+    saved(llama(), tmp_path / "base")
+    assert merge(expect=2).error == "head-missing" and not (tmp_path / "out").exists()
+    saved(model, tmp_path / "base")
+    merge()
+
+
+@pytest.mark.parametrize("key", ["self_attn.q_proj.alpha", "first_norm.weight"])
+def test_a_key_with_no_place_inside_the_base_is_not_added(key, pair, merge, tmp_path):
+    pair()
+    state = load_file(path := tmp_path / "adapter/adapter_model.safetensors")
+    save_file(state | {f"base_model.model.model.layers.0.{key}": torch.ones(16)}, path)
+    assert merge(expect=2).error == "mismatch"
 
 
 def test_the_wrong_base_is_refused_and_the_named_one_is_only_mentioned(pair, merge, tmp_path):
@@ -308,10 +348,10 @@ def test_a_quantized_base_and_swapped_arguments_are_refused(pair, merge, refusal
     assert merge(expect=2).error == "unsupported-value"
 
 
-def test_a_tie_that_cannot_be_cut_is_refused_and_an_unknown_one_is_a_warning(pair, merge, tmp_path):
+def test_a_tie_that_cannot_be_cut_or_is_unknown_is_refused(pair, merge, tmp_path):
     pair(tied, target_modules=EMBED)
     (tmp_path / "base/config.json").unlink()
-    assert "tie-unknown" in merge().codes
+    assert merge(expect=2).error == "tie-unknown"
     sizes = {"vocab_size": 9, "d_model": 8, "d_kv": 2, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     t5 = transformers().T5ForConditionalGeneration(transformers().T5Config(**sizes))
     pair(lambda: t5, target_modules=["q", "lm_head"])

@@ -101,11 +101,12 @@ def test_a_classifiers_config_names_its_class(run_cli, tmp_path):
     assert_same_logits(opened(tmp_path / "out", name), tuned)
 
 
-def test_a_folder_with_unmerged_layers_warns_until_they_are_folded(run_cli, tmp_path):
+def test_a_folder_with_unmerged_layers_is_refused_until_they_are_folded(run_cli, tmp_path):
     tuned, run = adapted(llama(), use_rslora=True), tmp_path / "run"
     saved(tuned, run / "lora_adapter")  # as verl lays it out
     tuned.config.save_pretrained(run / "huggingface")
     torch.save(tuned.state_dict(), run / "model.pt")
-    assert "other-keys" in run_cli("fix", run, "--auto", "-o", "plain/", "--json").codes
-    assert "other-keys" not in run_cli("fix", run, "--fold", "-o", "out/", "--json").codes
+    fix = "fix", run, "--allow", "unread-weights", "--json"
+    assert run_cli(*fix, "--auto", "-o", "plain/", expect=2).error == "other-keys"
+    run_cli(*fix, "--fold", "-o", "out/")
     assert_same_logits(opened(tmp_path / "out"), tuned)

@@ -1,10 +1,11 @@
-"""Reading peft's keys: which are a LoRA's factors, and what the others are called without it."""
+"""Reading adapters' keys: which are a LoRA's factors, and what the others are called without it."""
 
+import itertools
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ckpttool._conventions.reparametrizations import LORA
+from ckpttool._base.keys import ancestors, leaf
 
 PREFIX = r"(?:^|(?<=\.))base_model\.model\."
 
@@ -24,6 +25,25 @@ _ROLES = {
 _WRAPPERS = r"\.(?:token_adapter|base_layer|modules_to_save\.([^.]+))(?=\.|$)"
 _FIRST_FACTOR = r"(?<![^._])lora[._](A|down|embedding_A)(?![^._])"  # in other libraries' keys too
 
+# The adapters that are not merged here. Each word of `_METHODS` starts the name of a tensor or a
+# module of LyCORIS or of one of peft's other methods.
+_METHODS = (
+    "adamss_", "adaption_prompt", "adaption_gate", "beft_bias", "boft_", "c3a_kernel", "deft_p",
+    "deft_r", "delora_", "dora_scale", "fourierft_", "frod_", "glora_", "gralora_", "hada_",
+    "hira_", "hra_u", "ia3_l", "lily_a", "lily_b", "lily_router", "ln_tuning_", "lokr_",
+    "miss_block", "oft_", "osf_svd", "paca_delta", "paca_indices", "peanut_a", "peanut_b",
+    "poly_router", "prompt_encoder.default", "psoft_", "pvera_", "randlora_", "road_theta",
+    "road_alpha", "shadow_down", "shadow_up", "shira_", "supertuning_", "tinylora_", "unilora_",
+    "vblora_", "vera_", "waveft_",
+)  # fmt: skip
+_ANY_PART = (
+    r"(?i)(?<![^._])lora\d?[._]?([abe]|down|up|mid|embedding_[ab]|linear_layer)(?![^._])"
+    rf"|(?<![^.])({'|'.join(_METHODS)})((?<=_)|(?![a-z]))|^(lora_(unet|te\d?|transformer)|lycoris)_"
+)
+_MOST_WITH_PROMPTS = 5  # keys in a file of peft's prompt tuning: the prompts, and maybe a head
+_MOST_PARTS = 12  # of one layer's adapter
+_WORDS = ("lora", "tokens_delta", "lycoris_", *_METHODS)
+
 
 class Keys(NamedTuple):
     """The keys of an adapter or of a whole `PeftModel`, sorted. Paths lack peft's segments."""
@@ -33,7 +53,7 @@ class Keys(NamedTuple):
     copies: set[str]  # the plain names of `modules_to_save`
     stale: list[str]  # the originals of those, which training left behind
     names: set[str]  # of the adapters
-    unknown: list[str]  # with "lora_" in them, but not in a form of peft's LoRA
+    unknown: list[str]  # an adapter's, but not in a form of peft's LoRA
 
     def of_the_base(self) -> set[str]:
         """The keys of a whole model that its adapter's file need not hold."""
@@ -50,7 +70,7 @@ def sort_keys(keys: Collection[str]) -> Keys:
             if layer.setdefault(role, key) != key and not match[3]:
                 found.unknown.append(key)  # `target_parameters` nests several in one module
             found.names.update(filter(None, [match[3]]))
-        elif re.search(r"(^|\.)lora[._]", bare):
+        elif re.search(r"(^|\.)lora[._]", bare) or _is_part(bare):
             found.unknown.append(key)
         elif ".original_module." in bare:
             found.stale.append(key)
@@ -62,24 +82,45 @@ def sort_keys(keys: Collection[str]) -> Keys:
     return found
 
 
+def _is_part(key: str) -> bool:
+    return re.search(_ANY_PART, key) is not None
+
+
 def weight_key(module: str, keys: Collection[str]) -> str | None:
     """The weight that a module's LoRA changes. MultiheadAttention calls its own another name."""
     return next((k for k in (f"{module}.weight", f"{module}.in_proj_weight") if k in keys), None)
 
 
-def has_lora(keys: Collection[str]) -> bool:
+def may_have_adapter(keys: Collection[str]) -> bool:
     """A quick test, which spares most weights the sorting."""
-    return any(LORA in key or "tokens_delta" in key for key in keys)
+    text = "\n".join(keys).lower()
+    return any(word in text for word in _WORDS)
+
+
+def foreign_keys(keys: Collection[str]) -> list[str]:
+    """Those of adapters other than peft's LoRA: kohya's `fc.lora_down.weight`, `fc.ia3_l`."""
+    return list(filter(_is_part, sort_keys(keys).unknown)) if may_have_adapter(keys) else []
+
+
+def has_adapter(keys: Collection[str]) -> bool:
+    return may_have_adapter(keys) and bool((found := sort_keys(keys)).layers or found.unknown)
 
 
 def is_adapter(keys: Collection[str]) -> bool:
-    """Whether these are a LoRA's keys without those of the model that it adapts."""
-    if not has_lora(keys):
+    """Whether these are an adapter's keys without those of the model that it adapts."""
+    if len(keys) <= _MOST_WITH_PROMPTS and "prompt_embeddings" in keys:
+        return True
+    if not may_have_adapter(keys):
         return False
     found = sort_keys(keys)
-    if not found.layers:
-        return 2 * sum(LORA in key for key in keys) > len(keys)
     plain = set(found.plain.values())
+    if not found.layers:
+        parts = list(filter(_is_part, found.unknown))
+        weights = [key for key in plain if leaf(key).endswith("weight")]
+        filled = {path for key in weights for path in ancestors(key) if path}
+        modules = (_module_of(re.sub(PREFIX, "", key, count=1)) for key in parts)
+        alone = sum(module not in filled for module in modules)
+        return 2 * alone > max(len(parts), len(weights))
     # An adapter's own file holds the base weights of embeddings.
     return not all(
         weight_key(module, plain) and (found.names or "down" in layer)
@@ -87,20 +128,31 @@ def is_adapter(keys: Collection[str]) -> bool:
     )
 
 
+def _module_of(key: str) -> str:
+    """What a part of any adapter belongs to: `fc` for `fc.lora_down.weight`."""
+    match = re.search(_ANY_PART, key)
+    return key[: match.start()].rstrip("._") if match and match.start() else key.partition(".")[0]
+
+
 def is_unmerged(keys: Collection[str]) -> bool:
-    """Whether these are a whole model's keys, with a LoRA among them."""
-    return has_lora(keys) and bool(sort_keys(keys).layers) and not is_adapter(keys)
+    """Whether these are a whole model's keys, with a LoRA of peft's among them."""
+    return may_have_adapter(keys) and bool(sort_keys(keys).layers) and not is_adapter(keys)
 
 
 def factor_pairs(keys: Collection[str]) -> list[tuple[str, str]]:
-    """The keys of each A and its B."""
+    """The keys of each A and its B, and of any other parts of an adapter that may multiply."""
     seconds = {"A": "B", "down": "up", "embedding_A": "embedding_B"}
     matches = (re.search(_FIRST_FACTOR, key) for key in keys if "lora" in key)
-    pairs = (
+    pairs = [
         (m.string, m.string[: m.start(1)] + seconds[m[1]] + m.string[m.end(1) :])
         for m in matches
         if m
-    )
+    ]
+    modules: dict[str, list[str]] = {}
+    for key in foreign_keys(keys):
+        modules.setdefault(_module_of(key), []).append(key)
+    for own in modules.values():
+        pairs += itertools.combinations(own[:_MOST_PARTS], 2)
     return [pair for pair in pairs if pair[1] in keys]
 
 

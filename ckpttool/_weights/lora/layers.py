@@ -43,7 +43,9 @@ def merged_layer(
     kind = "embedding " * ("embedding down" in parts)
     down, up = parts.pop(f"{kind}down", None), parts.pop(f"{kind}up", None)
     magnitude, bias = parts.pop("magnitude", None), parts.pop("up bias", None)
-    if not (down and up) or parts or (adapter.config.get("use_dora") and not magnitude):
+    is_lacking = adapter.config.get("use_dora") and not magnitude
+    is_lacking = is_lacking or (adapter.config.get("lora_bias") and not bias)
+    if not (down and up) or parts or is_lacking:
         raise damaged(adapter.name, f"a part of the LoRA of {clipped(module, 120)} is missing")
     shape = (*up.shape[:1], *down.shape[1:])
     is_sound = len(down.shape) > 1 and up.shape[1:2] == down.shape[:1]

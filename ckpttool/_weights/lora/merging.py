@@ -13,7 +13,9 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
 from ckpttool._tensor.equality import same_value
+from ckpttool._weights.doubts import how_to_use
 from ckpttool._weights.finding import select
+from ckpttool._weights.leftovers import how_to_merge_foreign
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.layers import merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
@@ -39,6 +41,7 @@ class MergeOwn(Step):
 
     def apply(self, state: StateDict) -> Applied:
         entries, name = state.entries, state.origin.name if state.origin else "the state dict"
+        _refuse_what_would_stay(state, name)
         if not peft.is_unmerged(entries):
             return Applied(state)
         found, config = peft.sort_keys(entries), state.settings(ADAPTER_CONFIG)
@@ -92,7 +95,7 @@ class MergeAdapters(Step):
 
     def _merge(self, state: StateDict, file: Checkpoint) -> Iterator[Applied]:
         name, config = self.paths[0], state.settings() or {}
-        if peft.has_lora(state.entries) and peft.sort_keys(state.entries).layers:
+        if peft.may_have_adapter(state.entries) and peft.sort_keys(state.entries).layers:
             raise _has_its_own(state)
         entries = _adapter_weights(file, name)
         found = peft.sort_keys(entries)
@@ -115,7 +118,8 @@ class MergeAdapters(Step):
         changed = {
             key: value for key, value in result.items() if value is not state.entries.get(key)
         }
-        notes = [*file.notes, *_notes(adapter, found), *notes]
+        read = [note for note in file.notes if note.code != "frozen-left-out"]  # the base has those
+        notes = [*read, *_notes(adapter, found), *notes, *adapter.head_notes(result)]
         yield replacing(self, state, changed)._replace(notes=notes)
 
     def saved(self) -> dict[str, Any]:
@@ -124,7 +128,7 @@ class MergeAdapters(Step):
 
 def _adapter_weights(file: Checkpoint, name: str) -> Mapping[str, Any]:
     sets = {one.path: unwrap(one.weights).weights.entries for one in select.choices(file, None)}
-    own = [path for path in sets if any("lora" in k or "tokens_delta" in k for k in sets[path])]
+    own = [path for path in sets if peft.has_adapter(sets[path])]
     if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
         file.turn_to(own[0])
         return sets[own[0]]
@@ -142,6 +146,16 @@ def _has_its_own(state: StateDict) -> CheckpointError:
     own = state.origin.name if state.origin else "the base"
     hint = phrase("the base model comes first; {fold} merges a whole PeftModel's own layers")
     return CheckpointError(f"{own} has LoRA layers itself", code="usage", hint=hint)
+
+
+def _refuse_what_would_stay(state: StateDict, name: str) -> None:
+    """Folding was asked for, so no adapter may be left in the result."""
+    if foreign := peft.foreign_keys(state.entries):
+        what = f"{name} has an adapter that is not peft's LoRA: {listed(folded(foreign), 2)}"
+        raise CheckpointError(what, code="unsupported-format", hint=how_to_merge_foreign(foreign))
+    if peft.is_adapter(state.entries):
+        message = f"{name} is an adapter alone, with no weights to fold it into"
+        raise CheckpointError(message, code="usage", hint=how_to_use(state))
 
 
 def _refuse_other_keys(found: peft.Keys, name: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import first_segments, folded, join, leaf, parent
+from ckpttool._base.keys import ancestors, first_segments, folded, is_index, join, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import flag
 from ckpttool._base.text import listed, shape_text, shell_line
@@ -95,7 +95,9 @@ class Merge:
                 for table in (whole, layers) if keeps_ties else ():
                     if first in table:  # then this one only repeats its change
                         table.pop(key, None)
-        notes = [*ties.notes, *self._added_notes([key for key in whole if key not in result])]
+        added = [key for key in whole if key not in result]
+        self._refuse_inner(added, layers)
+        notes = [*ties.notes, *self._added_notes(added)]
         self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole)
         orientation = Orientation(result, self._config, adapter)
         for key, own in layers.items():
@@ -139,6 +141,18 @@ class Merge:
                     message = f"{key} is no longer tied to {first}: training changed them apart"
                     notes.append(Note("untied", message))
         return notes
+
+    def _refuse_inner(self, added: Sequence[str], layers: Collection[str]) -> None:
+        """A new key inside the base is no head: it is a setting, or has another name there."""
+        paths = {path for key in self._base for path in ancestors(key)}
+        blocks = {path for path in paths if is_index(leaf(path))}
+        if inner := [
+            key
+            for key in added
+            if join(parent(key), "weight") in layers or not blocks.isdisjoint(ancestors(key))
+        ]:
+            evidence = f"the model has no place for {listed(folded(inner), 3)}"
+            raise does_not_fit(self._adapter, evidence, ", under the names that it had then")
 
     def _added_notes(self, keys: Sequence[str]) -> list[Note]:
         if not keys:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
-from ckpttool._base.keys import folded, leaf, parent
+from ckpttool._base.keys import ancestors, folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import either, phrase
 from ckpttool._base.text import clipped, listed, shell_word
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
+from ckpttool._weights.recipes.index import KeyIndex, regex_outline
 
 # The other ways to start, such as PiSSA, subtract from the base what they put into the adapter.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -33,10 +34,19 @@ _KNOWN = frozenset(
      "corda_config", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out",
      "inference_mode", "init_lora_weights", "layers_pattern", "layers_to_transform",
      "loftq_config", "lora_alpha", "lora_bias", "lora_dropout", "lora_ga_config", "megatron_core",
-     "modules_to_save", "modules_to_tie", "peft_type", "peft_version", "qalora_group_size", "r",
-     "rank_pattern", "revision", "target_modules", "target_modules_to_tie", "task_type",
-     "trainable_token_indices", "use_dora", "use_rslora", "velora_config"}
+     "merge_weights", "modules_to_save", "modules_to_tie", "peft_type", "peft_version",
+     "qalora_group_size", "r", "rank_pattern", "revision", "runtime_config", "target_modules",
+     "target_modules_to_tie", "task_type", "trainable_token_indices", "use_dora", "use_rslora",
+     "velora_config"}
 )  # fmt: skip
+# The heads that peft trains for each task, and those of BART and XLNet, which it overlooks.
+_CLASSIFIERS = ("classifier", "score", "classification_head", "logits_proj")
+TASK_HEADS = {"SEQ_CLS": _CLASSIFIERS, "TOKEN_CLS": _CLASSIFIERS, "QUESTION_ANS": ("qa_outputs",)}
+_NO_HEAD = (
+    r"(?i)embed|norm|pooler|lm_head|pre_classifier|(^|\.)(wte|wpe|ln)"  # others that are saved
+)
+_ANY_PATH = r"(.*\.)?"
+_NAME_LENGTH = 300  # the end of a module's path that a pattern is tried on
 
 
 class Stated(NamedTuple):
@@ -80,13 +90,21 @@ class Settings:
         except (TypeError, ValueError, AttributeError, OverflowError, re.error):
             evidence = "lora_alpha, alpha_pattern or modules_to_save makes no sense"
             raise damaged(f"the {ADAPTER_CONFIG} of {name}", evidence) from None
+        self._alphas = _alphas(self._patterns, set(map(self._name_of, layers)))
+
+    def _name_of(self, module: str) -> str:
+        """The output layer of a MultiheadAttention gets that module's alpha."""
+        return (parent(module) if module in self._attention_outputs else module)[-_NAME_LENGTH:]
+
+    def stated_scale(self, module: str, rank: int) -> float:
+        """The scale of one of the `layers`, as peft keeps it."""
+        alpha = self._alphas.get(self._name_of(module), self._alpha)
+        return alpha / (math.sqrt(rank) if self.is_rslora else rank)
 
     def scale(self, module: str, rank: int) -> float:
-        is_inner = module in self._attention_outputs  # which gets its MultiheadAttention's alpha
-        name = (parent(module) if is_inner else module)[-300:]
-        alpha = next((own for rule, own in self._patterns if rule.fullmatch(name)), self._alpha)
-        times = 2 if is_inner and self._counts_twice() else 1
-        return times * alpha / (math.sqrt(rank) if self.is_rslora else rank)
+        """The scale with which that layer was trained."""
+        times = 2 if module in self._attention_outputs and self._counts_twice() else 1
+        return times * self.stated_scale(module, rank)
 
     def _counts_twice(self) -> bool:
         """Before 0.22, peft added the update of a MultiheadAttention's output twice.
@@ -114,6 +132,23 @@ class Settings:
     def notes(self) -> list[Note]:
         return self._setting_notes() + self._attention_notes()
 
+    def head_notes(self, merged: Collection[str]) -> list[Note]:
+        """A classifier without its head would get a random one as it is opened."""
+        usual = TASK_HEADS.get(str(self.config.get("task_type")), ())
+        if not usual and {*self._copied}.isdisjoint(n for own in TASK_HEADS.values() for n in own):
+            return []
+        named = [name for name in self._copied if not re.search(_NO_HEAD, name)]
+        paths = {path for key in merged for path in ancestors(key)}
+        heads = (*named, *usual)
+        if any(p.endswith(heads) and leaf(p) != "pre_classifier" for p in paths):
+            return []
+        message = (
+            f"{self.name} was trained with a head, {listed(named or usual[:2])}, which neither it "
+            "nor the base model has"
+        )
+        hint = "give the base that has the trained head, or save the adapter again with its head"
+        return [Note("head-missing", message, hint)]
+
     def _attention_notes(self) -> list[Note]:
         layers = listed(folded(sorted(self._attention_outputs)), 2)
         if layers and self._counts_twice():
@@ -133,8 +168,8 @@ class Settings:
         unknown = [name for name, value in self.config.items() if value and name not in _KNOWN]
         if not unknown:
             return []
-        message = f"the config of {self.name} sets {listed(unknown)}, which the merge ignores"
-        hint = "`ckpttool compare` against peft's own model shows whether that matters"
+        message = f"the config of {self.name} sets {listed(unknown)}, which may change the merge"
+        hint = "merge it with the peft that trained it, by merge_and_unload()"
         return [Note("adapter-setting", message, hint)]
 
 
@@ -168,7 +203,21 @@ def _compiled(pattern: str, name: str) -> re.Pattern[str]:
     loops, choices = (len(re.findall(signs, pattern)) for signs in (r"[*+{]", r"[(?]"))
     if len(pattern) > 400 or loops > 3 or choices > 8 or re.search(r"\)[*+{]", pattern):
         raise limits.exceeded(name, f"its alpha_pattern {clipped(pattern, 60)} is too intricate")
-    return re.compile(rf"(.*\.)?({pattern})")
+    return re.compile(f"{_ANY_PATH}({pattern})")
+
+
+def _alphas(
+    patterns: Sequence[tuple[re.Pattern[str], float]], names: Collection[str]
+) -> dict[str, float]:
+    """For each name, the alpha of the first pattern that matches it. There may be one for each."""
+    index = KeyIndex(names if patterns else ())
+    found = {}
+    for rule, alpha in patterns:
+        own = rule.pattern.removeprefix(_ANY_PATH)[1:-1]
+        for name in filter(rule.fullmatch, index.near(regex_outline(f"^{own}$"))):
+            found[name] = alpha
+            index.remove(name)
+    return found
 
 
 def _refuse_variants(config: Mapping[str, Any], name: str) -> None:

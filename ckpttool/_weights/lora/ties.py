@@ -10,12 +10,12 @@ from ckpttool._base.errors import unsupported
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._io.folders.config import EMBEDDING, HEAD, keys_like, text_part
-from ckpttool._weights.lora.settings import Settings
+from ckpttool._weights.lora.settings import TASK_HEADS, Settings
 from ckpttool._weights.state_dict import tied_groups
 
 _USUAL_HEAD = "lm_head.weight"
 _OTHER_HEADS = ("biogpt", "whisper", "trocr")  # causal models that call theirs something else
-_HEADLESS_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+_HEADLESS_TASKS = (*TASK_HEADS, "FEATURE_EXTRACTION")
 
 
 class Ties(NamedTuple):
@@ -48,7 +48,7 @@ def ties_of(
         return Ties(groups, [])
     group, notes = [*embeddings, *heads, *new_heads], []
     if is_moved and not heads and not new_heads:
-        if not config:
+        if not config and adapter.config.get("task_type") not in _HEADLESS_TASKS:
             message = (
                 f"{adapter.name} changes {embeddings[0]}, and no config says if a head shares it"
             )

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from math import prod
 from typing import Any
 
@@ -92,15 +93,24 @@ def _block(weight: LazyTensor, scale: LazyTensor, stated: Shape | None, key: str
         scale.shape[:-2] == weight.shape[:-2] or scale.numel == 1
     )
     pairs = list(zip(sizes, counts, strict=True)) if is_stack else []
-    even = tuple(size // count if size % count == 0 else 0 for size, count in pairs)
     is_plain = all(count in (1, size) for size, count in pairs)
-    choices = [even] if is_plain else [stated] if stated else [(_USUAL_BLOCK,) * 2, even]
-    for block in choices if pairs else ():
-        if all(step and -(-n // step) == c for (n, c), step in zip(pairs, block, strict=True)):
-            return tuple(map(min, block, sizes))
+    block = stated if stated and not is_plain else tuple(starmap(_evident_step, pairs))
+    if pairs and all(s and -(-n // s) == c for (n, c), s in zip(pairs, block, strict=True)):
+        return tuple(map(min, block, sizes))
     blocks = f" in blocks of {shape_text(stated)}" if stated else ""
+    if pairs and not stated:
+        blocks = " in one evident way; a recipe's fold step can state the block"
     found = f"{clipped(key, 120)} is {shape_text(weight.shape)}"
     raise Unsuited(f"{found}, which scales of {shape_text(scale.shape)} do not cover{blocks}")
+
+
+def _evident_step(size: int, count: int) -> int:
+    """A block's length along one axis. 0 if in doubt: 96 rows may be 48 and 48, or 64 and 32."""
+    even = size // count if size % count == 0 else 0
+    power = 1 << (-(-size // count) - 1).bit_length()
+    if count == 1 or -(-size // power) != count:
+        return even
+    return power if power == _USUAL_BLOCK or even in (0, power) else 0
 
 
 def _multiplied(weight: LazyTensor, scale: LazyTensor, block: Shape, key: str) -> LazyTensor:
