@@ -29,7 +29,8 @@ _SAME_MODEL = (
     rf"{SHARD_NAME}|\.index\.(\w+\.)?json$|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
     r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
 )
-_TRAINERS_OWN = rf"^({rules.TRAINING_STATE})|{rules.NOT_THE_MODEL}"
+# verl's `lora_adapter` repeats the LoRA that lies inside its model.
+_TRAINERS_OWN = rf"^({rules.TRAINING_STATE}|lora_adapter$)|{rules.NOT_THE_MODEL}"
 _LISTS_OF_MODELS = ("modules.json", "model_index.json")  # sentence-transformers' and diffusers'
 _DEEPEST = 3  # folders within folders that are searched for weights
 _MOST_LOOKS = 64  # at names of no known kind in one folder, which may be a data set's
@@ -99,7 +100,10 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
     is_evident = not folder.is_a_guess and set(names).isdisjoint(_LISTS_OF_MODELS)
     others = [name for name in names if name not in folder.taken]
     if not folder.is_a_guess:
-        others = [name for name in others if not re.search(_SAME_MODEL, name)]
+        is_adapter = any(name.startswith("adapter_") for name in folder.taken)
+        alike = (name for name in others if name.startswith("adapter_") == is_adapter)
+        copies = {name for name in alike if re.search(_SAME_MODEL, name)}
+        others = [name for name in others if name not in copies]
     if is_evident:
         others = [name for name in others if name.endswith(rules.WEIGHTS_SUFFIXES)]
     unread = list(_with_weights(place, others, folder.is_a_guess, 0 if is_evident else _DEEPEST))

@@ -228,6 +228,12 @@ def test_beside_an_index_only_copies_of_the_model_pass(run_cli, only_on_request,
     only_on_request("m", "unread-weights")
 
 
+def test_an_adapter_is_no_copy_of_the_model_beside_it(only_on_request, tmp_path):
+    put(tmp_path / "m/model.safetensors", state())
+    put(tmp_path / "m/adapter_model.bin", {"head.lora_A.weight": torch.ones(1, 6)})
+    only_on_request("m", "unread-weights")
+
+
 def test_the_modules_of_a_sentence_transformer_are_part_of_it(only_on_request, tmp_path):
     put(tmp_path / "m/model.safetensors", state())
     put(tmp_path / "m/2_Dense/model.safetensors", nn.Linear(3, 2).state_dict())
