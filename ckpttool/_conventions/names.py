@@ -5,6 +5,17 @@ PARAMETER = r"\.|weight$|bias$"
 HEAD = r"head|fc|classifier|logits|output|score|final|last|pred"
 SURE_HEAD = r"head|class|cls|logits|score|pred|detect|box|aux"
 WHOLE_HEAD = r"(?i)^(heads?|\w+_head|head_[a-z]+|(aux_?)?(classifier|logits)|fc|score|last_linear)$"
+SIDE_OUTPUT = r"(?i)aux|pooler|^(cls|seq_relationship|projector|predictor)$|^decoder(_|$)"
+# Parts that only training runs.
+FOR_TRAINING = (
+    r"(?i)mask_(token|emb)|masked_spec|queue|criterion|(?<![a-z])loss|metric|discriminator|teacher"
+    r"|decoder_(norm|pos_embed)"  # of a masked autoencoder
+)
+# What follows a layer's path where torch, bitsandbytes, GPTQ, AWQ, quanto or HQQ quantized it.
+QUANTIZED = (
+    r"(^|\.)(_packed_params|\w*zero_point|qweight|qzeros|SCB|W_q|weight_packed|weight_fake_quant"
+    r"|activation_post_process|weight\.(absmax|quant_state|_data))(\.|$)"
+)
 POSITIONS = r"(?i)(?<!relative_)(pos(ition(al|s)?)?_?(emb|enc)|wpe|embed_positions)"
 EMBEDDING = r"emb|wte|wpe|token|shared|vocab"
 AVERAGE = r"(?i)(?<![a-z])(ema|swa)(?![a-z])|averag|shadow"

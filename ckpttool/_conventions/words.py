@@ -80,6 +80,10 @@ EXCLUSIVE = frozenset({"pooler", "aux", "ema"})
 # A U-Net numbers these by depth as often as by turn, and then they count down.
 MAY_COUNT_DOWN = frozenset({"ups", "decoder", "deconv", "upconv", "upsample"})
 
+# Layers with one of these lie side by side, so their order is anybody's choice.
+BRANCHES = frozenset({"head", "branch", "branches", "tower", "towers", "expert", "experts"})
+LEVELS = frozenset({"lateral", "laterals", "latlayer", "smooth", "fpn", "pyramid"})
+
 FIRST, LAST = _sets("stem in first embed patch pre", "head out last final tail")
 # In a model that has several words of a run, they come in this order.
 RUNS = (

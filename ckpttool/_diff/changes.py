@@ -51,7 +51,6 @@ class Cause:
     remedy: Sequence[Step] = ()  # the steps that would mend it; for a guess, its first reading
     lossy: bool = False  # the remedy drops or changes trained values, or leaves a layer untrained
     adapts: bool = False  # it is lossy in a way that transfer learning means
-    assumes_blocks: bool = False  # it takes a fused layer for whole blocks, by convention
     # The remedy as options and as a recipe's steps, where it is no guess and can be said so.
     options: Sequence[Option] = ()
     steps: Sequence[Mapping[str, Any]] = ()

@@ -5,7 +5,7 @@ Each remedy is applied here as it is found, so that later ones build on it and a
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.options import Option
 from ckpttool._diff.changes import Cause, Change, Kind
@@ -19,6 +19,9 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.exclude import Exclude
 from ckpttool._weights.steps.rename import Move
+
+if TYPE_CHECKING:
+    from ckpttool._diff.pairing.blocks import Cutting, FusedLayers
 
 
 @dataclass(slots=True, kw_only=True)
@@ -36,8 +39,8 @@ class Evidence:
     origin: Checkpoint | None = None  # of a, for what lies beside it
     b_ties: Sequence[Sequence[str]] = ()  # those that loading fills in
     b_classes: Mapping[str, str] = field(default_factory=dict)  # by module path, for a live model
-    b_grid: tuple[int, ...] | None = None  # of its patches
     geometry: Geometry = field(default_factory=Geometry)
+    b_cutting: "Cutting | None" = None  # for a live model
 
     causes: list[Cause] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # key of a -> what it was before a move
@@ -59,6 +62,13 @@ class Evidence:
 
         is_live = side == 1 and bool(self.b_classes)
         return self.are_ordered[side] and (is_live or looks_ordered(self._first[side]))
+
+    def fused_layers(self) -> tuple["FusedLayers", "FusedLayers"]:
+        """What shows the order within the fused layers of a, and within those of b."""
+        from ckpttool._diff.pairing.blocks import FusedLayers
+
+        a, b = self._first
+        return FusedLayers(a, self.a), FusedLayers(b, self.b, self.b_cutting)
 
     def keys(self, kind: Kind) -> list[str]:
         return [key for key, change in self.changes.items() if change.kind == kind]
@@ -88,7 +98,10 @@ class Evidence:
     def exclude(self, code: str, message: str, keys: Sequence[str], **fields: Any) -> None:
         """Explain these keys, with the remedy of leaving them out of both sides."""
         if any(key in self.changes for key in keys):
-            step = Exclude.just(keys, {**self.a, **self.b})
+            # A glob may be pasted without the remedies before it, so it spares the first keys too.
+            own = {*keys, *self.stored(keys)}
+            others = [key for key in {**self._first[0], **self.a, **self.b} if key not in own]
+            step = Exclude.just(keys, self.spelling.in_every_way(others))
             steps = self.spelling.excluding(step, keys, self.a)
             self.explain(
                 code, message, keys, remedy=[step], options=step.options(), steps=steps, **fields

@@ -26,6 +26,11 @@ class RuleSpelling:
         """For keys that a has."""
         return [self._ours.get(key, key) for key in keys]
 
+    def in_every_way(self, keys: Collection[str]) -> list[str]:
+        """The keys of either side, in each spelling against which a glob is tried."""
+        others = (side[key] for side in (self._ours, self._theirs) for key in keys if key in side)
+        return [*keys, *others]
+
     def moves(self, moves: Mapping[str, str], b: Collection[str]) -> Mapping[str, str]:
         if not self._ours and not self._theirs:
             return moves

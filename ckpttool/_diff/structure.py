@@ -7,6 +7,8 @@ from ckpttool._base.keys import is_extra_state
 from ckpttool._diff.changes import Change, Kind
 from ckpttool._tensor import tree
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
+from ckpttool._tensor.storage import BLOCK
+from ckpttool._tensor.views import packed
 
 
 class Summaries:
@@ -62,6 +64,20 @@ def form(value: Any) -> str:
 def has_numbers(value: object) -> bool:
     """Only these are measured across dtypes."""
     return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
+
+
+def are_codes(value: object) -> bool:
+    """Whether it is a matrix of 8-bit integers, as a quantized layer's weight is."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    is_narrow = dtype is not None and dtype.name in ("int8", "uint8")
+    return is_narrow and len(shape or ()) > 1 and form(value) == "dense"
+
+
+def is_zero(value: object) -> bool:
+    """Whether it is a small tensor with no bit set. This one reads data."""
+    if not isinstance(value, LazyTensor) or value.nbytes > BLOCK:
+        return False
+    return bytes(packed(value).read(0, value.nbytes)) == bytes(value.nbytes)
 
 
 def would_load(changes: Mapping[str, Change]) -> bool:

@@ -8,7 +8,6 @@ from ckpttool._base.keys import folded, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import on_command_line
 from ckpttool._base.text import listed
-from ckpttool._diff.causes.lookalikes import IN_BLOCKS
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.fitting import completed, excluding
 from ckpttool._fit.target import Target
@@ -67,11 +66,36 @@ def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause
     ]
 
 
+def with_globs_for(
+    first: Plan, repaired: Plan, target: Target, before: Sequence[Cause], left: Sequence[Cause]
+) -> list[Cause]:
+    """Spell the exclusions that are `left` for the keys before `auto`, as the user's are applied.
+
+    `embeddings.*` may match just one key that is left over, and all of those that were renamed.
+    """
+    later = repaired._replace(stored=first.weights, edits=repaired.edits[len(first.edits) :])
+    finals = {key: fate.destination for key, fate in later.fates().items()}
+    wanted, spellings = target.weights.entries, (first.as_rules_see(), target.bare_keys)
+    # A part of a renamed module now looks like a module of its own.
+    needed = {key for cause in before if not cause.remedy for key in cause.keys}
+
+    def respelt(cause: Cause) -> Cause:
+        gone = set(cause.keys)
+        chosen = [key for key in first.weights.entries if finals.get(key, key) in gone]
+        chosen += (key for key in cause.keys if key in wanted)
+        others = [key for key in first.weights.entries if finals.get(key, key) not in gone]
+        others += (key for key in (*repaired.weights.entries, *wanted) if key not in gone)
+        if not needed.union(others).isdisjoint(chosen):  # or a name passed to another key
+            return replace(cause, options=(), steps=())
+        others += [side[key] for side in spellings for key in others if key in side]
+        return replace(cause, options=Exclude.just(chosen, others).options())
+
+    return [respelt(c) if c.options and isinstance(c.remedy[0], Exclude) else c for c in left]
+
+
 def _notes(cause: Cause) -> Iterator[Note]:
     if not cause.lossy:
         yield Note("mended", f"mended ({cause.certainty}): {cause.message}")
-        if cause.assumes_blocks and cause.certainty != "proven":
-            yield Note("assumed-blocks", IN_BLOCKS)
         return
     layers = list(dict.fromkeys(parent(key) or key for key in cause.keys))
     names = listed(folded(layers) if len(layers) > _MOST_NAMED else layers, _MOST_NAMED)

@@ -40,7 +40,6 @@ class Target:
     classes: Mapping[str, str] = field(default_factory=dict)
     parameters: Mapping[str, Any] = field(default_factory=dict)
     trained: Collection[str] = ()
-    grid: tuple[int, ...] | None = None  # of a vision model's patches, where it states one
     geometry: Geometry = field(default_factory=Geometry)
 
     def excluding(self, globs: Sequence[str]) -> "Target":

@@ -5,7 +5,7 @@ where modules have their own loading code, and then `with_tie_conflicts`, which 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.notes import Note
@@ -23,6 +23,9 @@ from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.tree import summary
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, saved_version
+
+if TYPE_CHECKING:
+    from ckpttool._diff.pairing.blocks import Cutting
 
 
 class Verdict(NamedTuple):
@@ -61,7 +64,37 @@ def by_keys(state: StateDict, target: Target) -> Verdict:
         layers = counted(len(forgiven), "layer")
         message = f"no {norms.COUNTER} in {layers}, which torch allows in old files"
         notes.append(Note("old-batchnorm", message))
-    return Verdict(changes, notes).refusing(_expanded(state, target, changes), state, target)
+    causes = [*_expanded(state, target, changes), *_codes(state, target, changes)]
+    causes += _untransposed(state, target)
+    return Verdict(changes, notes).refusing(causes, state, target)
+
+
+def _untransposed(state: StateDict, target: Target) -> list[Cause]:
+    """Paddle's square matrices have the right shape, and do not fit all the same."""
+    origin = state.origin
+    if not origin or not origin.in_out or "foreign-layout" in origin.allowed:
+        return []
+    from ckpttool._weights.steps.paddle import untransposed
+
+    keys = [key for key in untransposed(state) if key in target.weights.entries]
+    message = f"{listed(folded(keys), 3)}: still in Paddle's layout, square or not"
+    return [Cause(code="transposed", message=message, keys=keys)] if keys else []
+
+
+def _codes(state: StateDict, target: Target, changes: dict[str, Change]) -> list[Cause]:
+    """Torch would cast a quantized weight's codes as if they were its values, or the reverse."""
+    ours, theirs = state.entries, target.weights.entries
+    lone = {parent(key) for key, change in changes.items() if change.kind != "dtype"}
+    keys = [
+        key
+        for key, change in changes.items()
+        if change.kind == "dtype" and key.endswith("weight") and parent(key) not in lone
+        and any(structure.are_codes(side[key]) for side in (ours, theirs))
+        and any(side[key].dtype.kind == "float" for side in (ours, theirs))
+    ]  # fmt: skip
+    message = f"{listed(folded(keys), 3)}: 8-bit codes on one side, with no scales to decode them"
+    advice = "quantize the model as the weights were, or use the weights from before that"
+    return [Cause(code="quantized", message=message, keys=keys, advice=advice)] if keys else []
 
 
 def _expanded(state: StateDict, target: Target, changes: dict[str, Change]) -> list[Cause]:
@@ -98,7 +131,12 @@ def with_tie_conflicts(verdict: Verdict, state: StateDict, target: Target) -> Ve
 
 
 def explained(
-    verdict: Verdict, plan: Plan, target: Target, name: str, sizes: Mapping[str, int] | None = None
+    verdict: Verdict,
+    plan: Plan,
+    target: Target,
+    name: str,
+    sizes: Mapping[str, int] | None = None,
+    cutting: "Cutting | None" = None,
 ) -> Findings:
     """The verdict with a cause for each change. `sizes` come with a comparison of values."""
     evidence = Evidence(
@@ -117,8 +155,8 @@ def explained(
         origin=plan.weights.origin,
         b_ties=target.ties,
         b_classes=target.classes,
-        b_grid=target.grid,
         geometry=target.geometry,
+        b_cutting=cutting,
     )
     notes = [*plan.notes, *verdict.notes]
     return compare.conclude(

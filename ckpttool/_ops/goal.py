@@ -49,7 +49,13 @@ class Goal(NamedTuple):
         goal = self.after(plan)
         found = goal._without_values(plan.weights, ask_all=not load_follows)
         found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
-        return verdict.explained(found, plan, goal.target, name)
+        cutting = None if self.model is None else self._cutting
+        return verdict.explained(found, plan, goal.target, name, cutting=cutting)
+
+    def _cutting(self, key: str) -> list[list[int]]:
+        from ckpttool._torch.usercode.cutting import parts_used
+
+        return parts_used(self.model, key)
 
     def _without_values(self, state: StateDict, *, ask_all: bool) -> Verdict:
         found = verdict.by_keys(state, self.target)

@@ -40,13 +40,19 @@ def judged(
 
     found = judge(plan)
     causes = found.causes
-    if rules.auto and not found.ok:
+    if rules.grid:
+        from ckpttool._diff.resized.positions import with_given_grids
+
+        causes = with_given_grids(causes, plan.weights.entries, geometry)
+    if rules.auto and (rules.grid or not found.ok):
         from ckpttool._fit import advice
 
+        left = found.causes
         if taken := advice.to_take(causes, adapt=rules.adapt):
-            plan = advice.taking(plan, taken, goal.target, rules)
+            first, plan = plan, advice.taking(plan, taken, goal.target, rules)
             found = judge(plan)
-        left = advice.with_doubts_of(causes, found.causes)
+            left = advice.with_globs_for(first, plan, goal.target, causes, found.causes)
+        left = advice.with_doubts_of(causes, left)
         found = dataclasses.replace(found, causes=left, is_repaired=True)
     return Judged(plan, goal.target.after(plan), found, causes)
 

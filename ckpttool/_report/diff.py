@@ -22,7 +22,7 @@ def diff_report(
             text.append(f"hint: --ignore-dtype {flags} passes if one is a cast of the other")
         if found.ok and target:
             call = f"ckpttool.load_into(model, {found.a!r}, {spelt(rules.options())})"
-            if rules.fold or rules.adapters:  # which that function has no keywords for
+            if rules.fold or rules.adapters or not rules.unwrap:  # it has no keywords for these
                 call = "strict=False, from what `ckpttool fix` writes with the same options"
             text += loading_lines(target, call)
         return text

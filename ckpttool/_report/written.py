@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import lines_of
+from ckpttool._base.options import Option, spelt
 from ckpttool._base.text import byte_size, counted, listed, wrapped
 from ckpttool._io.output import Output
 from ckpttool._ops.writing import Written
 from ckpttool._report.report import Report
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 
 if TYPE_CHECKING:
     from ckpttool._fit.target import Target
@@ -29,9 +30,7 @@ def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
         if say_clean and done.is_clean:
             text.insert(0, f"{path} is clean: its keys needed no change")
         text.append(output_line(done.output, sum(len(plan.weights.entries) for plan in done.plans)))
-        load = _LOADERS.get(done.output.format, "ckpttool.load")
-        call = f"model.load_state_dict({load}({done.output.path!r}), strict=False)"
-        return text + (loading_lines(done.target, call) if done.target else [])
+        return text + (loading_lines(done.target, _call(done, done.output)) if done.target else [])
 
     return Report(
         ok=done.output is not None,
@@ -45,6 +44,18 @@ def written_report(path: str, done: Written, *, say_clean: bool) -> Report:
             "diff": diff_json(done.findings) if done.findings else None,
         },
     )
+
+
+def _call(done: Written, output: Output) -> str:
+    """The Python that loads what was written. Only a plain file of weights needs no ckpttool."""
+    load = _LOADERS.get(output.format)
+    if load and not output.shards and done.fitted_at is None:
+        return f"model.load_state_dict({load}({output.path!r}), strict=False)"
+    options = [Option("select", (path,)) for path in [done.fitted_at] if path and path != TOP]
+    allowed = dict.fromkeys(note.code for note in done.notes if note.is_refusal)
+    options += (Option("allow", (code,)) for code in allowed)
+    arguments = filter(None, ["model", repr(output.path), spelt(options), "strict=False"])
+    return f"ckpttool.load_into({', '.join(arguments)})"
 
 
 def output_line(output: Output, keys: int) -> str:

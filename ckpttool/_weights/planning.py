@@ -49,6 +49,11 @@ STEPS: list[Callable[[KeyRules], Step | None]] = [
 def plan_by_rules(stored: StateDict, selected: str, rules: KeyRules) -> Plan:
     steps = (asked(rules) for asked in STEPS)
     plan = Plan.of(stored, selected).then(step for step in steps if step)
+    if stored.origin and stored.origin.in_out:
+        from ckpttool._weights.steps import paddle
+
+        plan = paddle.as_torch_has_it(plan) if rules.auto else plan
+        plan = plan.noting(*paddle.layout_notes(plan.weights))
     return plan._replace(rule_keys=found.moves) if (found := plan.unwrapped) else plan
 
 

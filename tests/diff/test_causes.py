@@ -79,7 +79,6 @@ MENDABLE = [
         lambda: Holder(body=mlp(True), fc=nn.Linear(4, 9)),
         lambda: Holder(body=mlp(True), head=nn.Linear(4, 2)),
     ),
-    ("norm-swapped", Net, lambda: Net(norm=group_norm)),
     ("norm-swapped", lambda: Net(norm=nn.LayerNorm), Net),
     ("gamma-beta", lambda: Net(norm=HandNorm), lambda: Net(norm=group_norm)),
     ("gamma-beta", lambda: Net(norm=group_norm), lambda: Net(norm=HandNorm)),
@@ -93,7 +92,6 @@ MENDABLE = [
     ("renamed", lambda: transformer("attn"), lambda: transformer("self_attn")),
     ("shifted", lambda: mlp(True), lambda: mlp(False)),
     ("shifted", lambda: Holder(net=mlp(False)), lambda: Holder(net=mlp(True))),
-    ("block-count", lambda: Net(blocks=4), Net),
     ("block-count", Net, lambda: Net(blocks=3)),
     ("profiler", profiled, Net),
     ("averaged-counter", Net, lambda: AveragedModel(Net())),
@@ -131,6 +129,8 @@ LORA = {f"base_model.model.head.lora_{part}.weight": torch.ones(2, 6) for part i
         ("embedding-resized", lambda: Language().state_dict(), lambda: Language(words=25)),
         ("weight-norm", lambda: Net().state_dict(), head(parametrizations.weight_norm)),
         ("lora", lambda: LORA, Net),
+        ("norm-swapped", lambda: Net().state_dict(), lambda: Net(norm=group_norm)),
+        ("block-count", lambda: Net(blocks=4).state_dict(), Net),
         ("tie-conflict", lambda: Language(tied=False).state_dict(), Language),
         (
             "other-size",
@@ -181,14 +181,14 @@ def test_flags_add_to_the_users_own(net, save, run_cli):
 @pytest.mark.parametrize(
     ("change", "codes"),
     [
-        (lambda state: state.pop("head.bias"), ["renamed", "missing"]),
+        (lambda state: (state.pop("head.weight"), state.pop("head.bias")), ["renamed", "missing"]),
         (
             lambda state: state.update(
                 {"head.weight": torch.ones(9, 6), "head.bias": torch.ones(9)}
             ),
             ["renamed", "head-replaced"],
         ),
-        (lambda state: state.update({"head.extra": torch.ones(1)}), ["renamed", "unexpected"]),
+        (lambda state: state.update({"mask_token": torch.ones(1)}), ["renamed", "unexpected"]),
     ],
 )
 def test_the_flags_of_several_causes_work_together(net, diagnose, run_cli, wanted, change, codes):
@@ -281,7 +281,7 @@ def test_fused_weights_are_not_offered_for_exclusion(diagnose):
 def test_leftover_keys_are_named_as_the_file_has_them(diagnose, run_cli):
     state = {**Holder(old=Net()).state_dict(), "old.spare": torch.ones(7)}
     arguments = diagnose(state, lambda: Holder(new=Net()))[2]
-    assert ": old.spare" in run_cli("diff", *arguments, expect=1).said
+    assert "- old.spare" in run_cli("diff", *arguments, expect=1).said
 
 
 def test_more_counts_keys_and_not_folded_groups(save, run_cli):

@@ -221,7 +221,7 @@ def test_a_quantized_file_fits_only_with_its_versions(save, run_cli, spec):
         build().load_state_dict(dict(state))
     assert "raises KeyError" in run_cli("diff", save(dict(state)), *spec(build), expect=1).said
     with pytest.raises(ckpttool.MismatchError):
-        ckpttool.load_into(build(), dict(state))
+        ckpttool.load_into(build(), dict(state), allow=["version-missing"])
 
 
 @pytest.mark.parametrize("ema", [dict, lambda named: {"shadow_params": [p for _, p in named]}])

@@ -1,6 +1,7 @@
 """Pasting a hint gives the right model, however each side is wrapped."""
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import DataParallel
@@ -24,6 +25,10 @@ class Net(nn.Module):
 def inner(model):
     model.body = DataParallel(model.body)
     return model
+
+
+def parallel():
+    return DataParallel(Net())
 
 
 WRAPS = {
@@ -88,3 +93,24 @@ def test_a_python_caller_is_sent_to_the_function_that_updates_batchnorm(save, ru
     assert [note["code"] for note in notes if "--update-bn" in (note["hint"] or "")] == [
         "bn-never-updated"
     ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("-o", "b.pth"), ("-o", "b.safetensors"), ("-o", "b/"), ("--keep-container", "-o", "b.pth")],
+)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", ["Net", "parallel"])
+def test_the_printed_line_loads_what_was_written(save, run_cli, flags, wrap):
+    source, target = Net(classes=9), globals()[wrap]()
+    path = save({"run": {"model": source.state_dict()}, "epoch": 3})
+    model = "--model", f"{__name__}:{wrap}", "--exclude", "head.*"
+
+    modules = {module.__name__: module for module in (torch, safetensors, ckpttool)}
+    for command in (("fix", path, *model, *flags), ("diff", path, *model)):
+        lines = run_cli(*command).stdout.splitlines()
+        (call,) = (line for line in lines if line.startswith(("  model.load", "  ckpttool.load")))
+        bare = getattr(target, "module", target)
+        nn.init.zeros_(bare.body[0].weight)
+        eval(call.strip(), {"model": target, **modules})
+        assert torch.equal(outputs(bare.body), outputs(source.body))

@@ -88,7 +88,7 @@ def test_all_four_agree(save, run_cli, tmp_path, seed):
             assert_identical(model.state_dict(), before)
     assert passes("validate", "--device", "cpu") == loads
     # The one exception: plain weights load into an AveragedModel, whose counter then stays.
-    assert fits == (loads and "counter-kept" not in [note.code for note in notes])
+    assert fits == (loads and not any(note.code.startswith("counter-") for note in notes))
     if fits:
         twin = build(seed)
         twin.load_state_dict(stock_load(tmp_path / "a.fixed.pth"), strict=True)

@@ -63,6 +63,21 @@ class Trial:
             flags += more
         return outcome
 
+    def with_lossy_flags(self, *flags):
+        """Paste every flag. What does not fill the whole model is `partial`."""
+        output = self.path.with_name("out.pth")
+        command = "fix", self.path, *self.target, "-o", output, "--force", "--json"
+        for _ in range(4):
+            said = self.run_cli(*command, *flags, expect=None).json
+            assert said["error"] is None, (flags, said["error"])
+            if said["ok"]:
+                state = stock_load(output)
+                return self._outcome(state) if state.keys() == self._initial.keys() else "partial"
+            if not (more := [w for c in said["result"]["diff"]["causes"] for w in c["flags"]]):
+                break
+            flags = *flags, *more
+        return "refused"
+
     def with_steps(self):
         return self.loaded(recipe=[s for c in self.causes() if not c["lossy"] for s in c["steps"]])
 

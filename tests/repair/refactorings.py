@@ -84,6 +84,31 @@ def chain(rng):
     )
 
 
+def with_other_parts(seed):
+    """A chain whose norms and biases were folded, dropped or added, and may be renamed too."""
+    torch.manual_seed(seed)
+    rng = random.Random(seed)
+    widths = [6, *rng.choices(rng.choice([[6], [6, 9], [4, 6, 9]]), k=rng.randint(2, 8))]
+    norm, count = rng.choice([("bn", nn.BatchNorm1d), ("ln", nn.LayerNorm)]), len(widths) - 1
+    before = [(rng.random() < 0.5, rng.random() < 0.7)] * count  # whether it has a bias, and a norm
+    changed = [*before]
+    for at in rng.sample(range(count), rng.choice([1, 2, count])):
+        bias, has_norm = before[at]
+        folded = [(True, False)] * has_norm
+        changed[at] = rng.choice([(not bias, has_norm), (bias, not has_norm), *folded])
+
+    def build(parts, naming, words):
+        names, declared = chain_names(random.Random(naming), ["fc", norm[0]] * count, 2, words)
+        layers = []
+        for (n_in, n_out), (bias, has_norm) in zip(pairwise(widths), parts, strict=True):
+            layers += nn.Linear(n_in, n_out, bias), norm[1](n_out) if has_norm else nn.Identity()
+        return Chain(dict(zip(names, layers, strict=True)), declared)
+
+    old, new = rng.sample([before, changed], 2)
+    naming = rng.choice([(seed, OLD_WORDS), (seed + 1, NEW_WORDS)])
+    return filled(build(old, seed, OLD_WORDS)), build(new, *naming), torch.randn(5, 6)
+
+
 def transformer(rng):
     common = {
         "depth": rng.choice([1, 2, 3, 11]),

@@ -129,13 +129,10 @@ def test_weight_norm_along_another_dim_is_no_reshape(trial, prefix):
     assert trial(old, new, ROWS).every_way() == ("right" if prefix == "net" else "refused")
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [({"to_q": "q", "to_kv": "kv"}, {"qkv": "qkv"}), ({"up_gate": "ug"}, {"gate": "g", "up": "u"})],
-)
 @pytest.mark.parametrize("step", [1, -1])
-def test_a_fused_name_gives_the_order_of_its_parts(old, new, step):
-    parts = {role: torch.randn(4, 6) for role in "qkvug"}
+def test_a_fused_name_gives_the_order_of_its_parts(step):
+    parts = {role: torch.randn(4, 6) for role in "qkvo"}
+    old, new = {"to_q": "q", "to_kv": "kv", "to_out": "o"}, {"to_qkv": "qkv", "to_out": "o"}
     a, b = (
         {f"{name}.weight": torch.cat([*map(parts.get, roles)]) for name, roles in side.items()}
         for side in (old, new)[::step]
@@ -168,12 +165,13 @@ def test_weight_norm_stays_where_the_model_has_it(trial):
 @pytest.mark.parametrize("fused_in_file", [False, True])
 @pytest.mark.parametrize("style", ["llama", "bert"])
 def test_fusing_and_splitting(trial, style, fused_in_file, shared):
-    old = filled(Transformer(style, shared=shared, qkv=fused_in_file, gate_up=fused_in_file))
+    has_gate_up = fused_in_file and style == "llama"
+    old = filled(Transformer(style, shared=shared, qkv=fused_in_file, gate_up=has_gate_up))
     new = Transformer(shared=shared, qkv=not fused_in_file, gate_up=not fused_in_file)
     case = trial(old, new, TOKENS, is_sorted=True)
     assert case.every_way() == "right"
     warnings = {note["code"] for note in case.fixed_notes("--auto") if note["level"] == "warning"}
-    assert warnings == {"assumed-blocks", "unproven"}
+    assert warnings == {"unproven"}
 
 
 class Attention(nn.Module):
@@ -286,15 +284,15 @@ def test_kernels_in_another_layout(trial, widths, outcome):
         ("total_ops", torch.zeros(1), "profiler"),
         ("inv_freq", 100 ** -(torch.arange(4) / 4), "constant"),
         ("mask", torch.eye(6), "unexpected"),
-        ("inv_freq", torch.tensor([0.9, 0.2, 0.3, 0.01]), "unexpected"),
+        ("inv_freq", torch.tensor([0.9, 0.2, 0.3, 0.01]), "trained-part"),
     ],
 )
 def test_only_constants_are_dropped(trial, name, value, code):
     old = filled(linears("old.0", "old.1"))
     old.get_submodule("old.0").register_buffer(name, value)
     case = trial(old, linears("new.0", "new.1"), ROWS)
-    assert [(c["code"], c["lossy"]) for c in case.causes()][1:] == [(code, code == "unexpected")]
-    assert case.every_way() == ("refused" if code == "unexpected" else "right")
+    assert [(c["code"], c["lossy"]) for c in case.causes()][1:] == [(code, False)]
+    assert case.every_way() == ("right" if code in ("constant", "profiler") else "refused")
 
 
 def test_a_constant_that_only_the_model_has_keeps_its_value(trial):

@@ -194,3 +194,34 @@ def test_flags_are_folded_where_a_number_moves_by_an_offset(trial):
     (cause,) = case.causes()
     assert cause["steps"] == [{"rename": "stages.{n}.blocks.{m}.lin", "to": "layer{n+1}.{m}.fc"}]
     assert cause["flags"].count("--rename") == 2 and case.pasted() == "right"
+
+
+def side_by_side(*paths, inputs=(6, 6), outputs=3):
+    layers = {path: nn.Linear(size, outputs) for path, size in zip(paths, inputs, strict=True)}
+    return Chain({"body": nn.Linear(5, 6), **layers})
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new", "outputs", "certainty"),
+    [
+        ("fc21 fc22", "logvar mu", 3, "guess"),
+        ("fc21 fc22", "logvar mu", 6, "guess"),
+        ("one other", "this that", 3, "guess"),
+        ("out1 out2", "outs.0 outs.1", 3, "guess"),
+        ("a_head b_head", "x_head y_head", 6, "guess"),
+        ("smooth1 smooth2", "smooth.0 smooth.1", 6, "guess"),
+        ("fc_mu fc_var", "logvar mean", 3, "likely"),
+        ("out1 out2", "head1 head2", 3, "likely"),
+    ],
+)
+def test_only_names_pair_parallel_layers(trial, old, new, outputs, certainty, is_sorted):
+    models = (side_by_side(*paths.split(), outputs=outputs) for paths in (old, new))
+    assert trial(*models, None, is_sorted=is_sorted).summary() == [("renamed", certainty)]
+
+
+@pytest.mark.parametrize("mixers", ["mix1 mix2 mix3", "mix.0 mix.1 mix.2"])
+def test_one_list_numbered_the_other_way_puts_the_others_in_doubt(trial, mixers):
+    old = side_by_side("side1", "side2", "side3", "mix1", "mix2", "mix3", inputs=[4, 5, 6, 3, 3, 3])
+    new = side_by_side("side.0", "side.1", "side.2", *mixers.split(), inputs=[6, 5, 4, 3, 3, 3])
+    assert trial(old, new, None).summary() == [("renamed", "guess")]

@@ -7,9 +7,10 @@ from typing import Any
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent, pattern
 from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
-from ckpttool._conventions.norms import MEAN, STATISTICS
+from ckpttool._conventions.norms import COUNTER, MEAN, STATISTICS
 from ckpttool._conventions.words import EXCLUSIVE
 from ckpttool._diff.causes.sizes import is_a_head
+from ckpttool._diff.causes.trained_parts import spare_keys
 from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
@@ -22,11 +23,12 @@ _CONTESTED = phrase(
 
 def explain_norm_swap(evidence: Evidence) -> None:
     """Find layers that are BatchNorm on one side and a norm without statistics on the other."""
-    sides: tuple[tuple[Kind, str, str, str], ...] = (
-        ("unexpected", evidence.a_name, evidence.b_name, "the maths differs; expect to fine-tune"),
-        ("missing", evidence.b_name, evidence.a_name, "run update_bn and expect to fine-tune"),
-    )  # fmt: skip
-    for kind, has, lacks, advice in sides:
+    _explain_old_instance_norm(evidence)
+    sides: tuple[tuple[Kind, str, str], ...] = (
+        ("unexpected", evidence.a_name, evidence.b_name),
+        ("missing", evidence.b_name, evidence.a_name),
+    )
+    for kind, has, lacks in sides:
         other = evidence.b if kind == "unexpected" else evidence.a
         layers = [
             parent(key)
@@ -39,16 +41,38 @@ def explain_norm_swap(evidence: Evidence) -> None:
             for name in STATISTICS
             if evidence.is_a(k := join(layer, name), kind)
         ]
-        if keys:
-            message = (
-                f"{listed(folded(layers), 3)}: BatchNorm in {has}, but a norm without statistics "
-                f"(GroupNorm, LayerNorm) in {lacks}"
-            )
-            is_file = kind == "missing" or not evidence.is_target
-            if is_file and not any(leaf(key) in STATISTICS for key in other):
-                message += ", unless only its parameters were saved"
-                advice = f"if so, update_bn is all it needs; if not, {advice}"
+        if not keys:
+            continue
+        message = (
+            f"{listed(folded(layers), 3)}: BatchNorm in {has}, but a norm without statistics "
+            f"(GroupNorm, LayerNorm) in {lacks}"
+        )
+        advice = (
+            "the maths differs, so build the model with BatchNorm, or expect to fine-tune"
+            if kind == "unexpected"
+            else "run update_bn and expect to fine-tune"
+        )
+        is_file = kind == "missing" or not evidence.is_target
+        if is_file and not any(leaf(key) in STATISTICS for key in other):
+            message += ", unless only its parameters were saved"
+            advice = f"if so, update_bn is all it needs; if not, {advice}"
+        if kind == "missing":
             evidence.exclude("norm-swapped", message, keys, lossy=True, advice=advice)
+        else:  # without its statistics the rest would fit, and compute something else
+            evidence.explain("norm-swapped", message, keys, advice=advice)
+
+
+def _explain_old_instance_norm(evidence: Evidence) -> None:
+    """Before torch 0.4, which has no counter yet, InstanceNorm saved statistics by default."""
+    keys = [
+        key
+        for key in evidence.keys("unexpected")
+        if leaf(key) in STATISTICS and join(parent(key), COUNTER) not in evidence.a
+        and "InstanceNorm" in evidence.b_classes.get(parent(key), "")
+    ]  # fmt: skip
+    message = f"{listed(folded(keys), 3)}: statistics that an old torch saved for InstanceNorm"
+    advice = "if the old model used them, build the layers with track_running_stats=True instead"
+    evidence.exclude("norm-swapped", message, keys, lossy=True, advice=advice)
 
 
 def explain_moved_end(evidence: Evidence) -> None:
@@ -95,8 +119,9 @@ def explain_blocks(evidence: Evidence) -> None:
             )
             if is_index(leaf(block)) and pattern(key) in patterns:
                 extra.setdefault(parent(block), []).append(key)
-        if not extra:
-            continue
+        own = evidence.a if kind == "unexpected" else evidence.b
+        if all(len(shape_of(own[key]) or ()) < 2 for group in extra.values() for key in group):
+            continue  # a norm in a Sequential is no block
         counts = [_block_counts(side, extra) for side in (evidence.a, evidence.b)]
         sizes = [
             f"{path or 'the top level'} has {counts[0][path]} against {counts[1][path]}"
@@ -105,36 +130,39 @@ def explain_blocks(evidence: Evidence) -> None:
         more = "more" if kind == "unexpected" else "fewer"
         keys = [key for group in extra.values() for key in group]
         message = f"{evidence.a_name} has {more} repeated blocks: {listed(sizes, 3)}"
-        advice = "check the model's depth setting first: with this remedy the extra blocks are " + (
-            "dropped" if kind == "unexpected" else "left untrained"
-        )
         rest = evidence.keys("missing" if kind == "unexpected" else "unexpected")
         if _could_be_each_others(evidence, *(keys, rest)[:: 1 if kind == "unexpected" else -1]):
             continue
-        evidence.exclude("block-count", message, keys, lossy=True, advice=advice)
+        advice = "check the model's depth setting"
+        if kind == "unexpected":  # without them the rest would fit, and compute something else
+            evidence.explain("block-count", message, keys, advice=advice)
+        else:
+            advice += " first: with this remedy the extra blocks are left untrained"
+            evidence.exclude("block-count", message, keys, lossy=True, advice=advice)
 
 
 def explain_lone_keys(evidence: Evidence) -> None:
-    sides: tuple[tuple[Kind, str], ...] = (
-        ("missing", evidence.b_name),
-        ("unexpected", evidence.a_name),
-    )
-    lone = {kind: evidence.keys(kind) for kind, _ in sides}
+    missing, unexpected = evidence.keys("missing"), evidence.keys("unexpected")
+
+    def only_in(name: str, keys: Sequence[str]) -> str:
+        where = listed(folded(evidence.stored(keys)))
+        return f"{counted(len(keys), 'key')} only in {name}: {where}"
+
     # Excluding would otherwise hide that it is another model, or drop what the other side needs.
-    is_contested = _could_be_each_others(evidence, lone["unexpected"], lone["missing"])
-    for kind, name in sides:
-        keys = lone[kind]
-        message = (
-            f"{counted(len(keys), 'key')} only in {name}: {listed(folded(evidence.stored(keys)))}"
-        )
-        if is_contested or not evidence.mostly_matches():
-            advice = _CONTESTED if is_contested and kind == "unexpected" else None
-            evidence.explain(kind, message, keys, advice=advice)
-            continue
-        is_left = kind == "missing" and evidence.is_target
-        advice = "only if they may keep their initial values" if is_left else None
-        adapts = is_a_head(keys, evidence.a if kind == "missing" else evidence.b)
-        evidence.exclude(kind, message, keys, lossy=True, adapts=adapts, advice=advice)
+    is_contested = _could_be_each_others(evidence, unexpected, missing)
+    if is_contested or not evidence.mostly_matches():
+        evidence.explain("missing", only_in(evidence.b_name, missing), missing)
+        advice = _CONTESTED if is_contested else None
+    else:
+        advice = "only if they may keep their initial values" if evidence.is_target else None
+        fields = {"lossy": True, "adapts": is_a_head(missing, evidence.a), "advice": advice}
+        evidence.exclude("missing", only_in(evidence.b_name, missing), missing, **fields)
+        spare = spare_keys(evidence)
+        fields = {"lossy": True, "adapts": is_a_head(spare, evidence.b)}
+        evidence.exclude("unexpected", only_in(evidence.a_name, spare), spare, **fields)
+        advice = "they lie among layers that stay, so the outputs would change without them"
+    keys = evidence.keys("unexpected")
+    evidence.explain("unexpected", only_in(evidence.a_name, keys), keys, advice=advice)
 
 
 def _could_be_each_others(evidence: Evidence, ours: Sequence[str], theirs: Sequence[str]) -> bool:

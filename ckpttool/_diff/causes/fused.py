@@ -6,17 +6,23 @@ Parts in a are joined at once. Parts in b are treated as one until all else is d
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.keys import ancestors, folded
+from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
-from ckpttool._diff.causes.lookalikes import IN_BLOCKS
 from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.joins import Join, fusions, may_be_fused, stacks
-from ckpttool._diff.pairing.layers import place_of
+from ckpttool._diff.pairing.blocks import FusedLayers
+from ckpttool._diff.pairing.joins import Join, fused_parts, fusions, may_be_fused, stacks
+from ckpttool._diff.pairing.layers import own_words, place_of, template
+from ckpttool._diff.structure import is_zero
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.steps.rebuild import Job, rebuilds
+from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.exclude import Drop
+from ckpttool._weights.steps.rebuild import Job, Rebuild, rebuilds
 from ckpttool._weights.transforms.base import Transform, Unsuited
-from ckpttool._weights.transforms.joins import Split, Stack, Unstack
+from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
+from ckpttool._weights.transforms.zeros import Zeros
 
 
 def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
@@ -36,18 +42,98 @@ def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
             own, other = (evidence.a, evidence.b) if in_a else (evidence.b, evidence.a)
             sides = own, loose[not in_a], {key: other[key] for key in loose[in_a]}
             classes = {} if in_a else evidence.b_classes
-            found = list(fusions(*sides, classes) if what == "fused" else stacks(*sides))
+            if what == "fused":
+                fused = evidence.fused_layers()[:: 1 if in_a else -1]
+                found = [_doubted(one, own, *fused) for one in fusions(*sides, classes)]
+            else:
+                found = list(stacks(*sides))
             for doubt in dict.fromkeys(one.doubt for one in found):
                 _explain(evidence, [one for one in found if one.doubt == doubt], what, in_a=in_a)
+
+
+def _doubted(one: Join, entries: Mapping[str, Any], ours: FusedLayers, theirs: FusedLayers) -> Join:
+    """The join, with a doubt unless its partner has whole blocks, as must a part such as `kv`."""
+    sizes = [entries[key].shape[one.transform.dim] for key in one.parts]
+    inner = (key for key in one.parts if fused_parts(leaf(place_of(key)[0])))
+    unknown = [key for key in inner if not ours.has_blocks(key)]
+    families = {template(key): key for key in one.partners}
+    unknown += (key for key in families.values() if not theirs.has_blocks(key, sizes))
+    if one.doubt or not unknown:
+        return one
+    name = leaf(place_of(unknown[0])[0])
+    return one._replace(doubt=f"{name} may be fused head by head, and not in whole blocks")
+
+
+def explain_query_and_value_biases(evidence: Evidence) -> None:
+    """BEiT and EVA keep the bias of `attn.qkv` as `attn.q_bias`, zeros, and `attn.v_bias`."""
+    a, b = evidence.a, evidence.b
+    ours = _with_two_biases(evidence.keys("unexpected"), a)
+    theirs = _with_two_biases(evidence.keys("missing"), b)
+    if ours and not theirs and _wants_a_bias_for_keys(evidence):
+        paths, steps = ours, _joining(ours, a)
+    else:
+        paths = [path for path in theirs if evidence.is_a(join(path, "qkv.bias"), "unexpected")]
+        steps = _parting(paths, a, b)
+    if steps:
+        message = f"{listed(folded(paths), 3)}: q_bias and v_bias against one bias for q, k and v"
+        evidence.mend("regrouped", message, steps)
+
+
+def _with_two_biases(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
+    """It takes a `qkv` beside them: DeBERTa has such biases too, but fuses head by head."""
+    paths = (parent(key) for key in keys if leaf(key) == "q_bias")
+    return [
+        path
+        for path in paths
+        if [join(path, name) in entries for name in ("v_bias", "qkv.weight", "qkv.bias")]
+        == [True, True, False]
+    ]
+
+
+def _wants_a_bias_for_keys(evidence: Evidence) -> bool:
+    """Otherwise b has just the two biases as well, and they need only other names."""
+    paths = (path for path, name in map(place_of, evidence.keys("missing")) if name == "bias")
+    return any("k" in (*fused_parts(leaf(path)), *own_words(path, evidence.b)) for path in paths)
+
+
+def _biases(path: str) -> tuple[str, ...]:
+    return tuple(join(path, f"{role}_bias") for role in "qkv")
+
+
+def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
+    zeros, joins = [], []
+    for path in paths:
+        q, k, v = _biases(path)
+        if not all(isinstance(a[key], LazyTensor) and len(a[key].shape) == 1 for key in (q, v)):
+            return []
+        zeros += [(Job((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
+        joins.append(Job((q, k, v), (join(path, "qkv.bias"),)))
+    steps: list[Step] = [*rebuilds(zeros), Rebuild(Concat(), joins)]
+    try:
+        Plan.of(StateDict(entries=dict(a)), TOP).then(steps)
+    except Unsuited:
+        return []
+    return steps
+
+
+def _parting(paths: Sequence[str], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Step]:
+    """Nothing is lost only if b has a `k_bias`, or the keys' bias is zero."""
+    jobs = [Job((join(path, "qkv.bias"),), _biases(path)) for path in paths]
+    if not jobs or not all(_can(Split(), job, a) for job in jobs):
+        return []
+    cut = Rebuild(Split(), jobs)
+    made = cut.apply(StateDict(entries=dict(a))).state.entries
+    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in b]
+    if not all(is_zero(made[key]) for key in spare):
+        return []
+    return [cut, Drop(tuple(spare))] if spare else [cut]
 
 
 def _explain(evidence: Evidence, joins: Sequence[Join], what: str, *, in_a: bool) -> None:
     apart, whole = (evidence.a_name, evidence.b_name)[:: 1 if in_a else -1]
     where = listed(folded(dict.fromkeys(place_of(key)[0] for j in joins for key in j.parts)), 3)
     message = f"{where}: apart in {apart}, and {what} in {whole}"
-    fields: dict[str, Any] = (
-        {"advice": IN_BLOCKS, "assumes_blocks": True} if what == "fused" else {}
-    )
+    fields: dict[str, Any] = {}
     if doubt := joins[0].doubt:
         message, fields = f"{message}; {doubt}", {"certainty": "guess", "advice": SETTLE}
     own = evidence.a if in_a else evidence.b

@@ -1,6 +1,5 @@
 """Pairs whose names and shapes agree, but whose values are often laid out in another way."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from ckpttool._conventions import layouts
 from ckpttool._diff.causes import orientation
 from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.blocks import FusedLayers
 from ckpttool._diff.pairing.joins import fused_parts, may_be_fused
 from ckpttool._diff.pairing.layers import place_of, shape_of
 from ckpttool._weights.steps.base import Step
@@ -19,10 +19,6 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 
 Readings = list[tuple[str, Sequence[Step]]]
 
-IN_BLOCKS = (
-    "this takes the fused layer for whole blocks, one after the other, as is the convention; "
-    "a model that fuses head by head loads all the same, which `ckpttool compare` shows"
-)
 _HEAD_SIZES = (64, 128)
 
 
@@ -56,7 +52,8 @@ def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
             "than transformers' rotary embedding needs"
         )
         found.append(Doubt("transposed", message, rotary, lambda own: _rotary(evidence, own)))
-    if fused := [old for old, pair in names.items() if _may_be_fused_otherwise(*pair)]:
+    sides = evidence.fused_layers()
+    if fused := [old for old in names if _may_be_fused_otherwise(old, moves[old], sides)]:
         message = (
             f"{listed(folded(fused), 2)} may have its parts in another order than "
             f"{moves[fused[0]]}, such as head by head"
@@ -73,19 +70,16 @@ def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     return {old: (x, y) for old, (x, y) in pairs if x != y and may_be_fused((x, y))}
 
 
-def renames_a_fused_layer(moves: Mapping[str, str]) -> bool:
-    return any(all(map(fused_parts, pair)) for pair in _renamed_attention(moves).values())
-
-
 def _name(key: str) -> str:
     return leaf(place_of(key)[0])
 
 
-def _may_be_fused_otherwise(old: str, new: str) -> bool:
-    if any(re.search(layouts.NOT_IN_BLOCKS, name) for name in (old, new)):
-        return True
-    orders = [fused_parts(name) for name in (old, new)]
-    return all(orders) and orders[0] != orders[1]
+def _may_be_fused_otherwise(old: str, new: str, sides: Sequence[FusedLayers]) -> bool:
+    """Another name suggests other code, so each side must show that it has whole blocks."""
+    ours, theirs = (fused_parts(_name(key)) for key in (old, new))
+    if not ours or not theirs:
+        return any(_name(key) in layouts.NOT_IN_BLOCKS for key in (old, new))
+    return ours != theirs or not (sides[0].has_blocks(old) and sides[1].has_blocks(new))
 
 
 def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:

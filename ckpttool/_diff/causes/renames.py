@@ -120,7 +120,6 @@ def _explain_moves(
         proof = "names, shapes and order" if pairing.by_order else "names and shapes"
         proof += f" ({equal:,} with equal bytes)" if equal else ""
         advice = "check that each layer has the same role under its new name"
-    assumes_blocks = equal < len(mended) and lookalikes.renames_a_fused_layer(moves)
     example = " to ".join(
         next((p for p in moves.items() if p[0] not in evidence.flagless), next(iter(moves.items())))
     )
@@ -132,8 +131,7 @@ def _explain_moves(
         rules=rules,
         carried=carried,
         certainty="proven" if equal == len(mended) else "likely",
-        advice=lookalikes.IN_BLOCKS if assumes_blocks else advice,
-        assumes_blocks=assumes_blocks,
+        advice=advice,
     )
 
 

@@ -11,6 +11,7 @@ from ckpttool._diff.causes import (
     renames,
     reparametrized,
     sizes,
+    trained_parts,
     unmerged,
 )
 from ckpttool._diff.causes.moved_values import explain_moved_values
@@ -42,9 +43,11 @@ EXPLAINERS: list[Callable[[Evidence], None]] = [
     copies.explain_rival_copies,
     unmerged.explain_adapter,
     unmerged.explain_scales,
+    trained_parts.explain_quantized,
     reparametrized.explain_other_axis,
     reparametrized.explain_reparametrizations,
     renames.explain_hand_written_norm,
+    fused.explain_query_and_value_biases,
     explain_moves,
     orientation.explain_transposed,
     _finish,
@@ -54,10 +57,12 @@ EXPLAINERS: list[Callable[[Evidence], None]] = [
     architecture.explain_norm_swap,
     constants.explain_counters,
     constants.explain_averaged_target,
+    trained_parts.explain_folded_norms,
     architecture.explain_moved_end,
     sizes.explain_sizes,
     sizes.explain_swapped_head,
     architecture.explain_blocks,
     fused.explain_regrouped,
+    trained_parts.explain_trained_parts,
     architecture.explain_lone_keys,
 ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckpttool._base.keys import ancestors, leaf
 from ckpttool._conventions import words
-from ckpttool._diff.pairing import alike, order
+from ckpttool._diff.pairing import alike, order, parallel
 from ckpttool._diff.pairing.alike import Group
 from ckpttool._diff.pairing.layers import (
     Layer,
@@ -102,6 +102,8 @@ class _Search:
         for mark in _MARKS:
             self._round(alike.grouped(self._left(by_tensor=True, but=undecided), mark).values())
         self._doubt_strangers()
+        self._undo(parallel.by_order_alone(self._pairs, self._all))
+        self._undo(parallel.levels_in_doubt(self._pairs, self._all[0]))
         moves = _key_moves(self._pairs)
         by_order = any(x in self._crowded and not _is_named(x, y) for x, y in self._pairs.items())
         guessed: dict[str, str] = {}
@@ -133,7 +135,7 @@ class _Search:
                 ):
                     left.append(Layer(layer.path, part, side.entries))
                     left[-1].position, left[-1].rank = layer.position, layer.rank
-                    left[-1].has_matrix = layer.has_matrix
+                    left[-1].has_matrix, left[-1].is_norm = layer.has_matrix, layer.is_norm
         return found
 
     def _round(self, groups: Iterable[Group]) -> None:
@@ -147,6 +149,7 @@ class _Search:
                 alike.solve(group) if alike.is_balanced(group) else alike.by_endings(group)
             )
             self._crowded.update(group[0] if len(group[0]) > 1 else ())
+        found = {x: y for x, y in found.items() if _are_of_one_kind(x, y)}
         opposed = {template(x.path) for x, y in found.items() if are_opposed(x, y)}
         doubted = opposed | (self._crossing({**self._pairs, **found}) if found else set())
         self._take({x: y for x, y in found.items() if template(x.path) not in doubted})
@@ -278,7 +281,13 @@ def _first_reading(group: Group) -> Pairs:
     )
     if len(ours) != len(theirs) or {x.path for x in ours} == {y.path for y in theirs}:
         return {}
-    return dict(zip(ours, theirs, strict=True))
+    pairs = dict(zip(ours, theirs, strict=True))
+    return pairs if all(_are_of_one_kind(*pair) for pair in pairs.items()) else {}
+
+
+def _are_of_one_kind(x: Layer, y: Layer) -> bool:
+    """A norm's bias is never that of a layer with a matrix, even one that it was folded into."""
+    return not (x.is_norm and y.has_matrix) and not (y.is_norm and x.has_matrix)
 
 
 def _key_moves(pairs: Pairs) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Finding by names and shapes the tensors of one side that the other has joined into one."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Join(NamedTuple):
     value: LazyTensor
     doubt: str = ""
     is_blind: bool = False  # the parts are square, and nothing shows which axis has the outputs
+    partners: Collection[str] = ()  # the other side's keys that it may become
 
 
 def _joined(transform: Transform, values: Sequence[Any], key: str) -> LazyTensor | None:
@@ -76,11 +77,10 @@ def fusions(
                 partner = partners.get(above) or next(iter(partners.values()))
                 shapes = [entries[key].shape for key in parts]
                 is_blind = axis is None and all(len(s) == 2 and s[0] == s[1] for s in shapes)
-                doubt = _doubt(
-                    parts, partner, is_blind and shape_of(other[partner]) == value.shape[::-1]
-                )
+                doubt = _doubt(parts, is_blind and shape_of(other[partner]) == value.shape[::-1])
                 whole = _named_like(partner, above, name)
-                one = Join(parts, whole, transform, value, doubt, is_blind)
+                rivals = [partner] if above in partners else partners.values()
+                one = Join(parts, whole, transform, value, doubt, is_blind, rivals)
                 found.append(((above not in partners, len(found)), one))
         if found and (best := min(found)[1]).whole not in taken:
             taken.add(best.whole)
@@ -125,9 +125,7 @@ def _named_like(partner: str, above: str, name: str) -> str:
     return join(above, f"{leaf(path)}{separator}{name}" if name else leaf(path))
 
 
-def _doubt(parts: Sequence[str], partner: str, is_turned_blindly: bool) -> str:
-    if re.search(layouts.NOT_IN_BLOCKS, name := leaf(place_of(partner)[0])):
-        return f"{name} is often fused head by head"
+def _doubt(parts: Sequence[str], is_turned_blindly: bool) -> str:
     if any(leaf(place_of(key)[0]) in layouts.META_ROTARY for key in parts):
         return "Meta's wq and wk may need their rows in another order"
     if is_turned_blindly:

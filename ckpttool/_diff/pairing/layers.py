@@ -104,6 +104,7 @@ class Layer:
             sorted((name, tuple(sorted(without_ones(shape)))) for name, shape in shapes.items())
         )
         self.has_matrix = any(len(without_ones(shape)) > 1 for shape in shapes.values())
+        self.is_norm = not self.has_matrix and {"weight", "bias"} <= keys.keys()
 
     @functools.cached_property
     def segments(self) -> list[Segment]:
@@ -124,6 +125,15 @@ class Layer:
     def natural(self) -> list[tuple[str, tuple[int, ...]]]:
         """Sorts `blocks.2` before `blocks.10`."""
         return [(one.stem, one.numbers) for one in self.segments]
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(number for one in self.segments for number in one.numbers)
+
+    @property
+    def weight(self) -> Shape:
+        """The shape of its weight, if it has one of that name."""
+        return shape_of(self._entries.get(self.keys.get("weight", ""))) or ()
 
     @property
     def end(self) -> int:

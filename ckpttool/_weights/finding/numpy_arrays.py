@@ -14,6 +14,7 @@ from ckpttool._tensor.lazy import LazyTensor, row_major
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import ByteString, Foreign, Instance, Unread, walk
 from ckpttool._weights.finding import parts
+from ckpttool._weights.steps import paddle
 
 
 def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
@@ -31,6 +32,8 @@ def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
                 if (tensor := made[id(value)]) and (tensor.shape or "." in key):
                     mapping[key], count = tensor, count + 1
     if count:
+        for mapping in mappings:
+            checkpoint.in_out.update(paddle.matrices(mapping, checkpoint.name))
         limits.check_tensor_count(checkpoint.name, count)
         message = f"read {counted(count, 'NumPy array')} as tensors"
         checkpoint.notes.append(Note("numpy-arrays", message))
