@@ -169,7 +169,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes=_without_settled(found, plan, goal),
         left_behind=left,
         matched=frozenset(matched | goal.target.excluded_by if goal else matched),
-        is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None,
+        is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None or bool(chosen.notes),
         is_ordered=keeps_order(checkpoint.weights_format),
     )
 

@@ -69,11 +69,14 @@ def test_lightnings_swa_is_told_which_set_to_ship(save, run_cli, fixed, count, s
     assert ("never-averaged" in codes) == (count == 0)
 
 
-def test_after_lightnings_swa_has_finished_the_model_is_the_one_to_ship(save, run_cli, fixed):
+@pytest.mark.parametrize("moved", [0, 0.01])  # by the epoch that renews the statistics
+def test_after_lightnings_swa_has_finished_the_model_is_to_ship(save, run_cli, fixed, moved):
     model, average = trained(2), trained(2)
     model.norm.running_mean += 1
-    callback = {"n_averaged": 3, "average_model_state": average.state_dict()}
-    source = save({"state_dict": model.state_dict(), "callbacks": {"SWA": callback}})
+    model.head.bias.data += moved
+    swa = {"n_averaged": 3, "latest_update_epoch": 3, "average_model_state": average.state_dict()}
+    loops = {"fit_loop": {"epoch_progress": {"current": {"started": 5 if moved else 4}}}}
+    source = save({"state_dict": model.state_dict(), "callbacks": {"SWA": swa}, "loops": loops})
     hint = run_cli("fix", source, "--json", expect=2).json["error"]["hint"]
     notes = run_cli("fix", source, "--select", "callbacks/SWA", "--json").json["notes"]
     (other,) = (note["hint"] for note in notes if note["code"] == "bn-stale")

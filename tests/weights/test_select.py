@@ -1,6 +1,7 @@
 import argparse
 import collections
 import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.models import Holder, Labelled, trained
-from tests.oracle import assert_identical, pasted
+from tests.oracle import assert_identical, pasted, stock_load
 
 
 class Settings(dict):
@@ -188,3 +189,27 @@ def test_a_constructors_arguments_are_doubted(net, save, run_cli):
     assert "doubtful-weights" not in confirmed.codes
     source = save({**settings, "fc.weight": torch.ones(2, 2)})
     assert "doubtful-weights" not in run_cli("fix", source, "--dry-run", "--json").codes
+
+
+@pytest.mark.parametrize("flags", [[], ["--select", "run/net"], ["--select", "run/net/blocks"]])
+def test_each_tensor_is_in_the_result_or_named_in_it(net, save, run_cli, tmp_path, flags):
+    def tensors(value, path):
+        if isinstance(value, torch.Tensor):
+            yield path, value
+        elif isinstance(value, (dict, list)):
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from tensors(item, f"{path}{name}/")
+
+    weights = {**net.state_dict(), 7: torch.rand(2), "queue": [torch.rand(3)]}
+    content = {
+        "run": {"net": weights, "scale": torch.rand(()), "loss": {"weight": torch.rand(1)}},
+        "mean": torch.rand(3),
+        **training_state(net),
+    }
+
+    (result,) = run_cli("fix", save(content), *flags, "--json").json["result"]["weights"]
+
+    written = stock_load(tmp_path / "a.fixed.pth").values()
+    for path, tensor in tensors(content, ""):
+        is_named = any(re.match(f"{left}[./]", path) for left in result["left_behind"])
+        assert is_named or any(torch.equal(tensor, one) for one in written), path

@@ -112,7 +112,10 @@ def test_the_hint_for_an_average_without_buffers_gives_a_whole_model(save, run_c
     assert_identical(fixed(source, *pasted(hint, "--select", 1)), raw.state_dict() | average)
 
 
-def test_buffers_that_could_be_either_models_are_not_guessed(save, refusal):
+def test_buffers_that_could_be_either_models_are_not_guessed(save, refusal, fixed):
     sets = {"a": trained(1).state_dict(), "b": trained(2).state_dict()}
-    source = save({**sets, "ema": parameters(trained(3))})
-    assert refusal("fix", source, "--select", "ema") == "ambiguous-weights"
+    named = parameters(trained(3))
+    for average in (named, list(named.values())):
+        source = save({**sets, "ema": average, "b_ema": average})
+        assert refusal("fix", source, "--select", "ema") == "ambiguous-weights"
+        assert_identical(fixed(source, "--select", "b_ema"), sets["b"] | named)

@@ -10,6 +10,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.names import AVERAGE
 from ckpttool._conventions.wrappers import CHILD
+from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor, LazyTensor
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.finding import parts
@@ -20,6 +21,7 @@ from ckpttool._weights.wrappers.detect import unwrap
 
 _MOST_PREFIXES = 8
 _MOST_ROOTS = 32
+_USUAL_NAME = r"(?i)(model|net|network|module)?_?(state_dict|state)?"
 
 
 class Copy(NamedTuple):
@@ -111,6 +113,24 @@ def named_note(count: int, weights: StateDict, source: str) -> Note:
     return Note("average-named", message)
 
 
+def likeliest_sources(paths: Sequence[str], average: str) -> Sequence[str]:
+    """Of raw weights that an average fits: those it is named after, or else those called `model`."""
+    stems = {re.sub(AVERAGE, "", name).strip("_") for name in re.split("[/.]", average)} - {""}
+    names = {path: re.split("[/.]", path)[-1] for path in paths}
+    named = [path for path in paths if names[path] in stems]
+    return named or [path for path in paths if re.fullmatch(_USUAL_NAME, names[path])] or paths
+
+
+def refuse_unless_alike(results: Sequence[StateDict], sources: Sequence[str], average: str) -> None:
+    """Refuse an average that each of several sets would complete in another way."""
+    if not all(same_value(results[0].entries, one.entries) for one in results[1:]):
+        raise CheckpointError(
+            f"{average} is no whole model, and the rest could come from {listed(sources)}",
+            code="ambiguous-weights",
+            hint="save it in a file with just the weights that it is an average of",
+        )
+
+
 def unnamed_list(value: Any, steps: Path) -> tuple[Path, Sequence[LazyTensor]] | None:
     """The list of tensors that `value` is, or that it holds as `shadow_params`."""
     if "shadow_params" in (mapping := parts.mapping_of(value) or {}):
@@ -141,7 +161,7 @@ def named_list(
         readings = [(None, keys) for keys in placings(wanted, shapes)]
     if not readings:
         return None
-    (source, keys), *others = readings
+    (_, keys), *others = readings
     if rivals := [own for _, own in others if own != keys]:
         differ = sorted({*keys} ^ {*rivals[0]})
         raise CheckpointError(
@@ -151,8 +171,14 @@ def named_list(
             hint="name the model as a target, with the parameters frozen that were so in training",
         )
     values = dict(zip(keys, tensors, strict=True))
-    base = source.weights if source else StateDict(entries={})
-    weights = base.but(entries=with_values(base.entries, values), strays={})
-    note = named_note(len(values), weights, source.path if source else "the model")
-    doubts = [] if source else [unproven("naming them by the model's order")]
+    bases = {one.path: one.weights for one, _ in readings if one}
+    sources = likeliest_sources(list(bases), path_text(steps))
+    results = [
+        base.but(entries=with_values(base.entries, values), strays={})
+        for base in [bases[path] for path in sources] or [StateDict(entries={})]
+    ]
+    refuse_unless_alike(results, sources, path_text(steps))
+    weights = results[0]
+    note = named_note(len(values), weights, sources[0] if sources else "the model")
+    doubts = [] if sources else [unproven("naming them by the model's order")]
     return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note, *doubts])

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import join
@@ -130,14 +131,24 @@ def swa_notes(checkpoint: Checkpoint, chosen: Candidate, select_option: str) -> 
 
 
 def _has_finished(checkpoint: Checkpoint, path: str) -> bool:
-    """At the end the callback copies its parameters into the model, and renews the statistics."""
-    average, model = (
-        parts.mapping_of(follow(checkpoint.root, one)[1]) or {} for one in (path, "state_dict")
-    )
+    """At the end the callback copies its parameters into the model.
+
+    With BatchNorm one more epoch then renews the statistics, and takes one step of the optimizer.
+    """
+    last = _at(checkpoint, path.removesuffix(_SWA) + "/latest_update_epoch")
+    started = _at(checkpoint, "loops/fit_loop/epoch_progress/current/started")
+    epoch = started - 1 if isinstance(started, int) else _at(checkpoint, "epoch")
+    if isinstance(last, int) and isinstance(epoch, int) and epoch > last:
+        return True
+    average, model = (parts.mapping_of(_at(checkpoint, one)) or {} for one in (path, "state_dict"))
     keys = [key for key in average if re.search("(weight|bias)(_orig|_g)?$|original.?$", str(key))]
     return all(same_value(average[key], model.get(key)) for key in keys or average)
 
 
 def _is_unused(checkpoint: Checkpoint, path: str) -> bool:
-    _, callback, _ = follow(checkpoint.root, path.removesuffix(_SWA))
-    return (parts.mapping_of(callback) or {}).get("n_averaged") == 0
+    return bool(_at(checkpoint, path.removesuffix(_SWA) + "/n_averaged") == 0)
+
+
+def _at(checkpoint: Checkpoint, path: str) -> Any:
+    _, value, rest = follow(checkpoint.root, path)
+    return None if rest else value

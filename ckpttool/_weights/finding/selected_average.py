@@ -9,17 +9,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import first_segments, join
-from ckpttool._base.text import listed
 from ckpttool._conventions.names import AVERAGE
 from ckpttool._conventions.wrappers import EMA_PYTORCH_MODELS
-from ckpttool._tensor.equality import same_value
 from ckpttool._weights.finding.averages import (
     averaged_copies,
     counterparts,
     is_counter,
+    likeliest_sources,
     named_note,
+    refuse_unless_alike,
     with_values,
 )
 from ckpttool._weights.finding.candidates import (
@@ -34,7 +33,6 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.wrappers.detect import unwrap
 
 _HELPERS_CHILD = rf"{AVERAGE}|^(module|model)$"
-_USUAL_NAME = r"(?i)(model|net|network|module)?_?(state_dict|state)?"
 
 
 class _Source(NamedTuple):
@@ -68,7 +66,9 @@ def as_model(selected: Candidate, root: Any, name: str) -> Candidate:
             if len(around := _nearest(larger, selected)) == 1:
                 readings.append(_completed(average, around[0], is_whole=True))
         else:
-            _refuse_unless_alike(parts, nearest, selected)
+            refuse_unless_alike(
+                [x.weights for x in parts], [x.path for x in nearest], selected.path
+            )
             source = nearest[0]
             has_own_names = all(raw == source.root + key for key, raw in source.names.items())
             readings.insert(0, parts[0])
@@ -116,15 +116,8 @@ def _raw_sets(average: Candidate, root: Any, name: str) -> list[Candidate]:
 
 
 def _nearest(sources: Sequence[_Source], selected: Candidate) -> Sequence[_Source]:
-    """Of several, the one that the average is named after, or else the one called `model`."""
-
-    def last_name(path: str) -> str:
-        return re.split("[/.]", path)[-1]
-
-    stem = re.sub(AVERAGE, "", last_name(selected.path)).strip("_")
-    named = [one for one in sources if stem and last_name(one.path) == stem]
-    usual = [one for one in sources if re.fullmatch(_USUAL_NAME, last_name(one.path))]
-    return named or usual or sources
+    paths = likeliest_sources([one.path for one in sources], selected.path)
+    return [one for one in sources if one.path in paths]
 
 
 def _has_other_parts(source: _Source) -> bool:
@@ -144,18 +137,6 @@ def _completed(average: Candidate, source: _Source, *, is_whole: bool) -> Candid
     note = named_note(len(values), weights, "the raw weights")
     weights = weights.but(strays=average.weights.strays | counters)
     return replace(average, weights=weights, notes=[*average.notes, *source.raw.notes, note])
-
-
-def _refuse_unless_alike(
-    parts: Sequence[Candidate], sources: Sequence[_Source], selected: Candidate
-) -> None:
-    if not all(same_value(parts[0].weights.entries, one.weights.entries) for one in parts[1:]):
-        raise CheckpointError(
-            f"{selected.path} is no whole model, and the rest could come from "
-            + listed([source.path for source in sources]),
-            code="ambiguous-weights",
-            hint="save it in a file with just the weights that it is an average of",
-        )
 
 
 def flat_average(whole: Candidate, prefix: str, root: Any, name: str) -> Candidate | None:

@@ -230,10 +230,8 @@ def _groups_may_move(
         firsts = [places.get(own[0], 0) for own in groups if own]
         return firsts == sorted(firsts)
 
-    settings = [
-        [value for value in group.values() if isinstance(value, (int, float, tuple))]
-        for group in groups_of(optimizer)
-    ]
-    if len(settings) == 2 and settings[0] != settings[1]:
+    first, *others = groups_of(optimizer)
+    pairs = ((value, others[0].get(name)) for name, value in first.items() if len(others) == 1)
+    if any(type(a) is type(b) is float and a != b for a, b in pairs):
         return False
     return is_rising(keys, mapping.old) and not is_rising(wanted, list(mapping.model.parameters))

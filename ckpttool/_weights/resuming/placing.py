@@ -234,11 +234,12 @@ def in_order(slots: Slots, shapes: Mapping[str, Shape]) -> Iterator[Groups]:
     if not ways:
         yield [fixed[at] for at in range(len(slots))]
         return
-    # Nothing shows which layers a group has, unless it spares biases or all vectors their decay.
+    # Nothing shows which layers a group has, unless it spares one kind of vector its decay.
     usual = [
         found
         for found in _by_kind(left, {at: len(slots[at]) for at in ways})
-        if all(placings(slots[at], {key: left[key] for key in found[at]}) for at in ways)
+        if not fixed
+        and all(placings(slots[at], {key: left[key] for key in found[at]}) for at in ways)
     ]
     for found in usual or [{at: own[end] for at, own in ways.items()} for end in (0, -1)]:
         yield [{**fixed, **found}[at] for at in range(len(slots))]
@@ -249,9 +250,11 @@ def _by_kind(
 ) -> Iterator[dict[int, list[str]]]:
     biases = {key for key in shapes if key.endswith("bias")}
     vectors = {key for key, shape in shapes.items() if len(shape) < 2}
+    layers = set(map(parent, shapes.keys() - vectors))
+    norms = {key for key in vectors if parent(key) not in layers}
     if len(sizes) != 2 or sum(sizes.values()) != len(shapes):
         return
-    for order, spared in itertools.product(itertools.permutations(sizes), (biases, vectors)):
+    for order, spared in itertools.product(itertools.permutations(sizes), (biases, vectors, norms)):
         if len(spared) == sizes[order[0]]:
             halves = (
                 [key for key in shapes if (key in spared) == is_in] for is_in in (True, False)
