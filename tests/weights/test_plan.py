@@ -11,7 +11,8 @@ from ckpttool._ops.goal import Goal
 from ckpttool._weights.finding import select
 from ckpttool._weights.planning import plan_by_rules
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.steps.averaged import Average, Cast
+from ckpttool._weights.steps.averaged import Average
+from ckpttool._weights.steps.values import Cast
 from tests.models import Holder, Language, Net
 
 
@@ -54,7 +55,7 @@ def test_planning_reads_nothing_and_changes_no_state(net, save, monkeypatch, bui
 
         plan = plan_by_rules(candidate.weights, ".", rules)
         plan, _ = Goal.of_model(build(), rules).fit(plan, rules)
-        plan = plan.then([Average([plan.weights], [1, 1]), Cast("float16")])
+        plan = plan.then([Average([plan.weights], [1, 1], (), (), pytest.fail), Cast("float16")])
 
     assert [step.name for step in plan.steps][-2:] == ["average", "cast"]
     assert plan.stored.entries == before

@@ -114,7 +114,7 @@ def named_note(count: int, weights: StateDict, source: str) -> Note:
 
 
 def likeliest_sources(paths: Sequence[str], average: str) -> Sequence[str]:
-    """Of raw weights that an average fits: those it is named after, or else those called `model`."""
+    """Of sets that an average fits: those it is named after, or else those called `model`."""
     stems = {re.sub(AVERAGE, "", name).strip("_") for name in re.split("[/.]", average)} - {""}
     names = {path: re.split("[/.]", path)[-1] for path in paths}
     named = [path for path in paths if names[path] in stems]

@@ -18,8 +18,8 @@ _TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin)$"
 def for_evaluation(candidates: list[Candidate], checkpoint: Checkpoint) -> list[Candidate]:
     """The candidates as `optimizer.eval()` leaves them. Other optimizers change nothing."""
     is_bare = not any(one.steps or one.prefix or one.weights.strays for one in candidates)
-    optimizers = _beside(checkpoint) if is_bare else _schedule_free(checkpoint.root)
-    for optimizer in optimizers:
+    inside = [] if is_bare else _schedule_free(checkpoint.root)
+    for optimizer in inside or _beside(checkpoint):
         from ckpttool._weights.resuming import schedule_free
 
         candidates = schedule_free.for_evaluation(candidates, optimizer, checkpoint)
@@ -30,10 +30,9 @@ def optimizer_file(checkpoint: Checkpoint) -> str | None:
     """The path of the file in which a trainer keeps the optimizer of these weights."""
     beside = checkpoint.beside
     is_trainers = beside.is_folder or re.search(_TRAINERS_WEIGHTS, checkpoint.name)
-    folder = is_trainers and not checkpoint.is_archive and beside.folder_with(*_OPTIMIZER_FILES)
-    if not folder:
-        return None
-    return folder.child(next(name for name in _OPTIMIZER_FILES if folder.has_any([name]))).name
+    folders = beside.own_folders if is_trainers and not checkpoint.is_archive else ()
+    found = (f.child(name).name for f in folders for name in _OPTIMIZER_FILES if f.has_any([name]))
+    return next(found, None)
 
 
 def _beside(checkpoint: Checkpoint) -> Sequence[dict[Any, Any]]:
