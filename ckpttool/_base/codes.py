@@ -133,7 +133,6 @@ NOTES: dict[str, tuple[Level, str]] = {
     "mended": ("info", "A step that `auto` took"),
     "adapted": ("info", "A layer that `adapt` resized or left out"),
     "left-as-built": ("info", "Layers keep their initial weights; a `warning` in `compare`"),
-    "assumed-blocks": ("warning", "A fused layer was taken for whole blocks, by convention"),
     "unproven": ("warning", "The result rests on `likely` steps, or a port paired weights by name"),
     # Fitting a target
     "fitted": ("info", "Keys are spelt with the target's wrappers"),

@@ -26,9 +26,7 @@ class Computed(Storage):
     if a value overflows. An input that is itself computed comes as it was before its rounding.
     """
 
-    __slots__ = (
-        "_compute", "_dtype", "_held", "_inputs", "_key", "_rows", "_shared", "_whole", "is_finite"
-    )  # fmt: skip
+    __slots__ = ("_compute", "_dtype", "_held", "_inputs", "_key", "_rows", "_shared", "_whole")
 
     is_rounded = True
 
@@ -44,7 +42,6 @@ class Computed(Storage):
         shared: Sequence[LazyTensor] = (),
     ) -> None:
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self.is_finite = True  # as far as it has been read
         inputs, shared = ([unrounded(tensor) for tensor in some] for some in (inputs, shared))
         self._inputs = [(packed(tensor), tensor.dtype) for tensor in inputs]
         self._compute, self._dtype, self._rows, self._key = compute, dtype, max(rows, 1), key
@@ -110,14 +107,12 @@ class Computed(Storage):
         from ckpttool._tensor.blocks import numbers
 
         if self._dtype.kind == "complex":
-            self.is_finite &= bool(np.isfinite(wide).all())
             return
         # Rounding keeps order, so if the two extremes stay finite then everything does.
         extremes = np.array([wide.min(), wide.max()])
         if np.isfinite(numbers.values(numbers.rounded(extremes, self._dtype), self._dtype)).all():
             return
         after = numbers.values(narrow, self._dtype)
-        self.is_finite &= bool(np.isfinite(after).all())
         lost = wide[~np.isnan(wide) & ~np.isfinite(after) & (after != wide)]
         if lost.size:
             self.verify()  # a flipped exponent bit is damage, not overflow

@@ -15,7 +15,7 @@ from ckpttool._tensor.distant.schedule import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
 from ckpttool._weights.leftovers import reparametrized
-from ckpttool._weights.lora.keys import is_adapter
+from ckpttool._weights.lora.keys import foreign_keys, is_adapter
 from ckpttool._weights.plan import TOP, Fate, Plan
 from ckpttool._weights.state_dict import StateDict
 
@@ -146,15 +146,15 @@ def spectral_norm_notes(plan: Plan, *, folds_later: bool) -> list[Note]:
 def adapter_notes(state: StateDict) -> list[Note]:
     if not is_adapter(state.entries):
         return []
-    return [
-        Note("adapter", "these weights are a LoRA adapter, not a full model", how_to_use(state))
-    ]
+    return [Note("adapter", "these weights are an adapter, not a full model", how_to_use(state))]
 
 
 def how_to_use(adapter: StateDict) -> str:
     """The hint for an adapter that was taken for a model."""
     from ckpttool._weights.lora.settings import base_of
 
+    if foreign_keys(adapter.entries) or "prompt_embeddings" in adapter.entries:
+        return "merge it into its base model with the library that trained it"
     origin = adapter.origin
     config = origin.beside.settings_if_sound(ADAPTER_CONFIG) if origin else None
     path = origin.beside.named if origin and origin.beside.named else "ADAPTER"

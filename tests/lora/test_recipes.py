@@ -106,7 +106,7 @@ def test_a_folder_with_unmerged_layers_is_refused_until_they_are_folded(run_cli,
     saved(tuned, run / "lora_adapter")  # as verl lays it out
     tuned.config.save_pretrained(run / "huggingface")
     torch.save(tuned.state_dict(), run / "model.pt")
-    fix = "fix", run, "--allow", "unread-weights", "--json"
+    fix = "fix", run, "--json"
     assert run_cli(*fix, "--auto", "-o", "plain/", expect=2).error == "other-keys"
     run_cli(*fix, "--fold", "-o", "out/")
     assert_same_logits(opened(tmp_path / "out"), tuned)

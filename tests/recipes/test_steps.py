@@ -27,7 +27,10 @@ def before_version_1():
     shapes = dict.fromkeys(matrices.split(), (4, 4)) | dict.fromkeys(vectors.split(), (4,))
     shapes |= {"normed.weight_g": (4, 1), "pruned.weight_mask": (4, 4), "bank": (2, 3)}
     shapes |= {"stem.weight": (2, 3, 2, 2), "pos": (1, 5, 2), "embed.position_ids": (3,)}
-    return {key: torch.randn(shape) for key, shape in shapes.items()}
+    state = {key: torch.randn(shape) for key, shape in shapes.items()}
+    for key in ("spectral.weight_u", "spectral.weight_v"):
+        state[key] /= state[key].norm()  # as torch keeps them
+    return state
 
 
 def as_saved(state):

@@ -8,8 +8,8 @@ from ckpttool._conventions.reparametrizations import LORA
 from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._weights.doubts import how_to_use
-from ckpttool._weights.leftovers import HOW_TO_MERGE
-from ckpttool._weights.lora.keys import is_adapter, sort_keys, spelt_without_name
+from ckpttool._weights.leftovers import HOW_TO_MERGE, how_to_merge_foreign
+from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spelt_without_name
 from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.rename import Move
@@ -18,6 +18,11 @@ from ckpttool._weights.transforms.base import Unsuited
 
 
 def explain_adapter(evidence: Evidence) -> None:
+    if foreign := foreign_keys(evidence.keys("unexpected")):
+        message = f"{evidence.a_name} has an adapter that is not peft's LoRA"
+        related = [*evidence.keys("unexpected"), *evidence.keys("missing")]
+        evidence.explain("lora", message, related, advice=how_to_merge_foreign(foreign))
+        return
     if LORA not in " ".join(evidence.changes):
         return
     if is_adapter(evidence.a) and _explain_adapter_name(evidence):

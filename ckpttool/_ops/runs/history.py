@@ -28,10 +28,10 @@ from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
 from ckpttool._weights.finding.other_tensors import other_tensors
+from ckpttool._weights.finding.train_mode import optimizer_file
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 
-_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")  # of Trainer and of accelerate
 # These say that a file is bad. Any other error is about the arguments, and ends the command.
 _UNSOUND = (
     "damaged", "truncated", "empty", "unknown-format", "lfs-pointer", "web-page", "limit",
@@ -149,13 +149,10 @@ def _read(
 
 
 def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, Measured]:
-    beside = checkpoint.beside
-    folder = beside.folder_with(*_OPTIMIZER_FILES) if beside.is_folder else None
-    if not folder or checkpoint.is_archive:
+    if not checkpoint.beside.is_folder or not (path := optimizer_file(checkpoint)):
         return {}
-    name = next(name for name in _OPTIMIZER_FILES if folder.has_any([name]))
-    with open_path(folder.child(name).name) as optimizer:
-        return measure(other_tensors(optimizer.root, (name,), []), {}, progress)
+    with open_path(path) as optimizer:
+        return measure(other_tensors(optimizer.root, (last_name(path),), []), {}, progress)
 
 
 def _add_movement(row: Row, measured: Mapping[str, Measured], last: _Read) -> None:
