@@ -39,8 +39,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-_SPOIL_BOTH = ("unproven", "outputs-by-order", "loaded-by-code")
-_SPOIL_A_RECIPE = ("these-weights-only",)
+_DOUBTS = ("unproven", "outputs-by-order", "loaded-by-code")
 
 
 class PortedFile(NamedTuple):
@@ -91,7 +90,7 @@ def port_file(
                 return PortedFile(error, notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
-        more += _unsettled(done.notes, more, has_output=bool(destination), has_recipe=bool(recipe))
+        more += _unsettled(done.notes, more, has_recipe=bool(recipe))
         refuse_unless_allowed(more, rules.allow)
         if recipe:
             title = _title(job.model, model, done)
@@ -107,17 +106,17 @@ def port_file(
 
 
 def _unsettled(
-    found: Sequence[Note], on_loading: Sequence[Note], *, has_output: bool, has_recipe: bool
+    found: Sequence[Note], on_loading: Sequence[Note], *, has_recipe: bool
 ) -> list[Note]:
     """The refusal to write what the equal outputs do not vouch for."""
-    doubts = [note for note in found if note.code in _SPOIL_BOTH and (has_output or has_recipe)]
-    if has_recipe:
-        doubts += [*on_loading, *(note for note in found if note.code in _SPOIL_A_RECIPE)]
-    if not doubts:
-        return []
-    message, hint = doubts[0].phrases
-    if doubts[0] in on_loading or doubts[0].code in _SPOIL_A_RECIPE:
+    only_here = [*on_loading, *(note for note in found if note.code == "these-weights-only")]
+    if doubt := next((note for note in found if note.code in _DOUBTS), None):
+        message, hint = doubt.phrases
+    elif has_recipe and only_here:
+        message = only_here[0].phrases[0]
         hint = phrase("without {save_recipe}, the weights themselves are written, which are proven")
+    else:
+        return []
     return [Note("unsettled-port", phrase("what is written could be wrong: {}", message), hint)]
 
 

@@ -149,7 +149,8 @@ class Merge:
         if inner := [
             key
             for key in added
-            if join(parent(key), "weight") in layers or not blocks.isdisjoint(ancestors(key))
+            if not blocks.isdisjoint(ancestors(key))
+            or (join(parent(key), "weight") in layers and leaf(key) not in ("weight", "bias"))
         ]:
             evidence = f"the model has no place for {listed(folded(inner), 3)}"
             raise does_not_fit(self._adapter, evidence, ", under the names that it had then")

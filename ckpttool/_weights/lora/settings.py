@@ -39,12 +39,11 @@ _KNOWN = frozenset(
      "target_modules_to_tie", "task_type", "trainable_token_indices", "use_dora", "use_rslora",
      "velora_config"}
 )  # fmt: skip
-# The heads that peft trains for each task, and those of BART and XLNet, which it overlooks.
-_CLASSIFIERS = ("classifier", "score", "classification_head", "logits_proj")
+# The heads that peft trains for a classifier, and those of BART, XLNet and XLM, which it overlooks.
+_CLASSIFIERS = ("classifier", "score", "classification_head", "logits_proj", "sequence_summary")
 TASK_HEADS = {"SEQ_CLS": _CLASSIFIERS, "TOKEN_CLS": _CLASSIFIERS, "QUESTION_ANS": ("qa_outputs",)}
-_NO_HEAD = (
-    r"(?i)embed|norm|pooler|lm_head|pre_classifier|(^|\.)(wte|wpe|ln)"  # others that are saved
-)
+# What else `modules_to_save` often names.
+_NO_HEAD = r"(?i)embed|norm|pooler|lm_head|pre_classifier|(^|\.)(wte|wpe|ln)"
 _ANY_PATH = r"(.*\.)?"
 _NAME_LENGTH = 300  # the end of a module's path that a pattern is tried on
 
