@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from tests.models import Holder
 from tests.oracle import assert_identical, stock_load
-from tests.repair.zoo import ROWS, Chain, filled, linears
+from tests.repair.zoo import ROWS, Chain, Conv1D, filled, linears
 
 RENAME = "--rename", "enc", "stem"
 HAS_NAMES = "named_parameters" in inspect.getdoc(torch.optim.SGD)
@@ -150,10 +150,10 @@ def test_what_cannot_be_placed_is_refused(resume):
     assert resume(content, new, *RENAME, expect=2)[0].error == "optimizer-unplaced"
     content, _ = trained_run(linears("enc", "mid", "head"), by(lambda key, p: "enc" in key))
     assert resume(content, new, *RENAME, expect=2)[0].error == "optimizer-unplaced"
-    content, _ = trained_run(linears("q", "k", "v"))
-    fused = Chain({"qkv": nn.Linear(6, 18)})
-    assert resume(content, fused, "--auto", expect=2)[0].error == "optimizer-unplaced"
-    assert resume(content, fused, expect=1)[0].json["result"]["diff"]["causes"]
+    content, _ = trained_run(linears("a", "b", widths=[6, 5, 4]))
+    transposed = linears("a", "b", widths=[6, 5, 4], layer=Conv1D)
+    assert resume(content, transposed, "--auto", expect=2)[0].error == "optimizer-unplaced"
+    assert resume(content, transposed, expect=1)[0].json["result"]["diff"]["causes"]
 
 
 def test_an_order_that_did_not_change_needs_no_placing(resume):
