@@ -3,13 +3,15 @@
 import contextlib
 import errno
 import os
+import re
 import stat
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Iterator
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.limits import MIB
 from ckpttool._base.options import phrase
+from ckpttool._base.text import shell_word
 from ckpttool._tensor.storage import Bytes
 
 _WRITE_BACK_EVERY = 8 * MIB
@@ -59,22 +61,15 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-def check_destination(path: str, inputs: Collection[Hashable], *, force: bool) -> None:
-    """Refuse a file that must not or cannot be written, before any work is done."""
+def check_file(path: str, *, force: bool) -> None:
+    """Refuse a file that cannot be written, before any work is done."""
     check_parent(path)
-    if os.path.exists(path):
-        refuse_input(path, inputs)
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            message = f"{path} is {'a folder' if os.path.isdir(path) else 'not a regular file'}"
-            raise CheckpointError(message, code="unwritable", hint="name the file to write")
+    if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
+        message = f"{path} is {'a folder' if os.path.isdir(path) else 'not a regular file'}"
+        raise CheckpointError(message, code="unwritable", hint="name the file to write")
     if os.path.lexists(path) and not force:
         raise exists(path)
-    check_writable(path)
-
-
-def check_writable(path: str) -> None:
-    """Make and remove an empty file beside `path`. Permissions alone do not tell, on NFS say."""
-    probe = staging_name(path)
+    probe = staging_name(path)  # permissions alone do not tell, on NFS say
     try:
         with writing(path), open(probe, "xb"):
             pass
@@ -89,19 +84,17 @@ def check_parent(path: str) -> None:
         raise CheckpointError(message, code="unwritable", hint="create it, or write elsewhere")
 
 
-def refuse_input(path: str, inputs: Collection[Hashable]) -> None:
-    status = os.stat(path)
-    if (status.st_dev, status.st_ino) in inputs:
-        raise CheckpointError(
-            f"{path} is the input, or a part of it, and inputs are never replaced",
-            code="output-is-input",
-            hint="choose another name for the output",
-        )
-
-
 def exists(path: str) -> CheckpointError:
     hint = phrase("replace it with {force}, or choose another name")
     return CheckpointError(f"{path} already exists", code="output-exists", hint=hint)
+
+
+def behind_a_link(link: str) -> CheckpointError:
+    """`latest` leads to another checkpoint each day, so whoever names it may mean the link."""
+    real = shell_word(os.path.join(os.path.realpath(link), ""))
+    hint = phrase("remove the link; or, to replace what is there, name {} with {force}", real)
+    message = f"{link} is a link, and nothing is replaced behind one"
+    return CheckpointError(message, code="output-exists", hint=hint)
 
 
 def staging_name(path: str) -> str:
@@ -109,16 +102,20 @@ def staging_name(path: str) -> str:
     return os.path.join(folder, f".{name[:40]}.{os.urandom(4).hex()}.partial")
 
 
+def staging_pattern(path: str) -> re.Pattern[str]:
+    """Matches the last part of each `staging_name` of `path`."""
+    return re.compile(rf"\.{re.escape(os.path.basename(path)[:40])}\.[0-9a-f]{{8}}\.partial")
+
+
 @contextlib.contextmanager
-def atomic_file(path: str, *, force: bool, is_last: bool = True) -> Iterator[Sink]:
-    """A sink that becomes `path`. Once the run's last file is whole, no signal stops the run."""
+def atomic_file(path: str, *, force: bool) -> Iterator[Sink]:
+    """A sink that becomes `path`. Once it is whole, no signal stops the run."""
     staged = staging_name(path)
     try:
         with writing(path):
             with Sink(staged) as sink:
                 yield sink
-            if is_last:
-                interrupts.finish_regardless()
+            interrupts.finish_regardless()
             if force:
                 os.replace(staged, path)
             else:
@@ -136,6 +133,12 @@ def _rename_without_replacing(staged: str, path: str) -> None:
             raise exists(path) from None
         os.rename(staged, path)
     remove(staged)  # here and again by the caller, in case a signal falls on one of the two
+
+
+def with_parent(folder: str, name: str) -> str:
+    """The path of `name` in `folder`, once the folders that lead to it are made."""
+    os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
+    return path
 
 
 def remove(path: str) -> None:

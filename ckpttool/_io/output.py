@@ -1,28 +1,52 @@
 """Where output goes and in which format, and writing it there."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.notes import Note
 from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.progress import SILENT, Progress
+from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.urls import hidden, is_url
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.formats.torch_zip_writer import TorchZip
+from ckpttool._io.guard import Guard
 from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
 
 if TYPE_CHECKING:
     from ckpttool._io.folders.companions import Companions
+    from ckpttool._io.folders.old_model import Present
 
 SHARD_BYTES = 5 * 1000**3  # the most in one file of a model's folder
 
+# Suffixes that promise a program, or another framework's format, or no weights at all.
+SCRIPTED = (
+    ".torchscript",
+    ".jit",
+    ".script",
+    ".scripted",
+    ".traced",
+    ".ts",
+    ".tjm",
+    ".ptl",
+    ".ptc",
+)
 NOT_WRITTEN = (
-    ".onnx", ".gguf", ".ggml", ".npz", ".npy", ".h5", ".hdf5", ".keras", ".msgpack", ".pb",
-    ".tflite", ".pt2", ".json", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".engine", ".mlmodel",
+    *SCRIPTED, ".pte", ".ptd", ".pt2", ".ep", ".aoti", ".so", ".mar", ".nemo",
+    ".onnx", ".onnx_data", ".ort", ".engine", ".plan", ".trt", ".xml", ".blob", ".mlir", ".vmfb",
+    ".mlmodel", ".mlmodelc", ".mlpackage", ".coreml", ".tflite", ".lite", ".litert", ".litertlm",
+    ".rknn", ".mnn", ".ncnn", ".dlc", ".hef", ".neff", ".om", ".nnef", ".kmodel", ".openvino",
+    ".gguf", ".ggml", ".llamafile", ".npz", ".npy", ".h5", ".hdf5", ".hdf", ".keras", ".msgpack",
+    ".flax", ".orbax", ".pb", ".pbtxt", ".savedmodel", ".pdparams", ".pdiparams", ".pdmodel",
+    ".caffemodel", ".mindir", ".ot", ".mpk", ".bpk", ".distcp", ".joblib", ".skops", ".mat",
+    ".zarr", ".parquet", ".json", ".yaml", ".yml", ".toml", ".csv", ".txt", ".py",
+    ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4", ".7z", ".rar",
 )  # fmt: skip
 
 
@@ -31,12 +55,18 @@ class Destination:
     path: str
     force: bool = False
     max_shard_bytes: int | None = None
+    guard: Guard = field(default_factory=Guard)  # of the inputs that the operation does not open
     named_in: str = field(default_factory=working_folder)
 
     @property
     def place(self) -> str:
         """`path` for system calls: the user's code may have changed the working directory."""
-        return as_seen_from(self.named_in, self.path)
+        return as_seen_from(self.named_in, self.name)
+
+    @property
+    def name(self) -> str:
+        """`path`, but a folder's without the `/` or `/.` that would lead through a link."""
+        return re.sub(r"(?<=.)(/\.?|\\)+$", "", self.path) if self.is_folder else self.path
 
     @property
     def is_model_folder(self) -> bool:
@@ -62,24 +92,84 @@ class Output(NamedTuple):
     written: bool
     shards: Sequence[str] = ()
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
+    kept: Sequence[str] = ()  # what a folder held that was not the old model's
 
 
 def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
-    """Refuse a file that will not be written. `write_weights` does; this is for doing it early."""
+    """Refuse what will not be written. `write_weights` does; this is for doing it early."""
+    _check_name(destination, inputs)
+    if destination.is_folder:
+        _check_folder(destination, inputs)
+    else:
+        check_file(destination, inputs, force=destination.force)
+
+
+def check_file(destination: Destination, inputs: Sequence[Checkpoint], *, force: bool) -> None:
+    with atomic.writing(destination.path):
+        for guard in _guards(destination, inputs):
+            guard.refuse(destination.place)
+        atomic.check_file(destination.place, force=force)
+
+
+def _check_folder(destination: Destination, inputs: Sequence[Checkpoint]) -> "Present":
+    from ckpttool._io.folders.writer import check_folder  # shutil is slow to import
+
+    with atomic.writing(destination.name):
+        guards = _guards(destination, inputs)
+        return check_folder(destination.place, guards, force=destination.force)
+
+
+def _guards(destination: Destination, inputs: Sequence[Checkpoint]) -> list[Guard]:
+    return [Guard.of_checkpoints(inputs, destination.named_in), destination.guard]
+
+
+def check_apart(destinations: Iterable[Destination]) -> None:
+    """Refuse outputs of one command of which one would replace another, or a part of it."""
+    places: dict[str, Destination] = {}
+    for one in destinations:
+        place = os.path.normcase(os.path.realpath(one.place))
+        if places.setdefault(place, one) is not one:
+            raise bad_argument(f"two outputs would both be written as {one.path}")
+    folders = [(os.path.join(place, ""), one) for place, one in places.items() if one.is_folder]
+    for start, folder in folders:
+        for place, one in places.items():
+            if place.startswith(start) and not place.endswith(".toml"):  # no model has such a file
+                message = f"{one.path} could replace a part of the output {folder.path}"
+                raise bad_argument(message, "write it outside that folder, or name it *.toml")
+
+
+def _check_name(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
     path = destination.path
     if not path or "\0" in path:
         raise bad_argument("the output needs a name")
     check_local(path)
-    if destination.is_folder:  # what is in its way depends on the weights
-        return
     if destination.format is torch_zip.FORMAT and path.lower().endswith(NOT_WRITTEN):
         raise CheckpointError(
             f"{path} names a format that ckpttool does not write ({os.path.splitext(path)[1]})",
             code="unsupported-format",
             hint="end the name in .pth for torch's format, or in .safetensors",
         )
-    with atomic.writing(path):
-        atomic.check_destination(destination.place, identities(inputs), force=destination.force)
+    if inputs:
+        refuse_unless_allowed(name_notes(destination, inputs[0]), inputs[0].allowed)
+
+
+def name_notes(destination: Destination, source: Checkpoint) -> list[Note]:
+    """For a name that only suggests another format."""
+    stem, suffix = os.path.splitext(destination.name.lower())
+    is_safetensors = bool(re.match(r"\.(safe.?t|sft$|st$)", suffix))
+    hint = "end the name in .pth for torch's format, or in exactly .safetensors"
+    if destination.is_folder:
+        is_bundle = suffix in (".mlpackage", ".mlmodelc", ".savedmodel", ".zarr", ".orbax")
+        is_file = not destination.path.endswith(("/", os.sep)) and suffix in (*NOT_WRITTEN, ".pth")
+        is_odd, what = is_safetensors or is_bundle or is_file, "a folder of safetensors files"
+        hint = "name it without that suffix"
+    elif stem.endswith(SCRIPTED[:2]):  # as in yolo.torchscript.pt
+        is_odd, what, hint = True, "a state dict, and no TorchScript", "leave that word out"
+    else:
+        is_odd = is_safetensors or (source.is_archive and suffix == ".zip")
+        is_odd, what = is_odd and destination.format is torch_zip.FORMAT, "in torch's format"
+    message = f"{destination.path} would be {what}, whatever its name suggests"
+    return [Note("misleading-name", message, hint)] * is_odd
 
 
 def check_local(path: str) -> None:
@@ -108,27 +198,28 @@ def write_weights(
             destination.format.write(contents), destination, inputs, progress, dry_run
         )
     from ckpttool._io.folders.companions import Companions
-    from ckpttool._io.folders.writer import Folder  # shutil is slow to import
+    from ckpttool._io.folders.writer import Folder
 
-    check_destination(destination, inputs)
-    folder = destination.path.rstrip("/" + os.sep) or destination.path
-    place = as_seen_from(destination.named_in, folder)
+    _check_name(destination, inputs)
+    present = _check_folder(destination, inputs)
     layout = Folder(
         contents,
         destination.max_shard_bytes or SHARD_BYTES,
         companions or Companions(),
         may_be_whole=destination.is_model_folder,
     )
-    layout.check(place, identities(inputs), force=destination.force)
-    if not dry_run:
-        progress.start("writing", layout.nbytes)
-        layout.write(place, progress, force=destination.force)
+    with atomic.writing(destination.name):
+        layout.check(destination.place, present)
+        if not dry_run:
+            progress.start("writing", layout.nbytes)
+            present = layout.write(destination.place, present, progress, force=destination.force)
     return Output(
-        path=folder,
+        path=destination.name,
         format=destination.format.name,
         data_bytes=layout.nbytes,
         written=not dry_run,
         shards=layout.shards,
+        kept=present.kept,
     )
 
 
@@ -158,12 +249,6 @@ def _write_file(
         written=not dry_run,
         blockers=file.blockers if isinstance(file, TorchZip) else (),
     )
-
-
-def identities(inputs: Sequence[Checkpoint]) -> set[Hashable]:
-    """Of the files that no output may replace."""
-    files = {file.identity for checkpoint in inputs for file in checkpoint.every_file()}
-    return files.union(*(checkpoint.companions for checkpoint in inputs))
 
 
 def _shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:

@@ -8,7 +8,7 @@ from ckpttool._base.urls import is_url
 from ckpttool._io import registry
 from ckpttool._io.file_set import FileSet
 from ckpttool._io.local import LocalPath
-from ckpttool._io.output import NOT_WRITTEN
+from ckpttool._io.output import NOT_WRITTEN, SCRIPTED
 
 _ARCHIVES = (".zip", ".tar", ".tgz", ".nemo")
 _FILES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pkl", ".th", ".npz", ".gz", *_ARCHIVES)
@@ -55,6 +55,8 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
     inner_stem, inner = os.path.splitext(stem)
     if suffix == ".tar" and inner in (".pth", ".pt", ".ckpt"):
         return inner_stem, inner + suffix
+    if inner.lower() in SCRIPTED[:2]:  # yolo.torchscript.pt
+        stem = inner_stem
     if suffix.lower() in _ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):
         return (inner_stem if inner in _FILES else stem), ".pth"
     return stem, ".pth" if suffix.lower() in NOT_WRITTEN or (is_zipped and not suffix) else suffix

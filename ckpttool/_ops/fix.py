@@ -62,7 +62,10 @@ def fix(
         if findings is None or findings.ok:
             if target:
                 repair.refuse_unscaled(plan, target)
-            output, more = write(plan, destination, inputs, progress, dry_run=dry_run)
+            fits = bool(rules.config_from and target and not target.excluded)
+            output, more = write(
+                plan, destination, inputs, progress, dry_run=dry_run, fits_config=fits
+            )
             notes += more
         if recipe and not dry_run:
             notes.append(recipe.write())

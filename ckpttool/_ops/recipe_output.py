@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.notes import Note
@@ -12,12 +11,9 @@ from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination, check_local, identities
+from ckpttool._io.output import Destination, check_apart, check_file, check_local
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
-
-if TYPE_CHECKING:
-    pass
 
 
 class RecipeOutput:
@@ -32,7 +28,7 @@ class RecipeOutput:
     ) -> None:
         self._destination, self._rules, self._name = destination, rules, inputs[0].name
         path, self._text, self._left = destination.path, "", 0
-        self._place = place = destination.place
+        self._place = destination.place
         self.folder = os.path.dirname(path)
         if not path or "\0" in path:
             raise bad_argument("the recipe needs a name")
@@ -40,10 +36,8 @@ class RecipeOutput:
         if any(map(is_url, rules.every_adapter)):
             hint = "a file never causes a request; download the adapter, or save no recipe"
             raise bad_argument("a recipe cannot name an adapter that is a URL", hint)
-        if weights and os.path.realpath(weights.place) == os.path.realpath(place):
-            raise bad_argument(phrase("{save_recipe} and {output} name the same file"))
-        with atomic.writing(path):
-            atomic.check_destination(place, identities(inputs), force=True)
+        check_apart([weights, destination] if weights else [])
+        check_file(destination, inputs, force=True)
 
     def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
         """`plan` is as it was when these causes were found."""

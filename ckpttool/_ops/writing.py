@@ -8,10 +8,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
-from ckpttool._base.text import ties_text
+from ckpttool._base.text import listed, ties_text
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.local import LocalPath
-from ckpttool._io.output import Destination, Output, write_weights
+from ckpttool._io.folders.beside import CONFIG
+from ckpttool._io.output import Destination, Output, name_notes, write_weights
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import tied_groups
@@ -47,37 +47,39 @@ def write(
     progress: Progress,
     *,
     dry_run: bool = False,
+    fits_config: bool = False,
 ) -> tuple[Output, list[Note]]:
-    """Write the plan's weights, unless it or the output is refused. Returns the output's notes."""
-    state, form, notes, companions = plan.weights, destination.format, [], None
-    if destination.is_model_folder or (destination.is_folder and inputs[0].beside.given):
-        from ckpttool._io.folders.companions import companions_of, stale_notes
+    """Write the plan's weights, unless it or the output is refused. Returns the output's notes.
 
-        companions = companions_of(inputs[0], state.entries, is_adapter=is_adapter(state.entries))
-        notes += [*companions.notes, *stale_notes(LocalPath(destination.place), companions)]
-    if form.name != "safetensors" and "safet" in os.path.splitext(destination.path)[1].lower():
-        what = "a folder" if destination.is_folder else "in torch's format"
-        hint = (
-            None
-            if destination.is_folder
-            else "only the exact suffix .safetensors chooses that format"
-        )
-        message = f"{destination.path} is {what}, whatever its name suggests"
-        notes.append(Note("misleading-name", message, hint))
-    if inputs[0].is_archive and destination.path.lower().endswith((".zip", ".nemo")):
-        message = f"{destination.path} holds bare weights in torch's format, and is no such archive"
-        notes.append(Note("misleading-name", message))
+    `fits_config` says that they fill the very model that a folder's config describes.
+    """
+    state, form, source, companions = plan.weights, destination.format, inputs[0], None
+    notes = name_notes(destination, source)
+    has_model = source.beside.given or (
+        source.beside.is_folder and source.beside.folder_with(CONFIG)
+    )
+    if destination.path.endswith(("/", os.sep)) or (destination.is_folder and has_model):
+        from ckpttool._io.folders.companions import companions_of
+        from ckpttool._weights.config_keys.notes import other_keys_notes
+
+        companions = companions_of(source, state.entries, is_adapter=is_adapter(state.entries))
+        notes += companions.notes
+        if not fits_config:
+            notes += other_keys_notes(state.entries, companions, source)
     if not form.keeps_versions:
         notes += dropped_version_notes(state)
     if not form.keeps_ties and (ties := tied_groups(state.entries)):
         groups = ties_text(ties)
         message = f"this format has no ties, so each is written in full: {groups}"
         notes.append(Note("ties-copied", message))
-    refuse_unless_allowed([*plan.notes, *notes], inputs[0].allowed)
+    refuse_unless_allowed([*plan.notes, *notes], source.allowed)
     output = write_weights(
         state.entries, state.metadata, destination, inputs, progress, dry_run=dry_run,
         companions=companions,
     )  # fmt: skip
+    if output.kept:
+        message = f"{output.path} keeps what is not known to be the old model's"
+        notes.append(Note("files-kept", f"{message}: {listed(output.kept, 100)}"))
     return output, notes
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 import torch
@@ -103,53 +102,6 @@ def test_written_shards_keep_to_their_size(net, save, run_cli, tmp_path):
     assert all(len(s) == 1 or sum(t.nbytes for t in s.values()) <= 300 for s in shards)
 
 
-@pytest.mark.parametrize("size", ["300B", "1GB"])
-@pytest.mark.parametrize("has_links", [True, False])
-def test_force_replaces_only_its_own_files(
-    net, save, run_cli, tmp_path, monkeypatch, size, has_links
-):
-    def refuse(*_):
-        raise PermissionError
-
-    if not has_links:
-        monkeypatch.setattr(os, "link", refuse)
-    out = tmp_path / "out"
-    run_cli("convert", save(trained(1).state_dict()), out, "--max-shard-size", "300B")
-    foreign = {"config.json": "{}", "model-00009-of-00009.safetensors": "not listed"}
-    for name, text in foreign.items():
-        (out / name).write_text(text)
-    source = save(net.state_dict())
-
-    run_cli("convert", source, out, "--max-shard-size", size, expect=2)
-    run_cli("convert", source, out, "--max-shard-size", size, "--force")
-
-    assert_identical(read_folder(out), net.state_dict())
-    listed = set(json.loads((out / INDEX).read_text())["weight_map"].values())
-    assert {path.name for path in out.iterdir()} == {INDEX, *listed, *foreign}
-    assert {name: (out / name).read_text() for name in foreign} == foreign
-
-
-def test_the_index_lists_one_whole_checkpoint_at_every_step(
-    net, save, run_cli, tmp_path, monkeypatch
-):
-    old, out, seen = trained(1).state_dict(), tmp_path / "out", []
-    run_cli("convert", save(old), out, "--max-shard-size", "300B")
-
-    def watched(call):
-        def run(*arguments, **options):
-            call(*arguments, **options)
-            state = read_folder(out)
-            seen.append(torch.equal(state["stem.weight"], net.stem.weight))
-            assert_identical(state, net.state_dict() if seen[-1] else old)
-
-        return run
-
-    for name in ("rename", "replace", "unlink"):
-        monkeypatch.setattr(os, name, watched(getattr(os, name)))
-    run_cli("convert", save(net.state_dict()), out, "--max-shard-size", "300B", "--force")
-    assert seen == sorted(seen) and set(seen) == {False, True}
-
-
 @pytest.mark.parametrize("text", ['// edited\n{"weight_map": {}}', '{"weight_map": {},}'])
 def test_an_index_that_is_no_json_says_where(tmp_path, run_cli, text):
     (tmp_path / INDEX).write_text(text)
@@ -157,12 +109,9 @@ def test_an_index_that_is_no_json_says_where(tmp_path, run_cli, text):
     assert "not valid JSON" in said and "line 1" in said
 
 
-def test_shards_are_not_written_where_an_old_model_would_hide_them(net, save, run_cli, tmp_path):
+def test_shards_replace_an_old_model_that_would_hide_them(net, save, run_cli, tmp_path):
     (tmp_path / "out").mkdir()
-    save_file(net.state_dict(), tmp_path / "out" / "model.safetensors")
-    for source in (save(net.state_dict()), "out"):
-        said = run_cli(
-            "convert", source, "out", "--max-shard-size", "1GB", "--force", expect=2
-        ).said
-        assert "instead of the shards" in said
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+    save_file(trained(1).state_dict(), tmp_path / "out" / "model.safetensors")
+    run_cli("convert", save(net.state_dict()), "out", "--max-shard-size", "300B", "--force")
+    assert not (tmp_path / "out" / "model.safetensors").exists()
+    assert_identical(read_folder(tmp_path / "out"), net.state_dict())

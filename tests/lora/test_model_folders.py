@@ -72,14 +72,14 @@ def test_force_replaces_our_own_files_between_one_file_and_shards(
     out = tmp_path / "out"
     run_cli("convert", "run", "out/")
     (out / "notes.txt").write_text("mine")
-    (out / "vocab.txt").write_text("another tokenizer's")
     assert refusal("convert", "run", "out/") == "output-exists"
     before = names_in(out)
+    (out / "vocab.txt").write_text("another tokenizer's")
 
     with monkeypatch.context() as small:
         small.setattr(output, "SHARD_BYTES", 5000)
         said = run_cli("convert", "run", "out/", "--force", "--json")
-    assert said.json["result"]["output"]["shards"][1:] and "stale-files" in said.codes
+    assert said.json["result"]["output"]["shards"][1:] and "files-kept" in said.codes
     assert "model.safetensors" not in names_in(out)
     assert_same_logits(opened(out), opened(run), 0)
 
@@ -98,7 +98,9 @@ def test_the_source_and_its_config_are_never_replaced(run, refusal, save, tmp_pa
 
 
 def test_a_failure_leaves_no_folder_and_an_old_one_whole(run, run_cli, refusal, save, tmp_path):
-    path = save({"model.norm.weight": torch.full((4,), 1e9)})
+    state = llama().state_dict()
+    state["model.norm.weight"].fill_(1e9)
+    path = save(state)
     run_cli("convert", "run", "old/")
     before = {name: (tmp_path / "old" / name).read_bytes() for name in names_in(tmp_path / "old")}
     for out in ("new/", "old/"):
@@ -108,18 +110,38 @@ def test_a_failure_leaves_no_folder_and_an_old_one_whole(run, run_cli, refusal, 
     assert {n: (tmp_path / "old" / n).read_bytes() for n in names_in(tmp_path / "old")} == before
 
 
-def test_shards_get_a_config_only_when_asked(run, run_cli, tmp_path):
-    run_cli("convert", "run", "bare/", "--max-shard-size", "5GB")
+def test_shards_get_the_config_of_a_models_folder(run, run_cli, tmp_path):
+    run_cli("convert", "run/model.safetensors", "bare", "--max-shard-size", "5GB")
     weights = {"model-00001-of-00001.safetensors", "model.safetensors.index.json"}
     assert names_in(tmp_path / "bare") == weights
-    run_cli("convert", "run", "full", "--max-shard-size", "5KB", "--config-from", "run")
-    assert_same_logits(opened("full"), opened(run), 0)
+    for source, out in (("run", "a"), ("run/model.safetensors", "b/")):
+        run_cli("convert", source, out, "--max-shard-size", "5KB")
+        assert_same_logits(opened(out), opened(run), 0)
 
 
-def test_what_the_folder_lacks_is_a_warning(run, run_cli, save):
+def test_what_the_source_lacks_is_a_warning(run, run_cli, save):
     assert "no-config" in run_cli("convert", save(llama().state_dict()), "a/", "--json").codes
-    edit_config(run, auto_map={"AutoModel": "modeling.Model"})
+    edit_config(run, auto_map={"AutoModel": "absent.Model"})
     assert "code-not-copied" in run_cli("convert", "run", "b/", "--json").codes
+
+
+def test_the_models_own_code_is_copied_and_not_run(run, run_cli, tmp_path):
+    code = {
+        "modeling.py": "from .layers import Block\nfrom . import (\n  sizes,\n)\nraise SystemExit",
+        "layers.py": "from .kernels.fast import go\nfrom ..outside import x",
+        "kernels/fast.py": "from ..layers import Block",
+        "sizes.py": "",
+        "words.py": "",
+    }
+    (run / "kernels").mkdir()
+    for name, text in {**code, "train.py": "", "../outside.py": ""}.items():
+        (run / name).write_text(text)
+    edit_config(run, auto_map={"AutoModel": "modeling.Model", "AutoConfig": "a/b--far.Config"})
+    (run / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["words.W", null]}}')
+    for _ in range(2):
+        said = run_cli("convert", "run", "out/", "--force", "--json")
+        assert not {"code-not-copied", "files-kept"} & set(said.codes)
+        assert {name for name in names_in(tmp_path / "out") if name.endswith(".py")} == set(code)
 
 
 def test_a_folder_fitted_to_a_config_gets_that_config(run, run_cli, save):

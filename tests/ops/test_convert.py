@@ -81,9 +81,9 @@ def test_what_safetensors_cannot_hold_is_never_dropped_in_silence(net, save, run
     said = run_cli("convert", save(Labelled().state_dict()), "b.safetensors", expect=2).said
     assert "cannot hold _extra_state" in said and "--exclude _extra_state" in said
     assert run_cli("convert", save(net.state_dict()), "b.safetensors", "--json").codes == []
-    assert run_cli("convert", save(Gain().state_dict()), "c.safetensors", "--json").codes == [
-        "version-dropped"
-    ]
+    command = "convert", save(Gain().state_dict()), "c.safetensors", "--json"
+    assert run_cli(*command, expect=2).error == "version-dropped"
+    assert run_cli(*command, "--allow", "version-dropped").codes == ["version-dropped"]
 
 
 @pytest.mark.parametrize(
@@ -101,17 +101,34 @@ def test_bad_arguments_write_nothing(net, save, run_cli, tmp_path, arguments):
     assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
 
 
+@pytest.mark.parametrize("suffix", [".jit", ".PTL", ".pte", ".torchscript", ".mlpackage", ".ort"])
+def test_a_suffix_that_promises_a_program_is_refused(save, refusal, run_cli, tmp_path, suffix):
+    source = save({"w": torch.ones(2)}, f"a{suffix}")
+    assert refusal("convert", source, f"b{suffix}") == "unsupported-format"
+    assert refusal("fix", source, "--keep-container", "-o", f"b{suffix}") == "unsupported-format"
+    run_cli("fix", source)
+    assert {path.name for path in tmp_path.iterdir()} == {source.name, "a.fixed.pth"}
+
+
 @pytest.mark.parametrize(
-    ("arguments", "codes"),
+    "arguments",
     [
-        (["out.safetensor"], ["misleading-name"]),
-        (["out.safetensors", "--max-shard-size", "1KB"], ["misleading-name"]),
-        (["out.safetensors"], []),
-        (["from.safetensors.pth"], []),
+        ["out.safetensor"],
+        ["out.sft"],
+        ["out.torchscript.pt"],
+        ["out.mlpackage/"],
+        ["out.safetensors", "--max-shard-size", "1KB"],
     ],
 )
-def test_a_name_that_suggests_another_format_is_announced(save, run_cli, arguments, codes):
-    assert run_cli("convert", save({"w": torch.ones(2)}), *arguments, "--json").codes == codes
+def test_a_name_that_suggests_another_format_is_refused(save, run_cli, refusal, arguments):
+    command = "convert", save({"w": torch.ones(2)}), *arguments
+    assert refusal(*command) == "misleading-name"
+    assert "misleading-name" in run_cli(*command, "--allow", "misleading-name", "--json").codes
+
+
+@pytest.mark.parametrize("name", ["from.safetensors.pth", "out.pth.tar", "out", "out.ep3"])
+def test_any_other_name_is_torchs(save, run_cli, name):
+    assert run_cli("convert", save({"w": torch.ones(2)}), name, "--json").codes == []
 
 
 def test_only_the_exact_name_is_extra_state(save, run_cli, tmp_path):

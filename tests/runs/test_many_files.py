@@ -73,6 +73,17 @@ def test_no_input_is_replaced(files, run_cli, save, tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def test_nothing_in_another_inputs_folder_is_replaced(files, run_cli, refusal, save, tmp_path):
+    (tmp_path / "old/more").mkdir(parents=True)
+    paths = [save(trained(7).state_dict(), f"old/{name}") for name in ("model.pt", "more/e0.pth")]
+    before = [path.read_bytes() for path in paths]
+    assert refusal("fix", *files, "old", "--output-dir", "old", "--force") == "output-is-input"
+    run_cli("fix", *files, "old", "--output-dir", "old/more", "--force", expect=2)
+    (tmp_path / "latest").symlink_to("old/more")
+    run_cli("fix", *files, "--output-dir", "latest", "--force", expect=2)
+    assert [path.read_bytes() for path in paths] == before
+
+
 def test_a_folder_stays_a_folder(samples, run_cli, tmp_path):
     run_cli("fix", samples["dcp"], f"{samples['shards']}/", "--output-dir", "out")
     assert {path.parent.name for path in tmp_path.glob("out/*/model.safetensors")} == {

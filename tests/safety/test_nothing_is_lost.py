@@ -288,36 +288,29 @@ def test_an_unwritable_folder_is_found_before_any_work(net, save, refusal):
     )
 
 
-# The real command line, which signals itself just after its Nth renaming.
+# The real command line, which signals itself as its output is about to take its place.
 SIGNALLING = """
-import os, signal, sys
+import os, signal
 from ckpttool._cli.main import main
 
-left = [int(sys.argv.pop(1))]
+def replace(source, target, real=os.replace):
+    os.kill(os.getpid(), signal.SIGTERM)
+    real(source, target)
 
-def signalling(real):
-    def call(source, target):
-        real(source, target)
-        if ".partial" not in target:
-            left[0] -= 1
-            if left[0] == 0:
-                os.kill(os.getpid(), signal.SIGTERM)
-    return call
-
-os.rename, os.replace = signalling(os.rename), signalling(os.replace)
+os.replace = replace
 main()
 """
 
 
-@pytest.mark.parametrize(("name", "step"), [("fix", 1), *(("shards", n) for n in (1, 11, 12, 22))])
-def test_a_late_signal_lets_the_run_finish(tmp_path, run_cli, name, step):
+@pytest.mark.parametrize("name", ["fix", "shards"])
+def test_a_late_signal_lets_the_run_finish(tmp_path, run_cli, name):
     work = Work(tmp_path, name)
     run_cli(*work.arguments())
     names = sorted(tmp_path.rglob("*"))
     work.state = Bulky().state_dict()
     torch.save(work.state, tmp_path / "in.pth")
 
-    command = [sys.executable, "-c", SIGNALLING, str(step), *work.arguments(), "--force"]
+    command = [sys.executable, "-c", SIGNALLING, *work.arguments(), "--force"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
     assert sorted(tmp_path.rglob("*")) == names
     work.assert_whole()

@@ -10,6 +10,7 @@ from ckpttool._base.spec import Spec
 from ckpttool._cli import options
 from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination
 from ckpttool._io.output_names import default_path
 from ckpttool._ops.fix import fix
@@ -87,14 +88,17 @@ def command(
         raise click.UsageError("--adapt needs --model or --like, whose sizes it adapts to")
     options.at_most_one(output=output is not None, output_dir=output_dir is not None)
     options.at_most_one(save_recipe=save_recipe is not None, output_dir=output_dir is not None)
-    recipe = None if save_recipe is None else Destination(path=save_recipe, force=force)
+    maker = None if optimizer is None else Spec("--optimizer", optimizer)
+    guard = Guard(specs=[model, maker])
+    recipe = (
+        None if save_recipe is None else Destination(path=save_recipe, force=force, guard=guard)
+    )
     shared: dict[str, Any] = {"model": model, "dry_run": dry_run, "progress": progress}
 
     def fix_one(file: str, destination: Destination) -> Written:
         if keep_container:
             from ckpttool._ops.fix_container import fix_container
 
-            maker = None if optimizer is None else Spec("--optimizer", optimizer)
             return fix_container(file, destination, rules, optimizer=maker, **shared)
         return fix(file, destination, rules, like=like, save_recipe=recipe, **shared)
 
@@ -103,13 +107,14 @@ def command(
             hint = "-o OUT names the output of one file, and --output-dir FOLDER takes several"
             raise bad_argument(f"got {len(files)} files, and no --output-dir", hint)
         path = default_path(files[0], "fixed") if output is None else output
-        done = fix_one(files[0], Destination(path=path, force=force))
+        done = fix_one(files[0], Destination(path=path, force=force, guard=guard))
         return written_report(files[0], done, say_clean=True)
     from ckpttool._ops.runs.fix_many import destinations, fix_each
     from ckpttool._ops.runs.order import files_of
     from ckpttool._report.many_files import many_files_report
 
-    wanted = destinations(files_of(files), output_dir, force=force)
+    paths = files_of(files)
+    wanted = destinations(paths, output_dir, Guard(paths, [model, maker]), force=force)
     if model:
         from ckpttool._ops.goal import Goal
 

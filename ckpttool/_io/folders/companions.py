@@ -1,40 +1,42 @@
-"""The files that go into a model's folder with the weights: its config and its tokenizer."""
+"""The files that go into a model's folder with the weights: its config, tokenizer and code."""
 
+import contextlib
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import flag
-from ckpttool._base.text import listed, shell_line
+from ckpttool._base.text import listed
+from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders import config
+from ckpttool._io.folders import config, own_code
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
 from ckpttool._io.location import Location
 from ckpttool._tensor.storage import MemoryStorage, Storage
 
-# Only these names are ever copied, so no code and nothing of the optimizer is.
-_TOKENIZER = (
+# Only these names are copied, and the code that they name; so nothing of the optimizer is.
+TOKENIZER = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json",
     "tokenizer.model", "tiktoken.model", "qwen.tiktoken", "spiece.model", "spm.model",
     "sentencepiece.bpe.model", "source.spm", "target.spm",
 )  # fmt: skip
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
-_MORE_TEMPLATES = "additional_chat_templates"
-_SETTINGS = (
+TEMPLATES = ("chat_template.jinja", "chat_template.json")
+MORE_TEMPLATES = "additional_chat_templates"
+SETTINGS = (
     "generation_config.json", "preprocessor_config.json", "processor_config.json",
     "video_preprocessor_config.json",
 )  # fmt: skip
-# Meta's names, and peft's or a LightningModule's prefix.
-_NOT_TRANSFORMERS = r"tok_embeddings\.|base_model\.model\.|model\.model\.embed_tokens\."
 
 
 class Companions(NamedTuple):
     files: Mapping[str, Storage] = {}  # by name
     stem: str = "model"  # of the weights' own files
     notes: Sequence[Note] = ()
+    config: Mapping[str, Any] | None = None  # as it is written
+    config_folder: Location | None = None  # from which that comes
 
 
 def companions_of(
@@ -56,31 +58,39 @@ def companions_of(
     if settings is None:
         notes.append(_no_config(source.name, name))
     elif not is_adapter:
-        true, changes = config.made_true(settings, entries, _task_of(source))
+        settings, changes = config.made_true(settings, entries, _task_of(source))
         if changes:
-            files[name] = MemoryStorage(json.dumps(true, indent=2).encode() + b"\n")
+            files[name] = MemoryStorage(json.dumps(settings, indent=2).encode() + b"\n")
             notes.append(Note("config-changed", f"in {name}, {listed(changes, 8)}"))
-        notes += _doubts(settings, entries, source.name, places[name].name)
     # An adapter's tokenizer is the one that it was trained with, and may have more tokens.
     homes = [*(adapter.beside for adapter in reversed(source.adapters.values())), beside]
     if beside.given and not any(change.startswith("vocab_size") for change in changes):
         homes.insert(0, Beside(given=beside.given, files=beside.files))
     for home in homes:
-        if folder := home.folder_with(*_TOKENIZER):
-            more = folder.child(_MORE_TEMPLATES).listing() or ()
-            more = [f"{_MORE_TEMPLATES}/{one}" for one in more if one.endswith(".jinja")]
-            take(home, folder, [*_TOKENIZER, *_TEMPLATES, *more])
+        if folder := home.folder_with(*TOKENIZER):
+            more = folder.child(MORE_TEMPLATES).listing() or ()
+            more = [f"{MORE_TEMPLATES}/{one}" for one in more if one.endswith(".jinja")]
+            take(home, folder, [*TOKENIZER, *TEMPLATES, *more])
             break
     else:
-        take(beside, beside.folder_with(*_TEMPLATES), _TEMPLATES)
-    for one in _SETTINGS:
+        take(beside, beside.folder_with(*TEMPLATES), TEMPLATES)
+    for one in SETTINGS:
         take(beside, beside.folder_with(one), [one])
+    modules = _named_code(files)
+    for folder in {place.name: place for place in [*places.values(), *beside.own_folders]}.values():
+        wanted = [one for one in modules if one not in files]
+        for one, file in own_code.with_imports(beside, folder, wanted).items():
+            if one not in files:
+                files[one], places[one] = file, folder
+    if absent := [one for one in modules if one not in files]:
+        message = f"the config names the model's own code, but no {listed(absent)} is beside it"
+        notes.append(Note("code-not-copied", message, "copy it from the base model's folder"))
     for folder_name in dict.fromkeys(place.name for place in places.values()):
         own = [one for one, place in places.items() if place.name == folder_name]
         notes.insert(0, Note("copied", f"copied {listed(own, 8)} from {folder_name}"))
     is_diffusers = settings is not None and "_diffusers_version" in settings
     stem = "adapter_model" if is_adapter else "diffusion_pytorch_model" if is_diffusers else "model"
-    return Companions(files, stem, notes)
+    return Companions(files, stem, notes, settings, places.get(name))
 
 
 def _task_of(source: Checkpoint) -> Any:
@@ -95,28 +105,9 @@ def _no_config(source: str, name: str) -> Note:
     return Note("no-config", message, hint if name == CONFIG else "copy it from the adapter")
 
 
-def _doubts(
-    settings: Mapping[str, Any], entries: Mapping[str, Any], source: str, folder: str
-) -> list[Note]:
-    notes = []
-    if "auto_map" in settings:
-        message = "the config names the model's own code (auto_map), and no code is copied"
-        notes.append(Note("code-not-copied", message, f"if you trust it, copy it from {folder}"))
-    odd = next((key for key in entries if re.match(_NOT_TRANSFORMERS, key)), None)
-    unmerged = next((key for key in entries if ".lora_A." in key), None)
-    if (odd := unmerged or odd) and "model_type" in settings:
-        message = f"transformers has no key {odd}, so from_pretrained would leave random weights"
-        words = ["ckpttool", "fix", source, flag("model"), f"hf:{folder}", flag("auto")]
-        hint = f"`{shell_line(words)} -o fitted/` writes a folder only if the keys fit"
-        hint = f"merge the LoRA layers first, with {flag('fold')}" if unmerged else hint
-        notes.append(Note("other-keys", message, hint))
-    return notes
-
-
-def stale_notes(folder: Location, companions: Companions) -> list[Note]:
-    """Warn of a config or tokenizer that was in the output before, and that nothing replaced."""
-    ours = {CONFIG, ADAPTER_CONFIG, *_TOKENIZER, *_TEMPLATES, *_SETTINGS} - set(companions.files)
-    if not (stale := sorted(ours.intersection(folder.listing() or ()))):
-        return []
-    message = f"{folder.name} still holds {listed(stale)} from before"
-    return [Note("stale-files", message, "delete them unless they are this model's")]
+def _named_code(files: Mapping[str, Storage]) -> list[str]:
+    modules: list[str] = []
+    for name in own_code.NAMING_CODE:
+        with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
+            modules += own_code.named_modules(json_text.read_object(files[name], name, "text"))
+    return list(dict.fromkeys(modules))

@@ -3,23 +3,58 @@
 import contextlib
 import json
 import os
-import re
-import shutil
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Sequence
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
-from ckpttool._io import atomic
+from ckpttool._base.text import listed
+from ckpttool._io import atomic, registry
+from ckpttool._io.file_set import FileSet
+from ckpttool._io.folders import swap
 from ckpttool._io.folders.companions import Companions
 from ckpttool._io.folders.names import INDEX_SUFFIX
-from ckpttool._io.formats import shards
+from ckpttool._io.folders.old_model import Present, present_in
 from ckpttool._io.formats.safetensors_writer import Safetensors, check_fits
-from ckpttool._io.local import File
+from ckpttool._io.guard import Guard
+from ckpttool._io.local import LocalPath
 from ckpttool._io.registry import Contents, Source
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import shared_checks_last, spans
+
+
+def check_folder(folder: str, guards: Sequence[Guard], *, force: bool) -> Present:
+    """Refuse a folder that must not or cannot be written. Returns what it holds."""
+    atomic.check_parent(folder)
+    present = _replaceable(folder, guards, force=force)
+    swap.check_writable(os.path.realpath(folder))
+    return present
+
+
+def _replaceable(folder: str, guards: Sequence[Guard], *, force: bool) -> Present:
+    if not os.path.lexists(folder):
+        return Present([], [], [])
+    if not os.path.isdir(folder):
+        what = "a file" if os.path.exists(folder) else "a link to nothing"
+        message = f"{folder} is {what}, but the output is a folder"
+        raise CheckpointError(message, code="unwritable", hint="name a folder")
+    present, is_work = present_in(folder), atomic.staging_pattern(os.path.realpath(folder))
+    present = present._replace(kept=[name for name in present.kept if not is_work.fullmatch(name)])
+    if any(present):
+        for guard in guards:
+            guard.refuse(folder, present.model)
+        if os.path.islink(folder):
+            raise atomic.behind_a_link(folder)
+        if not force:
+            raise atomic.exists(folder)
+    return present
+
+
+def _in_the_way(folder: str, names: Sequence[str], why: str) -> CheckpointError:
+    hint = phrase("{force} replaces only a model; move that away, or write to another folder")
+    message = f"{folder} holds {listed(names)}, {why}"
+    return CheckpointError(message, code="output-exists", hint=hint)
 
 
 class Folder:
@@ -41,165 +76,75 @@ class Folder:
                 used = 0
             groups[-1][key] = tensor
             used += tensor.nbytes
-        self._whole, self._may_be_whole = f"{stem}.safetensors", may_be_whole
-        self._index = self._whole + INDEX_SUFFIX
-        self._own_shard = re.compile(stem + r"-\d+-of-\d+(\.[0-9a-f]{8})?\.safetensors")
+        self._whole = f"{stem}.safetensors"
         count = 0 if may_be_whole and len(groups) == 1 else len(groups)
         self.shards = [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
         self._groups, self._companions = groups, companions.files
         self._files = [Safetensors(contents._replace(entries=group)) for group in groups]
         self.nbytes = sum(file.nbytes for file in self._files)
+        self._main = self._whole + INDEX_SUFFIX * bool(count)  # by which loaders find the weights
+        self._names = [*self._companions, *self.shards, self._main]
 
-    def check(self, folder: str, inputs: Collection[Hashable], *, force: bool) -> None:
-        """Raise if writing here would replace an input, or a file that ckpttool does not write."""
-        atomic.check_parent(folder)
-        if not os.path.lexists(folder):
-            atomic.check_writable(folder)
-            return
-        if not os.path.isdir(folder):
-            message = f"{folder} is a file, but the output is a folder"
-            raise CheckpointError(message, code="unwritable", hint="name a folder")
-        with atomic.writing(folder):
-            present, own = set(os.listdir(folder)), self._own_shards(folder)
-        whole = [self._whole] * self._may_be_whole
-        for name in (self._index, *whole, *own, *self.shards, *self._companions):
-            if os.path.exists(path := os.path.join(folder, name)):
-                with atomic.writing(path):
-                    atomic.check_destination(path, inputs, force=True)
-        if self._whole in present and not self._may_be_whole:
-            raise CheckpointError(
-                f"{folder} holds {self._whole}, which loaders would take instead of the shards",
-                code="output-exists",
-                hint=phrase("{force} does not delete it; move it away, or write to another folder"),
-            )
-        if present and not force:
-            raise atomic.exists(folder)
-        if foreign := sorted(present & set(self.shards) - own):
-            raise CheckpointError(
-                f"{os.path.join(folder, foreign[0])} is in the way, and no index there lists it",
-                code="output-exists",
-                hint=phrase(
-                    "{force} replaces only an earlier index and its shards; move that file away"
-                ),
-            )
-        atomic.check_writable(os.path.join(folder, self._index))
+    def check(self, folder: str, present: Present) -> None:
+        """Raise if what would be kept could not lie beside the new model."""
+        kept = set(present.kept)
+        if taken := [name for name in self._names if {name, name.partition("/")[0]} & kept]:
+            raise _in_the_way(folder, taken, "which is not known to be the old model's")
+        odd = [name for name in present.settings if name not in self._companions]
+        if odd and not present.weights and not swap.was_cut_short(os.path.realpath(folder)):
+            raise _in_the_way(folder, odd, "which may belong to these weights or to others")
+        if kept:
+            with contextlib.closing(FileSet()) as files:
+                listing = sorted({*kept, *self._names})
+                after = Source(folder, None, LocalPath(folder), files, listing)
+                if registry.is_one_checkpoint(after):
+                    why = "a trainer's checkpoint that would be read instead of the new weights"
+                    raise _in_the_way(folder, present.kept, why)
 
-    def write(self, folder: str, progress: Progress, *, force: bool) -> None:
-        # In a folder that exists, staging inside it needs no right to its parent.
-        inside = os.path.isdir(folder)
-        staged = atomic.staging_name(os.path.join(folder, "shards") if inside else folder)
-        try:
-            with atomic.writing(folder):
-                self._stage(staged, progress)
-                if inside or not _rename_folder(staged, folder):
-                    with _locked(folder):
-                        interrupts.finish_regardless()
-                        if not force and {self._index, self._whole} & set(os.listdir(folder)):
-                            raise atomic.exists(folder)
-                        self._move_in(staged, folder)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+    def write(self, folder: str, before: Present, progress: Progress, *, force: bool) -> Present:
+        """Replace the folder, which held `before`. Returns what it held in the end."""
+        with swap.Swap(os.path.realpath(folder)) as work:
+            old_weights = _stamps(folder, before.weights)
+            work.begin()
+            self._build(work.new, progress)
+            with work.turn():
+                interrupts.finish_regardless()
+                present = _replaceable(folder, (), force=force)
+                late = sorted(set(present.settings) - set(before.settings))
+                # With other weights too, it is another run's model, and the later run wins.
+                if late and _stamps(folder, present.weights) == old_weights:
+                    raise _in_the_way(folder, late, "which appeared while the weights were written")
+                self.check(folder, present)
+                for name in self._names:  # a cleaner may have taken some
+                    os.lstat(os.path.join(work.new, name))
+                work.replace(present, self._names)
+                work.clear_killed_runs(is_done=True)
+        return present
 
-    def _stage(self, staged: str, progress: Progress) -> None:
-        os.mkdir(staged)
+    def _build(self, new: str, progress: Progress) -> None:
         with shared_checks_last():
             for name, file in zip(self.shards or [self._whole], self._files, strict=True):
-                with atomic.Sink(os.path.join(staged, name)) as sink:
+                with atomic.Sink(os.path.join(new, name)) as sink:
                     file.write(sink, progress)
         for name, data in self._companions.items():
-            with atomic.Sink(_with_parent(staged, name)) as sink:
+            with atomic.Sink(atomic.with_parent(new, name)) as sink:
                 for span in spans(data.nbytes):
                     sink.write(data.read(*span))
             data.verify()
         if self.shards:
-            self._write_index(staged, self.shards)
-        atomic.sync_folder(staged)
-
-    def _write_index(self, folder: str, names: list[str]) -> None:
-        weight_map = {
-            key: name for name, keys in zip(names, self._groups, strict=True) for key in keys
-        }
-        index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-        with atomic.atomic_file(
-            os.path.join(folder, self._index), force=True, is_last=False
-        ) as sink:
-            sink.write(json.dumps(index, indent=2).encode() + b"\n")
-
-    def _move_in(self, staged: str, folder: str) -> None:
-        """Replace our own files in a folder that may hold others, which stay where they are."""
-        if self.shards:
-            self._move_shards_in(staged, folder)
-            stale = {self._whole}
-        else:
-            os.replace(os.path.join(staged, self._whole), os.path.join(folder, self._whole))
-            stale = {self._index, *self._own_shards(folder)}
-        for name in self._companions:
-            os.replace(os.path.join(staged, name), _with_parent(folder, name))
-        for name in stale if self._may_be_whole else ():
-            atomic.remove(os.path.join(folder, name))
-        atomic.sync_folder(folder)
-
-    def _move_shards_in(self, staged: str, folder: str) -> None:
-        """At every moment the index lists one whole checkpoint.
-
-        Replacing the index is the only atomic step there is, and the new shards may have the old
-        ones' names. So they go in under spare names first, and take their own names afterwards.
-        """
-        token = os.urandom(4).hex()
-        spares = [name.replace(".safetensors", f".{token}.safetensors") for name in self.shards]
-        disposable = {*self._own_shards(folder), *spares}
-        try:
-            for name, spare in zip(self.shards, spares, strict=True):
-                os.rename(os.path.join(staged, name), os.path.join(folder, spare))
-            self._write_index(folder, spares)
-            for name, spare in zip(self.shards, spares, strict=True):
-                try:
-                    os.link(os.path.join(folder, spare), os.path.join(staged, name))
-                except OSError:
-                    return  # without hard links, the spare names serve as well
-                disposable.add(name)
-                os.replace(os.path.join(staged, name), os.path.join(folder, name))
-            self._write_index(folder, self.shards)
-        finally:
-            for name in disposable - self._own_shards(folder):
-                atomic.remove(os.path.join(folder, name))
-
-    def _own_shards(self, folder: str) -> set[str]:
-        """The shards that the folder's index lists, where their names are of our making."""
-        try:
-            with contextlib.closing(File(os.path.join(folder, self._index))) as index:
-                listed = shards.weight_map(Source(index.name, index))[0].values()
-        except (FileNotFoundError, CheckpointError):
-            return set()
-        return set(filter(self._own_shard.fullmatch, listed))
+            groups = zip(self.shards, self._groups, strict=True)
+            weight_map = {key: name for name, keys in groups for key in keys}
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            with atomic.Sink(os.path.join(new, self._main)) as sink:
+                sink.write(json.dumps(index, indent=2).encode() + b"\n")
+        for inner in {os.path.dirname(name) for name in self._names}:
+            atomic.sync_folder(os.path.join(new, inner))
 
 
-def _with_parent(folder: str, name: str) -> str:
-    os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
-    return path
-
-
-def _rename_folder(staged: str, folder: str) -> bool:
-    """False if another run made the folder first."""
-    interrupts.finish_regardless()
-    try:
-        os.rename(staged, folder)
-    except OSError:
-        if not os.path.isdir(folder):
-            raise
-        return False
-    atomic.sync_folder(os.path.dirname(folder))
-    return True
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """Take turns with other runs, where the system can lock a folder."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+def _stamps(folder: str, names: Sequence[str]) -> set[tuple[int, int]]:
+    found = set()
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(os.path.join(folder, name))
+            found.add((status.st_ino, status.st_mtime_ns))
+    return found

@@ -11,16 +11,22 @@ from ckpttool._base.options import phrase
 from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.urls import is_url
 from ckpttool._io import atomic
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, check_local
 from ckpttool._io.output_names import kept_name
 from ckpttool._ops.writing import Written
 
 
-def destinations(paths: Sequence[str], folder: str, *, force: bool) -> dict[str, Destination]:
+def destinations(
+    paths: Sequence[str], folder: str, guard: Guard, *, force: bool
+) -> dict[str, Destination]:
     """Where each input goes. Refuses two that would go to one place."""
     check_local(folder)
     if not folder or "\0" in folder:
         raise bad_argument("the output folder needs a name")
+    if paths[1:] and guard.is_source_folder(folder):  # a new file there could hide its weights
+        message = f"{folder} is one of the inputs, and the others would be written into it"
+        raise CheckpointError(message, code="output-is-input", hint="choose another folder")
     found = {}
     owners: dict[str, str] = {}
     for path in paths:
@@ -29,7 +35,8 @@ def destinations(paths: Sequence[str], folder: str, *, force: bool) -> dict[str,
         if (alike := alike.rstrip("/")) in owners:
             message = f"{owners[alike]} and {path} would both be written as {name}"
             raise bad_argument(message, phrase("give each an {output_dir} of its own"))
-        owners[alike], found[path] = path, Destination(path=os.path.join(folder, name), force=force)
+        owners[alike] = path
+        found[path] = Destination(path=os.path.join(folder, name), force=force, guard=guard)
     return found
 
 
@@ -39,28 +46,20 @@ def fix_each(
     """The outcome for each input. What is wrong with one does not stop the others."""
     first = next(iter(wanted.values()))
     places = {path: path if is_url(path) else as_seen_from(first.named_in, path) for path in wanted}
-    inputs = {_identity(place) for place in places.values()}
-    with _folder(os.path.dirname(first.place.rstrip("/"))):
+    folder = os.path.dirname(first.place)
+    with _folder(folder):
         for path, destination in wanted.items():
             interrupts.resume()
             outcome: Written | CheckpointError
             try:
-                if os.path.exists(destination.place):  # an input may be a link to it
-                    atomic.refuse_input(destination.place, inputs)
+                if os.path.islink(folder) and os.path.lexists(destination.place):
+                    raise atomic.behind_a_link(folder)
                 outcome = fix(places[path], destination)
             except CheckpointError as error:
                 outcome = error.with_traceback(None)
             except FileNotFoundError as error:
                 outcome = no_such_file(error)
             yield path, outcome
-
-
-def _identity(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
 
 
 @contextlib.contextmanager

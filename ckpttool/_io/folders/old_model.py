@@ -1,0 +1,128 @@
+"""Which of a local folder's files are known to be its model's.
+
+What is listed here is deleted when the folder is replaced, so a file in doubt is left out.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.limits import HEADER_BYTES
+from ckpttool._io.folders import companions, own_code
+from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
+from ckpttool._io.local import LocalPath
+
+# `model.fp16.safetensors` is the same model; `model.best.safetensors` may be any other.
+_VARIANT = r"(\.(b?fp?16|fp32|fp8\w*|b?float(16|32)|half|(non_?)?ema))?"
+_WEIGHTS = re.compile(
+    r"(model|(diffusion_)?pytorch_model|(adapter|tf|flax|diffusion_flax|rust)_model)"
+    rf"{_VARIANT}(-\d+-of-\d+(\.[0-9a-f]{{8}})?)?{_VARIANT}"
+    rf"\.(safetensors|bin|h5|msgpack|ot)(?P<index>\.index{_VARIANT}\.json)?"
+)
+_MODULES, _PIPELINE = "modules.json", "model_index.json"  # sentence-transformers', diffusers'
+_SETTINGS = frozenset({
+    CONFIG, ADAPTER_CONFIG, _MODULES, _PIPELINE, *companions.TOKENIZER, *companions.TEMPLATES,
+    *companions.SETTINGS, "sentence_bert_config.json", "config_sentence_transformers.json",
+    "scheduler_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json",
+    "quantization_config.json", "entity_vocab.json", "sentencepiece.model", "target_vocab.json",
+    "vocab-src.json", "vocab-tgt.json", "byte_maps.json", "emoji.json", "prophetnet.tokenizer",
+    "word_shape.json", "word_pronunciation.json", "spm_char.model",
+})  # fmt: skip
+_SUB_MODEL = r"[0-9]_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout)"
+
+
+class Present(NamedTuple):
+    """What a folder holds, as paths within it."""
+
+    weights: list[str]  # with their indexes
+    settings: list[str]  # the model's configs, tokenizers and code
+    kept: list[str]  # all else; a folder stands for all that is in it
+
+    @property
+    def model(self) -> list[str]:
+        return [*self.weights, *self.settings]
+
+
+def is_a_models_name(path: str) -> bool:
+    name = os.path.basename(path)
+    return name in _SETTINGS or bool(_WEIGHTS.fullmatch(name))
+
+
+def present_in(folder: str) -> Present:
+    """Sort the files, and those of sub-models. No link is followed into another folder."""
+    found = Present([], [], [])
+    with os.scandir(folder) as entries:
+        is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+    with contextlib.closing((home := Beside()).files):
+        named = _Named(home, LocalPath(folder), is_folder)
+        weights, code, sub_models = set(named.weights()), set(named.code()), set(named.sub_models())
+    for name in sorted(is_folder):
+        is_sub_model = name in sub_models or re.fullmatch(_SUB_MODEL, name)
+        path = os.path.join(folder, name)
+        if not is_folder[name]:
+            if name in weights or _WEIGHTS.fullmatch(name):
+                found.weights.append(name)
+            elif name in _SETTINGS or name in code or (is_sub_model and os.path.islink(path)):
+                found.settings.append(name)
+            else:
+                found.kept.append(name)
+        elif is_sub_model:
+            for paths, inner in zip(found, present_in(path), strict=True):
+                paths += (f"{name}/{one}" for one in inner)
+        elif name == companions.MORE_TEMPLATES or any(c.startswith(f"{name}/") for c in code):
+            for one in files_under(folder, name):
+                is_own = one in code or one.endswith(".jinja")
+                (found.settings if is_own else found.kept).append(one)
+        else:
+            found.kept.append(name)
+    return found
+
+
+def files_under(folder: str, within: str = "") -> Iterator[str]:
+    """Every path within `folder` that is not itself a folder. A link counts as a file."""
+    with os.scandir(os.path.join(folder, within)) as entries:
+        inner = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
+    for name, is_folder in inner:
+        path = f"{within}/{name}" if within else name
+        yield from files_under(folder, path) if is_folder else [path]
+
+
+class _Named:
+    """What the model's own JSON files name. One that cannot be read names nothing."""
+
+    def __init__(self, home: Beside, place: LocalPath, names: dict[str, bool]) -> None:
+        self._home, self._place, self._names = home, place, names
+
+    def _parsed(self, name: str) -> Any:
+        with contextlib.suppress(CheckpointError, ValueError, RecursionError):
+            if name in self._names and (file := self._home.open_in(self._place, name)):
+                return json.loads(file.read_all()) if file.nbytes <= HEADER_BYTES else None
+        return None
+
+    def _fields(self, name: str) -> dict[str, Any]:
+        return parsed if isinstance(parsed := self._parsed(name), dict) else {}
+
+    def weights(self) -> Iterator[str]:
+        matches = filter(None, map(_WEIGHTS.fullmatch, self._names))
+        indexes = [match[0] for match in matches if match["index"]]
+        if isinstance(own := self._fields(CONFIG).get("transformers_weights"), str):
+            yield own
+            indexes += [own] * own.endswith(".json")
+        for index in indexes:
+            if isinstance(shard_of := self._fields(index).get("weight_map"), dict):
+                yield from map(str, shard_of.values())
+
+    def code(self) -> Iterator[str]:
+        for name in own_code.NAMING_CODE:
+            with contextlib.suppress(CheckpointError):
+                modules = own_code.named_modules(self._fields(name))
+                yield from own_code.with_imports(self._home, self._place, modules)
+
+    def sub_models(self) -> Iterator[str]:
+        yield from (k for k, v in self._fields(_PIPELINE).items() if isinstance(v, list) and any(v))
+        if isinstance(modules := self._parsed(_MODULES), list):
+            yield from (str(one.get("path")) for one in modules if isinstance(one, dict))

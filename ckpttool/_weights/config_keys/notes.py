@@ -1,0 +1,98 @@
+"""The refusal of a model's folder whose keys are not those of its config."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.options import flag
+from ckpttool._base.text import clipped, shell_line
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.companions import Companions
+from ckpttool._io.folders.names import USUAL_NAMES
+from ckpttool._io.local import LocalPath
+from ckpttool._io.location import Location
+from ckpttool._io.opening import open_path
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.config_keys import stated
+from ckpttool._weights.config_keys.reference import against_the_reference
+from ckpttool._weights.config_keys.stated import Config, Shapes
+
+
+def other_keys_notes(
+    entries: Mapping[str, Any], companions: Companions, source: Checkpoint
+) -> list[Note]:
+    config, folder, shapes = companions.config, companions.config_folder, _shapes(entries)
+    if not (config and folder and shapes):
+        return []
+    if "peft_type" in config:
+        reason = next(_against_peft(shapes), None)
+        hint = "write a file, or save the adapter with save_pretrained"
+    elif {"model_type", "_class_name"} & config.keys():
+        reason = next(_doubts(shapes, config, folder, source), None)
+        hint = _hint(shapes, config, folder, source)
+    else:
+        return []
+    message = f"the keys are not those of the model whose config is in {folder.name}"
+    return [Note("other-keys", f"{message}: {clipped(reason, 300)}", hint)] if reason else []
+
+
+def _hint(shapes: Shapes, config: Config, folder: Location, source: Checkpoint) -> str:
+    if any(re.search(stated.UNMERGED, key) for key in shapes):
+        return f"merge the LoRA layers first, with {flag('fold')}"
+    name = source.beside.named or source.name
+    target = [flag("model"), f"hf:{folder.name}"]
+    if "model_type" not in config or "auto_map" in config or not isinstance(folder, LocalPath):
+        return f"write a file instead, or take the right config with {flag('config_from')} FOLDER"
+    line = shell_line(["ckpttool", "fix", name, *target, flag("auto"), "-o", "fitted/"])
+    return f"`{line}` asks the model itself, and writes a folder only if the keys fit"
+
+
+def _against_peft(shapes: Shapes) -> Iterator[str]:
+    """peft looks for `base_model.model.fc.lora_A.weight`, with no adapter's name in it."""
+    for key in shapes:
+        is_named = re.search(r"\.lora_[AB]\.[^.]+\.weight$", key)
+        if is_named or (".lora" in key and not key.startswith("base_model.model.")):
+            yield f"peft would pass over {key}"
+
+
+def _doubts(shapes: Shapes, config: Config, folder: Location, source: Checkpoint) -> Iterator[str]:
+    yield from _evident_doubts(shapes, config)
+    reference, is_source = _reference(folder, source)
+    if is_source and reference.keys() == shapes.keys():
+        return
+    if reference and not any(_evident_doubts(reference, config)):  # else it is being mended
+        yield from against_the_reference(shapes, reference, config, is_source=is_source)
+    elif "model_type" in config:
+        yield from stated.against_the_sizes(shapes, config)
+
+
+def _evident_doubts(shapes: Shapes, config: Config) -> Iterator[str]:
+    if "auto_map" not in config:  # a model's own code may name its modules as it likes
+        yield from stated.foreign_keys(shapes)
+    if "model_type" in config:
+        yield from stated.against_the_family(shapes, config)
+        yield from stated.without_a_head(shapes, config)
+
+
+def _reference(folder: Location, source: Checkpoint) -> tuple[Shapes, bool]:
+    """The weights that lie with the config, if any, and whether they are the source's own."""
+    places = [folder.child(name) for name in USUAL_NAMES if not name.startswith("adapter")]
+    opened = {file.name for file in source.files}
+    if any(place.name in opened for place in places):
+        return _shapes(source.root), True
+    for place in places if isinstance(folder, LocalPath) else ():  # no download for a look
+        with (
+            contextlib.suppress(CheckpointError, FileNotFoundError),
+            open_path(place.name) as saved,
+        ):
+            own = {file.identity for file in source.files}
+            return _shapes(saved.root), any(file.identity in own for file in saved.files)
+    return {}, False
+
+
+def _shapes(entries: Any) -> Shapes:
+    pairs = entries.items() if isinstance(entries, Mapping) else ()
+    return {k: v.shape for k, v in pairs if isinstance(k, str) and isinstance(v, LazyTensor)}
