@@ -77,20 +77,18 @@ class Guard:
 
     @functools.cached_property
     def _files(self) -> set[Hashable]:
-        from ckpttool._io.folders.old_model import present_in
+        from ckpttool._io.folders.old_model import SETTINGS, present_in
 
-        paths, homes = list(self._sources), dict.fromkeys(self._models, True)
+        paths, homes = list(self._sources), set[str]()
         for source in self._sources:
             if is_folder := os.path.isdir(source):  # its files may be links, as in the Hub's cache
                 with contextlib.suppress(OSError):
                     paths += (os.path.join(source, name) for name in os.listdir(source))
-            for home in Beside(LocalPath(source), is_folder).own_folders:
-                homes.setdefault(home.name, False)
-        for folder, with_weights in homes.items():
-            with contextlib.suppress(OSError, ValueError):
-                present = present_in(folder)
-                names = present.model if with_weights else present.settings
-                paths += (os.path.join(folder, name) for name in names)
+            homes.update(home.name for home in Beside(LocalPath(source), is_folder).own_folders)
+        paths += (os.path.join(home, name) for home in homes for name in SETTINGS)
+        for folder in self._models:
+            with contextlib.suppress(OSError):
+                paths += (os.path.join(folder, name) for name in present_in(folder).model)
         return {*self._opened, *map(_identity, paths)} - {None}
 
 

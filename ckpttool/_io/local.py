@@ -8,18 +8,18 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.paths import working_folder
 from ckpttool._base.urls import is_url
-from ckpttool._io.descriptors import Descriptor
 from ckpttool._io.location import Location, OpenFile
 from ckpttool._tensor.storage import Bytes
 
 _HAS_PREAD = hasattr(os, "preadv")  # Windows has neither it nor os.pread
 _READ_AHEAD = 32 << 10
 _SMALL_READ = 4 << 10
+_MOST_OPEN = 16
 
 
 class LocalPath(Location):
@@ -77,7 +77,7 @@ class File(OpenFile):
             # The working directory may have changed by the time that it is opened again.
             whole_path = os.path.join(working_folder(), path)
             self._stamp: tuple[int, int] | None = None
-            self._descriptor = Descriptor(lambda: self._open(whole_path))
+            self._descriptor = _Descriptor(lambda: self._open(whole_path))
             with self._descriptor as file:
                 status = os.fstat(file.fileno())
         super().__init__(path, status.st_size, (status.st_dev, status.st_ino))
@@ -181,3 +181,53 @@ def _unreadable(path: str, error: Exception) -> CheckpointError:
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
+
+
+class _Descriptor:
+    """A file that may be closed between reads, so that any number of shards fits the limit.
+
+    `with` gives it open, and holds it so.
+    """
+
+    __slots__ = ("_file", "_open", "_users")
+
+    def __init__(self, open_file: Callable[[], io.FileIO]) -> None:
+        self._open = open_file
+        self._file: io.FileIO | None = None
+        self._users = 0
+
+    def __enter__(self) -> io.FileIO:
+        with _pool_lock:
+            if self._file is None:
+                idle = [other for other in _open_now if not other._users]
+                for other in idle[: max(0, len(_open_now) + 1 - _MOST_OPEN)]:
+                    other.close()
+                self._file = self._open()
+            _open_now.pop(self, None)
+            _open_now[self] = None
+            self._users += 1
+            return self._file
+
+    def __exit__(self, *_: object) -> None:
+        with _pool_lock:
+            self._users -= 1
+
+    def close(self) -> None:
+        with _pool_lock:
+            _open_now.pop(self, None)
+            if self._file is not None:
+                self._file.close()
+                self._file = None
+
+
+_pool_lock = threading.RLock()
+_open_now: dict[_Descriptor, None] = {}  # the least recently used comes first
+
+
+def _after_fork() -> None:
+    global _pool_lock
+    _pool_lock = threading.RLock()  # another thread may have held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,6 @@
 """A folder is refused just where `from_pretrained` would not find its keys."""
 
-import shlex
+import re
 
 import pytest
 import torch
@@ -77,5 +77,6 @@ def test_the_hint_writes_the_right_folder(run_cli, save, tmp_path):
     saved(model := llama(), tmp_path / "base")
     path = save(CHANGES["prefixed"](model.state_dict()))
     said = run_cli("convert", path, "out/", "--config-from", "base", "--json", expect=2)
-    run_cli(*shlex.split(said.json["error"]["hint"].split("`")[1])[1:])
+    flags = re.search(r"--model \S+ --auto", said.json["error"]["hint"])[0]
+    run_cli("fix", path, *flags.split(), "-o", "fitted/")
     assert_same_logits(opened("fitted"), model, 0)

@@ -18,13 +18,14 @@ from ckpttool._io.local import LocalPath
 
 # `model.fp16.safetensors` is the same model; `model.best.safetensors` may be any other.
 _VARIANT = r"(\.(b?fp?16|fp32|fp8\w*|b?float(16|32)|half|(non_?)?ema))?"
+_SHARD = rf"{_VARIANT}(-\d+-of-\d+(\.[0-9a-f]{{8}})?)?{_VARIANT}"
 _WEIGHTS = re.compile(
-    r"(model|(diffusion_)?pytorch_model|(adapter|tf|flax|diffusion_flax|rust)_model)"
-    rf"{_VARIANT}(-\d+-of-\d+(\.[0-9a-f]{{8}})?)?{_VARIANT}"
-    rf"\.(safetensors|bin|h5|msgpack|ot)(?P<index>\.index{_VARIANT}\.json)?"
+    rf"(model{_SHARD}\.safetensors|((diffusion_)?pytorch|adapter)_model{_SHARD}\.(safetensors|bin)"
+    rf"|(tf|(diffusion_)?flax|rust)_model{_SHARD}\.(h5|msgpack|ot))"
+    rf"(?P<index>\.index{_VARIANT}\.json)?"
 )
 _MODULES, _PIPELINE = "modules.json", "model_index.json"  # sentence-transformers', diffusers'
-_SETTINGS = frozenset({
+SETTINGS = frozenset({
     CONFIG, ADAPTER_CONFIG, _MODULES, _PIPELINE, *companions.TOKENIZER, *companions.TEMPLATES,
     *companions.SETTINGS, "sentence_bert_config.json", "config_sentence_transformers.json",
     "scheduler_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json",
@@ -49,7 +50,7 @@ class Present(NamedTuple):
 
 def is_a_models_name(path: str) -> bool:
     name = os.path.basename(path)
-    return name in _SETTINGS or bool(_WEIGHTS.fullmatch(name))
+    return name in SETTINGS or bool(_WEIGHTS.fullmatch(name))
 
 
 def present_in(folder: str) -> Present:
@@ -66,7 +67,7 @@ def present_in(folder: str) -> Present:
         if not is_folder[name]:
             if name in weights or _WEIGHTS.fullmatch(name):
                 found.weights.append(name)
-            elif name in _SETTINGS or name in code or (is_sub_model and os.path.islink(path)):
+            elif name in SETTINGS or name in code or (is_sub_model and os.path.islink(path)):
                 found.settings.append(name)
             else:
                 found.kept.append(name)

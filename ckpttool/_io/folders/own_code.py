@@ -41,7 +41,8 @@ def _texts(value: Any, depth: int) -> Iterator[str]:
 def with_imports(home: Beside, folder: Location, names: list[str]) -> dict[str, OpenFile]:
     """Those of the files that the folder has, and all that they import from it."""
     files: dict[str, OpenFile] = {}
-    pending, seen = list(names), set()
+    seen: set[str] = set()
+    pending = list(names)
     while pending and len(seen) < _MOST_FILES:
         if (name := pending.pop()) in seen or len(name) > 200:
             continue

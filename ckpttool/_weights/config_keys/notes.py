@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag
-from ckpttool._base.text import clipped, shell_line
+from ckpttool._base.options import Option, phrase, spelt
+from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.companions import Companions
 from ckpttool._io.folders.names import USUAL_NAMES
@@ -32,22 +32,22 @@ def other_keys_notes(
         hint = "write a file, or save the adapter with save_pretrained"
     elif {"model_type", "_class_name"} & config.keys():
         reason = next(_doubts(shapes, config, folder, source), None)
-        hint = _hint(shapes, config, folder, source)
+        hint = _hint(shapes, config, folder)
     else:
         return []
     message = f"the keys are not those of the model whose config is in {folder.name}"
     return [Note("other-keys", f"{message}: {clipped(reason, 300)}", hint)] if reason else []
 
 
-def _hint(shapes: Shapes, config: Config, folder: Location, source: Checkpoint) -> str:
+def _hint(shapes: Shapes, config: Config, folder: Location) -> str:
     if any(re.search(stated.UNMERGED, key) for key in shapes):
-        return f"merge the LoRA layers first, with {flag('fold')}"
-    name = source.beside.named or source.name
-    target = [flag("model"), f"hf:{folder.name}"]
+        return phrase("merge the LoRA layers first, with {fold}")
+    if stated.METAS_EMBEDDING in shapes:  # renamed alone, they would load and be wrong
+        return "Meta's code also orders the rows of q and k otherwise; `ckpttool port` maps both"
     if "model_type" not in config or "auto_map" in config or not isinstance(folder, LocalPath):
-        return f"write a file instead, or take the right config with {flag('config_from')} FOLDER"
-    line = shell_line(["ckpttool", "fix", name, *target, flag("auto"), "-o", "fitted/"])
-    return f"`{line}` asks the model itself, and writes a folder only if the keys fit"
+        return "write a file instead, or take the config of the right model"
+    asking = spelt([Option("model", (f"hf:{folder.name}",)), Option("auto", ())])
+    return phrase("{} asks the model itself, and writes only if the keys fit", asking)
 
 
 def _against_peft(shapes: Shapes) -> Iterator[str]:
@@ -61,8 +61,11 @@ def _against_peft(shapes: Shapes) -> Iterator[str]:
 def _doubts(shapes: Shapes, config: Config, folder: Location, source: Checkpoint) -> Iterator[str]:
     yield from _evident_doubts(shapes, config)
     reference, is_source = _reference(folder, source)
-    if is_source and reference.keys() == shapes.keys():
+    if is_source and reference == shapes:
         return
+    was_quantized = "quantization_config" in (source.beside.settings_if_sound() or ())
+    if was_quantized and "quantization_config" not in config:  # its codes and scales are gone
+        reference = {}
     if reference and not any(_evident_doubts(reference, config)):  # else it is being mended
         yield from against_the_reference(shapes, reference, config, is_source=is_source)
     elif "model_type" in config:

@@ -12,6 +12,7 @@ from ckpttool._tensor.lazy import Shape
 Shapes = Mapping[str, Shape]
 Config = Mapping[str, Any]
 
+METAS_EMBEDDING = "tok_embeddings.weight"
 UNMERGED = r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)\b"
 # What wrappers and pruning leave in keys, and no class of transformers' has.
 _FOREIGN = re.compile(
@@ -98,11 +99,13 @@ def against_the_family(shapes: Shapes, config: Config) -> Iterator[str]:
     """For the commonest architectures, whose modules are known here."""
     kind, depth = str(config["model_type"]), _size(config, _DEPTHS)
     family = next((one for one in _FAMILIES if kind in one.types.split()), None)
-    if (family or re.match("llama|mistral", kind)) and "tok_embeddings.weight" in shapes:
-        yield "it has no key such as tok_embeddings.weight, as Meta's own code has"
+    if (family or re.match("llama|mistral", kind)) and METAS_EMBEDDING in shapes:
+        yield f"it has no key such as {METAS_EMBEDDING}"
     if not (family and depth and _is_stock(config)):
         return
     modules = {parent(key).removeprefix(f"{family.holder}.") for key in shapes}
+    if "lm_head" in modules and config.get("tie_word_embeddings") is not False:
+        modules.add("embed_tokens")  # of tied keys, a file may hold either
     layers = (f"{family.layers}.{number}." for number in range(min(depth, len(shapes) + 1)))
     wanted = [*family.outer.split(), *(at + one for at in layers for one in family.inner.split())]
     yield from (f"it would make up {one}" for one in wanted if one not in modules)
