@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, phrase, spelt
+from ckpttool._base.options import option, phrase
 from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.companions import Companions
@@ -46,8 +46,8 @@ def _hint(shapes: Shapes, config: Config, folder: Location) -> str:
         return "Meta's code also orders the rows of q and k otherwise; `ckpttool port` maps both"
     if "model_type" not in config or "auto_map" in config or not isinstance(folder, LocalPath):
         return "write a file instead, or take the config of the right model"
-    asking = spelt([Option("model", (f"hf:{folder.name}",)), Option("auto", ())])
-    return phrase("{} asks the model itself, and writes only if the keys fit", asking)
+    asking = "{} {auto} asks the model itself, and writes only if the keys fit"
+    return phrase(asking, option("model", f"hf:{folder.name}"))
 
 
 def _against_peft(shapes: Shapes) -> Iterator[str]:
