@@ -5,10 +5,11 @@ PARAMETER = r"\.|weight$|bias$"
 HEAD = r"head|fc|classifier|logits|output|score|final|last|pred"
 SURE_HEAD = r"head|class|cls|logits|score|pred|detect|box|aux"
 WHOLE_HEAD = r"(?i)^(heads?|\w+_head|head_[a-z]+|(aux_?)?(classifier|logits)|fc|score|last_linear)$"
-SIDE_OUTPUT = r"(?i)aux|pooler|^(cls|seq_relationship|projector|predictor)$|^decoder(_|$)"
+SIDE_OUTPUT = r"(?i)aux|pooler|^heads?$|_head$"  # wherever it is declared
+AFTER_THE_MODEL = r"^(cls|seq_relationship|projector|predictor)$|^decoder(_|$)"  # if it comes last
 # Parts that only training runs.
 FOR_TRAINING = (
-    r"(?i)mask_(token|emb)|masked_spec|queue|criterion|(?<![a-z])loss|metric|discriminator|teacher"
+    r"(?i)mask_(token|emb)|masked_spec|queue|criterion|(?<![a-z])(loss|metric)|discriminator|teacher"
     r"|decoder_(norm|pos_embed)"  # of a masked autoencoder
 )
 # What follows a layer's path where torch, bitsandbytes, GPTQ, AWQ, quanto or HQQ quantized it.

@@ -1,9 +1,12 @@
 """Finding how a target spells the file's keys: with which wrappers, and under which prefix."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, join, leaf, parent
+from ckpttool._conventions.names import FOR_TRAINING
+from ckpttool._conventions.norms import MEAN
 from ckpttool._diff.structure import squeezed
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import AnyTensor
@@ -109,6 +112,7 @@ def _by_prefix(
 
     # A replaced head must not hide the prefix, but names alone are no evidence for one.
     prefixes = [prefix for prefix in prefixes if any(shapes_fit(prefix))]
+    prefixes = [prefix for prefix in prefixes if not _cuts_off_a_norm(prefix, values)]
     if prefixes := [prefix for prefix in prefixes if all(shapes_fit(prefix))] or prefixes:
         prefix = prefixes[0]
         inside = {key: bare[len(prefix) :] for key, bare in ours.items() if bare.startswith(prefix)}
@@ -121,6 +125,16 @@ def _by_prefix(
         ):
             return Spelling({key: prefix + bare for key, bare in ours.items()}, added=prefix)
     return Spelling(dict(ours))
+
+
+def _cuts_off_a_norm(prefix: str, values: Mapping[str, Any]) -> bool:
+    """With no layer outside the prefix, a norm there is the model's own, as `bn` beside `conv`."""
+    outside = [key for key in values if not key.startswith(prefix)]
+    shapes = (getattr(values[key], "shape", None) or () for key in outside)
+    trained = (key for key in outside if not re.search(FOR_TRAINING, key))
+    return all(len(shape) < 2 for shape in shapes) and any(
+        leaf(key) in ("bias", MEAN) or key.endswith("norm.weight") for key in trained
+    )
 
 
 def _fits(value: Any, wanted: Any) -> bool:

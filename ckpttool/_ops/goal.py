@@ -1,5 +1,6 @@
 """A target together with the live model behind it, which alone can answer for its load hooks."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from ckpttool._base.spec import Spec
@@ -11,6 +12,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.versions import versioned_paths
 
 
 class Goal(NamedTuple):
@@ -35,7 +37,19 @@ class Goal(NamedTuple):
         return cls(file_target(checkpoint, path).excluding(rules.excludes))
 
     def fit(self, plan: Plan, rules: KeyRules) -> fitting.Fitted:
-        return fitting.fit(plan, self.target, rules)
+        return fitting.fit(plan, self.with_versions_tried(plan).target, rules)
+
+    def with_versions_tried(self, plan: Plan) -> "Goal":
+        """For weights without versions, exempt the modules that load the same without theirs."""
+        target = self.target
+        if self.model is None or plan.weights.metadata is not None:
+            return self
+        if not (paths := versioned_paths(target.weights, target.exempt)):
+            return self
+        from ckpttool._torch.rehearsal import needing_no_version
+
+        exempt = frozenset({*(target.exempt or ()), *needing_no_version(self.model, paths)})
+        return self._replace(target=dataclasses.replace(target, exempt=exempt))
 
     def after(self, plan: Plan) -> "Goal":
         return self._replace(target=self.target.after(plan))

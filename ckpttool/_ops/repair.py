@@ -49,9 +49,10 @@ def judged(
 
         left = found.causes
         if taken := advice.to_take(causes, adapt=rules.adapt):
-            first, plan = plan, advice.taking(plan, taken, goal.target, rules)
+            target = goal.with_versions_tried(plan).target
+            first, plan = plan, advice.taking(plan, taken, target, rules)
             found = judge(plan)
-            left = advice.with_globs_for(first, plan, goal.target, causes, found.causes)
+            left = advice.with_globs_for(first, plan, target, causes, found.causes)
         left = advice.with_doubts_of(causes, left)
         found = dataclasses.replace(found, causes=left, is_repaired=True)
     return Judged(plan, goal.target.after(plan), found, causes)

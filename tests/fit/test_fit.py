@@ -125,6 +125,33 @@ def test_a_missing_version_is_a_warning_except_for_norm_layers(net, save, run_cl
     assert run_cli("diff", source, *spec(Gain), "--json").codes == ["version-missing"]
 
 
+class Renumbered(nn.Linear):
+    """Its first version had another name for the bias, as torchvision's detectors have."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) == 1 and prefix + "b" in state:
+            state[prefix + "bias"] = state.pop(prefix + "b")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_a_missing_version_is_refused_only_where_it_changes_the_weights():
+    old, new = (Holder(fc=Renumbered(2, 2)) for _ in range(2))
+    ckpttool.load_into(new, dict(old.state_dict()))
+    assert_identical(new.state_dict(), old.state_dict())
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(Gain(), dict(Gain().state_dict()))
+    assert caught.value.code == "version-missing"
+
+
+def test_a_prefix_does_not_cut_a_layers_norm_off(save, run_cli, spec):
+    source = save(Holder(conv=nn.Conv2d(3, 4, 3), bn=nn.BatchNorm2d(4)).state_dict())
+    target = spec(lambda: nn.Conv2d(3, 4, 3))
+    run_cli("fix", source, *target, "--auto", expect=1)
+    run_cli("fix", source, *target, "--select", "conv")
+
+
 class Renaming(nn.Linear):
     """Accepts its old name for the bias, and then insists on a key of its own."""
 

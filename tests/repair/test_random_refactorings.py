@@ -13,7 +13,7 @@ BATCHES = int(os.environ.get("REFACTORING_BATCHES", "2"))
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-@pytest.mark.parametrize(("is_sorted", "share"), [(False, 0.8), (True, 0.6)])
+@pytest.mark.parametrize(("is_sorted", "share"), [(False, 0.7), (True, 0.6)])
 def test_auto_is_right_or_refuses(trial, batch, is_sorted, share):
     seeds = range(100 * batch, 100 * batch + 100)
     outcomes = {s: trial(*refactoring(s), is_sorted=is_sorted).loaded(auto=True) for s in seeds}

@@ -12,7 +12,7 @@ from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.blocks import FusedLayers
 from ckpttool._diff.pairing.joins import Join, fused_parts, fusions, may_be_fused, stacks
-from ckpttool._diff.pairing.layers import own_words, place_of, template
+from ckpttool._diff.pairing.layers import own_words, place_of
 from ckpttool._diff.structure import is_zero
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.plan import TOP, Plan
@@ -56,8 +56,7 @@ def _doubted(one: Join, entries: Mapping[str, Any], ours: FusedLayers, theirs: F
     sizes = [entries[key].shape[one.transform.dim] for key in one.parts]
     inner = (key for key in one.parts if fused_parts(leaf(place_of(key)[0])))
     unknown = [key for key in inner if not ours.has_blocks(key)]
-    families = {template(key): key for key in one.partners}
-    unknown += (key for key in families.values() if not theirs.has_blocks(key, sizes))
+    unknown += (key for key in one.partners if not theirs.has_blocks(key, sizes))
     if one.doubt or not unknown:
         return one
     name = leaf(place_of(unknown[0])[0])

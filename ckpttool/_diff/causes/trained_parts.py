@@ -212,9 +212,9 @@ def spare_keys(evidence: Evidence) -> list[str]:
     is_ordered = bool(shared) and evidence.is_ordered(0)
     for path, keys in _lone_parts(evidence, "unexpected").items():
         is_last = not is_ordered or places[keys[0]] > places[shared[-1]]
-        is_head = re.search(names.WHOLE_HEAD, leaf(path)) and (leaf(path) != "fc" or is_last)
-        is_tail = is_ordered and is_last and not parent(path) and template(path) not in families
-        is_beside = is_head or is_tail or re.search(names.SIDE_OUTPUT, leaf(path))
+        is_end = bool(re.search(f"{names.WHOLE_HEAD}|{names.AFTER_THE_MODEL}", leaf(path)))
+        is_end |= is_ordered and not parent(path) and template(path) not in families
+        is_beside = (is_last and is_end) or re.search(names.SIDE_OUTPUT, leaf(path))
         is_layer = "#" not in template(parent(path)) and any(_is_matrix(a[key]) for key in keys)
         if (
             _is_for_training(keys, path, evidence)

@@ -27,7 +27,7 @@ class Join(NamedTuple):
     value: LazyTensor
     doubt: str = ""
     is_blind: bool = False  # the parts are square, and nothing shows which axis has the outputs
-    partners: Collection[str] = ()  # the other side's keys that it may become
+    partners: Collection[str] = ()  # the other side's keys that it may become, one of each family
 
 
 def _joined(transform: Transform, values: Sequence[Any], key: str) -> LazyTensor | None:
@@ -63,6 +63,7 @@ def fusions(
     if not wholes:
         return
     orders = sorted({roles for roles, _ in wholes}, key=lambda roles: (-len(roles), roles))
+    families = {at: {template(key): key for key in own.values()} for at, own in wholes.items()}
     orientations, taken = _Orientations(entries), set(entries)
     for (above, name, _), members in _siblings(entries, loose).items():
         found: list[tuple[tuple[bool, int], Join]] = []  # a partner under the same parent is best
@@ -73,13 +74,13 @@ def fusions(
                 continue
             transform = Concat(dim if len(shape_of(entries[parts[0]]) or ()) == 2 else 0)
             value = _joined(transform, [entries[key] for key in parts], parts[0])
-            if value and (partners := wholes.get((roles, _sizes(value.shape)))):
+            if value and (partners := wholes.get(kind := (roles, _sizes(value.shape)))):
                 partner = partners.get(above) or next(iter(partners.values()))
                 shapes = [entries[key].shape for key in parts]
                 is_blind = axis is None and all(len(s) == 2 and s[0] == s[1] for s in shapes)
                 doubt = _doubt(parts, is_blind and shape_of(other[partner]) == value.shape[::-1])
                 whole = _named_like(partner, above, name)
-                rivals = [partner] if above in partners else partners.values()
+                rivals = [partner] if above in partners else families[kind].values()
                 one = Join(parts, whole, transform, value, doubt, is_blind, rivals)
                 found.append(((above not in partners, len(found)), one))
         if found and (best := min(found)[1]).whole not in taken:

@@ -25,17 +25,28 @@ def parts_used(model: nn.Module, key: str) -> list[list[int]]:
     """
     holder = parent(parent(key)) if leaf(key) == "weight" else parent(key)
     with contextlib.suppress(Exception), ignoring_warnings(), torch.no_grad():
-        # Only the layout matters, so the copy's memory is never filled.
-        double = copy_of(model.get_submodule(holder), hollow=True)
-        double = double.to("meta").float().to_empty(device="cpu").eval()
+        module = model.get_submodule(holder)
+        if not all(map(has_plain_storage, module.parameters())):
+            return []  # a sharded module would wait for the other ranks
+        double = copy_of(module, hollow=True)._apply(_on_the_cpu).eval()
         weight = double.get_parameter(key[len(holder) :].removeprefix("."))
+        if weight.ndim > 2 and leaf(key) != "weight":
+            return []  # a stack of experts
         for arguments in _arguments(double, weight):
             watch = _Watch(weight)
             with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), watch:
                 double.forward(*arguments)
-            if watch.is_complete:
-                return watch.parts
+            # It may fail before it uses them, as for want of a rotary embedding.
+            for parts in (watch.used, watch.cut):
+                if parts and sum(map(len, parts)) == watch.count:
+                    return parts
     return []
+
+
+def _on_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Only the layout matters, so the memory of a large tensor is never filled."""
+    tensor = tensor.float() if tensor.is_floating_point() else tensor
+    return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
 
 
 def _arguments(module: nn.Module, weight: torch.Tensor) -> Iterator[list[Any]]:
@@ -59,10 +70,10 @@ class _Watch(EagerDispatchMode):
 
     def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
-        self.parts: list[list[int]] = []
-        self.is_complete = False
-        self._weight, self._count = weight, 0
-        self._seen: set[int] = set()
+        self.count = 0  # of the outputs
+        self.cut: list[list[int]] = []  # by views
+        self.used: list[list[int]] = []  # by arithmetic
+        self._weight = weight
         self._numbered: dict[Any, torch.Tensor] = {}  # by memory, which holding them keeps apart
 
     def __torch_dispatch__(
@@ -74,40 +85,40 @@ class _Watch(EagerDispatchMode):
     ) -> Any:
         flat = (x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg]))
         tensors = [x for x in flat if isinstance(x, torch.Tensor) and has_plain_storage(x)]
-        used = [] if func.is_view else [x for x in tensors if memory_of(x) in self._numbered]
-        used = [x.clone() for x in used]  # it may work in place
+        numbers = [x.clone() for x in tensors if memory_of(x) in self._numbered]  # it may overwrite
+        is_copy = func in _COPIES
+        operands = [] if func.is_view or is_copy else numbers
+        wholes = [x for x in operands if not self._note(x, self.used)]
+        if self.used and sum(map(len, self.used)) >= self.count:
+            raise _Stop
         result = func(*args, **(kwargs or {}))
-        output = result[0] if isinstance(result, list | tuple) and result else result
-        if func.is_view or not isinstance(output, torch.Tensor):
-            return result
-        if not self._numbered and memory_of(self._weight) in map(memory_of, tensors):
-            self._number(output)
-        elif used and func in _COPIES:
-            self._follow(output, used[0].reshape(output.shape))
-        else:
-            for numbers in used:
-                self._use(func, numbers, output)
+        outputs = result if isinstance(result, list | tuple) else [result]
+        if func.is_view:
+            for output in outputs if numbers else ():
+                self._note(output, self.cut)
+        elif not self._numbered and memory_of(self._weight) in map(memory_of, tensors):
+            self._number(outputs[0])
+        elif numbers and is_copy:
+            self._follow(result, numbers[0].reshape(result.shape))
+        elif wholes:
+            if torch.Tag.pointwise not in func.tags or result.shape != wholes[0].shape:
+                raise _Stop
+            self._follow(result, wholes[0])  # as where a bias is added
         return result
 
     def _number(self, output: torch.Tensor) -> None:
         axis = 1 if self._weight.ndim > 2 else -1
-        self._count = output.shape[axis]
-        if self._count != max(self._weight.shape[:2]):
+        self.count = output.shape[axis]
+        if self.count != max(self._weight.shape[:2]):
             raise _Stop  # the code cut the weight itself
-        self._follow(output.movedim(axis, -1), torch.arange(self._count, device="cpu"))
+        self._follow(output.movedim(axis, -1), torch.arange(self.count, device="cpu"))
 
     def _follow(self, tensor: torch.Tensor, numbers: torch.Tensor) -> None:
         self._numbered[memory_of(tensor)] = tensor.copy_(numbers)
 
-    def _use(self, func: Any, numbers: torch.Tensor, output: torch.Tensor) -> None:
+    def _note(self, numbers: torch.Tensor, parts: list[list[int]]) -> bool:
+        """Whether these are only some of the outputs. Unless they are known, they join `parts`."""
         part = numbers.unique().long().tolist()
-        if len(part) < self._count:
-            self.parts += [] if self._seen.issuperset(part) else [part]
-            self._seen.update(part)
-            self.is_complete = len(self._seen) == self._count
-            if self.is_complete:
-                raise _Stop
-        elif torch.Tag.pointwise in func.tags and output.shape == numbers.shape:  # as for a bias
-            self._follow(output, numbers)
-        else:
-            raise _Stop
+        if len(part) < self.count and not set(part) <= {number for one in parts for number in one}:
+            parts.append(part)
+        return len(part) < self.count
