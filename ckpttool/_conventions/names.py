@@ -7,6 +7,7 @@ SURE_HEAD = r"head|class|cls|logits|score|pred|detect|box|aux"
 WHOLE_HEAD = r"(?i)^(heads?|\w+_head|head_[a-z]+|(aux_?)?(classifier|logits)|fc|score|last_linear)$"
 SIDE_OUTPUT = r"(?i)aux|pooler|^heads?$|_head$"  # wherever it is declared
 AFTER_THE_MODEL = r"^(cls|seq_relationship|projector|predictor)$|^decoder(_|$)"  # if it comes last
+BYPASS = r"(?i)shortcut|skip|downsample|resid|branch|adapter|gate|^se$"  # may be declared last
 # Parts that only training runs.
 FOR_TRAINING = (
     r"(?i)mask_(token|emb)|masked_spec|queue|criterion|(?<![a-z])(loss|metric)|discriminator|teacher"

@@ -84,6 +84,7 @@ def test_the_reading_for_an_absent_bias_is_zeros(trial, tmp_path):
         ("a.x a.y aux b", True),
         ("a.x a.y b extra", True),
         ("a.x a.y mixer b", False),
+        ("a.x a.y b shortcut", False),
         ("a.x a.y a.z b", False),
     ],
 )

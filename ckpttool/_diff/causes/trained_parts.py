@@ -213,7 +213,8 @@ def spare_keys(evidence: Evidence) -> list[str]:
     for path, keys in _lone_parts(evidence, "unexpected").items():
         is_last = not is_ordered or places[keys[0]] > places[shared[-1]]
         is_end = bool(re.search(f"{names.WHOLE_HEAD}|{names.AFTER_THE_MODEL}", leaf(path)))
-        is_end |= is_ordered and not parent(path) and template(path) not in families
+        if is_ordered and not parent(path) and template(path) not in families:
+            is_end |= not re.search(names.BYPASS, path) and MEAN not in map(leaf, keys)
         is_beside = (is_last and is_end) or re.search(names.SIDE_OUTPUT, leaf(path))
         is_layer = "#" not in template(parent(path)) and any(_is_matrix(a[key]) for key in keys)
         if (
