@@ -1,6 +1,6 @@
 """Every code of a cause, a note or an error. docs/codes.md is generated from these tables.
 
-Programs act on codes, so one that was released never goes or changes its meaning.
+Programs act on codes, so one that was released never changes its meaning.
 """
 
 from typing import Literal
@@ -169,7 +169,6 @@ NOTES: dict[str, tuple[Level, str]] = {
     "config-changed": ("info", "What was changed in the config, to keep it true"),
     "no-config": ("warning", "The model's folder has no config, since none was found"),
     "code-not-copied": ("warning", "The config names the model's own code, which is not copied"),
-    "stale-files": ("warning", "The folder keeps a config or a tokenizer from before"),
     "files-kept": ("info", "What a replaced folder keeps, since it is not the old model's"),
     "param-names": ("info", "The optimizer's `param_names` were renamed with the keys"),
     "optimizer-reordered": (

@@ -1,12 +1,19 @@
-"""Things worth telling the user that are not errors."""
+"""Things worth telling the user, and stopping at those that could make a result wrong."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from ckpttool._base.codes import NOTES, REFUSALS, Level
-from ckpttool._base.errors import CheckpointError, CheckpointWarning
-from ckpttool._base.options import hint_for_command, made_printable, on_command_line, phrase
+from ckpttool._base.codes import ERRORS, NOTES, REFUSALS, Level
+from ckpttool._base.errors import CheckpointError, CheckpointWarning, bad_argument
+from ckpttool._base.options import (
+    Option,
+    hint_for_command,
+    made_printable,
+    on_command_line,
+    phrase,
+    spelt,
+)
 from ckpttool._base.text import wrapped
 
 
@@ -87,3 +94,32 @@ def hint_lines(hint: str | None, indent: str = "") -> list[str]:
         return []
     start = f"{indent}hint: "
     return [start + hint] if "--" in hint or "=" in hint else wrapped(hint, start, f"{indent}  ")
+
+
+def allowed_codes(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The codes of `allow`, as people type them: `one-rank`, or `ONE_RANK,one-shard`."""
+    try:
+        text = given if isinstance(given, str) else " ".join(given or ())
+    except TypeError:
+        raise bad_argument("allow lists codes", 'write allow=["one-shard"]') from None
+    codes = tuple(dict.fromkeys(text.lower().replace("_", "-").replace(",", " ").split()))
+    for code in codes:
+        if code not in REFUSALS:
+            why = "cannot be allowed" if code in ERRORS else "is not the code of a refusal"
+            raise bad_argument(
+                f"{code} {why}", phrase("{allow} takes {}", ", ".join(sorted(REFUSALS)))
+            )
+    return codes
+
+
+def refuse_unless_allowed(notes: Iterable[Note], allowed: Collection[str]) -> None:
+    """Raise the first of the notes that is a refusal. Its hint ends with the way past it."""
+    stopping = [note for note in notes if note.is_refusal and note.code not in allowed]
+    if stopping:
+        message, hint = stopping[0].phrases
+        codes = dict.fromkeys(note.code for note in stopping)
+        way = spelt([Option("allow", (code,)) for code in codes])
+        advice = phrase("{}; or, if you know better, add {}", hint, way) if hint else None
+        raise CheckpointError(
+            message, code=stopping[0].code, hint=advice or phrase("if you know better, add {}", way)
+        )

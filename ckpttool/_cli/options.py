@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ckpttool._base.refusals import allowed_codes
+from ckpttool._base.notes import allowed_codes
 from ckpttool._base.spec import Spec
 from ckpttool._cli import streams
 from ckpttool._cli.values import PATH

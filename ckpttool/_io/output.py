@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.progress import SILENT, Progress
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.urls import hidden, is_url
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint

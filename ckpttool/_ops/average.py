@@ -7,10 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.options import phrase, words
 from ckpttool._base.progress import Progress
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure

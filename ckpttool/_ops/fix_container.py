@@ -4,10 +4,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint

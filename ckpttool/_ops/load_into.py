@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.notes import Note, warn_about
-from ckpttool._base.refusals import refuse_unless_allowed
+from ckpttool._base.notes import Note, refuse_unless_allowed, warn_about
 from ckpttool._base.text import listed
 from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._diff.changes import Findings

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.keys import join
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.options import Option
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.opening import open_path
@@ -179,6 +178,7 @@ def _without_settled(notes: list[Note], plan: Plan, goal: "Goal | None") -> list
     settled = {"last-rank-unknown"}
     if goal and goal.model is not None:  # another file could be just as incomplete
         settled |= {"one-shard", "frozen-left-out", "scripted-part", "packed-weights"}
+        settled.add("shaped-by-code")
     if goal and any(note.code in settled for note in notes) and goal.accepts(plan):
         return [note for note in notes if note.code not in settled]
     return notes

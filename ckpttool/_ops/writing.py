@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.progress import Progress
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed, ties_text
 from ckpttool._io.checkpoint import Checkpoint

@@ -36,6 +36,36 @@ def rehearse(model: nn.Module, weights: Mapping[str, StateDict]) -> dict[str, Re
     return {} if shield.was_hit else {prefix: v for prefix, v in verdicts.items() if v}
 
 
+def needing_no_version(model: nn.Module, paths: Sequence[str]) -> list[str]:
+    """The modules that end up the same with and without `_metadata`, as where it only renames."""
+    with _Shield(model) as shield:
+        found = [path for path in paths if _needs_no_version(model, path, shield)]
+    return [] if shield.was_hit else found
+
+
+def _needs_no_version(model: nn.Module, path: str, shield: "_Shield") -> bool:
+    def loaded(*, with_versions: bool) -> Any:
+        double = copy_of(module, within=shield.parts)
+        state, noise = double.state_dict(), torch.Generator().manual_seed(0)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                state[key] = torch.rand(value.shape, generator=noise, device="cpu")
+        with shield.refusing_writes():
+            double.load_state_dict(state if with_versions else dict(state))
+        fields = (vars(part).items() for part in double.modules())
+        settings = [{k: v for k, v in own if isinstance(v, int | float | str)} for own in fields]
+        return double.state_dict(), settings
+
+    with contextlib.suppress(Exception), ignoring_warnings():  # any failure leaves the doubt
+        module = model.get_submodule(path)
+        is_plain = all(map(has_plain_storage, module.parameters()))
+        if is_plain and sum(tensor.nbytes for tensor in own_tensors(module)) <= _AFFORDABLE:
+            ours, theirs = loaded(with_versions=True), loaded(with_versions=False)
+            torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0)
+            return bool(ours[1] == theirs[1])
+    return False
+
+
 def _module_at(model: Any, prefix: str) -> nn.Module:
     for name in prefix.split(".")[:-1]:
         model = model._modules[name]  # a wrapper may pass `getattr` on to the model inside

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.notes import allowed_codes
 from ckpttool._base.options import Option, option, phrase
-from ckpttool._base.refusals import allowed_codes
 from ckpttool._base.text import sizes_in
 
 RenameRule = tuple[str, str]

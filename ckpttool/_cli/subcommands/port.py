@@ -10,6 +10,7 @@ from ckpttool._cli import options
 from ckpttool._cli.inputs import model_input, need_input
 from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination
 from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.port import port_file
@@ -71,11 +72,12 @@ def command(
     need_input(data, inputs)
     if output is None and save_recipe is None:
         output = default_path(file, "ported")
+    old = keywords["from"]
+    guard = Guard(specs=[old, model, data, forward])
     weights, recipe = (
-        None if path is None else Destination(path=path, force=force)
+        None if path is None else Destination(path=path, force=force, guard=guard)
         for path in (output, save_recipe)
     )
-    old = keywords["from"]
     job = Job(model=old, data=data, batch_size=batch_size, inputs=inputs, forward=forward)
     done = port_file(
         file, rules, job, model, weights, recipe,

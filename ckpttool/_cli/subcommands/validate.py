@@ -10,6 +10,7 @@ from ckpttool._cli.inputs import COUNT, model_input
 from ckpttool._cli.options import need
 from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination
 from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.validate import Request, Subject, validate
@@ -137,12 +138,13 @@ def command(
         memory=memory,
         seed=seed,
     )
+    guard = Guard(files, [model, data, forward])
 
     def subject(file: str) -> Subject:
         if not update_bn:
             return Subject(file)
         path = default_path(file, "bn") if output is None else output
-        return Subject(file, Destination(path=path, force=force))
+        return Subject(file, Destination(path=path, force=force, guard=guard))
 
     subjects = [*map(subject, dict.fromkeys(files))] or [Subject(None)]
     request = Request(subjects, rules, job, strict)

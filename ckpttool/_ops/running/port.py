@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
-from ckpttool._base.refusals import refuse_unless_allowed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._fit.advice import as_recipe

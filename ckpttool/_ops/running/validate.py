@@ -16,7 +16,7 @@ from ckpttool._base.text import counted
 from ckpttool._diff.changes import Findings
 from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.output import Destination, Output, check_destination
+from ckpttool._io.output import Destination, Output, check_apart, check_destination
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.running.new_statistics import new_buffers
@@ -65,6 +65,7 @@ def validate(
     request: Request, *, device: str, gpus: int | None, progress: Progress
 ) -> list[Validated]:
     """Run the job's checks on the chosen devices, for each subject in turn."""
+    check_apart(output for _, output in request.subjects if output)
 
     def precheck() -> None:
         if all(path and urls.is_url(path) and not output for path, output in request.subjects):
