@@ -84,6 +84,7 @@ def open_source(
         on_failure.enter_context(checkpoint)
         for path in rules.every_adapter:
             checkpoint.adapters[path] = open_path(path, check_crcs=rules.verify)
+            checkpoint.adapters[path].allowed = rules.allow
         if nested:
             open_nested(checkpoint, rules.select)
             _open_arrays(checkpoint, rules.select)

@@ -202,3 +202,11 @@ def test_damage_is_found_through_a_transform(save, refusal, tmp_path):
     )
     assert refusal("fix", "a.pth", "--recipe", "r.toml") == "damaged"
     assert not (tmp_path / "a.fixed.pth").exists()
+
+
+def test_a_long_recipe_may_break_its_tables_into_lines(tmp_path):
+    text = 'version = 1\nsteps = [{\n rename = "a",\n to = "b",\n}]\n' + "# a remark\n" * 9000
+    (tmp_path / "r.toml").write_text(text)
+    assert list(ckpttool.load({"a.weight": torch.ones(1)}, recipe=tmp_path / "r.toml")) == [
+        "b.weight"
+    ]

@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -29,6 +30,9 @@ SHAPES = [
     *[(4, 4), (4, 4), (12, 4), (8, 4), (4, 12)] * 2,
     *[(4,), (), (3, 0), (4, 1), (1, 5, 4), (1, 10, 4), (2, 4, 4), (4, 3, 2, 2), (4, 1, 2, 2)],
 ]
+
+
+load = partial(ckpttool.load, allow=["one-rank"])  # a random weight may be flat or empty
 
 
 def layer(rng):
@@ -88,10 +92,10 @@ def test_the_advice_holds_together(save, run_cli, tmp_path, batch):
             assert {change["key"] for change in changes} <= claimed, seed
             steps = [s for cause in causes if not cause["lossy"] for s in cause["steps"]]
             if "several-copies" not in [cause["code"] for cause in causes]:
-                ours, saved = (ckpttool.load("a.pth", recipe=one) for one in (steps, "r.toml"))
+                ours, saved = (load("a.pth", recipe=one) for one in (steps, "r.toml"))
                 # The recipe also has what a target settles, such as trailing 1s.
                 assert "--like" in target or ckpttool.diff(ours, saved).ok, seed
         command = "fix", "a.pth", *target, "--force", "--json"
         if run_cli(*command, "--adapt", "--save-recipe", "r.toml", expect=None).json["ok"]:
             written = stock_load(tmp_path / "a.fixed.pth")
-            assert_identical(ckpttool.load("a.pth", recipe="r.toml"), written)
+            assert_identical(load("a.pth", recipe="r.toml"), written)

@@ -44,7 +44,7 @@ COMMANDS = {
 
 # The real command line, held for a moment in the middle of writing, which it announces.
 PAUSING = """
-import sys
+import select, sys
 from ckpttool._cli.main import main
 from ckpttool._io.atomic import Sink
 
@@ -52,7 +52,8 @@ def write(self, data, real=Sink.write, state={"paused": False}):
     if self.position > 1 << 19 and not state["paused"]:
         state["paused"] = True
         print("writing", file=sys.stderr, flush=True)
-        sys.stdin.readline()
+        while not select.select([sys.stdin], [], [], 0.02)[0]:
+            pass  # a read would sleep through a signal that another thread took
     real(self, data)
 
 Sink.write = write

@@ -279,3 +279,18 @@ def test_an_input_that_is_kept_may_lie_in_the_output(out, run_cli):
     model(out / "checkpoint-9", 3.0)
     run_cli("convert", "out/checkpoint-9", "out/", "--force")
     assert values_in(out) == values_in(out / "checkpoint-9") == {3}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "validate a.pth --model own.py:net --data own.py:data --update-bn -o code.pth",
+        "port a.pth --from own.py:net --model own.py:net --input-shape 2,2 --save-recipe own.py",
+    ],
+)
+def test_no_output_replaces_the_users_code(save, refusal, tmp_path, command):
+    put(tmp_path, {"own.py": "net = data = None"})
+    os.link(tmp_path / "own.py", tmp_path / "code.pth")
+    save({"weight": torch.ones(2)})
+    assert refusal(*command.split(), "--force") == "output-is-input"
+    assert (tmp_path / "own.py").read_text() == "net = data = None"

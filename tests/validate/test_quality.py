@@ -116,7 +116,7 @@ def test_strict_fails_on_any_warning_that_is_not_mended(check, save, learnt, sta
     path = save(stale.state_dict())
     check(path)
     assert statuses(check(path, "--strict", expect=1).json["result"])["strict"] == "failed"
-    check(path, "--strict", "--update-bn", "--data-arg", "labelled=true", expect=1)
+    check(path, "--strict", "--update-bn", "--no-verify", expect=1)
     assert not (tmp_path / "a.bn.pth").exists()
     check(path, "--strict", "--update-bn")
 

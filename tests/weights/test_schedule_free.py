@@ -79,6 +79,17 @@ def test_a_trainers_optimizer_file_counts_too(save, fixed, tmp_path):
         torch.testing.assert_close(fixed(source), wanted)
 
 
+def test_an_adapters_optimizer_file_counts_too(save, fixed, tmp_path):
+    names = [f"base_model.model.fc.lora_{side}.weight" for side in "AB"]
+    factors = nn.ParameterList([torch.randn(2, 8), torch.randn(6, 2)])
+    optimizer, wanted = in_train_mode(factors)
+    (tmp_path / "run").mkdir()
+    save_file(dict(zip(names, factors, strict=True)), tmp_path / "run/adapter_model.safetensors")
+    save(optimizer, "run/optimizer.pt")
+    merged = fixed(save({"fc.weight": torch.zeros(6, 8)}), "--lora", "run", "--lora-alpha", 2)
+    torch.testing.assert_close(merged["fc.weight"], wanted["1"] @ wanted["0"])
+
+
 def test_what_cannot_be_computed_is_refused(save, refusal):
     model = trained()
     wrapper = in_train_mode(model)[0]

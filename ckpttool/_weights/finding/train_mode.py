@@ -36,8 +36,9 @@ def optimizer_file(checkpoint: Checkpoint) -> str | None:
 
 
 def _beside(checkpoint: Checkpoint) -> Sequence[dict[Any, Any]]:
-    if any(folder.is_distant for folder in checkpoint.beside.own_folders):
-        return []
+    beside = checkpoint.beside
+    if not beside.is_folder and any(folder.is_distant for folder in beside.own_folders):
+        return []  # nothing is asked for beside a remote file that was named alone
     if not (path := optimizer_file(checkpoint)):
         return []
     # The weights are sound without it, so a file that cannot be read does not stop them.

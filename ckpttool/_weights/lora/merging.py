@@ -14,7 +14,7 @@ from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
 from ckpttool._tensor.equality import same_value
 from ckpttool._weights.doubts import how_to_use
-from ckpttool._weights.finding import select
+from ckpttool._weights.finding import select, train_mode
 from ckpttool._weights.leftovers import how_to_merge_foreign
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.layers import merged_layer
@@ -97,7 +97,7 @@ class MergeAdapters(Step):
         name, config = self.paths[0], state.settings() or {}
         if peft.may_have_adapter(state.entries) and peft.sort_keys(state.entries).layers:
             raise _has_its_own(state)
-        entries = _adapter_weights(file, name)
+        entries, read = _adapter_weights(file, name)
         found = peft.sort_keys(entries)
         adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name, found.layers)
         _refuse_other_keys(found, name)
@@ -118,7 +118,6 @@ class MergeAdapters(Step):
         changed = {
             key: value for key, value in result.items() if value is not state.entries.get(key)
         }
-        read = [note for note in file.notes if note.code != "frozen-left-out"]  # the base has those
         notes = [*read, *_notes(adapter, found), *notes, *adapter.head_notes(result)]
         yield replacing(self, state, changed)._replace(notes=notes)
 
@@ -126,12 +125,15 @@ class MergeAdapters(Step):
         return {"adapters": self.paths, **self.stated.fields()}
 
 
-def _adapter_weights(file: Checkpoint, name: str) -> Mapping[str, Any]:
-    sets = {one.path: unwrap(one.weights).weights.entries for one in select.choices(file, None)}
+def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
+    """With the notes on reading them."""
+    choices = {one.path: one for one in train_mode.for_evaluation(select.choices(file, None), file)}
+    sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
     own = [path for path in sets if peft.has_adapter(sets[path])]
     if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
         file.turn_to(own[0])
-        return sets[own[0]]
+        notes = [note for note in file.notes if note.code != "frozen-left-out"]  # in the base
+        return sets[own[0]], [*notes, *choices[own[0]].notes]
     if own:
         line = shell_line(["ckpttool", "convert", name, "adapter/", flag("select"), own[0]])
         message = f"{name} holds several adapters: {listed(own)}"

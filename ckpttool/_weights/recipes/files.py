@@ -1,5 +1,6 @@
 """Recipes as TOML files: reading one, and wording one."""
 
+import contextlib
 import os
 import re
 import sys
@@ -36,13 +37,13 @@ def recipe_from(source: Any) -> Recipe:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    """Raises `ValueError`. tomlkit knows TOML 1.1, but takes 200 bytes for each character."""
-    if len(text) > _LONG and sys.version_info >= (3, 11):
+    """Raises `ValueError`. tomlkit also knows TOML 1.1, but takes 200 bytes for each character."""
+    # On a key of many parts, tomllib's cost is quadratic.
+    if len(text) > _LONG and sys.version_info >= (3, 11) and not re.search(_DEEP_KEY, text):
         import tomllib
 
-        if re.search(_DEEP_KEY, text):  # on which tomllib's cost is quadratic
-            raise ValueError("a key has too many parts")
-        return tomllib.loads(text)
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(text)
     import tomlkit
 
     try:
