@@ -170,6 +170,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "no-config": ("warning", "The model's folder has no config, since none was found"),
     "code-not-copied": ("warning", "The config names the model's own code, which is not copied"),
     "files-kept": ("info", "What a replaced folder keeps, since it is not the old model's"),
+    "files-removed": ("info", "The old model's files that went, and that no new one replaces"),
     "param-names": ("info", "The optimizer's `param_names` were renamed with the keys"),
     "optimizer-reordered": (
         "info",

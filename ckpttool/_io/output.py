@@ -92,6 +92,7 @@ class Output(NamedTuple):
     shards: Sequence[str] = ()
     blockers: Sequence[str] = ()  # whatever would stop `torch.load(weights_only=True)`
     kept: Sequence[str] = ()  # what a folder held that was not the old model's
+    removed: Sequence[str] = ()  # the old model's files that no new one replaces
 
 
 def check_destination(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
@@ -219,6 +220,7 @@ def write_weights(
         written=not dry_run,
         shards=layout.shards,
         kept=present.kept,
+        removed=[name for name in present.model if name not in layout.names],
     )
 
 

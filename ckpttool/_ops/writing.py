@@ -79,6 +79,9 @@ def write(
     if output.kept:
         message = f"{output.path} keeps what is not known to be the old model's"
         notes.append(Note("files-kept", f"{message}: {listed(output.kept, 100)}"))
+    if output.removed:
+        message = f"with the old model, {output.path} loses {listed(output.removed, 100)}"
+        notes.append(Note("files-removed", message))
     return output, notes
 
 

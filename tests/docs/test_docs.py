@@ -26,6 +26,7 @@ def files(tmp_path_factory):
 def without_measurements(text):
     """Trained weights differ in their last digits from one machine to the next."""
     text = re.sub(r"(peak memory).*?\n\n", r"\1", text, flags=re.S)
+    text = re.sub(r"0 to [\d.]+$", "0 to", text, flags=re.M)  # a chart's scale
     text = re.sub(r"(largest\s+gap\s+is).*?\n\n", r"\1", text, flags=re.S)
     return re.sub(r"\b\d+\.\d+(e[-+]\d+)?\b|#+( <- first)?$", "", text, flags=re.M).split()
 

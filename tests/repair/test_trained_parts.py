@@ -162,3 +162,17 @@ def test_a_matrix_of_paddles_that_may_be_an_embedding_is_not_guessed(refusal, tm
     path = as_paddle_saves(units(), tmp_path / "m.pdparams", has_table=False)
     assert refusal("fix", path, "--auto", "-o", "b.pth") == "foreign-layout"
     assert ckpttool.load(path, allow=["foreign-layout"])["out.weight"].shape == (6, 3)
+
+
+def test_a_layer_that_fits_only_before_the_head_stays(trial):
+    old = Holder(fc=nn.Linear(6, 8), head=nn.Linear(8, 3), proj=nn.Linear(8, 8))
+    (cause,) = trial(old, Holder(fc=nn.Linear(6, 8), head=nn.Linear(8, 3)), None).causes()
+    assert (cause["code"], cause["flags"]) == ("unexpected", [])
+
+
+def test_order_does_not_pair_two_square_heads(trial):
+    old, new = (
+        Holder(body=nn.Linear(6, 8), **{name: nn.Linear(8, 8) for name in names})
+        for names in (["age", "gender"], ["sex", "years"])
+    )
+    assert {cause["certainty"] for cause in trial(old, new, None).causes()} == {"guess"}

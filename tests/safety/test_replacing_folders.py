@@ -294,3 +294,9 @@ def test_no_output_replaces_the_users_code(save, refusal, tmp_path, command):
     save({"weight": torch.ones(2)})
     assert refusal(*command.split(), "--force") == "output-is-input"
     assert (tmp_path / "own.py").read_text() == "net = data = None"
+
+
+def test_what_goes_without_a_successor_is_named(out, run_cli):
+    notes = run_cli(*REPLACE, "--json").json["notes"]
+    (message,) = (note["message"] for note in notes if note["code"] == "files-removed")
+    assert all(name in message for name in OLD) and "config.json" not in message

@@ -143,3 +143,28 @@ def test_beside_tensors_arrays_count_only_if_selected(net, save, fixed):
     assert_identical(fixed("a.pth", "--select", "arrays"), TENSORS)
     assert_identical(ckpttool.load(content, select="arrays"), TENSORS)
     assert content["arrays"] is ARRAYS and isinstance(ARRAYS["a.weight"], np.ndarray)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 4, 5, 2, 3, 6, 7], [6, 7, 2, 3, 4, 5, 0, 1]])
+def test_a_list_in_another_order_is_placed_by_its_values(save, fixed, order):
+    model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    average = {
+        key: value + 0.01 * torch.randn_like(value) for key, value in model.state_dict().items()
+    }
+    shadows = [list(average.values())[at] for at in order]
+    source = save({"model": model.state_dict(), "ema": {"shadow_params": shadows}})
+    assert_identical(fixed(source, "--select", "ema"), average)
+
+
+def test_the_inputs_mean_is_no_second_model(save, fixed):
+    state = nn.Linear(64, 64).state_dict()
+    source = save({"net": state, "norm": {"mean": torch.ones(3), "std": torch.ones(3)}})
+    assert_identical(fixed(source), state)
+
+
+def test_a_runs_folder_is_averaged(save, run_cli, tmp_path):
+    (tmp_path / "run").mkdir()
+    for epoch in (1, 3):
+        save({"fc.weight": torch.full((2,), float(epoch))}, f"run/epoch{epoch}.pth")
+    run_cli("average", "run", "-o", "mean.pth")
+    assert ckpttool.load("mean.pth")["fc.weight"].tolist() == [2, 2]

@@ -214,7 +214,8 @@ def spare_keys(evidence: Evidence) -> list[str]:
         is_last = not is_ordered or places[keys[0]] > places[shared[-1]]
         is_end = bool(re.search(f"{names.WHOLE_HEAD}|{names.AFTER_THE_MODEL}", leaf(path)))
         if is_ordered and not parent(path) and template(path) not in families:
-            is_end |= not re.search(names.BYPASS, path) and MEAN not in map(leaf, keys)
+            is_inner = MEAN in map(leaf, keys) or _fits_only_within(keys, a[shared[-1]], a)
+            is_end |= not is_inner and not re.search(names.BYPASS, path)
         is_beside = (is_last and is_end) or re.search(names.SIDE_OUTPUT, leaf(path))
         is_layer = "#" not in template(parent(path)) and any(_is_matrix(a[key]) for key in keys)
         if (
@@ -224,3 +225,9 @@ def spare_keys(evidence: Evidence) -> list[str]:
         ):
             spare += keys
     return spare
+
+
+def _fits_only_within(keys: Sequence[str], last: Any, entries: Mapping[str, Any]) -> bool:
+    """Whether a part keeps the width of its input, and cannot take the `last` layer's outputs."""
+    shapes = [entries[key].shape for key in keys if _is_matrix(entries[key])]
+    return bool(shapes) and shapes[-1][0] == shapes[0][1] != last.shape[0]

@@ -45,6 +45,18 @@ class _Sequence:
         self.layers = own
         self.places = {layer.path: place for place, layer in enumerate(own)}
 
+    def may_end_in_two(self, x: Layer, y: Layer) -> bool:
+        """Whether these are among its last layers, under names that tell nothing of an order."""
+        first = min(self.places[one.path] for one in (x, y))
+        are_last = first > 0 and all(one.weight == x.weight for one in self.layers[first:])
+        is_first = self.layers[0].weight == x.weight  # as in a plain stack of one width
+        return (
+            are_last
+            and not is_first
+            and not any(map(_tells_a_place, _parting(x, y)))
+            and x.numbers == y.numbers
+        )
+
     def may_lead(self, x: Layer, y: Layer) -> bool:
         """Whether the outputs of one could become the other's inputs, through those between."""
         outputs, inputs, *kernel = x.weight
@@ -68,6 +80,11 @@ def _parting(x: Layer, y: Layer) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(), frozenset()
 
 
+def _tells_a_place(own: frozenset[str]) -> bool:
+    places = words.FIRST.union(words.LAST, *words.RUNS, ["hidden", "mid"])
+    return not own.isdisjoint(places)
+
+
 def _are_parallel(first: Pair, second: Pair, sequences: Sequence[_Sequence]) -> bool:
     sides = list(zip(first, second, strict=True))
     for x, y in sides:
@@ -76,6 +93,8 @@ def _are_parallel(first: Pair, second: Pair, sequences: Sequence[_Sequence]) -> 
             return True
         if ours != theirs and ours & words.ANY_ORDER and theirs & words.ANY_ORDER:
             return True
+    if all(own.may_end_in_two(*side) for own, side in zip(sequences, sides, strict=True)):
+        return True
     return not any(own.may_lead(*side) for own, side in zip(sequences, sides, strict=True))
 
 

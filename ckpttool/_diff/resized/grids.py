@@ -56,6 +56,12 @@ def read_grid(key: str, sides: Sides) -> Reading | None:
         is_counted = lead in possible and lead == counts[1] - math.prod(given.new)
         if is_counted and (not stated or given.new in stated):
             return resampled(_CODE, _SUBJECT, Resample(*given))
+        others = counts[1] - math.prod(given.new)
+        if is_named and lead != others and {lead, others} <= {*possible}:
+            words = (
+                f"the positions before the grid, as for a class token, are {lead} against {others}"
+            )
+            return Reading(_CODE, words, advice="build the model with the file's leading positions")
     if to_patches == _NOWHERE or not is_named:
         return None
     if not given and to_patches < to_words and _sees_square_pictures(home, said, sides):

@@ -83,19 +83,19 @@ class Folder:
         self._files = [Safetensors(contents._replace(entries=group)) for group in groups]
         self.nbytes = sum(file.nbytes for file in self._files)
         self._main = self._whole + INDEX_SUFFIX * bool(count)  # by which loaders find the weights
-        self._names = [*self._companions, *self.shards, self._main]
+        self.names = [*self._companions, *self.shards, self._main]
 
     def check(self, folder: str, present: Present) -> None:
         """Raise if what would be kept could not lie beside the new model."""
         kept = set(present.kept)
-        if taken := [name for name in self._names if {name, name.partition("/")[0]} & kept]:
+        if taken := [name for name in self.names if {name, name.partition("/")[0]} & kept]:
             raise _in_the_way(folder, taken, "which is not known to be the old model's")
         odd = [name for name in present.settings if name not in self._companions]
         if odd and not present.weights and not swap.was_cut_short(os.path.realpath(folder)):
             raise _in_the_way(folder, odd, "which may belong to these weights or to others")
         if kept:
             with contextlib.closing(FileSet()) as files:
-                listing = sorted({*kept, *self._names})
+                listing = sorted({*kept, *self.names})
                 after = Source(folder, None, LocalPath(folder), files, listing)
                 if registry.is_one_checkpoint(after):
                     why = "a trainer's checkpoint that would be read instead of the new weights"
@@ -115,9 +115,9 @@ class Folder:
                 if late and _stamps(folder, present.weights) == old_weights:
                     raise _in_the_way(folder, late, "which appeared while the weights were written")
                 self.check(folder, present)
-                for name in self._names:  # a cleaner may have taken some
+                for name in self.names:  # a cleaner may have taken some
                     os.lstat(os.path.join(work.new, name))
-                work.replace(present, self._names)
+                work.replace(present, self.names)
                 work.clear_killed_runs(is_done=True)
         return present
 
@@ -137,7 +137,7 @@ class Folder:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
             with atomic.Sink(os.path.join(new, self._main)) as sink:
                 sink.write(json.dumps(index, indent=2).encode() + b"\n")
-        for inner in {os.path.dirname(name) for name in self._names}:
+        for inner in {os.path.dirname(name) for name in self.names}:
             atomic.sync_folder(os.path.join(new, inner))
 
 

@@ -15,7 +15,13 @@ from ckpttool._tensor.lazy import AnyTensor, LazyTensor
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.finding import parts
 from ckpttool._weights.finding.candidates import Candidate, Path, path_text
-from ckpttool._weights.finding.parameters import placings, possible_parameters
+from ckpttool._weights.finding.parameters import (
+    clearly_nearest,
+    distances,
+    in_any_order,
+    placings,
+    possible_parameters,
+)
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -154,10 +160,11 @@ def named_list(
         bare = unwrap(neighbour.weights).moves
         is_same = parameters and {*bare.values()} >= parameters.keys()
         known = {key: bare.get(key) in parameters for key in entries} if is_same else None
-        shapes = {key: entries[key].shape for key in possible_parameters(entries, known)}
-        readings += ((neighbour, keys) for keys in placings(wanted, shapes))
+        own = possible_parameters(entries, known)
+        raw = {key: entries[key] for key in own if isinstance(entries[key], LazyTensor)}
+        readings += ((neighbour, keys) for keys in _by_order_or_values(tensors, raw, steps))
     if not readings:
-        shapes = {k: v.shape for k, v in parameters.items() if isinstance(v, AnyTensor)}
+        shapes = {k: v.shape or () for k, v in parameters.items() if isinstance(v, AnyTensor)}
         readings = [(None, keys) for keys in placings(wanted, shapes)]
     if not readings:
         return None
@@ -182,3 +189,26 @@ def named_list(
     note = named_note(len(values), weights, sources[0] if sources else "the model")
     doubts = [] if sources else [unproven("naming them by the model's order")]
     return Candidate(steps=steps, holder=tensors, weights=weights, notes=[note, *doubts])
+
+
+def _by_order_or_values(
+    tensors: Sequence[LazyTensor], raw: Mapping[str, LazyTensor], steps: Path
+) -> list[list[str]]:
+    """The keys that the list may have. One written by hand shows by its nearness to the weights."""
+    wanted, shapes = [one.shape for one in tensors], {key: one.shape for key, one in raw.items()}
+    ways = placings(wanted, shapes)
+    matrices = {at: one for at, one in enumerate(tensors) if len(one.shape) > 1}
+    gaps = distances(matrices, raw)
+    known = {at: key for at in gaps if (key := clearly_nearest(gaps[at], tensors[at]))}
+    if agreeing := [way for way in ways if all(way[at] == key for at, key in known.items())]:
+        return agreeing
+    is_whole = sorted(wanted) == sorted(shapes.values()) and len({*known.values()}) == len(known)
+    if is_whole and (keys := in_any_order(wanted, shapes, known)):
+        return [keys]
+    if ways or is_whole:
+        raise CheckpointError(
+            f"{path_text(steps)} has no names, and is not in the order of the weights beside it",
+            code="ambiguous-weights",
+            hint="load it with the code that made the list, copy it into the model, and save that",
+        )
+    return []

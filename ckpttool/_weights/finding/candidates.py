@@ -102,7 +102,8 @@ def models_among(sets: Sequence[Candidate]) -> list[Candidate]:
         negligible = candidate.numel < _NEGLIGIBLE * largest
         if negligible and any(re.search(BOOKKEEPING, name) for name in candidate.steps):
             return False
-        if candidate.steps in containers:  # loose tensors beside a model: losses, class weights
+        # Loose tensors beside a model: losses, class weights, the inputs' mean.
+        if candidate.steps in containers or (negligible and not _has_matrix(candidate)):
             return any(
                 value.shape
                 and (re.search(PARAMETER, key) or (len(value.shape) > 1 and not negligible))
@@ -148,6 +149,11 @@ def _has_shape(candidate: Candidate) -> bool:
     return any(
         isinstance(v, AnyTensor) and v.shape != () for v in candidate.weights.entries.values()
     )
+
+
+def _has_matrix(candidate: Candidate) -> bool:
+    values = candidate.weights.entries.values()
+    return any(len(getattr(value, "shape", None) or ()) > 1 for value in values)
 
 
 def inner_models(candidate: Candidate) -> list[Candidate]:

@@ -11,8 +11,8 @@ from ckpttool._io.opening import open_path
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding.candidates import Candidate
 
-_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")  # of Trainer and of accelerate
-_TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin)$"
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
+_TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin|pth?)$"
 
 
 def for_evaluation(candidates: list[Candidate], checkpoint: Checkpoint) -> list[Candidate]:

@@ -9,6 +9,7 @@ from ckpttool._base.keys import parent
 from ckpttool._conventions.names import OPTIMIZER_SLOTS
 from ckpttool._tensor.lazy import AnyTensor, Shape
 from ckpttool._tensor.tree import walk
+from ckpttool._weights.finding import parameters
 from ckpttool._weights.finding.averages import averaged_copies
 from ckpttool._weights.finding.parameters import placings, possible_parameters
 from ckpttool._weights.plan import Plan
@@ -166,27 +167,11 @@ def agrees(slots: Slots, keys: Groups, entries: Mapping[str, Any]) -> bool:
 def in_any_order(
     slots: Slots, shapes: Mapping[str, Shape], known: Mapping[int, str]
 ) -> Groups | None:
-    """Place slots by a shape that only one key has, or in the layer of the slot before them.
-
-    `known` has the keys of some slots, by their number among all.
-    """
-    wanted, found = flat(slots), dict(known)
-    left: dict[Shape | None, list[str]] = {}
-    for key in shapes.keys() - set(known.values()):
-        left.setdefault(shapes[key], []).append(key)
-    count = -1
-    while count < (count := len(found)):
-        for at, shape in enumerate(wanted):
-            keys = [] if at in found else left.get(shape, [])
-            if len(keys) > 1 and shape and len(shape) == 1 and at - 1 in found:
-                keys = [key for key in keys if parent(key) == parent(found[at - 1])]
-            if len(keys) == 1:
-                found[at] = keys[0]
-                left[shape].remove(keys[0])
-    if any(shape is not None and at not in found for at, shape in enumerate(wanted)):
+    """Place slots by their shapes. `known` has the keys of some, by their number among all."""
+    if (found := parameters.in_any_order(flat(slots), shapes, known)) is None:
         return None
-    numbers = itertools.count()
-    return [[found.get(next(numbers), "") for _ in own] for own in slots]
+    keys = iter(found)
+    return [[next(keys) for _ in own] for own in slots]
 
 
 def unproven_keys(

@@ -18,15 +18,14 @@ from ckpttool._io.registry import keeps_order
 from ckpttool._tensor.blocks.samples import first_values
 from ckpttool._tensor.computed import cast, elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._weights.finding import parameters
 from ckpttool._weights.finding.candidates import Candidate, models_among, tensor_sets
 from ckpttool._weights.finding.select import sounds_averaged
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.resuming import placing
 from ckpttool._weights.resuming.placing import Destinations, flat, groups_of
 
-_SAMPLE = 512  # values of each tensor, by which a `z` finds its parameter
 _CODE = "train-mode-weights"
-_HOW = "call optimizer.eval() before saving"
 
 
 class _Slot(NamedTuple):
@@ -136,11 +135,15 @@ def _place(
     wanted = placing.slots_of(optimizer)
     shapes = Destinations(plan, None).shapes(len(flat(wanted)))
     shapes = {key: shape for key, shape in shapes.items() if isinstance(entries[key], LazyTensor)}
-    distances = _distances(slots, {key: entries[key] for key in shapes})
+    distances = parameters.distances(
+        {at: slot.z for at, slot in slots.items()}, {key: entries[key] for key in shapes}
+    )
     keys = placing.by_names(optimizer, plan)
     if not keys:
         known = {
-            at: key for at, own in distances.items() if (key := _clearly_nearest(own, slots[at]))
+            at: key
+            for at, own in distances.items()
+            if (key := parameters.clearly_nearest(own, slots[at].z))
         }
         ways = [
             way
@@ -148,7 +151,9 @@ def _place(
             if known.items() <= dict(enumerate(flat(way))).items()
         ]
         matrices = [at for at, slot in slots.items() if len(slot.z.shape) > 1]
-        if len(ways) == 1 and all(_nearest(distances[at]) == flat(ways[0])[at] for at in matrices):
+        if len(ways) == 1 and all(
+            parameters.nearest(distances[at]) == flat(ways[0])[at] for at in matrices
+        ):
             keys = ways[0]
         else:
             keys = placing.in_any_order(wanted, shapes, known)
@@ -167,34 +172,9 @@ def _are_akin(tensors: Sequence[tuple[str, LazyTensor, _Slot]]) -> bool:
     pairs = [(stored, slot.z) for _, stored, slot in tensors if len(stored.shape) > 1][:32]
     if not pairs:
         return True
-    y, z = (np.concatenate([first_values(pair[at], _SAMPLE) for pair in pairs]) for at in (0, 1))
+    y, z = (
+        np.concatenate([first_values(pair[at], parameters.SAMPLE) for pair in pairs])
+        for at in (0, 1)
+    )
     with np.errstate(all="ignore"):
         return not y @ z < 0.2 * np.linalg.norm(y) * np.linalg.norm(z)
-
-
-def _distances(
-    slots: Mapping[int, _Slot], tensors: Mapping[str, LazyTensor]
-) -> dict[int, dict[str, float]]:
-    """For each slot, the squared distance of its `z` from each tensor of its shape."""
-    alike: dict[Hashable, list[str]] = {}
-    for key, tensor in tensors.items():
-        alike.setdefault(tensor.shape, []).append(key)
-    found: dict[int, dict[str, float]] = {at: {} for at in slots}
-    for shape in alike.keys() & {slot.z.shape for slot in slots.values()}:
-        samples = np.stack([first_values(tensors[key], _SAMPLE) for key in alike[shape]])
-        for at, slot in slots.items():
-            if slot.z.shape == shape:
-                with np.errstate(all="ignore"):
-                    squares = ((samples - first_values(slot.z, _SAMPLE)) ** 2).sum(1)
-                found[at] = dict(zip(alike[shape], squares.tolist(), strict=True))
-    return found
-
-
-def _nearest(distances: Mapping[str, float]) -> str | None:
-    return min(distances, key=distances.__getitem__, default=None)
-
-
-def _clearly_nearest(distances: Mapping[str, float], slot: _Slot) -> str | None:
-    """The key that is far nearer than any other, in more values than chance explains."""
-    first, second, *_ = *sorted(distances.values()), np.inf, np.inf
-    return _nearest(distances) if slot.z.numel >= 16 and 3 * first < second else None
