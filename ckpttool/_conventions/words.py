@@ -4,6 +4,7 @@
 PHRASES = (
     (r"(layer|batch|group|rms|instance)_?norm(_?[123]d)?|^ln(?![a-z])", "norm"),
     (r"(?<=conv)[123]d", ""),
+    (r"^fc_norm$", "pooler_norm"),  # timm's, which follows the pooling
     (r"feed_?forward", "mlp"),
     (r"(post|pre)_(attention|attn|mlp|ffn?)(?=_norm)", r"\1\2"),  # what it is beside, not in
     (r"^w_?o$", "out"),
@@ -43,7 +44,7 @@ _SAME = {
     "encoder": "enc encoders",
     "decoder": "dec decoders",
     "head": "heads classifier logits",
-    "downsample": "shortcut",
+    "downsample": "shortcut skip",
     "mid": "middle bottleneck",
     "mean": "mu loc",
     "var": "logvar sigma std variance",
@@ -72,10 +73,13 @@ OPPOSITES = _sets(
     "q k v", "gate up down", "downs mid ups", "encoder decoder", "attention mlp", "ih hh",
     "mean var", "vision text", "actor critic", "teacher student", "online target", "left right",
     "generator discriminator", "position token", "forward reverse", "self cross", "src tgt",
+    "scale shift",
 )  # fmt: skip
 ANY_ORDER = frozenset({"q", "k", "v", "gate", "mean", "var", "actor", "critic"})  # of declaring
 # A layer with one of these is only ever the same as another with it.
 EXCLUSIVE = frozenset({"pooler", "aux", "ema"})
+# What a lone tensor holds. `log_std` fits `std`, and is another number.
+QUANTITIES = r"log|inv|raw|std|var|temperature"
 
 # A U-Net numbers these by depth as often as by turn, and then they count down.
 MAY_COUNT_DOWN = frozenset({"ups", "decoder", "deconv", "upconv", "upsample"})

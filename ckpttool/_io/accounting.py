@@ -60,7 +60,7 @@ def _later_saves_notes(source: Source) -> list[Note]:
     if not starts:
         return []
     message = f"{source.name} holds {len(starts) + 1:,} saves, one after another"
-    hint = "save into a new file each time"
+    hint = "unpack or download it; `ckpttool inspect` then shows how to take the last"
     if isinstance(source.location, LocalPath):
         hint = (
             f"`tail -c +{starts[-1] + 1} {shell_word(source.name)} > last-save.pth` takes the last"

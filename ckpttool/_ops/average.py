@@ -99,7 +99,8 @@ def _mean(
 
 def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
     if count < 2:
-        raise bad_argument("averaging needs at least two inputs", "`ckpttool convert` takes one")
+        hint = "name each file, as in run/epoch*.pth; `ckpttool convert` takes a single one"
+        raise bad_argument("averaging needs at least two inputs", hint)
     if weights is None:
         return [1.0] * count
     if len(weights) != count:

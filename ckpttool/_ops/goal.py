@@ -11,7 +11,7 @@ from ckpttool._fit.verdict import Verdict
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, saved_version
 from ckpttool._weights.versions import versioned_paths
 
 
@@ -40,11 +40,10 @@ class Goal(NamedTuple):
         return fitting.fit(plan, self.with_versions_tried(plan).target, rules)
 
     def with_versions_tried(self, plan: Plan) -> "Goal":
-        """For weights without versions, exempt the modules that load the same without theirs."""
+        """Exempt the modules whose version the weights lack, if they load the same without it."""
         target = self.target
-        if self.model is None or plan.weights.metadata is not None:
-            return self
-        if not (paths := versioned_paths(target.weights, target.exempt)):
+        paths = versioned_paths(target.weights, target.exempt) if self.model is not None else []
+        if not (paths := [one for one in paths if not saved_version(plan.weights.metadata, one)]):
             return self
         from ckpttool._torch.rehearsal import needing_no_version
 

@@ -125,6 +125,9 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
     parameters = [{key: value for key, value in own.items() if key in trained}, own]
     candidates = select.choices(checkpoint, rules.select, rules.select_option, parameters)
     if not any(candidate.weights.entries for candidate in candidates):
+        refuse_unless_allowed(
+            [n for n in checkpoint.notes if n.code == "several-saves"], rules.allow
+        )
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates

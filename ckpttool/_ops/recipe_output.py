@@ -11,6 +11,7 @@ from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.names import WEIGHTS_SUFFIXES
 from ckpttool._io.output import Destination, check_apart, check_file, check_local
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
@@ -38,6 +39,8 @@ class RecipeOutput:
             raise bad_argument("a recipe cannot name an adapter that is a URL", hint)
         check_apart([weights, destination] if weights else [])
         check_file(destination, inputs, force=True)
+        if path.lower().endswith(WEIGHTS_SUFFIXES):
+            raise bad_argument(f"{path} is a name for weights, not for a recipe", "end it in .toml")
 
     def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
         """`plan` is as it was when these causes were found."""

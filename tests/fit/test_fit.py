@@ -140,6 +140,7 @@ def test_a_missing_version_is_refused_only_where_it_changes_the_weights():
     old, new = (Holder(fc=Renumbered(2, 2)) for _ in range(2))
     ckpttool.load_into(new, dict(old.state_dict()))
     assert_identical(new.state_dict(), old.state_dict())
+    ckpttool.load_into(new, Holder(linear=nn.Linear(2, 2)).state_dict(), rename={"linear": "fc"})
     with pytest.raises(ckpttool.CheckpointError) as caught:
         ckpttool.load_into(Gain(), dict(Gain().state_dict()))
     assert caught.value.code == "version-missing"

@@ -303,3 +303,10 @@ def test_a_folder_that_is_swapped_while_it_is_read(moment, run_cli, refusal, mon
 
     monkeypatch.setattr(local.LocalPath, "open", swapping)
     assert refusal("convert", "old", "out/") == "input-changed"
+
+
+def test_weights_in_a_later_save_are_named(refusal, tmp_path):
+    with open(tmp_path / "a.pth", "wb") as file:
+        torch.save({"epoch": 3}, file, _use_new_zipfile_serialization=False)
+        torch.save({"fc.weight": torch.ones(2)}, file, _use_new_zipfile_serialization=False)
+    assert refusal("fix", "a.pth") == "several-saves"

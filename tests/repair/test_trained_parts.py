@@ -176,3 +176,22 @@ def test_order_does_not_pair_two_square_heads(trial):
         for names in (["age", "gender"], ["sex", "years"])
     )
     assert {cause["certainty"] for cause in trial(old, new, None).causes()} == {"guess"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("log_std", "std"), ("obs_var", "obs_std"), ("scale", "shift")]
+)
+def test_another_quantity_is_no_rename(trial, old, new):
+    models = [linears("a", "b") for _ in range(2)]
+    for model, name in zip(models, (old, new), strict=True):
+        model.register_parameter(name, nn.Parameter(torch.rand(5)))
+    assert trial(*models, ROWS).loaded(auto=True) == "refused"
+
+
+def test_a_norm_does_not_move_behind_the_pooling(trial):
+    old, new = (
+        Holder(a=nn.Linear(6, 6), **{name: nn.LayerNorm(6)}, head=nn.Linear(6, 2))
+        for name in ("norm", "fc_norm")
+    )
+    with pytest.raises(ckpttool.MismatchError):
+        ckpttool.load_into(new, old.state_dict(), auto=True)

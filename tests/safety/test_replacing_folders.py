@@ -300,3 +300,13 @@ def test_what_goes_without_a_successor_is_named(out, run_cli):
     notes = run_cli(*REPLACE, "--json").json["notes"]
     (message,) = (note["message"] for note in notes if note["code"] == "files-removed")
     assert all(name in message for name in OLD) and "config.json" not in message
+
+
+def test_a_recipe_does_not_replace_other_weights(save, refusal):
+    other = save({"weight": torch.ones(2)}, "b.pth")
+    before = other.read_bytes()
+    assert (
+        refusal("fix", save({"weight": torch.ones(2)}), "--save-recipe", other, "--force")
+        == "usage"
+    )
+    assert other.read_bytes() == before

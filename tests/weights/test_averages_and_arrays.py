@@ -160,11 +160,3 @@ def test_the_inputs_mean_is_no_second_model(save, fixed):
     state = nn.Linear(64, 64).state_dict()
     source = save({"net": state, "norm": {"mean": torch.ones(3), "std": torch.ones(3)}})
     assert_identical(fixed(source), state)
-
-
-def test_a_runs_folder_is_averaged(save, run_cli, tmp_path):
-    (tmp_path / "run").mkdir()
-    for epoch in (1, 3):
-        save({"fc.weight": torch.full((2,), float(epoch))}, f"run/epoch{epoch}.pth")
-    run_cli("average", "run", "-o", "mean.pth")
-    assert ckpttool.load("mean.pth")["fc.weight"].tolist() == [2, 2]

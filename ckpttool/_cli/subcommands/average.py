@@ -8,7 +8,6 @@ from ckpttool._cli.running import reporting
 from ckpttool._cli.values import PATH
 from ckpttool._io.output import Destination
 from ckpttool._ops.average import average
-from ckpttool._ops.runs.order import files_of
 from ckpttool._report.average import average_report
 from ckpttool._report.report import Report
 from ckpttool._weights.rules import KeyRules
@@ -42,13 +41,12 @@ def command(
     """Average the weights of several checkpoints.
 
     Floating tensors are summed in float64 and keep their dtype; everything else comes from the
-    last input. The inputs may be wrapped differently. A run's folder stands for its checkpoints.
+    last input. The inputs may be wrapped differently.
 
     \b
     Examples:
       ckpttool average epoch8.pth epoch9.pth epoch10.pth -o swa.pth
       ckpttool average a.pth b.safetensors -o soup.safetensors --weights 3,1
     """
-    paths = files_of(files)
-    done = average(paths, Destination(path=output, force=force), rules, weights, progress)
-    return average_report(paths, done)
+    done = average(files, Destination(path=output, force=force), rules, weights, progress)
+    return average_report(files, done)

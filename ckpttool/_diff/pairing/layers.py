@@ -174,7 +174,14 @@ def are_opposed(x: Layer, y: Layer) -> bool:
     """Whether their names say that they are different layers, as `query` and `k_proj` do."""
     if x.end * y.end < 0 or (x.words ^ y.words) & words.EXCLUSIVE:
         return True
+    if "" in x.keys and "" in y.keys and _quantity(x) != _quantity(y):
+        return True
     if x.words == y.words:
         return False
     labels = ((x.words & group, y.words & group) for group in words.OPPOSITES)
     return any(ours and theirs and not ours & theirs for ours, theirs in labels)
+
+
+def _quantity(tensor: Layer) -> set[str]:
+    name = leaf(tensor.path).lower().replace("sigma", "std")
+    return {match[1] for match in re.finditer(rf"(?:^|_|(?<=log))({words.QUANTITIES})", name)}

@@ -57,7 +57,8 @@ def read_grid(key: str, sides: Sides) -> Reading | None:
         if is_counted and (not stated or given.new in stated):
             return resampled(_CODE, _SUBJECT, Resample(*given))
         others = counts[1] - math.prod(given.new)
-        if is_named and lead != others and {lead, others} <= {*possible}:
+        is_sure = others in possible or given.new in said
+        if is_named and lead != others and lead in possible and is_sure:
             words = (
                 f"the positions before the grid, as for a class token, are {lead} against {others}"
             )
