@@ -236,3 +236,13 @@ def test_the_hub_without_a_download(run_cli, refusal):
     assert found["weights"] == run_cli("inspect", local, "--json").json["result"]["weights"]
     assert_identical(ckpttool.load(f"hf://{name}@main/model.safetensors"), ckpttool.load(local))
     assert refusal("inspect", f"hf://{name}/gone.pth") == "not-found"
+
+
+def test_a_sentence_transformer_from_the_hub_in_bfloat16(run_cli):
+    library = pytest.importorskip("sentence_transformers")
+    name, text = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sat.", "Stocks fell on Monday."]
+    run_cli("convert", f"hf://{name}", "out/", "--dtype", "bfloat16")
+    ours, theirs = (library.SentenceTransformer(one, device="cpu") for one in ("out", name))
+    exact = theirs.encode(text, convert_to_tensor=True)
+    got, rounded = (one.encode(text, convert_to_tensor=True) for one in (ours, theirs.bfloat16()))
+    assert torch.equal(got, rounded) and torch.cosine_similarity(got.float(), exact).min() > 0.999

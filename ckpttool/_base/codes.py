@@ -169,6 +169,10 @@ NOTES: dict[str, tuple[Level, str]] = {
     "config-changed": ("info", "What was changed in the config, to keep it true"),
     "no-config": ("warning", "The model's folder has no config, since none was found"),
     "code-not-copied": ("warning", "The config names the model's own code, which is not copied"),
+    "files-left": (
+        "info",
+        "What stays behind in the source's folder: other weights, a run's state",
+    ),
     "files-kept": ("info", "What a replaced folder keeps, since it is not the old model's"),
     "files-removed": ("info", "The old model's files that went, and that no new one replaces"),
     "param-names": ("info", "The optimizer's `param_names` were renamed with the keys"),
@@ -263,6 +267,7 @@ ERRORS = {
     "unsupported-value": "A value cannot be rebuilt, held by the format, or averaged",
     "overflow": "A value is too large for its new dtype",
     "scaled-fp8": "Float8 weights would be cast, loaded or averaged without their scales",
+    "quantized": "A quantizer's codes or scales would be cast or averaged",
     "unmerged-lora": "The inputs of `average` are LoRA factors, which must be merged first",
     "alpha-unknown": "A LoRA's alpha is in no config, and was not given",
     "ambiguous-adapter": "Nothing says which adapter, which tokens or which orientation is meant",

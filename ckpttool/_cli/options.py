@@ -114,7 +114,9 @@ def key_rules(function: Command) -> Command:
         "--lora-alpha",
         type=float,
         metavar="X",
-        help="The LoRA's alpha.  [default: that in its adapter_config.json]",
+        multiple=True,
+        help="The alpha of every LoRA; or, repeated, of each --lora in turn.  "
+        "[default: that in its adapter_config.json]",
     )
     @click.option("--no-unwrap", is_flag=True, help="Keep wrappers such as module. in the keys.")
     @click.option(
@@ -134,16 +136,18 @@ def key_rules(function: Command) -> Command:
             verify=not options.pop("no_verify"),
             fold=options.pop("fold"),
             adapters=options.pop("lora"),
-            lora_alpha=options.pop("lora_alpha"),
+            lora_alphas=options.pop("lora_alpha"),
             auto=options.pop("auto", False) or options.get("adapt", False),
             adapt=options.pop("adapt", False),
             grid=None if (grids := options.pop("grid", None)) is None else Grids.parsed(grids),
             allow=allowed_codes(options.pop("allow")),
         )
         need("--adapt", rules.adapt, grid=rules.grid)
-        has_alpha = rules.lora_alpha is not None
-        need("--lora or --fold", rules.adapters or rules.fold, lora_alpha=has_alpha)
-        if not math.isfinite(rules.lora_alpha or 0) or "" in rules.adapters:
+        alphas = rules.lora_alphas
+        need("--lora or --fold", rules.adapters or rules.fold, lora_alpha=alphas)
+        if alphas[1:] and len(alphas) != len(rules.adapters):
+            raise click.UsageError("give --lora-alpha once for all, or once for each --lora")
+        if not all(map(math.isfinite, alphas)) or "" in rules.adapters:
             raise click.UsageError("--lora takes a path, and --lora-alpha a finite number")
         if (path := options.pop("recipe")) is not None:
             from ckpttool._weights.recipes.files import recipe_from

@@ -1,42 +1,87 @@
 """Settings that make two models differ though their weights are equal, such as `rope_theta`."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
+from ckpttool._io.folders.names import MODULES
+from ckpttool._io.location import Location
 
+_MARKS = frozenset({"model_type", "peft_type", "_class_name", "lora_alpha"})  # of a model's config
+_SENTENCES = "sentence_bert_config.json"
 _VERSIONS = ("transformers_version", "peft_version", "_diffusers_version")
 # These change no output, or the weights themselves show them.
 _HARMLESS = frozenset(
     {*_VERSIONS, "_name_or_path", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing",
      "initializer_range", "inference_mode", "lora_dropout", "base_model_name_or_path", "revision",
-     "auto_mapping", "target_modules", "label2id", "_attn_implementation_autoset"}
+     "auto_mapping", "target_modules", "label2id", "_attn_implementation_autoset",
+     "_from_model_config", "transformers_weights"}
 )  # fmt: skip
 
 
-def config_notes(a: Beside, b: Beside, names: tuple[str, str]) -> list[Note]:
+def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[Note]:
+    ours = _settings_of(a)
+    theirs = _settings_of(b) if ours else {}
+    are_folders = a.beside.is_folder and b.beside.is_folder
+    is_a_models = any(not _MARKS.isdisjoint(settings) for settings in ours.values())
     notes = []
-    for file in (CONFIG, ADAPTER_CONFIG):
-        ours = a.settings_if_sound(file)
-        theirs = b.settings_if_sound(file) if ours else None
-        is_a_models = ours and not ours.keys().isdisjoint(
-            ("model_type", "peft_type", "_class_name")
-        )
-        is_theirs = is_a_models or (a.is_folder and b.is_folder)  # and not some run's settings
-        if ours and theirs and is_theirs and (fields := _differing(ours, theirs)):
+    for file in ours if is_a_models or are_folders else ():  # and not some run's settings
+        if file in theirs and (fields := _differing(ours[file], theirs[file], file)):
             message = f"the {file} of {names[0]} differs from that of {names[1]}: "
             hint = "with these, equal weights may give other outputs"
             notes.append(Note("configs-differ", message + listed(fields, 12), hint))
     return notes
 
 
-def _differing(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
+    """By the name of their file."""
+    beside = checkpoint.beside
+    config, adapter = beside.settings_if_sound(), checkpoint.adapter_settings(must_be_sound=False)
+    found: dict[str, Any] = {CONFIG: config, ADAPTER_CONFIG: adapter}
+    if beside.is_folder and (config or adapter):
+        from ckpttool._io.folders import companions, sub_models
+
+        found |= {
+            name: beside.settings_if_sound(name) for name in (*companions.SETTINGS, _SENTENCES)
+        }
+        found["tokenizer"] = _tokenizer_of(beside, beside.folder_with(*companions.TOKENIZER))
+        with contextlib.suppress(CheckpointError):
+            if root := beside.folder_with(MODULES):
+                paths = sub_models.module_folders(beside, root)
+                found[MODULES] = {"modules": paths}
+                inner = (f"{path}/{CONFIG}" for path in paths if path)
+                found |= {name: beside.settings_in(root, name) for name in inner}
+    return {name: settings for name, settings in found.items() if settings}
+
+
+def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
+    """Its special tokens, and its chat template, wherever that is kept."""
+    from ckpttool._io.folders.tokens import special_tokens
+
+    if not folder:
+        return {}
+    holders = (
+        beside.settings_in(folder, n) for n in ("tokenizer_config.json", "chat_template.json")
+    )
+    template = next(filter(None, (one.get("chat_template") for one in holders)), None)
+    with contextlib.suppress(CheckpointError):
+        if file := beside.open_in(folder, "chat_template.jinja"):
+            template = bytes(file.read(0, min(file.nbytes, MIB))).decode(errors="replace")
+    tokens = {f"{role}_token": text for role, text in special_tokens(beside, folder).items()}
+    return {**tokens, "chat_template": template}
+
+
+def _differing(a: Mapping[str, Any], b: Mapping[str, Any], file: str) -> list[str]:
     ours, theirs = dict(_fields(a, "")), dict(_fields(b, ""))
     # Another version of the library writes other defaults, so there a lone field says little.
-    is_one_version = all(a.get(name) == b.get(name) for name in _VERSIONS)
+    is_one_version = "generation" in file or all(a.get(name) == b.get(name) for name in _VERSIONS)
     return [
         f"{name} ({_shown(ours.get(name))} against {_shown(theirs.get(name))})"
         for name in {**ours, **theirs}

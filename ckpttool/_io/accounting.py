@@ -4,8 +4,10 @@ A format reads what it recognises. Whatever else a file or a folder holds is loo
 is a refusal if it could be the model, or a part of it.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
@@ -31,7 +33,6 @@ _SAME_MODEL = (
 )
 # verl's `lora_adapter` repeats the LoRA that lies inside its model.
 _TRAINERS_OWN = rf"^({rules.TRAINING_STATE}|lora_adapter$)|{rules.NOT_THE_MODEL}"
-_LISTS_OF_MODELS = ("modules.json", "model_index.json")  # sentence-transformers' and diffusers'
 _DEEPEST = 3  # folders within folders that are searched for weights
 _MOST_LOOKS = 64  # at names of no known kind in one folder, which may be a data set's
 
@@ -97,16 +98,16 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
     """A library's or a trainer's layout says which files are the model. Elsewhere any may be."""
     assert folder.location
     names, place = folder.listing or (), folder.location
-    is_evident = not folder.is_a_guess and set(names).isdisjoint(_LISTS_OF_MODELS)
+    is_evident = not folder.is_a_guess
     others = [name for name in names if name not in folder.taken]
-    if not folder.is_a_guess:
+    if is_evident:
         is_adapter = any(name.startswith("adapter_") for name in folder.taken)
         alike = (name for name in others if name.startswith("adapter_") == is_adapter)
         copies = {name for name in alike if re.search(_SAME_MODEL, name)}
-        others = [name for name in others if name not in copies]
-    if is_evident:
-        others = [name for name in others if name.endswith(rules.WEIGHTS_SUFFIXES)]
+        others = [n for n in others if n not in copies and n.endswith(rules.WEIGHTS_SUFFIXES)]
     unread = list(_with_weights(place, others, folder.is_a_guess, 0 if is_evident else _DEEPEST))
+    if folder.has_library_config:
+        unread = [one for one in unread if _may_be_a_part(one, checkpoint)]
     if not unread:
         return []
     names_text = listed([one.basename for one in unread])
@@ -115,6 +116,23 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
     if checkpoint.name != folder.name:
         hint += f" or {shell_word(checkpoint.name)}"
     return [Note("unread-weights", message, hint)]
+
+
+def _may_be_a_part(place: Location, model: Checkpoint) -> bool:
+    """A head that lies beside the model may be. A saved output is not, nor a copy of the model."""
+    with contextlib.closing(FileSet()) as files:
+        try:
+            root = registry.read(Source.at(place, files)).root
+        except (FileNotFoundError, CheckpointError):
+            return True
+    keys, own = _key_ends(root), _key_ends(model.root)
+    return bool(keys) and 2 * len(keys & own) <= len(keys)
+
+
+def _key_ends(root: Any) -> set[tuple[str, ...]]:
+    """The last segments of the tensors' keys, which a wrapper's prefix leaves as they are."""
+    pairs = (pair for value in walk(root) if isinstance(value, dict) for pair in value.items())
+    return {(*str(key).split(".")[-3:],) for key, value in pairs if isinstance(value, AnyTensor)}
 
 
 def _with_weights(

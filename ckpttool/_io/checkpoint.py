@@ -9,11 +9,14 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped
-from ckpttool._io.folders.beside import Beside
+from ckpttool._io import json_text
+from ckpttool._io.folders.beside import ADAPTER_CONFIG, Beside
 from ckpttool._io.location import OpenFile
 from ckpttool._tensor.lazy import AnyTensor
-from ckpttool._tensor.storage import DamagedData, Storage, reads_from
+from ckpttool._tensor.storage import DamagedData, MemoryStorage, Storage, reads_from
 from ckpttool._tensor.tree import children, name_text, plain_tensors
+
+ADAPTER_HEADER = "lora_adapter_metadata"
 
 
 @dataclass(kw_only=True)
@@ -42,6 +45,23 @@ class Checkpoint:
     @property
     def weights_format(self) -> str:
         return self.inner_format or self.format
+
+    def adapter_settings(self, *, must_be_sound: bool = True) -> dict[str, Any] | None:
+        """A LoRA's config: diffusers keeps it in the header, and peft beside the file."""
+        if (text := self.header.get(ADAPTER_HEADER)) is None:
+            read = self.beside.settings if must_be_sound else self.beside.settings_if_sound
+            return read(ADAPTER_CONFIG)
+        try:
+            found = json_text.read_object(
+                MemoryStorage(text.encode(errors="replace")), self.name, ADAPTER_HEADER
+            )
+        except CheckpointError:
+            if must_be_sound:
+                raise
+            return None
+        # A pipeline puts its component's name before each, as in `unet.lora_alpha`.
+        is_of_one = len({name.rpartition(".")[0] for name in found}) == 1
+        return {name.rpartition(".")[2]: one for name, one in found.items()} if is_of_one else found
 
     def turn_to(self, path: str) -> None:
         """In an archive, take the config, the metadata and the format from the member at `path`."""

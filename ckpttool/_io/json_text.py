@@ -9,6 +9,12 @@ from ckpttool._tensor.storage import Storage, spans
 
 
 def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
+    if not isinstance(parsed := read(source, name, what), dict):
+        raise damaged(name, f"its {what} is not a JSON object")
+    return parsed
+
+
+def read(source: Storage, name: str, what: str) -> Any:
     """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
     import json
 
@@ -20,7 +26,7 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
         containers = sum(block.count(b"{") + block.count(b"[") for block in blocks)
         limits.check_tensor_count(name, (containers - 2) // 3)
     try:
-        parsed = json.loads(source.read_all())
+        return json.loads(source.read_all())
     except RecursionError:
         raise limits.exceeded(name, f"its {what} nests too deeply") from None
     except ValueError as error:
@@ -29,6 +35,3 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
             code="damaged",
             hint="if it was edited, mend it at that place; otherwise download or copy it again",
         ) from None
-    if not isinstance(parsed, dict):
-        raise damaged(name, f"its {what} is not a JSON object")
-    return parsed

@@ -32,10 +32,14 @@ def locate(path: str) -> Location:
 
 
 def open_path(
-    path: str, *, check_crcs: bool = True, config_from: str | None = None, wanted: str | None = None
+    path: str | Location,
+    *,
+    check_crcs: bool = True,
+    config_from: str | None = None,
+    wanted: str | None = None,
 ) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
-    location, source = locate(path), None
+    location, source = locate(path) if isinstance(path, str) else path, None
     path, files = location.name, FileSet(check_crcs=check_crcs, guard=_guard_for(location))
     given = None if config_from is None else _config_folder(config_from)
     try:

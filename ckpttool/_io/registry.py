@@ -45,6 +45,7 @@ class Source:
         self.taken: set[str] = set()  # of a folder's names
         self.end: int | None = None  # of a file's bytes, where the format stops short of them
         self.is_a_guess = False  # whether only the lack of a rival made that the folder's model
+        self.has_library_config = False  # whether a config said which file that is
 
     @classmethod
     def at(cls, location: Location, files: FileSet, **around: Any) -> "Source":

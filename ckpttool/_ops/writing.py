@@ -8,7 +8,7 @@ from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed, ties_text
-from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.output import Destination, Output, name_notes, write_weights
 from ckpttool._weights.lora.keys import is_adapter
@@ -57,7 +57,9 @@ def write(
     has_model = source.beside.given or (
         source.beside.is_folder and source.beside.folder_with(CONFIG)
     )
-    if destination.path.endswith(("/", os.sep)) or (destination.is_folder and has_model):
+    if destination.path.endswith(("/", os.sep)) or (
+        destination.is_folder and (has_model or is_adapter(state.entries))
+    ):
         from ckpttool._io.folders.companions import companions_of
         from ckpttool._weights.config_keys.notes import other_keys_notes
 
@@ -65,6 +67,9 @@ def write(
         notes += companions.notes
         if not fits_config:
             notes += other_keys_notes(state.entries, companions, source)
+    if ADAPTER_HEADER in source.header and form.keeps_ties and is_adapter(state.entries):
+        message = f"the header of {source.name} has the LoRA's scale, which this format would lose"
+        notes.append(Note("adapter-setting", message, "write a .safetensors file"))
     if not form.keeps_versions:
         notes += dropped_version_notes(state)
     if not form.keeps_ties and (ties := tied_groups(state.entries)):

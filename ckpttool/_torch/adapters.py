@@ -8,7 +8,6 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._weights.lora.keys import sort_keys
 from ckpttool._weights.lora.settings import Settings, Stated
 from ckpttool._weights.state_dict import StateDict
@@ -17,7 +16,7 @@ from ckpttool._weights.state_dict import StateDict
 def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
     """`adapter` has the model's own keys. Without its config, nothing can be said."""
     origin = adapter.origin
-    if not origin or not (config := origin.beside.settings_if_sound(ADAPTER_CONFIG)):
+    if not origin or not (config := origin.adapter_settings(must_be_sound=False)):
         return []
     found, modules, odd = sort_keys(adapter.entries), dict(model.named_modules()), {}
     try:
@@ -36,7 +35,7 @@ def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
         return []
     ours, theirs = next(iter(odd.values()))
     message = (
-        f"the model scales the LoRA by {ours:g}, and the {ADAPTER_CONFIG} of {origin.name} by "
+        f"the model scales the LoRA by {ours:g}, and the config of {origin.name} by "
         f"{theirs:g}, in {listed(folded(odd), 2)}"
     )
     return [Note("adapter-setting", message, "build the model with that lora_alpha and use_rslora")]

@@ -10,7 +10,6 @@ from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.options import flag, phrase
 from ckpttool._base.text import listed, shell_line
-from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
@@ -19,6 +18,7 @@ from ckpttool._tensor.views import in_storage_order, packed
 from ckpttool._weights.doubts import spectral_norms, with_averaged_vectors
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
+from ckpttool._weights.quantized import refuse_quantized
 from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.exclude import how_to_exclude
@@ -36,6 +36,7 @@ def _differs(states: Sequence[StateDict], key: str) -> bool:
 
 def refuse_packed_weights(states: Sequence[StateDict]) -> None:
     """Refuse quantized and sparse tensors that differ, since they have no mean."""
+    refuse_quantized(states[0].entries, partial(_differs, states), "a mean")
     for key, first in states[0].entries.items():
         if not is_extra_state(key) and _holds_weights(key, first) and _differs(states, key):
             excluding = how_to_exclude([key], states[0].entries)
@@ -83,7 +84,7 @@ def _how_to_merge(state: StateDict, names: Sequence[str]) -> str:
         return HOW_TO_MERGE
     from ckpttool._weights.lora.settings import base_of
 
-    config = state.origin.beside.settings_if_sound(ADAPTER_CONFIG) if state.origin else None
+    config = state.origin.adapter_settings(must_be_sound=False) if state.origin else None
     outputs = [f"merged{number}/" for number in range(1, len(names) + 1)]
     alpha = [] if config else [flag("lora_alpha"), "ALPHA"]
     commands = [

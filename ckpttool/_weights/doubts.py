@@ -10,7 +10,6 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import SOME_DATA, SOME_MODEL, Option, either, flag, words
 from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.distant.schedule import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
@@ -156,7 +155,7 @@ def how_to_use(adapter: StateDict) -> str:
     if foreign_keys(adapter.entries) or "prompt_embeddings" in adapter.entries:
         return "merge it into its base model with the library that trained it"
     origin = adapter.origin
-    config = origin.beside.settings_if_sound(ADAPTER_CONFIG) if origin else None
+    config = origin.adapter_settings(must_be_sound=False) if origin else None
     path = origin.beside.named if origin and origin.beside.named else "ADAPTER"
     command = shell_line(["ckpttool", "convert", "BASE", "merged/", flag("lora"), path])
     alpha = "" if config else f" {flag('lora_alpha')} ALPHA"

@@ -37,7 +37,8 @@ def _merge(rules: KeyRules) -> Step | None:
     from ckpttool._weights.lora.merging import MergeAdapters
     from ckpttool._weights.lora.settings import Stated
 
-    return MergeAdapters(tuple(rules.adapters), Stated(rules.lora_alpha))
+    alphas = tuple(rules.lora_alphas) if rules.lora_alphas[1:] else ()
+    return MergeAdapters(tuple(rules.adapters), Stated(rules.lora_alpha), alphas)
 
 
 # Each gives the step that the user's rules ask for, if any. Every command takes them in this order.

@@ -54,7 +54,7 @@ class KeyRules(NamedTuple):
     recipe: Recipe | None = None
     fold: bool = False
     adapters: Sequence[str] = ()  # the paths of LoRAs to merge
-    lora_alpha: float | None = None
+    lora_alphas: Sequence[float] = ()  # one for all, or one for each of the adapters
     config_from: str | None = None  # a folder that stands in for the files beside the weights
     auto: bool = False  # whether to take the advice that loses nothing
     adapt: bool = False  # and that of transfer learning; it comes with `auto`
@@ -68,6 +68,11 @@ class KeyRules(NamedTuple):
     def select_option(self) -> str:
         """What messages call the option that sets `select`."""
         return "select_b" if self.is_reference else "select"
+
+    @property
+    def lora_alpha(self) -> float | None:
+        """The one that holds for every LoRA, if there is such a one."""
+        return self.lora_alphas[0] if len(self.lora_alphas) == 1 else None
 
     def selecting(self, path: str) -> "KeyRules":
         """The same rules for one of a file's sets of weights; "." is the file itself."""
@@ -85,14 +90,13 @@ class KeyRules(NamedTuple):
 
     def options(self) -> list[Option]:
         """What asks for these rules, for a hint that repeats them."""
-        alpha = self.lora_alpha
         return [
             *[Option("select", (self.select or "",))] * (self.select is not None),
             *[Option("no_unwrap", ())] * (not self.unwrap),
             *([Option("recipe", (self.recipe.name,))] if self.recipe else []),
             *[Option("fold", ())] * self.fold,
             *(Option("lora", (path,)) for path in self.adapters),
-            *[Option("lora_alpha", (repr(alpha),))] * (alpha is not None),
+            *(Option("lora_alpha", (repr(alpha),)) for alpha in self.lora_alphas),
             *(Option("rename", rule) for rule in self.renames),
             *(Option("exclude", (glob,)) for glob in self.excludes),
             *[Option("grid", (str(self.grid),))] * (self.grid is not None),

@@ -234,11 +234,11 @@ def test_an_adapter_is_no_copy_of_the_model_beside_it(only_on_request, tmp_path)
     only_on_request("m", "unread-weights")
 
 
-def test_the_modules_of_a_sentence_transformer_are_part_of_it(only_on_request, tmp_path):
+def test_the_modules_of_a_sentence_transformer_are_part_of_it(fixed, tmp_path):
     put(tmp_path / "m/model.safetensors", state())
     put(tmp_path / "m/2_Dense/model.safetensors", nn.Linear(3, 2).state_dict())
-    (tmp_path / "m/modules.json").write_text("[]")
-    only_on_request("m", "unread-weights")
+    (tmp_path / "m/modules.json").write_text('[{"path": ""}]')
+    assert set(fixed("m")) == {*state(), "2_Dense.weight", "2_Dense.bias"}
 
 
 def test_arrays_of_objects_may_be_weights_and_text_is_not(only_on_request, fixed, tmp_path):

@@ -33,10 +33,10 @@ def edit_config(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def test_the_folder_has_the_config_and_tokenizer_and_nothing_else(run, run_cli, tmp_path):
+def test_the_folder_has_all_but_the_trainers_state(run, run_cli, tmp_path):
     said = run_cli("convert", "run", "out/", "--dtype", "bfloat16", "--json")
     assert {"copied", "config-changed"} <= set(said.codes)
-    own = {"model.safetensors", "config.json", "generation_config.json"}
+    own = {"model.safetensors", "config.json", "generation_config.json", "modeling.py", "README.md"}
     assert names_in(tmp_path / "out") == {*own, *BESIDE}
     assert all((tmp_path / "out" / name).read_text() == name for name in BESIDE)
     model, wanted = opened("out"), llama(tie_word_embeddings=True).state_dict()
@@ -136,10 +136,11 @@ def test_the_models_own_code_is_copied_and_not_run(run, run_cli, tmp_path):
     (run / "kernels").mkdir()
     for name, text in {**code, "train.py": "", "../outside.py": ""}.items():
         (run / name).write_text(text)
+    (run / "model.safetensors").rename(run / "best.safetensors")  # so it may lie anywhere
     edit_config(run, auto_map={"AutoModel": "modeling.Model", "AutoConfig": "a/b--far.Config"})
     (run / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["words.W", null]}}')
     for _ in range(2):
-        said = run_cli("convert", "run", "out/", "--force", "--json")
+        said = run_cli("convert", "run/best.safetensors", "out/", "--force", "--json")
         assert not {"code-not-copied", "files-kept"} & set(said.codes)
         assert {name for name in names_in(tmp_path / "out") if name.endswith(".py")} == set(code)
 

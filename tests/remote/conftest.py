@@ -1,6 +1,9 @@
 import contextlib
 import os
+import shutil
 import socket
+import ssl
+import subprocess
 
 import pytest
 import torch
@@ -53,3 +56,16 @@ def large(tmp_path_factory):
     torch.save(whole, folder / "legacy.pth", _use_new_zipfile_serialization=False)
     save_file(state, folder / "a.safetensors")
     return folder, state
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """A server's context, whose certificate is the file `cert`."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext"
+    command = [*make.split(), "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    return context

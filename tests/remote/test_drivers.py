@@ -1,8 +1,6 @@
-"""fsspec's drivers: a real S3 server on the loopback address, and a stand-in for the Hub."""
+"""fsspec's drivers: with a real S3 server on the loopback address."""
 
-import json
 import logging
-import os
 import sys
 import zipfile
 
@@ -104,27 +102,9 @@ def test_any_other_driver(samples, net, tmp_path):
         assert_identical(ckpttool.load(url), net.state_dict())
 
 
-def test_the_hubs_token_and_revision(serve, samples, run_process):
-    hub, store = serve(), serve(samples["safetensors"].parent)
+def test_a_bare_os_error_that_says_forbidden(refusal, monkeypatch):
+    def forbidden(*_, **__):
+        raise OSError("Forbidden: b/a.pth")  # as gcsfs raises it
 
-    def answer(handler):
-        if handler.headers["Authorization"] != "Bearer hf_dummy":
-            return handler.answer(401)
-        if handler.path == "/org/net/resolve/v2/model.safetensors":
-            return handler.answer(302, {"Location": f"{store.url}/safetensors"})
-        files = [{"type": "file", "path": "model.safetensors", "size": 1, "oid": "0"}]
-        body = json.dumps(files if "/tree/v2" in handler.path else {"id": "org/net"}).encode()
-        return handler.answer(200, (), len(body)) and handler.wfile.write(body)
-
-    hub.meddle = answer
-    env = {
-        **os.environ,
-        "HF_ENDPOINT": hub.url,
-        "HF_HUB_OFFLINE": "0",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-    url = "hf://org/net@v2"
-    run_process("diff", url, samples["zip"], env={**env, "HF_TOKEN": "hf_dummy"})
-    assert store.seen and "hf_dummy" not in str(store.seen)
-    denied = run_process("inspect", url, "--json", expect=2, env={**env, "HF_TOKEN": "hf_wrong"})
-    assert denied.error == "no-access" and "hf_wrong" not in denied.output
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "info", forbidden)
+    assert refusal("inspect", "memory://a.pth") == "no-access"

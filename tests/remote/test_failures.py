@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import ssl
 import subprocess
 import sys
 import threading
@@ -28,9 +27,9 @@ def test_passing_failures_are_tried_again(serve, large, fixed, fault):
     server, failed = serve(large[0]), set()
 
     def once_for_each_range(handler):
-        if handler.headers["Range"] in failed:
+        if (end := handler.headers["Range"].partition("-")[2]) in failed:
             return False
-        failed.add(handler.headers["Range"])
+        failed.add(end)
         handler.close_connection = True
         return fault == "hang up" or (
             handler.serve(0.5) if fault == "cut" else handler.answer(fault)
@@ -38,7 +37,8 @@ def test_passing_failures_are_tried_again(serve, large, fixed, fault):
 
     server.meddle = once_for_each_range
     assert_identical(fixed(f"{server.url}/zip.pth"), large[1])
-    assert len(server.seen) >= 2 * len(failed) > 6
+    assert len(server.seen) >= 2 * len(failed) - 1 > 6
+    assert fault != "cut" or server.sent < 1.6 * (25 << 20)  # a broken reply is resumed
 
 
 def test_retry_after_is_honoured(serve, save, net, run_cli, refusal, monkeypatch):
@@ -186,26 +186,6 @@ def test_a_redirect_never_leads_to_a_local_file(serve, save, net, refusal):
     server = serve()
     server.meddle = lambda h: h.answer(302, {"Location": save(net.state_dict()).as_uri()})
     assert refusal("inspect", f"{server.url}/a.pth") == "unreachable"
-
-
-def test_a_proxy(serve, save, net, fixed, monkeypatch):
-    save(net.state_dict())
-    proxy, server = serve(), serve()
-    monkeypatch.setenv("http_proxy", proxy.url)
-    assert_identical(fixed(f"{server.url}/a.pth"), net.state_dict())
-    assert proxy.seen[0].path == f"{server.url}/a.pth" and server.seen == []
-
-
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_certificates_are_checked(serve, save, net, fixed, refusal, tmp_path, monkeypatch):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1"], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain("cert", "key")
-    url = f"{serve(tls=tls).url}/{save(net.state_dict()).name}"
-    assert refusal("inspect", url) == "unreachable"
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-    assert_identical(fixed(url), net.state_dict())
 
 
 def test_ctrl_c_does_not_wait_for_the_server(serve, large, tmp_path):

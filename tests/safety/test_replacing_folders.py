@@ -71,6 +71,7 @@ def assert_replaced(out):
 def out(tmp_path):
     model(tmp_path / "new", 2.0)
     put(model(tmp_path / "out", 1.0), OLD | MINE)
+    save_file({"weight": torch.ones(2, 2)}, tmp_path / "out/dense/model.safetensors")
     return tmp_path / "out"
 
 
@@ -310,3 +311,15 @@ def test_a_recipe_does_not_replace_other_weights(save, refusal):
         == "usage"
     )
     assert other.read_bytes() == before
+
+
+@pytest.mark.parametrize("system", ["swapped", "no exchange"], indirect=True)
+def test_carried_files_replace_nothing_of_the_users(out, system, run_cli, refusal, tmp_path):
+    put(tmp_path / "new", {"README.md": "a card", "words/a.txt": "a", "words/b.txt": "b"})
+    put(out, {"words/a.txt": "a"})
+    for _ in range(2):
+        run_cli(*REPLACE)
+        assert_mine_are_there(out)
+        assert (out / "words/b.txt").read_text() == "b"
+    put(out, {"words/b.txt": "edited"})
+    assert refusal(*REPLACE) == "output-exists" and (out / "words/b.txt").read_text() == "edited"

@@ -128,9 +128,31 @@ def test_a_damaged_file_is_named_and_nothing_is_written(stage, output, run_cli, 
 )
 def test_other_layouts_are_refused_by_name(name, word, error, tmp_path):
     tag = zero_files.write(built(), tmp_path / "run", 1)
+    torch.save(torch.load(tag / MODEL, weights_only=False) | {"mp_world_size": 2}, tag / MODEL)
     shutil.copy(tag / MODEL, tag / name)
     found = error("run")
     assert found["code"] == "unsupported-format" and word in found["message"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_sequence_parallel_ranks_cut_no_weight(stage, fixed, tmp_path):
+    tag = zero_files.write(model := built(), tmp_path / "run", stage, ranks=4)
+    for path in tag.glob("zero_pp_rank_[13]_*"):
+        path.rename(tag / path.name.replace("mp_rank_00", "mp_rank_01"))
+    if stage == 2:
+        shutil.copy(tag / MODEL, tag / MODEL.replace("00", "01"))
+    assert_identical(fixed("run"), model.state_dict())
+
+
+def test_nvme_offload_is_named(error, tmp_path):
+    tag = zero_files.write(built(), tmp_path / "run", 3)
+    (tag / "offloaded_tensors").mkdir()
+    for path in tag.glob("*optim_states.pt"):
+        state = stock_load(path)
+        state["optimizer_state_dict"]["fp32_flat_groups"] = [torch.empty(0)] * 2
+        torch.save(state, path)
+    found = error("run")
+    assert found["code"] == "unsupported-format" and "NVMe" in found["message"]
 
 
 def test_a_gathered_file_is_kept_and_the_note_leads_to_the_masters(run_cli, fixed, tmp_path):

@@ -1,5 +1,6 @@
 """The small files that lie beside the weights, such as `config.json`."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -66,6 +67,13 @@ class Beside:
             return self.files.open(folder.child(name))
         except FileNotFoundError:
             return None
+
+    def settings_in(self, folder: Location | None, name: str) -> dict[str, Any]:
+        """The JSON object of that name in that very folder. Empty if there is no sound one."""
+        with contextlib.suppress(CheckpointError):
+            if folder and (file := self.open_in(folder, name)):
+                return json_text.read_object(file, file.name, "text")
+        return {}
 
     def folder_with(self, *names: str) -> Location | None:
         """The first folder that has one of these files."""

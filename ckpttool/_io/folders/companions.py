@@ -1,8 +1,10 @@
-"""The files that go into a model's folder with the weights: its config, tokenizer and code."""
+"""The files that go into a model's folder with the weights: its config, tokenizer and the rest."""
 
+import codecs
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
@@ -11,86 +13,235 @@ from ckpttool._base.options import flag
 from ckpttool._base.text import listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders import config, own_code
+from ckpttool._io.folders import carrying, config, own_code, sub_models, tokens
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
+from ckpttool._io.folders.names import MODULES, USUAL_NAMES
 from ckpttool._io.location import Location
+from ckpttool._io.opening import open_path
 from ckpttool._tensor.storage import MemoryStorage, Storage
 
-# Only these names are copied, and the code that they name; so nothing of the optimizer is.
+# These all come from one folder, so that no two tokenizers are mixed. They are also what is asked
+# for where the folder is not known to be the model's own, or cannot be listed.
 TOKENIZER = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json",
     "tokenizer.model", "tiktoken.model", "qwen.tiktoken", "spiece.model", "spm.model",
-    "sentencepiece.bpe.model", "source.spm", "target.spm",
+    "sentencepiece.bpe.model", "source.spm", "target.spm", "entity_vocab.json",
+    "sentencepiece.model", "target_vocab.json", "vocab-src.json", "vocab-tgt.json", "dict.txt",
+    "byte_maps.json", "emoji.json", "prophetnet.tokenizer", "word_shape.json",
+    "word_pronunciation.json", "spm_char.model",
 )  # fmt: skip
 TEMPLATES = ("chat_template.jinja", "chat_template.json")
 MORE_TEMPLATES = "additional_chat_templates"
+GENERATION = "generation_config.json"
 SETTINGS = (
-    "generation_config.json", "preprocessor_config.json", "processor_config.json",
+    GENERATION, "preprocessor_config.json", "processor_config.json",
     "video_preprocessor_config.json",
 )  # fmt: skip
+QUANTIZERS = (
+    "quantize_config.json",
+    "quant_config.json",
+    "hf_quant_config.json",
+    "quantization_config.json",
+)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class Saved(NamedTuple):
+    """The weights that lie with a config, which it describes. Their data may not be readable."""
+
+    entries: Mapping[str, Any] = {}
+    is_source: bool = False
 
 
 class Companions(NamedTuple):
-    files: Mapping[str, Storage] = {}  # by name
-    stem: str = "model"  # of the weights' own files
+    files: Mapping[str, Storage] = {}  # by path
+    stem: str = "model"  # of the weights' own files, after their subfolder if they have one
     notes: Sequence[Note] = ()
     config: Mapping[str, Any] | None = None  # as it is written
     config_folder: Location | None = None  # from which that comes
+    saved: Saved = Saved()
+    parts: Sequence[str] = ()  # the subfolders of the modules that have weights of their own
 
 
 def companions_of(
     source: Checkpoint, entries: Mapping[str, Any], *, is_adapter: bool
 ) -> Companions:
-    """What lies beside the source, with a config that is true of these `entries`."""
+    """What lies beside the source, with a config that follows what became of the weights."""
     beside, name = source.beside, ADAPTER_CONFIG if is_adapter else CONFIG
-    places: dict[str, Location] = {}
-    files: dict[str, Storage] = {}
-
-    def take(home: Beside, folder: Location | None, names: Sequence[str]) -> None:
-        for one in names if folder else ():
-            if folder and one not in files and (file := home.open_in(folder, one)):
-                files[one], places[one] = file, folder
-
-    settings, notes = beside.settings(name), []
-    changes: list[str] = []
-    take(beside, beside.folder_with(name), [name])
+    home, settings, gathered = beside.folder_with(name), beside.settings(name), _Gathered(beside)
+    gathered.take(home, [name])
+    saved, changes = Saved(), list[str]()
     if settings is None:
-        notes.append(_no_config(source.name, name))
-    elif not is_adapter:
-        settings, changes = config.made_true(settings, entries, _task_of(source))
-        if changes:
-            files[name] = MemoryStorage(json.dumps(settings, indent=2).encode() + b"\n")
-            notes.append(Note("config-changed", f"in {name}, {listed(changes, 8)}"))
-    # An adapter's tokenizer is the one that it was trained with, and may have more tokens.
-    homes = [*(adapter.beside for adapter in reversed(source.adapters.values())), beside]
-    if beside.given and not any(change.startswith("vocab_size") for change in changes):
-        homes.insert(0, Beside(given=beside.given, files=beside.files))
-    for home in homes:
-        if folder := home.folder_with(*TOKENIZER):
-            more = folder.child(MORE_TEMPLATES).listing() or ()
-            more = [f"{MORE_TEMPLATES}/{one}" for one in more if one.endswith(".jinja")]
-            take(home, folder, [*TOKENIZER, *TEMPLATES, *more])
-            break
-    else:
-        take(beside, beside.folder_with(*TEMPLATES), TEMPLATES)
-    for one in SETTINGS:
-        take(beside, beside.folder_with(one), [one])
-    modules = _named_code(files)
-    for folder in {place.name: place for place in [*places.values(), *beside.own_folders]}.values():
-        wanted = [one for one in modules if one not in files]
-        for one, file in own_code.with_imports(beside, folder, wanted).items():
-            if one not in files:
-                files[one], places[one] = file, folder
-    if absent := [one for one in modules if one not in files]:
-        message = f"the config names the model's own code, but no {listed(absent)} is beside it"
-        notes.append(Note("code-not-copied", message, "copy it from the base model's folder"))
-    for folder_name in dict.fromkeys(place.name for place in places.values()):
-        own = [one for one, place in places.items() if place.name == folder_name]
-        notes.insert(0, Note("copied", f"copied {listed(own, 8)} from {folder_name}"))
+        gathered.notes.append(_no_config(source.name, name))
+    elif home and not is_adapter:
+        saved = _saved_with(home, settings, source)
+        settings, changes = config.made_true(settings, entries, *saved, task=_task_of(source))
+    has_new_words = any(change.startswith("vocab_size") for change in changes)
+    ids = _take_tokenizer(gathered, source, home, prefers_given=not has_new_words)
+    if settings and not is_adapter:
+        changes += config.set_ids(settings, ids)
+        gathered.rewrite(CONFIG, settings, changes)
+    _take_code(gathered)
+    spared = {CONFIG, ADAPTER_CONFIG, *TOKENIZER, *TEMPLATES, MORE_TEMPLATES}
+    if any(change.startswith("quantization_config") for change in changes):
+        spared.update(QUANTIZERS)
+    within, parts = _take_the_rest(gathered, source, home, spared, is_adapter=is_adapter)
     is_diffusers = settings is not None and "_diffusers_version" in settings
     stem = "adapter_model" if is_adapter else "diffusion_pytorch_model" if is_diffusers else "model"
-    return Companions(files, stem, notes, settings, places.get(name))
+    notes = [*gathered.copied_notes(), *gathered.notes]
+    return Companions(gathered.files, within + stem, notes, settings, home, saved, parts)
+
+
+class _Gathered:
+    """The files so far. Of several with one path, the first stays."""
+
+    def __init__(self, beside: Beside) -> None:
+        self.beside = beside
+        self.files: dict[str, Storage] = {}
+        self.places: dict[str, Location] = {}  # the folder from which each comes
+        self.notes: list[Note] = []
+
+    def take(self, folder: Location | None, paths: Iterable[str]) -> None:
+        for path in paths if folder else ():
+            if folder and path not in self.files and (file := self.beside.open_in(folder, path)):
+                self.files[path], self.places[path] = _without_mark(file, path), folder
+
+    def rewrite(self, name: str, settings: Mapping[str, Any], changes: Sequence[str]) -> None:
+        if changes:
+            self.files[name] = MemoryStorage(json.dumps(settings, indent=2).encode() + b"\n")
+            self.notes.append(Note("config-changed", f"in {name}, {listed(changes, 8)}"))
+
+    def move_into(self, within: str) -> None:
+        self.files = {within + path: file for path, file in self.files.items()}
+        self.places = {within + path: place for path, place in self.places.items()}
+
+    def copied_notes(self) -> list[Note]:
+        by_folder: dict[str, list[str]] = {}
+        for path, place in self.places.items():
+            by_folder.setdefault(place.name, []).append(path)
+        return [
+            Note("copied", f"copied {listed(own, 8)} from {at}") for at, own in by_folder.items()
+        ]
+
+
+def _without_mark(file: Storage, path: str) -> Storage:
+    """transformers cannot open JSON that starts with a byte-order mark."""
+    if path.endswith(".json") and bytes(file.read(0, min(file.nbytes, 3))).startswith(_MARKS):
+        with contextlib.suppress(UnicodeError):
+            data = file.read_all()
+            return MemoryStorage(data.decode(json.detect_encoding(data)).encode())
+    return file
+
+
+def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoint) -> Saved:
+    own = [str(settings.get("transformers_weights") or ""), *USUAL_NAMES]
+    places = [folder.child(name) for name in own if name and not name.startswith("adapter")]
+    opened, identities = {f.name for f in source.files}, {f.identity for f in source.files}
+    itself = Saved(source.root if isinstance(source.root, dict) else {}, is_source=True)
+    if any(place.name in opened for place in places):
+        return itself
+    for place in () if folder.is_distant else places:  # no download for a look
+        with contextlib.suppress(CheckpointError, FileNotFoundError), open_path(place) as saved:
+            if any(file.identity in identities for file in saved.files):
+                return itself
+            return Saved(saved.root if isinstance(saved.root, dict) else {})
+    return Saved()
+
+
+def _take_tokenizer(
+    gathered: _Gathered, source: Checkpoint, home: Location | None, *, prefers_given: bool
+) -> dict[str, int]:
+    """With the templates and settings. Returns the ids in which it differs from `home`'s."""
+    beside = source.beside
+    own, given = beside.own_folders, [beside.given] if beside.given else []
+    # An adapter's tokenizer is the one that it was trained with, and may have more tokens.
+    trained = [f for one in reversed(source.adapters.values()) for f in one.beside.own_folders]
+    folders = [*given, *trained, *own] if prefers_given else [*trained, *own, *given]
+    tokenizer = next((folder for folder in folders if folder.has_any(TOKENIZER)), None)
+    if tokenizer:
+        more = tokenizer.child(MORE_TEMPLATES).listing() or ()
+        more = [f"{MORE_TEMPLATES}/{one}" for one in more if one.endswith(".jinja")]
+        gathered.take(tokenizer, [*TOKENIZER, *TEMPLATES, *more])
+    else:
+        gathered.take(beside.folder_with(*TEMPLATES), TEMPLATES)
+    for name in SETTINGS:
+        gathered.take(
+            next((f for f in [*trained, *given, *own] if f.has_any([name])), None), [name]
+        )
+    if not (tokenizer and home) or tokenizer.name == home.name:
+        return {}
+    ids = tokens.new_ids(beside, tokenizer, home)
+    if before := beside.settings_in(gathered.places.get(GENERATION), GENERATION):
+        after = tokens.with_ids(before, ids)
+        changes = [f"{k} is now {json.dumps(v)}" for k, v in after.items() if before.get(k) != v]
+        gathered.rewrite(GENERATION, after, changes)
+    return ids
+
+
+def _take_code(gathered: _Gathered) -> None:
+    beside, modules = gathered.beside, list[str]()
+    for name in own_code.NAMING_CODE:
+        with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
+            settings = json_text.read_object(gathered.files[name], name, "text")
+            modules += own_code.named_modules(settings)
+    for folder in {
+        one.name: one for one in [*gathered.places.values(), *beside.own_folders]
+    }.values():
+        wanted = [one for one in modules if one not in gathered.files]
+        gathered.take(folder, own_code.with_imports(beside, folder, wanted))
+    if absent := [one for one in dict.fromkeys(modules) if one not in gathered.files]:
+        message = f"the config names the model's own code, but no {listed(absent)} is beside it"
+        hint = "copy it from the base model's folder"
+        gathered.notes.append(Note("code-not-copied", message, hint))
+
+
+def _take_the_rest(
+    gathered: _Gathered,
+    source: Checkpoint,
+    home: Location | None,
+    spared: set[str],
+    *,
+    is_adapter: bool,
+) -> tuple[str, list[str]]:
+    """Every other file of the model's own folders, and a note on what stays behind.
+
+    Returns the subfolder of the main weights, and those of the other modules that have some.
+    """
+    beside = source.beside
+    root = None if is_adapter else beside.folder_with(MODULES)
+    root = root if root and _is_its_own(root, source) else None
+    modules = sub_models.module_folders(beside, root) if root else []
+    main, *parts = (sub_models.weights_files(beside, root) if root else None) or [""]
+    within = f"{main}/" * bool(main)
+    gathered.move_into(within)
+    own = (folder for folder in beside.own_folders if folder.has_any([CONFIG, ADAPTER_CONFIG]))
+    folders = [root] if main else [home, *own]
+    read = {file.name for file in source.files}
+    for folder in {one.name: one for one in folders if one and _is_its_own(one, source)}.values():
+        carried, left = carrying.sort_files(folder, modules)
+        paths = [path for path in carried if folder.child(path).name not in read]
+        gathered.take(
+            folder, (p for p in paths if p.removeprefix(within).split("/")[0] not in spared)
+        )
+        left += (path for path in paths if path not in gathered.files)
+        if left := [
+            path
+            for path in left
+            if folder.child(path).name not in read and path not in gathered.files
+        ]:
+            message = f"left behind in {folder.name}: {listed(left, 100)}"
+            gathered.notes.append(Note("files-left", message))
+    return within, parts
+
+
+def _is_its_own(folder: Location, source: Checkpoint) -> bool:
+    """A file that was named alone may lie anywhere, as among a user's downloads."""
+    beside = source.beside
+    if beside.is_folder or folder is beside.given:
+        return True
+    name = re.split(r"[/\\]", source.name)[-1]
+    return not folder.is_distant and name in USUAL_NAMES
 
 
 def _task_of(source: Checkpoint) -> Any:
@@ -103,11 +254,3 @@ def _no_config(source: str, name: str) -> Note:
     message = f"no {name} is beside {source}, and from_pretrained needs one"
     hint = f"`ckpttool convert {flag('config_from')} FOLDER` takes that of the base model"
     return Note("no-config", message, hint if name == CONFIG else "copy it from the adapter")
-
-
-def _named_code(files: Mapping[str, Storage]) -> list[str]:
-    modules: list[str] = []
-    for name in own_code.NAMING_CODE:
-        with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
-            modules += own_code.named_modules(json_text.read_object(files[name], name, "text"))
-    return list(dict.fromkeys(modules))

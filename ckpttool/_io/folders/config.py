@@ -11,7 +11,10 @@ from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import LazyTensor, Shape
 
 # Regular expressions for whole keys.
-EMBEDDING = r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight"
+EMBEDDING = (
+    r"(.*\.)?(embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|shared)\.weight"
+    r"|((backbone|transformer|rwkv)\.)?(embeddings|w)\.weight"
+)
 HEAD = (
     r"(.*\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector)\.weight"
     r"|(proj_out|output_projection)\.weight"
@@ -22,6 +25,8 @@ _TASK_CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+_NO_TABLE_OF_WORDS = r"\.[0-9]+\.|pos|wpe|type|head|classifier|score|out|decoder\.weight$"
+_WITH_SPARE_ROWS = "mllama|moshi|kyutai"  # in their embeddings, beyond `vocab_size`
 _TIE = "tie_word_embeddings"
 
 
@@ -56,46 +61,65 @@ def stated_shapes(config: Mapping[str, Any], keys: Collection[str]) -> dict[str,
     return {own[0]: (rows, width) for own in found if len(own) == 1}
 
 
+def embedding_keys(config: Mapping[str, Any], entries: Mapping[str, Any]) -> list[str]:
+    """The tables of words: by their names, or else by having a row for each word."""
+    if named := keys_like(EMBEDDING, entries):
+        return named
+    rows = text_part(config).get("vocab_size")
+    shapes: dict[str, Any] = {
+        key: getattr(value, "shape", None) or () for key, value in entries.items()
+    }
+    tables = (key for key, shape in shapes.items() if len(shape) == 2 and shape[0] == rows)
+    return [key for key in tables if not re.search(_NO_TABLE_OF_WORDS, key)]
+
+
 def made_true(
-    config: Mapping[str, Any], entries: Mapping[str, Any], task: Any = None
-) -> tuple[Any, list[str]]:
+    config: Mapping[str, Any],
+    entries: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    is_source: bool,
+    *,
+    task: Any = None,
+) -> tuple[dict[str, Any], list[str]]:
     """The config for these weights, and words on each change. It may compare two of them.
 
-    `task` is that of an adapter which was merged into them.
+    It follows only what differs from the weights that were `saved` with it, where there are any.
+    `is_source` says that `entries` were made from those, and `task` is a merged adapter's.
     """
     true = copy.deepcopy(dict(config))
-    tensors = {key: value for key, value in entries.items() if isinstance(value, LazyTensor)}
-    text: Any = text_part(true)
+    tensors, old = (
+        {key: value for key, value in one.items() if type(key) is str and type(value) is LazyTensor}
+        for one in (entries, saved)
+    )
     changes: dict[str, None] = {}
 
     def put(parts: Iterable[Any], name: str, value: Any) -> None:
-        for part in parts:
-            if part.get(name) != value:
-                part[name] = value
-                changes[f"{name} is now {json.dumps(value)}"] = None
+        changes.update(dict.fromkeys(_put(parts, name, value)))
 
-    if _is_about_float8(true.get("quantization_config")) and not any(
-        tensor.dtype.is_float8 for tensor in tensors.values()
+    if true.pop("transformers_weights", None):
+        changes["transformers_weights is gone"] = None
+    was_float8 = not old or _has_float8(old)
+    if (
+        _is_about_float8(true.get("quantization_config"))
+        and was_float8
+        and not _has_float8(tensors)
     ):
         for part in parts_of(true):
             part.pop("quantization_config", None)
         changes["quantization_config is gone"] = None
-    if dtype := _main_dtype(tensors):
+    if (dtype := _main_dtype(tensors)) and dtype != _main_dtype(old):
         names = ("dtype", "torch_dtype")  # transformers 5's, and 4's
         for name in names:
             put((part for part in parts_of(true) if part.get(name)), name, dtype)
         if "model_type" in true and not any(map(true.get, names)):
             put([true], names[0], dtype)
-    embeddings, heads = keys_like(EMBEDDING, tensors), keys_like(HEAD, tensors)
-    sizes = {tensors[key].shape[:1] for key in (*embeddings, *heads)}
-    if embeddings and len(sizes) == 1 and "vocab_size" in text and (size := sizes.pop()):
-        put([text], "vocab_size", size[0])
+    if size := _vocabulary_size(config, tensors, old):
+        put([text_part(true)], "vocab_size", size)
     tied = [part for part in parts_of(true) if _TIE in part] or [true]
     may_be_tied = "model_type" in true and any(p.get(_TIE, True) for p in tied)
-    if may_be_tied and len(embeddings) == len(heads) == 1 and not true.get("is_encoder_decoder"):
-        is_tied = same_value(tensors[embeddings[0]], tensors[heads[0]])
-        put(() if is_tied else tied, _TIE, False)
-    if "model_type" in true and (count := _other_label_count(true, tensors)):
+    if may_be_tied and not true.get("is_encoder_decoder") and _is_untied(config, tensors):
+        put(() if is_source and _is_untied(config, old) else tied, _TIE, False)
+    if "model_type" in true and (count := _other_label_count(true, tensors, old)):
         true["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
         true["label2id"] = {name: int(number) for number, name in true["id2label"].items()}
         true.pop("num_labels", None)
@@ -109,15 +133,67 @@ def made_true(
     return true, list(changes)
 
 
-def _other_label_count(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> int | None:
-    """The outputs of a classifier where the config has another number of labels."""
-    shapes = [tensors[key].shape for key in _CLASSIFIERS if key in tensors]
-    if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] > 100_000:
+def set_ids(config: dict[str, Any], ids: Mapping[str, int]) -> list[str]:
+    """Put in the ids of new special tokens, and return words on each change."""
+    parts = [config] if (text := text_part(config)) is config else [config, text]
+    changes = (
+        _put([part for part in parts if name in part] or parts[-1:], name, number)
+        for name, number in ids.items()
+    )
+    return list(dict.fromkeys(change for own in changes for change in own))
+
+
+def _put(parts: Iterable[Any], name: str, value: Any) -> list[str]:
+    changed = [part for part in parts if part.get(name) != value]
+    for part in changed:
+        part[name] = value
+    return [f"{name} is now {json.dumps(value)}"] * bool(changed)
+
+
+def _vocabulary_size(
+    config: Mapping[str, Any], new: Mapping[str, LazyTensor], old: Mapping[str, LazyTensor]
+) -> int | None:
+    """It grows as the tables did, since some models' have more rows than it says."""
+    ours, theirs = (_rows(config, one) for one in (new, old))
+    size = text_part(config).get("vocab_size")
+    if type(size) is not int or not ours[0]:
+        return None
+    if theirs[0]:
+        growths = {a - b for own in zip(ours, theirs, strict=True) for a in own[0] for b in own[1]}
+        return size + growths.pop() if len(growths) == 1 else None
+    if re.match(_WITH_SPARE_ROWS, str(config.get("model_type"))) and not ours[1]:
+        return None
+    return min(rows) if len(rows := ours[0] | ours[1]) == 1 else None
+
+
+def _rows(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> list[set[int]]:
+    """The counts of rows that the embeddings have, and those that the heads have."""
+    tables = embedding_keys(config, tensors), keys_like(HEAD, tensors)
+    return [{rows for key in keys for rows in tensors[key].shape[:1]} for keys in tables]
+
+
+def _is_untied(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> bool:
+    embeddings, heads = embedding_keys(config, tensors), keys_like(HEAD, tensors)
+    is_pair = len(embeddings) == len(heads) == 1
+    return is_pair and not same_value(tensors[embeddings[0]], tensors[heads[0]])
+
+
+def _has_float8(tensors: Mapping[str, LazyTensor]) -> bool:
+    return any(tensor.dtype.is_float8 for tensor in tensors.values())
+
+
+def _other_label_count(
+    config: Mapping[str, Any], tensors: Mapping[str, LazyTensor], old: Mapping[str, LazyTensor]
+) -> int | None:
+    """The outputs of a new classifier, where the config has another number of labels."""
+    shapes, before = ([one[k].shape for k in _CLASSIFIERS if k in one] for one in (tensors, old))
+    if len(shapes) != 1 or shapes == before or len(shapes[0]) != 2 or shapes[0][0] > 100_000:
         return None
     labels = config.get("id2label")
     known = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
-    is_choice = "MultipleChoice" in str(config.get("architectures"))  # which has one score
-    return None if shapes[0][0] == known or is_choice else shapes[0][0]
+    # The former has one score, and the latter's `classifier` makes an embedding.
+    is_other = re.search("MultipleChoice|XVector", str(config.get("architectures")))
+    return None if shapes[0][0] == known or is_other else shapes[0][0]
 
 
 def _is_about_float8(settings: Any) -> bool:

@@ -1,11 +1,14 @@
 """What the names in a folder say about which file holds the weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool._io.file_set import SHARD_NAME
 
 INDEX_SUFFIX = ".index.json"
+MODULES = "modules.json"  # sentence-transformers' list of a model's parts
+PIPELINES = ("model_index.json", "modular_model_index.json")  # and diffusers'
 LATEST = "latest"  # DeepSpeed's file, which names the folder of its last save
 
 # Regular expressions for whole names, with the rank first.
@@ -24,6 +27,7 @@ USUAL_NAMES = tuple(
         "pytorch_model.bin",
         "diffusion_pytorch_model.bin",
         "adapter_model.bin",
+        "pytorch_lora_weights.safetensors",
     )
     for index in ("", INDEX_SUFFIX)
 )
@@ -40,6 +44,12 @@ NO_WEIGHTS = (
     r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
 )
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
+# What other frameworks keep the same weights in.
+OTHER_WEIGHTS = (
+    r"\.(h5|msgpack|ot|onnx|onnx_data|ort|gguf|ggml|pb|tflite|keras|mlmodel|pdparams|distcp|nemo)"
+    r"(\.index\.(\w+\.)?json)?$|^(openvino_|ggml|rust_model)"
+)
+_COPIES = r"_fsdp(_[0-9]+)?\.bin$|\.(h5|msgpack)\.index\.json$"  # FSDP's, TensorFlow's, Flax's
 _VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
 
 
@@ -56,6 +66,8 @@ def whole_files(names: Sequence[str]) -> list[str]:
 def evident_files(names: Sequence[str]) -> list[str]:
     """The file to read, then the other weights files beside it. Empty if no one file is evident."""
     found = whole_files(names)
+    if any(name in USUAL_NAMES for name in found):
+        found = [name for name in found if not re.search(_COPIES, name)]
     indexes = [name for name in found if name.endswith(INDEX_SUFFIX)]
     usual = [name for name in USUAL_NAMES if name in found]
     # Published models often come as both safetensors and .bin, and every library prefers the
@@ -66,6 +78,22 @@ def evident_files(names: Sequence[str]) -> list[str]:
     if len(preferred) == 1 and len(usual) == len(found):
         return usual
     return found if len(found) == 1 else []
+
+
+def library_file(names: Sequence[str], config: Mapping[str, Any]) -> str | None:
+    """The file that `from_pretrained` reads in a folder with this config, if one is there."""
+    if isinstance(own := config.get("transformers_weights"), str):
+        return own
+    if "peft_type" in config:
+        stem = "adapter_"
+    elif "_class_name" in config:
+        stem = "diffusion_"
+    else:
+        stem = "model. pytorch_model." * ("model_type" in config)
+    found = [name for name in USUAL_NAMES if name in names and name.startswith((*stem.split(),))]
+    if found and stem == "diffusion_" and found[0] + INDEX_SUFFIX in found:
+        return found[0] + INDEX_SUFFIX  # diffusers asks for the index first
+    return next(iter(found), None)
 
 
 def is_unzipped(names: Sequence[str]) -> bool:

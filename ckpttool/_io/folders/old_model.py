@@ -4,16 +4,16 @@ What is listed here is deleted when the folder is replaced, so a file in doubt i
 """
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.limits import HEADER_BYTES
+from ckpttool._io import json_text
 from ckpttool._io.folders import companions, own_code
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
+from ckpttool._io.folders.names import MODULES, PIPELINES
 from ckpttool._io.local import LocalPath
 
 # `model.fp16.safetensors` is the same model; `model.best.safetensors` may be any other.
@@ -24,14 +24,10 @@ _WEIGHTS = re.compile(
     rf"|(tf|(diffusion_)?flax|rust)_model{_SHARD}\.(h5|msgpack|ot))"
     rf"(?P<index>\.index{_VARIANT}\.json)?"
 )
-_MODULES, _PIPELINE = "modules.json", "model_index.json"  # sentence-transformers', diffusers'
 SETTINGS = frozenset({
-    CONFIG, ADAPTER_CONFIG, _MODULES, _PIPELINE, *companions.TOKENIZER, *companions.TEMPLATES,
-    *companions.SETTINGS, "sentence_bert_config.json", "config_sentence_transformers.json",
-    "scheduler_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json",
-    "quantization_config.json", "entity_vocab.json", "sentencepiece.model", "target_vocab.json",
-    "vocab-src.json", "vocab-tgt.json", "byte_maps.json", "emoji.json", "prophetnet.tokenizer",
-    "word_shape.json", "word_pronunciation.json", "spm_char.model",
+    CONFIG, ADAPTER_CONFIG, MODULES, *PIPELINES, *companions.TOKENIZER, *companions.TEMPLATES,
+    *companions.SETTINGS, *companions.QUANTIZERS, "sentence_bert_config.json",
+    "config_sentence_transformers.json", "scheduler_config.json",
 })  # fmt: skip
 _SUB_MODEL = r"[0-9]_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout)"
 
@@ -99,9 +95,9 @@ class _Named:
         self._home, self._place, self._names = home, place, names
 
     def _parsed(self, name: str) -> Any:
-        with contextlib.suppress(CheckpointError, ValueError, RecursionError):
+        with contextlib.suppress(CheckpointError):
             if name in self._names and (file := self._home.open_in(self._place, name)):
-                return json.loads(file.read_all()) if file.nbytes <= HEADER_BYTES else None
+                return json_text.read(file, name, "text")
         return None
 
     def _fields(self, name: str) -> dict[str, Any]:
@@ -124,6 +120,8 @@ class _Named:
                 yield from own_code.with_imports(self._home, self._place, modules)
 
     def sub_models(self) -> Iterator[str]:
-        yield from (k for k, v in self._fields(_PIPELINE).items() if isinstance(v, list) and any(v))
-        if isinstance(modules := self._parsed(_MODULES), list):
+        yield from (
+            k for k, v in self._fields(PIPELINES[0]).items() if isinstance(v, list) and any(v)
+        )
+        if isinstance(modules := self._parsed(MODULES), list):
             yield from (str(one.get("path")) for one in modules if isinstance(one, dict))

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import sys
 from collections.abc import Sequence
 
 from ckpttool._base import interrupts
@@ -16,12 +18,16 @@ from ckpttool._io.folders import swap
 from ckpttool._io.folders.companions import Companions
 from ckpttool._io.folders.names import INDEX_SUFFIX
 from ckpttool._io.folders.old_model import Present, present_in
+from ckpttool._io.folders.sub_models import prefix_of
 from ckpttool._io.formats.safetensors_writer import Safetensors, check_fits
 from ckpttool._io.guard import Guard
 from ckpttool._io.local import LocalPath
 from ckpttool._io.registry import Contents, Source
+from ckpttool._tensor.equality import same_bytes
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.storage import shared_checks_last, spans
+from ckpttool._tensor.storage import Storage, shared_checks_last, spans
+
+_FOR_READERS = r"(?i)(^|/)(readme|licen[cs]e|notice)[^/]*$|\.(md|rst|pdf|png|jpe?g|gif|svg)$"
 
 
 def check_folder(folder: str, guards: Sequence[Guard], *, force: bool) -> Present:
@@ -68,6 +74,15 @@ class Folder:
     ) -> None:
         tensors, stem = contents.entries, companions.stem
         check_fits(tensors)
+        self._parts: dict[str, Safetensors] = {}
+        for path in sorted(companions.parts, reverse=True):  # an inner one first
+            start = prefix_of(path)
+            own = {key[len(start) :]: one for key, one in tensors.items() if key.startswith(start)}
+            tensors = {key: one for key, one in tensors.items() if not key.startswith(start)}
+            if own:
+                self._parts[f"{path}/model.safetensors"] = Safetensors(Contents(own, None, {}))
+        if stem == "adapter_model":  # peft opens no shards
+            most_bytes, may_be_whole = sys.maxsize, True
         groups: list[dict[str, LazyTensor]] = [{}]
         used = 0
         for key, tensor in tensors.items():
@@ -79,16 +94,23 @@ class Folder:
         self._whole = f"{stem}.safetensors"
         count = 0 if may_be_whole and len(groups) == 1 else len(groups)
         self.shards = [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-        self._groups, self._companions = groups, companions.files
+        self._groups, self._companions = groups, dict(companions.files)
         self._files = [Safetensors(contents._replace(entries=group)) for group in groups]
-        self.nbytes = sum(file.nbytes for file in self._files)
+        self.nbytes = sum(file.nbytes for file in (*self._files, *self._parts.values()))
         self._main = self._whole + INDEX_SUFFIX * bool(count)  # by which loaders find the weights
-        self.names = [*self._companions, *self.shards, self._main]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._companions, *self._parts, *self.shards, self._main]
 
     def check(self, folder: str, present: Present) -> None:
         """Raise if what would be kept could not lie beside the new model."""
-        kept = set(present.kept)
-        if taken := [name for name in self.names if {name, name.partition("/")[0]} & kept]:
+        kept, going = set(present.kept), set(present.model)
+        taken = [name for name in self.names if name not in going and _is_taken(folder, name)]
+        for name in taken:
+            if name in self._companions and _may_stay(folder, name, self._companions[name]):
+                del self._companions[name]
+        if taken := [name for name in self.names if name in taken]:
             raise _in_the_way(folder, taken, "which is not known to be the old model's")
         odd = [name for name in present.settings if name not in self._companions]
         if odd and not present.weights and not swap.was_cut_short(os.path.realpath(folder)):
@@ -123,8 +145,9 @@ class Folder:
 
     def _build(self, new: str, progress: Progress) -> None:
         with shared_checks_last():
-            for name, file in zip(self.shards or [self._whole], self._files, strict=True):
-                with atomic.Sink(os.path.join(new, name)) as sink:
+            own = zip(self.shards or [self._whole], self._files, strict=True)
+            for name, file in (*own, *self._parts.items()):
+                with atomic.Sink(atomic.with_parent(new, name)) as sink:
                     file.write(sink, progress)
         for name, data in self._companions.items():
             with atomic.Sink(atomic.with_parent(new, name)) as sink:
@@ -133,12 +156,30 @@ class Folder:
             data.verify()
         if self.shards:
             groups = zip(self.shards, self._groups, strict=True)
-            weight_map = {key: name for name, keys in groups for key in keys}
-            index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            weight_map = {key: os.path.basename(name) for name, keys in groups for key in keys}
+            index = {
+                "metadata": {"total_size": sum(file.nbytes for file in self._files)},
+                "weight_map": weight_map,
+            }
             with atomic.Sink(os.path.join(new, self._main)) as sink:
                 sink.write(json.dumps(index, indent=2).encode() + b"\n")
         for inner in {os.path.dirname(name) for name in self.names}:
             atomic.sync_folder(os.path.join(new, inner))
+
+
+def _is_taken(folder: str, path: str) -> bool:
+    """Whether something lies at the path, or a file or a link in the place of a folder above it."""
+    above = (os.path.join(folder, path[: match.start()]) for match in re.finditer("/", path))
+    is_blocked = any(os.path.islink(one) or os.path.isfile(one) for one in above)
+    return is_blocked or os.path.lexists(os.path.join(folder, path))
+
+
+def _may_stay(folder: str, path: str, new: Storage) -> bool:
+    """Whether a kept file serves for the new one: it has the same bytes, or is only for reading."""
+    if not os.path.isfile(place := os.path.join(folder, path)):
+        return False
+    with contextlib.closing(LocalPath(place).open()) as old:
+        return bool(re.search(_FOR_READERS, path)) or same_bytes(old, new)
 
 
 def _stamps(folder: str, names: Sequence[str]) -> set[tuple[int, int]]:

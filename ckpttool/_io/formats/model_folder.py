@@ -4,25 +4,67 @@ import contextlib
 import re
 from collections.abc import Sequence
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, damaged, unsupported
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import SHARD_NAME
+from ckpttool._io.file_set import SHARD_NAME, check_inside
 from ckpttool._io.folders import names as rules
+from ckpttool._io.folders import sub_models
+from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG
 from ckpttool._io.location import Location
 from ckpttool._io.ranks.deepspeed import latest_tag
 from ckpttool._io.registry import Format, Source
 
 
 def _read(folder: Source) -> Checkpoint:
-    assert folder.location
+    assert folder.location and folder.beside
     place, names = folder.location, folder.listing or ()
-    if not (files := rules.evident_files(names)):
+    if not set(names).isdisjoint(rules.PIPELINES):
+        raise _pipeline(place, names)
+    parts = sub_models.weights_files(folder.beside, place) if rules.MODULES in names else {}
+    main, *others = parts or [""]
+    checkpoint = _take(folder, main) if main else _read_own(folder, place, names)
+    for path in others:
+        part = _take(folder, f"{path}/{parts[path]}")
+        if not isinstance(part.root, dict) or not isinstance(checkpoint.root, dict):
+            raise damaged(place.name, "the weights of one of its modules are no state dict")
+        prefix = sub_models.prefix_of(path)
+        checkpoint.root.update((f"{prefix}{key}", value) for key, value in part.root.items())
+        checkpoint.notes += part.notes
+    return checkpoint
+
+
+def _pipeline(place: Location, names: Sequence[str]) -> CheckpointError:
+    parts = [name for name in names if _is_checkpoint(place, name)]
+    hint = "pass one of its models" + "".join(
+        f", such as {shell_word(place.child(name).name)}" for name in parts[-1:]
+    )
+    return unsupported(place.name, "a diffusers pipeline, which is not read as a whole", hint)
+
+
+def _files_to_read(folder: Source, place: Location, names: Sequence[str]) -> list[str]:
+    """The one file first, and then its rivals. With a library's config, that library decides."""
+    assert folder.beside
+    found, configs = rules.whole_files(names), {CONFIG, ADAPTER_CONFIG} & set(names)
+    has_both = len(configs) == 2 and len({name.startswith("adapter_") for name in found}) == 2
+    if has_both or not (configs and (found[1:] or not found)):
+        return rules.evident_files(names)
+    for name in sorted(configs):
+        if chosen := rules.library_file(names, folder.beside.settings_in(place, name)):
+            check_inside(place.child(name).name, chosen)
+            folder.has_library_config = True
+            return [chosen, *(other for other in found if other != chosen)]
+    return rules.evident_files(names)
+
+
+def _read_own(folder: Source, place: Location, names: Sequence[str]) -> Checkpoint:
+    if not (files := _files_to_read(folder, place, names)):
         return _read_further_in(folder, place, names)
     checkpoint = _take(folder, files[0])
-    folder.is_a_guess = files[0] not in rules.USUAL_NAMES and ".index." not in files[0]
+    is_usual = files[0] in rules.USUAL_NAMES or ".index." in files[0]
+    folder.is_a_guess = not (is_usual or folder.has_library_config)
     start = f"read {files[0]} from {folder.name}, which also holds"
     if others := files[1:]:
         message = f"{start} {listed(others)}"
@@ -36,7 +78,7 @@ def _read(folder: Source) -> Checkpoint:
 
 def _take(folder: Source, name: str) -> Checkpoint:
     checkpoint = accounting.read(folder.inner(name))
-    folder.taken.update((name, *checkpoint.shards))
+    folder.taken.update((name.partition("/")[0], *checkpoint.shards))
     return checkpoint
 
 
@@ -72,7 +114,12 @@ def checkpoints_of_run(folder: Source) -> list[Location]:
     place, names = folder.location, folder.listing
     if not place or names is None or registry.is_one_checkpoint(folder):
         return []
+    if not set(names).isdisjoint(rules.PIPELINES):
+        raise _pipeline(place, names)
     inner = [name for name in names if _is_checkpoint(place, name)]
+    if rules.MODULES in names and folder.beside:
+        modules = sub_models.module_folders(folder.beside, place)
+        inner = [name for name in inner if name not in modules]
     files = [name for name in names if name not in inner and _is_of_run(place, name)]
     if inner and not inner[1:] and not files:  # as Lightning's `checkpoints`
         return checkpoints_of_run(folder.inner(inner[0]))

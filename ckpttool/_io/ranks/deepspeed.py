@@ -15,12 +15,15 @@ from ckpttool._io.pickle.tensors import shape_of
 from ckpttool._io.ranks import joining, zero
 from ckpttool._io.ranks.lone_part import FLAT_GROUPS, STAGE_3_GROUPS, is_model_parallel
 from ckpttool._io.registry import Format, Source
+from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.tree import SCALARS, Ordered
 from ckpttool._tensor.views import packed
 
 _MODEL = "mp_rank_00_model_states.pt"
-_RANK_FILE = re.compile(r"(bf16_|)zero_pp_rank_([0-9]{1,7})_mp_rank_00_(model|optim)_states\.pt")
+_RANK_FILE = re.compile(
+    r"(bf16_|)zero_pp_rank_([0-9]{1,7})_mp_rank_[0-9]+_(model|optim)_states\.pt"
+)
 _WHAT = "DeepSpeed's files are"
 
 # By the names of their files, the layouts that cannot be joined without the model's code.
@@ -28,7 +31,6 @@ _TENSOR_PARALLEL = "tensor parallelism"
 _OTHER_LAYOUTS = {
     r"expert_[0-9]+_mp_rank|^expp_rank": "experts (MoE)",
     r"^layer_[0-9]+-": "pipeline parallelism",
-    r"mp_rank_(?!00_)[0-9]+_": _TENSOR_PARALLEL,
 }
 _EXPERT_FIELDS = ("num_experts", "ds_autoep_layers", "autoep_layers")
 _LAYOUT_FIELDS = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments")
@@ -76,21 +78,37 @@ def _read(folder: Source) -> Checkpoint:
     files = [match for match in map(_RANK_FILE.fullmatch, names) if match]
     is_stage_3 = any(match[3] == "model" for match in files)
     first = min((m[0] for m in files if m[3] == "model"), default=_MODEL)
+    has_other_ranks = any(re.search(r"mp_rank_(?!00_)", name) for name in names)
+    if has_other_ranks and (first not in names or len({m.group(2, 3) for m in files}) < len(files)):
+        raise _refusal(folder.name, _TENSOR_PARALLEL)
     if not is_stage_3 and _MODEL not in names:
         raise joining.missing(folder.name, ["the *_model_states.pt files"], "they name the weights")
     checkpoint = joining.read_file(folder, first)
     state = checkpoint.root
+    # Sequence parallelism names its files so too, but cuts no weight.
+    if has_other_ranks and not (isinstance(state, dict) and state.get("mp_world_size") == 1):
+        raise _refusal(folder.name, _TENSOR_PARALLEL)
     if not isinstance(state, dict) or not isinstance(state.get("module"), dict):
         if not files:
             return checkpoint
         raise joining.does_not_belong(checkpoint.name, "it has no `module`")
     if not files:
+        copies = (joining.read_file(folder, name).root for name in names if name != first)
+        if not all(_has_weights_of(copy, state) for copy in copies if has_other_ranks):
+            raise _refusal(folder.name, _TENSOR_PARALLEL)
         return _without_optimizer(checkpoint)
     if any(state.get(field) for field in _EXPERT_FIELDS):
         raise _refusal(folder.name, "experts (MoE)")
     if is_model_parallel(state):
         raise _refusal(folder.name, _TENSOR_PARALLEL)
     return _joined(folder, checkpoint, files, is_stage_3)
+
+
+def _has_weights_of(other: Any, state: Mapping[str, Any]) -> bool:
+    """Buffers may differ between ranks, so only the matrices count."""
+    ours, theirs = state["module"], other.get("module") if isinstance(other, dict) else None
+    matrices = (key for key, value in ours.items() if len(getattr(value, "shape", None) or ()) > 1)
+    return isinstance(theirs, dict) and all(same_value(ours[k], theirs.get(k)) for k in matrices)
 
 
 def _without_optimizer(checkpoint: Checkpoint) -> Checkpoint:
@@ -132,6 +150,9 @@ def _joined(
         notes += file.notes
         with joining.laid_out_as(_WHAT, file.name):
             optimizers[file.name] = _optimizer(file, is_stage_3)
+    is_swapped = any(not one.numel for own in optimizers.values() for one in own.flat)
+    if is_swapped and _is_on_nvme(folder, state):
+        raise _refusal(folder.name, "its weights offloaded to NVMe")
     joining.check_agree({file: one.ranks for file, one in optimizers.items()}, "number of ranks")
     with joining.laid_out_as(_WHAT, model.name):
         ranks = next((one.ranks for one in optimizers.values()), 0) or state["dp_world_size"]
@@ -157,6 +178,13 @@ def _joined(
     return Checkpoint(
         name=folder.name, format=FORMAT.name, root={**root, "module": module}, notes=notes
     )
+
+
+def _is_on_nvme(folder: Source, state: Mapping[str, Any]) -> bool:
+    setting: Any = state
+    for name in ("ds_config", "zero_optimization", "offload_optimizer", "device"):
+        setting = setting.get(name) if isinstance(setting, dict) else None
+    return setting == "nvme" or "offloaded_tensors" in (folder.listing or ())
 
 
 def _optimizer(file: Checkpoint, is_stage_3: bool) -> _Optimizer:

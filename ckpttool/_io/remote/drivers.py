@@ -41,8 +41,8 @@ _STAMPS = (
 )
 
 
-class DriverPlace(Location):
-    """Its neighbours keep its file system, so a name from a listing is never parsed as a URL."""
+class LibraryPlace(Location):
+    """A place that another library reaches, whose failures become ours."""
 
     is_distant = True
 
@@ -50,6 +50,64 @@ class DriverPlace(Location):
         super().__init__(name)
         self._url = urls.whole(name)
         self._scheme = name.partition("://")[0].rpartition("::")[2]
+
+    @classmethod
+    def claims(cls, name: str) -> bool:
+        return urls.is_url(name)
+
+    def _no_driver(self, error: Exception) -> CheckpointError:
+        package = _PACKAGES.get(self._scheme)
+        hint = f"pip install {package}" if package else clipped(str(error), 200)
+        if isinstance(error, ValueError) and not package:
+            hint = "check what stands before ://, or install the package that adds it to fsspec"
+        message = f"cannot open {self.name}: the package that reads it is not installed"
+        return CheckpointError(message, code="missing-driver", hint=hint)
+
+    def ask(self, call: Callable[[], Result], *, is_quick: bool = True) -> Result:
+        """Call the driver. Not all have a time limit, so a question that `is_quick` gets ours."""
+
+        def attempt() -> Result:
+            try:
+                return Background(call).result(2 * failures.TIMEOUT) if is_quick else call()
+            except Exception as error:
+                raise self._explained(error) from None
+
+        return failures.with_retries(self.name, attempt)
+
+    @property
+    def login_hint(self) -> str:
+        return _LOGINS.get(_PACKAGES.get(self._scheme, ""), "log in as its fsspec driver expects")
+
+    def _explained(self, error: Exception) -> Exception:
+        """Each driver has its own exceptions, and often wraps the telling one."""
+        causes = list(_causes(error))
+        names = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
+        status = next(filter(None, map(_status_of, causes)), None)
+        words = clipped(urls.scrubbed(" ".join(str(error).split()), self._url), 200)
+        words = words or type(error).__name__
+        if isinstance(error, ImportError):
+            return self._no_driver(error)
+        # gcsfs gives a 403 neither a class nor a status.
+        is_denied = status in (401, 403) or (type(error) is OSError and words[:9] == "Forbidden")
+        if is_denied or any(word in names for word in ("Permission", "Credential")):
+            return failures.no_access(self.name, words, self.login_hint)
+        if status == 404 or isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
+            return failures.not_found(self.name)
+        is_busy = status in failures.PASSING_STATUSES or getattr(error, "errno", 0) == errno.EBUSY
+        if is_busy or any(word in names for word in ("Timeout", "Connect", "Payload")):
+            replies = (getattr(cause, "response", None) for cause in causes)
+            headers: Any = next(filter(None, (getattr(one, "headers", 0) for one in replies)), {})
+            return Passing(words, failures.pause_asked(self.name, status, headers))
+        if isinstance(error, ValueError | NotImplementedError) or "Validation" in names:
+            return bad_argument(f"cannot open {self.name}: {words}", "check the address")
+        return failures.unreachable(self.name, words)
+
+
+class DriverPlace(LibraryPlace):
+    """Its neighbours keep its file system, so a name from a listing is never parsed as a URL."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
         self._listings: dict[str, dict[str, bool] | None] = {}  # shared with its neighbours
         self._connect()
         try:
@@ -77,53 +135,6 @@ class DriverPlace(Location):
 
         self._system, path = self.ask(connect)
         self._path: str = path.rstrip("/")
-
-    def _no_driver(self, error: Exception) -> CheckpointError:
-        package = _PACKAGES.get(self._scheme)
-        hint = f"pip install {package}" if package else clipped(str(error), 200)
-        if isinstance(error, ValueError) and not package:
-            hint = "check what stands before ://, or install the package that adds it to fsspec"
-        message = f"cannot open {self.name}: no fsspec driver for it is installed"
-        return CheckpointError(message, code="missing-driver", hint=hint)
-
-    @classmethod
-    def claims(cls, name: str) -> bool:
-        return urls.is_url(name)
-
-    def ask(self, call: Callable[[], Result], *, is_quick: bool = True) -> Result:
-        """Call the driver. Not all have a time limit, so a question that `is_quick` gets ours."""
-
-        def attempt() -> Result:
-            try:
-                return Background(call).result(2 * failures.TIMEOUT) if is_quick else call()
-            except Exception as error:
-                raise self._explained(error) from None
-
-        return failures.with_retries(self.name, attempt)
-
-    @property
-    def login_hint(self) -> str:
-        return _LOGINS.get(_PACKAGES.get(self._scheme, ""), "log in as its fsspec driver expects")
-
-    def _explained(self, error: Exception) -> Exception:
-        """Each driver has its own exceptions, and often wraps the telling one."""
-        causes = list(_causes(error))
-        names = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
-        status = next(filter(None, map(_status_of, causes)), None)
-        words = clipped(urls.scrubbed(" ".join(str(error).split()), self._url), 200)
-        words = words or type(error).__name__
-        if isinstance(error, ImportError):
-            return self._no_driver(error)
-        if status in (401, 403) or any(word in names for word in ("Permission", "Credential")):
-            return failures.no_access(self.name, words, self.login_hint)
-        if status == 404 or isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
-            return failures.not_found(self.name)
-        is_busy = status in failures.PASSING_STATUSES or getattr(error, "errno", 0) == errno.EBUSY
-        if is_busy or any(word in names for word in ("Timeout", "Connect", "Payload")):
-            return Passing(words, tries=3)  # the driver has had tries of its own
-        if isinstance(error, ValueError | NotImplementedError) or "Validation" in names:
-            return bad_argument(f"cannot open {self.name}: {words}", "check the address")
-        return failures.unreachable(self.name, words)
 
     def _stat(self) -> dict[str, Any]:
         def stat() -> Any:

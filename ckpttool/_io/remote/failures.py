@@ -1,10 +1,12 @@
-"""The errors of remote reading, and trying again after those that may pass."""
+"""The errors of remote reading, and when to try again."""
 
+import contextlib
+import email.utils
 import errno
 import os
-import random
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ckpttool._base.errors import CheckpointError
@@ -14,36 +16,42 @@ Result = TypeVar("Result")
 TIMEOUT = 20.0  # seconds of silence
 TRIES = 8
 FIRST_PAUSE = 0.1  # seconds; each is twice the last
-_LONGEST_PAUSE = 120  # that a server may ask for
+_LONGEST_PAUSE = 600  # that a server may ask for; the Hub counts in windows of 300
 PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 
 class Passing(Exception):
-    """A failure that may not happen again. `pause` is how long the server asked us to wait."""
+    """A failure beyond urllib3's reach that may not recur: a broken body, or a driver's."""
 
-    def __init__(self, cause: str, pause: float = 0, tries: int | None = None) -> None:
+    def __init__(self, cause: str, pause: float | None = None) -> None:
         super().__init__(cause)
-        self.pause, self.tries = pause, tries
+        self.pause = pause or 0  # that the server asked for
 
 
 def with_retries(name: str, attempt: Callable[[], Result]) -> Result:
-    spent, tries = 0.0, 0
-    while True:
-        start, tries = time.monotonic(), tries + 1
+    for tries in (1, 2, 3):
         try:
             return attempt()
         except Passing as failure:
-            cause, asked, most = str(failure), failure.pause, failure.tries or TRIES
-        spent += min(time.monotonic() - start, TIMEOUT)
-        if asked > _LONGEST_PAUSE:
-            raise unreachable(name, f"{cause}, and asks to wait {asked:,.0f} s", "try again then")
-        if tries >= most or spent >= 2 * TIMEOUT:
-            raise unreachable(name, f"{cause} ({tries} tries)")
-        # The spread keeps requests that failed together from coming back together.
-        time.sleep(max(asked, FIRST_PAUSE * 2 ** (tries - 1) * _SPREAD.uniform(0.75, 1.25)))
+            cause, asked = str(failure), failure.pause
+        time.sleep(max(asked, FIRST_PAUSE * tries) if tries < 3 else 0)
+    raise unreachable(name, f"{cause} ({tries} tries)")
 
 
-_SPREAD = random.Random()  # not the user's own generator
+def pause_asked(name: str, status: int | None, headers: Mapping[str, str]) -> float | None:
+    """The seconds in `Retry-After`, which may be a date, or else in the Hub's `RateLimit`."""
+    text, seconds = headers.get("Retry-After", "").strip(), None
+    with contextlib.suppress(ValueError, OverflowError):
+        if text.replace(".", "", 1).isdigit():
+            seconds = float(text)
+        elif text:
+            seconds = max(email.utils.parsedate_to_datetime(text).timestamp() - time.time(), 0)
+    resets = re.findall(r";\s*t=([0-9]{1,9})", headers.get("RateLimit", ""))
+    if seconds is None and status == 429 and resets:
+        seconds = min(map(int, resets))
+    if seconds and seconds > _LONGEST_PAUSE:
+        raise unreachable(name, f"the server asks to wait {seconds:,.0f} s", "try again then")
+    return seconds
 
 
 def unreachable(

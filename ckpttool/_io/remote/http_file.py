@@ -2,11 +2,16 @@
 
 import mmap
 import re
-from collections.abc import Sequence
-from http.client import HTTPResponse
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckpttool._base import urls
+from urllib3 import BaseHTTPResponse
+
+from ckpttool._base import limits, urls
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size
@@ -20,6 +25,7 @@ from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
 
 HOW_TO_LOG_IN = "put the login in ~/.netrc or in the URL; a signed link may have expired"
 _HEAD = 32 << 10  # which holds all of the usual header
+_PIECE = 256 << 10  # read at a time, so that it is copied while in the cache
 _DENIED, _GONE, _PAST_THE_END = (401, 403, 407, 451), (404, 410), 416
 
 
@@ -39,14 +45,15 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
                 return _Downloaded(address.name, MemoryStorage(b"")), reply.url
             _check_status(address, reply)
             if reply.body.status == 200:
-                return _downloaded(address.name, reply.body), reply.url
-            if (span := _span(reply.body)) and span[0] == 0:
-                head = bytearray(min(span[1], _HEAD))
-                _fill(memoryview(head), reply.body)
-                return _RangedFile(address, reply, span[2], bytes(head)), reply.url
-        with address.client.get(address.name, address.url) as reply:  # it did not tell the size
+                return _Downloaded(address.name, _all_of(address.name, reply.body)), reply.url
+            if (span := _span(reply.body)) and span[0] == 0 and not _is_weak_only(reply.body):
+                head = reply.body.read(min(span[1], _HEAD))
+                return _RangedFile(address, reply, span[2], head), reply.url
+        with address.client.get(address.name, address.url) as reply:  # its ranges are of no use
             _check_status(address, reply)
-            return _downloaded(address.name, reply.body), reply.url
+            if reply.body.status != 200:
+                raise Passing("the server sent a range that was not asked for")
+            return _Downloaded(address.name, _all_of(address.name, reply.body)), reply.url
 
     return with_retries(address.name, attempt)
 
@@ -65,78 +72,127 @@ def _check_status(address: Address, reply: Reply) -> None:
         raise failures.unreachable(address.name, answered(body), "check the address")
 
 
-def _span(body: HTTPResponse) -> tuple[int, int, int] | None:
-    """The start and the size of what a reply holds, and the size of the file."""
-    number = "([0-9]{1,18})"
-    found = re.fullmatch(rf"bytes {number}-{number}/{number}", body.getheader("Content-Range", ""))
+def _span(body: BaseHTTPResponse) -> tuple[int, int, int] | None:
+    """The start and the size of what a reply holds, and the size of the file, if all agree."""
+    number, headers = "([0-9]{1,18})", body.headers
+    found = re.fullmatch(rf"(?i)bytes {number}-{number}/{number}", headers.get("Content-Range", ""))
     if not found:
         return None
     first, last, total = map(int, found.groups())
-    return (first, last + 1 - first, total) if first <= last < total else None
+    is_sound = first <= last < total and body.length_remaining in (None, last + 1 - first)
+    return (first, last + 1 - first, total) if is_sound else None
 
 
-def _fill(buffer: memoryview, body: HTTPResponse) -> None:
-    while buffer:
-        if not (count := body.readinto(buffer)):
-            raise Passing("the reply was cut short")
-        buffer = buffer[count:]
+def _is_weak_only(body: BaseHTTPResponse) -> bool:
+    """With such an ETag the server says that two replies may differ in their bytes."""
+    return body.headers.get("ETag", "").startswith("W/") and "Last-Modified" not in body.headers
 
 
-def _version(body: HTTPResponse) -> str | None:
-    """Mirrors of one file may differ in their dates, so a date counts only without an ETag."""
-    tag = body.getheader("ETag")
-    return tag.removeprefix("W/") if tag else body.getheader("Last-Modified")
+def _version(body: BaseHTTPResponse) -> dict[str, str]:
+    found = {name: body.headers.get(name) for name in ("ETag", "Last-Modified")}
+    return {name: value.removeprefix("W/") for name, value in found.items() if value}
 
 
 class _RangedFile(RemoteFile):
-    """A file read by ranges. A reply with another size, ETag or date than the first is an error."""
+    """A file read by ranges. Each reply must repeat the size, ETag and date of the first."""
 
     def __init__(self, address: Address, first: Reply, nbytes: int, head: bytes) -> None:
         super().__init__(address.name, nbytes, head)
-        self._address, self._shortcut = address, first.url
-        self._version = _version(first.body)
+        self._address, self._version = address, _version(first.body)
+        self._shortcut = first.url  # where the redirects led
+        self._is_proven = False  # whether a shortcut has served another range
+        self._proving, self._downloading = threading.Lock(), threading.Lock()
+        self._whole: Storage | None = None  # once the server has sent all instead of a range
 
     def fetch(self, start: int, size: int) -> Bytes:
         # Pages of its own go back to the system at once; each thread's heap would keep them.
         buffer, done = memoryview(mmap.mmap(-1, size) if size >= MIB else bytearray(size)), 0
-        while done < size:  # a server may send less than it was asked for
+        while done < size:  # a reply may break off, or hold less than was asked for
             done += with_retries(self.name, lambda: self._fetch_some(start + done, buffer[done:]))  # noqa: B023
         return buffer
 
     def _fetch_some(self, start: int, buffer: memoryview) -> int:
-        address, url = self._address, self._shortcut
-        with address.client.get(self.name, url, (start, len(buffer))) as reply:
-            body = reply.body
-            if body.status >= 400 and url != address.url:  # a redirect's signature has expired
-                self._shortcut = address.url
-                raise Passing(answered(body))
-            if body.status in (*_GONE, _PAST_THE_END):
-                raise self.changed()
-            _check_status(address, reply)
-            span, version = _span(body), _version(body)
-            is_other = version and self._version and version != self._version
-            if is_other or (span and span[2] != self.nbytes):
-                raise self.changed()
-            if not span or span[0] != start:
-                raise Passing("the server sent another range than was asked for")
-            _fill(buffer[: span[1]], body)
-            self._shortcut = reply.url
-            return min(span[1], len(buffer))
+        if self._whole:
+            self._whole.read_into(start, buffer)
+            return len(buffer)
+        client, home = self._address.client, self._address.url
+        # A redirect may be signed for one range alone, so just one request finds that out.
+        if client.redirects_last and (self._is_proven or self._proving.acquire(blocking=False)):
+            if (count := self._fetch_from(self._shortcut, start, buffer)) is not None:
+                self._is_proven = True
+                return count
+            client.redirects_last = self._is_proven  # then the signature has only expired
+        return self._fetch_from(home, start, buffer) or 0
+
+    def _fetch_from(self, url: str, start: int, buffer: memoryview) -> int | None:
+        """The count of bytes that came. None if `url` is a shortcut, and is refused."""
+        address, done = self._address, 0
+        try:
+            with address.client.get(self.name, url, (start, len(buffer))) as reply:
+                if reply.body.status >= 400 and url != address.url:
+                    return None
+                size = self._checked_size(reply, start)
+                self._shortcut = reply.url
+                while done < min(size, len(buffer)):
+                    if not (count := reply.body.readinto(buffer[done:size][:_PIECE])):
+                        raise Passing("the reply was cut short")
+                    done += count
+        except Passing:
+            if not done:
+                raise
+        return done
+
+    def _checked_size(self, reply: Reply, start: int) -> int:
+        """That of the reply's range. A reply with all of the file is kept, and gives 0."""
+        body = reply.body
+        if body.status in (*_GONE, _PAST_THE_END):
+            raise self.changed()
+        _check_status(self._address, reply)
+        if not self._version.items() <= _version(body).items():
+            raise self.changed()
+        if body.status == 200:
+            with self._downloading:
+                whole = self._whole or _all_of(self.name, body)
+                if whole.nbytes != self.nbytes:
+                    raise self.changed()
+                self._whole = whole
+            return 0
+        if (span := _span(body)) and span[2] != self.nbytes:
+            raise self.changed()
+        if not span or span[0] != start:
+            raise Passing("the server sent another range than was asked for")
+        return span[1]
 
     def close(self) -> None:
         super().close()
         self._address.client.close()
 
 
-def _downloaded(name: str, body: HTTPResponse) -> OpenFile:
-    data: Storage = MemoryStorage(first := body.read(MIB))
-    if more := body.read(MIB):
-        data = Scratch(f"keep {name}")
-        data.append([first, more])
-        data.append(iter(lambda: body.read(MIB), b""))
-    if body.length:
-        raise Passing("the reply was cut short")
-    return _Downloaded(name, data)
+def _all_of(name: str, body: BaseHTTPResponse) -> Storage:
+    """A whole reply: in memory if it is small, and else in a temporary file."""
+    length = body.length_remaining
+
+    def too_large(what: str) -> CheckpointError:
+        message = f"{name} cannot be read by ranges, and {what}"
+        return CheckpointError(message, code="limit", hint="download it first")
+
+    def blocks() -> Iterator[bytes]:
+        while block := body.read(MIB):
+            if length is None and body.tell() > limits.UNSIZED_REPLY_BYTES:
+                most = byte_size(limits.UNSIZED_REPLY_BYTES)
+                raise too_large(f"goes on past {most}, with no stated length")
+            yield block
+
+    if length and length > MIB and length > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise too_large(f"TMPDIR has no room for its {byte_size(length)}")
+    pieces = blocks()
+    first = next(pieces, b"")
+    if not (second := next(pieces, b"")):
+        return MemoryStorage(first)
+    data = Scratch(f"keep {name}")
+    data.append([first, second])
+    data.append(pieces)
+    return data
 
 
 class _Downloaded(OpenFile):
@@ -152,5 +208,5 @@ class _Downloaded(OpenFile):
         if not self.nbytes:
             return ()
         place = "a temporary file" if isinstance(self._data, Scratch) else "memory"
-        message = f"the server sends no ranges, so all {byte_size(self.nbytes)} of {self.name}"
-        return [Note("downloaded", f"{message} were downloaded to {place}")]
+        message = f"the server sends no reliable ranges, so all {byte_size(self.nbytes)} of"
+        return [Note("downloaded", f"{message} {self.name} were downloaded to {place}")]

@@ -20,7 +20,7 @@ def remote_location(name: str) -> Location:
         from ckpttool._io.remote.web import WebPlace
 
         return WebPlace(name)
-    if name.startswith("hf://"):
+    if name.startswith("hf://") and not name.startswith("hf://buckets/"):
         from ckpttool._io.remote.hub import HubPlace
 
         return HubPlace(name)

@@ -1,14 +1,19 @@
 """The `compare` command."""
 
 import dataclasses
+import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from ckpttool._base.errors import bad_argument
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
+from ckpttool._base.options import flag, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
+from ckpttool._diff.configs import config_notes
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.beside import CONFIG
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.pipeline import open_source, plan_for
 from ckpttool._ops.running.loading import load_strictly
@@ -19,6 +24,24 @@ from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
     from torch import nn
+
+
+def models_for(
+    paths: tuple[str, str], model: Spec | None, model_b: Spec | None
+) -> tuple[Spec, Spec]:
+    """Each side's model. A folder has its own, unless the user named one that is neither side's."""
+    own = [os.path.isfile(os.path.join(path, CONFIG)) for path in paths]
+    named = os.path.realpath(model.text[3:]) if model and model.text.startswith("hf:") else ""
+    is_a_side = named in map(os.path.realpath, paths) and all(own)
+    if model and (model_b or not is_a_side):
+        return model, model_b or model
+    if not (own[0] and (own[1] or model_b)):
+        hint = "only a local folder with a config.json names its own"
+        raise bad_argument(phrase("name the model with {model}"), hint)
+    first, second = (
+        Spec(flag("model"), f"hf:{path}", model.arguments if model else {}) for path in paths
+    )
+    return first, model_b or second
 
 
 def compare_files(
@@ -55,6 +78,8 @@ def compare_files(
             values = loaded.plan.weights.entries.values()
             stored.append({value.dtype.name for value in values if hasattr(value, "dtype")})
         names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")
+        if job.model is model_b:  # which runs both under one config
+            notes += config_notes(files[0], files[1], names)
         a, b = both.runners(*names)
         batch, second = both.batches([a, b])
         with prepared(a, b):

@@ -152,7 +152,7 @@ def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, M
     if not checkpoint.beside.is_folder or not (path := optimizer_file(checkpoint)):
         return {}
     with open_path(path) as optimizer:
-        return measure(other_tensors(optimizer.root, (last_name(path),), []), {}, progress)
+        return measure(other_tensors(optimizer.root, (path.basename,), []), {}, progress)
 
 
 def _add_movement(row: Row, measured: Mapping[str, Measured], last: _Read) -> None:

@@ -1,20 +1,17 @@
 """The refusal of a model's folder whose keys are not those of its config."""
 
-import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import option, phrase
 from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders.companions import Companions
-from ckpttool._io.folders.names import USUAL_NAMES
+from ckpttool._io.folders.companions import Companions, Saved
+from ckpttool._io.folders.sub_models import prefix_of
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import Location
-from ckpttool._io.opening import open_path
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.config_keys import stated
 from ckpttool._weights.config_keys.reference import against_the_reference
@@ -27,11 +24,16 @@ def other_keys_notes(
     config, folder, shapes = companions.config, companions.config_folder, _shapes(entries)
     if not (config and folder and shapes):
         return []
-    if "peft_type" in config:
+    if absent := [
+        p for p in companions.parts if not any(k.startswith(prefix_of(p)) for k in shapes)
+    ]:
+        reason: str | None = f"its module {absent[0]} would have no weights"
+        hint = "convert the whole folder that sentence-transformers saved, or write a file"
+    elif "peft_type" in config:
         reason = next(_against_peft(shapes), None)
         hint = "write a file, or save the adapter with save_pretrained"
     elif {"model_type", "_class_name"} & config.keys():
-        reason = next(_doubts(shapes, config, folder, source), None)
+        reason = next(_doubts(shapes, config, companions.saved, source), None)
         hint = _hint(shapes, config, folder)
     else:
         return []
@@ -58,9 +60,9 @@ def _against_peft(shapes: Shapes) -> Iterator[str]:
             yield f"peft would pass over {key}"
 
 
-def _doubts(shapes: Shapes, config: Config, folder: Location, source: Checkpoint) -> Iterator[str]:
+def _doubts(shapes: Shapes, config: Config, saved: Saved, source: Checkpoint) -> Iterator[str]:
     yield from _evident_doubts(shapes, config)
-    reference, is_source = _reference(folder, source)
+    reference, is_source = _shapes(saved.entries), saved.is_source
     if is_source and reference == shapes:
         return
     was_quantized = "quantization_config" in (source.beside.settings_if_sound() or ())
@@ -78,22 +80,6 @@ def _evident_doubts(shapes: Shapes, config: Config) -> Iterator[str]:
     if "model_type" in config:
         yield from stated.against_the_family(shapes, config)
         yield from stated.without_a_head(shapes, config)
-
-
-def _reference(folder: Location, source: Checkpoint) -> tuple[Shapes, bool]:
-    """The weights that lie with the config, if any, and whether they are the source's own."""
-    places = [folder.child(name) for name in USUAL_NAMES if not name.startswith("adapter")]
-    opened = {file.name for file in source.files}
-    if any(place.name in opened for place in places):
-        return _shapes(source.root), True
-    for place in places if isinstance(folder, LocalPath) else ():  # no download for a look
-        with (
-            contextlib.suppress(CheckpointError, FileNotFoundError),
-            open_path(place.name) as saved,
-        ):
-            own = {file.identity for file in source.files}
-            return _shapes(saved.root), any(file.identity in own for file in saved.files)
-    return {}, False
 
 
 def _shapes(entries: Any) -> Shapes:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.location import Location
 from ckpttool._io.opening import open_path
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding.candidates import Candidate
@@ -26,12 +27,12 @@ def for_evaluation(candidates: list[Candidate], checkpoint: Checkpoint) -> list[
     return candidates
 
 
-def optimizer_file(checkpoint: Checkpoint) -> str | None:
-    """The path of the file in which a trainer keeps the optimizer of these weights."""
+def optimizer_file(checkpoint: Checkpoint) -> Location | None:
+    """The file in which a trainer keeps the optimizer of these weights."""
     beside = checkpoint.beside
     is_trainers = beside.is_folder or re.search(_TRAINERS_WEIGHTS, checkpoint.name)
     folders = beside.own_folders if is_trainers and not checkpoint.is_archive else ()
-    found = (f.child(name).name for f in folders for name in _OPTIMIZER_FILES if f.has_any([name]))
+    found = (f.child(name) for f in folders for name in _OPTIMIZER_FILES if f.has_any([name]))
     return next(found, None)
 
 

@@ -23,6 +23,7 @@ _ROLES = {
     "trainable_tokens_delta": "tokens",
 }
 _WRAPPERS = r"\.(?:token_adapter|base_layer|modules_to_save\.([^.]+))(?=\.|$)"
+_FOR_TRAINING = r"\.lora_velora_embed(\.[^.]+)?$"  # VeLoRA's, which only saves memory
 _FIRST_FACTOR = r"(?<![^._])lora[._](A|down|embedding_A)(?![^._])"  # in other libraries' keys too
 
 # The adapters that are not merged here. Each word of `_METHODS` starts the name of a tensor or a
@@ -51,7 +52,7 @@ class Keys(NamedTuple):
     layers: dict[str, dict[str, str]]  # a module's path -> each role -> its key
     plain: dict[str, str]  # every other key -> what a model without peft calls it
     copies: set[str]  # the plain names of `modules_to_save`
-    stale: list[str]  # the originals of those, which training left behind
+    stale: list[str]  # the originals of those, and whatever else only training needed
     names: set[str]  # of the adapters
     unknown: list[str]  # an adapter's, but not in a form of peft's LoRA
 
@@ -70,9 +71,11 @@ def sort_keys(keys: Collection[str]) -> Keys:
             if layer.setdefault(role, key) != key and not match[3]:
                 found.unknown.append(key)  # `target_parameters` nests several in one module
             found.names.update(filter(None, [match[3]]))
+        elif re.search(_FOR_TRAINING, bare):
+            found.stale.append(key)
         elif re.search(r"(^|\.)lora[._]", bare) or _is_part(bare):
             found.unknown.append(key)
-        elif ".original_module." in bare:
+        elif ".original_module." in bare or _is_repeated(key, keys):
             found.stale.append(key)
         else:
             found.plain[key] = re.sub(_WRAPPERS, "", bare)
@@ -80,6 +83,11 @@ def sort_keys(keys: Collection[str]) -> Keys:
                 found.names.update(names)
                 found.copies.add(found.plain[key])
     return found
+
+
+def _is_repeated(key: str, keys: Collection[str]) -> bool:
+    """peft may save `head.bias` once more, as `head.modules_to_save.bias`."""
+    return ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in keys
 
 
 def _is_part(key: str) -> bool:
@@ -162,4 +170,4 @@ def spelt_without_name(key: str) -> str:
     if match := re.fullmatch(_PART, key):
         tensor = "" if match[2] == "lora_magnitude_vector" or not match[4] else f".{match[4]}"
         return f"{match[1]}.{match[2]}{tensor}"
-    return re.sub(r"\.modules_to_save\.[^.]+", "", key)
+    return re.sub(r"\.modules_to_save\.[^.]+|(?<=\.lora_velora_embed)\.[^.]+$", "", key)

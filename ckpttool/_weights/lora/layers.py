@@ -29,8 +29,12 @@ def merged_layer(
     adapter: Settings,
     orientation: Orientation,
     own_name: str,
+    share: float,
 ) -> dict[str, LazyTensor]:
-    """The module's new tensors. `parts` are by role; `own_name` is its path in the adapter."""
+    """The module's new tensors, with this `share` of its update.
+
+    `parts` are by role; `own_name` is its path in the adapter.
+    """
     key = weight_key(module, base)
     assert key is not None
     weight = _floating(key, base[key])
@@ -55,7 +59,7 @@ def merged_layer(
         factors = listed([shape_text(one.shape) for one in (up, down, magnitude) if one])
         raise does_not_fit(adapter, f"{key} is {shape_text(weight.shape)}, and its LoRA {factors}")
     is_transposed = orientation.is_transposed(module) if all(fits) else fits[1]
-    scale = adapter.scale(own_name, down.shape[0])
+    scale = share * adapter.scale(own_name, down.shape[0])
     made[key] = arithmetic.with_update(weight, down, up, scale, is_transposed, key)
     if magnitude:
         made[key] = arithmetic.with_magnitude(made[key], magnitude, is_transposed, key)

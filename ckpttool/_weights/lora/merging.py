@@ -20,6 +20,7 @@ from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.layers import merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
 from ckpttool._weights.lora.orientation import Orientation
+from ckpttool._weights.lora.scaled_embeddings import share_of
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
 from ckpttool._weights.moves import moved, moved_metadata
 from ckpttool._weights.state_dict import StateDict
@@ -52,18 +53,21 @@ class MergeOwn(Step):
         _refuse_other_keys(found, name)
         base = moved(entries, found.plain)
         orientation, made = Orientation(base, state.settings() or {}, adapter), {}
+        notes = _notes(adapter, found)
         stored = {plain: key for key, plain in found.plain.items()}
         sources = {plain: [key] for plain, key in stored.items()}
         for module, layer in found.layers.items():
             parts = {role: entries[key] for role, key in layer.items()}
-            own = merged_layer(base, module, parts, adapter, orientation, module)
+            share = share_of(module, layer, state.settings() or {}, adapter)
+            own = merged_layer(base, module, parts, adapter, orientation, module, share.factor)
+            notes += share.notes
             sources[next(iter(own))] += layer.values()
             made.update(own)
         edits = [Edit(tuple(old), (new,), self) for new, old in sources.items() if old != [new]]
         edits += (Edit((key,), (), self) for key in found.stale)
         metadata = moved_metadata(state.metadata, found.plain)
         result = state.but(entries={**base, **made}, metadata=metadata)
-        return Applied(result, edits, _notes(adapter, found))
+        return Applied(result, edits, notes)
 
     def saved(self) -> dict[str, Any]:
         return self.stated.fields()
@@ -79,6 +83,12 @@ class MergeAdapters(Step):
 
     paths: tuple[str, ...]
     stated: Stated
+    alphas: tuple[float, ...] = ()  # one for each path, if they are not all the `stated` one
+
+    def one_by_one(self) -> list["MergeAdapters"]:
+        alphas = self.alphas or [self.stated.alpha] * len(self.paths)
+        pairs = zip(self.paths, alphas, strict=True)
+        return [MergeAdapters((path,), self.stated._replace(alpha=alpha)) for path, alpha in pairs]
 
     def apply(self, state: StateDict) -> Applied:
         return one_after_another(state, self._in_turn(state))
@@ -86,10 +96,8 @@ class MergeAdapters(Step):
     def _in_turn(self, state: StateDict) -> Iterator[Applied]:
         assert state.origin
         adapters = state.origin.adapters
-        for path in self.paths:
-            # Each has a step of its own, so that their edits are told apart.
-            step = MergeAdapters((path,), self.stated)
-            for done in step._merge(state, adapters[path]):
+        for step in self.one_by_one():  # so that their edits are told apart
+            for done in step._merge(state, adapters[step.paths[0]]):
                 yield done
                 state = done.state
 
@@ -99,7 +107,7 @@ class MergeAdapters(Step):
             raise _has_its_own(state)
         entries, read = _adapter_weights(file, name)
         found = peft.sort_keys(entries)
-        adapter = Settings(file.beside.settings(ADAPTER_CONFIG), self.stated, name, found.layers)
+        adapter = Settings(file.adapter_settings(), self.stated, name, found.layers)
         _refuse_other_keys(found, name)
         spelling = spelling_for(state, found, adapter)
         prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)
@@ -122,7 +130,8 @@ class MergeAdapters(Step):
         yield replacing(self, state, changed)._replace(notes=notes)
 
     def saved(self) -> dict[str, Any]:
-        return {"adapters": self.paths, **self.stated.fields()}
+        alphas = {"alphas": self.alphas} if self.alphas else {}
+        return {"adapters": self.paths, **self.stated.fields(), **alphas}
 
 
 def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
@@ -139,7 +148,7 @@ def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], li
         message = f"{name} holds several adapters: {listed(own)}"
         hint = f"take one out first, with its config: `{line}`"
         raise CheckpointError(message, code="ambiguous-weights", hint=hint)
-    Settings(file.beside.settings(ADAPTER_CONFIG), Stated(1), name)  # names another kind
+    Settings(file.adapter_settings(), Stated(1), name)  # names another kind
     hint = "name the folder that holds adapter_model.safetensors; the base model comes first"
     raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)
 

@@ -1,5 +1,6 @@
 """Putting an adapter's tensors onto a base model: first the whole ones, and then the factors."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,15 +9,18 @@ from ckpttool._base.keys import ancestors, first_segments, folded, is_index, joi
 from ckpttool._base.notes import Note
 from ckpttool._base.options import flag
 from ckpttool._base.text import listed, shape_text, shell_line
-from ckpttool._io.folders.config import HEAD, keys_like
+from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like
 from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._weights.lora.keys import Keys, weight_key
 from ckpttool._weights.lora.layers import does_not_fit, merged_layer
 from ckpttool._weights.lora.orientation import Orientation
+from ckpttool._weights.lora.scaled_embeddings import share_of
 from ckpttool._weights.lora.settings import Settings
 from ckpttool._weights.lora.ties import ties_of
 from ckpttool._weights.state_dict import StateDict
+
+_NEW_END = r"pooler|head|classifier|score"  # which may hang on the network itself
 
 
 class Spelling(NamedTuple):
@@ -81,13 +85,19 @@ class Merge:
         adapter, result = self._adapter, self._result
         # ZeRO leaves placeholders for what was not trained, and the base has those.
         held = (key for key in found.plain if not isinstance(entries[key], Hollow))
-        whole = {join(prefix, found.plain[key]): entries[key] for key in held}
+        whole = {self._spelt(join(prefix, found.plain[key])): entries[key] for key in held}
         layers = {join(prefix, f"{module}.weight"): module for module in found.layers}
-        if not (keeps_ties := adapter.config.get("ensure_weight_tying")):
+        # peft passes over that setting unless it knows the embedding by its name.
+        keeps_ties = adapter.config.get("ensure_weight_tying") and any(
+            keys_like(HEAD, table) and embedding_keys(self._config, self._base) & table.keys()
+            for table in (whole, layers)
+        )
+        if not keeps_ties:
             copies = {join(prefix, key) for key in found.copies}
             self._apart = {key for key in whole if key in copies or adapter.is_copy(parent(key))}
             self._apart |= {k for k, own in layers.items() if set(found.layers[own]) != {"tokens"}}
         ties = ties_of(self._base, self._config, adapter, whole | layers, self._apart)
+        result.update((key, result[source]) for key, source in ties.needed.items())
         self._groups = ties.groups
         for first, *others in self._groups:
             for key in others:
@@ -104,8 +114,16 @@ class Merge:
             if not weight_key(module := parent(key), result):
                 raise _lacks(adapter, [module])
             parts = {role: entries[name] for role, name in found.layers[own].items()}
-            self._change(merged_layer(result, module, parts, adapter, orientation, own), layers)
+            share = share_of(module, parts, self._config, adapter)
+            made = merged_layer(result, module, parts, adapter, orientation, own, share.factor)
+            self._change(made, layers)
+            notes += share.notes
         return result, notes + self._settle_ties()
+
+    def _spelt(self, key: str) -> str:
+        """The first BERTs' files call a norm's weight `gamma`, and its bias `beta`."""
+        old = join(parent(key), {"weight": "gamma", "bias": "beta"}.get(leaf(key), ""))
+        return old if key not in self._base and old in self._base else key
 
     def _change(self, values: Mapping[str, Any], with_their_own: Collection[str]) -> None:
         """Put in new values. Tied keys follow, unless they get values of their own."""
@@ -146,10 +164,12 @@ class Merge:
         """A new key inside the base is no head: it is a setting, or has another name there."""
         paths = {path for key in self._base for path in ancestors(key)}
         blocks = {path for path in paths if is_index(leaf(path))}
+        networks = {path.partition(".")[0] for path in blocks} & {*first_segments(layers)}
         if inner := [
             key
             for key in added
             if not blocks.isdisjoint(ancestors(key))
+            or (key.partition(".")[0] in networks and not re.search(_NEW_END, key))
             or (join(parent(key), "weight") in layers and leaf(key) not in ("weight", "bias"))
         ]:
             evidence = f"the model has no place for {listed(folded(inner), 3)}"

@@ -106,12 +106,13 @@ class Settings:
         return times * self.stated_scale(module, rank)
 
     def _counts_twice(self) -> bool:
-        """Before 0.22, peft added the update of a MultiheadAttention's output twice.
+        """Before 0.22, peft added the update of a MultiheadAttention's output twice."""
+        return bool(self.config) and self.may_be_before(22)
 
-        It did so in training too. Its configs have had a version since 0.18.
-        """
+    def may_be_before(self, release: int) -> bool:
+        """Whether an earlier peft than 0.RELEASE may have trained it. 0.18 began to say."""
         version = re.findall(r"[0-9]{1,4}", str(self.config.get("peft_version") or 0))
-        return bool(self.config) and tuple(map(int, version[:2])) < (0, 22)
+        return tuple(map(int, version[:2])) < (0, release)
 
     def formula(self) -> str:
         others = ", or its pattern's," * bool(self._patterns)

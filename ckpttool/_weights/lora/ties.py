@@ -3,17 +3,24 @@
 peft's own merge changes both, though training changed one side. The merge here unties them.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import unsupported
-from ckpttool._base.keys import leaf, parent
+from ckpttool._base.keys import join, parent
 from ckpttool._base.notes import Note
-from ckpttool._io.folders.config import EMBEDDING, HEAD, keys_like, text_part
+from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like, text_part
+from ckpttool._tensor.equality import same_value
 from ckpttool._weights.lora.settings import TASK_HEADS, Settings
 from ckpttool._weights.state_dict import tied_groups
 
 _USUAL_HEAD = "lm_head.weight"
+# The embeddings of the models whose head has that name.
+_UNDER_LM_HEAD = (
+    r"((.*\.)?(embed_tokens|wte)|transformer\.(w|word_embeddings|tokens_embed)|backbone\.embeddings)"
+    r"\.weight"
+)
 _OTHER_HEADS = ("biogpt", "whisper", "trocr")  # causal models that call theirs something else
 _HEADLESS_TASKS = (*TASK_HEADS, "FEATURE_EXTRACTION")
 
@@ -21,6 +28,7 @@ _HEADLESS_TASKS = (*TASK_HEADS, "FEATURE_EXTRACTION")
 class Ties(NamedTuple):
     groups: list[list[str]]  # the first key of each has a value in the base
     notes: list[Note]
+    needed: Mapping[str, str] = {}  # other tied keys that untying calls for, each with its source
 
 
 def ties_of(
@@ -35,13 +43,20 @@ def ties_of(
     The adapter has values for the `touched` keys, and changed those that are `apart` on their own.
     """
     groups = tied_groups(base)
-    embeddings, heads = keys_like(EMBEDDING, base), keys_like(HEAD, base)
+    embeddings, heads = embedding_keys(config, base), keys_like(HEAD, base)
     new_heads = [key for key in keys_like(HEAD, touched) if key not in base]
     is_moved = any(key in apart for key in embeddings)
     stated = config.get("tie_word_embeddings", text_part(config).get("tie_word_embeddings"))
     is_tied = not heads if stated is None else bool(stated)
-    if config.get("is_encoder_decoder") and (is_moved or (is_tied and keys_like(HEAD, apart))):
+    if len(embeddings) == len(heads) == 1 and not same_value(base[embeddings[0]], base[heads[0]]):
+        is_tied = False  # whatever the config says
+    is_shared = config.get("is_encoder_decoder") or _is_above_a_decoder(embeddings, base)
+    if is_shared and (is_moved or (is_tied and keys_like(HEAD, apart))):
         raise _cannot_untie(adapter, "embeddings that its encoder, decoder and head share")
+    if is_tied and any(
+        key in touched and _has_a_rival(key, embeddings, base) for key in embeddings
+    ):
+        raise _cannot_untie(adapter, "several embeddings, one of them tied")
     if not is_tied or not embeddings or (embeddings[1:] and not config.get("is_encoder_decoder")):
         if is_tied and is_moved and not heads and _has_head(config, adapter):
             raise _cannot_untie(adapter, "an embedding to which its head may be tied")
@@ -60,7 +75,23 @@ def ties_of(
             if not _has_usual_head(config, embeddings[0]):
                 raise _cannot_untie(adapter, "an embedding to which its head is tied")
             group.append(_USUAL_HEAD)
-    return Ties([group, *(other for other in groups if set(other).isdisjoint(group))], notes)
+    # BERT's head has its bias under a second name, which the tie fills too.
+    biases = (join(parent(key), "bias") for key in new_heads if key in apart)
+    needed = {key: key.replace(".decoder.", ".") for key in biases if key not in base}
+    needed = {key: source for key, source in needed.items() if source in base}
+    return Ties([group, *(one for one in groups if set(one).isdisjoint(group))], notes, needed)
+
+
+def _is_above_a_decoder(embeddings: Collection[str], base: Mapping[str, Any]) -> bool:
+    """As in ProphetNet, whose decoder has the embedding under a second name."""
+    starts = tuple(join(parent(parent(key)), "decoder.") for key in embeddings)
+    return any(key.startswith(starts) and key.count(".") > 2 for key in base)
+
+
+def _has_a_rival(key: str, embeddings: Collection[str], base: Mapping[str, Any]) -> bool:
+    """Whether the other half of an encoder and a decoder has a table of its own, as in T5Gemma."""
+    other = key.replace(".encoder.", ".decoder.")
+    return other in embeddings and not same_value(base[key], base[other])
 
 
 def _architectures(config: Mapping[str, Any]) -> str:
@@ -75,7 +106,7 @@ def _has_head(config: Mapping[str, Any], adapter: Settings) -> bool:
 
 
 def _has_usual_head(config: Mapping[str, Any], embedding: str) -> bool:
-    is_decoder = leaf(parent(embedding)) in ("embed_tokens", "wte") and text_part(config) is config
+    is_decoder = bool(re.fullmatch(_UNDER_LM_HEAD, embedding)) and text_part(config) is config
     return is_decoder and config.get("model_type") not in _OTHER_HEADS
 
 

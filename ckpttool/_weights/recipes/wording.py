@@ -41,7 +41,7 @@ def worded(step: Step, state: StateDict) -> list[Data]:
         case ApplyScales() | MergeOwn():
             return [_fold(step, state)]
         case MergeAdapters():
-            return [{"lora": path, **step.stated.fields()} for path in step.paths]
+            return [{"lora": one.paths[0], **one.stated.fields()} for one in step.one_by_one()]
         case Rename():
             return renaming.renames(list(map(renaming.in_recipe, step.rules)))
         case Move():
