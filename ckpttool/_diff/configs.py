@@ -15,14 +15,14 @@ from ckpttool._io.folders.names import MODULES
 from ckpttool._io.location import Location
 
 _MARKS = frozenset({"model_type", "peft_type", "_class_name", "lora_alpha"})  # of a model's config
-_SENTENCES = "sentence_bert_config.json"
+_SENTENCES = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _VERSIONS = ("transformers_version", "peft_version", "_diffusers_version")
 # These change no output, or the weights themselves show them.
 _HARMLESS = frozenset(
     {*_VERSIONS, "_name_or_path", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing",
      "initializer_range", "inference_mode", "lora_dropout", "base_model_name_or_path", "revision",
      "auto_mapping", "target_modules", "label2id", "_attn_implementation_autoset",
-     "_from_model_config", "transformers_weights"}
+     "_from_model_config", "transformers_weights", "__version__"}
 )  # fmt: skip
 
 
@@ -49,7 +49,7 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
         from ckpttool._io.folders import companions, sub_models
 
         found |= {
-            name: beside.settings_if_sound(name) for name in (*companions.SETTINGS, _SENTENCES)
+            name: beside.settings_if_sound(name) for name in (*companions.SETTINGS, *_SENTENCES)
         }
         found["tokenizer"] = _tokenizer_of(beside, beside.folder_with(*companions.TOKENIZER))
         with contextlib.suppress(CheckpointError):

@@ -13,6 +13,7 @@ from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed, shell_line
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure
+from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError, public
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output, check_destination
@@ -66,6 +67,8 @@ def average(
             refuse_unless_allowed(spoiled[key], rules.allow)
 
         mean = _mean(states, names, [shares[at] for at in used], on_not_finite)
+        for other, path in zip(inputs[1:], paths[1:], strict=True):  # the first one's is written
+            mean = mean.noting(*config_notes(other, inputs[0], (path, paths[0])))
         output, format_notes = write(mean, destination, inputs, progress)
     entries = mean.weights.entries
     means = {key for edit in mean.edits for key in edit.destinations}

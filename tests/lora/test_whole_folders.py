@@ -205,3 +205,34 @@ def test_compare_builds_each_folder_from_its_own_config(base, run_cli, tmp_path,
     run_cli(*command)
     edit_config(other, rms_norm_eps=0.5)
     run_cli(*command, expect=1)
+
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+BART = {"vocab_size": 37, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "sizes"),
+    [("Bert", "MaskedLM", SIZES), ("Roberta", "MaskedLM", SIZES), ("Bart", "Seq2SeqLM", BART)],
+)
+def test_a_heads_bias_and_positions_follow_new_tokens(run_cli, tmp_path, family, task, sizes):
+    kind, config = f"AutoModelFor{task}", getattr(transformers(), f"{family}Config")(**sizes)
+    model = getattr(transformers(), kind).from_config(config).eval()
+    tokenizer(saved(model, tmp_path / "base"))
+    model.resize_token_embeddings(len(tokenizer(tmp_path / "run", pad_token="<pad>")))
+    trained = adapted(model, target_modules=["query", "q_proj"])
+    saved(trained, tmp_path / "run", save_embedding_layers=True)
+    run_cli("convert", "base", "out/", "--lora", "run")
+    assert_same_logits(opened("out", kind), trained)
+
+
+def test_a_classifier_whose_pooler_was_never_saved(refusal, tmp_path):
+    saved(transformers().BertForMaskedLM(transformers().BertConfig(**SIZES)), tmp_path / "base")
+    model = transformers().BertForSequenceClassification.from_pretrained(tmp_path / "base")
+    saved(adapted(model, target_modules=["query"], task_type="SEQ_CLS"), tmp_path / "run")
+    assert refusal("convert", "base", "out/", "--lora", "run") == "head-missing"
+
+
+def test_a_size_that_the_config_does_not_follow_is_refused(base, refusal, save):
+    path = save(llama().state_dict() | {"model.norm.weight": torch.ones(5)})
+    assert refusal("convert", path, "out/", "--config-from", "base") == "other-keys"

@@ -1,6 +1,7 @@
 """Proxies, certificates, and all that HTTP allows a server to answer."""
 
 import base64
+import gzip
 import logging
 import socketserver
 import threading
@@ -185,3 +186,21 @@ def test_a_reply_without_a_length_has_a_limit(serve, refusal, monkeypatch):
     server = serve()
     server.meddle = without_end
     assert refusal("inspect", f"{server.url}/a.pth") == "limit"
+
+
+def test_a_reply_that_is_compressed_unasked(serve, save, net, run_cli, tmp_path):
+    (tmp_path / "m").mkdir()
+    save(net.state_dict(), "m/pytorch_model.bin")
+    (tmp_path / "m/config.json").write_text("{}")
+
+    def compressed(handler):
+        if (path := tmp_path / handler.path[1:]).is_file():
+            body = gzip.compress(path.read_bytes())
+            handler.answer(200, {"Content-Encoding": "gzip"}, len(body))
+            return handler.wfile.write(body)
+        return False
+
+    server = serve()
+    server.meddle = compressed
+    run_cli("convert", f"{server.url}/m/", "out/")
+    assert (tmp_path / "out/config.json").read_text() == "{}"

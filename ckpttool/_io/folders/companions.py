@@ -80,7 +80,7 @@ def companions_of(
     has_new_words = any(change.startswith("vocab_size") for change in changes)
     ids = _take_tokenizer(gathered, source, home, prefers_given=not has_new_words)
     if settings and not is_adapter:
-        changes += config.set_ids(settings, ids)
+        changes += config.set_ids(settings, ids, entries)
         gathered.rewrite(CONFIG, settings, changes)
     _take_code(gathered)
     spared = {CONFIG, ADAPTER_CONFIG, *TOKENIZER, *TEMPLATES, MORE_TEMPLATES}

@@ -19,7 +19,10 @@ HEAD = (
     r"(.*\.)?(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector)\.weight"
     r"|(proj_out|output_projection)\.weight"
 )
-_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+_CLASSIFIERS = (
+    "classifier.weight", "classifier.1.weight", "classifier.out_proj.weight", "score.weight",
+    "score.out_proj.weight", "classification_head.out_proj.weight", "logits_proj.weight",
+)  # fmt: skip
 _TASK_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -133,8 +136,14 @@ def made_true(
     return true, list(changes)
 
 
-def set_ids(config: dict[str, Any], ids: Mapping[str, int]) -> list[str]:
-    """Put in the ids of new special tokens, and return words on each change."""
+def set_ids(config: dict[str, Any], ids: Mapping[str, int], keys: Collection[str]) -> list[str]:
+    """Put in the ids of new special tokens, and return words on each change.
+
+    RoBERTa counts its positions from the pad id with which it was built, so an old one stays,
+    unless a classifier finds the last token by it.
+    """
+    if text_part(config).get("pad_token_id") is not None and "score.weight" not in keys:
+        ids = {name: number for name, number in ids.items() if name != "pad_token_id"}
     parts = [config] if (text := text_part(config)) is config else [config, text]
     changes = (
         _put([part for part in parts if name in part] or parts[-1:], name, number)
@@ -156,9 +165,9 @@ def _vocabulary_size(
     """It grows as the tables did, since some models' have more rows than it says."""
     ours, theirs = (_rows(config, one) for one in (new, old))
     size = text_part(config).get("vocab_size")
-    if type(size) is not int or not ours[0]:
+    if type(size) is not int or not (ours[0] or theirs[1]):
         return None
-    if theirs[0]:
+    if any(theirs):
         growths = {a - b for own in zip(ours, theirs, strict=True) for a in own[0] for b in own[1]}
         return size + growths.pop() if len(growths) == 1 else None
     if re.match(_WITH_SPARE_ROWS, str(config.get("model_type"))) and not ours[1]:

@@ -46,7 +46,7 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
             _check_status(address, reply)
             if reply.body.status == 200:
                 return _Downloaded(address.name, _all_of(address.name, reply.body)), reply.url
-            if (span := _span(reply.body)) and span[0] == 0 and not _is_weak_only(reply.body):
+            if (span := _span(reply.body)) and span[0] == 0 and _can_be_joined(reply.body):
                 head = reply.body.read(min(span[1], _HEAD))
                 return _RangedFile(address, reply, span[2], head), reply.url
         with address.client.get(address.name, address.url) as reply:  # its ranges are of no use
@@ -83,9 +83,14 @@ def _span(body: BaseHTTPResponse) -> tuple[int, int, int] | None:
     return (first, last + 1 - first, total) if is_sound else None
 
 
-def _is_weak_only(body: BaseHTTPResponse) -> bool:
-    """With such an ETag the server says that two replies may differ in their bytes."""
-    return body.headers.get("ETag", "").startswith("W/") and "Last-Modified" not in body.headers
+def _can_be_joined(body: BaseHTTPResponse) -> bool:
+    """Not with only a weak ETag, which lets two replies differ, nor if they are compressed."""
+    is_weak = body.headers.get("ETag", "").startswith("W/") and "Last-Modified" not in body.headers
+    return not is_weak and not _is_encoded(body)
+
+
+def _is_encoded(body: BaseHTTPResponse) -> bool:
+    return body.headers.get("Content-Encoding", "").lower() in body.CONTENT_DECODERS
 
 
 def _version(body: BaseHTTPResponse) -> dict[str, str]:
@@ -159,7 +164,7 @@ class _RangedFile(RemoteFile):
             return 0
         if (span := _span(body)) and span[2] != self.nbytes:
             raise self.changed()
-        if not span or span[0] != start:
+        if not span or span[0] != start or _is_encoded(body):
             raise Passing("the server sent another range than was asked for")
         return span[1]
 
@@ -170,15 +175,16 @@ class _RangedFile(RemoteFile):
 
 def _all_of(name: str, body: BaseHTTPResponse) -> Storage:
     """A whole reply: in memory if it is small, and else in a temporary file."""
-    length = body.length_remaining
+    length = None if _is_encoded(body) else body.length_remaining
 
     def too_large(what: str) -> CheckpointError:
         message = f"{name} cannot be read by ranges, and {what}"
         return CheckpointError(message, code="limit", hint="download it first")
 
     def blocks() -> Iterator[bytes]:
-        while block := body.read(MIB):
-            if length is None and body.tell() > limits.UNSIZED_REPLY_BYTES:
+        count = 0
+        while block := body.read(MIB, decode_content=True):
+            if length is None and (count := count + len(block)) > limits.UNSIZED_REPLY_BYTES:
                 most = byte_size(limits.UNSIZED_REPLY_BYTES)
                 raise too_large(f"goes on past {most}, with no stated length")
             yield block

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckpttool._base.keys import first_segments
 from ckpttool._base.text import shape_text
-from ckpttool._io.folders.config import EMBEDDING, HEAD, parts_of
+from ckpttool._io.folders.config import EMBEDDING, HEAD, keys_like, parts_of, text_part
 from ckpttool._weights.config_keys.stated import Config, Shapes, is_composite, is_holder
 
 # Keys that from_pretrained can do without, or passes over.
@@ -64,10 +64,24 @@ def against_the_reference(
         for key in ours:
             if _is_in_a_layer(key) and theirs.get(key, ours[key]) != ours[key]:
                 yield f"its {key} is {shape_text(theirs[key])}, not {shape_text(ours[key])}"
+        yield from _unexplained_sizes(ours, theirs, config)
     if not is_source and _is_respelt(ours, theirs, config):
         return
     yield from (f"it would make up {key}" for key in missing)
     yield from (f"it has no key {key}" for key in extra)
+
+
+def _unexplained_sizes(ours: Shapes, theirs: Shapes, config: Config) -> Iterator[str]:
+    """Outside the layers, only the counts of words and labels may change, and then everywhere."""
+    outer = [key for key in ours if key in theirs and not _is_in_a_layer(key)]
+    tables = [key for key in keys_like(f"{EMBEDDING}|{HEAD}", outer) if ours[key] != theirs[key]]
+    words, labels = text_part(config).get("vocab_size"), len(config.get("id2label") or "ab")
+    before = {rows for key in tables for rows in theirs[key][:1]}
+    for key in outer:
+        changed = set(ours[key]) - set(theirs[key])
+        is_stale = key.endswith("bias") and _is_head(key) and not before.isdisjoint(ours[key][-1:])
+        if is_stale or (key not in tables and changed - {words, labels}):
+            yield f"its {key} would not be {shape_text(ours[key])}"
 
 
 def _plain(shapes: Shapes, config: Config) -> Shapes:

@@ -12,6 +12,8 @@ from ckpttool._base.text import listed, shape_text, shell_line
 from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like
 from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
+from ckpttool._tensor.reshaping import joined
+from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.lora.keys import Keys, weight_key
 from ckpttool._weights.lora.layers import does_not_fit, merged_layer
 from ckpttool._weights.lora.orientation import Orientation
@@ -20,6 +22,8 @@ from ckpttool._weights.lora.settings import Settings
 from ckpttool._weights.lora.ties import ties_of
 from ckpttool._weights.state_dict import StateDict
 
+_BARTS_BIAS = "final_logits_bias"
+_POOLER = r"pooler|pre_classifier|^(head\.)?dense\."
 _NEW_END = r"pooler|head|classifier|score"  # which may hang on the network itself
 
 
@@ -105,10 +109,16 @@ class Merge:
                 for table in (whole, layers) if keeps_ties else ():
                     if first in table:  # then this one only repeats its change
                         table.pop(key, None)
-        added = [key for key in whole if key not in result]
+        # BERT's head has its bias under a second name, which the base's file has.
+        twins = {
+            key.replace(".decoder.", "."): key for key in whole if key.endswith(".decoder.bias")
+        }
+        twins = {key: own for key, own in twins.items() if key in self._base}
+        added = [key for key in whole if key not in result and key not in twins.values()]
         self._refuse_inner(added, layers)
         notes = [*ties.notes, *self._added_notes(added)]
         self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole)
+        self._follow_the_vocabulary(twins)
         orientation = Orientation(result, self._config, adapter)
         for key, own in layers.items():
             if not weight_key(module := parent(key), result):
@@ -118,7 +128,22 @@ class Merge:
             made = merged_layer(result, module, parts, adapter, orientation, own, share.factor)
             self._change(made, layers)
             notes += share.notes
-        return result, notes + self._settle_ties()
+        return result, notes + self._settle_ties() + self._pooler_notes(added)
+
+    def _follow_the_vocabulary(self, twins: Mapping[str, str]) -> None:
+        """Give the biases of a head whose vocabulary grew the rows that peft did not save."""
+        result = self._result
+        for key, own in twins.items():
+            if result[key].shape != result[own].shape:
+                result[key] = result[own]
+        rows = {result[key].shape[0] for key in embedding_keys(self._config, result)}
+        if isinstance(bias := result.get(_BARTS_BIAS), LazyTensor) and len(rows) == 1:
+            lacking = rows.pop() - bias.shape[-1]
+            if lacking > 0 and bias.shape[:-1] == (1,):
+                zeros = MemoryStorage(bytes(lacking * bias.dtype.itemsize))
+                result[_BARTS_BIAS] = joined(
+                    [bias, LazyTensor.dense(bias.dtype, (1, lacking), zeros)], 1
+                )
 
     def _spelt(self, key: str) -> str:
         """The first BERTs' files call a norm's weight `gamma`, and its bias `beta`."""
@@ -174,6 +199,16 @@ class Merge:
         ]:
             evidence = f"the model has no place for {listed(folded(inner), 3)}"
             raise does_not_fit(self._adapter, evidence, ", under the names that it had then")
+
+    def _pooler_notes(self, added: Collection[str]) -> list[Note]:
+        """BERT's and DeBERTa's classifiers have a layer before the head, which peft overlooks."""
+        is_new = self._adapter.config.get("task_type") == "SEQ_CLS" and "classifier.weight" in added
+        is_bert = any(key.endswith("embeddings.word_embeddings.weight") for key in self._base)
+        if not (is_new and is_bert) or any(re.search(_POOLER, key) for key in self._result):
+            return []
+        message = f"{self._adapter.name} was trained with a pooler that is in neither file"
+        hint = "its values were random, and are lost; save it too, with modules_to_save=['pooler']"
+        return [Note("head-missing", message, hint)]
 
     def _added_notes(self, keys: Sequence[str]) -> list[Note]:
         if not keys:
