@@ -208,6 +208,7 @@ def test_a_models_folder_comes_out_whole(pack, run_cli, refusal, tmp_path, net):
     path = pack("tar.gz", {**members, "m/code/inference.py": b"import os"})
     run_cli("convert", path, "out/")
     assert {one.name for one in (tmp_path / "out").iterdir()} == {
+        "code",
         "config.json",
         "model.safetensors",
     }

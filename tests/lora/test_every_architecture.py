@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS = 8
 # Each of these ties its embedding in a way of its own.
 ALWAYS = [("CAUSAL_LM", kind) for kind in ("gpt2", "bert", "mamba", "xlnet", "gemma2")]
+ALWAYS += [("CAUSAL_LM", "inkling_text")]  # whose embedding has a norm inside
 ALWAYS += [("SEQ_CLS", "roberta"), ("SEQ_2_SEQ_LM", "t5")]
 
 

@@ -43,6 +43,8 @@ def test_all_goes_along_but_weights_state_and_secrets(base, run_cli, tmp_path):
     ]
     left = [".env", "optimizer.pt", "trainer_state.json", "tf_model.h5", "runs/a/events"]
     left += ["onnx/model.onnx", "onnx/config.json", "flax_model.msgpack.index.json"]
+    left += ["id_rsa", "key.pem", "credentials.json", "prod.env", "token", "hf_token.txt"]
+    carried += ["tokens.txt", "special_tokens_map.json"]
     before = names_in(base)
     put(base, dict.fromkeys([*carried, *left], "words"))
     put(tmp_path, {"private": "a key"})
@@ -236,3 +238,58 @@ def test_a_classifier_whose_pooler_was_never_saved(refusal, tmp_path):
 def test_a_size_that_the_config_does_not_follow_is_refused(base, refusal, save):
     path = save(llama().state_dict() | {"model.norm.weight": torch.ones(5)})
     assert refusal("convert", path, "out/", "--config-from", "base") == "other-keys"
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+@pytest.mark.parametrize("has_dense", [False, True])
+def test_an_archive_gives_what_its_folder_gives(base, run_cli, tmp_path, kind, has_dense):
+    paths = ["", "1_Pooling", *["2_Dense"] * has_dense]
+    put(base, {"modules.json": [{"path": path} for path in paths], "LICENSE": "free"})
+    put(base, {f"{path}/config.json": {} for path in paths[1:]})
+    put(
+        base,
+        {"2_Dense/model.safetensors": {"linear.weight": torch.ones(4, 16)}} if has_dense else {},
+    )
+    run_cli("convert", shutil.make_archive("packed", kind, ".", "base"), "out/")
+    assert names_in(tmp_path / "out") == names_in(base) and ckpttool.diff("out", base).ok
+
+
+def test_links_to_a_model_and_the_hubs_cache(base, run_cli, tmp_path):
+    put(base, {"second/vocab.txt": "words"})
+    shutil.copytree(base, "linked", copy_function=os.symlink)
+    (blobs := tmp_path / "repo/blobs").mkdir(parents=True)
+
+    def store(source, link):
+        blob = shutil.copy(source, blobs / str(len(os.listdir(blobs))))
+        os.symlink(os.path.relpath(blob, os.path.dirname(link)), link)
+
+    shutil.copytree(base, tmp_path / "repo/snapshots/abc", copy_function=store)
+    snapshot = run_cli("convert", "repo", "out/", "--json", expect=2).json["error"]["hint"]
+    for source in ("linked", snapshot.split()[-1], shutil.make_archive("c", "tar", ".", "repo")):
+        shutil.rmtree("out", ignore_errors=True)
+        run_cli("convert", source, "out/")
+        assert names_in(tmp_path / "out") == names_in(base)
+
+
+def test_timms_folder_is_one_file_and_follows_its_classifier(run_cli, tmp_path):
+    config = {"architecture": "resnet", "num_classes": 5, "label_names": [*"abcde"]}
+    weights = {"conv.weight": torch.ones(64, 64), "fc.weight": torch.ones(5, 64)}
+    config["pretrained_cfg"] = {"classifier": "fc"}
+    put(tmp_path / "base", {"config.json": config, "model.safetensors": weights})
+    put(tmp_path, {"new.pt": {**weights, "fc.weight": torch.ones(3, 64)}})
+    run_cli("convert", "new.pt", "out/", "--config-from", "base", "--max-shard-size", "1KB")
+    assert names_in(tmp_path / "out") == {"config.json", "model.safetensors"}
+    written = settings(tmp_path / "out/config.json")
+    assert written["num_classes"] == 3 and "label_names" not in written
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_new_tokens_with_a_lora_on_the_embedding(run_cli, refusal, tmp_path, is_tied):
+    saved(model := llama(tie_word_embeddings=is_tied), tmp_path / "base")
+    model.resize_token_embeddings(40)
+    resized = saved(model, tmp_path / "resized")
+    saved(trained := adapted(model, target_modules=["q_proj", "embed_tokens"]), tmp_path / "run")
+    if not is_tied:  # peft saves the embedding, but not the head
+        assert refusal("convert", "base", "out/", "--lora", "run") == "mismatch"
+    run_cli("convert", "base" if is_tied else resized, "out/", "--lora", "run")
+    assert_same_logits(opened("out"), trained)

@@ -65,6 +65,16 @@ def test_a_proxy_gets_the_request_and_its_login(
     assert proxy.seen[0].path == f"{server.url}/a.pth" and server.seen == []
 
 
+@pytest.mark.parametrize("origin", ["http", "https"])
+def test_a_proxy_that_wants_a_login(serve, run_cli, monkeypatch, origin):
+    proxy, server = serve(), serve()
+    proxy.meddle = lambda handler: handler.answer(407)
+    monkeypatch.setattr(proxy.RequestHandlerClass, "do_CONNECT", proxy.meddle, raising=False)
+    monkeypatch.setenv("all_proxy", proxy.url)
+    said = run_cli("inspect", f"{server.url.replace('http', origin)}/a.pth", "--json", expect=2)
+    assert said.error == "no-access" and "https_proxy" in said.json["error"]["hint"]
+
+
 @pytest.mark.parametrize("scheme", ["https", "socks5", "socks5h", "ftp"])
 @pytest.mark.parametrize("origin", ["http", "https"])
 def test_a_failing_proxy_is_never_bypassed_nor_sent_a_login_as_http(

@@ -13,6 +13,8 @@ from ckpttool._io.archives.members import Member, Members
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import SHARD_NAME, FileSet
 from ckpttool._io.folders import names as rules
+from ckpttool._io.folders import sub_models
+from ckpttool._io.folders.beside import Beside
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage
@@ -33,7 +35,7 @@ def _read(source: Source) -> Checkpoint:
         raise error
     members = Members(source)
     files = FileSet(check_crcs=source.data.wants_crcs)
-    paths = list(_parts(members, files))
+    paths = list(_parts(members, files, source.wanted))
     named = [path for path in paths if f"{source.wanted}/".startswith(f"{path}/")]
     under = [path for path in paths if path.startswith(f"{source.wanted}/")]
     wanted = set(named or under or paths)
@@ -70,7 +72,7 @@ def _read(source: Source) -> Checkpoint:
     return _joined(source, root, read)
 
 
-def _parts(members: Members, files: FileSet) -> Iterator[str]:
+def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str]:
     """Each file; but where several are one checkpoint, their folder or their index."""
     pending = [Member(members, "")]
     while pending:
@@ -78,12 +80,21 @@ def _parts(members: Members, files: FileSet) -> Iterator[str]:
         names = rules.in_natural_order(folder.listing() or [])
         has_index = any(re.search(_ANY_INDEX, name) for name in names)
         lacks_index = rules.has_shards(names) and not has_index and not rules.whole_files(names)
-        if lacks_index or registry.is_one_checkpoint(Source.at(folder, files)):
+        if rules.is_hub_cache(names) and not wanted:
+            names.remove("blobs")  # the same files, without their names
+        has_modules = not wanted and _has_several_models(folder, files)
+        if lacks_index or has_modules or registry.is_one_checkpoint(Source.at(folder, files)):
             yield folder.path
             continue
         inside = [folder.child(n) for n in names if not (has_index and re.search(SHARD_NAME, n))]
         yield from (one.path for one in inside if one.path not in members.folders)
         pending += reversed([one for one in inside if one.path in members.folders])
+
+
+def _has_several_models(folder: Member, files: FileSet) -> bool:
+    """As a pipeline has, or sentence-transformers' model with weights in a subfolder."""
+    has_parts = any(sub_models.weights_files(Beside(files=files), folder))
+    return has_parts or folder.has_any(rules.PIPELINES)
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:

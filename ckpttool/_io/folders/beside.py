@@ -48,6 +48,11 @@ class Beside:
         return self._place.name if self._place else None
 
     @property
+    def file_name(self) -> str | None:
+        """That of the weights, without its folder."""
+        return self._place.basename if self._place else None
+
+    @property
     def own_folders(self) -> list[Location]:
         """The weights' own folder, and those that belong with it, nearest first."""
         if self._place is None:

@@ -17,9 +17,14 @@ _WEIGHTS = (
     rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|\.index\.(\w+\.)?json$"
     r"|^(diffusion_)?(pytorch|adapter)_model"
 )
-# Hidden files, which may hold a secret; and a run's state, logs and results.
+_SECRETS = (
+    r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|ppk)$|^(kaggle|service.account).*json$"
+    r"|(?i:(^|[-_.])(token|api.?key|password|secret|credential)(\.txt)?$)"
+    r"|(?i:^(client.)?(secret|credential|password)s?\b|^token\.)"
+)
+# What may be a secret; and a run's state, logs and results.
 _NOT_THE_MODELS = (
-    rf"^\.|^({rules.TRAINING_STATE}).*\.(pt|pth|bin|pkl)$|^({rules.TRAINING_STATE})(_[0-9]+)?$"
+    rf"{_SECRETS}|^({rules.TRAINING_STATE}).*\.(pt|pth|bin|pkl)$|^({rules.TRAINING_STATE})(_[0-9]+)?$"
     rf"|^{rules.DEEPSPEED_FILE}$|tfevents|\.(log|out|err)$|^(trainer_(state|log)|fsdp_config)\.json"
     r"|^(all|train|eval|predict)_results\.json$|^(checkpoint-|global_step)[0-9]+$"
     rf"|^({rules.LATEST}|zero_to_fp32\.py|__pycache__|runs|logs|wandb|mlruns|lightning_logs)$"
@@ -40,7 +45,7 @@ def sort_files(folder: Location, modules: Collection[str] = (), within: str = ""
     for name in place.listing() or ():
         path, child = f"{within}/{name}".lstrip("/"), place.child(name)
         try:
-            stays = bool(re.search(_NOT_THE_MODELS, name)) or _leads_away(child, folder)
+            stays = bool(re.search(_NOT_THE_MODELS, name)) or _leads_away(folder, path)
             inside = None if stays else child.listing()
         except CheckpointError:  # such as lost+found
             stays, inside = True, None
@@ -70,12 +75,18 @@ def _is_a_model(names: Collection[str]) -> bool:
     return any(re.search(pattern, name) for name in names)
 
 
-def _leads_away(place: Location, folder: Location) -> bool:
-    """A stranger's link may name any file of the user's. The Hub's cache links to its `blobs`."""
-    if not isinstance(place, LocalPath):
+def _leads_away(folder: Location, path: str) -> bool:
+    """A stranger's link may name any file of the user's.
+
+    The Hub's cache links to its `blobs`, and `cp -rs` to the same path beside the real weights.
+    """
+    if not isinstance(place := folder.child(path), LocalPath):
         return False
     if not os.path.islink(place.name):
         return not (os.path.isfile(place.name) or os.path.isdir(place.name))
     target, home = os.path.realpath(place.name), os.path.realpath(folder.name)
     is_blob = os.path.basename(os.path.dirname(target)) == "blobs"
-    return not (os.path.isfile(target) and (is_blob or target.startswith(os.path.join(home, ""))))
+    weights = (os.path.realpath(folder.child(name).name) for name in rules.USUAL_NAMES)
+    is_twin = any(target == os.path.join(os.path.dirname(one), path) for one in weights)
+    is_inside = target.startswith(os.path.join(home, ""))
+    return not (os.path.isfile(target) and (is_blob or is_twin or is_inside))

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +61,11 @@ class Companions(NamedTuple):
     config_folder: Location | None = None  # from which that comes
     saved: Saved = Saved()
     parts: Sequence[str] = ()  # the subfolders of the modules that have weights of their own
+
+    @property
+    def takes_shards(self) -> bool:
+        """peft and timm open none."""
+        return self.stem != "adapter_model" and not config.is_timms(self.config or {})
 
 
 def companions_of(
@@ -240,8 +244,7 @@ def _is_its_own(folder: Location, source: Checkpoint) -> bool:
     beside = source.beside
     if beside.is_folder or folder is beside.given:
         return True
-    name = re.split(r"[/\\]", source.name)[-1]
-    return not folder.is_distant and name in USUAL_NAMES
+    return not folder.is_distant and beside.file_name in USUAL_NAMES
 
 
 def _task_of(source: Checkpoint) -> Any:

@@ -47,6 +47,10 @@ def parts_of(config: Mapping[str, Any]) -> Iterator[Any]:
             yield from parts_of(value)
 
 
+def is_timms(config: Mapping[str, Any]) -> bool:
+    return "architecture" in config and isinstance(config.get("pretrained_cfg"), dict)
+
+
 def keys_like(pattern: str, keys: Collection[str]) -> list[str]:
     return [key for key in keys if key.endswith(".weight") and re.fullmatch(pattern, key)]
 
@@ -127,6 +131,8 @@ def made_true(
         true["label2id"] = {name: int(number) for number, name in true["id2label"].items()}
         true.pop("num_labels", None)
         changes[f"id2label now has {count:,} labels"] = None
+    if is_timms(true):
+        changes.update(dict.fromkeys(_follow_timms_classifier(true, tensors, old)))
     classes, head = true.get("architectures"), _TASK_CLASSES.get(str(task))
     has_head = any(key in tensors for key in (*_CLASSIFIERS, "qa_outputs.weight"))
     is_other = isinstance(classes, list) and len(classes) == 1 and "Classif" not in str(classes)
@@ -203,6 +209,20 @@ def _other_label_count(
     # The former has one score, and the latter's `classifier` makes an embedding.
     is_other = re.search("MultipleChoice|XVector", str(config.get("architectures")))
     return None if shapes[0][0] == known or is_other else shapes[0][0]
+
+
+def _follow_timms_classifier(
+    config: dict[str, Any], tensors: Mapping[str, LazyTensor], old: Mapping[str, LazyTensor]
+) -> list[str]:
+    names = config["pretrained_cfg"].get("classifier")
+    key = f"{names[0] if names and isinstance(names, list) else names}.weight"
+    rows, before = (one[key].shape[:1] if key in one else None for one in (tensors, old))
+    if not rows or rows == before or not (changes := _put([config], "num_classes", rows[0])):
+        return []
+    for part in (config, config["pretrained_cfg"]):
+        for name in ("label_names", "label_descriptions"):
+            part.pop(name, None)
+    return changes
 
 
 def _is_about_float8(settings: Any) -> bool:

@@ -101,6 +101,11 @@ def is_unzipped(names: Sequence[str]) -> bool:
     return "data.pkl" in names and not {"version", "byteorder", ".data"}.isdisjoint(names)
 
 
+def is_hub_cache(names: Sequence[str]) -> bool:
+    """Whether these are in a repository's folder of Hugging Face's cache."""
+    return "blobs" in names and "snapshots" in names
+
+
 def has_shards(names: Sequence[str]) -> bool:
     return any(name.endswith(".distcp") or re.search(SHARD_NAME, name) for name in names)
 

@@ -81,7 +81,7 @@ class Folder:
             tensors = {key: one for key, one in tensors.items() if not key.startswith(start)}
             if own:
                 self._parts[f"{path}/model.safetensors"] = Safetensors(Contents(own, None, {}))
-        if stem == "adapter_model":  # peft opens no shards
+        if not companions.takes_shards:
             most_bytes, may_be_whole = sys.maxsize, True
         groups: list[dict[str, LazyTensor]] = [{}]
         used = 0

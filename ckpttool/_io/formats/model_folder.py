@@ -94,6 +94,11 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
             code="bad-index",
             hint="copy the whole folder, hidden files too; a save that was cut short has no index",
         )
+    if rules.is_hub_cache(names) and (commits := place.child("snapshots").listing()):
+        snapshot = shell_word(place.child("snapshots").child(commits[0]).name)
+        message = f"{place.name} is a repository in Hugging Face's cache, not a model's folder"
+        hint = f"pass one of its snapshots, such as {snapshot}"
+        raise CheckpointError(message, code="no-weights", hint=hint)
     inner = rules.in_natural_order([name for name in names if _is_checkpoint(place, name)])
     if len(inner) > 1:
         raise _several(place, "checkpoints", inner, inner[-1])

@@ -64,5 +64,12 @@ def no_access(name: str, cause: str, hint: str) -> CheckpointError:
     return CheckpointError(f"no access to {name}: {cause}", code="no-access", hint=hint)
 
 
+def proxy_refuses(name: str) -> CheckpointError:
+    hint = (
+        "put the right login in the proxy's variable, as in https_proxy=http://USER:PASSWORD@HOST"
+    )
+    return no_access(name, "its proxy asks for a login", hint)
+
+
 def not_found(name: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)

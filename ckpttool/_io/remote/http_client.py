@@ -143,6 +143,8 @@ def _gave_up(name: str, url: str, reason: BaseException | None) -> CheckpointErr
         cause = f"{where}its certificate is not trusted ({reason.verify_message})"
         return failures.unreachable(name, cause, hint)
     cause = getattr(reason, "strerror", None) or str(reason)
+    if cause.startswith("Tunnel connection failed: 407"):
+        return failures.proxy_refuses(name)
     return failures.unreachable(name, where + clipped(urls.scrubbed(cause, url), 120))
 
 

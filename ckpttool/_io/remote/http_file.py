@@ -26,7 +26,7 @@ from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
 HOW_TO_LOG_IN = "put the login in ~/.netrc or in the URL; a signed link may have expired"
 _HEAD = 32 << 10  # which holds all of the usual header
 _PIECE = 256 << 10  # read at a time, so that it is copied while in the cache
-_DENIED, _GONE, _PAST_THE_END = (401, 403, 407, 451), (404, 410), 416
+_DENIED, _GONE, _PAST_THE_END, _PROXY_LOGIN = (401, 403, 451), (404, 410), 416, 407
 
 
 class Address(NamedTuple):
@@ -62,6 +62,8 @@ def _check_status(address: Address, reply: Reply) -> None:
     body = reply.body
     if body.status in _GONE:
         raise failures.not_found(address.name)
+    if body.status == _PROXY_LOGIN:
+        raise failures.proxy_refuses(address.name)
     if body.status in _DENIED and not address.client.is_home(reply.url):
         there = urls.hidden(reply.url)
         hint = "no login follows a redirect to another server; name that address, with its login"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool._base.errors import CheckpointError, damaged
-from ckpttool._base.keys import join
+from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.keys import join, parent
 from ckpttool._base.options import phrase
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
@@ -40,6 +40,9 @@ def merged_layer(
     weight = _floating(key, base[key])
     parts = {role: _floating(f"the LoRA of {module}", value) for role, value in parts.items()}
     made = {key: weight}
+    if {"tokens", "embedding down"} & {*parts} and any(parent(parent(k)) == module for k in base):
+        what = f"a LoRA on {clipped(module, 120)}, whose own layers do not act on the update"
+        raise unsupported(adapter.name, what, "use it unmerged, with peft")
     if tokens := parts.pop("tokens", None):
         made[key] = weight = _with_tokens(weight, tokens, adapter, own_name, key)
     if not parts:

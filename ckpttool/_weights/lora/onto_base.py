@@ -96,10 +96,12 @@ class Merge:
             keys_like(HEAD, table) and embedding_keys(self._config, self._base) & table.keys()
             for table in (whole, layers)
         )
+        copied: set[str] = set()
         if not keeps_ties:
             copies = {join(prefix, key) for key in found.copies}
-            self._apart = {key for key in whole if key in copies or adapter.is_copy(parent(key))}
-            self._apart |= {k for k, own in layers.items() if set(found.layers[own]) != {"tokens"}}
+            copied = {key for key in whole if key in copies or adapter.is_copy(parent(key))}
+            updated = {key for key, own in layers.items() if set(found.layers[own]) != {"tokens"}}
+            self._apart = copied | updated
         ties = ties_of(self._base, self._config, adapter, whole | layers, self._apart)
         result.update((key, result[source]) for key, source in ties.needed.items())
         self._groups = ties.groups
@@ -117,7 +119,7 @@ class Merge:
         added = [key for key in whole if key not in result and key not in twins.values()]
         self._refuse_inner(added, layers)
         notes = [*ties.notes, *self._added_notes(added)]
-        self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole)
+        self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole, copied)
         self._follow_the_vocabulary(twins)
         orientation = Orientation(result, self._config, adapter)
         for key, own in layers.items():
@@ -126,9 +128,20 @@ class Merge:
             parts = {role: entries[name] for role, name in found.layers[own].items()}
             share = share_of(module, parts, self._config, adapter)
             made = merged_layer(result, module, parts, adapter, orientation, own, share.factor)
-            self._change(made, layers)
+            self._change(made, layers, self._apart)
             notes += share.notes
-        return result, notes + self._settle_ties() + self._pooler_notes(added)
+        notes += self._settle_ties()
+        self._refuse_half_a_vocabulary()
+        return result, notes + self._pooler_notes(added)
+
+    def _refuse_half_a_vocabulary(self) -> None:
+        keys = [*embedding_keys(self._config, self._base), *keys_like(HEAD, self._base)]
+        before, after = ([one[key].shape[:1] for key in keys] for one in (self._base, self._result))
+        has_both = len(keys) == 2 and keys_like(HEAD, keys[1:])
+        if has_both and before[0] == before[1] and after[0] != after[1]:
+            grown, other = keys if after[0] != before[0] else keys[::-1]
+            evidence = f"{grown} has new rows, and those of {other} are in no file"
+            raise does_not_fit(self._adapter, evidence, ", as it was after it was resized")
 
     def _follow_the_vocabulary(self, twins: Mapping[str, str]) -> None:
         """Give the biases of a head whose vocabulary grew the rows that peft did not save."""
@@ -150,10 +163,12 @@ class Merge:
         old = join(parent(key), {"weight": "gamma", "bias": "beta"}.get(leaf(key), ""))
         return old if key not in self._base and old in self._base else key
 
-    def _change(self, values: Mapping[str, Any], with_their_own: Collection[str]) -> None:
-        """Put in new values. Tied keys follow, unless they get values of their own."""
+    def _change(
+        self, values: Mapping[str, Any], with_their_own: Collection[str], apart: Collection[str]
+    ) -> None:
+        """Put in new values. Tied keys follow those not set `apart`, unless they get their own."""
         for group in self._groups:
-            if source := next((k for k in group if k in values and k not in self._apart), None):
+            if source := next((k for k in group if k in values and k not in apart), None):
                 followers = (key for key in group if key not in with_their_own)
                 self._result.update(dict.fromkeys(followers, values[source]))
         self._result.update(values)
