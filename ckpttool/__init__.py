@@ -8,6 +8,7 @@ TYPE_CHECKING = False  # type checkers take this name for true, and it spares im
 if TYPE_CHECKING:
     from ckpttool._base.errors import CheckpointError, CheckpointWarning
     from ckpttool._batchnorm.report import BatchNormReport
+    from ckpttool._compare.result import Comparison
     from ckpttool._diff.changes import Change
     from ckpttool._diff.result import Diff, MismatchError
     from ckpttool._ops.diff import diff
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from ckpttool._ops.load_into import load_into
     from ckpttool._ops.running.prove import compare, port
     from ckpttool._ops.running.update_bn import update_bn
-    from ckpttool._port.compare.result import Comparison
 del TYPE_CHECKING
 
 __version__ = "0.2.0"

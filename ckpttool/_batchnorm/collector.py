@@ -21,8 +21,9 @@ from torch.overrides import TorchFunctionMode
 
 from ckpttool._batchnorm.moments import Tally
 from ckpttool._conventions.norms import COUNTER, MEAN, VARIANCE
-from ckpttool._torch.batches import mapped, tensors_in
-from ckpttool._torch.restoring import attributes_kept, buffers_kept, is_plain, same_values
+from ckpttool._run.inputs.batches import mapped, tensors_in
+from ckpttool._run.passes.restoring import attributes_kept, buffers_kept
+from ckpttool._torch.values import is_plain, same_values
 
 
 def has_own_forward(module: nn.Module) -> bool:

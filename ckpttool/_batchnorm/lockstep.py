@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ckpttool._torch.batches import HOST, copied
+from ckpttool._run.inputs.batches import HOST, copied
 
 _DONE, _BUSY, _FAILED = 0, 1, 2
 _NOTHING = object()

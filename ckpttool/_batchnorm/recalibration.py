@@ -15,10 +15,13 @@ from ckpttool._base.keys import folded, layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._batchnorm.collector import Collector, Meter, own_buffers
+from ckpttool._batchnorm.mixing import Mixing, refuse_sorted
 from ckpttool._batchnorm.moments import Sums
 from ckpttool._batchnorm.report import BatchNormReport, Drift
 from ckpttool._conventions.norms import COUNTER, MEAN, VARIANCE
-from ckpttool._torch.restoring import overwrite, restored_afterwards, train_alone
+from ckpttool._run.inputs.batches import no_batches
+from ckpttool._run.passes.restoring import restored_afterwards, train_alone
+from ckpttool._torch.values import overwrite
 
 NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")))
 
@@ -79,6 +82,7 @@ class Recalibration:
 
     def __init__(self, model: nn.Module, method: str) -> None:
         self.layers = find_layers(model)
+        self.mixing = Mixing()  # it should see each batch
         self._model = model
         self._method = method
         self._order: dict[str, int] = {}
@@ -106,16 +110,25 @@ class Recalibration:
                 self._order[layer.name] = collector.turn(layer.module)
                 self._found[layer.name] = self._packed(layer, collector.meters[id(layer.module)])
 
-    def conclude(self, batches: int, total: Callable[[Tensor], Tensor]) -> Update:
-        """Check the sums, once `total` has added those of the other workers to them."""
-        parts = [torch.tensor([batches], dtype=torch.float64, device="cpu")]
+    def conclude(
+        self, batches: int, total: Callable[[Tensor], Tensor], labels: str | None = None
+    ) -> Update:
+        """Check the sums, once `total` has added those of the other workers to them.
+
+        `labels` says which item of a batch has them, where that is known.
+        """
+        parts = [
+            torch.tensor([batches], dtype=torch.float64, device="cpu"),
+            self.mixing.sums(labels),
+        ]
         parts += (
             self._found[layer.name] if layer.name in self._found else self._packed(layer, None)
             for layer in self.layers
         )
-        count, *merged = total(torch.cat(parts)).split([len(part) for part in parts])
+        count, mixing, *merged = total(torch.cat(parts)).split([len(part) for part in parts])
         if count == 0:
             raise no_batches()
+        refuse_sorted(mixing)
         # NaN spreads forward, so the layer to name is the first that ran.
         in_turn = sorted(
             zip(self.layers, merged, strict=True),
@@ -263,14 +276,6 @@ def _drift(layer: Layer, new: NewBuffers) -> Drift:
     gaps = (old[0] - mean).abs() / scale.sqrt(), (old[1] - variance).abs() / scale
     # Old statistics that were NaN are as far off as can be.
     return Drift(*(float(gap.nan_to_num(math.inf, math.inf).max()) for gap in gaps))
-
-
-def no_batches() -> CheckpointError:
-    return CheckpointError(
-        "the data has no batches, so nothing was changed",
-        code="no-data",
-        hint="look for an empty dataset, a used-up iterator, or drop_last=True on too few samples",
-    )
 
 
 def _kept_note(report: BatchNormReport) -> Note:

@@ -14,9 +14,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._batchnorm.collector import has_own_forward
 from ckpttool._batchnorm.lockstep import Lockstep, message_device
+from ckpttool._batchnorm.mixing import Mixing
 from ckpttool._batchnorm.recalibration import NOTHING_TO_UPDATE, Recalibration
 from ckpttool._batchnorm.report import METHODS, BatchNormReport
-from ckpttool._torch.batches import Forward, default_forward, moved, needed_by
+from ckpttool._run.inputs.batches import Forward, default_forward, lengths_on_host, moved, needed_by
 from ckpttool._torch.materializing import usable_device
 
 
@@ -40,8 +41,8 @@ def update_in_place(
     steps = Lockstep(home) if distributed and _communicates(model, recalibration) else None
     try:
         target = _only_device(model) if device is None else usable_device(device)
-        with recalibration.measuring() as collector:
-            own = (needed_by(call, batch) for batch in _batches_of(loader))
+        with recalibration.measuring() as collector, lengths_on_host(model, target):
+            own = (needed_by(call, batch) for batch in _batches_of(loader, recalibration.mixing))
             for batch, counts in steps.through(own) if steps else zip(own, itertools.repeat(True)):
                 placed = batch if target is None else moved(batch, target)
                 with contextlib.nullcontext() if counts else collector.paused(model), collector:
@@ -94,10 +95,12 @@ def _check_arguments(model: object, method: str, distributed: bool | None) -> No
         )
 
 
-def _batches_of(loader: Iterable[Any]) -> Iterator[Any]:
+def _batches_of(loader: Iterable[Any], mixing: Mixing) -> Iterator[Any]:
     if isinstance(loader, Tensor):  # its rows would pass for batches, one dimension short
         raise bad_argument("the loader is one tensor", "cut it into batches with tensor.split(64)")
-    yield from loader
+    for batch in loader:
+        mixing.see(batch)
+        yield batch
 
 
 def _ranks() -> int:

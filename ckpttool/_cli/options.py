@@ -51,7 +51,7 @@ tolerance = click.option(
     type=float,
     metavar="X",
     help="The largest gap that passes, as a share of the largest output.  "
-    "[default: 1e-4, and more in 16 bits]",
+    "[default: the models' measured rounding]",
 )
 one_device = click.option(
     "--device", default="auto", metavar="D", help="auto, cpu or cuda:N.  [default: auto]"

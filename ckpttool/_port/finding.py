@@ -1,30 +1,33 @@
 """Finding the mapping, with random weights or else the real ones, or saying why there is none."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
-from ckpttool._port.compare.comparing import (
+from ckpttool._compare.comparing import (
     check_outputs,
-    input_notes,
-)
-from ckpttool._port.outputs import (
-    Outputs,
-    by_order,
-    has_nan,
 )
 from ckpttool._port.recipe.composing import Composed, compose
 from ckpttool._port.result import NotPorted
-from ckpttool._port.running import Runner
 from ckpttool._port.search.diagnosis import clues, first_unexplained
 from ckpttool._port.search.searching import Found, interchangeable, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import NEAR
-from ckpttool._port.second_input import run_on_another
-from ckpttool._torch.usercode.specs import is_out_of_memory
+from ckpttool._run.inputs.another import on_other_inputs
+from ckpttool._run.passes.failures import is_fatal
+from ckpttool._run.passes.runner import Runner
+from ckpttool._run.verdict.judging import Side
+from ckpttool._run.verdict.outputs import (
+    Outputs,
+    by_order,
+    differ_at_all,
+    has_nan,
+)
 from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.transforms.base import Unsuited
 
@@ -41,23 +44,32 @@ class Pair(NamedTuple):
     batch: Any
 
 
+class Case(NamedTuple):
+    """An input, and what the old model makes of it."""
+
+    batch: Any
+    wanted: Side
+
+
 class Mapped(NamedTuple):
     composed: Composed
     runs: int
     is_general: bool  # it was found with random weights, so it holds for any
     failure: NotPorted | None  # or else, what stopped the search with those
     is_exact: bool  # no activation was merely near its counterpart
-    is_sensitive: bool  # with those, the outputs depend on the input
+    is_proven_by_noise: Callable[[], bool]  # it is both, on outputs that depend on the input
+    swappable: set[str]  # new keys for which this input lets another old weight do as well
+    idle: set[str]  # and those that it leaves without effect
 
 
-def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: bool) -> Mapped:
+def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     """Search with random weights. Some models work only with their own, so those come next."""
     noise = Noise([pair.old_weights, pair.new_weights])
     own = noise.values(pair.new_weights, with_buffers=False)  # which it may be left to keep
     try:
         new = Survey(pair.new, pair.new_weights, own, pair.batch)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_fatal(error):
             raise
         new = Survey(pair.new, pair.new_weights, real_values(pair.new_weights), pair.batch)
     check_outputs(pair.new, new.outputs)
@@ -68,7 +80,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: 
         try:
             old = Survey(pair.old, pair.old_weights, values, pair.batch)
         except Exception as error:
-            if is_out_of_memory(error) or not is_random:
+            if is_fatal(error) or not is_random:
                 raise
             continue
         if is_random and has_nan(old.outputs):
@@ -78,12 +90,13 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress, *, is_lively: 
         )
         runs += found.runs
         if found.trial.stuck is None:
-            is_sensitive = is_random and not is_lively and _depends_on_input(old, pair.batch)
-            doubted = found.trial.idle | interchangeable(old, new, pair.batch, found)
+            swappable, idle = interchangeable(old, new, pair.batch, found), found.trial.idle
+            composed = _composed(pair, found, swappable | idle)
             is_exact = NEAR not in found.pins.values()
-            return Mapped(
-                _composed(pair, found, doubted), runs, is_random, failure, is_exact, is_sensitive
+            by_noise = (
+                partial(_depends_on_input, old, pair.batch) if is_random and is_exact else bool
             )
+            return Mapped(composed, runs, is_random, failure, is_exact, by_noise, swappable, idle)
         failure = failure or _stuck(pair, old, new, found)
     assert failure
     raise failure
@@ -104,13 +117,8 @@ def _refuse_crossable(new: Outputs, old: Outputs) -> None:
 
 def _depends_on_input(old: Survey, batch: Any) -> bool:
     with old.weights.replaced(old.values, widened=True):
-        return not is_constant(old.outputs, run_on_another(old.runner, batch))
-
-
-def is_constant(outputs: Outputs, other: tuple[Any, Outputs] | None) -> bool:
-    """Whether the first output is the same for the other input."""
-    first = dict([next(iter(outputs.items()))])
-    return any(note.level == "error" for note in input_notes(first, other and other[1], 0.0))
+        others = on_other_inputs(old.runner, batch)
+        return any(differ_at_all(old.outputs, other) for _, other in others)
 
 
 def _composed(pair: Pair, found: Found, doubted: set[str]) -> Composed:

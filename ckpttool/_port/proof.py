@@ -1,5 +1,6 @@
 """Proving a recipe: the models run as they are, with the real weights, on two inputs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,24 +9,15 @@ from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted
-from ckpttool._port.compare.comparing import (
-    accepting,
-    compare_models,
-    input_notes,
-    pairing_notes,
-)
-from ckpttool._port.finding import Pair
-from ckpttool._port.outputs import (
-    Outputs,
-    coarsest,
-    default_tolerance,
-    outputs_of,
-    paired,
-)
+from ckpttool._compare.comparing import accepting, compare_models, pairing_notes
+from ckpttool._port.finding import Case, Mapped, Pair
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
+from ckpttool._run.inputs.another import on_other_inputs
+from ckpttool._run.verdict.judging import Side, judge
+from ckpttool._run.verdict.outputs import outputs_of
+from ckpttool._run.verdict.records import Judged
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import Recipe
@@ -53,54 +45,49 @@ def _like(own: Tensor, value: Tensor) -> Tensor:
 
 
 class Proof(NamedTuple):
-    max_abs: float
-    relative: float
-    tolerance: float
+    judged: Judged  # on the input with the largest gap
     notes: list[Note]
 
 
 def prove(
     pair: Pair,
-    composed: Composed,
+    mapped: Mapped,
     values: Mapping[str, Any],
-    wanted: Outputs,
-    other: tuple[Any, Outputs] | None,
+    cases: Sequence[Case],
     tolerance: float | None,
-    is_sensitive: bool,
 ) -> Proof:
-    """Run the new model as it is, with the recipe's weights, on the input and on another."""
-    gaps = []
+    """Run the new model as it is, with the recipe's weights, on each input."""
+    verdicts = []
     with pair.new_weights.replaced(values):
-        for batch, outputs in ((pair.batch, wanted), *([other] if other else [])):
-            got = outputs_of(pair.new.run(batch))
-            given = (tensor.dtype for tensor in (*got.values(), *outputs.values()))
-            dtype = coarsest([*pair.old.dtypes, *pair.new.dtypes, *given])
-            limit = default_tolerance(dtype) if tolerance is None else tolerance
-            gaps.append(paired(got, outputs))
-            if not gaps[-1].relative <= limit:
-                raise _apart(pair, composed, batch, limit)
-    compared = {gap.b: wanted[gap.b] for gap in gaps[0].gaps}
-    notes = input_notes(compared, other and other[1], limit)
-    if notes and notes[0].level == "error":
-        if not is_sensitive:
-            raise NotPorted(notes[0].message, hint=notes[0].hint)
+        for batch, wanted in cases:
+            others = [one.outputs for _, one in cases if one is not wanted]
+            bolder = itertools.islice(on_other_inputs(pair.old, batch), 1, None)
+            old = wanted._replace(others=itertools.chain(others, (one for _, one in bolder)))
+            new = Side.just_run(pair.new, outputs_of(pair.new.run(batch)))
+            verdicts.append(judge(new, old, batch, tolerance=tolerance, same_weights=True))
+            if verdicts[-1].verdict == "differs":
+                raise _apart(pair, mapped.composed, batch, tolerance)
+    notes = pairing_notes(pair.new, pair.old, new.outputs, old.outputs)
+    if all(one.verdict == "inconclusive" for one in verdicts):
+        doubt = verdicts[0].notes[-1]
+        if not mapped.is_proven_by_noise():
+            raise NotPorted(doubt.message, hint=doubt.hint)
         message = (
-            "these weights give the same outputs for any input; random ones proved the mapping"
+            "these weights' outputs show too little of the input; random ones proved the mapping"
         )
-        notes = [Note("weak-evidence", message)]
-    notes += pairing_notes(pair.new, pair.old, got, outputs)
-    return Proof(max(g.max_abs for g in gaps), max(g.relative for g in gaps), limit, notes)
+        notes.append(Note("proven-by-noise", message))
+    return Proof(max(verdicts, key=lambda one: one.relative), notes)
 
 
-def _apart(pair: Pair, composed: Composed, batch: Any, limit: float) -> CheckpointError:
-    found = compare_models(pair.new, pair.old, batch, tolerance=limit)
+def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) -> CheckpointError:
+    found = compare_models(pair.new, pair.old, batch, tolerance=tolerance, same_weights=True)
     where = "" if found.first is None else f", from {found.layers[found.first].place} on"
-    count = len(composed.proven)
+    count, judged = len(composed.proven), found.judged
     message = (
         f"all {counted(count, 'weight')} that the input reaches were paired, but the outputs are "
-        f"apart by {found.relative:.2g} (tolerance {limit:g}){where}"
+        f"apart by {judged.relative:.2g}{where}, {judged.bound}"
     )
+    message += f"; the worst is {judged.fault}" * bool(judged.fault)
     hint = "look there for another activation or eps, an approximate GELU, or another constant"
-    if found.relative < 0.1:
-        hint = phrase("{}; if that is as meant, {} accepts it", hint, accepting(found.relative))
+    hint = accepting(hint, judged) if judged.share < 0.1 else hint
     return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
+from ckpttool._run.verdict.records import Judged
 
 
 class Ported(NamedTuple):
@@ -15,9 +16,7 @@ class Ported(NamedTuple):
     kept: Sequence[str]  # buffers that it makes for itself
     left_as_built: Sequence[str]  # weights that the user excluded
     dropped: Sequence[str]  # keys of the old model that nothing needs
-    max_abs: float
-    relative: float
-    tolerance: float
+    judged: Judged  # on the input with the largest gap
     runs: int  # of the new model, most of them cut short
     notes: Sequence[Note]
 

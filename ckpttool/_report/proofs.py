@@ -4,37 +4,48 @@ from typing import Any
 
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.text import counted, wrapped
+from ckpttool._compare.result import Compared, lines
 from ckpttool._ops.running.port import PortedFile
-from ckpttool._port.compare.result import Compared, lines
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._report.report import Report
 from ckpttool._report.written import output_json, output_line
+from ckpttool._run.verdict.records import Judged
 
 
 def comparison_report(found: Compared, paths: tuple[str, str]) -> Report:
     return Report(
-        ok=found.verdict == "same",
+        ok=found.judged.verdict == "same",
         notes=[*found.loading_notes, *found.notes],
         lines=lambda: lines_of(found.loading_notes) + lines(found, lines_of(found.notes)),
         result=lambda: _comparison_json(found, paths),
     )
 
 
+def _judged_json(judged: Judged) -> dict[str, Any]:
+    return {
+        "max_abs": judged.max_abs,
+        "relative": judged.relative,
+        "tolerance": judged.tolerance,
+        "dtypes": list(judged.dtypes),
+        "rounding": judged.rounding,
+    }
+
+
 def _comparison_json(found: Compared, paths: tuple[str, str]) -> dict[str, Any]:
-    scores = next((one for one in found.outputs if one.predictions), None)
+    judged = found.judged
+    scores = next((one for one in judged.outputs if one.predictions), None)
     return {
         "a": paths[0],
         "b": paths[1],
-        "verdict": found.verdict,
-        "max_abs": found.max_abs,
-        "relative": found.relative,
-        "tolerance": found.tolerance,
+        "verdict": judged.verdict,
+        **_judged_json(judged),
+        "fault": judged.fault and judged.fault._asdict(),
         "first_layer": found.first_layer,
         "growth": found.growth,
         "predictions": scores and {"total": scores.predictions, "changed": scores.changed},
         "outputs": [
             {"a": one.a, "b": one.b, "max_abs": one.max_abs, "relative": one.relative}
-            for one in found.outputs
+            for one in judged.outputs
         ],
         "layers": [{"name": one.layer, "gap": one.gap} for one in found.layers],
     }
@@ -47,8 +58,8 @@ def port_report(path: str, done: PortedFile) -> Report:
     saved = [note for note in done.notes if note.code == "recipe-saved"]
     notes = [*(note for note in done.notes if note not in saved), *found.notes]
     verdict = (
-        f"the outputs agree to {found.relative:.1e} of the largest value (tolerance "
-        f"{found.tolerance:g}), which proves {counted(len(found.proven), 'weight')}; the recipe "
+        f"the outputs agree to {found.judged.relative:.1e} of the largest value, "
+        f"{found.judged.bound}, which proves {counted(len(found.proven), 'weight')}; the recipe "
         f"has {counted(len(found.steps), 'step')}"
     )
     written = [output_line(done.output, done.keys)] if done.output else []
@@ -62,9 +73,7 @@ def port_report(path: str, done: PortedFile) -> Report:
             "first_layer": None,
             "matched": len(found.proven),
             "total": len(found.proven),
-            "max_abs": found.max_abs,
-            "relative": found.relative,
-            "tolerance": found.tolerance,
+            **_judged_json(found.judged),
             "steps": found.steps,
             "unproven": list(found.unproven),
             "kept": [*found.kept, *found.left_as_built],
@@ -85,6 +94,7 @@ def _failure_report(path: str, done: PortedFile, error: NotPorted) -> Report:
             "matched": error.matched,
             "total": error.total,
             **dict.fromkeys(("output", "max_abs", "relative", "tolerance", "steps")),
+            **dict.fromkeys(("dtypes", "rounding")),
             **{name: [] for name in ("unproven", "kept", "dropped")},
         },
     )

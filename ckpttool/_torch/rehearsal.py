@@ -12,9 +12,9 @@ from ckpttool._base.quiet import ignoring_warnings
 from ckpttool._base.text import clipped
 from ckpttool._fit.hooks import Rehearsal
 from ckpttool._tensor.tree import plain_tensors
-from ckpttool._torch.dispatch_mode import EagerDispatchMode
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
+from ckpttool._torch.operations import EagerDispatchMode
 from ckpttool._torch.recording import has_plain_storage, memory_of
 from ckpttool._torch.usercode import specs
 from ckpttool._weights.state_dict import StateDict

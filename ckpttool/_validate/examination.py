@@ -16,48 +16,29 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
-from ckpttool._batchnorm.recalibration import no_batches
-from ckpttool._torch.batches import HOST, Forward, copied, default_forward
+from ckpttool._run.inputs.batches import HOST, Forward, copied, default_forward, no_batches
+from ckpttool._run.inputs.made_up import random_batch
+from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
+from ckpttool._run.job import Device, Job
+from ckpttool._run.passes.failures import is_out_of_memory
+from ckpttool._run.passes.runner import Runner
+from ckpttool._run.unsaved import unsaved_note
+from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.loading import copy_into
 from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.building import build_model
-from ckpttool._torch.usercode.frames import raising_line
-from ckpttool._validate.checks import agreement, finite, forward, memory
+from ckpttool._validate.checks import agreement, finite, forward, memory, signs_of_life
 from ckpttool._validate.checks.agreement import Reference
 from ckpttool._validate.checks.data_pass import DataPass
 from ckpttool._validate.data_parallel import fence
-from ckpttool._validate.job import Device, Job
-from ckpttool._validate.random_input import random_batch
 from ckpttool._validate.results import Check, DeviceUse, Validation
-from ckpttool._validate.sharding import Numbered, Shard, reseed
-from ckpttool._validate.workers.group import WorkerGroup
 from ckpttool._weights.state_dict import StateDict
 
 
 class Examined(NamedTuple):
     validation: Validation  # the same in every worker
     buffers: dict[str, Any]  # the new BatchNorm buffers by key, as numpy arrays
-
-
-@contextlib.contextmanager
-def explaining_failures(job: Job, device: Device) -> Iterator[None]:
-    """Turn a full device, or an exception from the user's model, into an error that says so."""
-    try:
-        yield
-    except Exception as error:
-        causes = [cause for cause in (error, error.__cause__) if cause is not None]
-        full = next(filter(specs.is_out_of_memory, causes), None)
-        if full is None:
-            if isinstance(error, CheckpointError) or not raising_line(error):
-                raise
-            with specs.blamed(job.model):  # its train() or state_dict(), say
-                raise
-        raise CheckpointError(
-            f"{device.label} ran out of memory: {specs.describe(full)}",
-            code="out-of-memory",
-            hint="use smaller batches, fewer workers on that device, or one with more free memory",
-        ) from None
 
 
 class Examination:
@@ -90,7 +71,7 @@ class Examination:
         self._forget()
         self._state = state
         if not self._agree([load]):
-            later = ["finite", "variances", "forward", "agreement", "batchnorm"]
+            later = ["finite", "variances", "forward", "agreement", "response", "batchnorm"]
             later += ["accuracy"] * (job.min_accuracy is not None)
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
@@ -102,13 +83,17 @@ class Examination:
         first = list(itertools.islice(batches, 1))
         if shard and peers.rank == 0 and not first:
             raise no_batches()
-        sound &= self._agree(self._forward_checks(model, first), by_device=True)
+        runner = Runner(model.to(self._target), self._call, as_in_use=True, device=self._target)
+        sound &= self._agree(self._forward_checks(runner, first), by_device=True)
+        response, place = self._signs_of_life(runner, first if sound else [])
 
-        data_pass = DataPass(job, model, self._call, self._target, peers)
+        data_pass = DataPass(job, runner, self._target, peers)
         if shard and sound:
             data_pass.run(itertools.chain(_cloned(first), batches), shard, progress)
         else:
             data_pass.skip("an earlier check failed" if shard else None)
+        if response.status == "failed" and job.must_update and data_pass.buffers:
+            self._checks[place] = self._response(runner, first)  # stale statistics can do that
         self._checks += data_pass.checks
         self._notes += data_pass.notes
         self._found.update(
@@ -122,13 +107,18 @@ class Examination:
         if peers.rank == 0:
             if job.memory:
                 self._measure_memory(model, first)
-            del model, data_pass  # the probe needs room for three more copies of the weights
+            del (
+                model,
+                runner,
+                data_pass,
+            )  # the probe needs room for three more copies of the weights
             if job.data_parallel:
                 self._probe(first)
         return Examined(self._result(), buffers)
 
     def build(self) -> nn.Module:
-        reseed(self._job.seed, "model")  # excluded keys must be alike in every worker
+        # Excluded keys must be alike in every worker.
+        reseed(self._job.seed, "model", cuda=self._target.type == "cuda")
         return build_model(self._job.model)
 
     def _second_model(self, first: nn.Module | None = None) -> nn.Module:
@@ -141,18 +131,17 @@ class Examination:
     def _made_up(self, model: nn.Module, *, uniform: bool = False) -> list[Numbered]:
         if not self._job.inputs:
             return []
-        model.to(self._target)
         reseed(self._job.seed, "input")
         return [(0, random_batch(self._job.inputs, [model], self._call, uniform=uniform))]
 
-    def _forward_checks(self, model: nn.Module, first: list[Numbered]) -> list[Check]:
+    def _forward_checks(self, runner: Runner, first: list[Numbered]) -> list[Check]:
         """The forward and agreement checks. `first` is replaced if other noise suits the model."""
 
         def trace(number: int, batch: Any) -> forward.Trace:
             reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
-            return forward.trace(model, batch, self._call, self._target)
+            return forward.trace(runner, batch)
 
-        model.to(self._target)
+        model = runner.model
         why = "no batch was left for this worker" if self._job.data else _NO_INPUT
         found = trace(*first[0]) if first else forward.Trace(check=Check("forward", "skipped", why))
         # Image models may take logarithms or roots of pixels, which are never negative.
@@ -169,6 +158,31 @@ class Examination:
         if found.check.status != "passed":
             return [found.check, Check("agreement", "skipped", "the forward pass failed")]
         return [found.check, agreement.check_against(reference, model, self._call, self._target)]
+
+    def _signs_of_life(self, runner: Runner, first: Sequence[Numbered]) -> tuple[Check, int]:
+        """The first worker checks for all. Returns the `response` check, and its place."""
+        checks, unsaved = [], None
+        if self._peers.rank == 0 and self._state is not None:  # as built, it may be all of these
+            batch = first[0][1] if first else None
+            unsaved = unsaved_note(
+                self._job.model, self._job.seed, Runner(runner.model, self._call), batch
+            )
+            checks = [
+                *signs_of_life.check_weights(runner.model),
+                *signs_of_life.check_saved(unsaved),
+            ]
+        self._notes += filter(None, [unsaved])
+        self._checks += [*self._peers.gather(checks)[0], response := self._response(runner, first)]
+        return response, len(self._checks) - 1
+
+    def _response(self, runner: Runner, first: Sequence[Numbered]) -> Check:
+        has_input = self._job.data or self._job.inputs
+        check = Check("response", "skipped", "an earlier check failed" if has_input else _NO_INPUT)
+        if self._state is None:
+            check = Check("response", "skipped", "a model as built may start at zero")
+        elif first and self._peers.rank == 0:
+            check = signs_of_life.check_response(Runner(runner.model, self._call), first[0][1])
+        return self._peers.gather(check)[0]
 
     def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:
         """The CPU's pass. Rank 0 makes it, if any worker has a GPU, and every worker gets it."""
@@ -238,7 +252,7 @@ def _open(device: Device) -> torch.device:
     try:
         torch.zeros(1, device="cuda:0")
     except (RuntimeError, AssertionError) as error:
-        if specs.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         raise CheckpointError(
             f"torch cannot use {device.label}: {specs.describe(error)}",

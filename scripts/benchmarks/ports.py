@@ -6,7 +6,9 @@ Needs torchvision, timm and transformers. Each pair of models gets a process of 
 its peak memory is its own. Exits 1 if a target is missed.
 """
 
+import copy
 import ctypes
+import functools
 import importlib.util
 import json
 import re
@@ -21,6 +23,8 @@ from pathlib import Path
 Row = tuple[str, str, str, bool]  # work, measured, target, met
 
 ROUNDS = 9
+# The most that each may take, in times the two forward passes.
+COMPARES = {"equal": 2, "plainly different": 2, "cast to float16": 3}
 
 
 def models(name: str) -> tuple:
@@ -49,7 +53,7 @@ def resident(field: str) -> int:
 
 
 def measure(name: str) -> dict[str, float]:
-    """In the child. The first port gives the memory, and is timed with the others."""
+    """In the child."""
     import torch
 
     import ckpttool
@@ -62,21 +66,33 @@ def measure(name: str) -> dict[str, float]:
     def both() -> None:
         old(image), new(image)
 
+    def growth(work: Callable[[], object]) -> int:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        before = resident("VmRSS")
+        work()
+        return resident("VmHWM") - before
+
+    def verdict(model: torch.nn.Module, wanted: bool) -> None:
+        if ckpttool.compare(model, old, image).ok != wanted:
+            sys.exit(f"the wrong verdict on {name}")
+
     both()  # loads the kernels
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, peak, rounds = resident("VmRSS"), 0, []
+    peak = growth(lambda: ckpttool.port(old, new, image))
+    rounded, other = copy.deepcopy(new).half().float(), copy.deepcopy(new)
+    [*other.parameters()][-2].data.neg_()
+    verdict(rounded, True)
+    noise_peak, rounds = growth(lambda: verdict(rounded, True)) - growth(both), []
     for _ in range(ROUNDS):
         port = seconds(lambda: ckpttool.port(old, new, image))
-        peak = peak or resident("VmHWM") - before
         two = statistics.median(seconds(both) for _ in range(3))
-        compare = seconds(lambda: ckpttool.compare(new, old, image).ok or sys.exit("they differ"))
-        rounds.append((port, 2 * port / two, compare / two, two))
-    medians = map(statistics.median, zip(*rounds, strict=True))
+        cases = (new, True), (other, False), (rounded, True)
+        compares = [seconds(functools.partial(verdict, *case)) / two for case in cases]
+        rounds.append((port, 2 * port / two, two, *compares))
+    names = "port", "passes", "two", *COMPARES
+    medians = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     size = sum(tensor.nbytes for tensor in new.state_dict().values())
-    return dict(
-        zip(("port", "passes", "compare", "two"), medians, strict=True), peak=peak, size=size
-    )
+    return dict(medians, peak=peak, noise_peak=noise_peak, size=size)
 
 
 def in_a_child(name: str) -> dict[str, float]:
@@ -91,13 +107,14 @@ def rows() -> list[Row]:
     table: list[Row] = []
     for name in ("ResNet-50", "ViT-B"):
         found = in_a_child(name)
-        passes, share, compare = found["passes"], found["peak"] / found["size"], found["compare"]
+        passes, share = found["passes"], found["peak"] / found["size"]
+        noise_share = found["noise_peak"] / found["size"]
         table += [
             (
                 f"`port`, {name}",
                 f"{passes:.1f} forward passes ({found['port']:.2f} s)",
-                "<= 20",
-                passes <= 20,
+                "<= 16",
+                passes <= 16,
             ),
             (
                 "Its memory, beyond the two models",
@@ -105,11 +122,20 @@ def rows() -> list[Row]:
                 "<= 1x",
                 share <= 1,
             ),
+            *(
+                (
+                    f"`compare`, {name}, {case}",
+                    f"{found[case]:.2f}x the two forward passes ({found['two']:.2f} s)",
+                    f"<= {most}x",
+                    found[case] <= most,
+                )
+                for case, most in COMPARES.items()
+            ),
             (
-                f"`compare`, {name}",
-                f"{compare:.2f}x the two forward passes ({found['two']:.2f} s)",
-                "<= 2x",
-                compare <= 2,
+                "Its memory, beyond a plain pass",
+                f"{noise_share:.2f}x one model ({found['noise_peak'] / 2**20:.0f} MiB)",
+                "<= 0.25x",
+                noise_share <= 0.25,
             ),
         ]
     deep = in_a_child("ViT-B at 48")

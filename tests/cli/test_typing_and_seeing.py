@@ -13,8 +13,8 @@ from torch import nn
 import ckpttool
 from ckpttool._base.text import sizes_in
 from ckpttool._cli.commands import cli
-from ckpttool._validate.job import Device
-from ckpttool._validate.workers import devices
+from ckpttool._run.job import Device
+from ckpttool._run.workers import devices
 from tests.models import Net, trained
 from tests.oracle import assert_identical, pasted, stock_load
 

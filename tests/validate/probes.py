@@ -3,7 +3,7 @@
 import os
 import time
 
-from ckpttool._validate.workers.launch import cleaning_up
+from ckpttool._run.workers.launch import cleaning_up
 
 
 def half_write(path, member, device, progress):

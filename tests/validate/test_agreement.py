@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckpttool._torch.batches import default_forward
+from ckpttool._run.inputs.batches import default_forward
 from ckpttool._validate.checks.agreement import check_agreement, reference_of
 from ckpttool._validate.checks.forward import trace
 from tests.validate import models
@@ -56,7 +56,7 @@ def test_a_batch_that_cannot_be_cut_is_taken_whole():
 
 SETTINGS = """
 import itertools, os, torch
-from ckpttool._torch.precision import full_precision
+from ckpttool._run.passes.settings import full_precision
 
 b = torch.backends
 CHOICES = ["pass", "torch.set_float32_matmul_precision('medium')", "b.cudnn.allow_tf32 = False"]

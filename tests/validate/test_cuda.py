@@ -8,7 +8,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
-from ckpttool._validate.workers import devices
+from ckpttool._run.workers import devices
 from tests.validate import models
 from tests.validate.running import run_ranks, spec, two_launchers
 

@@ -8,8 +8,8 @@ import pytest
 
 from ckpttool import CheckpointError
 from ckpttool._base.progress import SILENT
-from ckpttool._validate.job import CPU, Device
-from ckpttool._validate.workers import cuda_driver, devices, launch
+from ckpttool._run.job import CPU, Device
+from ckpttool._run.workers import cuda_driver, devices, launch
 from tests.validate import probes
 
 GIB = 1 << 30

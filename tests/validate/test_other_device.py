@@ -14,9 +14,9 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import ckpttool
+from ckpttool._run.job import CPU
+from ckpttool._run.workers import devices
 from ckpttool._validate import examination
-from ckpttool._validate.job import CPU
-from ckpttool._validate.workers import devices
 from tests.models import Language
 from tests.validate import models
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ckpttool._validate.checks.predictions import classes, compare
+from ckpttool._run.scores.readings import classes, compare
 from ckpttool._validate.results import Predictions
 
 TRUTH = torch.tensor([[0, 2, 1, 1], [2, 2, 0, 1]])

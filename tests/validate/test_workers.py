@@ -16,10 +16,10 @@ from torch.testing import assert_close
 from ckpttool import CheckpointError
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
-from ckpttool._validate import sharding
-from ckpttool._validate.job import CPU, Job, Membership
-from ckpttool._validate.workers import group
-from ckpttool._validate.workers.launch import run_workers
+from ckpttool._run.inputs import sharding
+from ckpttool._run.job import CPU, Job, Membership
+from ckpttool._run.workers import group
+from ckpttool._run.workers.launch import run_workers
 from tests.validate import models, probes
 from tests.validate.running import (
     PATIENCE,

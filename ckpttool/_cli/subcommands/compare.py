@@ -11,7 +11,7 @@ from ckpttool._cli.values import PATH
 from ckpttool._ops.running.compare import compare_files, models_for
 from ckpttool._report.proofs import comparison_report
 from ckpttool._report.report import Report
-from ckpttool._validate.job import Job
+from ckpttool._run.job import Job
 from ckpttool._weights.rules import KeyRules
 
 

@@ -16,7 +16,7 @@ from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.port import port_file
 from ckpttool._report.proofs import port_report
 from ckpttool._report.report import Report
-from ckpttool._validate.job import Job
+from ckpttool._run.job import Job
 from ckpttool._weights.rules import KeyRules
 
 

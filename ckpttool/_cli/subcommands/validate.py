@@ -16,8 +16,8 @@ from ckpttool._io.output_names import default_path
 from ckpttool._ops.running.validate import Request, Subject, validate
 from ckpttool._report.report import Report
 from ckpttool._report.validate import validation_report
-from ckpttool._validate.job import Job
-from ckpttool._validate.workers.launch import torchrun_rank
+from ckpttool._run.job import Job
+from ckpttool._run.workers.launch import torchrun_rank
 from ckpttool._weights.rules import KeyRules
 
 

@@ -11,6 +11,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import flag, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
+from ckpttool._compare.result import Compared
 from ckpttool._diff.configs import config_notes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG
@@ -18,8 +19,7 @@ from ckpttool._ops.goal import Goal
 from ckpttool._ops.pipeline import open_source, plan_for
 from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
-from ckpttool._port.compare.result import Compared
-from ckpttool._validate.job import Job
+from ckpttool._run.job import Job
 from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
@@ -57,16 +57,14 @@ def compare_files(
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
-        from ckpttool._port.compare.comparing import compare_models
-        from ckpttool._port.compare.rechecking import rechecked
-        from ckpttool._port.running import prepared
-        from ckpttool._validate.two_models import two_models  # no wrong path waits for torch
+        from ckpttool._compare.comparing import compare_models, unproven
+        from ckpttool._run.passes.runner import prepared
+        from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
         both = stack.enter_context(two_models(job, model_b, device))
         sides = list(zip(both.models, files, rules, strict=True))
         matched = [_matching_globs(*side) for side in sides]
         notes: list[Note] = []
-        stored = []
         for side, (model, file, own) in enumerate(sides):
             mine, theirs, spec = matched[side], matched[1 - side], (job.model, model_b)[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
@@ -75,18 +73,15 @@ def compare_files(
             if initial := [k for k in loaded.target.excluded if k not in loaded.target.followers]:
                 message = f"{listed(folded(initial))} ran at the model's initial values, uncompared"
                 notes.append(Note("left-as-built", message, level="warning").about(file.name))
-            values = loaded.plan.weights.entries.values()
-            stored.append({value.dtype.name for value in values if hasattr(value, "dtype")})
         names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")
         if job.model is model_b:  # which runs both under one config
             notes += config_notes(files[0], files[1], names)
         a, b = both.runners(*names)
         batch, second = both.batches([a, b])
         with prepared(a, b):
-            cast = stored[0] ^ stored[1]
-            found = compare_models(a, b, batch, tolerance=tolerance, second=second, cast_to=cast)
-        if tolerance is None and not cast:
-            found = rechecked(found, lambda: both.runners(*names), batch, second)
+            found = compare_models(a, b, batch, tolerance=tolerance, second=second)
+        if unsaved := both.unsaved([a, b], batch):
+            found = unproven(found, unsaved)
     return dataclasses.replace(found, loading_notes=[*notes, *both.notes])
 
 

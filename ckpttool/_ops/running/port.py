@@ -25,7 +25,7 @@ from ckpttool._ops.running.loading import load_strictly
 from ckpttool._ops.running.prove import check_tolerance
 from ckpttool._ops.writing import config_folder, write
 from ckpttool._port.result import NotPorted, Ported
-from ckpttool._validate.job import Job
+from ckpttool._run.job import Job
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import KeyRules, Recipe
@@ -70,7 +70,7 @@ def port_file(
         if save_recipe and os.path.lexists(save_recipe.place) and not save_recipe.force:
             raise atomic.exists(save_recipe.path)
         from ckpttool._port.porting import port_models
-        from ckpttool._validate.two_models import two_models  # no wrong path waits for torch
+        from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
         with two_models(job, model, device) as both:
             # A glob that names keys of the new model is about those, and not about the file.
@@ -80,6 +80,8 @@ def port_file(
             old, new = both.runners("the old model", "the new model")
             batch, second = both.batches([old, new])
             notes = [*loaded.findings.notes, *both.notes]
+            if unsaved := both.unsaved([old, new], batch):
+                return PortedFile(NotPorted(unsaved[0].message, hint=unsaved[0].hint), notes)
             try:
                 done = port_models(
                     old, new, batch, tolerance=tolerance, progress=progress, second=second,
@@ -167,7 +169,7 @@ def _ported(loaded: Loaded, done: Ported, model: "nn.Module") -> tuple[Plan, Sta
 def _is_loaded(plan: Plan, model: "nn.Module") -> bool:
     """Whether the plan's values are those that the model has."""
     from ckpttool._torch.materializing import state_dict_of
-    from ckpttool._torch.restoring import same_values
+    from ckpttool._torch.values import same_values
 
     live, bare = model.state_dict(), Goal.of_model(model, KeyRules()).target.bare_keys
     for key, _ in model.named_parameters():
@@ -180,7 +182,7 @@ def _is_loaded(plan: Plan, model: "nn.Module") -> bool:
 
 def _title(old: Spec, new: Spec, done: Ported) -> str:
     names = (re.sub(r"[^:]*[/\\]", "", spec.text.rstrip("/")) for spec in (old, new))  # no folders
-    title = "From {} to {}.".format(*names) + f" The outputs agreed to {done.relative:.1e}."
+    title = "From {} to {}.".format(*names) + f" The outputs agreed to {done.judged.relative:.1e}."
     if doubted := done.unproven:
         title += f" Unproven, since that input could not settle them: {listed(folded(doubted))}."
     return title

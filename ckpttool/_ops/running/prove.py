@@ -10,7 +10,7 @@ from ckpttool._base.errors import bad_argument
 from ckpttool._base.notes import warn_about
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import SILENT
-from ckpttool._port.compare.result import Comparison, public
+from ckpttool._compare.result import Comparison, public
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,8 +34,8 @@ def compare(
         batch: A tensor is the input, as is the first item of a tuple or list. A mapping becomes
             keyword arguments.
         forward: ``forward(model, batch)``, to replace that rule. It is called for both models.
-        tolerance: The largest gap that passes, as a share of the largest output. The default is
-            1e-4 in float32, 1e-2 in float16 and 5e-2 in bfloat16.
+        tolerance: The largest gap that passes, as a share of the largest output. By default
+            each channel's gap is held against the models' own rounding, which is measured.
 
     Raises:
         CheckpointError: A model cannot be run, or returns no tensor. An exception from a model
@@ -48,11 +48,11 @@ def compare(
         >>> ckpttool.compare(a, b, torch.randn(8, 4)).first_layer
         '1'
     """
-    from ckpttool._port.compare.comparing import compare_models
-    from ckpttool._port.running import Runner, prepared
+    from ckpttool._compare.comparing import compare_models
+    from ckpttool._run.passes.runner import Runner, prepared, runnable
 
     check_tolerance(tolerance)
-    first, second = Runner(a, forward, "a"), Runner(b, forward, "b")
+    first, second = (Runner(runnable(*one), forward, one[1]) for one in ((a, "a"), (b, "b")))
     with prepared(first, second):
         found = compare_models(first, second, batch, tolerance=tolerance)
     warn_about(note for note in found.notes if note.level == "warning")
@@ -83,8 +83,8 @@ def port(
         the old model, also as ``save_pretrained`` writes them, and refuses other sizes.
 
     Raises:
-        CheckpointError: With the code ``not-equivalent``, no mapping was found. The message names
-            the first layer that nothing explains, and `model` is unchanged.
+        CheckpointError: With the code ``not-equivalent``, no mapping was found, or the input
+            cannot tell two mappings apart. The message says which, and `model` is unchanged.
 
     Example:
         >>> import torch, ckpttool
@@ -93,14 +93,12 @@ def port(
         [{'expect': 'weight', 'shape': [5, 3, 1]}, {'rename': 're:^', 'to': '0.'}]
     """
     from ckpttool._port.porting import port_models
-    from ckpttool._port.running import Runner
+    from ckpttool._run.passes.runner import Runner, runnable
 
     check_tolerance(tolerance)
-    old, new = (
-        Runner(source_model, forward, "the old model"),
-        Runner(model, forward, "the new model"),
-    )
-    done = port_models(old, new, batch, tolerance=tolerance, progress=SILENT)
+    models = (source_model, "the old model"), (model, "the new model")
+    old, new = (Runner(runnable(one, name), forward, name) for one, name in models)
+    done = port_models(old, new, batch, tolerance=tolerance, progress=SILENT, must_settle=True)
     warn_about(done.notes)
     return done.steps
 

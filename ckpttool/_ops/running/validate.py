@@ -21,17 +21,17 @@ from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.running.new_statistics import new_buffers
 from ckpttool._ops.writing import write
-from ckpttool._validate.job import Device, Job
+from ckpttool._run.job import Device, Job
+from ckpttool._run.workers.dispatch import dispatch
+from ckpttool._run.workers.launch import cleaning_up
 from ckpttool._validate.results import Check, Validation
-from ckpttool._validate.workers.dispatch import dispatch
-from ckpttool._validate.workers.launch import cleaning_up
 from ckpttool._weights.rules import KeyRules
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from ckpttool._run.workers.group import WorkerGroup
     from ckpttool._validate.examination import Examination
-    from ckpttool._validate.workers.group import WorkerGroup
 
 
 _AS_BUILT = Check("load", "skipped", "no file was given, so the model is as built")
@@ -136,8 +136,9 @@ def _work(
     progress: Progress,
 ) -> list[Validated]:
     """One worker's part. Each opens the files itself, since under torchrun no parent does."""
-    from ckpttool._torch.restoring import buffers_kept
-    from ckpttool._validate.examination import Examination, explaining_failures
+    from ckpttool._run.passes.failures import explaining_failures
+    from ckpttool._run.passes.restoring import buffers_kept
+    from ckpttool._validate.examination import Examination
 
     urls.learn(secrets)
     with contextlib.ExitStack() as closing, explaining_failures(request.job, device):

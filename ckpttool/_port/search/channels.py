@@ -11,9 +11,9 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ckpttool._port.lineage import memory_id
 from ckpttool._port.search.regions import Axis, View, aligned, length, pick, simplified
-from ckpttool._torch.restoring import is_plain
+from ckpttool._torch.operations import memory_id
+from ckpttool._torch.values import is_plain
 
 _FOLLOWED = 4  # of the latest matrices
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ckpttool._base.keys import pattern
-from ckpttool._port.lineage import bits_in
+from ckpttool._compare.lineage import bits_in
 
 T = TypeVar("T")
 Options = Callable[[], Iterable[tuple[float, Any]]]  # costs and labels, with the default first

@@ -6,14 +6,16 @@ from typing import Any
 
 from ckpttool._base.keys import parent
 from ckpttool._base.text import listed, shape_text
-from ckpttool._port.compare.activations import Origin, Reference, Trace
-from ckpttool._port.compare.comparing import recorded
-from ckpttool._port.compare.parting import parting
-from ckpttool._port.compare.result import LayerGap
-from ckpttool._port.outputs import outputs_of, paired
+from ckpttool._compare.activations import Origin, Reference, Trace
+from ckpttool._compare.comparing import recorded
+from ckpttool._compare.parting import parting
+from ckpttool._compare.result import LayerGap
 from ckpttool._port.search.searching import Found
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import Stuck, Trial
+from ckpttool._run.passes.failures import may_fail
+from ckpttool._run.verdict.gaps import gaps_of
+from ckpttool._run.verdict.outputs import outputs_of
 
 _ROUNDING = 1e-5  # small differences that the search let pass are not the cause
 
@@ -25,9 +27,9 @@ def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> Lay
         recorded(old.runner, batch, reference)
     trial, trace = Trial(old, new, found.pins), Trace(new.runner.model, reference)
     ends: dict[int, float] = {}
-    with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck, Exception):
+    with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck), may_fail():
         outputs = outputs_of(new.runner.run(batch, [trial, trace.tracing()]))
-        for gap in paired(outputs, old.outputs).gaps:
+        for gap in gaps_of(outputs, old.outputs):
             trace.record(outputs[gap.a], Origin())
             ends.update(dict.fromkeys(trace.behind(outputs[gap.a]), min(gap.relative, 1.0)))
     if trial.stuck_input is not None:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.keys import pattern
 from ckpttool._base.progress import Progress
-from ckpttool._port.outputs import outputs_of
 from ckpttool._port.search.choices import Choice, Place
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import OUTPUTS, Stuck, Trial
-from ckpttool._torch.usercode.specs import is_out_of_memory
+from ckpttool._run.passes.failures import is_fatal
+from ckpttool._run.verdict.outputs import outputs_of
 
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
@@ -95,7 +95,7 @@ def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
     except Stuck:
         return trial
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_fatal(error):
             raise
         if not trial.stuck:  # TorchScript turns `Stuck` into an error of its own
             trial.broke(error)

@@ -16,8 +16,8 @@ from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._port.search.candidates.names import numbered
 from ckpttool._tensor.lazy import row_major
-from ckpttool._torch.restoring import is_plain
 from ckpttool._torch.targets import target_of
+from ckpttool._torch.values import is_plain
 from ckpttool._weights.wrappers.detect import unwrap
 
 _GAIN = 1.1  # keeps activations alive through ReLUs, and finite through a hundred residuals

@@ -9,23 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckpttool._port.lineage import memory_id, tensors_among
-from ckpttool._port.outputs import Outputs, outputs_of
-from ckpttool._port.running import Runner
+from ckpttool._compare.summary import Summary, summary_of
 from ckpttool._port.search.channels import Channels, Habits
 from ckpttool._port.search.profiles import Profile, distances, profile_of
 from ckpttool._port.search.regions import View
 from ckpttool._port.search.stand_ins import Weights
-from ckpttool._port.search.watching import (
-    COPIES,
-    Product,
-    Role,
-    WeightWatch,
-    name_of,
-    written_by,
-)
-from ckpttool._port.summary import Summary, summary_of
-from ckpttool._torch.restoring import is_plain
+from ckpttool._port.search.watching import COPIES, Product, Role, WeightWatch
+from ckpttool._run.passes.runner import Runner
+from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._torch.operations import memory_id, name_of, tensors_among, written_by
+from ckpttool._torch.values import is_plain
 
 SAME_INPUT = 1e-7
 _MIXING = ("mm", "attention")  # in the names of operations whose results have other channels

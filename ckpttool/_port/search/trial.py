@@ -9,15 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpttool._port.lineage import Lineage, memory_id, tensors_among
-from ckpttool._port.outputs import Outputs, paired
+from ckpttool._compare.lineage import Lineage
 from ckpttool._port.search.candidates.whole_tensors import Need
 from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.choices import Chooser, Place
 from ckpttool._port.search.placing import Counterparts, Placer
 from ckpttool._port.search.profiles import profile_of, reordering
 from ckpttool._port.search.survey import Matrix, Survey, summary_if_any
-from ckpttool._port.search.watching import Product, WeightWatch, name_of, written_by
+from ckpttool._port.search.watching import Product, WeightWatch
+from ckpttool._run.verdict.gaps import further_than, gaps_of
+from ckpttool._run.verdict.outputs import Outputs
+from ckpttool._torch.operations import memory_id, name_of, tensors_among, written_by
 from ckpttool._torch.usercode.specs import describe
 
 # Relative distances between activations.
@@ -76,16 +78,17 @@ class Trial(WeightWatch):
 
     def finish(self, outputs: Outputs) -> None:
         """Judge the outputs of a run that came to its end."""
-        pairs = paired(outputs, self._old.outputs)
-        wrong = [gap.a for gap in pairs.gaps if not gap.relative <= max(10 * self._limit, _SAME)]
-        self.behind = self._lineage.of(outputs[n] for n in wrong or [gap.a for gap in pairs.gaps])
-        if wrong or not pairs.gaps:
-            verdicts = [(0.0, STOP), *[(2.0, NEAR)] * (pairs.relative <= _NEAR)]
+        gaps = gaps_of(outputs, self._old.outputs)
+        wrong = further_than(max(10 * self._limit, _SAME), outputs, self._old.outputs, gaps)
+        self.behind = self._lineage.of(outputs[n] for n in wrong or [gap.a for gap in gaps])
+        if wrong or not gaps:
+            is_near = bool(gaps) and all(gap.relative <= _NEAR for gap in gaps)
+            verdicts = [(0.0, STOP), *[(2.0, NEAR)] * is_near]
             verdict, mark = self.chooser.choose(OUTPUTS, (), lambda: verdicts, lambda label: label)
-            if verdict == STOP or not pairs.relative <= _NEAR:
+            if verdict == STOP or not is_near:
                 self.stuck, self.behind = OUTPUTS, self.behind | mark
             else:
-                self.behind = self._lineage.of(outputs[gap.a] for gap in pairs.gaps)
+                self.behind = self._lineage.of(outputs[gap.a] for gap in gaps)
 
     def broke(self, error: Exception) -> None:
         """The model raised, on values that the choices since the last match gave it."""

@@ -1,6 +1,5 @@
 """Seeing each use of a weight as a model runs, through any views and copies of it."""
 
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +7,15 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ckpttool._port.lineage import memory_id, only_reshapes, reads_no_values, tensors_among
 from ckpttool._port.search.regions import Axis, View, pick, simplified
-from ckpttool._torch.dispatch_mode import EagerDispatchMode
+from ckpttool._torch.operations import (
+    EagerDispatchMode,
+    memory_id,
+    name_of,
+    only_reshapes,
+    reads_no_values,
+    tensors_among,
+)
 
 COPIES = ("clone", "_to_copy")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the two factors start
@@ -152,21 +157,6 @@ class WeightWatch(EagerDispatchMode):
                 given = given.unfold(axis, size, size)
             return Product(matrix, None, given, (1, *range(weight.ndim, given.ndim)))
         return Product(matrix, None, given, (1,))
-
-
-@functools.cache
-def name_of(func: Any) -> str:
-    """`add` for `aten.add_.Tensor`."""
-    return str(func.__name__.partition(".")[0].removesuffix("_"))
-
-
-def written_by(func: Any, args: Sequence[Any]) -> list[Tensor]:
-    """The arguments that an operation changes in place."""
-    schema = getattr(func, "_schema", None)
-    if schema is None or not schema.is_mutable:
-        return []
-    pairs = zip(schema.arguments, args, strict=False)
-    return [*tensors_among(v for one, v in pairs if one.alias_info and one.alias_info.is_write)]
 
 
 def _as_vector(view: View | None, size: int) -> View | None:

@@ -39,7 +39,7 @@ def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:
         return build_model(spec)
     try:
         # A constructor that calls .item() or .to(device) needs its other tensors real.
-        with _parameters_on_meta():
+        with parameters_on_meta():
             return build_model(spec)
     except CheckpointError as error:
         # The meta device shows in too many kinds of error to tell. These it never causes.
@@ -49,7 +49,7 @@ def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> Iterator[None]:
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter

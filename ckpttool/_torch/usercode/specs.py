@@ -160,14 +160,6 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, and CUDA outside torch's allocator, raise a plain RuntimeError.
-    signs = ("DefaultCPUAllocator", "CUDA error: out of memory")
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
-
-
 def _similar(owner: object, name: str) -> str:
     import difflib
 

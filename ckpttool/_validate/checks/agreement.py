@@ -1,24 +1,26 @@
 """The agreement check: each GPU's output against the CPU's, which one worker computes for all."""
 
-import dataclasses
-import math
 import pickle
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ckpttool._base.keys import layer_text
-from ckpttool._torch.batches import HOST, Forward, copied, mapped, needed_by, tensors_in
-from ckpttool._torch.precision import full_precision
-from ckpttool._torch.restoring import is_plain
+from ckpttool._run.inputs.batches import HOST, Forward, copied, mapped, needed_by, tensors_in
+from ckpttool._run.passes.runner import Runner, prepared
+from ckpttool._run.verdict.gaps import gaps_of, is_discrete
+from ckpttool._run.verdict.judging import Side, judge
+from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._run.verdict.rounding import NARROW, step_of
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks.forward import Trace, sample, trace
+from ckpttool._torch.values import is_plain
+from ckpttool._validate.checks.forward import Step, Trace, trace
 from ckpttool._validate.results import Check
 
 SAMPLES = 2  # of the first batch
-_COMPARED = 1 << 18  # elements of each output
+_COMPARED = 1 << 20  # elements of each output
+_STEPS = 16  # of rounding, from which on a layer is named as the first that differs
 
 
 class Reference(NamedTuple):
@@ -40,21 +42,66 @@ def reference_of(model: nn.Module, batch: Any, call: Forward) -> Reference | Che
         for tensor, dtype in narrow:
             tensor.data = tensor.data.to(torch.float32 if is_widened else dtype)
         for given in batches:
-            with full_precision():
-                found = trace(model, mapped(given, _widened) if is_widened else given, call, HOST)
+            with prepared(runner := _runner(model, call, HOST)):
+                found = trace(runner, mapped(given, _widened) if is_widened else given)
             if found.check.status == "passed":
-                return _shareable(Reference(given, _thinned(found)))
+                return _shareable(Reference(given, found))
     return _skipped(f"on the CPU, {found.check.detail}")
 
 
 def check_against(
     reference: Reference | Check, model: nn.Module, call: Forward, device: torch.device
 ) -> Check:
+    """Compare the model's pass, on the device, with the CPU's over the same batch."""
     if isinstance(reference, Check):
         return reference
-    with full_precision():
-        found = trace(model, reference.batch, call, device)
-    return check_agreement(reference.trace, _thinned(found))
+    batch, theirs = reference
+    if theirs.random:
+        return _skipped(
+            "the model draws random numbers in eval mode, and devices draw different ones"
+        )
+    if not theirs.outputs:
+        return _skipped("the model returned no tensor to compare")
+    with prepared(runner := _runner(model, call, device)):
+        ours = trace(runner, batch)
+        if ours.check.status != "passed":
+            return _skipped(f"on the few samples that are compared, {ours.check.detail}")
+        own = Side.just_run(runner, ours.outputs)
+        judged = judge(own, Side(theirs.outputs, theirs.dtype), batch)
+    if judged.verdict == "same":
+        detail = f"{judged.relative:.1e} from the CPU's output, {judged.bound}"
+        return Check("agreement", "passed", detail)
+    limit = min(_STEPS * step_of(own.dtype), judged.share / 2)
+    steps = zip(ours.steps, theirs.steps, strict=False)
+    layer = next((a.layer for a, b in steps if _are_apart(a, b, limit)), "")
+    detail = (
+        f"{judged.fault} is off from the CPU's by {judged.share:.1e}, {judged.bound}, "
+        f"from {layer_text(layer)}"
+    )
+    hint = "look there for a branch on the device, a custom kernel, or ties in a sort"
+    return Check("agreement", "failed", detail, layer, hint=hint)
+
+
+def _are_apart(a: Step, b: Step, limit: float) -> bool:
+    if a.layer != b.layer or len(a.sample) != len(b.sample):
+        return True
+    pairs = (pair for pair in zip(a.sample, b.sample, strict=True) if not is_discrete(*pair))
+    return any(gaps_of({"": ours}, {"": theirs})[0].relative > limit for ours, theirs in pairs)
+
+
+def _runner(model: nn.Module, call: Forward, device: torch.device) -> Runner:
+    def thinned(model: nn.Module, batch: Any) -> Outputs:
+        return {name: _thinned(one) for name, one in outputs_of(call(model, batch)).items()}
+
+    return Runner(model, thinned, as_in_use=True, device=device)
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    """Small enough to send to every worker, and with all of its axes."""
+    while tensor.numel() > _COMPARED:
+        longest = tensor.shape.index(max(tensor.shape))
+        tensor = tensor[(*[slice(None)] * longest, slice(None, None, 3))]
+    return tensor.clone()
 
 
 def _first_samples(batch: Any) -> Any:
@@ -66,20 +113,11 @@ def _first_samples(batch: Any) -> Any:
 
 
 def _is_16_bit(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.dtype in (torch.float16, torch.bfloat16)
+    return is_plain(tensor) and tensor.dtype in NARROW
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_16_bit(tensor) else tensor
-
-
-def _thinned(found: Trace) -> Trace:
-    outputs = [
-        sample(tensor, _COMPARED) if tensor.numel() > _COMPARED else tensor.clone()
-        for tensor in found.outputs
-        if is_plain(tensor)
-    ]
-    return dataclasses.replace(found, outputs=outputs)
 
 
 def _shareable(reference: Reference) -> Reference | Check:
@@ -92,49 +130,3 @@ def _shareable(reference: Reference) -> Reference | Check:
 
 def _skipped(why: str) -> Check:
     return Check("agreement", "skipped", why)
-
-
-def check_agreement(reference: Trace, found: Trace) -> Check:
-    """Compare a GPU's pass with the CPU's pass over the same batch."""
-    if found.check.status != "passed":
-        return _skipped(f"on the few samples that are compared, {found.check.detail}")
-    if reference.random:
-        return _skipped(
-            "the model draws random numbers in eval mode, and devices draw different ones"
-        )
-    if not reference.outputs:
-        return _skipped("the model returned no tensor to compare")
-    # The output can be no more precise than the coarsest layer, as under autocast.
-    seen = [*found.outputs, *(tensor for step in found.steps for tensor in step.sample)]
-    halved = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in seen)
-    tolerance = 5e-2 if halved else 1e-3
-    gap = _gap(reference.outputs, found.outputs)
-    if gap <= tolerance:
-        return Check("agreement", "passed", f"within {gap:.1e} of the CPU's output")
-    layer = next(
-        (
-            ours.layer
-            for ours, theirs in zip(reference.steps, found.steps, strict=False)
-            if ours.layer != theirs.layer or _gap(ours.sample, theirs.sample) > tolerance
-        ),
-        "",
-    )
-    detail = f"differs from the CPU by {gap:.1e} (limit {tolerance:.0e}), from {layer_text(layer)}"
-    hint = "look there for a branch on the device, a custom kernel, or ties in a sort"
-    return Check("agreement", "failed", detail, layer, hint=hint)
-
-
-def _gap(reference: Sequence[Tensor], found: Sequence[Tensor]) -> float:
-    """The largest difference, as a share of the largest value in its tensor."""
-    if len(reference) != len(found):
-        return math.inf
-    worst = 0.0
-    for ours, theirs in zip(reference, found, strict=True):
-        if ours.shape != theirs.shape:
-            return math.inf
-        wide = torch.complex128 if ours.is_complex() else torch.float64
-        ours, theirs = (tensor.to(wide).nan_to_num(0, 0, 0) for tensor in (ours, theirs))
-        if not torch.equal(ours, theirs):
-            scale = max(float(ours.abs().max()), float(theirs.abs().max()))
-            worst = max(worst, float((ours - theirs).abs().max()) / scale)
-    return worst

@@ -6,31 +6,39 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
+from ckpttool._batchnorm.mixing import SortedBatches
 from ckpttool._batchnorm.recalibration import (
     NOTHING_TO_UPDATE,
     BadStatistics,
     Recalibration,
     find_layers,
-    no_batches,
 )
 from ckpttool._batchnorm.report import BatchNormReport
-from ckpttool._torch.batches import HOST, Forward, copied, labels_of, moved, needed_by
-from ckpttool._torch.restoring import restored_afterwards
+from ckpttool._run.inputs.batches import (
+    HOST,
+    copied,
+    lengths_on_host,
+    moved,
+    needed_by,
+    no_batches,
+)
+from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
+from ckpttool._run.job import Job
+from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.passes.runner import Runner, prepared
+from ckpttool._run.scores.readings import labels_in, readings_of, top_classes
+from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks import predictions
-from ckpttool._validate.checks.accuracy import Scorer, accuracy_check, label_notes
+from ckpttool._validate.checks.accuracy import Scored, Scorer, accuracy_check, label_notes
 from ckpttool._validate.checks.staleness import staleness_notes
-from ckpttool._validate.job import Job
-from ckpttool._validate.results import Accuracy, Check, Predictions
-from ckpttool._validate.sharding import Numbered, Shard, reseed
-from ckpttool._validate.workers.group import WorkerGroup
+from ckpttool._validate.results import Accuracy, Check, Predictions, Status
 
 SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' number is no matter
 
@@ -38,30 +46,31 @@ SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' num
 class DataPass:
     """Call `run` or `skip` in every worker, then read the attributes."""
 
-    def __init__(
-        self, job: Job, model: nn.Module, call: Forward, device: torch.device, peers: WorkerGroup
-    ) -> None:
-        self._job, self._model, self._call = job, model, call
+    def __init__(self, job: Job, runner: Runner, device: torch.device, peers: WorkerGroup) -> None:
+        self._job, self._runner, self._model = job, runner, runner.model
         self._device, self._peers = device, peers
         self.check = Check("batchnorm", "skipped", phrase("only {data} can show stale statistics"))
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
         self.predictions: Predictions | None = None
-        self.accuracy: Accuracy | None = None
+        self._scored = Scored()
         self.buffers: dict[str, Any] = {}
         self.batches = 0
-        self._choice_notes: list[Note] = []
         self._has_run = False
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        return self._scored.accuracy
 
     @property
     def checks(self) -> list[Check]:
         """That of BatchNorm, and that of accuracy where there are labels or a bar."""
         job = self._job
-        if self.accuracy is None and job.min_accuracy is None:
+        if not (self.accuracy or self._scored.rivals) and job.min_accuracy is None:
             return [self.check]
         if not self._has_run or (self.accuracy is None and self.check.status == "failed"):
             return [self.check, Check("accuracy", "skipped", "an earlier check failed")]
-        return [self.check, accuracy_check(self.accuracy, job.min_accuracy, self._is_rescored)]
+        return [self.check, accuracy_check(self._scored, job.min_accuracy, self._is_rescored)]
 
     @property
     def _is_rescored(self) -> bool:
@@ -86,12 +95,12 @@ class DataPass:
             progress.start("BatchNorm" if recalibration else "accuracy", shard.expected, "batch")
         sample = self._measure(recalibration, scorer, itertools.chain(first, rest), progress)
         self._check_sequence(shard)
-        self.accuracy = scorer.pooled(self._peers.gather) if scorer else None
+        self._scored = scorer.conclude(self._peers.gather) if scorer else Scored()
         if recalibration:
             self._update(recalibration, sample)
         if scorer and self._is_rescored:
             self._score_again(progress)
-        self.notes += self._choice_notes + label_notes(self.accuracy)
+        self.notes += label_notes(self._scored)
 
     def _recalibration(self) -> Recalibration | None:
         try:
@@ -108,25 +117,25 @@ class DataPass:
 
     def _scorer(self, first: Sequence[Numbered]) -> Scorer | None:
         """One for every worker, if the first batch of any has labels that fit the scores."""
-        labelled = [pair for pair in first if labels_of(pair[1]) is not None]
-        fits = any(found and found[1] is not None for found in self._predict(labelled))
+        outputs = self._outputs([pair for pair in first if labels_in(pair[1])])
+        fits = any(any(readings_of(*pair).values()) for pair in outputs)
         if any(self._peers.gather(fits)):
-            return Scorer(self._model)
+            return Scorer(self._runner)
         if any(_has_targets(batch) for _, batch in first):
-            message = "accuracy was not measured, since no integer labels fit the model's scores"
+            message = "accuracy was not measured, since no labels fit the model's scores"
             self.notes.append(Note("no-accuracy", message))
         return None
 
     def _score_again(self, progress: Progress) -> None:
-        job, peers, scorer, batches = self._job, self._peers, Scorer(self._model), self.batches
+        job, peers, scorer, batches = self._job, self._peers, Scorer(self._runner), self.batches
         assert job.data
         shard = Shard(job, job.data, peers.rank, peers.size)
         if peers.rank == 0:
             progress.start("accuracy", shard.expected, "batch")
         self._measure(None, scorer, shard, progress)
-        self.batches, self.accuracy = batches, scorer.pooled(peers.gather)
-        if self.accuracy is None:
+        if not sum(peers.gather(self.batches - batches)):
             raise no_batches()
+        self.batches, self._scored = batches, scorer.conclude(peers.gather)
 
     def _check_sequence(self, shard: Shard) -> None:
         if len(set(self._peers.gather(shard.fingerprint))) > 1:
@@ -141,14 +150,20 @@ class DataPass:
 
     def _update(self, recalibration: Recalibration, sample: Sequence[Numbered]) -> None:
         try:
-            update = recalibration.conclude(self.batches, self._peers.total)
+            labels = self._scored.reading.labels if self._scored.reading else None
+            update = recalibration.conclude(self.batches, self._peers.total, labels)
+        except SortedBatches as error:
+            status: Status = "failed" if self._job.must_update else "skipped"
+            self.check = Check("batchnorm", status, error.args[0], hint=error.hint)
+            self.notes.append(Note(error.code, "the statistics were not checked", level="info"))
+            return
         except BadStatistics as error:
             self.check = Check("batchnorm", "failed", error.args[0], error.layer, hint=error.hint)
             return
         before = self._predict(sample)
         recalibration.apply(update)
         counts = [
-            predictions.compare(old[0], *new)
+            _changes(old[0], *new)
             for old, new in zip(before, self._predict(sample), strict=True)
             if old and new and old[0].shape == new[0].shape
         ]
@@ -172,30 +187,39 @@ class DataPass:
                 if collector and number < SAMPLE_BATCHES:
                     sample.append((number, copied(batch, HOST)))
                 if scorer:
-                    with self._running(number), scorer.as_loaded():
-                        given = copied(needed_by(self._call, batch), self._device)
-                        scorer.add(self._call(self._model, given), batch)
-                if collector:
                     with self._running(number):
-                        placed = moved(needed_by(self._call, batch), self._device)
+                        scorer.add(batch)
+                if recalibration and collector:
+                    recalibration.mixing.see(batch)
+                    with self._running(number), lengths_on_host(self._model, self._device):
+                        placed = moved(needed_by(self._runner.call, batch), self._device)
                         with collector:
-                            self._call(self._model, placed)
+                            self._runner.call(self._model, placed)
                 self.batches += 1
                 progress.advance(1)
         return sample
 
+    def _outputs(self, sample: Sequence[Numbered]) -> Iterator[tuple[Any, Any]]:
+        """Each batch's output, with the batch."""
+        for number, batch in sample:
+            with self._running(number), prepared(self._runner, is_exact=False):
+                output = self._runner.run(batch)
+            yield output, batch
+
     def _predict(self, sample: Sequence[Numbered]) -> list[tuple[Tensor, Tensor | None] | None]:
-        found = []
-        with torch.no_grad(), restored_afterwards(self._model):
-            self._model.eval()
-            for number, batch in sample:
-                with self._running(number):
-                    output = self._call(self._model, copied(batch, self._device))
-                found.append(predictions.classes(output, predictions.truth_of(batch)))
-                if found[0] is None:  # no classifier, so the other batches would tell nothing
-                    return [None] * len(sample)
-                if number == 0:
-                    self._choice_notes = predictions.choice_notes(output, labels_of(batch))
+        """Each batch's classes, with the labels that are classes of the model."""
+        found: list[tuple[Tensor, Tensor | None] | None] = []
+        for output, batch in self._outputs(sample):
+            reading = self._scored.reading
+            if guesses := reading and readings_of(output, batch).get(reading):
+                truth = guesses.truth.where(guesses.truth < guesses.classes, -1)
+                found.append((guesses.predicted, truth))
+            elif not self._scored.rivals and (classes := top_classes(output)) is not None:
+                found.append((classes, None))
+            elif found:
+                found.append(None)
+            else:  # no classifier, so the other batches would tell nothing
+                return [None] * len(sample)
         return found
 
     @contextlib.contextmanager
@@ -204,9 +228,8 @@ class DataPass:
         reseed(self._job.seed, "forward", number, cuda=self._device.type == "cuda")
         try:
             yield
-        except CheckpointError:
-            raise
         except (Exception, SystemExit) as error:
+            raise_unless_the_models_fault(error)
             raise CheckpointError(
                 f"the model failed on batch {number}: {describe(error)}",
                 code="batch-failed",
@@ -228,6 +251,14 @@ class DataPass:
         )
         self.check = Check("batchnorm", "passed", detail)
         self.notes += staleness_notes(report, order)
+
+
+def _changes(before: Tensor, after: Tensor, truth: Tensor | None) -> Predictions:
+    total, changed = before.numel(), int((before != after).sum())
+    if truth is None:
+        return Predictions(total, changed)
+    counts = (truth >= 0, before == truth, after == truth)
+    return Predictions(total, changed, *(int(count.sum()) for count in counts))
 
 
 def _has_targets(batch: Any) -> bool:

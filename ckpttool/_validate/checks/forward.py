@@ -1,21 +1,22 @@
 """The forward check: one pass in eval mode, with a sample of each layer's output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import layer_text
-from ckpttool._base.options import phrase
 from ckpttool._base.text import listed, shape_text
-from ckpttool._torch.batches import Forward, copied, tensors_in
-from ckpttool._torch.layer_watch import LayerWatch
-from ckpttool._torch.recording import bare_name
-from ckpttool._torch.restoring import is_plain, restored_afterwards
-from ckpttool._torch.usercode.specs import describe, is_out_of_memory
+from ckpttool._run.inputs.batches import tensors_in
+from ckpttool._run.passes.failures import input_hint, raise_unless_the_models_fault
+from ckpttool._run.passes.layer_watch import LayerWatch
+from ckpttool._run.passes.runner import Runner, prepared
+from ckpttool._run.verdict.judging import Side
+from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._torch.usercode.specs import describe
+from ckpttool._torch.values import is_plain
 from ckpttool._validate.checks.finite import is_finite
 from ckpttool._validate.results import Check
 
@@ -32,7 +33,8 @@ class Trace:
     """One forward pass in eval mode."""
 
     check: Check
-    outputs: Sequence[Tensor] = ()  # on the CPU
+    outputs: Outputs = field(default_factory=dict)  # on the CPU
+    dtype: torch.dtype = torch.float32  # in which it ran
     steps: Sequence[Step] = ()  # in the order in which the layers returned
     random: bool = False  # whether it drew from the CPU's generator
     overflowed: bool = False  # it ran, but gave NaN or infinity
@@ -46,43 +48,25 @@ class _Tracer(LayerWatch):
 
     def left(self, name: str, args: Any, output: Any) -> None:
         tensors = list(tensors_in(output))
-        self.steps.append(Step(name, [sample(tensor) for tensor in tensors if is_plain(tensor)]))
+        self.steps.append(Step(name, [_sample(tensor) for tensor in tensors if is_plain(tensor)]))
         if not all(map(is_finite, tensors)):
             self.spoiled = name if self.spoiled is None else self.spoiled
         elif self.spoiled is not None and not all(map(is_finite, tensors_in(args))):
             self.spoiled = None  # it was a mask, and this layer used it up
 
 
-def sample(tensor: Tensor, about: int = _SAMPLED) -> Tensor:
+def _sample(tensor: Tensor) -> Tensor:
     """Evenly spread elements of the tensor, on the CPU."""
-    step = tensor.numel() // about | 1  # odd, so that it does not keep to one column
+    step = tensor.numel() // _SAMPLED | 1  # odd, so that it does not keep to one column
     return tensor.detach().reshape(-1)[::step].to("cpu", copy=True)
 
 
-def raise_unless_the_models_fault(error: BaseException) -> None:
-    """A malformed batch or a full device stops the run, and is no verdict on the checkpoint."""
-    if isinstance(error, CheckpointError) or is_out_of_memory(error):
-        raise error
-
-
-def input_hint(batch: Any) -> str:
-    """For a model that raised on this batch."""
-    tensors = filter(is_plain, tensors_in(batch))
-    given = [f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}" for tensor in tensors]
-    return phrase(
-        "the batch held {}; {input_dtype} sets a random input's dtype, {input_shape} may be "
-        "repeated with names, as in input_ids=2,16:int64, and {forward} says how to call the model",
-        listed(given, 3) or "no tensor",
-    )
-
-
-def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> Trace:
+def trace(runner: Runner, batch: Any) -> Trace:
     """Run one batch in eval mode. Give its outputs, or the layer that raised or made a NaN."""
-    tracer, generator = _Tracer(model), torch.get_rng_state()
+    tracer, generator = _Tracer(runner.model), torch.get_rng_state()
     try:
-        with torch.no_grad(), restored_afterwards(model), tracer.watching():
-            model.eval()
-            outputs = [tensor.cpu() for tensor in tensors_in(call(model, copied(batch, device)))]
+        with prepared(runner, is_exact=False):
+            output = runner.run(batch, [tracer.watching()])
     except (Exception, SystemExit) as error:
         raise_unless_the_models_fault(error)
         layer = tracer.current
@@ -90,6 +74,7 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         hint = input_hint(batch)
         detail = f"{where} raised {describe(error)}"
         return Trace(check=Check("forward", "failed", detail, layer, hint=hint))
+    outputs = list(tensors_in(output))
     if not all(map(is_finite, outputs)):
         detail = f"NaN or infinity in the output, first from {layer_text(tracer.spoiled or '')}"
         hint = "look at that layer's weights, and at the range of its input"
@@ -100,9 +85,11 @@ def trace(model: nn.Module, batch: Any, call: Forward, device: torch.device) -> 
         )
     shapes = [shape_text(None if tensor.is_nested else tensor.shape) for tensor in outputs]
     detail = f"finite output {listed(shapes, 3)}" if outputs else "ran, and returned no tensor"
+    side = Side.just_run(runner, {name: one.cpu() for name, one in outputs_of(output).items()})
     return Trace(
         check=Check("forward", "passed", detail),
-        outputs=outputs,
+        outputs=side.outputs,
+        dtype=side.dtype,
         steps=tracer.steps,
         random=not torch.equal(generator, torch.get_rng_state()),
     )

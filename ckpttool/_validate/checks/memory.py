@@ -11,11 +11,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from ckpttool._base.text import byte_size
-from ckpttool._torch.batches import Forward, copied, tensors_in
-from ckpttool._torch.layer_watch import LayerWatch
-from ckpttool._torch.restoring import is_plain, restored_afterwards, train_alone
+from ckpttool._run.inputs.batches import Forward, copied, lengths_on_host, tensors_in
+from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.passes.layer_watch import LayerWatch
+from ckpttool._run.passes.restoring import restored_afterwards, train_alone
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks.forward import raise_unless_the_models_fault
+from ckpttool._torch.values import is_plain
 from ckpttool._validate.results import Activations, Check, Saved
 
 
@@ -87,7 +88,7 @@ def measure(
         batch = copied(batch, device)
         with restored_afterwards(model), torch.enable_grad(), ledger.watching(), hooks:
             train_alone(model)
-            with ledger.operations:
+            with lengths_on_host(model, device), ledger.operations:
                 call(model, batch)
     except (Exception, SystemExit) as error:
         raise_unless_the_models_fault(error)

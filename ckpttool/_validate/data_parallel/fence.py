@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpttool._base.notes import Note
-from ckpttool._torch.batches import Forward, default_forward
+from ckpttool._run.inputs.batches import Forward, default_forward
 from ckpttool._torch.usercode.specs import one_line
 from ckpttool._validate.results import Check, Hazard
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ckpttool._torch.batches import tensors_in
-from ckpttool._torch.dispatch_mode import EagerDispatchMode
+from ckpttool._run.inputs.batches import tensors_in
+from ckpttool._torch.operations import EagerDispatchMode
 
 
 class Place(enum.Enum):

@@ -11,15 +11,12 @@ from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._conventions.wrappers import COMPILED
+from ckpttool._run.inputs.batches import HOST, Forward, copied, mapped, tensors_in
+from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.passes.restoring import train_alone
 from ckpttool._tensor.lazy import extent
-from ckpttool._torch.batches import HOST, Forward, copied, mapped, tensors_in
-from ckpttool._torch.restoring import (
-    is_plain,
-    same_values,
-    train_alone,
-)
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks.forward import raise_unless_the_models_fault
+from ckpttool._torch.values import is_plain, same_values
 from ckpttool._validate.data_parallel.hazards import hazard_note, verdict
 from ckpttool._validate.data_parallel.placement import Places
 from ckpttool._validate.data_parallel.replica_run import ReplicaRun

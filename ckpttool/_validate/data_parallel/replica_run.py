@@ -12,21 +12,17 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ckpttool._base.keys import join
 from ckpttool._base.quiet import ignoring_warnings
-from ckpttool._torch.batches import HOST, copied, tensors_in
-from ckpttool._torch.layer_watch import LayerWatch
-from ckpttool._torch.restoring import (
-    buffers_kept,
-    is_plain,
-    same_values,
-    wrappers_bypassed,
-)
+from ckpttool._run.inputs.batches import HOST, copied, tensors_in
+from ckpttool._run.inputs.sharding import reseed
+from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.passes.layer_watch import LayerWatch
+from ckpttool._run.passes.restoring import buffers_kept, wrappers_bypassed
 from ckpttool._torch.usercode.frames import current_line, forward_line, raising_line
 from ckpttool._torch.usercode.specs import one_line
-from ckpttool._validate.checks.forward import raise_unless_the_models_fault
+from ckpttool._torch.values import is_plain, same_values
 from ckpttool._validate.data_parallel.placement import Inheritance, Place, Places, storage_key
 from ckpttool._validate.data_parallel.simulation import Key, Simulation
 from ckpttool._validate.results import Hazard
-from ckpttool._validate.sharding import reseed
 
 
 def _replica(model: nn.Module) -> nn.Module:

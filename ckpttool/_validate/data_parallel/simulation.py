@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from ckpttool._base.text import shape_text
-from ckpttool._torch.batches import tensors_in
+from ckpttool._run.inputs.batches import tensors_in
 from ckpttool._validate.data_parallel.placement import Place, Places, storage_key
 
 Key = StorageWeakRef | None

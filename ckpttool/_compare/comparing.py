@@ -1,0 +1,163 @@
+"""Comparing two models: their outputs first, and then the way there."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.notes import Note
+from ckpttool._base.options import option, phrase
+from ckpttool._base.text import listed
+from ckpttool._compare.activations import Activation, Origin, Reference, Trace
+from ckpttool._compare.parting import Parting, parting
+from ckpttool._compare.result import Compared, LayerGap
+from ckpttool._run.inputs.another import on_other_inputs
+from ckpttool._run.passes.runner import Runner
+from ckpttool._run.verdict.judging import Side, judge
+from ckpttool._run.verdict.outputs import Outputs, by_order, has_nan, outputs_of, partners
+from ckpttool._run.verdict.records import Judged
+from ckpttool._run.verdict.rounding import NARROW, coarsest, stored_in
+from ckpttool._torch.recording import bare_name
+
+
+def recorded(runner: Runner, batch: Any, recorder: Reference | Trace) -> Outputs:
+    """Run the model under the recorder."""
+    watcher = recorder.tracing() if isinstance(recorder, Trace) else recorder.watching()
+    outputs = outputs_of(runner.run(batch, [watcher]))
+    check_outputs(runner, outputs)
+    for tensor in outputs.values():  # the user's `forward` may have computed more
+        recorder.record(tensor, Origin())
+    return outputs
+
+
+def compare_models(
+    a: Runner,
+    b: Runner,
+    batch: Any,
+    *,
+    tolerance: float | None,
+    second: Any = None,
+    same_weights: bool = False,
+) -> Compared:
+    """`second` is another input, if there is one."""
+
+    def side(runner: Runner, recorder: Reference | Trace) -> Side:
+        others = on_other_inputs(runner, batch, second)
+        return Side.just_run(runner, recorded(runner, batch, recorder), (one for _, one in others))
+
+    are_twins = _layer_names(a.model) == _layer_names(b.model)
+    theirs = side(b, reference := Reference(b.model, are_twins=are_twins))
+    ours = side(a, trace := Trace(a.model, reference))
+    judged = judge(ours, theirs, batch, tolerance=tolerance, same_weights=same_weights)
+    notes = [*pairing_notes(a, b, ours.outputs, theirs.outputs), *judged.notes]
+    found = Compared(a=a.name, b=b.name, judged=judged, notes=notes)
+    for runner, own, recorder in ((a, ours, trace), (b, theirs, reference)):
+        if has_nan(own.outputs):
+            return _spoiled(found, runner, recorder.activations, is_a=runner is a)
+    if judged.verdict == "inconclusive":
+        return found
+    dtype = coarsest([ours.dtype, theirs.dtype, getattr(torch, judged.rounding or "float32")])
+    if judged.verdict == "differs" and not judged.rounding:
+        dtype = coarsest([dtype, stored_in(a.model, b.model)])
+    ends = {
+        number: min(
+            judged.share if judged.fault and judged.fault.output == gap.a else gap.relative, 1
+        )
+        for gap in judged.outputs
+        for number in trace.behind(ours.outputs[gap.a])
+    }
+    scale = judged.share / judged.relative if 0 < judged.relative < math.inf else 1.0
+    where = parting(
+        trace.activations,
+        reference.activations,
+        ends,
+        rounding=rounding_of(dtype),
+        tolerance=judged.tolerance * scale or rounding_of(dtype),
+        are_twins=are_twins,
+    )
+    if judged.verdict == "same":
+        return dataclasses.replace(found, layers=where.layers)
+    if where.first is None:  # the model has no layers to look at
+        last = LayerGap("", False, judged.share)
+        where = Parting([*where.layers, last], len(where.layers), "sudden")
+    notes.insert(0, _parting_note(where, dtype, judged))
+    return dataclasses.replace(found, **where._asdict(), notes=notes)
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The gap that one layer's rounding may leave. Long sums in float32 lose a few bits more."""
+    return max(torch.finfo(dtype).eps / 2, 1e-6)
+
+
+def check_outputs(runner: Runner, outputs: Outputs) -> None:
+    if not any(tensor.numel() for tensor in outputs.values()):
+        raise CheckpointError(
+            f"{runner.name} returns no tensor with values, so there is nothing to compare",
+            code="no-outputs",
+            hint=phrase("{forward} can pick the tensors out of its result"),
+        )
+
+
+def pairing_notes(a: Runner, b: Runner, ours: Outputs, theirs: Outputs) -> list[Note]:
+    """Doubts about which output is which."""
+    pairs, hint, notes = partners(ours, theirs), phrase("{forward} can choose the outputs"), []
+    for runner, outputs, used in ((a, ours, pairs), (b, theirs, pairs.values())):
+        if names := [name for name in outputs if name not in used]:
+            message = f"only {runner.name} returns these outputs, which were not compared"
+            notes.append(Note("unpaired-outputs", f"{message}: {listed(names)}", hint))
+    if doubted := [" with ".join(pair) for pair in by_order(ours, theirs)]:
+        message = f"outputs of one shape were paired by their order: {listed(doubted)}"
+        notes.append(Note("outputs-by-order", message, hint))
+    return notes
+
+
+def _spoiled(
+    found: Compared, runner: Runner, activations: Sequence[Activation], *, is_a: bool
+) -> Compared:
+    bad = (one for one in activations if not one.is_finite)
+    first = next((LayerGap(one.layer, one.is_input, math.nan) for one in bad), None)
+    start = f", first seen at {first.place}" if first else ""
+    message = f"the outputs of {runner.name} hold NaN or infinity{start}"
+    hint = "look at the weights there, and at the range of the input"
+    found = dataclasses.replace(found, layers=[first], first=0) if first and is_a else found
+    notes = [Note("nan-outputs", message, hint)]
+    return unproven(found, notes)
+
+
+def unproven(found: Compared, why: Sequence[Note]) -> Compared:
+    judged = found.judged._replace(verdict="inconclusive", fault=None)
+    return dataclasses.replace(found, judged=judged, notes=why)
+
+
+def _parting_note(where: Parting, dtype: torch.dtype, judged: Judged) -> Note:
+    place = where.layers[where.first or 0].place
+    if where.growth == "sudden":
+        hint = "look there for other weights or another setting, and at the code just before it"
+        return Note("sudden-gap", f"they part at {place}, in one step", hint)
+    message = f"the gap grows slowly, with no step, and is too large from {place} on"
+    hint = "many layers differ a little, as between epochs"
+    if not judged.rounding:
+        hint = f"rounding to {bare_name(dtype)} looks like this, as do small changes to all weights"
+    elif dtype in NARROW:
+        hint += ", or 16 bits hide a step, which float32 would show"
+    is_small = judged.share < (0.02 if judged.rounding else 0.1)
+    return Note("gradual-gap", message, accepting(hint, judged) if is_small else hint)
+
+
+def accepting(hint: str, judged: Judged) -> str:
+    """With the option that lets this gap pass, and leaves room for another input.
+
+    None is named where a large value would make it let far larger gaps pass too.
+    """
+    if not judged.share < 20 * judged.relative:
+        return hint
+    tolerance = option("tolerance", f"{2 * judged.relative:.1g}")
+    return phrase("{}; if that is as meant, {} accepts it", hint, tolerance)
+
+
+def _layer_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules()]

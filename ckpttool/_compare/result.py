@@ -1,0 +1,143 @@
+"""What `compare` finds, and its report. This module imports no torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, NoReturn
+
+from ckpttool._base.keys import layer_text
+from ckpttool._base.notes import Note, note_lines
+from ckpttool._base.text import as_html, bar, clipped, counted, shape_text, table, wrapped
+from ckpttool._run.verdict.records import Judged
+
+Growth = Literal["sudden", "gradual"]
+
+_CHART_ROWS = 8
+_DECADES = 8  # that a full bar spans, up to a gap of 1
+
+
+class LayerGap(NamedTuple):
+    layer: str
+    is_input: bool
+    gap: float  # the part of it that lasts as far as the outputs
+
+    @property
+    def place(self) -> str:
+        is_number = self.layer[:1].isdigit()  # as in a Sequential
+        return "the input of " * self.is_input + "layer " * is_number + layer_text(self.layer)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Compared:
+    """All that was found. `Comparison` is its public face."""
+
+    a: str
+    b: str
+    judged: Judged
+    layers: Sequence[LayerGap] = ()
+    first: int | None = None  # in `layers`
+    growth: Growth | None = None
+    notes: Sequence[Note] = ()
+    loading_notes: Sequence[Note] = ()  # of the command, on its files and its input
+
+    @property
+    def first_layer(self) -> str | None:
+        return None if self.first is None else self.layers[self.first].layer
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
+class Comparison:
+    """Whether two models give the same outputs. ``str()`` gives the report.
+
+    Attributes:
+        ok: They agree up to their rounding, or the tolerance, on outputs that are finite and
+            depend on the input.
+        max_abs: The largest ``|a - b|`` in the outputs.
+        relative: The same as a share of the largest value in b's output, in the worst one.
+        first_layer: The name, in a, of the module at which they part. None if `ok`.
+    """
+
+    ok: bool
+    max_abs: float
+    relative: float
+    first_layer: str | None
+    _compared: Compared
+
+    def __str__(self) -> str:
+        notes = [line for note in self._compared.notes for line in note_lines(note)]
+        return "\n".join(lines(self._compared, notes))
+
+    def _repr_html_(self) -> str:
+        return as_html(str(self))
+
+    def __repr__(self) -> str:
+        fields = f"relative={self.relative:.2g}, first_layer={self.first_layer!r}"
+        return f"<Comparison ok={self.ok}, {fields}>"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Comparison could be true for 'agree' or for 'differ': use .ok")
+
+
+def public(found: Compared) -> Comparison:
+    return Comparison(
+        ok=found.judged.verdict == "same",
+        max_abs=found.judged.max_abs,
+        relative=found.judged.relative,
+        first_layer=found.first_layer,
+        _compared=found,
+    )
+
+
+def lines(found: Compared, notes: Sequence[str]) -> list[str]:
+    """The verdict, the `notes` as the caller words them, and the chart."""
+    chart = _chart(found) if found.judged.verdict != "inconclusive" else []
+    return [*_verdict_lines(found), *notes, *([""] if chart else []), *chart]
+
+
+def _verdict_lines(compared: Compared) -> list[str]:
+    both, found = f"{compared.a} and {compared.b}", compared.judged
+    if found.verdict == "inconclusive":
+        return wrapped(f"nothing is proven about {both}", "inconclusive: ")
+    if odd := next((one for one in found.outputs if math.isinf(one.max_abs)), None):
+        shapes = f"{shape_text(odd.shape_a)} and {shape_text(odd.shape_b)}"
+        what = "another shape" if odd.shape_a != odd.shape_b else "infinities in other places"
+        text = wrapped(f"{both} give outputs with {what}: {shapes}", "differs: ")
+    else:
+        verb = "agree to" if found.verdict == "same" else "are apart by"
+        text = wrapped(
+            f"the outputs of {both} {verb} {found.relative:.1e} of the largest value "
+            f"(largest gap {found.max_abs:.1e}), {found.bound}",
+            f"{found.verdict}: ",
+        )
+        if found.fault:
+            text += wrapped(f"the worst is {found.fault}, off by {found.fault.share:.1e}", "- ")
+    first, second = found.dtypes
+    ran = f"{compared.a} ran in {first}, and {compared.b} in {second}"
+    text += wrapped(f"both ran in {first}" if first == second else ran, "- ")
+    if scores := next((one for one in found.outputs if one.predictions), None):
+        text.append(
+            f"- {scores.changed:,} of {counted(scores.predictions, 'top prediction')} change"
+        )
+    return text
+
+
+def _chart(found: Compared) -> list[str]:
+    """Evenly spaced layers, with the one at which the models part and the one before it."""
+    count = len(found.layers)
+    if count < 3:
+        return []
+    shown = {round(row * (count - 1) / _CHART_ROWS) for row in range(1, _CHART_ROWS + 1)}
+    if found.first is not None:
+        shown |= {max(found.first - 1, 0), found.first}
+    rows = {}
+    for number in sorted(shown):
+        one, is_first = found.layers[number], number == found.first
+        share = 1 + math.log10(min(one.gap, 1)) / _DECADES if one.gap > 0 else 0
+        name = one.layer or ("(input)" if one.is_input else "(output)")
+        mark = " <- first" * is_first
+        rows[name, is_first, bar(share, 16)] = (
+            clipped(name, 40),
+            f"{one.gap:.1e}",
+            bar(share, 16) + mark,
+        )
+    return table(list(rows.values()), ("layer", "gap", f"1e-{_DECADES} to 1, log"), "lrl")

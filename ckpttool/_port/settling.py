@@ -1,0 +1,70 @@
+"""Inputs of other shapes, for a mapping that the user's input leaves open.
+
+A square image lets the tables for height and width swap, and a single token lets q and k.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckpttool._run.inputs.another import changed, tensors_of
+
+Sizes = Mapping[tuple[int, int], int]  # a new size for each axis and old size
+# From a size, and the count of later axes that have it too: halved, doubled, or a little shorter.
+_OTHER_SIZES: tuple[Callable[[int, int], int], ...] = (
+    operator.rshift,
+    lambda size, later: size * (later + 1),
+    operator.sub,
+)
+
+
+def what_is_needed(batch: Any, *, is_idle: bool) -> str | None:
+    """Words on an input without this one's coincidences. None if it has none."""
+    if is_idle:
+        return "an input with more than one position"
+    if _equal_axes(batch):
+        return "an input whose axes all have other lengths, such as an image that is not square"
+    tensors = tensors_of(batch)
+    has_twins = any(
+        a.shape == b.shape and torch.equal(a.double(), b.double())
+        for n, a in enumerate(tensors)
+        for b in tensors[:n]
+    )
+    if has_twins or any(bool((one == one.flatten()[0]).all()) for one in tensors):
+        return "an input in which no tensor is constant or equal to another"
+    return None
+
+
+def reshaped(batch: Any) -> Iterator[Any]:
+    """With equal axes made unequal, in a few ways, and then with each lone position repeated."""
+    if equal := _equal_axes(batch):
+        for size in _OTHER_SIZES:
+            sizes = {(axis, old): size(old, rank) for (axis, old), rank in equal.items()}
+            if min(sizes.values()) > 0:
+                yield _resized(batch, sizes)
+    lone = {axis for one in tensors_of(batch) for axis, size in enumerate(one.shape) if size == 1}
+    for axis in sorted(lone, key=lambda axis: axis or torch.inf):  # the first is mostly the batch
+        yield _resized(batch, {(axis, 1): 3})
+
+
+def _equal_axes(batch: Any) -> dict[tuple[int, int], int]:
+    """Each axis and size that a later axis has too, with how many do. A batch's has no part."""
+    found = {}
+    for tensor in tensors_of(batch):
+        for axis, size in list(enumerate(tensor.shape))[1:]:
+            if later := tensor.shape[axis + 1 :].count(size):
+                found[axis, size] = later
+    return found
+
+
+def _resized(batch: Any, sizes: Sizes) -> Any:
+    def resized(tensor: Tensor) -> Tensor:
+        for axis, old in enumerate(tensor.shape):
+            places = torch.arange(sizes.get((axis, old), old), device=tensor.device)
+            tensor = tensor.index_select(axis, places % old)
+        return tensor
+
+    return changed(batch, {id(tensor): resized(tensor) for tensor in tensors_of(batch)})

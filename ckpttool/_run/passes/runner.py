@@ -1,0 +1,134 @@
+"""Running someone's model in eval mode, many times over, so that no run leaves a trace."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.text import listed
+from ckpttool._run.inputs.batches import (
+    HOST,
+    Forward,
+    copied,
+    default_forward,
+    lengths_on_host,
+    mapped,
+    needed_by,
+)
+from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.passes.guard import Guard
+from ckpttool._run.passes.restoring import Snapshot, modes_kept, wrappers_bypassed
+from ckpttool._run.passes.settings import attention_in_steps, full_precision
+
+Explain = Callable[[str, Any, BaseException], CheckpointError]  # from a name, a batch and an error
+Watchers = Sequence[AbstractContextManager[Any]]
+
+
+class Runner:
+    """A model, and how to call it. Use it inside `prepared`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Forward | None,
+        name: str = "the model",
+        explain: Explain | None = None,
+        *,
+        as_in_use: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
+        """Without `explain`, an exception from the model passes through.
+
+        To be compared, a model gets its input in its own dtype, and the same random numbers in
+        every run. `as_in_use`, it gets the batch as it is, and draws from the global generators.
+        """
+        self.model, self.call, self.name = model, call or default_forward, name
+        self._explain, self._as_in_use = explain, as_in_use
+        self._snapshot: Snapshot | None = None
+        self._parameters = list(model.parameters())
+        own = (one.device for one in (*self._parameters, *model.buffers()))
+        self.device = device or next(own, HOST)
+        self.computed_in: set[torch.dtype] = set()  # in the last run
+        self._may_write = True
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Those of its parameters, with the first parameter's first."""
+        floats = (p for p in self._parameters if p.is_floating_point())
+        return list(dict.fromkeys(p.dtype for p in floats if p.element_size() > 1))
+
+    def run(self, batch: Any, watchers: Watchers = ()) -> Any:
+        """The output. What the model writes to its weights, buffers and attributes is undone."""
+        assert self._snapshot, "the runner is not prepared"
+        given = copied(needed_by(self.call, batch), self.device)
+        given = given if self._as_in_use else self._in_own_dtype(given)
+        guard = Guard(self._parameters, own_numbers=not self._as_in_use)
+        torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._snapshot.kept())
+            stack.enter_context(lengths_on_host(self.model, self.device))
+            if self._may_write:
+                stack.enter_context(guard.guarding())
+            for watcher in watchers:
+                stack.enter_context(watcher)
+            try:
+                output = self.call(self.model, given)
+            except (Exception, SystemExit) as error:
+                if not self._explain:
+                    raise
+                raise_unless_the_models_fault(error)
+                raise self._explain(self.name, given, error) from error
+        if self._may_write:
+            self.computed_in = guard.dtypes
+        # The guard would slow a pass over a whole data set, so there the first batch decides.
+        self._may_write = guard.has_seen_writing or not self._as_in_use
+        return output
+
+    def _in_own_dtype(self, batch: Any) -> Any:
+        dtypes = self.dtypes
+
+        def cast(tensor: Tensor) -> Tensor:
+            is_foreign = tensor.is_floating_point() and dtypes and tensor.dtype not in dtypes
+            return tensor.to(dtypes[0]) if is_foreign else tensor
+
+        return mapped(batch, cast)
+
+
+def runnable(model: Any, name: str) -> nn.Module:
+    """The model, if it has all of its values."""
+    if not isinstance(model, nn.Module):
+        hint = "build the model, and load its weights with load_into"
+        raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if hollow := [key for key, one in tensors if nn.parameter.is_lazy(one) or one.is_meta]:
+        raise CheckpointError(
+            f"{name} is lazy or on the meta device, and cannot run: {listed(hollow, 3)}",
+            code="meta-model",
+            hint="build it on a real device, and run a lazy one once",
+        )
+    return model
+
+
+@contextlib.contextmanager
+def prepared(*runners: Runner, is_exact: bool = True) -> Iterator[None]:
+    """Eval mode and no gradients; if `is_exact`, no shortcuts. All is put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        # In inference mode, torch would show its operations before it has broken them down.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if is_exact:
+            stack.enter_context(full_precision())
+            stack.enter_context(attention_in_steps)
+        for runner in runners:
+            stack.enter_context(wrappers_bypassed(runner.model))
+            if any(module.training for module in runner.model.modules()):
+                stack.enter_context(modes_kept(runner.model))
+                runner.model.eval()
+        for runner in runners:
+            stack.callback(setattr, runner, "_snapshot", runner._snapshot)
+            runner._snapshot = Snapshot(runner.model)
+        yield

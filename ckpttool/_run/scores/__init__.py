@@ -1,0 +1,1 @@
+"""How well a model's outputs agree with the labels."""

@@ -1,0 +1,139 @@
+"""The ways in which an output may be read as class scores, and a batch as their labels."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from ckpttool._run.verdict.outputs import SCORES, outputs_of, squeezed
+from ckpttool._torch.values import is_plain
+
+_SCORE_NAMES = (SCORES, "out")  # the second is torchvision's, beside `aux`
+_LABEL_NAMES = ("labels", "label")
+_VOID = 255  # segmentation's label for pixels to ignore
+
+
+class Reading(NamedTuple):
+    scores: str  # their path in the output
+    labels: str  # their name or place in the batch
+    threshold: float | None = None  # for a single score: 0 for a logit, 0.5 for a probability
+
+    def __str__(self) -> str:
+        scores = f"output {self.scores}" if self.scores else "the output"
+        return f"{scores} against item {self.labels} of the batch"
+
+
+class Guesses(NamedTuple):
+    """Flat, and on the CPU."""
+
+    predicted: Tensor
+    truth: Tensor  # -1 is to be ignored
+    classes: int
+    has_nan: bool
+
+
+def labels_in(batch: Any) -> dict[str, Tensor]:
+    """What may be the labels: those that are named so, or else all that follow the input."""
+    named = batch._asdict() if hasattr(batch, "_asdict") else batch
+    found: dict[str, Any] = {}
+    if isinstance(named, Mapping):
+        found = dict([(name, named[name]) for name in _LABEL_NAMES if name in named][:1])
+    if not found and isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        found = {str(place): item for place, item in enumerate(batch) if place}
+    tensors = {name: one for name, one in found.items() if isinstance(one, Tensor)}
+    return {name: one for name, one in tensors.items() if is_plain(one) and not one.is_complex()}
+
+
+def scores_in(output: Any) -> dict[str, Tensor]:
+    """What may be the scores: those that are named so, or else all floating tensors."""
+    found = outputs_of(output)
+    named = [name for name in _SCORE_NAMES if name in found][:1]
+    chosen = ((name, found[name]) for name in named or found)
+    return {
+        name: one for name, one in chosen if one.is_floating_point() and one.ndim and one.numel()
+    }
+
+
+def readings_of(output: Any, batch: Any) -> dict[Reading, Guesses | None]:
+    """Each whose shapes fit, in order. It has no guesses if the values rule it out."""
+    truths = {name: _as_meant(one, batch).cpu() for name, one in labels_in(batch).items()}
+    return {
+        Reading(path, name, threshold): guesses
+        for path, scores in scores_in(output).items()
+        for name, labels in truths.items()
+        for threshold, guesses in _read(scores, labels, is_named=isinstance(output, Mapping))
+    }
+
+
+def top_classes(output: Any) -> Tensor | None:
+    """Without labels, only a matrix can be taken for scores."""
+    scores = next((one for one in scores_in(output).values() if one.ndim > 1), None)
+    is_matrix = scores is not None and scores.ndim == 2 and scores.shape[1] > 1
+    return scores.argmax(1).cpu() if scores is not None and is_matrix else None
+
+
+def _as_meant(labels: Tensor, batch: Any) -> Tensor:
+    """Those of a causal language model repeat its input, and mean the next token."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not isinstance(ids, Tensor) or ids.shape != labels.shape or ids.ndim < 2:
+        return labels
+    if not ((labels == ids) | (labels < 0)).all():
+        return labels
+    return functional.pad(labels[..., 1:].long(), (0, 1), value=-1)
+
+
+def _read(
+    scores: Tensor, labels: Tensor, *, is_named: bool
+) -> Iterator[tuple[float | None, Guesses | None]]:
+    """Beyond two dimensions, only the labels can show along which axis the classes lie."""
+    axes = (2, 1) if is_named and scores.ndim == 3 else (1, scores.ndim - 1)  # as in transformers
+    is_alike = squeezed(labels.shape) == squeezed(scores.shape)
+    if is_alike and (scores.ndim == 1 or any(scores.shape[axis] == 1 for axis in axes)):
+        yield from _binary(scores.flatten().cpu(), labels.flatten())
+        return
+    truth, used = None, None
+    for axis in (axis for axis in axes if scores.ndim > 1 and scores.shape[axis] > 1):
+        if is_alike:
+            truth, used = from_one_hot(labels.reshape(scores.shape), axis), axis
+        elif squeezed(labels.shape) == squeezed(scores.shape[:axis] + scores.shape[axis + 1 :]):
+            truth, used = whole_numbers(labels), axis
+        if truth is not None:
+            classes, truth = scores.shape[axis], truth.flatten()
+            is_ignored = (truth < 0) | ((truth == _VOID) & (classes <= _VOID))
+            predicted, has_nan = scores.argmax(axis).flatten().cpu(), bool(scores.isnan().any())
+            yield None, Guesses(predicted, truth.masked_fill(is_ignored, -1), classes, has_nan)
+            return
+    if used is not None:
+        yield None, None
+
+
+def _binary(scores: Tensor, labels: Tensor) -> Iterator[tuple[float, Guesses | None]]:
+    truth = whole_numbers(labels)
+    if truth is not None:
+        is_ignored = (truth < -1) | (truth == _VOID)  # -1 may be the other class
+        is_binary = (is_ignored | (truth == 0) | (truth == 1)).all()
+        truth = truth.masked_fill(is_ignored, -1) if is_binary else None
+    for threshold in (0.5, 0.0):
+        if truth is None or (threshold and ((scores < 0) | (scores > 1)).any()):
+            yield threshold, None
+        else:
+            yield (
+                threshold,
+                Guesses((scores > threshold).long(), truth, 2, bool(scores.isnan().any())),
+            )
+
+
+def whole_numbers(labels: Tensor) -> Tensor | None:
+    is_whole = not labels.is_floating_point() or torch.equal(labels, labels.round())
+    return labels.long() if is_whole else None
+
+
+def from_one_hot(labels: Tensor, axis: int) -> Tensor | None:
+    """The classes, also of smoothed labels. None if a sample may have several, or none."""
+    values = labels.float()
+    top = values.max(axis)
+    is_one = ((values.sum(axis) - 1).abs() < 1e-2) & (top.values > 0.5)
+    return top.indices if is_one.all() and values.min() >= 0 else None

@@ -1,0 +1,1 @@
+"""Whether two models' outputs are the same."""

@@ -1,0 +1,142 @@
+"""Which dtype's rounding lies between two models, and a pass that shows what it does to them."""
+
+import functools
+import itertools
+import random
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckpttool._torch.operations import (
+    EagerDispatchMode,
+    memory_id,
+    name_of,
+    only_reshapes,
+    reads_no_values,
+    written_by,
+)
+from ckpttool._torch.recording import has_plain_storage
+
+NARROW = (torch.bfloat16, torch.float16)  # the coarser first
+_FLOAT32_ROOM = 16  # for other kernels, which lose a few bits more
+_JITTER = 0.6  # of a step, at most
+_SAMPLED = 256  # elements of each weight
+_POOL = 262_139  # random numbers: a prime, so that no two rows of a matrix get the same
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Never float64, as such a model has float32 inside it more often than not."""
+    found = set(dtypes)
+    return next((dtype for dtype in NARROW if dtype in found), torch.float32)
+
+
+def step_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps * (1 if dtype in NARROW else _FLOAT32_ROOM)
+
+
+def stored_in(a: nn.Module, b: nn.Module) -> torch.dtype:
+    """The coarsest dtype to which weights were rounded, as by a cast and back.
+
+    It holds all matrices of a model, or far more of one model's than of the other's. Two models
+    with the very same values have no such rounding between them.
+    """
+    samples = [_samples(a), _samples(b)]
+    for dtype in NARROW:
+        low, high = sorted(_share_held(own, dtype) for own in samples)
+        if high - low > 0.5 or (high == 1 and _digest(a) != _digest(b)):
+            return dtype
+    return torch.float32
+
+
+def _is_float(tensor: Tensor) -> bool:
+    is_wide = tensor.is_floating_point() and tensor.element_size() > 1
+    return is_wide and has_plain_storage(tensor) and tensor.numel() > 0
+
+
+def _samples(model: nn.Module) -> list[tuple[int, Tensor]]:
+    """Each matrix's size and a few of its values. Any dtype holds zeros and whole numbers."""
+    weights = [one for one in model.parameters() if _is_float(one)]
+    found = []
+    for weight in [one for one in weights if one.ndim > 1] or weights:
+        values = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED | 1].float().cpu()
+        if not torch.equal(values * 8, (values * 8).round()):
+            found.append((weight.numel(), values))
+    return found
+
+
+def _share_held(samples: list[tuple[int, Tensor]], dtype: torch.dtype) -> float:
+    held = (size for size, values in samples if torch.equal(values.to(dtype).float(), values))
+    return sum(held) / max(sum(size for size, _ in samples), 1)
+
+
+def _digest(model: nn.Module) -> int:
+    """Equal for the same values in any order and any shapes."""
+    parts = (one.detach().reshape(-1).split(_POOL) for one in model.parameters() if _is_float(one))
+    bits = (part.float().view(torch.int32).sum() for part in itertools.chain.from_iterable(parts))
+    return sum(map(int, bits))
+
+
+class Jitter(EagerDispatchMode):
+    """Gives each operation its weights times `1 + u`, for a small random `u`.
+
+    The model itself is never written to, and only the weights in use are copied.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, seed: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self._size = gain * _JITTER * step_of(dtype)
+        weights = filter(_is_float, (*model.parameters(), *_rounded_buffers(model)))
+        draw = random.Random(seed).randrange
+        # A weight gets the same change at each use, as it does from rounding.
+        self._starts: dict[Hashable, int] = {memory_id(one): draw(_POOL) for one in weights}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if only_reshapes(func) or reads_no_values(func):
+            return func(*args, **kwargs)
+        if name_of(func) == "embedding" and (memory := memory_id(args[0])) in self._starts:
+            return self._shaken(func(*args, **kwargs), memory)  # no copy of the whole table
+        written = written_by(func, args)
+
+        def given(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [given(item) for item in value]
+            if not isinstance(value, Tensor) or (memory := memory_id(value)) not in self._starts:
+                return value
+            is_fixed = not _is_float(value) or any(value is one for one in written)
+            return value if is_fixed else self._shaken(value, memory)
+
+        return func(*map(given, args), **kwargs)
+
+    def _shaken(self, weight: Tensor, memory: Hashable) -> Tensor:
+        shaken = torch.empty_like(weight)
+        if shaken.stride() != weight.stride():  # it has holes, or repeats itself
+            weight = shaken.copy_(weight)
+        start = (self._starts[memory] + int(weight.storage_offset())) % _POOL
+        noise = _pool(weight.dtype, weight.device)[start : start + _POOL]
+        flat = (one.as_strided((one.numel(),), (1,)).split(_POOL) for one in (weight, shaken))
+        for old, new in zip(*flat, strict=True):
+            torch.addcmul(old, old, noise[: len(old)], value=self._size, out=new)
+        return shaken
+
+
+def _rounded_buffers(model: nn.Module) -> Iterable[Tensor]:
+    """Those that a file holds or that have 16 bits, but no mask and no table of indices."""
+    for module in model.modules():
+        unsaved = getattr(module, "_non_persistent_buffers_set", ())
+        for name, buffer in module.named_buffers(recurse=False):
+            is_rounded = _is_float(buffer) and (name not in unsaved or buffer.dtype in NARROW)
+            if is_rounded and not torch.equal(buffer, buffer.round()):
+                yield buffer
+
+
+@functools.lru_cache(maxsize=4)
+def _pool(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Twice over, so that it can be read from any start."""
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.rand(_POOL, generator=generator, dtype=torch.float32, device="cpu")
+    return (2 * numbers - 1).repeat(2).to(device, dtype)
