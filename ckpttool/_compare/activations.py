@@ -90,14 +90,16 @@ class Reference(_Recorder):
         if (seen and seen[0]() is tensor and seen[1] == version) or not _has_values(tensor):
             return
         source = self._seen.get(id(given[0])) if given else None
-        number, values = len(self.activations), sampled(tensor)
+        with torch._C._DisableTorchDispatch():
+            number, values = len(self.activations), sampled(tensor)
+            is_summed = not self.are_twins and not self._keeps_order(layer)
+            summary = summary_of(tensor) if is_summed else None
         self._seen[id(tensor)] = weakref.ref(tensor), version, number
         self.samples.add(tensor, values)
         if self.are_twins and output:
             self.made[output] = tensor.shape, values
         new = Activation(layer, is_input, [source[2] if source else -1], values.max() < math.inf)
-        if not self.are_twins and not self._keeps_order(layer):
-            new.summary = summary_of(tensor)
+        new.summary = summary
         self.activations.append(new)
 
     def _keeps_order(self, layer: str) -> bool:

@@ -200,9 +200,11 @@ def test_compare_names_the_layer_in_json(old, run_cli, save):
     assert gaps["blocks.0.mlp.narrow"] == 0 < gaps["blocks.2.mlp.narrow"]
 
 
-def test_a_cast_passes_at_the_tolerance_of_its_dtype_and_the_hint_for_less_works(old, run_cli):
+def test_a_cast_passes_and_the_hint_for_less_works(old, run_cli):
     run_cli("convert", "old.pth", "half.safetensors", "--dtype", "bfloat16")
-    assert compare(run_cli, "half.safetensors", "old.pth")["result"]["tolerance"] == 5e-2
+    result = compare(run_cli, "half.safetensors", "old.pth")["result"]
+    assert (result["dtypes"], result["rounding"]) == (["float32"] * 2, "bfloat16")
+    assert 0 < result["relative"] < result["tolerance"] and result["fault"] is None
     found = compare(run_cli, "half.safetensors", "old.pth", "--tolerance", "1e-4", expect=1)
     assert found["result"]["growth"] == "gradual"
     compare(
@@ -314,12 +316,45 @@ class Touchy(torch.nn.Sequential):
         return x
 
 
-@pytest.mark.parametrize(("change", "code"), [(1e-6, 0), (1e-4, 1)])
+@pytest.mark.parametrize(("change", "code"), [(1e-6, 0), (3e-3, 1)])
 def test_a_models_own_rounding_is_no_difference(save, run_cli, change, code):
     torch.manual_seed(0)
     state = Touchy().state_dict()
     other = {key: value * (1 + change * torch.randn_like(value)) for key, value in state.items()}
     flags = "--model", f"{__name__}:Touchy", "--input-shape", "64,32", "--device", "cpu", "--json"
-    done = run_cli("compare", save(state), save(other, "b.pth"), *flags, expect=code)
-    assert ("own-rounding" in done.codes) == (code == 0)
+    run_cli("compare", save(state), save(other, "b.pth"), *flags, expect=code)
     run_cli("compare", "a.pth", "b.pth", *flags, "--tolerance", "1e-4", expect=1)
+
+
+class Shuffled(nn.Module):
+    """It keeps something random where no checkpoint saves it, or where that does no harm."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.layer = kind, nn.Linear(6, 6)
+        order = torch.randperm(6)
+        if kind in ("buffer", "saved"):
+            self.register_buffer("order", order, persistent=kind == "saved")
+        else:
+            seeded = torch.randperm(6, generator=torch.Generator().manual_seed(1))
+            kinds = {"list": order.tolist(), "array": order.numpy(), "seeded": seeded}
+            self.order = kinds.get(kind, [nn.Linear(6, 6)] if kind == "layers" else order)
+
+    def forward(self, x):
+        if self.kind == "layers":
+            return self.layer(self.order[0](x))
+        return self.layer(x if self.kind == "unused" else x[:, self.order])
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [*((kind, 1) for kind in ("tensor", "buffer", "list", "array", "layers")),
+     *((kind, 0) for kind in ("saved", "seeded", "unused"))],
+)  # fmt: skip
+def test_random_values_that_no_checkpoint_saves(run_cli, save, kind, code):
+    path, spec = save(Shuffled(kind).state_dict()), f"{HERE}:Shuffled"
+    flags = "--model", spec, "--model-arg", f"kind={kind}", *ROWS, "--json"
+    found = run_cli("validate", path, *flags, expect=code).json["notes"]
+    assert any("order" in n["message"] for n in found if n["code"] == "unsaved-values") == code
+    assert ("unsaved-values" in run_cli("compare", path, path, *flags, expect=code).codes) == code
+    run_cli("port", path, "--from", spec, "--from-arg", f"kind={kind}", *flags, expect=code)

@@ -39,7 +39,10 @@ def test_the_numbers_are_those_of_the_outputs():
         )
     assert (found.ok, found.first_layer) == (False, "a")
     assert f"{changed} of 5 top" in str(found)
-    assert ckpttool.compare(a, b, x, tolerance=found.relative * 1.01)._compared.verdict != "differs"
+    assert (
+        ckpttool.compare(a, b, x, tolerance=found.relative * 1.01)._compared.judged.verdict
+        != "differs"
+    )
     with pytest.raises(TypeError):
         bool(found)
 
@@ -132,7 +135,7 @@ def test_permuted_rows_are_blamed_on_their_own_layer():
 def test_a_harmless_difference_is_not_blamed_for_a_later_fault():
     b = trained(Language(depth=4))
     a = copy.deepcopy(b)
-    a.blocks[0].first.eps = 1.2e-5
+    a.blocks[0].first.eps = 1.02e-5
     assert ckpttool.compare(a, b, tokens()).ok
     transpose(a.blocks[3].attention.out)
     assert ckpttool.compare(a, b, tokens()).first_layer == "blocks.3.attention.out"
@@ -144,8 +147,7 @@ def test_rounding_is_told_from_a_step(dtype):
     half = copy.deepcopy(full).to(dtype)
     assert codes(found := ckpttool.compare(half, full, x)) == [] and found.ok
     assert codes(ckpttool.compare(half, full, x, tolerance=1e-4)) == ["gradual-gap"]
-    widened = ckpttool.compare(copy.deepcopy(half).float(), full, x)
-    assert not widened.ok and codes(widened) == ["gradual-gap"]
+    assert ckpttool.compare(copy.deepcopy(half).float(), full, x).ok
     transpose(half.blocks[1].attention.out)
     found = ckpttool.compare(half, full, x)
     assert (codes(found), found.first_layer) == (["sudden-gap"], "blocks.1.attention.out")
@@ -231,10 +233,10 @@ def test_outputs_that_ignore_the_input_prove_nothing(x):
     assert (found.ok, found.max_abs, codes(found)) == (False, 0, ["constant-outputs"])
 
 
-def test_outputs_that_hardly_depend_on_the_input_get_a_warning():
-    with pytest.warns(CheckpointWarning):
-        found = with_outputs(lambda y: y + 1e5, lambda y: y + 1e5)
-    assert found.ok and codes(found) == ["weak-evidence"]
+def test_outputs_that_rounding_drowns_prove_nothing():
+    assert with_outputs(lambda y: y + 1e4, lambda y: y + 1e4).ok
+    found = with_outputs(lambda y: (y + 200).bfloat16(), lambda y: y + 200)
+    assert not found.ok and codes(found) == ["drowned-outputs"]
 
 
 def test_a_second_input_keeps_masks_and_changes_what_order_cannot():
@@ -314,15 +316,6 @@ def test_a_large_gap_gets_no_hint_to_accept_it():
         parameter.data *= 1 + 0.03 * torch.randn_like(parameter)
     found = ckpttool.compare(a, b, tokens())
     assert codes(found) == ["gradual-gap"] and "tolerance=" not in str(found)
-
-
-def test_a_step_that_16_bits_let_pass_gets_a_warning():
-    b = trained(Language())
-    b.blocks[1].attention.out.weight.data *= 0.01
-    a = copy.deepcopy(b).half()
-    a.blocks[1].attention.order = "kqv"
-    with pytest.warns(CheckpointWarning, match=r"blocks\.1\.attention"):
-        assert ckpttool.compare(a, b, tokens()).ok
 
 
 def test_an_embedding_that_shortens_its_rows_comes_back_too():

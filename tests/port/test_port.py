@@ -181,8 +181,7 @@ def test_fresh_weights_do_not_hide_a_wrong_mapping():
     for key, value in old.state_dict().items():
         if ".out." in key or key == "head.weight":
             value.zero_()
-    with pytest.warns(CheckpointWarning, match="random ones"):
-        recipe = ckpttool.port(old, new, tokens())
+    recipe = ckpttool.port(old, new, tokens())
     ckpttool.load_into(new, trained(old).state_dict(), recipe=recipe)
     assert_equivalent(new, old, tokens())
 
@@ -517,11 +516,13 @@ def test_a_dummy_input_does_not_hide_a_wrong_mapping(dummy):
 
 
 @pytest.mark.parametrize("layout", ["blocks", "torch"])
-def test_attention_over_one_position_proves_neither_q_nor_k(layout):
+def test_attention_over_one_position_is_settled_on_more(layout):
     old, new = trained(Heads()), models.Attention(layout)
-    with pytest.warns(CheckpointWarning, match="fused|in_proj"):
-        ckpttool.port(old, new, torch.randn(2, 1, 24))
-    assert_equivalent(new, old, sequences())  # since the names say which is which
+    ckpttool.port(old, new, torch.randn(2, 1, 24))
+    assert_equivalent(new, old, sequences())
+    old, new = trained(models.Attention(order="kqv")), models.Attention(layout, order="vqk")
+    ckpttool.port(old, new, torch.randn(2, 1, 24))
+    assert_equivalent(new, old, sequences())
 
 
 def test_outputs_of_one_shape_are_not_crossed_in_silence():
@@ -563,24 +564,61 @@ def test_a_silent_layer_is_no_way_past_a_difference():
 
 
 class Grid(nn.Module):
-    def __init__(self, *names):
+    def __init__(self, *names, is_square=False):
         super().__init__()
-        self.names = names
+        self.names, self.is_square = names, is_square
         self.tables = nn.ModuleDict({name: nn.Embedding(6, 3) for name in names})
 
     def forward(self, x):
+        assert x.shape[1] == x.shape[2] or not self.is_square
         for name in self.names:
             axis = 1 if name in ("a", "down") else 2
             x = x * self.tables[name](torch.arange(x.shape[axis])).sum(0)
         return x
 
 
-def test_weights_that_the_input_lets_swap_places_are_unproven():
-    old, new = trained(Grid("a", "b")), Grid("across", "down")
-    with pytest.warns(CheckpointWarning, match="across.*down"):
-        ckpttool.port(old, new, torch.randn(2, 4, 4, 3))
-    ckpttool.port(old, new, torch.randn(2, 4, 5, 3))
+@pytest.mark.parametrize("names", [("across", "down"), ("down", "across")])
+@pytest.mark.parametrize("shape", [(2, 4, 4, 3), (2, 3, 3, 3), (2, 1, 1, 3)])
+def test_weights_that_a_square_lets_swap_places_are_settled_on_an_oblong(names, shape):
+    old, new = trained(Grid("a", "b")), Grid(*names)
+    ckpttool.port(old, new, torch.randn(shape))
     assert_equivalent(new, old, torch.randn(2, 6, 3, 3))
+    refusal(trained(Grid("a", "b", is_square=True)), Grid(*names), torch.randn(shape))
+
+
+class Bilinear(nn.Module):
+    def __init__(self, *names):
+        super().__init__()
+        self.parts = nn.ModuleDict({name: nn.Linear(6, 6) for name in names})
+
+    def forward(self, x):
+        first, second = self.parts.values()
+        return first(x) * second(x)
+
+
+def test_factors_that_may_swap_on_any_input_are_ported():
+    with pytest.warns(CheckpointWarning):
+        ported(partial(Bilinear, *"ab"), partial(Bilinear, *"cd"), rows)
+
+
+class Memory(nn.Module):
+    def __init__(self, is_cell):
+        super().__init__()
+        self.inner = nn.LSTMCell(24, 5) if is_cell else nn.LSTM(24, 5, batch_first=True)
+
+    def forward(self, x):
+        if isinstance(self.inner, nn.LSTM):
+            return self.inner(x)[0][:, -1]
+        state = None
+        for step in x.unbind(1):
+            state = self.inner(step, state)
+        return state[0]
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_an_lstm_that_a_library_would_run_as_one_operation(direction):
+    ported(*(partial(Memory, True), partial(Memory, False))[::direction], sequences)
+    assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
 def test_loading_code_of_the_new_model_cannot_spoil_the_port():

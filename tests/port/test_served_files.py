@@ -89,8 +89,8 @@ def test_a_recipe_serves_what_save_pretrained_wrote_and_the_state_dict(kind, tmp
         assert_equivalent(new, Holder(tuned), x)
 
 
-def by_letter():
-    return Grid("a", "b")
+def by_letter(is_square=False):
+    return Grid("a", "b", is_square=is_square)
 
 
 def by_direction():
@@ -100,15 +100,16 @@ def by_direction():
 def test_a_port_that_the_input_cannot_settle_is_not_written(run_cli, save, tmp_path):
     old, new = trained(by_letter()), by_direction()
     specs = {"old": f"{HERE}:by_letter", "new": f"{HERE}:by_direction"}
-    square, oblong = (("--input-shape", f"2,4,{n},3", "--device", "cpu") for n in (4, 5))
+    square = "--input-shape", "2,4,4,3", "--device", "cpu"
+    fixed = *square, "--from-arg", "is_square=true"
 
-    error = port(run_cli, save(old.state_dict()), **specs, given=square, expect=2).json["error"]
+    error = port(run_cli, save(old.state_dict()), **specs, given=fixed, expect=2).json["error"]
 
     assert error["code"] == "unsettled-port" and not (tmp_path / "a.ported.pth").exists()
     allow = pasted(error["hint"], "--allow", 1)
-    done = port(run_cli, "a.pth", *allow, "-o", "guess.pth", **specs, given=square)
+    done = port(run_cli, "a.pth", *allow, "-o", "guess.pth", **specs, given=fixed)
     assert {"unsettled-port", "unproven"} <= set(done.codes)
-    port(run_cli, "a.pth", **specs, given=oblong)
+    port(run_cli, "a.pth", **specs, given=square)
     new.load_state_dict(stock_load("a.ported.pth"))
     assert_equivalent(new, old, torch.randn(2, 6, 3, 3))
 

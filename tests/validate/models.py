@@ -314,3 +314,64 @@ def split_by_rank():
     """As webdataset does, from the environment."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     yield from uneven()[rank::size]
+
+
+class Chooser(nn.Linear):
+    """It returns classes alone."""
+
+    def __init__(self):
+        super().__init__(8, 50)
+
+    def forward(self, x):
+        return super().forward(x).argmax(-1)
+
+
+def chooser_in_16_bits():
+    return Chooser().bfloat16()
+
+
+class Packing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.norm = nn.GRU(4, 3, batch_first=True), nn.BatchNorm1d(3)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+        return self.norm(self.memory(packed)[1][0])
+
+
+def padded():
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.tensor([5, 4, 4, 2])
+    return [{"x": torch.randn(4, 5, 4, generator=generator), "lengths": lengths} for _ in range(3)]
+
+
+SEEN = []
+
+
+class Tables(nn.Module):
+    """One table is an embedding, one has a single row, and one is indexed by hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.kinds = nn.Embedding(50, 4), nn.Embedding(1, 4)
+        self.gains = nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, words, kinds):
+        found = self.words(words) + self.kinds(kinds)
+        SEEN.extend([words.device.type] * bool(words.max() >= 5))
+        return found * self.gains[words]
+
+
+class Failing(nn.Linear):
+    def __init__(self, message):
+        super().__init__(4, 4)
+        self.message = message
+
+    def forward(self, x):
+        SEEN.append(self.message)
+        raise RuntimeError(self.message)
+
+
+def built_on_the_gpu():
+    return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6, device="cuda")).cuda()

@@ -16,6 +16,8 @@ PATIENCE = 120  # seconds; only a hang reaches it
 
 def spec(name):
     """The SPEC of a callable in models.py, or with `module:name` in another file of this folder."""
+    if name.startswith("tests."):
+        return name
     module, _, name = name.rpartition(":")
     return f"{HERE / (module or 'models')}.py:{name}"
 

@@ -1,21 +1,19 @@
 """The comparison of a GPU's pass with the CPU's. A second CPU pass stands in for the GPU's."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 
-from ckpttool._run.inputs.batches import default_forward
-from ckpttool._validate.checks.agreement import check_agreement, reference_of
-from ckpttool._validate.checks.forward import trace
+from ckpttool._run.inputs.batches import HOST, default_forward
+from ckpttool._validate.checks.agreement import check_against, reference_of
 from tests.validate import models
 
 
-def traced(model):
-    return trace(model, models.images(4), default_forward, torch.device("cpu"))
+def agreement(on_cpu, on_gpu, batch):
+    reference = reference_of(copy.deepcopy(on_cpu), batch, default_forward)
+    return check_against(reference, on_gpu, default_forward, HOST)
 
 
 @pytest.mark.parametrize(
@@ -26,8 +24,18 @@ def test_disagreement_names_the_layer_where_it_begins(error, status, layer):
     net = models.Net()
     other = copy.deepcopy(net)
     other.mix.weight.data *= 1 + error
-    check = check_agreement(traced(net), traced(other))
+    check = agreement(net, other, models.images(4))
     assert (check.status, check.layer) == (status, layer)
+
+
+def test_a_near_tie_may_flip_in_16_bits_but_no_more():
+    torch.manual_seed(0)
+    net, batch = models.Chooser().bfloat16(), torch.randn(2, 300, 8).bfloat16()
+    assert not torch.equal(net(batch), copy.deepcopy(net).float()(batch.float()))
+    assert agreement(net, net, batch).status == "passed"
+    other = copy.deepcopy(net)
+    other.bias.data[0] += 1
+    assert agreement(net, other, batch).status == "failed"
 
 
 class Noisy(nn.Module):
@@ -36,7 +44,7 @@ class Noisy(nn.Module):
 
 
 def test_what_cannot_be_compared_is_skipped():
-    assert check_agreement(traced(Noisy()), traced(Noisy())).status == "skipped"
+    assert agreement(Noisy(), Noisy(), models.images(4)).status == "skipped"
     assert reference_of(nn.Linear(1, 1), models.images(4), default_forward).status == "skipped"
 
 
@@ -46,49 +54,9 @@ def test_the_reference_is_a_few_samples_in_float32():
     wanted = copy.deepcopy(net).float()(batch[:2].float())
     reference = reference_of(net, (batch, "labels"), default_forward)
     assert torch.equal(reference.batch[0], batch[:2])
-    assert torch.equal(reference.trace.outputs[0], wanted)
+    assert torch.equal(reference.trace.outputs[""], wanted)
 
 
 def test_a_batch_that_cannot_be_cut_is_taken_whole():
     reference = reference_of(nn.Unflatten(0, (2, 3)), torch.ones(6), default_forward)
     assert len(reference.batch) == 6
-
-
-SETTINGS = """
-import itertools, os, torch
-from ckpttool._run.passes.settings import full_precision
-
-b = torch.backends
-CHOICES = ["pass", "torch.set_float32_matmul_precision('medium')", "b.cudnn.allow_tf32 = False"]
-CHOICES += ["b.cuda.matmul.allow_tf32 = True"]
-OLDER = ["torch.get_float32_matmul_precision()", "b.cudnn.allow_tf32", "b.cuda.matmul.allow_tf32"]
-NEWER = []
-if hasattr(b, "fp32_precision"):
-    CHOICES += ["b.fp32_precision = 'tf32'", "b.cudnn.conv.fp32_precision = 'ieee'"]
-    CHOICES += ["b.cuda.matmul.fp32_precision = 'tf32'", "b.mkldnn.conv.fp32_precision = 'bf16'"]
-    owners = "cuda.matmul cudnn.conv cudnn.rnn mkldnn.matmul mkldnn.conv mkldnn.rnn"
-    NEWER = [f"b.{owner}.fp32_precision" for owner in owners.split()]
-
-def read(text):
-    try:
-        return eval(text)
-    except RuntimeError:
-        return "raises"
-
-for pair in itertools.product(CHOICES, repeat=2):
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == 0, pair
-        continue
-    exec(";".join(pair))
-    before = list(map(read, OLDER + NEWER))
-    with full_precision():
-        assert list(map(read, OLDER + NEWER)) == ["highest", False, False] + ["ieee"] * len(NEWER)
-    assert list(map(read, OLDER + NEWER)) == before
-    os._exit(0)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_any_two_precision_settings_are_switched_off_and_put_back():
-    done = subprocess.run([sys.executable, "-c", SETTINGS], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

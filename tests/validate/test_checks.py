@@ -23,6 +23,7 @@ def test_sound_file_passes_and_nothing_is_written(saved, validate):
         "variances": "passed",
         "forward": "passed",
         "agreement": "skipped",
+        "response": "passed",
         "batchnorm": "skipped",
     }
     assert "[4, 3]" in found.checks["forward"]["detail"]
@@ -192,3 +193,32 @@ def test_model_that_needs_pixels_in_range_gets_uniform_noise(saved, validate):
     torch.save(models.takes_logarithm().state_dict(), saved.path)
     found = validate(saved.path, *SHAPE, "--model-arg", "shift=1e-6", model="takes_logarithm")
     assert found.checks["forward"]["status"] == "passed" and "uniform-input" in found.notes
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "out-of-memory"),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", "out-of-memory"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "out-of-memory"),
+        ("CUDA error: device-side assert triggered", "device-failed"),
+    ],
+)
+@pytest.mark.parametrize("command", ["validate", "compare"])
+def test_nothing_runs_after_a_devices_error(save, refusal, command, message, code):
+    path = save(models.Failing("").state_dict())
+    flags = "--model", "tests.validate.models:Failing", "--model-arg", f"message={message}"
+    models.SEEN.clear()
+    given = "--input-shape", "2,4:int64", "--device", "cpu"
+    assert refusal(command, path, path, *flags, *given) == code
+    assert len(models.SEEN) == 1
+
+
+def test_weights_of_zero_and_outputs_that_ignore_the_input_fail(saved, validate, save):
+    state, shape = saved.net.state_dict(), ("--input-shape", "2,3,6,6")
+    assert validate(saved.path, *shape).checks["response"]["status"] == "passed"
+    zeros = save({key: value * ("running_var" in key) for key, value in state.items()})
+    assert validate(zeros, exit_code=1).checks["weights"]["status"] == "failed"
+    dead = save(state | {"mix.weight": 0 * state["mix.weight"]})
+    checks = validate(dead, *shape, exit_code=1).checks
+    assert checks["response"]["status"] == "failed" and "weights" not in checks

@@ -123,3 +123,33 @@ def test_library_pools_over_nccl(tmp_path):
         for case in ("torch", "synced", "sharded"):
             assert rank[case]["error"] is None
             assert_close(rank[case]["state"], net.state_dict(), **TF32)
+
+
+def test_a_near_tie_that_flips_fails_no_sound_model(validate, save):
+    path, shape = save(models.Chooser().state_dict()), ("--input-shape", "2,300,8")
+    found = validate(path, *shape, model="chooser_in_16_bits", device="cuda:0")
+    assert found.checks["agreement"]["status"] == "passed"
+
+
+def test_cudnn_hides_no_weight_of_an_rnn():
+    from tests.port.test_port import Memory, assert_equivalent, sequences
+
+    old, new = Memory(False).cuda(), Memory(True).cuda()
+    ckpttool.port(old, new, sequences())
+    assert_equivalent(new.cpu(), old.cpu(), sequences())
+
+
+def test_what_is_built_on_the_gpu_is_seeded(run_cli, save):
+    path = save(models.built_on_the_gpu().state_dict())
+    flags = "--model", spec("built_on_the_gpu"), "--input-shape", "4,6", "--exclude", "1.*"
+    run_cli("compare", path, path, *flags, "--device", "cuda:0")
+
+
+def out_of_range():
+    return [{"words": torch.full((2, 3), 99), "kinds": torch.zeros(2, 3, dtype=torch.long)}]
+
+
+def test_a_real_assert_ends_the_run(validate, save):
+    options = {"model": "Tables", "data": "test_cuda:out_of_range", "device": "cuda:0"}
+    found = validate(save(models.Tables().state_dict()), **options, exit_code=2)
+    assert found.error["code"] == "device-failed"

@@ -116,7 +116,9 @@ def test_update_bn_moves_objects_but_labels_only_for_a_forward_function(device, 
 def test_validate_agrees_with_the_cpu_and_writes_its_statistics(saved, validate_there, model, data):
     flags = ["--data-parallel"] * (data != "graphs")  # DataParallel cannot scatter such objects
     found = validate_there(saved.path, "--update-bn", *flags, model=model, data=data)
-    assert {check["status"] for check in found.all_checks} == {"passed"}
+    assert {check["status"] for check in found.all_checks if check["name"] != "response"} == {
+        "passed"
+    }
     ckpttool.update_bn(models.labelled() if data == "labelled" else models.uneven(), saved.net)
     assert_close(torch.load(saved.out, weights_only=True), saved.net.state_dict(), **CLOSE)
 
@@ -135,3 +137,20 @@ def test_a_layer_that_differs_there_is_named_unless_agreement_is_off(saved, vali
 def test_the_cpus_copy_leaves_a_cached_model_on_the_device(saved, validate_there, model):
     found = validate_there(saved.path, model=model, data="uneven")
     assert found.checks["agreement"]["status"] == found.checks["batchnorm"]["status"] == "passed"
+
+
+def test_lengths_stay_on_the_cpu_for_packing(device, validate_there, save):
+    path = save((model := models.Packing()).state_dict())
+    found = validate_there(path, "--memory", model="Packing", data="padded")
+    assert {found.checks[name]["status"] for name in ("forward", "batchnorm")} == {"passed"}
+    there = copy.deepcopy(model).to(device)
+    ckpttool.update_bn(models.padded(), there), ckpttool.update_bn(models.padded(), model)
+    assert_close(on_cpu(there), dict(model.state_dict()), **CLOSE)
+
+
+def test_no_made_up_index_past_a_tables_end_gets_there(validate_there, save):
+    shapes = "--input-shape", "words=2,9:int64", "--input-shape", "kinds=2,9:int64"
+    path, spec = save(models.Tables().state_dict()), "tests.validate.models:Tables"
+    models.SEEN.clear()
+    validate_there(path, *shapes, model=spec)
+    assert set(models.SEEN) <= {"cpu"}

@@ -52,7 +52,7 @@ def learnt():
 def stale(learnt):
     model = copy.deepcopy(learnt)
     model[0][1].running_mean += 2
-    model[2][1].running_mean += 50
+    model[2][1].running_mean += 1
     return model
 
 
@@ -109,6 +109,13 @@ def test_with_update_bn_the_bar_is_for_what_gets_written(check, save, learnt, st
     found = check(path, "--update-bn", "--min-accuracy", bar).json["result"]["accuracy"]
     stale.load_state_dict(stock_load("a.bn.pth"))
     assert found["share"] == accuracy(stale) >= bar
+
+
+def test_new_statistics_revive_outputs_that_old_ones_killed(check, save, stale):
+    stale[2][1].running_mean += 50
+    check(save(stale.state_dict()), expect=1)
+    check("a.pth", "--update-bn")
+    check("a.bn.pth")
 
 
 def test_strict_fails_on_any_warning_that_is_not_mended(check, save, learnt, stale, tmp_path):

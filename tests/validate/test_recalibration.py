@@ -188,12 +188,6 @@ def test_accuracy_says_how_many_labels_were_no_class(saved, run_cli):
     assert "of 40 sampled" in said and "accuracy on the 30 of them" in said
 
 
-def test_a_choice_among_outputs_is_announced(saved, validate):
-    notes = validate(saved.path, model="WithFeatures", data="labelled").notes
-    assert "[10, 72], [10, 3]" in notes["several-scores"]["message"]
-    assert "several-scores" not in validate(saved.path, data="labelled").notes
-
-
 def test_long_layer_names_keep_their_indices(saved, run_cli):
     torch.save(models.deeply_named().state_dict(), saved.path)
     flags = "--model", spec("deeply_named"), "--data", spec("uneven"), "--device", "cpu"

@@ -91,7 +91,7 @@ def interchangeable(old: Survey, new: Survey, batch: Any, found: Found) -> set[s
 def _run(old: Survey, new: Survey, batch: Any, pins: Pins) -> Trial:
     trial = Trial(old, new, pins)
     try:
-        outputs = outputs_of(new.runner.run(batch, [trial]))
+        outputs = outputs_of(new.runner.run(batch, [trial], is_repeat=True))
     except Stuck:
         return trial
     except Exception as error:

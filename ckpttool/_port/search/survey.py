@@ -68,7 +68,7 @@ class Survey(WeightWatch):
         self._channels = Channels()
         self._turn = 0
         with weights.replaced(values, widened=True):
-            self.outputs: Outputs = outputs_of(runner.run(batch, [self]))
+            self.outputs: Outputs = outputs_of(runner.run(batch, [self], is_repeat=True))
 
     def reached(self, until: float = math.inf) -> list[str]:
         """The keys that were used by that turn, in order."""

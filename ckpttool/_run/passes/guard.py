@@ -1,8 +1,7 @@
 """Undoing what a pass writes to the weights, and giving it random numbers of its own."""
 
-import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -36,25 +35,23 @@ class Guard(EagerDispatchMode):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     @property
-    def has_seen_writing(self) -> bool:
-        return bool(self._before)
+    def was_needed(self) -> bool:
+        return bool(self._before or self._generators)
 
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
-        try:
-            with self:
-                yield
-        finally:
-            for tensor, values in reversed(self._before.values()):
-                overwrite(tensor, values)
+    def put_back(self) -> None:
+        for tensor, values in reversed(self._before.values()):
+            overwrite(tensor, values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _is_harmless(func):
+            return func(*args, **kwargs)
         for tensor in (*written_by(func, args), *tensors_among([kwargs.get("out")])):
             if (memory := memory_id(tensor)) in self._weights:
                 part = memory, tensor.storage_offset(), tensor.shape, tensor.stride()
                 if part not in self._before:
-                    self._before[part] = tensor.detach(), tensor.clone()
+                    with torch._C._DisableTorchDispatch():  # which no watcher may see
+                        self._before[part] = tensor.detach(), tensor.clone()
         if self._own_numbers and _draws(func):
             return self._drawn(func, args, kwargs)
         result = func(*args, **kwargs)
@@ -81,6 +78,12 @@ class Guard(EagerDispatchMode):
             return (first * kept / (1 - args[1]), kept) if args[2] else func(*args, **kwargs)
         draw = getattr(torch, name_of(func).removesuffix("_like"))
         return draw(*args[1:], first.shape, generator=generator, **like)
+
+
+@functools.cache
+def _is_harmless(operation: Any) -> bool:
+    writes = hasattr(operation, "_schema") and operation._schema.is_mutable
+    return not (writes or _draws(operation) or name_of(operation) in _PRODUCTS)
 
 
 @functools.cache

@@ -133,10 +133,11 @@ def _put_back(buffers: list[Tensor], shapes: list[torch.Size], before: Tensor) -
         return
     parts = before.flatten().split([shape.numel() for shape in shapes])
     for buffer, part, shape in zip(buffers, parts, shapes, strict=True):
-        if buffer.shape != shape or buffer.dtype != part.dtype:
-            buffer.data = part.view(shape).clone()
-        elif not same_values(buffer, part.view(shape)):
-            overwrite(buffer, part.view(shape))
+        old = part.view(shape).to(buffer.device)
+        if buffer.shape != shape or buffer.dtype != old.dtype:
+            buffer.data = old.clone()
+        elif not same_values(buffer, old):
+            overwrite(buffer, old)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ class Runner:
         own = (one.device for one in (*self._parameters, *model.buffers()))
         self.device = device or next(own, HOST)
         self.computed_in: set[torch.dtype] = set()  # in the last run
-        self._may_write = True
+        self._is_tame: bool | None = None  # whether no pass has written weights or drawn numbers
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -61,19 +61,24 @@ class Runner:
         floats = (p for p in self._parameters if p.is_floating_point())
         return list(dict.fromkeys(p.dtype for p in floats if p.element_size() > 1))
 
-    def run(self, batch: Any, watchers: Watchers = ()) -> Any:
-        """The output. What the model writes to its weights, buffers and attributes is undone."""
+    def run(self, batch: Any, watchers: Watchers = (), *, is_repeat: bool = False) -> Any:
+        """The output. What the model writes to its weights, buffers and attributes is undone.
+
+        Guarding the weights takes time. So a model that has not needed it goes without in a pass
+        that `is_repeat`, and over a whole data set.
+        """
         assert self._snapshot, "the runner is not prepared"
         given = copied(needed_by(self.call, batch), self.device)
         given = given if self._as_in_use else self._in_own_dtype(given)
-        guard = Guard(self._parameters, own_numbers=not self._as_in_use)
+        is_spared = self._is_tame and (is_repeat or self._as_in_use)
+        guard = None if is_spared else Guard(self._parameters, own_numbers=not self._as_in_use)
         torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._snapshot.kept())
             stack.enter_context(lengths_on_host(self.model, self.device))
-            if self._may_write:
-                stack.enter_context(guard.guarding())
-            for watcher in watchers:
+            if guard:
+                stack.callback(guard.put_back)
+            for watcher in (*watchers, *filter(None, [guard])):  # it need not see their own work
                 stack.enter_context(watcher)
             try:
                 output = self.call(self.model, given)
@@ -82,10 +87,9 @@ class Runner:
                     raise
                 raise_unless_the_models_fault(error)
                 raise self._explain(self.name, given, error) from error
-        if self._may_write:
+        if guard:
             self.computed_in = guard.dtypes
-        # The guard would slow a pass over a whole data set, so there the first batch decides.
-        self._may_write = guard.has_seen_writing or not self._as_in_use
+            self._is_tame = self._is_tame is not False and not guard.was_needed
         return output
 
     def _in_own_dtype(self, batch: Any) -> Any:

@@ -97,8 +97,11 @@ class Slices:
         values = self._real(output)
         return self._spread((values - values.median()).nan_to_num_(0, 0, 0))
 
-    def steadied(self, noise: Tensor, signal: Tensor, reach: float = 1.0) -> Tensor:
-        """Give a short slice the usual noise, as far as its values or its signal are usual too."""
+    def steadied(self, noise: Tensor, signal: Tensor, *, reach: float) -> Tensor:
+        """Give a short slice the usual noise, if its values or its signal are usual too.
+
+        Those that are over `reach` times smaller than usual get as much less.
+        """
         is_short = (self._counts <= _SHORT) & (self._counts > 0) & (noise > 0)
         if not is_short.any():
             return noise
@@ -113,10 +116,11 @@ class Slices:
         return (self.gap / noise / self._room).nan_to_num(0, math.inf)
 
     def clearness(self, signal: Tensor, noise: Tensor) -> float | None:
-        """The median slice's signal against its noise. None if nothing has moved."""
-        unmasked = len(signal) // len(self._groups)
-        signal, noise = signal[:unmasked], noise[:unmasked]
-        return float((signal / noise)[signal > 0].median()) if (signal > 0).any() else None
+        """The median slice's signal against its noise, on the best axis. None if none moved."""
+        spans = [*self._spans()][: 1 + len(self._axes)]  # of what is not masked
+        places = (slice(start, start + size) for _, start, size in spans[bool(self._axes) :])
+        moved = ((signal[at] / noise[at])[signal[at] > 0] for at in places)
+        return max((float(one.median()) for one in moved if len(one)), default=None)
 
     def fault(self, ratios: Tensor, limit: float) -> Fault:
         """The worst slice on the axis where the fewest are over the limit. The batch comes last."""

@@ -27,6 +27,7 @@ _JITTERS = ((0, 1.0), (1, 1.0), (2, 3.0), (2, -3.0), (3, 3.0), (3, -3.0))
 _TIE_JITTERS = tuple((seed, sign * _LIMIT) for seed in range(4) for sign in (1, -1))
 # Shares of the first output by which no rounding moves a model that it does not drown.
 _PLAIN = {torch.float32: 0.02, torch.float16: 0.15, torch.bfloat16: 0.4}
+_WEIGHTS_ALONE = 0.6  # of the jitter, where no activation is rounded with them
 _HOPELESS = 25  # times the limit, in a whole output: no further pass would find so much noise
 _UNEXPLAINED = 0.1  # of the integers that differ, since no few passes flip every near tie
 
@@ -79,7 +80,7 @@ class _Hearing:
     def __init__(
         self, a: Side, b: Side, batch: Any, gaps: Sequence[OutputGap], *, same_weights: bool
     ) -> None:
-        self._a, self._b, self._batch, self._same_weights = a, b, batch, same_weights
+        self._a, self._b, self._batch, self._may_be_rounded = a, b, batch, not same_weights
         self.ran = self.rounding = coarsest([a.dtype, b.dtype])
         self._gaps = [gap for gap in gaps if a.outputs[gap.a].numel()]
         self._pairs = [
@@ -100,9 +101,6 @@ class _Hearing:
         """The worst gap as a multiple of what rounding explains, and its place if over 1."""
         if not any(gap.max_abs for gap in self._gaps):
             return 0.0, None
-        if self._a.runner and self._b.runner and not self._same_weights:
-            stored = stored_in(self._a.runner.model, self._b.runner.model)
-            self.rounding = coarsest([self.ran, stored])
         excess, fault = self._of_numbers() if self._pairs else (0.0, None)
         floats = [pair.gap for pair in self._pairs]
         unequal = [gap for gap in self._gaps if gap.max_abs and gap not in floats]
@@ -111,8 +109,17 @@ class _Hearing:
         fault = self._of_integers(unequal)
         return math.inf if fault else 1.0, fault
 
+    def _find_rounding(self) -> None:
+        """Once the gap is too large for the dtype in which they ran, look at the weights' own."""
+        a, b = self._a.runner, self._b.runner
+        if a and b and self._may_be_rounded:
+            self.rounding = coarsest([self.ran, stored_in(a.model, b.model)])
+        self._may_be_rounded = False
+
     def _of_numbers(self) -> tuple[float, Fault | None]:
         first = self._pairs[0].slices
+        if first.whole_share > _PLAIN[self.rounding]:
+            self._find_rounding()
         if len(first.gap) > 1 and first.whole_share > _PLAIN[self.rounding]:
             guess = first.steadied(first.size * step_of(self.rounding), first.size, reach=8)
             ratios = first.ratios(guess.maximum(self._noise[0]))
@@ -128,7 +135,9 @@ class _Hearing:
         while worst > 1 and (moved := next(shaken, None)):
             side, outputs, gain = moved
             for number, (pair, signal) in enumerate(zip(self._pairs, signals, strict=True)):
-                noise = pair.slices.steadied(self._change(pair, side, outputs) / gain, signal)
+                noise = pair.slices.steadied(
+                    self._change(pair, side, outputs) / gain, signal, reach=1
+                )
                 self._noise[number] = self._noise[number].maximum(noise)
             worst, slices, ratios = self._worst()
             if len(ratios) > 1 and ratios[0] > _HOPELESS * _LIMIT:
@@ -229,12 +238,14 @@ class _Hearing:
         self, jitters: Iterable[tuple[int, float]]
     ) -> Iterator[tuple[Side, Outputs, float]]:
         """A pass for each seed and gain, with the size of its gain. The seed picks the side."""
+        self._find_rounding()
         for seed, gain in jitters if self._shakeable else ():
             side, outputs = self._shakeable[seed % len(self._shakeable)], None
             assert side.runner
             with may_fail():
-                watcher = Jitter(side.runner.model, self.rounding, seed, gain)
-                outputs = outputs_of(side.runner.run(self._batch, [watcher]))
+                share = 1.0 if self.rounding == self.ran else _WEIGHTS_ALONE
+                watcher = Jitter(side.runner.model, self.rounding, seed, share * gain)
+                outputs = outputs_of(side.runner.run(self._batch, [watcher], is_repeat=True))
             if outputs:
                 yield side, outputs, abs(gain)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckpttool._tensor.lazy import row_major
 from ckpttool._torch.operations import (
     EagerDispatchMode,
     memory_id,
@@ -61,7 +62,7 @@ def _samples(model: nn.Module) -> list[tuple[int, Tensor]]:
     found = []
     for weight in [one for one in weights if one.ndim > 1] or weights:
         values = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED | 1].float().cpu()
-        if not torch.equal(values * 8, (values * 8).round()):
+        if (values * 8).frac().any():
             found.append((weight.numel(), values))
     return found
 
@@ -93,14 +94,17 @@ class Jitter(EagerDispatchMode):
         draw = random.Random(seed).randrange
         # A weight gets the same change at each use, as it does from rounding.
         self._starts: dict[Hashable, int] = {memory_id(one): draw(_POOL) for one in weights}
+        # One large weight at a time gets the same memory, since fresh pages cost more than the sum.
+        self._spare, self._is_spare_free = torch.empty(0), False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if only_reshapes(func) or reads_no_values(func):
             return func(*args, **kwargs)
         if name_of(func) == "embedding" and (memory := memory_id(args[0])) in self._starts:
+            self._is_spare_free = False
             return self._shaken(func(*args, **kwargs), memory)  # no copy of the whole table
-        written = written_by(func, args)
+        written, self._is_spare_free = written_by(func, args), True
 
         def given(value: Any) -> Any:
             if isinstance(value, list | tuple):
@@ -113,15 +117,28 @@ class Jitter(EagerDispatchMode):
         return func(*map(given, args), **kwargs)
 
     def _shaken(self, weight: Tensor, memory: Hashable) -> Tensor:
-        shaken = torch.empty_like(weight)
-        if shaken.stride() != weight.stride():  # it has holes, or repeats itself
-            weight = shaken.copy_(weight)
         start = (self._starts[memory] + int(weight.storage_offset())) % _POOL
-        noise = _pool(weight.dtype, weight.device)[start : start + _POOL]
-        flat = (one.as_strided((one.numel(),), (1,)).split(_POOL) for one in (weight, shaken))
-        for old, new in zip(*flat, strict=True):
-            torch.addcmul(old, old, noise[: len(old)], value=self._size, out=new)
-        return shaken
+        noise, count = _pool(weight.dtype, weight.device), weight.numel()
+        if count <= _POOL:
+            own = noise.as_strided(weight.shape, row_major(tuple(weight.shape)), start)
+            return torch.addcmul(weight, weight, own, value=self._size)
+        if torch.empty_like(weight, device="meta").stride() != weight.stride():
+            weight = weight.contiguous()  # it had holes, or repeated itself
+        flat, shaken = weight.as_strided((count,), (1,)), self._memory_for(weight)
+        for old, new in zip(flat.split(_POOL), shaken.split(_POOL), strict=True):
+            torch.addcmul(old, old, noise[start : start + len(old)], value=self._size, out=new)
+        return shaken.as_strided(weight.shape, weight.stride())
+
+    def _memory_for(self, weight: Tensor) -> Tensor:
+        if not self._is_spare_free:
+            return weight.new_empty(weight.numel())
+        spare, self._is_spare_free = self._spare, False
+        if len(spare) < weight.numel() or (spare.dtype, spare.device) != (
+            weight.dtype,
+            weight.device,
+        ):
+            self._spare = weight.new_empty(weight.numel())
+        return self._spare[: weight.numel()]
 
 
 def _rounded_buffers(model: nn.Module) -> Iterable[Tensor]:
