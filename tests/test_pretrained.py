@@ -1,5 +1,6 @@
 """Real models. Run with `scripts/test -m pretrained`, with their libraries installed."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -246,3 +247,39 @@ def test_a_sentence_transformer_from_the_hub_in_bfloat16(run_cli):
     exact = theirs.encode(text, convert_to_tensor=True)
     got, rounded = (one.encode(text, convert_to_tensor=True) for one in (ours, theirs.bfloat16()))
     assert torch.equal(got, rounded) and torch.cosine_similarity(got.float(), exact).min() > 0.999
+
+
+def real_model(name):
+    """With its input."""
+    timm, hf = pytest.importorskip("timm"), pytest.importorskip("transformers")
+    image = torch.randn(1, 3, 224, 224)
+    if name.startswith("timm/"):
+        return timm.create_model(name[5:], pretrained=True), image
+    if "detr" in name:
+        return hf.AutoModelForObjectDetection.from_pretrained(name), {"pixel_values": image}
+    tokens = torch.randint(50_000, (1, 12))
+    if "gpt2" in name:
+        return hf.AutoModelForCausalLM.from_pretrained(name), {"input_ids": tokens}
+    batch = {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": tokens}
+    return hf.AutoModelForSpeechSeq2Seq.from_pretrained(name), batch
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "timm/resnet18.a1_in1k",
+        "distilbert/distilgpt2",
+        "facebook/detr-resnet-50",
+        "openai/whisper-tiny",
+    ],
+)
+def test_a_cast_to_float16_is_the_same_and_a_transposed_weight_is_not(name):
+    torch.manual_seed(0)
+    model, batch = real_model(name)
+    cast = copy.deepcopy(model.float()).half().float()
+    assert (found := ckpttool.compare(cast, model, batch)).ok, str(found)
+    squares = [(key, p) for key, p in cast.named_parameters() if p.ndim > 1 and len(p) == len(p[0])]
+    key, weight = squares[len(squares) // 2]
+    weight.data = weight.data.transpose(0, 1).contiguous()
+    found = ckpttool.compare(cast, model, batch)
+    assert found._compared.judged.verdict == "differs" and key.startswith(found.first_layer), found

@@ -108,7 +108,7 @@ class Routed(nn.Module):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_near_tie_between_experts_is_rounding(seed):
-    b, x = trained(Routed(), seed), torch.randn(400, 8)
+    b, x = trained(Routed(), seed), torch.randn(3000, 8)
     a = copy.deepcopy(b).bfloat16().float()
     assert not torch.equal(a.router(x).argmax(-1), b.router(x).argmax(-1))
     assert ckpttool.compare(a, b, x)._compared.judged.verdict != "differs"

@@ -215,7 +215,7 @@ def test_nothing_runs_after_a_devices_error(save, refusal, command, message, cod
 
 
 def test_weights_of_zero_and_outputs_that_ignore_the_input_fail(saved, validate, save):
-    state, shape = saved.net.state_dict(), ("--input-shape", "2,3,6,6")
+    state, shape = saved.net.state_dict(), SHAPE
     assert validate(saved.path, *shape).checks["response"]["status"] == "passed"
     zeros = save({key: value * ("running_var" in key) for key, value in state.items()})
     assert validate(zeros, exit_code=1).checks["weights"]["status"] == "failed"

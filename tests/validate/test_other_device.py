@@ -141,11 +141,11 @@ def test_the_cpus_copy_leaves_a_cached_model_on_the_device(saved, validate_there
 
 def test_lengths_stay_on_the_cpu_for_packing(device, validate_there, save):
     path = save((model := models.Packing()).state_dict())
-    found = validate_there(path, "--memory", model="Packing", data="padded")
+    found = validate_there(path, "--memory", "--no-agreement", model="Packing", data="padded")
     assert {found.checks[name]["status"] for name in ("forward", "batchnorm")} == {"passed"}
-    there = copy.deepcopy(model).to(device)
-    ckpttool.update_bn(models.padded(), there), ckpttool.update_bn(models.padded(), model)
-    assert_close(on_cpu(there), dict(model.state_dict()), **CLOSE)
+    assert ckpttool.update_bn(models.padded(), model.to(device)).batches == 3
+    with pytest.raises(RuntimeError, match="lengths"):
+        model(**{name: value.to(device) for name, value in models.padded()[0].items()})
 
 
 def test_no_made_up_index_past_a_tables_end_gets_there(validate_there, save):

@@ -271,7 +271,7 @@ def test_late_batches_with_nan_or_with_classes_that_the_model_lacks_do_not_pass_
 
 
 def regression():
-    return [(x, y.float()) for x, y in batches()]
+    return [(x, y + 0.5) for x, y in batches()]
 
 
 def test_targets_that_are_no_classes_get_a_note(check):
