@@ -133,10 +133,10 @@ def _put_back(buffers: list[Tensor], shapes: list[torch.Size], before: Tensor) -
         return
     parts = before.flatten().split([shape.numel() for shape in shapes])
     for buffer, part, shape in zip(buffers, parts, shapes, strict=True):
-        old = part.view(shape).to(buffer.device)
+        old = part.view(shape)
         if buffer.shape != shape or buffer.dtype != old.dtype:
             buffer.data = old.clone()
-        elif not same_values(buffer, old):
+        elif not same_values(buffer.cpu(), old.cpu()):
             overwrite(buffer, old)
 
 

@@ -23,7 +23,8 @@ _CLEAR = 5.0  # times the noise, for the median slice's signal
 _NEGLIGIBLE = 5e-6  # of a slice's signal, which always counts as noise
 # The seed and gain of each pass with jitter. A large gain, tried both ways, flips the near ties
 # that rounding has flipped, as among experts, where a small one would flip others.
-_JITTERS = ((0, 1.0), (1, 1.0), (2, 3.0), (2, -3.0), (3, 3.0), (3, -3.0))
+_JITTERS = ((0, 1.0), (1, 1.0), *((seed, gain) for seed in range(2, 8) for gain in (3.0, -3.0)))
+_USUAL_PASSES = 6  # the others follow only if those have explained most of the slices
 _TIE_JITTERS = tuple((seed, sign * _LIMIT) for seed in range(4) for sign in (1, -1))
 # Shares of the first output by which no rounding moves a model that it does not drown.
 _PLAIN = {torch.float32: 0.02, torch.float16: 0.15, torch.bfloat16: 0.4}
@@ -130,7 +131,7 @@ class _Hearing:
             least = least.maximum(pair.slices.size * step_of(torch.float32) / 4)
             least = pair.slices.steadied(least, signal, reach=8)
             self._noise[number] = self._noise[number].maximum(least)
-        shaken = self._shaken(_JITTERS)
+        shaken, counts = self._shaken(_JITTERS), []
         worst, slices, ratios = self._worst()
         while worst > 1 and (moved := next(shaken, None)):
             side, outputs, gain = moved
@@ -140,7 +141,9 @@ class _Hearing:
                 )
                 self._noise[number] = self._noise[number].maximum(noise)
             worst, slices, ratios = self._worst()
-            if len(ratios) > 1 and ratios[0] > _HOPELESS * _LIMIT:
+            counts.append(int((ratios > _LIMIT).sum()))
+            is_stuck = len(counts) >= _USUAL_PASSES and 2 * counts[-1] >= counts[1]
+            if is_stuck or (len(ratios) > 1 and ratios[0] > _HOPELESS * _LIMIT):
                 break
         return worst, slices.fault(ratios, _LIMIT) if worst > 1 else None
 
