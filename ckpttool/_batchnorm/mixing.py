@@ -47,7 +47,8 @@ class Mixing:
     def sums(self, name: str | None) -> Tensor:
         """One vector that adds across workers. Without a `name`, the labels must be evident."""
         found = {own: batches for own, kept in self._kept.items() if (batches := _classes(kept))}
-        name = name or (next(iter(found)) if len(found) == 1 else None)
+        repeating = [own for own, batches in found.items() if _repeats(torch.cat(batches))]
+        name = name or (repeating[0] if len(repeating) == 1 else None)
         sums = torch.zeros(2 + _BINS, dtype=torch.float64, device="cpu")
         for classes in found.get(name or "", ()):
             counts = torch.bincount(classes[classes >= 0] % _BINS, minlength=_BINS)
@@ -65,6 +66,11 @@ def refuse_sorted(sums: Tensor) -> None:
     by_chance = math.sqrt(overall * (1 - overall) / pairs)
     if within - overall > max(_ALIKE * (1 - overall), _SIGNIFICANT * by_chance):
         raise SortedBatches(within, overall)
+
+
+def _repeats(numbers: Tensor) -> bool:
+    """As classes do, and the indices of samples do not."""
+    return len(numbers.unique()) < len(numbers)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def _pairs(count: Tensor) -> Tensor:

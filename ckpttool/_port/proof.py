@@ -16,7 +16,7 @@ from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
 from ckpttool._run.inputs.another import on_other_inputs
 from ckpttool._run.verdict.judging import Side, judge
-from ckpttool._run.verdict.outputs import outputs_of
+from ckpttool._run.verdict.outputs import Outputs, outputs_of
 from ckpttool._run.verdict.records import Judged
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._weights.recipes.replay import Replay
@@ -60,9 +60,10 @@ def prove(
     verdicts = []
     with pair.new_weights.replaced(values):
         for batch, wanted in cases:
-            others = [one.outputs for _, one in cases if one is not wanted]
-            bolder = itertools.islice(on_other_inputs(pair.old, batch), 1, None)
-            old = wanted._replace(others=itertools.chain(others, (one for _, one in bolder)))
+            known = (one.outputs for _, one in cases if one is not wanted)
+            alike = [one for one in known if _shapes(one) == _shapes(wanted.outputs)]
+            more = (outputs for _, outputs in on_other_inputs(pair.old, batch))
+            old = wanted._replace(others=itertools.chain(alike, more))
             new = Side.just_run(pair.new, outputs_of(pair.new.run(batch)))
             verdicts.append(judge(new, old, batch, tolerance=tolerance, same_weights=True))
             if verdicts[-1].verdict == "differs":
@@ -77,6 +78,10 @@ def prove(
         )
         notes.append(Note("proven-by-noise", message))
     return Proof(max(verdicts, key=lambda one: one.relative), notes)
+
+
+def _shapes(outputs: Outputs) -> list[torch.Size]:
+    return [tensor.shape for tensor in outputs.values()]
 
 
 def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) -> CheckpointError:

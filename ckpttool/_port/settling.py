@@ -38,16 +38,20 @@ def what_is_needed(batch: Any, *, is_idle: bool) -> str | None:
     return None
 
 
-def reshaped(batch: Any) -> Iterator[Any]:
+def reshaped(batch: Any, *, first_axis: int = 0) -> Iterator[Any]:
     """With equal axes made unequal, in a few ways, and then with each lone position repeated."""
-    if equal := _equal_axes(batch):
+    equal = _equal_axes(batch)
+    spatial = {(axis, old): later for (axis, old), later in equal.items() if axis > 1}
+    for chosen in filter(None, (equal, spatial if spatial != equal else None)):
+        if lone := {(axis, 1): 3 + later for (axis, old), later in chosen.items() if old == 1}:
+            yield _resized(batch, {(max(lone)[0] + 1, 1): 3, **lone})
         for size in _OTHER_SIZES:
-            sizes = {(axis, old): size(old, rank) for (axis, old), rank in equal.items()}
-            if min(sizes.values()) > 0:
+            sizes = {(axis, old): size(old, later) for (axis, old), later in chosen.items()}
+            if min(sizes.values()) > 1:
                 yield _resized(batch, sizes)
-    lone = {axis for one in tensors_of(batch) for axis, size in enumerate(one.shape) if size == 1}
-    for axis in sorted(lone, key=lambda axis: axis or torch.inf):  # the first is mostly the batch
-        yield _resized(batch, {(axis, 1): 3})
+    axes = {axis for one in tensors_of(batch) for axis, size in enumerate(one.shape) if size == 1}
+    for axis in sorted(axes, key=lambda axis: axis or torch.inf):  # the first is mostly the batch
+        yield from [_resized(batch, {(axis, 1): 3})] * (axis >= first_axis)
 
 
 def _equal_axes(batch: Any) -> dict[tuple[int, int], int]:

@@ -586,6 +586,37 @@ def test_weights_that_a_square_lets_swap_places_are_settled_on_an_oblong(names, 
     refusal(trained(Grid("a", "b", is_square=True)), Grid(*names), torch.randn(shape))
 
 
+class Pooled(nn.Module):
+    """The mean over all places cannot tell height from width, if they are as many."""
+
+    def __init__(self, is_turned):
+        super().__init__()
+        self.is_turned, self.table = is_turned, nn.Parameter(torch.randn(8, 8, 3))
+        self.conv = nn.Conv2d(3, 3, 3, padding=1)
+
+    def forward(self, x):
+        x = self.conv(x.mT).mT if self.is_turned else self.conv(x)
+        table = self.table.transpose(0, 1) if self.is_turned else self.table
+        return x.mean((2, 3)) + table[: x.shape[2], : x.shape[3]].tanh().mean((0, 1))
+
+
+@pytest.mark.parametrize("side", [1, 3, 4])
+def test_a_square_hides_no_transpose(side):
+    old, new = trained(Pooled(False)), Pooled(True)
+    ckpttool.port(old, new, torch.randn(2, 3, side, side))
+    assert_equivalent(new, old, torch.randn(2, 3, 7, 5))
+
+
+def test_models_that_differ_at_another_shape_get_a_warning():
+    old, new = trained(Pooled(False)), Pooled(False)
+
+    def forward(model, x):
+        return model(x) + (model is new and x.shape[2] != x.shape[3])
+
+    with pytest.warns(CheckpointWarning):
+        ckpttool.port(old, new, torch.randn(2, 3, 4, 4), forward=forward)
+
+
 class Bilinear(nn.Module):
     def __init__(self, *names):
         super().__init__()

@@ -38,6 +38,7 @@ def test_output_that_may_be_no_scores_gives_no_predictions(output):
 OUTPUTS = {
     "scores": lambda x: x[:, :3],
     "after features": lambda x: (x[:, 3:], x[:, :3]),
+    "after a broken head": lambda x: (x[:, 5:], x[:, :3]),
     "before features": lambda x: (x[:, :3], x[:, 3:]),
     "logit": lambda x: x[:, :1],
     "flat logit": lambda x: x[:, 0],
@@ -46,7 +47,8 @@ OUTPUTS = {
 }
 BATCHES = {
     "classes": lambda x, y: (x, y),
-    "after lengths": lambda x, y: (x, torch.arange(len(y)) % 3, y),
+    "after lengths": lambda x, y: (x, torch.arange(len(y)) % 9, y),
+    "after other classes": lambda x, y: (x, torch.arange(len(y)) % 3, y),
     "before indices": lambda x, y: (x, y, torch.arange(len(y))),
     "one-hot": lambda x, y: (x, one_hot(y, 3)),
     "smoothed": lambda x, y: (x, one_hot(y, 3) * 0.85 + 0.05),
@@ -82,6 +84,8 @@ def batches(kind):
         *((output, "binary", 1) for output in ("logit", "flat logit", "probability")),
         ("after features", "after lengths", 1),
         ("features alone", "classes", None),
+        ("after a broken head", "classes", None),
+        ("scores", "after other classes", None),
         ("scores", "several at once", None),
         *(("logit", batch, None) for batch in ("signs", "numbers", "classes")),
     ],
@@ -125,6 +129,8 @@ def test_sorted_batches_blame_no_code_and_give_no_statistics(
     assert not (tmp_path / "a.bn.pth").exists()
     before = snapshot(model)
     with pytest.raises(ckpttool.CheckpointError) as raised:
-        ckpttool.update_bn(clusters(order), model)
+        ckpttool.update_bn(
+            [(x, 32 * n + torch.arange(32), y) for n, (x, y) in enumerate(clusters(order))], model
+        )
     assert raised.value.code == "sorted-batches"
     assert_identical(model.state_dict(), before)

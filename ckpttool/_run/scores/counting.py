@@ -1,5 +1,6 @@
 """Counting right guesses under every reading, and finding the reading that is meant."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,12 +22,13 @@ class Counts:
     sums: Counter[str] = field(default_factory=Counter)
     predicted: Counter[int] = field(default_factory=Counter)  # by class, where there is a label
     true: Counter[int] = field(default_factory=Counter)
+    classes: int = 0
 
     def add(self, guesses: Guesses | None) -> None:
         if guesses is None:
             self.sums["misfits"] += 1
             return
-        is_labelled = guesses.truth >= 0
+        is_labelled, self.classes = guesses.truth >= 0, guesses.classes
         predicted, truth = guesses.predicted[is_labelled], guesses.truth[is_labelled]
         self.sums.update(
             right=int((predicted == truth).sum()),
@@ -42,6 +44,7 @@ class Counts:
         self.sums.update(other.sums)
         self.predicted.update(other.predicted)
         self.true.update(other.true)
+        self.classes = max(self.classes, other.classes)
 
     @property
     def skill(self) -> float:
@@ -77,11 +80,13 @@ def meant(found: Mapping[Reading, Counts]) -> Reading | None:
     """The only reading, or the first at which the model is about as good as at any.
 
     Lengths and indices look like labels, and features like scores, but they agree only by chance.
+    So does a broken main head, so no earlier reading may look just like the one that is taken.
     """
     within = [reading for reading, counts in found.items() if not counts.sums["beyond"]]
     best = max((counts.skill for counts in found.values()), default=0.0)
-    if best >= _SKILLED:
-        return next(reading for reading, counts in found.items() if counts.skill >= 0.8 * best)
-    if len(found) == 1 or len(within) == 1:
-        return (within or list(found))[0]
-    return None
+    if best < _SKILLED:
+        return (within or list(found))[0] if len(found) == 1 or len(within) == 1 else None
+    good = next(reading for reading, counts in found.items() if counts.skill >= 0.8 * best)
+    earlier = (found[one] for one in itertools.takewhile(good.__ne__, found) if one in within)
+    is_rivalled = any(one.classes == found[good].classes and len(one.true) > 1 for one in earlier)
+    return None if is_rivalled else good

@@ -28,7 +28,7 @@ _USUAL_PASSES = 6  # the others follow only if those have explained most of the 
 _TIE_JITTERS = tuple((seed, sign * _LIMIT) for seed in range(4) for sign in (1, -1))
 # Shares of the first output by which no rounding moves a model that it does not drown.
 _PLAIN = {torch.float32: 0.02, torch.float16: 0.15, torch.bfloat16: 0.4}
-_WEIGHTS_ALONE = 0.6  # of the jitter, where no activation is rounded with them
+_WEIGHTS_ALONE = 0.75  # of the jitter, where no activation is rounded with them
 _HOPELESS = 25  # times the limit, in a whole output: no further pass would find so much noise
 _UNEXPLAINED = 0.1  # of the integers that differ, since no few passes flip every near tie
 

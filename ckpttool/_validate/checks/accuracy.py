@@ -61,9 +61,7 @@ def accuracy_check(scored: Scored, least: float | None, is_updated: bool) -> Che
         status: Status = "skipped" if least is None else "failed"
         hint = phrase("give batches of (input, labels); {forward} can return the scores alone")
         if scored.rivals:
-            detail = (
-                f"the model is clearly right on none of {listed(list(map(str, scored.rivals)), 3)}"
-            )
+            detail = f"nothing shows which is meant: {listed(list(map(str, scored.rivals)), 3)}"
             return Check("accuracy", status, detail, hint=hint)
         return Check("accuracy", status, "no labels fit the model's scores", hint=hint)
     detail = (

@@ -28,7 +28,7 @@ def check_response(runner: Runner, batch: Any) -> Check:
         found = outputs_of(runner.run(batch)).items()
         own = {name: one for name, one in found if one.is_floating_point() and one.numel()}
         if not own:
-            return Check("response", "skipped", "the output holds no floating numbers")
+            return Check("response", "skipped", "the output is empty, or holds only integers")
         was_tried = False
         for _, other in on_other_inputs(runner, batch):
             if differ_at_all(own, other):
