@@ -28,7 +28,6 @@ def recorded(runner: Runner, batch: Any, recorder: Reference | Trace) -> Outputs
     """Run the model under the recorder."""
     watcher = recorder.tracing() if isinstance(recorder, Trace) else recorder.watching()
     outputs = outputs_of(runner.run(batch, [watcher]))
-    check_outputs(runner, outputs)
     for tensor in outputs.values():  # the user's `forward` may have computed more
         recorder.record(tensor, Origin())
     return outputs
@@ -52,6 +51,9 @@ def compare_models(
     are_twins = _layer_names(a.model) == _layer_names(b.model)
     theirs = side(b, reference := Reference(b.model, are_twins=are_twins))
     ours = side(a, trace := Trace(a.model, reference))
+    for runner, own, other in ((b, theirs, ours), (a, ours, theirs)):
+        if not own.outputs or not any(one.numel() for one in other.outputs.values()):
+            check_outputs(runner, own.outputs)  # else one model found nothing, which differs
     judged = judge(ours, theirs, batch, tolerance=tolerance, same_weights=same_weights)
     notes = [*pairing_notes(a, b, ours.outputs, theirs.outputs), *judged.notes]
     found = Compared(a=a.name, b=b.name, judged=judged, notes=notes)
@@ -98,7 +100,9 @@ def check_outputs(runner: Runner, outputs: Outputs) -> None:
         raise CheckpointError(
             f"{runner.name} returns no tensor with values, so there is nothing to compare",
             code="no-outputs",
-            hint=phrase("{forward} can pick the tensors out of its result"),
+            hint=phrase(
+                "{forward} can pick the tensors out of its result; a detector needs real images"
+            ),
         )
 
 

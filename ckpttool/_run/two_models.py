@@ -41,10 +41,8 @@ class TwoModels(NamedTuple):
         """Move the models to the device. Load their weights first."""
         call = specs.resolve(self.job.forward) if self.job.forward else default_forward
         pairs = zip(self.models, names, strict=True)
-        return [
-            Runner(runnable(model, name).to(self.device), call, name, _failure)
-            for model, name in pairs
-        ]
+        models = ((runnable(model, name).to(self.device), name) for model, name in pairs)
+        return [Runner(model, call, name, _failure, seed=self.job.seed) for model, name in models]
 
     def batches(self, runners: Sequence[Runner]) -> tuple[Any, Any]:
         """The input, and another one or None."""

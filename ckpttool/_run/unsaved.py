@@ -13,7 +13,7 @@ from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
-from ckpttool._run.inputs.batches import HOST, mapped, tensors_in
+from ckpttool._run.inputs.batches import HOST, copied, mapped, needed_by, tensors_in
 from ckpttool._run.inputs.sharding import reseed
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner, prepared
@@ -46,11 +46,12 @@ def unsaved_note(spec: Spec, seed: int, runner: Runner, batch: Any) -> Note | No
             for path, value in others.items()
             if _moves(outputs, runner, batch, places[path], value)
         }
-    if not others:
+    names = [*others, *(_drawn_in_first_pass(seed, runner, batch) if batch is not None else ())]
+    if not names:
         return None
     effect = "may give" if batch is None else "gives"
     message = (
-        f"{runner.name} holds random values that no checkpoint saves, in {listed(list(others))}, "
+        f"{runner.name} holds random values that no checkpoint saves, in {listed(names)}, "
         f"so each process {effect} other outputs"
     )
     hint = (
@@ -58,6 +59,38 @@ def unsaved_note(spec: Spec, seed: int, runner: Runner, batch: Any) -> Note | No
         "file, build the model under the seed with which it was trained"
     )
     return Note("unsaved-values", message, hint, level="warning" if batch is None else "error")
+
+
+def _drawn_in_first_pass(seed: int, runner: Runner, batch: Any) -> list[str]:
+    """What a first pass draws and keeps, so that later passes repeat it, and no other process."""
+
+    def passes(number: int, count: int) -> tuple[list[dict[str, Any]], Outputs]:
+        kept: list[dict[str, Any]] = []
+
+        def call(model: nn.Module, given: Any) -> Any:
+            for _ in range(count):
+                output = runner.call(model, copied(given, runner.device))
+                kept.append({path: table[name] for path, (table, name) in _unsaved(model).items()})
+            return output
+
+        reseed(seed, "first pass", number, cuda=runner.device.type == "cuda")
+        with prepared(own := Runner(runner.model, call, as_in_use=True)):
+            return kept, outputs_of(own.run(needed_by(runner.call, batch)))
+
+    with may_fail():
+        before = {path: table[name] for path, (table, name) in _unsaved(runner.model).items()}
+        (ours,), outputs = passes(0, 1)
+        if all(
+            value is before.get(path) and not isinstance(value, dict | list)
+            for path, value in ours.items()
+        ):
+            return []
+        (theirs, later), others = passes(1, 2)
+        if further_than(_NOTICED, outputs, others, gaps_of(outputs, others)):
+            shared = (path for path in ours if path in theirs and path in later)
+            lasting = (path for path in shared if _are_equal(theirs[path], later[path]))
+            return [path for path in lasting if not _are_equal(ours[path], theirs[path])]
+    return []
 
 
 def _unsaved(model: nn.Module) -> dict[str, _Place]:

@@ -164,9 +164,7 @@ class Examination:
         checks, unsaved = [], None
         if self._peers.rank == 0 and self._state is not None:  # as built, it may be all of these
             batch = first[0][1] if first else None
-            unsaved = unsaved_note(
-                self._job.model, self._job.seed, Runner(runner.model, self._call), batch
-            )
+            unsaved = unsaved_note(self._job.model, self._job.seed, self._repeatable(runner), batch)
             checks = [
                 *signs_of_life.check_weights(runner.model),
                 *signs_of_life.check_saved(unsaved),
@@ -175,13 +173,16 @@ class Examination:
         self._checks += [*self._peers.gather(checks)[0], response := self._response(runner, first)]
         return response, len(self._checks) - 1
 
+    def _repeatable(self, runner: Runner) -> Runner:
+        return Runner(runner.model, self._call, seed=self._job.seed)
+
     def _response(self, runner: Runner, first: Sequence[Numbered]) -> Check:
         has_input = self._job.data or self._job.inputs
         check = Check("response", "skipped", "an earlier check failed" if has_input else _NO_INPUT)
         if self._state is None:
             check = Check("response", "skipped", "a model as built may start at zero")
         elif first and self._peers.rank == 0:
-            check = signs_of_life.check_response(Runner(runner.model, self._call), first[0][1])
+            check = signs_of_life.check_response(self._repeatable(runner), first[0][1])
         return self._peers.gather(check)[0]
 
     def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:

@@ -3,6 +3,7 @@
 import functools
 import shlex
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_model
@@ -337,10 +338,14 @@ class Shuffled(nn.Module):
             self.register_buffer("order", order, persistent=kind == "saved")
         else:
             seeded = torch.randperm(6, generator=torch.Generator().manual_seed(1))
-            kinds = {"list": order.tolist(), "array": order.numpy(), "seeded": seeded}
+            kinds = {"late": None, "list": order.tolist(), "array": order.numpy(), "seeded": seeded}
             self.order = kinds.get(kind, [nn.Linear(6, 6)] if kind == "layers" else order)
 
     def forward(self, x):
+        if self.order is None or self.kind == "each time":
+            self.order = torch.randperm(6)
+        if self.kind == "numpy":
+            return self.layer(x) + np.random.rand()
         if self.kind == "layers":
             return self.layer(self.order[0](x))
         return self.layer(x if self.kind == "unused" else x[:, self.order])
@@ -348,8 +353,8 @@ class Shuffled(nn.Module):
 
 @pytest.mark.parametrize(
     ("kind", "code"),
-    [*((kind, 1) for kind in ("tensor", "buffer", "list", "array", "layers")),
-     *((kind, 0) for kind in ("saved", "seeded", "unused"))],
+    [*((kind, 1) for kind in ("tensor", "buffer", "list", "array", "layers", "late")),
+     *((kind, 0) for kind in ("saved", "seeded", "unused", "each time", "numpy"))],
 )  # fmt: skip
 def test_random_values_that_no_checkpoint_saves(run_cli, save, kind, code):
     path, spec = save(Shuffled(kind).state_dict()), f"{HERE}:Shuffled"

@@ -197,6 +197,7 @@ def test_every_output_is_judged_on_its_own_scale():
     assert not with_outputs(lambda y: (y, y.argmax(1)), lambda y: (y, y.argmin(1))).ok
     assert not with_outputs(lambda y: (y, y), lambda y: (y, y[:2])).ok
     assert not with_outputs(lambda y: y, lambda y: y.T).ok
+    assert not with_outputs(lambda y: y[:0], lambda y: y).ok
 
 
 def test_an_output_without_a_partner_gets_a_warning():

@@ -158,3 +158,15 @@ def test_cuda_is_seeded_alike_before_each_model_is_built(monkeypatch):
     spec = Spec("--model", "torch.nn:ReLU", {})
     with two_models.two_models(Job(model=spec), spec, "cuda:0"):
         assert events == [events[0], "built"] * 2
+
+
+def test_a_models_own_generator_comes_back():
+    model = trained(nn.Linear(6, 6))
+    model.generator = torch.Generator().manual_seed(3)
+    before = model.generator.get_state()
+
+    def forward(model, x):
+        return model(x) + torch.rand(6, generator=model.generator)
+
+    assert ckpttool.compare(model, model, rows(), forward=forward).ok
+    assert torch.equal(before, model.generator.get_state())

@@ -93,6 +93,7 @@ def input_hint(batch: Any) -> str:
     given = [f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}" for tensor in tensors]
     return phrase(
         "the batch held {}; {input_dtype} sets a random input's dtype, {input_shape} may be "
-        "repeated with names, as in input_ids=2,16:int64, and {forward} says how to call the model",
+        "repeated with names, as in input_ids=2,16:int64, {forward} says how to call the model, "
+        "and {data} gives real input",
         listed(given, 3) or "no tensor",
     )

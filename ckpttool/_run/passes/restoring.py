@@ -56,7 +56,7 @@ def buffers_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 
 class Snapshot:
-    """What a pass may change: buffers, every module's attributes, and its dicts and lists.
+    """What a pass may change: buffers, every module's attributes, dicts, lists and generators.
 
     A layer may keep what it computed from its weights, and the next pass may have other weights.
     What is written into a parameter is left to a `Guard`, which needs no copy of the model.
@@ -72,6 +72,8 @@ class Snapshot:
             for name, value in table.items()
             if name not in _HOOK_TABLES and isinstance(value, dict | list)
         ]
+        own = (value for table in tables for value in table.values())
+        self._generators = [(one, one.get_state()) for one in own if type(one) is torch.Generator]
         self._empty = [one for one in held if not one]
         self._filled = [(one, list(one), list(_values(one))) for one in (*tables, *held) if one]
         self._buffer_tables = [(one, dict(one._buffers)) for one in modules if only_buffers]
@@ -99,6 +101,8 @@ class Snapshot:
                 _put_back(buffers, shapes, before)
 
     def _put_back_tables(self) -> None:
+        for generator, state in self._generators:
+            generator.set_state(state)
         for container in filter(None, self._empty):
             container.clear()
         for container, keys, own in self._filled:

@@ -19,6 +19,7 @@ from ckpttool._run.inputs.batches import (
     mapped,
     needed_by,
 )
+from ckpttool._run.inputs.sharding import reseed
 from ckpttool._run.passes.failures import raise_unless_the_models_fault
 from ckpttool._run.passes.guard import Guard
 from ckpttool._run.passes.restoring import Snapshot, modes_kept, wrappers_bypassed
@@ -40,14 +41,16 @@ class Runner:
         *,
         as_in_use: bool = False,
         device: torch.device | None = None,
+        seed: int | None = None,
     ) -> None:
         """Without `explain`, an exception from the model passes through.
 
         To be compared, a model gets its input in its own dtype, and the same random numbers in
         every run. `as_in_use`, it gets the batch as it is, and draws from the global generators.
+        In a process of ours, a `seed` sets numpy's and Python's generators before each run.
         """
         self.model, self.call, self.name = model, call or default_forward, name
-        self._explain, self._as_in_use = explain, as_in_use
+        self._explain, self._as_in_use, self._seed = explain, as_in_use, seed
         self._snapshot: Snapshot | None = None
         self._parameters = list(model.parameters())
         own = (one.device for one in (*self._parameters, *model.buffers()))
@@ -72,6 +75,8 @@ class Runner:
         given = given if self._as_in_use else self._in_own_dtype(given)
         is_spared = self._is_tame and (is_repeat or self._as_in_use)
         guard = None if is_spared else Guard(self._parameters, own_numbers=not self._as_in_use)
+        if self._seed is not None:
+            reseed(self._seed, "forward")
         torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._snapshot.kept())
