@@ -79,6 +79,12 @@ def measure(name: str) -> dict[str, float]:
 
     both()  # loads the kernels
     peak = growth(lambda: ckpttool.port(old, new, image))
+    if " at " in name:  # only its time is wanted
+        return {
+            "port": statistics.median(
+                seconds(lambda: ckpttool.port(old, new, image)) for _ in range(3)
+            )
+        }
     rounded, other = copy.deepcopy(new).half().float(), copy.deepcopy(new)
     [*other.parameters()][-2].data.neg_()
     verdict(rounded, True)
