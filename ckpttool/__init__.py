@@ -42,7 +42,7 @@ _HOMES = {
     "Change": "_diff.changes",
     "CheckpointError": "_base.errors",
     "CheckpointWarning": "_base.errors",
-    "Comparison": "_port.compare.result",
+    "Comparison": "_compare.result",
     "Diff": "_diff.result",
     "MismatchError": "_diff.result",
     "compare": "_ops.running.prove",

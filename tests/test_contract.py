@@ -73,7 +73,8 @@ RESULTS = {
         1,
         {
             "": "a b verdict max_abs relative tolerance first_layer growth predictions outputs "
-            "layers",
+            "layers dtypes rounding fault",
+            "fault": "output axis channel share",
             "predictions": "total changed",
             "outputs": "a b max_abs relative",
             "layers": "name gap",
@@ -83,7 +84,7 @@ RESULTS = {
         0,
         {
             "": "input output first_layer matched total max_abs relative tolerance steps unproven "
-            "kept dropped",
+            "kept dropped dtypes rounding",
             "output": OUTPUT,
         },
     ),

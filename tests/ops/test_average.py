@@ -173,7 +173,7 @@ def test_masks_are_kept_if_equal_and_refused_if_not(save, run_cli, refusal, tmp_
         ("mask", lambda n: torch.arange(2) == n, "masks-differ"),
         ("g_idx", lambda n: torch.arange(3).roll(n), "masks-differ"),
         ("fc.weight", lambda n: torch.full((2, 2), n, dtype=torch.int8), "unsupported-value"),
-        ("fc.qweight", lambda n: torch.full((2, 2), n, dtype=torch.int32), "unsupported-value"),
+        ("fc.qweight", lambda n: torch.full((2, 2), n, dtype=torch.int32), "quantized"),
     ],
 )
 def test_integers_that_go_with_the_weights_must_be_equal(save, run_cli, refusal, key, make, code):

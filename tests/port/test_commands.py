@@ -363,3 +363,23 @@ def test_random_values_that_no_checkpoint_saves(run_cli, save, kind, code):
     assert any("order" in n["message"] for n in found if n["code"] == "unsaved-values") == code
     assert ("unsaved-values" in run_cli("compare", path, path, *flags, expect=code).codes) == code
     run_cli("port", path, "--from", spec, "--from-arg", f"kind={kind}", *flags, expect=code)
+
+
+class Bound(nn.Conv2d):
+    def __init__(self, shift):
+        super().__init__(3, 3, 1)
+        self.shift = shift
+
+    def forward(self, x):
+        return super().forward(x) + self.shift * (x.shape[2] != x.shape[3])
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "code"), [(0, 0, "proven-by-noise"), (1, 1, "this-shape-only")]
+)
+def test_a_port_says_what_its_proof_rests_on(run_cli, save, scale, shift, code):
+    state = Bound(0).state_dict()
+    path, spec = save(state | {"weight": scale * state["weight"]}), f"{HERE}:Bound"
+    flags = path, "--from-arg", "shift=0", "--model-arg", f"shift={shift}"
+    given = "--input-shape", "2,3,4,4", "--device", "cpu"
+    assert code in port(run_cli, *flags, old=spec, new=spec, given=given).codes

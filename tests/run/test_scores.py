@@ -94,7 +94,12 @@ def test_a_perfect_model_scores_all_or_is_not_scored(run_cli, save, output, batc
     flags = "--model", f"{HERE}:Perfect", "--model-arg", f"output={output}", "--device", "cpu"
     flags += "--data", f"{HERE}:batches", "--data-arg", f"kind={batch}", "--json"
     path = save({"weight": torch.eye(8)})
-    accuracy = run_cli("validate", path, *flags).json["result"]["accuracy"]
+    done = run_cli("validate", path, *flags)
+    accuracy, has_choice = (
+        done.json["result"]["accuracy"],
+        {*f"{output} {batch}".split()} & {"after", "before"},
+    )
+    assert ("several-scores" in done.codes) == bool(share and has_choice)
     assert (accuracy and accuracy["share"]) == share
     save({"weight": -torch.eye(8)})
     run_cli("validate", path, *flags, "--min-accuracy", "0.5", expect=1)

@@ -116,5 +116,6 @@ def test_a_near_tie_between_experts_is_rounding(seed):
 
 def test_a_batch_without_tensors_is_judged_by_its_outputs_alone():
     model, x = trained(Ended()), torch.randn(4, 8)
-    assert ckpttool.compare(model, model, None, forward=lambda model, _: model(x)).ok
+    found = ckpttool.compare(model, model, None, forward=lambda model, _: model(x))
+    assert found.ok and [note.code for note in found._compared.notes] == ["one-input"]
     assert not ckpttool.compare(model, model, None, forward=lambda model, _: 0 * model(x)).ok
