@@ -112,11 +112,11 @@ def _settled(
                 if is_plain or len(again.swappable | again.idle) < len(open_keys):
                     mapped = again._replace(runs=mapped.runs + again.runs)
                     more.append(last := case)
+                    if is_plain:
+                        return mapped, more, None
                     break
         else:
             return mapped, more, needed
-        if is_plain:
-            break
     return mapped, more, None
 
 

@@ -10,9 +10,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
-from ckpttool._compare.comparing import (
-    check_outputs,
-)
+from ckpttool._compare.comparing import check_outputs
 from ckpttool._port.attempts import found_and_proven
 from ckpttool._port.finding import Case, Pair
 from ckpttool._port.recipe.composing import Composed
@@ -22,10 +20,7 @@ from ckpttool._run.inputs.batches import is_recurrent
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.passes.settings import recurrence_in_steps
 from ckpttool._run.verdict.judging import Side
-from ckpttool._run.verdict.outputs import (
-    has_nan,
-    outputs_of,
-)
+from ckpttool._run.verdict.outputs import has_nan, outputs_of
 from ckpttool._torch.loading import load_state
 from ckpttool._torch.values import overwrite, same_values
 

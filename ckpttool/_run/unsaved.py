@@ -70,7 +70,7 @@ def _drawn_in_first_pass(seed: int, runner: Runner, batch: Any) -> list[str]:
         def call(model: nn.Module, given: Any) -> Any:
             for _ in range(count):
                 output = runner.call(model, copied(given, runner.device))
-                kept.append({path: table[name] for path, (table, name) in _unsaved(model).items()})
+                kept.append(_values(_unsaved(model)))
             return output
 
         reseed(seed, "first pass", number, cuda=runner.device.type == "cuda")
@@ -78,7 +78,7 @@ def _drawn_in_first_pass(seed: int, runner: Runner, batch: Any) -> list[str]:
             return kept, outputs_of(own.run(needed_by(runner.call, batch)))
 
     with may_fail():
-        before = {path: table[name] for path, (table, name) in _unsaved(runner.model).items()}
+        before = _values(_unsaved(runner.model))
         (ours,), outputs = passes(0, 1)
         if all(
             value is before.get(path) and not isinstance(value, dict | list)
@@ -110,6 +110,10 @@ def _unsaved(model: nn.Module) -> dict[str, _Place]:
     return dict(sorted(found.items()))
 
 
+def _values(places: Mapping[str, _Place]) -> dict[str, Any]:
+    return {path: table[name] for path, (table, name) in places.items()}
+
+
 def _numbers(value: Any, depth: int = _DEPTH) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield from [value] * (is_plain(value) or value.is_meta)
@@ -132,8 +136,7 @@ def _built_otherwise(
     def differing(prepare: Callable[[nn.Module], Any]) -> dict[str, Any]:
         reseed(seed, "another model", cuda=torch.cuda.is_initialized())
         prepare(twin := build_model(spec))
-        theirs = {path: table[name] for path, (table, name) in _unsaved(twin).items()}
-        ours = {path: table[name] for path, (table, name) in places.items()}
+        ours, theirs = _values(places), _values(_unsaved(twin))
         return {p: theirs[p] for p in ours if p in theirs and not _are_equal(ours[p], theirs[p])}
 
     with may_fail(), parameters_on_meta():

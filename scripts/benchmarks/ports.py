@@ -1,9 +1,9 @@
 """Measure `port` and `compare` in forward passes, on real architectures with random weights.
 
-    python scripts/benchmarks/ports.py
+    python scripts/benchmark.py ports
 
 Needs torchvision, timm and transformers. Each pair of models gets a process of its own, so that
-its peak memory is its own. Exits 1 if a target is missed.
+its peak memory is its own.
 """
 
 import copy
@@ -15,6 +15,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -23,8 +24,7 @@ from pathlib import Path
 Row = tuple[str, str, str, bool]  # work, measured, target, met
 
 ROUNDS = 9
-# The most that each may take, in times the two forward passes.
-COMPARES = {"equal": 2, "plainly different": 2, "cast to float16": 3}
+PLAIN = ("equal", "plainly different")  # which may take no longer than in the last release
 
 
 def models(name: str) -> tuple:
@@ -57,6 +57,7 @@ def measure(name: str) -> dict[str, float]:
     import torch
 
     import ckpttool
+    from benchmarks import releases
 
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
@@ -74,7 +75,7 @@ def measure(name: str) -> dict[str, float]:
         return resident("VmHWM") - before
 
     def verdict(model: torch.nn.Module, wanted: bool) -> None:
-        if ckpttool.compare(model, old, image).ok != wanted:
+        if importlib.import_module("ckpttool").compare(model, old, image).ok != wanted:
             sys.exit(f"the wrong verdict on {name}")
 
     both()  # loads the kernels
@@ -89,20 +90,29 @@ def measure(name: str) -> dict[str, float]:
     [*other.parameters()][-2].data.neg_()
     verdict(rounded, True)
     noise_peak, rounds = growth(lambda: verdict(rounded, True)) - growth(both), []
-    for _ in range(ROUNDS):
+    scratch = tempfile.TemporaryDirectory()
+    release = releases.Release(releases.LAST, Path(scratch.name))
+    for _ in range(1 + ROUNDS):  # the first imports the release
         port = seconds(lambda: ckpttool.port(old, new, image))
         two = statistics.median(seconds(both) for _ in range(3))
-        cases = (new, True), (other, False), (rounded, True)
-        compares = [seconds(functools.partial(verdict, *case)) / two for case in cases]
-        rounds.append((port, 2 * port / two, two, *compares))
-    names = "port", "passes", "two", *COMPARES
+        row = [port, 2 * port / two, two, seconds(lambda: verdict(rounded, True)) / two]
+        for case in (new, True), (other, False):
+            now = seconds(functools.partial(verdict, *case))
+            with release.imported():
+                row += [now / two, now / seconds(functools.partial(verdict, *case))]
+        rounds.append(row)
+    del rounds[0]
+    names = "port", "passes", "two", "cast", *(n + end for n in PLAIN for end in ("", " before"))
     medians = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     size = sum(tensor.nbytes for tensor in new.state_dict().values())
     return dict(medians, peak=peak, noise_peak=noise_peak, size=size)
 
 
 def in_a_child(name: str) -> dict[str, float]:
-    return json.loads(subprocess.check_output([sys.executable, __file__, name]).splitlines()[-1])
+    command = [sys.executable, "-m", "benchmarks.ports", name]
+    return json.loads(
+        subprocess.check_output(command, cwd=Path(__file__).parents[1]).splitlines()[-1]
+    )
 
 
 def rows() -> list[Row]:
@@ -131,11 +141,18 @@ def rows() -> list[Row]:
             *(
                 (
                     f"`compare`, {name}, {case}",
-                    f"{found[case]:.2f}x the two forward passes ({found['two']:.2f} s)",
-                    f"<= {most}x",
-                    found[case] <= most,
+                    f"{found[case]:.2f}x the two forward passes, "
+                    f"{found[case + ' before']:.2f}x the last release",
+                    "<= 1x the last release",
+                    found[case + " before"] <= 1,
                 )
-                for case, most in COMPARES.items()
+                for case in PLAIN
+            ),
+            (
+                f"`compare`, {name}, cast to float16",
+                f"{found['cast']:.2f}x the two forward passes ({found['two']:.2f} s)",
+                "<= 3x",
+                found["cast"] <= 3,
             ),
             (
                 "Its memory, beyond a plain pass",
@@ -151,9 +168,4 @@ def rows() -> list[Row]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(measure(sys.argv[1])))
-    else:
-        for *cells, met in (measured := rows()):
-            print("|", " | ".join([*cells, "met" if met else "MISSED"]), "|")
-        sys.exit(not all(row[3] for row in measured))
+    print(json.dumps(measure(sys.argv[1])))

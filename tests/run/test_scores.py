@@ -139,3 +139,11 @@ def test_sorted_batches_blame_no_code_and_give_no_statistics(
         )
     assert raised.value.code == "sorted-batches"
     assert_identical(model.state_dict(), before)
+
+
+def test_with_sorted_batches_no_hint_repeats_the_command_that_failed(run_cli, save):
+    flags = save(net().state_dict()), "--model", f"{HERE}:net", "--data", f"{HERE}:clusters"
+    flags += "--update-bn", "--json", "--data-arg"
+    notes = run_cli("validate", *flags, "order=sorted", expect=1).json["notes"]
+    assert all("shuffle" in n["hint"] for n in notes if "--update-bn" in (n["hint"] or ""))
+    assert "bn-never-updated" in [note["code"] for note in notes]

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 
 _AS_BUILT = Check("load", "skipped", "no file was given, so the model is as built")
+_STALE = ("stale-statistics", "bn-never-updated")
 
 
 class Subject(NamedTuple):
@@ -110,6 +111,8 @@ def _settled(done: Validated, request: Request, *, is_written: bool) -> Validate
         notes = [note for note in notes if note.code != "bn-unknown"]
     if is_written:  # what was wrong with the statistics is mended
         notes, found = _mended(notes), dataclasses.replace(found, notes=_mended(found.notes))
+    elif any(note.code == "sorted-batches" for note in found.notes):
+        notes = [n.provided("you shuffle the data") if n.code in _STALE else n for n in notes]
     if request.is_strict:
         doubts = (note.code for note in (*notes, *found.notes) if note.level != "info")
         codes = [code for code in dict.fromkeys(doubts) if code != "not-written"]
@@ -121,9 +124,8 @@ def _settled(done: Validated, request: Request, *, is_written: bool) -> Validate
 
 
 def _mended(notes: Sequence[Note]) -> list[Note]:
-    stale = ("stale-statistics", "bn-never-updated")
     return [
-        Note(note.code, note.message, level="info") if note.code in stale else note
+        Note(note.code, note.message, level="info") if note.code in _STALE else note
         for note in notes
     ]
 

@@ -15,6 +15,7 @@ from ckpttool._torch.recording import STORAGE_DEVICES, has_plain_storage
 from ckpttool._torch.values import is_plain, overwrite, same_values
 
 _HOOK_TABLES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+_CONTAINERS = (dict, list)
 
 
 @contextlib.contextmanager
@@ -66,13 +67,8 @@ class Snapshot:
         # A lazy layer must stay what its first pass makes it.
         modules = [one for one in model.modules() if not isinstance(one, LazyModuleMixin)]
         tables = [] if only_buffers else [vars(module) for module in modules]
-        held = [
-            value
-            for table in tables
-            for name, value in table.items()
-            if name not in _HOOK_TABLES and isinstance(value, dict | list)
-        ]
-        own = (value for table in tables for value in table.values())
+        own = [value for table in tables for value in map(table.get, table.keys() - _HOOK_TABLES)]
+        held = [value for value in own if isinstance(value, _CONTAINERS)]
         self._generators = [(one, one.get_state()) for one in own if type(one) is torch.Generator]
         self._empty = [one for one in held if not one]
         self._filled = [(one, list(one), list(_values(one))) for one in (*tables, *held) if one]

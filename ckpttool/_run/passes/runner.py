@@ -1,6 +1,7 @@
 """Running someone's model in eval mode, many times over, so that no run leaves a trace."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.keys import join
 from ckpttool._base.text import listed
 from ckpttool._run.inputs.batches import (
     HOST,
@@ -53,7 +55,7 @@ class Runner:
         self._explain, self._as_in_use, self._seed = explain, as_in_use, seed
         self._snapshot: Snapshot | None = None
         self._parameters = list(model.parameters())
-        own = (one.device for one in (*self._parameters, *model.buffers()))
+        own = (one.device for one in itertools.chain(self._parameters, model.buffers()))
         self.device = device or next(own, HOST)
         self.computed_in: set[torch.dtype] = set()  # in the last run
         self._is_tame: bool | None = None  # whether no pass has written weights or drawn numbers
@@ -112,8 +114,13 @@ def runnable(model: Any, name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         hint = "build the model, and load its weights with load_into"
         raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    if hollow := [key for key, one in tensors if nn.parameter.is_lazy(one) or one.is_meta]:
+    hollow = [
+        join(path, name)
+        for path, module in model.named_modules()
+        for name, one in (*module._parameters.items(), *module._buffers.items())
+        if one is not None and (nn.parameter.is_lazy(one) or one.is_meta)
+    ]
+    if hollow:
         raise CheckpointError(
             f"{name} is lazy or on the meta device, and cannot run: {listed(hollow, 3)}",
             code="meta-model",

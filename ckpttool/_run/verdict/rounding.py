@@ -6,6 +6,7 @@ import random
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,9 +44,8 @@ def stored_in(a: nn.Module, b: nn.Module) -> torch.dtype:
     It holds all matrices of a model, or far more of one model's than of the other's. Two models
     with the very same values have no such rounding between them.
     """
-    samples = [_samples(a), _samples(b)]
-    for dtype in NARROW:
-        low, high = sorted(_share_held(own, dtype) for own in samples)
+    for dtype, *shares in zip(NARROW, _shares_held(a), _shares_held(b), strict=True):
+        low, high = sorted(shares)
         if high - low > 0.5 or (high == 1 and _digest(a) != _digest(b)):
             return dtype
     return torch.float32
@@ -56,20 +56,23 @@ def _is_float(tensor: Tensor) -> bool:
     return is_wide and has_plain_storage(tensor) and tensor.numel() > 0
 
 
-def _samples(model: nn.Module) -> list[tuple[int, Tensor]]:
-    """Each matrix's size and a few of its values. Any dtype holds zeros and whole numbers."""
+def _shares_held(model: nn.Module) -> list[float]:
+    """For each narrow dtype, the share of the matrices that it holds, by a few values of each."""
     weights = [one for one in model.parameters() if _is_float(one)]
-    found = []
-    for weight in [one for one in weights if one.ndim > 1] or weights:
-        values = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED | 1].float().cpu()
-        if (values * 8).frac().any():
-            found.append((weight.numel(), values))
-    return found
+    weights = [one for one in weights if one.ndim > 1] or weights
+    if not weights:
+        return [0.0] * len(NARROW)
+    samples = [one.detach().reshape(-1)[:: one.numel() // _SAMPLED | 1].cpu() for one in weights]
+    values = torch.cat(samples).float()
+    starts = [0, *itertools.accumulate(map(len, samples[:-1]))]
 
+    def in_each(is_so: Tensor) -> Any:
+        return np.logical_and.reduceat(is_so.numpy(), starts)
 
-def _share_held(samples: list[tuple[int, Tensor]], dtype: torch.dtype) -> float:
-    held = (size for size, values in samples if torch.equal(values.to(dtype).float(), values))
-    return sum(held) / max(sum(size for size, _ in samples), 1)
+    # Any dtype holds zeros and whole numbers.
+    sizes = np.array([one.numel() for one in weights]) * ~in_each((values * 8).frac() == 0)
+    held = (sizes[in_each(values.to(dtype).float() == values)].sum() for dtype in NARROW)
+    return [float(size / max(sizes.sum(), 1)) for size in held]
 
 
 def _digest(model: nn.Module) -> int:
@@ -145,7 +148,9 @@ def _rounded_buffers(model: nn.Module) -> Iterable[Tensor]:
     """Those that a file holds or that have 16 bits, but no mask and no table of indices."""
     for module in model.modules():
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
-        for name, buffer in module.named_buffers(recurse=False):
+        for name, buffer in module._buffers.items():
+            if buffer is None:
+                continue
             is_rounded = _is_float(buffer) and (name not in unsaved or buffer.dtype in NARROW)
             if is_rounded and not torch.equal(buffer, buffer.round()):
                 yield buffer
