@@ -49,7 +49,7 @@ def _is_whole_suite(config):
     option = config.option
     narrowed = option.keyword or option.deselect or option.ignore or getattr(option, "lf", False)
     is_default = config.args_source == pytest.Config.ArgsSource.TESTPATHS
-    marks_default = option.markexpr == "not slow and not pretrained and not deepspeed"
+    marks_default = option.markexpr in config.getini("addopts")
     return is_default and marks_default and not narrowed and not option.collectonly
 
 
