@@ -116,7 +116,7 @@ def in_a_folder(target: str, samples: Path, work: Path) -> Victim:
     def attempt(data: bytes) -> None:
         path.write_bytes(whole)
         write_mutated(path, lambda _: data)
-        convert_folder(source, work, adapters=adapters, fold=True)
+        convert_folder(source, work, lora=adapters, fold=True)
 
     seed = zip_members(path)["data.pkl"] if zipfile.is_zipfile(path) else whole
     return Victim({target: seed}, path, attempt)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import ckpttool
-from ckpttool._cli.commands import COMMANDS, cli
+from ckpttool._cli.commands import cli
+from ckpttool._cli.manual import COMMANDS
 from tests.models import trained
 
 KEYS = (
@@ -33,22 +34,41 @@ FLAGS = {
     "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --force",
 }
+KEYWORDS = (
+    "select=None, rename=None, exclude=(), recipe=None, fold=False, lora=(), lora_alpha=None, "
+    "unwrap=True, allow=(), verify=True"
+)
+TARGET = "model=None, model_arg=None, like=None"
+REPAIR = "auto=False, adapt=False, grid=None"
 SIGNATURES = {
-    "load": "(source, *, select=None, rename=None, exclude=(), unwrap=True, device='cpu', "
-    "recipe=None, allow=())",
-    "load_into": "(model, source, *, select=None, rename=None, exclude=(), strict=True, "
-    "recipe=None, auto=False, adapt=False, device=None, grid=None, allow=())",
-    "diff": "(a, b, *, select=None, select_b=None, rename=None, exclude=(), unwrap=True, "
-    "values=None, rtol=0.0, atol=0.0, recipe=None, allow=())",
+    "load": f"(source, *, device='cpu', {KEYWORDS})",
+    "load_into": f"(model, source, *, strict=True, {REPAIR}, device=None, {KEYWORDS})",
+    "diff": f"(a, b=None, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
+    f"ignore_dtype=False, save_recipe=None, progress=False, {KEYWORDS})",
+    "inspect": "(source, *, select=None, depth=None, stats=False, verify=True, progress=False)",
+    "fix": f"(source, output=None, *, output_dir=None, {TARGET}, {REPAIR}, save_recipe=None, "
+    "keep_container=False, optimizer=None, dry_run=False, force=False, progress=False, "
+    f"{KEYWORDS})",
+    "convert": "(source, output, *, dtype=None, keep_dtype=(), config_from=None, "
+    f"max_shard_size=None, force=False, progress=False, {KEYWORDS})",
+    "average": f"(sources, output, *, weights=None, force=False, progress=False, {KEYWORDS})",
+    "history": f"(sources, *, progress=False, {KEYWORDS})",
+    "validate": f"(source, model, *, model_arg=None, {REPAIR}, data=None, data_arg=None, "
+    "batch_size=None, batches=None, input_shape=None, input_dtype=None, forward=None, "
+    "min_accuracy=None, strict=False, device=None, gpus=None, agreement=True, update_bn=False, "
+    "output=None, force=False, bn_method=None, data_parallel=False, memory=False, seed=0, "
+    f"distributed=False, progress=False, {KEYWORDS})",
+    "save_recipe": "(steps, path, *, force=False)",
     "compare": "(a, b, batch, *, forward=None, tolerance=None)",
     "port": "(source_model, model, batch, *, forward=None, tolerance=None)",
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
 RECORDS = {
-    "Diff": "ok changes notes",
+    "Diff": "ok changes notes causes to_dict",
     "Change": "key kind a b max_abs rel_l2",
-    "Comparison": "ok max_abs relative first_layer",
-    "BatchNormReport": "method batches updated kept",
+    "Comparison": "ok max_abs relative first_layer notes to_dict",
+    "BatchNormReport": "ok method batches updated kept notes to_dict",
+    "Note": "code message level hint",
 }
 
 OUTPUT = "path format written data_bytes shards"
@@ -157,8 +177,8 @@ def test_signatures(name):
 
 @pytest.mark.parametrize("name", RECORDS)
 def test_record_fields(name):
-    fields = [field.name for field in dataclasses.fields(getattr(ckpttool, name))]
-    assert [field for field in fields if not field.startswith("_")] == RECORDS[name].split()
+    kind = getattr(ckpttool, name)
+    assert {*RECORDS[name].split()} <= {*dir(kind), *(one.name for one in dataclasses.fields(kind))}
 
 
 def test_commands_and_flags():

@@ -1,4 +1,4 @@
-"""A new format, place, wrapper or step takes one definition and one registration."""
+"""A new format, wrapper, step, operation or flag takes one definition and one registration."""
 
 import json
 import struct
@@ -9,10 +9,16 @@ import torch
 from torch import nn
 
 import ckpttool
+from ckpttool._base.hints import option, phrase
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.options import SETTINGS, Setting
+from ckpttool._base.results import Result
+from ckpttool._cli.manual import COMMANDS, Command
 from ckpttool._conventions import wrappers
-from ckpttool._io import opening, registry
+from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.location import Location, OpenFile
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import open_source, prepare
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.computed import Computed
 from ckpttool._tensor.lazy import LazyTensor
@@ -21,7 +27,7 @@ from ckpttool._tensor.views import packed
 from ckpttool._weights import planning
 from ckpttool._weights.steps.base import Applied, Edit, Step
 from tests.models import Holder
-from tests.oracle import assert_identical, stock_load
+from tests.oracle import assert_identical, pasted, stock_load
 
 FLOAT32 = dtypes.BY_NAME["float32"]
 
@@ -82,43 +88,6 @@ def test_a_format(register, save, run_cli, tmp_path):
     run_cli("diff", "a.toy", save(nn.Linear(3, 2).state_dict(), "b.pth"), expect=1)
 
 
-# A kind of place: files that are held in a dict.
-
-HELD = {}
-
-
-class HeldFile(OpenFile):
-    def read(self, start, size):
-        return HELD[self.name][start : start + size]
-
-
-class Held(Location):
-    @classmethod
-    def claims(cls, name):
-        return name.startswith("held://")
-
-    def open(self):
-        if self.name not in HELD:
-            raise FileNotFoundError(self.name)
-        return HeldFile(self.name, len(HELD[self.name]), self.name)
-
-    def listing(self):
-        inside = (name for name in HELD if name.startswith(f"{self.name}/"))
-        return sorted(name.rpartition("/")[2] for name in inside) or None
-
-
-@pytest.mark.parametrize("name", ["zip", "shards", "dcp"])
-def test_a_place(register, samples, run_cli, fixed, net, monkeypatch, name):
-    register(opening.PLACES, Held)
-    for path in samples[name].iterdir() if samples[name].is_dir() else [samples[name]]:
-        url = f"held://all/{path.relative_to(samples[name].parent).as_posix()}"
-        monkeypatch.setitem(HELD, url, path.read_bytes())
-
-    run_cli("inspect", f"held://all/{name}")
-    assert_identical(fixed(f"held://all/{name}"), net.state_dict(), ordered=False)
-    run_cli("diff", f"held://all/{name}", samples["legacy"])
-
-
 def test_a_wrapper(net, save, run_cli, fixed, monkeypatch):
     monkeypatch.setitem(wrappers.TRANSPARENT, "_gift", "gift paper")
     plain = save(net.state_dict(), "plain.pth")
@@ -173,3 +142,43 @@ def test_a_step(register, save, run_cli, tmp_path):
     assert_identical(stock_load(tmp_path / "a.fixed.pth"), wanted)
     run_cli("diff", source, save(wanted, "b.pth"))
     assert ckpttool.load_into(nn.Linear(1001, 700), source).ok
+
+
+# An operation is one function with one result. A flag is a parameter, and a row of the table.
+
+
+@dataclass(frozen=True, repr=False)
+class Counted(Result):
+    keys: int
+    notes: list
+    ok: bool = True
+
+    def _lines(self):
+        return [f"{self.keys} keys", *lines_of(self.notes)]
+
+    def _json(self):
+        return {"keys": self.keys}
+
+
+@operation()
+def count(source, *, at_least=1, **keys):
+    rules = key_rules(**keys)
+    with open_source(source, rules) as checkpoint:
+        found = len(prepare(checkpoint, rules).weights.entries)
+    hint = phrase("pass {}", option("at_least", str(found)))
+    notes = [Note("no-weights", "too few keys", hint, level="error")] * (found < at_least)
+    return Counted(found, notes, found >= at_least)
+
+
+def test_an_operation_and_a_flag(monkeypatch, save, run_cli):
+    monkeypatch.setitem(COMMANDS, "count", Command(f"{__name__}:count", "FILE", "Count the keys."))
+    monkeypatch.setitem(SETTINGS, "at_least", Setting("Fail with fewer keys.", "N", "count"))
+    source = save(nn.DataParallel(nn.Linear(2, 2)).state_dict())
+
+    assert "--at-least N" in run_cli("count", "--help").stdout
+    assert run_cli("count", source, "--exclude", "bias", "--json").json["result"] == {"keys": 1}
+    assert count(source, exclude="bias").to_dict() == {"keys": 1}
+    hint = run_cli("count", source, "--at-least", "3", "--json", expect=1).json["notes"][0]["hint"]
+    run_cli("count", source, *pasted(hint, "--at-least", 1))
+    assert count(source, at_least=3).notes[0].hint.endswith("at_least=2")
+    assert run_cli("count", source, "--at-least", "0", "--json", expect=2).error == "usage"

@@ -11,8 +11,9 @@ import click
 import pytest
 
 import ckpttool
-from ckpttool._base.options import flag
-from ckpttool._cli.commands import COMMANDS, cli
+from ckpttool._base.options import SETTINGS, flag
+from ckpttool._cli.commands import cli
+from ckpttool._cli.manual import COMMANDS
 
 ROOT = Path(ckpttool.__file__).parent
 TREES = {
@@ -45,26 +46,30 @@ def strings_of(tree):
     return [node.value for node in constants if isinstance(node.value, str)]
 
 
-def test_only_the_command_line_spells_flags():
-    """Elsewhere a flag may only stand in a whole shell command, which suits any reader."""
-    flags = re.compile(r"(?<![\w-])--(?!json|nproc)[a-z]")
-    spelt = {
-        text
-        for name, tree in TREES.items()
-        if not name.startswith(("ckpttool._cli", "ckpttool._report"))
-        for text in strings_of(tree)
-        if flags.search(text) and not re.search(r"ckpttool [a-z]+ ", text)
-    }
-    assert spelt == set()
+def test_no_message_spells_a_flag_or_a_command_itself():
+    """A Python caller could not paste it. `phrase` and `command` word both for each reader."""
+    spelling = re.compile(rf"(?<![\w-])--(?!json|nproc)[a-z]|ckpttool ({'|'.join(COMMANDS)})\b")
+    own_words = ("ckpttool._cli", "ckpttool._base.options", "ckpttool._base.codes")
+    trees = (tree for name, tree in TREES.items() if not name.startswith(own_words))
+    assert {text for tree in trees for text in strings_of(tree) if spelling.search(text)} == set()
 
 
 def test_every_option_that_a_message_names_exists():
-    commands = [cli.get_command(click.Context(cli), name) for name in COMMANDS]
-    real = {name for command in commands for option in command.params for name in option.opts}
-    calls = (n for tree in TREES.values() for n in ast.walk(tree) if isinstance(n, ast.Call))
-    templates = [call.args[0] for call in calls if getattr(call.func, "id", "") == "phrase"]
-    named = {name for t in templates for name in re.findall(r"{(\w+)}", getattr(t, "value", ""))}
-    assert len(named) > 15 and set(map(flag, named)) <= real
+    calls = [n for tree in TREES.values() for n in ast.walk(tree) if isinstance(n, ast.Call)]
+
+    def first_arguments(*functions):
+        own = (call.args[0] for call in calls if getattr(call.func, "id", "") in functions)
+        return [one.value for one in own if isinstance(one, ast.Constant)]
+
+    named = {name for one in first_arguments("phrase") for name in re.findall(r"{(\w+)}", one)}
+    named |= {*first_arguments("option", "Option", "named", "command")}
+    assert len(named) > 30 and named <= {*SETTINGS, *COMMANDS}
+
+
+def test_every_option_is_a_flag_of_its_home():
+    for name, setting in SETTINGS.items():
+        command = cli.get_command(click.Context(cli), setting.home)
+        assert any(flag(name) in option.opts for option in command.params), name
 
 
 @pytest.mark.parametrize("command", ["inspect", "fix"])

@@ -80,6 +80,7 @@ REFUSALS = {
     "keys-as-text": "Keys that a distributed checkpoint stored as text may have been numbers",
     "masks-differ": "Masks or tables of indices differ between the inputs of `average`",
     "train-mode-weights": "The weights may be a schedule-free optimizer's, not those to evaluate",
+    "single-samples": "New BatchNorm statistics would come from batches of one sample",
     "foreign-layout": "The matrices lie as another framework keeps them, as Paddle's (in, out)",
 }
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ckpttool._base.options import made_printable, phrase
+from ckpttool._base.hints import Reader, Words, phrase, read_by, reader, said, said_as_hint
 
 
 class CheckpointError(Exception):
@@ -13,12 +13,12 @@ class CheckpointError(Exception):
         hint: The next step, or None.
     """
 
-    def __init__(self, message: str, *, code: str = "error", hint: str | None = None) -> None:
-        # Messages quote keys and class names from strangers' files.
-        self._phrases = made_printable(message), hint and made_printable(hint)
-        super().__init__(str(self._phrases[0]))
+    def __init__(self, message: Words, *, code: str = "error", hint: Words | None = None) -> None:
+        self.phrases = message, hint
+        with read_by(Reader(False, reader().call)):
+            super().__init__(said(message))
+            self.hint = said_as_hint(hint)
         self.code = code
-        self.hint = hint and str(self._phrases[1])
 
     def __str__(self) -> str:
         return f"{self.args[0]}\nhint: {self.hint}" if self.hint else str(self.args[0])
@@ -29,14 +29,21 @@ class CheckpointError(Exception):
 
 
 def _restore(kind: type[CheckpointError], args: tuple[Any, ...]) -> CheckpointError:
-    return kind.__new__(kind, *args)
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def error_json(error: CheckpointError) -> dict[str, Any]:
+    message, hint = error.phrases
+    return {"code": error.code, "message": said(message), "hint": said_as_hint(hint)}
 
 
 def restated(
-    error: CheckpointError, template: str = "{}", hint: str | None = None
+    error: CheckpointError, template: str = "{}", hint: Words | None = None
 ) -> CheckpointError:
     """A plain error with the same code: its message put into `template`, or with another hint."""
-    message, own_hint = error._phrases
+    message, own_hint = error.phrases
     return CheckpointError(phrase(template, message), code=error.code, hint=hint or own_hint)
 
 
@@ -63,16 +70,19 @@ def changed(name: str) -> CheckpointError:
     )
 
 
-def unsupported(name: str, what: str, hint: str) -> CheckpointError:
+def unsupported(name: str, what: str, hint: Words) -> CheckpointError:
     return CheckpointError(f"{name} is {what}", code="unsupported-format", hint=hint)
 
 
-def bad_argument(message: str, hint: str | None = None) -> CheckpointError:
+def bad_argument(message: Words, hint: Words | None = None) -> CheckpointError:
     return CheckpointError(message, code="usage", hint=hint)
 
 
+class _NoSuchFile(CheckpointError, FileNotFoundError):
+    """Either of the two catches it."""
+
+
 def no_such_file(error: FileNotFoundError) -> CheckpointError:
-    """For reports. The library raises the error as it is."""
     hint = "check the path"
     if str(error.filename).startswith(("http://", "https://")):
         hint = (
@@ -80,4 +90,6 @@ def no_such_file(error: FileNotFoundError) -> CheckpointError:
         )
     if "://" in str(error.filename) and "*" in error.filename:
         hint = "a * in a URL is not expanded; name each file, or their folder"
-    return CheckpointError(f"there is no file {error.filename}", code="not-found", hint=hint)
+    found = _NoSuchFile(f"there is no file {error.filename}", code="not-found", hint=hint)
+    found.errno, found.filename = error.errno, error.filename
+    return found

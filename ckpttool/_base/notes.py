@@ -3,23 +3,35 @@
 import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from ckpttool._base.codes import ERRORS, NOTES, REFUSALS, Level
 from ckpttool._base.errors import CheckpointError, CheckpointWarning, bad_argument
-from ckpttool._base.options import (
-    Option,
-    hint_for_command,
-    made_printable,
-    on_command_line,
+from ckpttool._base.hints import (
+    Reader,
+    Words,
+    hint_lines,
     phrase,
+    read_by,
+    reader,
+    said,
+    said_as_hint,
     spelt,
 )
+from ckpttool._base.options import Option
 from ckpttool._base.text import wrapped
 
 
 @dataclass(frozen=True, init=False)
 class Note:
-    """A step that was taken (`info`), a doubt (`warning`) or a failed check (`error`)."""
+    """Something that an operation tells: a step that it took, a doubt, or a failed check.
+
+    Attributes:
+        code: A stable name, such as ``"unwrapped"``.
+        message: What happened.
+        level: ``"info"`` for a step, ``"warning"`` for a doubt, ``"error"`` for a failure.
+        hint: What to do about it, or None.
+    """
 
     code: str
     message: str
@@ -27,21 +39,21 @@ class Note:
     hint: str | None
 
     def __init__(
-        self, code: str, message: str, hint: str | None = None, *, level: Level | None = None
+        self, code: str, message: Words, hint: Words | None = None, *, level: Level | None = None
     ) -> None:
         """The level is by default that of the code, in the table of codes."""
-        phrases = made_printable(message), hint and made_printable(hint)
-        plain = {"message": str(phrases[0]), "hint": hint and str(phrases[1])}
-        vars(self).update(code=code, level=level or NOTES[code][0], _phrases=phrases, **plain)
+        with read_by(Reader(False, reader().call)):
+            vars(self).update(message=said(message), hint=said_as_hint(hint))
+        vars(self).update(code=code, level=level or NOTES[code][0], _phrases=(message, hint))
 
     @classmethod
     def of_error(cls, error: CheckpointError, level: Level = "warning") -> "Note":
         """An error as a note, where it does not stop the work or the report."""
-        return cls(error.code, *error._phrases, level=level)
+        return cls(error.code, *error.phrases, level=level)
 
     @property
-    def phrases(self) -> tuple[str, str | None]:
-        """The message and the hint, each with its wording for the command line too."""
+    def phrases(self) -> tuple[Words, Words | None]:
+        """The message and the hint as records, which suit any reader."""
         message, hint = vars(self)["_phrases"]
         return message, hint
 
@@ -62,38 +74,33 @@ class Note:
             self.code, message, hint and phrase("if {}: {}", condition, hint), level=self.level
         )
 
-    def with_flags(self) -> "Note":
-        """The same note, worded for the command line."""
-        message, hint = self.phrases
-        flags = on_command_line(message), hint and hint_for_command(hint)
-        return Note(self.code, *flags, level=self.level)
 
+def warn_about(notes: Iterable[Note], depth: int = 1) -> None:
+    """Raise each doubt as a warning, attributed to whoever called the public function.
 
-def warn_about(notes: Iterable[Note]) -> None:
-    """Raise each doubt as a warning, attributed to whoever called the public function."""
+    That function takes `depth` frames.
+    """
     for note in notes:
         if note.level != "info":
             text = f"{note.message}; {note.hint}" if note.hint else note.message
-            warnings.warn(text, CheckpointWarning, stacklevel=3)
-
-
-def note_lines(note: Note) -> list[str]:
-    """A note as reports show it."""
-    label = {"info": "note", "warning": "warning", "error": "error"}[note.level]
-    return wrapped(note.message, f"{label}: ") + hint_lines(note.hint, "  ")
+            warnings.warn(text, CheckpointWarning, stacklevel=2 + depth)
 
 
 def lines_of(notes: Iterable[Note]) -> list[str]:
-    """Notes as the command line shows them."""
-    return [line for note in notes for line in note_lines(note.with_flags())]
+    """Notes as reports show them."""
+    lines = []
+    for note in notes:
+        (message, hint), label = note.phrases, "note" if note.level == "info" else note.level
+        lines += wrapped(said(message), f"{label}: ") + hint_lines(hint, "  ")
+    return lines
 
 
-def hint_lines(hint: str | None, indent: str = "") -> list[str]:
-    """Prose is wrapped, but a line with options in it stays whole, so that they can be pasted."""
-    if not hint:
-        return []
-    start = f"{indent}hint: "
-    return [start + hint] if "--" in hint or "=" in hint else wrapped(hint, start, f"{indent}  ")
+def notes_json(notes: Iterable[Note]) -> list[dict[str, Any]]:
+    phrased = ((note, *note.phrases) for note in notes)
+    return [
+        {"code": note.code, "message": said(text), "level": note.level, "hint": said_as_hint(hint)}
+        for note, text, hint in phrased
+    ]
 
 
 def allowed_codes(given: str | Iterable[str] | None) -> tuple[str, ...]:

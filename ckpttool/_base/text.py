@@ -70,6 +70,21 @@ def clipped(text: str, width: int) -> str:
     return f"{text[:head]}...{text[len(text) - (width - 3 - head) :]}"
 
 
+def first_that_fit(items: Sequence[str], width: int) -> str:
+    """As many whole items as fit, and `...` for the rest."""
+    for count in range(min(len(items), width), 0, -1):
+        text = ", ".join(items[:count]) + (", ..." if count < len(items) else "")
+        if len(text) <= width:
+            return text
+    return f"{items[0][: width - 3]}..." if items else ""
+
+
+def naturally(name: str) -> list[str]:
+    """A key to sort by, which puts `epoch9` before `epoch10`."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [piece.zfill(40) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
 def byte_size(nbytes: float) -> str:
     """`512 B`, `1.5 MiB`."""
     if nbytes < 1024:
@@ -83,17 +98,6 @@ def byte_size(nbytes: float) -> str:
 
 def shape_text(shape: Sequence[int] | None) -> str:
     return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
-
-
-def sizes_in(text: str) -> tuple[int, ...] | None:
-    """`1,3,32,32`, `1x3x32x32`, `(1, 3, 32, 32)` or `torch.Size([1, 3, 32, 32])`."""
-    text = text.strip().removeprefix("torch.Size")
-    for brackets in ("()", "[]"):
-        if text[:1] + text[-1:] == brackets:
-            text = text[1:-1].strip().removesuffix(",")
-    parts = re.split(r" *[,xX*\u00d7] *| +", text.strip())
-    is_valid = all(re.fullmatch("[1-9][0-9]{0,11}", part) for part in parts)
-    return tuple(map(int, parts)) if is_valid else None
 
 
 def bar(share: float, width: int = 20) -> str:
@@ -143,11 +147,3 @@ def tie_text(group: Sequence[str]) -> str:
 def ties_text(groups: Sequence[Sequence[str]]) -> str:
     more = f"; and {counted(len(groups) - 2, 'more tie')}" * (len(groups) > 2)
     return "; ".join(map(tie_text, groups[:2])) + more
-
-
-def as_html(report: str) -> str:
-    """For a notebook. Keys come from strangers' files, so none may become markup."""
-    import html
-
-    lines = (html.escape(printable(line)) for line in report.split("\n"))
-    return "<pre>" + "\n".join(lines) + "</pre>"

@@ -42,6 +42,14 @@ def hidden(name: str) -> str:
     return next(one for one in names if _whole.setdefault(one, name) == name)
 
 
+def without_secrets(word: str) -> str:
+    """`hidden`, also for a URL after `--flag=` or `hf:`."""
+    if ":/" not in word:
+        return word
+    start: str = re.findall(r"^(?:--[\w-]+=)?(?:hf:(?!/))?", word)[0]
+    return start + hidden(word[len(start) :])
+
+
 def whole(name: str) -> str:
     return _whole.get(name, name)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words
 from ckpttool._base.keys import folded, layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
@@ -39,7 +40,7 @@ NewBuffers = dict[
 class BadStatistics(CheckpointError):
     """The pass ran to its end, but what it measured cannot be used."""
 
-    def __init__(self, layer: str, problem: str, *, code: str, hint: str) -> None:
+    def __init__(self, layer: str, problem: str, *, code: str, hint: Words) -> None:
         super().__init__(f"{layer_text(layer)} {problem}", code=code, hint=hint)
         self.layer = layer
 

@@ -1,11 +1,13 @@
 """What `update_bn` returns. This module imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpttool._base.keys import folded
-from ckpttool._base.text import as_html, counted, listed, printable
+from ckpttool._base.notes import Note
+from ckpttool._base.results import Result
+from ckpttool._base.text import counted, listed
 
 METHODS = ("pooled", "torch")
 
@@ -17,8 +19,8 @@ class Drift(NamedTuple):
     variance: float  # as a share of the new variance
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class BatchNormReport:
+@dataclass(frozen=True, kw_only=True)
+class BatchNormReport(Result):
     """What `update_bn` did. `str()` gives a summary.
 
     Attributes:
@@ -29,16 +31,22 @@ class BatchNormReport:
             new variance.
         kept: The names of the layers that keep their old statistics, because no batch reached
             them or because the model's own ``train()`` keeps them frozen.
+        notes: The doubts, each of which was also a warning.
     """
 
     method: str
     batches: int = 0
     updated: Mapping[str, Drift] = field(default_factory=dict)
     kept: tuple[str, ...] = ()
+    notes: Sequence[Note] = field(default=(), repr=False, compare=False)
 
-    def __str__(self) -> str:
+    @property
+    def ok(self) -> bool:
+        return True  # a pass that fails raises
+
+    def _lines(self) -> list[str]:
         if not self.updated and not self.kept:
-            return "the model has no BatchNorm statistics, so there is nothing to update"
+            return ["the model has no BatchNorm statistics, so there is nothing to update"]
         text = (
             f"updated {counted(len(self.updated), 'BatchNorm layer')} "
             f"from {counted(self.batches, 'batch', 'batches')} ({self.method})"
@@ -47,10 +55,18 @@ class BatchNormReport:
             text += f"; means moved by up to {largest_drift(self):.3g} standard deviations"
         if self.kept:
             text += f"; left as they were: {listed(folded(self.kept))}"
-        return printable(text)
+        return [text]
 
-    def _repr_html_(self) -> str:
-        return as_html(str(self))
+    def _json(self) -> dict[str, Any]:
+        return {
+            "method": self.method,
+            "batches": self.batches,
+            "layers": [
+                {"name": name, "mean_drift": drift.mean, "variance_drift": drift.variance}
+                for name, drift in self.updated.items()
+            ],
+            "kept": list(self.kept),
+        }
 
 
 def largest_drift(report: BatchNormReport) -> float:

@@ -1,1 +1,1 @@
-"""A module for each command. They parse arguments and print reports, and do nothing else."""
+"""The command line. It parses, calls one function of `_ops`, and prints the result."""

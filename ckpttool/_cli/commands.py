@@ -1,9 +1,7 @@
 """Finding the command, and turning every failure into a message and a code."""
 
 import contextvars
-import importlib
 import os
-import re
 import sys
 from collections.abc import Sequence
 
@@ -11,13 +9,14 @@ import click
 
 import ckpttool
 from ckpttool._base import interrupts, urls
-from ckpttool._base.errors import OUR_FAULT, CheckpointError, no_such_file
+from ckpttool._base.errors import OUR_FAULT, CheckpointError, bad_argument, restated
+from ckpttool._base.hints import Reader, become_reader
 from ckpttool._cli import streams
+from ckpttool._cli.building import built
+from ckpttool._cli.manual import COMMANDS
 from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
+from ckpttool._ops.operation import as_our_error
 
-COMMANDS = (
-    "inspect", "fix", "diff", "compare", "port", "validate", "convert", "average", "history"
-)  # fmt: skip
 _COMPLETE = "_CKPTTOOL_COMPLETE"
 
 
@@ -28,12 +27,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = importlib.import_module(
-            f"ckpttool._cli.subcommands.{cmd_name}"
-        ).command
-        return command
+        return built(cmd_name, COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
 
 
 @click.group("ckpttool", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -64,7 +58,8 @@ def run(arguments: Sequence[str], *, owns_process: bool = False) -> int:
 
 
 def _run(arguments: Sequence[str], owns_process: bool) -> int:
-    arguments = list(map(_without_secrets, arguments))
+    arguments = list(map(urls.without_secrets, arguments))  # before a usage error can quote one
+    become_reader(Reader(is_shell=True))
     command = next((word for word in arguments[:1] if word in COMMANDS), None)
     with streams.restored(owns_process):
         try:
@@ -85,14 +80,6 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
             error = _explained(KeyboardInterrupt() if interrupts.has_arrived() else raised, command)
         show_error(error, command, as_json="--json" in arguments)
         return interrupts.EXIT_CODE if error.code == "interrupted" else COULD_NOT_RUN
-
-
-def _without_secrets(word: str) -> str:
-    """Before anything can quote it, a usage error included."""
-    if ":/" not in word:
-        return word
-    start: str = re.findall(r"^(?:--[\w-]+=)?(?:hf:(?!/))?", word)[0]
-    return start + urls.hidden(word[len(start) :])
 
 
 def _expanded(arguments: Sequence[str]) -> list[str]:
@@ -116,21 +103,19 @@ def _expanded(arguments: Sequence[str]) -> list[str]:
 
 
 def _explained(error: BaseException, command: str | None) -> CheckpointError:
+    see_help = f"see `ckpttool {command} --help`" if command else "see `ckpttool --help`"
     if isinstance(error, CheckpointError):
-        return error
+        return restated(error, hint=see_help) if error.code == "usage" and not error.hint else error
     if isinstance(error, KeyboardInterrupt):
         return CheckpointError("interrupted", code="interrupted")
     if isinstance(error, click.ClickException):
-        hint = f"see `ckpttool {command} --help`" if command else "see `ckpttool --help`"
-        return CheckpointError(" ".join(error.format_message().split()), code="usage", hint=hint)
-    if isinstance(error, FileNotFoundError):
-        return no_such_file(error)
+        return bad_argument(" ".join(error.format_message().split()), see_help)
+    if isinstance(error, FileNotFoundError | RecursionError):
+        return as_our_error(error)
     if isinstance(error, MemoryError):
         return CheckpointError(
             "out of memory", code="out-of-memory", hint="free some, and try again"
         )
-    if isinstance(error, RecursionError):
-        return CheckpointError("the checkpoint nests too deeply to be handled", code="limit")
     if isinstance(error, OSError):
         return CheckpointError(f"the system refused: {error}", code="system")
     import traceback

@@ -1,19 +1,19 @@
 """Printing a report or an error, as text or as JSON."""
 
 import contextlib
-import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from ckpttool._base.errors import CheckpointError
-from ckpttool._base.notes import Note, hint_lines
+from ckpttool._base.errors import CheckpointError, error_json
+from ckpttool._base.hints import hint_lines
+from ckpttool._base.notes import Note, notes_json
+from ckpttool._base.results import Result, finite
 from ckpttool._base.text import printable, wrapped
 from ckpttool._cli import streams
-from ckpttool._report.report import Report, error_json, notes_json
 
 DONE, FAILED, COULD_NOT_RUN = 0, 1, 2
 SCHEMA = 1
@@ -27,36 +27,37 @@ _COLOURS = {
 }  # fmt: skip
 
 
-def show(report: Report, command: str, *, as_json: bool, quiet: bool) -> None:
-    if report.silent:
+def show(
+    result: Result, errors: Sequence[CheckpointError], command: str, showing: Mapping[str, bool]
+) -> None:
+    """`errors` are those of some inputs, and then their sum."""
+    if showing["json"]:
+        error = error_json(errors[-1]) if errors else None
+        _show_json(command, result.ok, error, result.notes, result._json())
         return
-    if as_json:
-        error = error_json(report.errors[-1]) if report.errors else None
-        _show_json(command, report.ok, error, report.notes, report.result())
-        return
-    if not quiet:
-        _show_lines(report.lines(), to_stderr=False)
-    for failure in report.errors:
+    if not showing["quiet"]:
+        _show_lines(result._all_lines() if showing.get("all") else result._lines(), to_stderr=False)
+    for failure in errors:
         show_error(failure, command, as_json=False)
 
 
 def show_error(error: CheckpointError, command: str | None, *, as_json: bool) -> None:
-    fields = error_json(error)
-    message, hint = fields["message"], fields["hint"]
-    found = error.diff._findings if hasattr(error, "diff") else None
-    if found:
-        from ckpttool._diff.report import lines as diff_lines
-        from ckpttool._report.findings import diff_json
+    fields, diff = error_json(error), getattr(error, "diff", None)
     if as_json and not isinstance(error, streams.LostReport):
-        notes, result = (found.notes, diff_json(found)) if found else ([], None)
+        notes, result = ([], None) if diff is None else (diff.notes, diff._json())
         with contextlib.suppress(streams.LostReport):  # then stderr gets the error
             _show_json(command, False, fields, notes, result)
             return
+    message, hint = fields["message"], fields["hint"]
     if sys.stderr.isatty():
-        lines = wrapped(message, "error: ") + hint_lines(hint)
+        lines = wrapped(message, "error: ") + hint_lines(error.phrases[1])
     else:  # in a log, whole lines are easier to search
         lines = [f"error: {message}", *([f"hint: {hint}"] if hint else [])]
-    _show_lines(lines + (diff_lines(found) if found else []), to_stderr=True)
+    if diff is not None:
+        from ckpttool._diff.result import diff_lines
+
+        lines += diff_lines(diff)
+    _show_lines(lines, to_stderr=True)
 
 
 def _show_json(
@@ -75,17 +76,8 @@ def _show_json(
     try:
         text = json.dumps(document, allow_nan=False)
     except ValueError:
-        text = json.dumps(_finite(document))
+        text = json.dumps(finite(document))
     streams.write(text, streams.report_stream())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that `float()` reads."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return [_finite(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def _show_lines(lines: Sequence[str], *, to_stderr: bool) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._compare.activations import Activation, Origin, Reference, Trace
 from ckpttool._compare.parting import Parting, parting
-from ckpttool._compare.result import Compared, LayerGap
+from ckpttool._compare.result import Comparison, LayerGap
 from ckpttool._run.inputs.another import on_other_inputs
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side, judge
@@ -41,7 +41,7 @@ def compare_models(
     tolerance: float | None,
     second: Any = None,
     same_weights: bool = False,
-) -> Compared:
+) -> Comparison:
     """`second` is another input, if there is one."""
 
     def side(runner: Runner, recorder: Reference | Trace) -> Side:
@@ -56,7 +56,7 @@ def compare_models(
             check_outputs(runner, own.outputs)  # else one model found nothing, which differs
     judged = judge(ours, theirs, batch, tolerance=tolerance, same_weights=same_weights)
     notes = [*pairing_notes(a, b, ours.outputs, theirs.outputs), *judged.notes]
-    found = Compared(a=a.name, b=b.name, judged=judged, notes=notes)
+    found = Comparison(a=a.name, b=b.name, judged=judged, on_outputs=notes)
     for runner, own, recorder in ((a, ours, trace), (b, theirs, reference)):
         if has_nan(own.outputs):
             return _spoiled(found, runner, recorder.activations, is_a=runner is a)
@@ -87,7 +87,7 @@ def compare_models(
         last = LayerGap("", False, judged.share)
         where = Parting([*where.layers, last], len(where.layers), "sudden")
     notes.insert(0, _parting_note(where, dtype, judged))
-    return dataclasses.replace(found, **where._asdict(), notes=notes)
+    return dataclasses.replace(found, **where._asdict(), on_outputs=notes)
 
 
 def rounding_of(dtype: torch.dtype) -> float:
@@ -120,8 +120,8 @@ def pairing_notes(a: Runner, b: Runner, ours: Outputs, theirs: Outputs) -> list[
 
 
 def _spoiled(
-    found: Compared, runner: Runner, activations: Sequence[Activation], *, is_a: bool
-) -> Compared:
+    found: Comparison, runner: Runner, activations: Sequence[Activation], *, is_a: bool
+) -> Comparison:
     bad = (one for one in activations if not one.is_finite)
     first = next((LayerGap(one.layer, one.is_input, math.nan) for one in bad), None)
     start = f", first seen at {first.place}" if first else ""
@@ -132,9 +132,9 @@ def _spoiled(
     return unproven(found, notes)
 
 
-def unproven(found: Compared, why: Sequence[Note]) -> Compared:
+def unproven(found: Comparison, why: Sequence[Note]) -> Comparison:
     judged = found.judged._replace(verdict="inconclusive", fault=None)
-    return dataclasses.replace(found, judged=judged, notes=why)
+    return dataclasses.replace(found, judged=judged, on_outputs=why)
 
 
 def _parting_note(where: Parting, dtype: torch.dtype, judged: Judged) -> Note:
@@ -152,7 +152,7 @@ def _parting_note(where: Parting, dtype: torch.dtype, judged: Judged) -> Note:
     return Note("gradual-gap", message, accepting(hint, judged) if is_small else hint)
 
 
-def accepting(hint: str, judged: Judged) -> str:
+def accepting(hint: Words, judged: Judged) -> Words:
     """With the option that lets this gap pass, and leaves room for another input.
 
     None is named where a large value would make it let far larger gaps pass too.

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from ckpttool._base.keys import layer_text
-from ckpttool._base.notes import Note, note_lines
-from ckpttool._base.text import as_html, bar, clipped, counted, shape_text, table, wrapped
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.results import Result
+from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._run.verdict.records import Judged
 
 Growth = Literal["sudden", "gradual"]
@@ -27,26 +28,8 @@ class LayerGap(NamedTuple):
         return "the input of " * self.is_input + "layer " * is_number + layer_text(self.layer)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Compared:
-    """All that was found. `Comparison` is its public face."""
-
-    a: str
-    b: str
-    judged: Judged
-    layers: Sequence[LayerGap] = ()
-    first: int | None = None  # in `layers`
-    growth: Growth | None = None
-    notes: Sequence[Note] = ()
-    loading_notes: Sequence[Note] = ()  # of the command, on its files and its input
-
-    @property
-    def first_layer(self) -> str | None:
-        return None if self.first is None else self.layers[self.first].layer
-
-
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
-class Comparison:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Comparison(Result):
     """Whether two models give the same outputs. ``str()`` gives the report.
 
     Attributes:
@@ -55,20 +38,62 @@ class Comparison:
         max_abs: The largest ``|a - b|`` in the outputs.
         relative: The same as a share of the largest value in b's output, in the worst one.
         first_layer: The name, in a, of the module at which they part. None if `ok`.
+        notes: Where and how they part, and doubts.
     """
 
-    ok: bool
-    max_abs: float
-    relative: float
-    first_layer: str | None
-    _compared: Compared
+    a: str
+    b: str
+    judged: Judged
+    layers: Sequence[LayerGap] = ()
+    first: int | None = None  # in `layers`
+    growth: Growth | None = None
+    on_outputs: Sequence[Note] = ()
+    on_loading: Sequence[Note] = ()  # of the command, on its files and its input
+    paths: tuple[str, str] | None = None  # of those files
 
-    def __str__(self) -> str:
-        notes = [line for note in self._compared.notes for line in note_lines(note)]
-        return "\n".join(lines(self._compared, notes))
+    @property
+    def ok(self) -> bool:
+        return self.judged.verdict == "same"
 
-    def _repr_html_(self) -> str:
-        return as_html(str(self))
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.on_loading, *self.on_outputs]
+
+    @property
+    def max_abs(self) -> float:
+        return self.judged.max_abs
+
+    @property
+    def relative(self) -> float:
+        return self.judged.relative
+
+    @property
+    def first_layer(self) -> str | None:
+        return None if self.first is None else self.layers[self.first].layer
+
+    def _lines(self) -> list[str]:
+        chart = _chart(self) if self.judged.verdict != "inconclusive" else []
+        text = [*lines_of(self.on_loading), *_verdict_lines(self), *lines_of(self.on_outputs)]
+        return [*text, "", *chart] if chart else text
+
+    def _json(self) -> dict[str, Any]:
+        judged, (a, b) = self.judged, self.paths or (self.a, self.b)
+        scores = next((one for one in judged.outputs if one.predictions), None)
+        return {
+            "a": a,
+            "b": b,
+            "verdict": judged.verdict,
+            **gap_json(judged),
+            "fault": judged.fault and judged.fault._asdict(),
+            "first_layer": self.first_layer,
+            "growth": self.growth,
+            "predictions": scores and {"total": scores.predictions, "changed": scores.changed},
+            "outputs": [
+                {"a": one.a, "b": one.b, "max_abs": one.max_abs, "relative": one.relative}
+                for one in judged.outputs
+            ],
+            "layers": [{"name": one.layer, "gap": one.gap} for one in self.layers],
+        }
 
     def __repr__(self) -> str:
         fields = f"relative={self.relative:.2g}, first_layer={self.first_layer!r}"
@@ -78,23 +103,17 @@ class Comparison:
         raise TypeError("a Comparison could be true for 'agree' or for 'differ': use .ok")
 
 
-def public(found: Compared) -> Comparison:
-    return Comparison(
-        ok=found.judged.verdict == "same",
-        max_abs=found.judged.max_abs,
-        relative=found.judged.relative,
-        first_layer=found.first_layer,
-        _compared=found,
-    )
+def gap_json(judged: Judged) -> dict[str, Any]:
+    return {
+        "max_abs": judged.max_abs,
+        "relative": judged.relative,
+        "tolerance": judged.tolerance,
+        "dtypes": list(judged.dtypes),
+        "rounding": judged.rounding,
+    }
 
 
-def lines(found: Compared, notes: Sequence[str]) -> list[str]:
-    """The verdict, the `notes` as the caller words them, and the chart."""
-    chart = _chart(found) if found.judged.verdict != "inconclusive" else []
-    return [*_verdict_lines(found), *notes, *([""] if chart else []), *chart]
-
-
-def _verdict_lines(compared: Compared) -> list[str]:
+def _verdict_lines(compared: Comparison) -> list[str]:
     both, found = f"{compared.a} and {compared.b}", compared.judged
     if found.verdict == "inconclusive":
         return wrapped(f"nothing is proven about {both}", "inconclusive: ")
@@ -121,7 +140,7 @@ def _verdict_lines(compared: Compared) -> list[str]:
     return text
 
 
-def _chart(found: Compared) -> list[str]:
+def _chart(found: Comparison) -> list[str]:
     """Evenly spaced layers, with the one at which the models part and the one before it."""
     count = len(found.layers)
     if count < 3:

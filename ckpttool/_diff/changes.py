@@ -1,22 +1,18 @@
 """What a comparison finds, as plain data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, either, phrase
+from ckpttool._base.hints import Words, phrase, said_as_hint
+from ckpttool._base.options import Option
 from ckpttool._weights.steps.base import Step
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
 Certainty = Literal["proven", "likely", "guess"]
 
 # The advice for a guess.
-SETTLE = either(
-    "ckpttool.port settles it by running both models; or choose with rename= or recipe=, from the "
-    "readings that `ckpttool diff --save-recipe` writes",
-    phrase("`ckpttool port` settles it; or choose a reading in the file that {save_recipe} writes"),
-)
+SETTLE = phrase("`{port}` settles it; or choose a reading in the file that {save_recipe} writes")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,27 +51,14 @@ class Cause:
     options: Sequence[Option] = ()
     steps: Sequence[Mapping[str, Any]] = ()
     alternatives: Sequence[tuple[str, Sequence[Step]]] = ()  # words, and steps after the remedy
-    advice: str | None = None
+    hint: Words | None = None
+
+    @property
+    def advice(self) -> str | None:
+        """What to do where the steps do not settle it."""
+        return said_as_hint(self.hint)
 
     def is_taken(self, *, adapt: bool) -> bool:
         """Whether `auto` takes the remedy, or with `adapt`, whether that does."""
         is_wanted = not self.lossy or (adapt and self.adapts)
         return bool(self.remedy) and self.certainty != "guess" and is_wanted
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Findings:
-    """All that a comparison of a with b found. `Diff` is its public face."""
-
-    ok: bool
-    changes: Sequence[Change]
-    notes: Sequence[Note]
-    a: str
-    b: str
-    keys: int  # on either side
-    values_compared: bool
-    causes: Sequence[Cause] = ()
-    sizes: Mapping[str, int] = field(default_factory=dict)  # elements of each compared tensor
-    is_as_stored: bool = True  # whether a needed no step first
-    is_target: bool = False  # whether b is a model, or stands for one
-    is_repaired: bool = False  # whether a has been through the remedies that `auto` takes

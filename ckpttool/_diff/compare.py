@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import command, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.progress import SILENT, Progress
-from ckpttool._base.text import shell_line, ties_text
+from ckpttool._base.text import ties_text
 from ckpttool._diff import structure
 from ckpttool._diff.causes import explain
-from ckpttool._diff.changes import Cause, Change, Findings
+from ckpttool._diff.changes import Cause, Change
 from ckpttool._diff.distances import Tolerance, distances
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.other_dtypes import judge_by_values
+from ckpttool._diff.result import Diff
 from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
@@ -30,7 +32,7 @@ def compare_plans(
     progress: Progress = SILENT,
     *,
     ignore_dtype: bool = False,
-) -> Findings:
+) -> Diff:
     """Values are compared if there is a `tolerance`."""
     a, b = (plan.weights.entries for plan in plans)
     if tolerance is not None:  # a plain value that both keep among their tensors counts too
@@ -61,10 +63,10 @@ def conclude(
     sizes: Mapping[str, int],
     is_as_stored: bool,
     known: Sequence[Cause] = (),
-) -> Findings:
+) -> Diff:
     """Explain the changes that the `known` causes do not, and put them in the keys' order."""
     keys, changes = {**evidence.a, **evidence.b, **evidence.changes}, dict(evidence.changes)
-    return Findings(
+    return Diff(
         ok=not changes if evidence.read_values else structure.would_load(changes),
         changes=[changes[key] for key in keys if key in changes],
         notes=notes,
@@ -139,8 +141,8 @@ def _spelling_notes(
     message = f"{first} is wrapped, which is why only {second} loads into the plain model as it is"
     plan = plans[wrapped.index(True)]
     file = [path] if plan.weights.origin and (path := plan.weights.origin.beside.named) else []
-    choice = [flag("select"), plan.selected] * (bool(file) and plan.selected != TOP)
-    hint = f"`{shell_line(['ckpttool', 'fix', *file, *choice])}` unwraps it"
+    choice = [Option("select", (plan.selected,))] * (bool(file) and plan.selected != TOP)
+    hint = phrase("`{}` unwraps it", command("fix", *file, options=choice))
     return [Note("one-wrapped", message, hint)]
 
 

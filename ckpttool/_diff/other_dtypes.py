@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ckpttool._base.hints import phrase, spelt
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted
 from ckpttool._diff.changes import Change
 from ckpttool._diff.distances import Tolerance
@@ -38,16 +39,16 @@ def judge_by_values(
     if not others:
         return []
     hint = None
-    if given == Tolerance() and (flags := rounding_flags(c for c in others if c.key in changes)):
-        hint = f"values must still be equal; {flags} allows for the rounding of a cast"
+    if given == Tolerance() and (own := rounding_options(c for c in others if c.key in changes)):
+        hint = phrase("values must still be equal; {} allows for a cast's rounding", spelt(own))
     message = f"the dtypes of {counted(len(others), 'tensor')} differ, and were ignored"
     return [Note("dtypes-ignored", message, hint)]
 
 
-def rounding_flags(changes: Iterable[Change]) -> str | None:
+def rounding_options(changes: Iterable[Change]) -> list[Option]:
     """The tolerances within which a cast between these dtypes stays."""
     names = {(side or {}).get("dtype") for change in changes for side in (change.a, change.b)}
     if not (found := [rounding for name, rounding in _ROUNDING.items() if name in names]):
-        return None
+        return []
     rtol, atol = map(max, zip(*found, strict=True))
-    return f"{flag('rtol')} {rtol:g} {flag('atol')} {atol:g}"
+    return [Option("rtol", (f"{rtol:g}",)), Option("atol", (f"{atol:g}",))]

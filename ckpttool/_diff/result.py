@@ -1,46 +1,93 @@
-"""The public result of a comparison, and the error that carries one."""
+"""The result of a comparison: its report, which fits a screen, and its JSON."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.notes import Note
-from ckpttool._base.text import as_html
-from ckpttool._diff import report
-from ckpttool._diff.changes import Change, Findings
+from ckpttool._base.hints import (
+    Words,
+    command,
+    either,
+    hint_lines,
+    is_available,
+    named,
+    option,
+    phrase,
+    reader,
+    repairing,
+    said,
+    spelt,
+)
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.options import Option, words
+from ckpttool._base.results import Result
+from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
+from ckpttool._diff import chart
+from ckpttool._diff.changes import Cause, Change
+from ckpttool._diff.other_dtypes import rounding_options
+
+_CAUSES, _CHART_ROWS = 6, 10
+_LONGEST_FLAGS = 300  # characters
+_PORT = phrase(
+    "with the old model's code, `{port}` finds the mapping by running both, and proves it"
+)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False, repr=False)
-class Diff:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Diff(Result):
     """What differs between a and b, the reference. ``str()`` gives the report.
 
     Attributes:
         ok: With values compared, that nothing differs. Without, that a would load into b.
         changes: A `Change` for each key that differs.
-        notes: What was done to either side first, and doubts. Each has ``code`` and ``message``.
+        notes: What was done to either side first, and doubts.
+        causes: What explains the changes. Each has a ``code``, a ``message``, its ``keys``, a
+            ``certainty``, and the ``steps`` of a recipe that mends it.
     """
 
     ok: bool
     changes: Sequence[Change]
     notes: Sequence[Note]
-    _findings: Findings
+    causes: Sequence[Cause] = ()
+    a: str
+    b: str
+    keys: int  # on either side
+    values_compared: bool
+    sizes: Mapping[str, int] = field(default_factory=dict)  # elements of each compared tensor
+    is_as_stored: bool = True  # whether a needed no step first
+    is_target: bool = False  # whether b is a model, or stands for one
+    is_repaired: bool = False  # whether a has been through the remedies that `auto` takes
+    has_next_step: bool = True  # else the error that carries it says what to do
+    how_to_load: Sequence[str] = ()  # lines on a target's excluded keys
 
-    def __str__(self) -> str:
-        return report.for_python(self._findings)
+    def _lines(self, everything: bool = False) -> list[str]:
+        text = lines_of(self.notes) + diff_lines(self, everything=everything)
+        is_cast = self.values_compared and {change.kind for change in self.changes} == {"dtype"}
+        if is_cast and (tolerances := rounding_options(self.changes)):
+            options = spelt([Option("ignore_dtype"), *tolerances])
+            text += hint_lines(phrase("{} passes if one is a cast of the other", options))
+        return [*text, *self.how_to_load]
 
-    def _repr_html_(self) -> str:
-        return as_html(str(self))
+    def _all_lines(self) -> list[str]:
+        return self._lines(everything=True)
+
+    def _json(self) -> dict[str, Any]:
+        return {
+            "a": self.a,
+            "b": self.b,
+            "keys": self.keys,
+            "values_compared": self.values_compared,
+            "changes": list(map(_change_json, self.changes)),
+            "causes": list(map(_cause_json, self.causes)),
+        }
 
     def __repr__(self) -> str:
         return f"<Diff ok={self.ok}, {len(self.changes)} changes, {len(self.notes)} notes>"
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a Diff could be true for 'matches' or for 'differs': use .ok or .changes")
-
-
-def public(findings: Findings) -> Diff:
-    return Diff(ok=findings.ok, changes=findings.changes, notes=findings.notes, _findings=findings)
 
 
 class MismatchError(CheckpointError):
@@ -51,10 +98,137 @@ class MismatchError(CheckpointError):
     """
 
     def __init__(
-        self, message: str, *, diff: Diff, code: str = "mismatch", hint: str | None = None
+        self, message: Words, *, diff: Diff, code: str = "mismatch", hint: Words | None = None
     ) -> None:
         super().__init__(message, code=code, hint=hint)
         self.diff = diff
 
     def __str__(self) -> str:
         return f"{super().__str__()}\n\n{self.diff}"
+
+
+def _change_json(change: Change) -> dict[str, Any]:
+    return {
+        "key": change.key,
+        "kind": change.kind,
+        "a": change.a,
+        "b": change.b,
+        "max_abs": change.max_abs,
+        "rel_l2": change.rel_l2,
+    }
+
+
+def _cause_json(cause: Cause) -> dict[str, Any]:
+    return {
+        "code": cause.code,
+        "message": cause.message,
+        "keys": list(cause.keys),
+        "flags": words(cause.options),
+        "steps": list(cause.steps),
+        "certainty": cause.certainty,
+        "lossy": cause.lossy,
+        "advice": cause.advice,
+    }
+
+
+def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
+    """The verdict, the causes and the chart; the notes are the caller's to place."""
+    text = wrapped(verdict_of(diff))
+    # Python has no way to ask for more, so it gets every cause.
+    causes = diff.causes if everything or not reader().is_shell else diff.causes[:_CAUSES]
+    for cause in causes:
+        text += _cause_lines(cause, everything)
+    if more := len(diff.causes) - len(causes):
+        text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
+    text += hint_lines(_next_step(diff)) if diff.has_next_step else []
+    rows = chart.by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
+    if len(rows) > 1:
+        largest = chart.scale(max(change for _, change in rows))
+        cells = [
+            (
+                label if everything else clipped(label, 44),
+                f"{change:.2g}" if change else "same",
+                bar(change / largest),
+            )
+            for label, change in rows
+        ]
+        text += ["", *table(cells, ("module", "rel. change", f"0 to {largest:g}".ljust(18)), "lrl")]
+    if everything and diff.changes:
+        headers = "key", "change", "a", "b", "max abs", "rel. L2"
+        text += ["", *table([_change_row(change) for change in diff.changes], headers, "llllrr")]
+    return text
+
+
+def verdict_of(diff: Diff) -> str:
+    kinds = Counter(change.kind for change in diff.changes)
+    counts = ", ".join(
+        f"{count:,} {kind}" if len(kinds) > 1 else kind for kind, count in kinds.items()
+    )
+    keys = counted(diff.keys, "key")
+    share = f"{len(diff.changes):,} of {keys} ({counts})"
+    if diff.values_compared:
+        if diff.ok:
+            return f"same: {diff.a} and {diff.b} agree in all {keys}"
+        return f"differs: {diff.a} against {diff.b}, in {share}"
+    if diff.ok:
+        once = " once normalized" if not diff.is_as_stored else ""
+        return f"fits: {diff.a} loads into {diff.b}{once} ({keys}; values not compared)"
+    return f"does not fit: {diff.a} into {diff.b}, in {share}"
+
+
+def _next_step(diff: Diff) -> Words | None:
+    """What takes all of the advice at once, where flags would not do or would be many."""
+    causes = [cause for cause in diff.causes if cause.code not in ("value", "dtype")]
+    safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
+    if any(cause.code == "several-copies" for cause in causes):
+        return None
+    if not adapted:
+        is_open = any(c.certainty == "guess" and c.code != "averaged-copy" for c in causes)
+        return _PORT if is_open else None
+    saving = option("save_recipe", "recipe.toml")
+    if not is_available("save_recipe"):
+        saving = phrase("`{}`", command("diff", options=[Option("save_recipe", ("recipe.toml",))]))
+    if not diff.is_target:
+        template = "{} writes these steps, and {recipe} applies them to any such file"
+        return phrase(template, saving) if safe else None
+    if len(adapted) < len(causes):
+        template = "{} writes what has one reading as steps, and the rest as comments"
+        return phrase(template, saving) if safe and not diff.is_repaired else None
+    name = "auto" if len(safe) == len(causes) else "adapt"
+    purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
+    review = phrase("; {} writes the steps for review", saving) * is_available("save_recipe")
+    is_mixed = len({bool(cause.options) for cause in causes}) > 1
+    start = "what to try above mends only a part; " * is_mixed
+    return phrase("{}{} does {}{}", start, repairing(name), purpose, review)
+
+
+def _cause_lines(cause: Cause, everything: bool) -> list[str]:
+    labels: list[str] = [cause.certainty] * (bool(cause.remedy) or cause.certainty == "guess")
+    labels += ["lossy"] * cause.lossy
+    text = wrapped(cause.message + (f" [{', '.join(labels)}]" if labels else ""), "- ")
+    flags = said(spelt(cause.options))
+    if len(flags) > _LONGEST_FLAGS and not everything and not cause.lossy:
+        instead = either(phrase("{} takes", repairing("auto")), f"{_lists_all()} has")
+        text += wrapped(f"the options are too long to show, but {said(instead)} them", "  ")
+    elif flags:
+        text.append(f"  try: {flags}")
+    return text + hint_lines(cause.hint, "  ")
+
+
+def _lists_all() -> str:
+    return said(named("all" if is_available("all") else "json"))
+
+
+def _change_row(change: Change) -> tuple[str, ...]:
+    numbers = (
+        "" if number is None else f"{number:.3g}" for number in (change.max_abs, change.rel_l2)
+    )
+    return change.key, change.kind, _side(change.a), _side(change.b), *numbers
+
+
+def _side(side: Mapping[str, Any] | None) -> str:
+    if side is None:
+        return "-"
+    if "value" in side:
+        return str(side["value"])
+    return " ".join(filter(None, (side.get("layout"), side["dtype"], shape_text(side["shape"]))))

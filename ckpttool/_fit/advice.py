@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckpttool._base.globs import GlobSet, globs_for
+from ckpttool._base.hints import Reader, read_by
 from ckpttool._base.keys import folded, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import on_command_line
 from ckpttool._base.text import listed
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.fitting import completed, excluding
@@ -126,7 +126,7 @@ def as_recipe(
     folder: str = "",
 ) -> str:
     """The plan after unwrapping, and then each remedy: those that are not taken as comments."""
-    taken = to_take(causes, adapt=rules.adapt)
+    taken = to_take(causes, adapt=rules.repair.adapt)
     state, steps = _after_unwrapping(plan)
     sections = []
     for step in steps:
@@ -175,5 +175,6 @@ def _after_unwrapping(plan: Plan) -> tuple[StateDict, list[Step]]:
 def _comment(cause: Cause) -> str:
     label = "no remedy" if not cause.remedy else cause.certainty + ", lossy" * cause.lossy
     is_about_recipes = cause.certainty == "guess" and not cause.lossy
-    advice = "" if not cause.advice or is_about_recipes else f"; {on_command_line(cause.advice)}"
+    with read_by(Reader(is_shell=True)):
+        advice = "" if not cause.hint or is_about_recipes else f"; {cause.advice}"
     return f"{label}: {cause.message}{advice}"

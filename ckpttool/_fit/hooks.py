@@ -76,7 +76,7 @@ def after_rehearsals(
                 code="hook-fails",
                 message=f"{where}: its own loading code raises {answer.failure}",
                 keys=list(inside.entries),
-                advice=advice if _is_old(state, target, prefix) else None,
+                hint=advice if _is_old(state, target, prefix) else None,
             )
             failures.append(cause)
         else:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
+from ckpttool._base.hints import command, phrase
 from ckpttool._base.keys import leaf
-from ckpttool._base.options import phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
 from ckpttool._diff.resized.geometry import Geometry
@@ -86,7 +87,10 @@ def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
             f"{checkpoint.name} holds sets of weights whose keys or shapes differ: "
             + listed([candidate.path for candidate in candidates]),
             code="ambiguous-weights",
-            hint=phrase("`ckpttool fix {select} PATH` takes one out; pass that file to {like}"),
+            hint=phrase(
+                "`{}` takes one out; pass that file to {like}",
+                command("fix", options=[Option("select", ("PATH",))]),
+            ),
         )
     weights = candidates[0].weights
     counters = frozenset(key for key in weights.entries if leaf(key) == norms.COUNTER)

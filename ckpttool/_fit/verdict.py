@@ -13,9 +13,10 @@ from ckpttool._base.progress import SILENT
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure
-from ckpttool._diff.changes import Cause, Change, Findings
+from ckpttool._diff.changes import Cause, Change
 from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.result import Diff
 from ckpttool._diff.rule_spelling import RuleSpelling
 from ckpttool._fit.spelling import rename_goals
 from ckpttool._fit.target import Target
@@ -94,7 +95,7 @@ def _codes(state: StateDict, target: Target, changes: dict[str, Change]) -> list
     ]  # fmt: skip
     message = f"{listed(folded(keys), 3)}: 8-bit codes on one side, with no scales to decode them"
     advice = "quantize the model as the weights were, or use the weights from before that"
-    return [Cause(code="quantized", message=message, keys=keys, advice=advice)] if keys else []
+    return [Cause(code="quantized", message=message, keys=keys, hint=advice)] if keys else []
 
 
 def _expanded(state: StateDict, target: Target, changes: dict[str, Change]) -> list[Cause]:
@@ -107,7 +108,7 @@ def _expanded(state: StateDict, target: Target, changes: dict[str, Change]) -> l
         "so torch cannot load values there",
         keys=keys,
         lossy=True,
-        advice="the model then keeps its own values; to load the file's, "
+        hint="the model then keeps its own values; to load the file's, "
         "add .clone() after .expand() in the model",
     )
     return [cause]
@@ -122,7 +123,7 @@ def with_tie_conflicts(verdict: Verdict, state: StateDict, target: Target) -> Ve
             code="tie-conflict",
             message=f"{listed(keys)} are one parameter in {target.name}, but have different values",
             keys=keys,
-            advice="torch would keep whichever comes last; exclude the one that should lose",
+            hint="torch would keep whichever comes last; exclude the one that should lose",
         )
         for keys in groups
         if not all(same_value(entries[keys[0]], entries[key]) for key in keys[1:])
@@ -137,7 +138,7 @@ def explained(
     name: str,
     sizes: Mapping[str, int] | None = None,
     cutting: "Cutting | None" = None,
-) -> Findings:
+) -> Diff:
     """The verdict with a cause for each change. `sizes` come with a comparison of values."""
     evidence = Evidence(
         a=plan.weights.entries,
@@ -168,7 +169,7 @@ def explained(
     )
 
 
-def same_as_target(plan: Plan, target: Target, name: str, tolerance: Tolerance) -> Findings:
+def same_as_target(plan: Plan, target: Target, name: str, tolerance: Tolerance) -> Diff:
     """Whether the weights are the target's own, which is more than that they would load."""
     ours, theirs = plan.weights.entries, target.weights.entries
     changes = structure.changes_between(ours, theirs, loading=False)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
 from ckpttool._io import registry
@@ -61,7 +62,7 @@ def _later_saves_notes(source: Source) -> list[Note]:
     if not starts:
         return []
     message = f"{source.name} holds {len(starts) + 1:,} saves, one after another"
-    hint = "unpack or download it; `ckpttool inspect` then shows how to take the last"
+    hint: Words = phrase("unpack or download it; `{inspect}` then shows how to take the last")
     if isinstance(source.location, LocalPath):
         hint = (
             f"`tail -c +{starts[-1] + 1} {shell_word(source.name)} > last-save.pth` takes the last"

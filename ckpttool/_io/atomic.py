@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.limits import MIB
-from ckpttool._base.options import phrase
 from ckpttool._base.text import shell_word
 from ckpttool._tensor.storage import Bytes
 
@@ -66,7 +66,9 @@ def check_file(path: str, *, force: bool) -> None:
     check_parent(path)
     if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
         message = f"{path} is {'a folder' if os.path.isdir(path) else 'not a regular file'}"
-        raise CheckpointError(message, code="unwritable", hint="name the file to write")
+        raise CheckpointError(
+            message, code="unwritable", hint="name a file; a folder's name ends in /"
+        )
     if os.path.lexists(path) and not force:
         raise exists(path)
     probe = staging_name(path)  # permissions alone do not tell, on NFS say

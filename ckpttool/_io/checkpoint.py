@@ -120,7 +120,7 @@ def damage_in(
     """The error with the name of the file at fault, or else with `name`."""
     name = next((file.name for file in files if reads_from(error.storage, file)), name)
     message = f"{name} is damaged: {what} {error.args[0]}"
-    return CheckpointError(message, code=error.code, hint=error.hint)
+    return CheckpointError(message, code=error.code, hint=error.phrases[1])
 
 
 def _without_module_plumbing(path: str) -> str:

@@ -31,7 +31,10 @@ class Guard:
         start: str | None = None,
     ) -> None:
         start = working_folder() if start is None else start
-        paths = [*filter(None, sources), *(_file_of(spec) for spec in specs if spec)]
+        paths = [
+            *filter(None, sources),
+            *(_file_of(spec) for spec in specs if spec and spec.live is None),
+        ]
         self._sources, self._models = (
             [os.path.join(start, path) for path in named if not is_url(path)]
             for named in (paths, models)

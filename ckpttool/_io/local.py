@@ -9,10 +9,10 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.paths import working_folder
-from ckpttool._base.urls import is_url
 from ckpttool._io.location import Location, OpenFile
 from ckpttool._tensor.storage import Bytes
 
@@ -23,10 +23,6 @@ _MOST_OPEN = 16
 
 
 class LocalPath(Location):
-    @classmethod
-    def claims(cls, name: str) -> bool:
-        return not is_url(name)
-
     def open(self) -> "File":
         return File(self.name)
 
@@ -51,6 +47,58 @@ class LocalPath(Location):
 
     def parent(self) -> "LocalPath":
         return LocalPath(os.path.dirname(self.name) or ".")
+
+
+class Stream(Location):
+    """A binary file that the caller has open, such as a `BytesIO`. Nothing lies beside it."""
+
+    def __init__(self, name: str, file: BinaryIO | None = None) -> None:
+        super().__init__(name)
+        self._file = file
+
+    def open(self) -> OpenFile:
+        if self._file is None:
+            raise FileNotFoundError(self.name)
+        return _OpenStream(self.name, self._file)
+
+    def listing(self) -> None:
+        return None
+
+
+class _OpenStream(OpenFile):
+    """It is read from its first byte, and left open at the position that it had."""
+
+    __slots__ = ("_file", "_lock", "_position")
+
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        with _reading(name):
+            self._file, self._lock, self._position = file, threading.Lock(), file.tell()
+            file.seek(0, os.SEEK_END)
+            super().__init__(name, file.tell(), id(file))
+
+    def read(self, start: int, size: int) -> Bytes:
+        with self._lock, _reading(self.name):
+            self._file.seek(start)
+            data = self._file.read(size)
+            while len(data) < size and (more := self._file.read(size - len(data))):
+                data += more
+        if len(data) != size:
+            raise self.changed()
+        return data
+
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._file.seek(self._position)
+
+
+def path_behind(file: Any) -> str | None:
+    """The path of an ordinary open file, so that the config beside it is found and protected."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        is_ordinary = type(getattr(file, "raw", file)) is io.FileIO and isinstance(file.name, str)
+        if is_ordinary and os.path.samestat(os.stat(file.name), os.fstat(file.fileno())):
+            file.flush()
+            return str(file.name)
+    return None
 
 
 class File(OpenFile):

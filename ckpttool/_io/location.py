@@ -1,4 +1,4 @@
-"""Where a checkpoint's bytes come from. `opening.PLACES` lists the kinds."""
+"""Where a checkpoint's bytes come from. `opening.locate` picks the kind for a name."""
 
 import abc
 from collections.abc import Hashable, Sequence
@@ -42,11 +42,6 @@ class Location(abc.ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name  # as the user wrote it, and as messages show it
-
-    @classmethod
-    @abc.abstractmethod
-    def claims(cls, name: str) -> bool:
-        """Whether `name` is a place of this kind."""
 
     @abc.abstractmethod
     def open(self) -> OpenFile:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from ckpttool._base import urls
 from ckpttool._base.errors import CheckpointError, changed
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.paths import working_folder
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint, damage_in
@@ -18,14 +18,11 @@ from ckpttool._io.location import Location
 from ckpttool._io.ranks.lone_part import flat_notes
 from ckpttool._tensor.storage import DamagedData
 
-# The first that claims a name opens it. Any other name is a URL.
-PLACES: list[type[Location]] = [LocalPath]
-
 
 def locate(path: str) -> Location:
     path = urls.hidden(path)
-    if location := next((kind(path) for kind in PLACES if kind.claims(path)), None):
-        return location
+    if not urls.is_url(path):
+        return LocalPath(path)
     from ckpttool._io.remote.schemes import remote_location
 
     return remote_location(path)
@@ -41,7 +38,7 @@ def open_path(
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
     location, source = locate(path) if isinstance(path, str) else path, None
     path, files = location.name, FileSet(check_crcs=check_crcs, guard=_guard_for(location))
-    given = None if config_from is None else _config_folder(config_from)
+    given = None if config_from is None else folder_with_config(config_from)
     try:
         source = registry.Source.at(location, files, given=given)
         assert source.beside
@@ -89,7 +86,7 @@ def _guard_for(location: Location) -> Callable[[], None] | None:
     return guard
 
 
-def _config_folder(path: str) -> Location:
+def folder_with_config(path: str) -> Location:
     place = locate(path)
     place = place.parent() if place.basename == CONFIG else place
     if not place.has_any([CONFIG]):

@@ -13,6 +13,7 @@ from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.urls import hidden, is_url
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.formats.torch_zip_writer import TorchZip
 from ckpttool._io.guard import Guard
@@ -163,6 +164,9 @@ def name_notes(destination: Destination, source: Checkpoint) -> list[Note]:
         is_file = not destination.path.endswith(("/", os.sep)) and suffix in (*NOT_WRITTEN, ".pth")
         is_odd, what = is_safetensors or is_bundle or is_file, "a folder of safetensors files"
         hint = "name it without that suffix"
+    elif not suffix and source.beside.is_folder and source.beside.folder_with(CONFIG):
+        is_odd, what = True, "one file, without the model's config"
+        hint = "end the name in / for a folder, or in .pth or .safetensors for a file"
     elif stem.endswith(SCRIPTED[:2]):  # as in yolo.torchscript.pt
         is_odd, what, hint = True, "a state dict, and no TorchScript", "leave that word out"
     else:

@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import phrase
 from ckpttool._base.urls import is_url
 from ckpttool._io import registry
 from ckpttool._io.file_set import FileSet
@@ -18,7 +19,9 @@ def default_path(source: str, tag: str) -> str:
     """`swa.pth` becomes `swa.<tag>.pth`: beside it, or for a URL in the working folder."""
     if names_a_folder(source):
         what = "may be a folder" if is_url(source) else "is a folder"
-        raise bad_argument(f"{source} {what} or its index", "name the output file with -o")
+        raise bad_argument(
+            f"{source} {what} or its index", phrase("name the output file with {output}")
+        )
     stem, suffix = _stem_and_suffix(source)
     return f"{stem}.{tag}{suffix}"
 

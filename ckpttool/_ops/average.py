@@ -1,54 +1,119 @@
-"""The `average` command: weight averaging after the fact."""
+"""`average`: weight averaging after the fact."""
+
+from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
-from ckpttool._base.notes import Note, refuse_unless_allowed
-from ckpttool._base.options import phrase, words
-from ckpttool._base.progress import Progress
-from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._base.hints import Words, command, phrase
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed
+from ckpttool._base.options import Option
+from ckpttool._base.progress import progress_bar
+from ckpttool._base.results import Result
+from ckpttool._base.text import counted, listed, wrapped
+from ckpttool._base.values import FilePath, bad_value, path_of, several
 from ckpttool._conventions import norms
 from ckpttool._diff import compare, structure
 from ckpttool._diff.configs import config_notes
-from ckpttool._diff.result import MismatchError, public
+from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output, check_destination
-from ckpttool._ops.pipeline import admit, check_rules, open_source, plan_for
-from ckpttool._ops.writing import write
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import Source, admit, check_rules, name_of, open_source, plan_for
+from ckpttool._ops.writing import output_json, output_line, write
 from ckpttool._weights import averaging
-from ckpttool._weights.doubts import vectors_found
+from ckpttool._weights.doubts import update_bn_hint, vectors_found
 from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import KeyRules, Keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.averaged import Average
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Averaged:
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Averaged(Result):
+    """What `average` wrote. ``str()`` gives the report.
+
+    Attributes:
+        output: Has the ``path`` that was written.
+        weights: Each input's share; they sum to 1.
+        notes: The steps that were taken, and the doubts.
+    """
+
+    inputs: Sequence[str]
     output: Output
-    weights: Sequence[float]  # each input's share; they sum to 1
+    weights: Sequence[float]
     averaged: int  # keys
     copied: Sequence[str]  # keys that have no mean
     copied_from: str  # the last input that has a share
-    has_batchnorm: bool
-    notes: Sequence[Note]
+    on_inputs: Sequence[Note]
+    next_steps: Sequence[Note]
+
+    @property
+    def ok(self) -> bool:
+        return True  # inputs that do not match raise
+
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.on_inputs, *self.next_steps]
+
+    def _lines(self) -> list[str]:
+        summary = f"averaged {counted(self.averaged, 'tensor')} over {len(self.inputs)} inputs"
+        if self.copied:
+            summary += f"; took {listed(folded(self.copied), 2)} from {self.copied_from}"
+        written = output_line(self.output, self.averaged + len(self.copied))
+        return [*lines_of(self.on_inputs), *wrapped(summary), written, *lines_of(self.next_steps)]
+
+    def _json(self) -> dict[str, Any]:
+        return {
+            "inputs": list(self.inputs),
+            "weights": list(self.weights),
+            "output": output_json(self.output),
+            "averaged": self.averaged,
+            "copied": list(self.copied),
+        }
 
 
+@operation(warns=True)
 def average(
-    paths: Sequence[str],
-    destination: Destination,
-    rules: KeyRules,
-    weights: Sequence[float] | None,
-    progress: Progress,
+    sources: Iterable[Source],
+    output: FilePath,
+    *,
+    weights: Iterable[float] | str | None = None,
+    force: bool = False,
+    progress: bool = False,
+    **keys: Unpack[Keys],
 ) -> Averaged:
-    """Bring each file to bare keys, check that they match, and write their weighted mean."""
+    """Write the mean of several checkpoints' weights, which may be wrapped differently.
+
+    >>> ckpttool.average(["epoch8.pth", "epoch9.pth"], "swa.pth")
+
+    Args:
+        sources: Two or more paths, URLs, open binary files or mappings.
+        output: Where to write.
+        weights: Each source's relative weight.
+        force: Replace the output if it exists.
+        progress: Show a progress bar.
+        **keys: As for `load`. They apply to every source.
+
+    Raises:
+        MismatchError: The sources have other keys, shapes or dtypes.
+    """
+    rules, given = key_rules(**keys), several(sources)
+    paths = [name_of(one, f"input {number}") for number, one in enumerate(given, 1)]
     shares = _checked_weights(weights, len(paths))
+    destination = Destination(path=path_of(output, "output"), force=force)
     with ExitStack() as stack:
-        inputs = [stack.enter_context(open_source(path, rules)) for path in paths]
+        bar, pairs = stack.enter_context(progress_bar(progress)), zip(given, paths, strict=True)
+        inputs = [stack.enter_context(open_source(one, rules, name)) for one, name in pairs]
         check_destination(destination, inputs)
         plans = [_plan(checkpoint, rules) for checkpoint in inputs]
         check_rules(rules, plans)
@@ -69,18 +134,21 @@ def average(
         mean = _mean(states, names, [shares[at] for at in used], on_not_finite)
         for other, path in zip(inputs[1:], paths[1:], strict=True):  # the first one's is written
             mean = mean.noting(*config_notes(other, inputs[0], (path, paths[0])))
-        output, format_notes = write(mean, destination, inputs, progress)
+        written, format_notes = write(mean, destination, inputs, bar)
     entries = mean.weights.entries
     means = {key for edit in mean.edits for key in edit.destinations}
     notes = [*mean.notes, *[note for key in entries for note in spoiled.get(key, ())][:3]]
+    hint = update_bn_hint(written.path)
+    stale = Note("bn-stale", "averaged weights need new BatchNorm statistics", hint)
     return Averaged(
-        output=output,
+        inputs=paths,
+        output=written,
         weights=[share / sum(shares) for share in shares],
         averaged=len(means),
         copied=[key for key in entries if key not in means],
         copied_from=names[-1],
-        has_batchnorm=any(key.endswith(norms.MEAN) for key in entries),
-        notes=_input_notes(paths, plans) + notes + format_notes,
+        on_inputs=_input_notes(paths, plans) + notes + format_notes,
+        next_steps=[stale] * any(key.endswith(norms.MEAN) for key in entries),
     )
 
 
@@ -100,12 +168,16 @@ def _mean(
     return Plan.of(states[0], TOP).then([step]).noting(*notes)
 
 
-def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:
+def _checked_weights(given: Iterable[float] | str | None, count: int) -> list[float]:
     if count < 2:
-        hint = "name each file, as in run/epoch*.pth; `ckpttool convert` takes a single one"
+        hint = phrase("name each file, as in run/epoch*.pth; `{convert}` takes a single one")
         raise bad_argument("averaging needs at least two inputs", hint)
-    if weights is None:
+    if given is None:
         return [1.0] * count
+    try:
+        weights = list(map(float, given.split(",") if isinstance(given, str) else given))
+    except (TypeError, ValueError):
+        raise bad_value("weights", given, "numbers such as 1,1,2") from None
     if len(weights) != count:
         message = phrase("{weights} has {} for {} inputs", counted(len(weights), "number"), count)
         raise bad_argument(message, "give one number for each input")
@@ -121,9 +193,7 @@ def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
     except CheckpointError as error:
         if error.code != "no-such-path":
             raise
-        hint = phrase(
-            "{select} applies to every input; where they differ, `ckpttool fix` each one first"
-        )
+        hint = phrase("{select} applies to every input; where they differ, `{fix}` each one first")
         raise restated(error, hint=hint) from None
 
 
@@ -131,17 +201,17 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     if not structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
         return
     found = compare.compare_plans(plans, names, None)
-    hint = "inputs need the same keys, shapes and dtypes"
+    hint: Words = "inputs need the same keys, shapes and dtypes"
     if any(change.kind == "dtype" for change in found.changes):
-        hint += "; `ckpttool convert --dtype` casts one"
-    renames = words(o for cause in found.causes for o in cause.options if o.name == "rename")
+        hint += phrase("; `{}` casts one", command("convert", options=[Option("dtype", ("D",))]))
+    renames = [o for cause in found.causes for o in cause.options if o.name == "rename"]
     if renames:  # here a rename would apply to every input, and move the other side's keys too
-        hint = f"rename one input first: {shell_line(['ckpttool', 'fix', names[0], *renames])}"
+        hint = phrase("rename one input first: {}", command("fix", names[0], options=renames))
     causes = [
         dataclasses.replace(cause, remedy=(), steps=(), options=() if renames else cause.options)
         for cause in found.causes
     ]
-    diff = public(dataclasses.replace(found, ok=False, causes=causes))
+    diff = dataclasses.replace(found, ok=False, causes=causes)
     raise MismatchError(f"{names[0]} does not match {names[1]}", diff=diff, hint=hint)
 
 

@@ -1,58 +1,57 @@
-"""`ckpttool.diff` and the `diff` command."""
+"""`diff`: what differs between two checkpoints, or keeps one out of a model."""
+
+from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.globs import GlobSet
-from ckpttool._base.options import either, phrase
-from ckpttool._base.progress import SILENT, Progress
-from ckpttool._base.spec import Spec
+from ckpttool._base.hints import either, phrase
+from ckpttool._base.options import keyword_arguments
+from ckpttool._base.progress import Progress, progress_bar
+from ckpttool._base.spec import Arguments, Spec
+from ckpttool._base.values import FilePath, at_most_one, is_module, is_path, need
 from ckpttool._diff import compare
-from ckpttool._diff.changes import Findings
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.distances import Tolerance
-from ckpttool._diff.result import Diff, public
+from ckpttool._diff.result import Diff
 from ckpttool._fit.target import Target
 from ckpttool._fit.verdict import same_as_target
 from ckpttool._io.output import Destination
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.pipeline import (
-    RecipeSource,
-    Source,
-    check_rules,
-    is_module,
-    open_source,
-    plan_for,
-    rules_from,
-)
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import Source, check_rules, name_of, open_source, plan_for
 from ckpttool._ops.recipe_output import RecipeOutput
+from ckpttool._ops.writing import destination_of, loading_lines
 from ckpttool._weights.checks import check_usable, refuse_absent_values
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import KeyRules, Keys
 from ckpttool._weights.steps.exclude import Drop, Exclude
 
 if TYPE_CHECKING:
     from torch import nn
+    from typing_extensions import Unpack
 
 
+@operation()
 def diff(
-    a: "Source | nn.Module",
-    b: "Source | nn.Module",
+    a: Source | nn.Module,
+    b: Source | nn.Module | None = None,
     *,
-    select: str | None = None,
+    model: nn.Module | Callable[..., nn.Module] | FilePath | None = None,
+    model_arg: Arguments = None,
+    like: Source | None = None,
     select_b: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    exclude: Iterable[str] = (),
-    unwrap: bool = True,
     values: bool | None = None,
     rtol: float = 0.0,
     atol: float = 0.0,
-    recipe: RecipeSource | None = None,
-    allow: Iterable[str] = (),
+    ignore_dtype: bool = False,
+    save_recipe: FilePath | None = None,
+    progress: bool = False,
+    **keys: Unpack[Keys],
 ) -> Diff:
     """Compare `a` with `b`, the reference. Files are compared without torch.
 
@@ -60,59 +59,65 @@ def diff(
     >>> [change.key for change in result.changes if change.kind == "value"]
 
     Args:
-        a: A file, a folder of shards, a mapping or a module.
+        a: A path, a URL, an open binary file, a mapping or a module.
         b: Likewise. A module here is a target, and settles the spelling of a's keys.
-        select: The slash path of the weights in `a`.
-        select_b: The same for `b`.
-        rename: OLD to NEW, for the keys of `a`.
-        exclude: Globs of keys to leave out of both.
-        unwrap: Whether to remove wrappers from both first.
-        values: Whether to compare values; by default, unless a side is a module.
+        model: In place of `b`, a target as a class or a SPEC.
+        model_arg: Keyword arguments for it.
+        like: In place of `b`, a checkpoint whose keys and shapes are the target.
+        select_b: The slash path of the weights in `b` or `like`.
+        values: Whether to compare values; by default, only those of two checkpoints.
         rtol: With `atol`: elements agree where ``|a - b| <= atol + rtol * |b|``.
         atol: See `rtol`.
-        recipe: Steps to apply to `a` before `rename`: a TOML file's path, or a list of dicts.
-        allow: As for `load`. Since `diff` only looks, each such refusal is a warning anyway.
+        ignore_dtype: Let other dtypes pass, within `rtol` and `atol`.
+        save_recipe: Where to write the steps and the advice, for review.
+        progress: Show a progress bar.
+        **keys: As for `load`. ``select``, ``rename``, ``recipe`` and ``lora`` apply to `a` alone.
     """
-    rules = rules_from(select, rename, exclude, unwrap, recipe, allow)
-    compares = not (is_module(a) or is_module(b)) if values is None else values
-    tolerance = tolerance_of(rtol, atol, compares)
-    if not is_module(b):
-        return public(diff_sources(a, b, rules, select_b, tolerance))
-    if select_b is not None:
+    rules, spec = key_rules(**keys), Spec.of("model", model, model_arg)
+    at_most_one(B=b, model=spec, like=like)
+    if b is None and not spec and like is None:
         raise bad_argument(
-            "select_b is for checkpoints, and b is a module", "pass the submodule itself"
+            phrase("name something to compare with: a checkpoint B, {model} or {like}")
         )
-    with open_source(a, rules, "a") as checkpoint:
-        goal = Goal.of_model(b, rules)
-        plan = plan_for(checkpoint, rules, goal)
-        check_rules(rules, [plan])
-        if not is_module(a):
-            check_usable(plan.weights, checkpoint.name)
-        if tolerance is None:
-            return public(goal.judge(plan, checkpoint.name))
-        return public(same_as_target(plan, goal.target.after(plan), checkpoint.name, tolerance))
+    spec, is_file = (
+        Spec.of("model", b) if is_module(b) else spec,
+        b is not None and not is_module(b),
+    )
+    need("a checkpoint B", is_file, ignore_dtype=ignore_dtype)
+    need(phrase("a checkpoint B, or {like}"), not spec, select_b=select_b)
+    compares = is_file and not is_module(a) if values is None else values
+    if compares and b is None:
+        raise bad_argument("values=True needs b, a checkpoint or a module")
+    tolerance = _tolerance(rtol, atol, compares)
+    recipe = destination_of(save_recipe, "save_recipe")
+    if not is_file:
+        return _with_target(a, rules, spec, like, select_b, tolerance, recipe)
+    with progress_bar(progress) as bar:
+        return _with_source(
+            a, b, rules, select_b, tolerance, bar, recipe, ignore_dtype=ignore_dtype
+        )
 
 
-def tolerance_of(rtol: float, atol: float, compares_values: bool) -> Tolerance | None:
-    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
-        raise bad_argument("rtol and atol must be finite and not negative")
+def _tolerance(rtol: float, atol: float, compares_values: bool) -> Tolerance | None:
+    if rtol < 0 or atol < 0:
+        raise bad_argument(phrase("{rtol} and {atol} must not be negative"))
     if (rtol or atol) and not compares_values:
         hint = either("pass values=True", phrase("compare two checkpoints without {no_values}"))
         raise bad_argument("a tolerance has no effect where values are not compared", hint)
     return Tolerance(rtol, atol) if compares_values else None
 
 
-def diff_sources(
+def _with_source(
     a: Any,
     b: Any,
     rules: KeyRules,
     select_b: str | None,
     tolerance: Tolerance | None,
-    progress: Progress = SILENT,
-    save_recipe: Destination | None = None,
+    progress: Progress,
+    save_recipe: Destination | None,
     *,
-    ignore_dtype: bool = False,
-) -> Findings:
+    ignore_dtype: bool,
+) -> Diff:
     b_rules = rules.for_reference(select_b)
     with open_source(a, rules, "a") as first, open_source(b, b_rules, "b") as second:
         recipe = RecipeOutput(save_recipe, [first, second], rules) if save_recipe else None
@@ -136,32 +141,41 @@ def diff_sources(
         return _saving(recipe, plans[0], found, None)
 
 
-def _saving(
-    recipe: RecipeOutput | None, plan: Plan, found: Findings, target: Target | None
-) -> Findings:
+def _saving(recipe: RecipeOutput | None, plan: Plan, found: Diff, target: Target | None) -> Diff:
     if recipe is None:
         return found
     recipe.compose(plan, found.causes, target, found.b)
     return dataclasses.replace(found, notes=[*found.notes, recipe.write()])
 
 
-def diff_with_target(
-    path: str,
+def _with_target(
+    source: Any,
     rules: KeyRules,
-    *,
     model: Spec | None,
-    like: str | None,
+    like: Source | None,
     select_b: str | None,
+    tolerance: Tolerance | None,
     save_recipe: Destination | None,
-) -> tuple[Target, Findings]:
-    """Would the file load into the `model`, or into the one that the file `like` stands for?"""
+) -> Diff:
+    """Would it load into the `model`, or into the one that the file `like` stands for?"""
     with ExitStack() as stack:
-        inputs = [stack.enter_context(open_source(path, rules))]
+        inputs = [stack.enter_context(open_source(source, rules, "a"))]
         if not model:
-            inputs.append(stack.enter_context(open_source(like, rules.for_reference(select_b))))
+            inputs.append(
+                stack.enter_context(open_source(like, rules.for_reference(select_b), "b"))
+            )
         recipe = RecipeOutput(save_recipe, inputs, rules) if save_recipe else None
         goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], select_b, rules)
-        plan = plan_for(inputs[0], rules, goal)
+        plan, name = plan_for(inputs[0], rules, goal), name_of(source, "a")
         check_rules(rules, [plan])
-        check_usable(plan.weights, path)
-        return goal.target.after(plan), _saving(recipe, plan, goal.judge(plan, path), goal.target)
+        if not is_module(source):
+            check_usable(plan.weights, name)
+        target = goal.target.after(plan)
+        if tolerance is not None:
+            return _saving(recipe, plan, same_as_target(plan, target, name, tolerance), goal.target)
+        found = _saving(recipe, plan, goal.judge(plan, name), goal.target)
+    if not (found.ok and is_path(source)):
+        return found
+    arguments = ", ".join(["model", repr(name), *keyword_arguments(rules.options())])
+    how = loading_lines(target, f"ckpttool.load_into({arguments})")
+    return dataclasses.replace(found, how_to_load=how)

@@ -1,11 +1,11 @@
 """`fix` for resuming: the whole checkpoint again, with its weights edited where they stand."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note, refuse_unless_allowed
-from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
@@ -13,7 +13,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Destination, check_destination, write_container
 from ckpttool._io.registry import keeps_order
-from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
+from ckpttool._ops.pipeline import name_of, open_source, plan_of, with_doubts
 from ckpttool._ops.writing import Written
 from ckpttool._weights import planning
 from ckpttool._weights.finding.candidates import Candidate, inner_models
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def fix_container(
-    path: str,
+    source: Any,
     destination: Destination,
     rules: KeyRules,
     *,
@@ -42,13 +42,14 @@ def fix_container(
     """Write the whole checkpoint again, with each set of weights edited where it stands."""
     from ckpttool._weights.resuming import container
 
+    path = name_of(source)
     if destination.format is not torch_zip.FORMAT:
         why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
         raise bad_argument(why, phrase("name a .pth file with {output}"))
     if rules.every_adapter:
         why = phrase("{keep_container} is for resuming, which a merged LoRA rules out")
         raise bad_argument(why, "leave one of the two out")
-    with open_source(path, rules, nested=False) as checkpoint:
+    with open_source(source, rules, nested=False) as checkpoint:
         if checkpoint.is_archive:
             why = phrase("{keep_container} writes one file, and {} is an archive", checkpoint.name)
             raise bad_argument(why, "unpack it, and pass the checkpoint inside")
@@ -58,8 +59,8 @@ def fix_container(
 
             goal = built or Goal.of_spec(model, rules)
             sets, best = _fitted_sets(checkpoint, rules, goal, optimizer)
-            if not best.findings.ok:
-                return Written([best.plan], best.findings.notes, None, best.target, best.findings)
+            if not best.diff.ok:
+                return Written(path, [best.plan], best.diff.notes, None, best.target, best.diff)
         else:
             sets, best = container.planned_sets(checkpoint, rules), None
         plans, more = container.rewrite(checkpoint, sets, rules)
@@ -77,8 +78,8 @@ def fix_container(
         message = f"the result needs weights_only=False, as its input did, for {names}"
         notes.append(Note("needs-pickle", message))
     if best is None:
-        return Written(plans, notes, output)
-    return Written(plans, notes, output, best.target, best.findings, best.plan.selected)
+        return Written(path, plans, notes, output)
+    return Written(path, plans, notes, output, best.target, best.diff, best.plan.selected)
 
 
 def _fitted_sets(
@@ -99,7 +100,7 @@ def _fitted_sets(
         inner = inner_models(own.candidate)  # ema-pytorch keeps two in one dict
         found = [judge(candidate) for candidate in inner or [own.candidate] * own.is_model]
         verdicts += found
-        if found and not all(one.findings.ok for one in found):
+        if found and not all(one.diff.ok for one in found):
             misfits.append(len(sets))
         elif inner:
             own = container.with_parts(
@@ -110,7 +111,7 @@ def _fitted_sets(
         sets.append(own)
     for at in misfits:
         sets[at] = container.not_fitted(sets[at], sets, goal.target.name)
-    best = min(verdicts, key=lambda one: (not one.findings.ok, len(one.findings.changes)))
+    best = min(verdicts, key=lambda one: (not one.diff.ok, len(one.diff.changes)))
     plans = [own.plan for own in sets] + [one.plan for one in verdicts]
     matched = {rule for plan in plans for rule in plan.matched}
     planning.check_rules(rules, matched | goal.target.excluded_by, best.plan)

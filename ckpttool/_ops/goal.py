@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from ckpttool._base.spec import Spec
-from ckpttool._diff.changes import Findings
+from ckpttool._base.values import is_module
+from ckpttool._diff.result import Diff
 from ckpttool._fit import fitting, hooks, verdict
 from ckpttool._fit.target import Target, file_target
 from ckpttool._fit.verdict import Verdict
@@ -29,6 +30,8 @@ class Goal(NamedTuple):
     def of_spec(cls, spec: Spec, rules: KeyRules) -> "Goal":
         from ckpttool._torch.targets import target_from_spec
 
+        if is_module(spec.live):
+            return cls.of_model(spec.live, rules)
         target, model = target_from_spec(spec)
         return cls(target.excluding(rules.excludes), model)
 
@@ -57,7 +60,7 @@ class Goal(NamedTuple):
         """Whether the keys and shapes would load, which is enough to choose among sets."""
         return self.after(plan)._without_values(plan.weights, ask_all=False).fits
 
-    def judge(self, plan: Plan, name: str, *, load_follows: bool = False) -> Findings:
+    def judge(self, plan: Plan, name: str, *, load_follows: bool = False) -> Diff:
         """Would the plan's weights load? If a `load_follows`, it tries the hooks in no doubt."""
         goal = self.after(plan)
         found = goal._without_values(plan.weights, ask_all=not load_follows)

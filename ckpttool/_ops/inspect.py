@@ -1,18 +1,20 @@
-"""The `inspect` command: what a checkpoint holds."""
+"""`inspect`: what a checkpoint holds."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import fold, folded, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
-from ckpttool._base.progress import Progress
+from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.ranks.lone_part import holds_master_weights
-from ckpttool._ops.pipeline import open_source, plan_of, with_doubts
+from ckpttool._ops.inspection import Inspection, ModuleTotals, Part, SetSummary
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import Source, name_of, open_source, plan_of, with_doubts
 from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
 from ckpttool._tensor.lazy import AnyTensor, Composite
 from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
@@ -29,82 +31,72 @@ _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
 
 
-class Part(NamedTuple):
-    path: str
-    content: str
-    is_weights: bool
-
-
-class ModuleTotals(NamedTuple):
-    """One module, or a run of repeated ones, with its totals. A tied tensor counts once."""
-
-    name: str
-    keys: Sequence[str]
-    elements: int
-    nbytes: int
-
-
-class SetSummary(NamedTuple):
-    plan: Plan
-    total: ModuleTotals
-    modules: Sequence[ModuleTotals]
-    dtypes: Mapping[str, int]  # tensors of each
-    devices: Mapping[str, int]
-    ties: Sequence[Sequence[str]]
-    statistics: Mapping[str, Statistics] | None
-
-
-class Inspection(NamedTuple):
-    name: str
-    format: str
-    file_bytes: int
-    header: Mapping[str, str]
-    blockers: Sequence[str]
-    parts: Sequence[Part]
-    sets: Sequence[SetSummary]
-    crcs_checked: int | None  # None without --stats
-    notes: Sequence[Note]
-
-
+@operation()
 def inspect(
-    path: str,
+    source: Source,
     *,
-    selected: str | None,
+    select: str | None = None,
+    depth: int | None = None,
+    stats: bool = False,
     verify: bool = True,
-    depth: int | None,
-    stats: bool,
-    progress: Progress,
+    progress: bool = False,
 ) -> Inspection:
-    """Describe each set of weights in a file, what `fix` would do to it, and what else is there."""
-    with open_source(path, KeyRules(select=selected, verify=verify)) as checkpoint:
-        candidates = select.choices(checkpoint, selected)
-        steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
-        notes, sets = list(checkpoint.notes), []
-        for candidate in candidates[:_MOST_SETS]:
-            plan, found = _plan(candidate, checkpoint)
-            sets.append(_describe(plan, depth, progress if stats else None))
-            found += _uncounted_notes(plan) + _not_finite_notes(sets[-1].statistics or {})
-            notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
-        if stats:
-            others = other_tensors(value, steps, [one.plan.weights for one in sets])
-            notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
-        if not candidates:
-            absence = select.no_weights(checkpoint, selected)
-            notes.append(Note("no-weights", absence.args[0], level="info"))
-        if len(candidates) > _MOST_SETS:
-            message = f"only {_MOST_SETS} of {len(candidates):,} sets of weights are described"
-            notes.append(Note("many-sets", message, hint=phrase("pick one with {select}")))
-        return Inspection(
-            name=path,
-            format=checkpoint.format,
-            file_bytes=sum(file.nbytes for file in checkpoint.files),
-            header=checkpoint.header,
-            blockers=checkpoint.blockers,
-            parts=[] if prefix else _parts(value, steps, candidates),
-            sets=sets,
-            crcs_checked=check_everything(value, progress) if stats else None,
-            notes=notes,
-        )
+    """Describe each set of weights in a checkpoint, and what else is there.
+
+    >>> ckpttool.inspect("swa_model.pth").tensors["head.weight"].shape
+    (10, 32)
+
+    Args:
+        source: A path, a URL, an open binary file or a mapping.
+        select: The slash path of the one part to look at.
+        depth: The levels of modules to list. The default is as many as fit a screen.
+        stats: Read the data, for each tensor's range, mean, NaN and infinities, and the CRCs.
+        verify: With `stats`, whether to check CRCs.
+        progress: Show a progress bar.
+    """
+    rules = key_rules(select=select, verify=verify)
+    with open_source(source, rules) as checkpoint, progress_bar(progress) as bar:
+        return _inspected(checkpoint, name_of(source), rules.select, depth, bar if stats else None)
+
+
+def _inspected(
+    checkpoint: Checkpoint,
+    name: str,
+    selected: str | None,
+    depth: int | None,
+    progress: Progress | None,
+) -> Inspection:
+    """With `progress`, the values are read too."""
+    candidates = select.choices(checkpoint, selected)
+    steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
+    notes, sets = list(checkpoint.notes), []
+    for candidate in candidates[:_MOST_SETS]:
+        plan, found = _plan(candidate, checkpoint)
+        sets.append(_describe(plan, depth, progress))
+        found += _uncounted_notes(plan) + _not_finite_notes(sets[-1].statistics or {})
+        notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
+    if progress:
+        others = other_tensors(value, steps, [one.plan.weights for one in sets])
+        notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
+    if not candidates:
+        absence = select.no_weights(checkpoint, selected)
+        notes.append(Note("no-weights", absence.phrases[0], level="info"))
+    if len(candidates) > _MOST_SETS:
+        message = f"only {_MOST_SETS} of {len(candidates):,} sets of weights are described"
+        notes.append(Note("many-sets", message, hint=phrase("pick one with {select}")))
+    return Inspection(
+        name=name,
+        depth=depth,
+        paths=[candidate.path for candidate in candidates],
+        format=checkpoint.format,
+        file_bytes=sum(file.nbytes for file in checkpoint.files),
+        header=checkpoint.header,
+        blockers=checkpoint.blockers,
+        parts=[] if prefix else _parts(value, steps, candidates),
+        sets=sets,
+        crcs_checked=check_everything(value, progress) if progress else None,
+        notes=notes,
+    )
 
 
 def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note]]:

@@ -1,45 +1,44 @@
 """`ckpttool.load_into`."""
 
+from __future__ import annotations
+
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckpttool._base.errors import bad_argument
-from ckpttool._base.notes import Note, refuse_unless_allowed, warn_about
+from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.text import listed
 from ckpttool._conventions.wrappers import AVERAGED_COUNTER
-from ckpttool._diff.changes import Findings
-from ckpttool._diff.result import Diff, MismatchError, public
+from ckpttool._diff.result import Diff, MismatchError
 from ckpttool._fit.target import Target
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
-from ckpttool._ops.pipeline import RecipeSource, Source, open_source, prepare, rules_from
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import Source, open_source, prepare
 from ckpttool._ops.repair import judged, refuse_unscaled
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import Grids, KeyRules
+from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
 from ckpttool._weights.steps.values import underflow_notes
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
+    from typing_extensions import Unpack
 
 
+@operation(warns=True)
 def load_into(
-    model: "nn.Module",
+    model: nn.Module,
     source: Source,
     *,
-    select: str | None = None,
-    rename: Mapping[str, str] | None = None,
-    exclude: Iterable[str] = (),
     strict: bool = True,
-    recipe: RecipeSource | None = None,
     auto: bool = False,
     adapt: bool = False,
-    device: "str | int | torch.device | None" = None,
-    grid: str | Iterable[Iterable[int]] | None = None,
-    allow: Iterable[str] = (),
+    grid: GridSizes | None = None,
+    device: str | int | torch.device | None = None,
+    **keys: Unpack[Keys],
 ) -> Diff:
     """Load a checkpoint into a model, however either is wrapped, or leave the model as it was.
 
@@ -48,18 +47,14 @@ def load_into(
 
     Args:
         model: Any module on any device, wrapped or compiled too.
-        source: A file, a folder of shards, or a mapping in memory, which is never changed.
-        select: The slash path of the weights, where several sets fit the model.
-        rename: OLD to NEW: whole leading segments, or ``"re:PATTERN"``. The first match wins.
-        exclude: Globs of keys to leave out, of the source and of the model alike.
+        source: A path, a URL, an open binary file, or a mapping, which is never changed.
         strict: If false, load what fits and return the rest as changes.
-        recipe: Steps to apply before `rename`: a TOML file's path, or a list of dicts.
         auto: Take every step that has one reading and loses nothing, such as renames and fusing.
         adapt: As `auto`, and also resize embeddings and inputs, and leave a new head as built.
+        grid: For `adapt`, the file's and the model's grids of patches: ``"12x101:12x50"``.
         device: Where the model is to be. One on the meta device is filled there, a tensor at a
             time, in its own dtypes and with its ties.
-        grid: For `adapt`, the file's and the model's grids of patches: ``"12x101:12x50"``.
-        allow: Codes of refusals that are to be warnings, such as ``["one-shard"]``.
+        **keys: As for `load`. ``exclude`` leaves keys out of the source and the model alike.
 
     Returns:
         What was done on the way (``notes``), and what did not fit (``changes``).
@@ -69,25 +64,19 @@ def load_into(
         CheckpointError: The source is damaged or ambiguous, or loading would corrupt a value.
         FileNotFoundError: There is no such file.
     """
-    if grid is not None and not adapt:
-        raise bad_argument("grid= needs adapt=True")
-    rules = rules_from(select, rename, exclude, True, recipe, allow)._replace(
-        auto=auto or adapt, adapt=adapt, grid=None if grid is None else Grids.parsed(grid)
-    )
+    rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
     with open_source(source, rules) as checkpoint:
-        findings = load_checkpoint(model, checkpoint, rules, strict=strict, device=device).findings
-    warn_about(findings.notes)
-    return public(findings)
+        return load_checkpoint(model, checkpoint, rules, strict=strict, device=device).diff
 
 
 class Loaded(NamedTuple):
     plan: Plan  # what `fix --model` would write
     target: Target
-    findings: Findings
+    diff: Diff
 
 
 def load_checkpoint(
-    model: "nn.Module",
+    model: nn.Module,
     checkpoint: Checkpoint,
     rules: KeyRules,
     *,
@@ -107,19 +96,19 @@ def load_checkpoint(
         goal = goal._replace(target=goal.target.without(absent))
     plan, target, found, _ = judged(plan, goal, rules, name, load_follows=True)
     unfit = {change.key for change in found.changes if change.kind != "dtype"}
-    if rules.auto:  # a square matrix in doubt has the right shape
+    if rules.repair.auto:  # a square matrix in doubt has the right shape
         unfit.update(key for c in found.causes if c.certainty == "guess" for key in c.keys)
     entries = {key: value for key, value in plan.weights.entries.items() if key not in unfit}
     if any(cause.code == "tie-conflict" for cause in found.causes):
         message = f"{name} has different values for one tied parameter"
-        raise MismatchError(message, diff=public(found), code="tie-conflict")
+        raise MismatchError(message, diff=found, code="tie-conflict")
     if strict and unfit:
         hint = "strict=False loads what fits, and leaves the rest of the model as it is"
         if any(cause.steps for cause in found.causes):
             hint = f"try the arguments below; {hint}"
-        raise MismatchError(f"{name} does not fit the model", diff=public(found), hint=hint)
+        raise MismatchError(f"{name} does not fit the model", diff=found, hint=hint)
     if unfit and entries.keys() <= target.counters:  # a counter fits any BatchNorm
-        raise MismatchError(f"nothing in {name} fits the model", diff=public(found))
+        raise MismatchError(f"nothing in {name} fits the model", diff=found)
     refuse_unscaled(plan, target)
     raised = _raised_counters(model, absent, entries)
     weights, wanted = plan.weights.but(entries=entries | raised), target.weights.entries.keys()
@@ -145,7 +134,7 @@ def load_checkpoint(
 
 
 def _raised_counters(
-    model: "nn.Module", keys: Collection[str], entries: Collection[str]
+    model: nn.Module, keys: Collection[str], entries: Collection[str]
 ) -> dict[str, Any]:
     """1 for each `n_averaged` of 0 whose model gets weights, or the next update replaces them."""
     from ckpttool._torch.recording import checkpoint_of

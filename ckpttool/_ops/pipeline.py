@@ -3,19 +3,20 @@
 Planning reads no tensor data. The few choices that need values are made here, around it.
 """
 
-import os
-import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import io
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import Words
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note, refuse_unless_allowed
-from ckpttool._base.options import Option
 from ckpttool._base.text import listed
+from ckpttool._base.values import FilePath, is_module, is_path, path_of
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.opening import open_path
+from ckpttool._io.local import Stream, path_behind
+from ckpttool._io.opening import folder_with_config, open_path
 from ckpttool._io.registry import keeps_order
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor
@@ -32,51 +33,52 @@ from ckpttool._weights.wrappers.wording import with_wrapper_notes
 if TYPE_CHECKING:
     from ckpttool._ops.goal import Goal
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
-RecipeSource = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+Source = FilePath | Mapping[str, Any] | BinaryIO
 
 
-def rules_from(
-    select: str | None,
-    rename: Mapping[str, str] | None,
-    exclude: Iterable[str],
-    unwrap: bool,
-    recipe: RecipeSource | None,
-    allow: Iterable[str],
-) -> KeyRules:
-    """The rules of the library's keyword arguments."""
-    rules = KeyRules.from_arguments(select, rename, exclude, unwrap, allow)
-    if recipe is None:
-        return rules
-    from ckpttool._weights.recipes.files import recipe_from
-
-    return rules._replace(recipe=recipe_from(recipe))
+def source_of(given: Any) -> Any:
+    """A path in the form that messages show, also for an ordinary file that is open."""
+    return path_of(given) if is_path(given) else path_behind(given) or given
 
 
-def is_module(value: object) -> bool:
-    """Whether it is a live `nn.Module`. If torch was never imported, nothing can be."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+def name_of(source: Any, name: str | None = None) -> str:
+    """What messages call it. `name` is for one without a path."""
+    source = source_of(source)
+    if is_path(source):
+        return str(source)
+    return name or (
+        "the mapping" if isinstance(source, Mapping) or is_module(source) else "the file"
+    )
 
 
 def open_source(
-    source: Any, rules: KeyRules, name: str = "the mapping", *, nested: bool = True
+    source: Any,
+    rules: KeyRules,
+    name: str | None = None,
+    *,
+    nested: bool = True,
+    config_from: str | None = None,
 ) -> Checkpoint:
-    """Open a path, a mapping or a module. `name` is what messages call one that has no path.
+    """Open a path, an open file, a mapping or a module. `name` is for one that has no path.
 
-    `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted.
+    `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted. The files in
+    `config_from` stand in for those beside the weights.
     """
-    if isinstance(source, (str, os.PathLike)):
-        path = os.fsdecode(source)
-        checkpoint = open_path(
-            path, check_crcs=rules.verify, config_from=rules.config_from, wanted=rules.select
-        )
-    elif isinstance(source, Mapping) or is_module(source):
+    source, name = source_of(source), name_of(source, name)
+    if isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.recording import checkpoint_of
 
         checkpoint = checkpoint_of(source, name)
+        checkpoint.beside.given = None if config_from is None else folder_with_config(config_from)
+    elif is_path(source) or (hasattr(source, "seek") and not isinstance(source, io.TextIOBase)):
+        place = source if is_path(source) else Stream(name, source)
+        checkpoint = open_path(
+            place, check_crcs=rules.verify, config_from=config_from, wanted=rules.select
+        )
     else:
-        message = f"a checkpoint is a path or a mapping, not a {type(source).__name__}"
+        message = (
+            f"a checkpoint is a path, a binary file or a mapping, not a {type(source).__name__}"
+        )
         raise bad_argument(message, "pass the file's path, or what torch.load returned")
     checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
     checkpoint.allowed = rules.allow
@@ -190,7 +192,7 @@ def _without_settled(notes: list[Note], plan: Plan, goal: "Goal | None") -> list
 
 def without_a_target(plan: Plan, rules: KeyRules) -> Plan:
     """Take what `auto` can know without a target; and say what a plain model would still refuse."""
-    if rules.auto:
+    if rules.repair.auto:
         plan = leftovers.removed(plan)
     notes = leftovers.leftover_notes(plan.weights.entries)
     return plan.noting(*notes)._replace(
@@ -219,9 +221,9 @@ def with_doubts(plan: Plan, rules: KeyRules, goal: "Goal | None" = None) -> Plan
     found, entries = plan.unwrapped, plan.weights.entries
     counters = found.weights.counters.values() if found else ()
     origin = plan.weights.origin
-    mending = [Option("adapt" if rules.adapt else "auto", ())] * rules.auto
-    hint = doubts.update_bn_hint(origin.name if origin else "", [*rules.options(), *mending])
-    is_plain = rules.auto and goal and not doubts.spectral_norms(goal.target.weights.entries)
+    options = [*rules.options(), *rules.repair.options()]
+    hint = doubts.update_bn_hint(origin.name if origin else "", options)
+    is_plain = rules.repair.auto and goal and not doubts.spectral_norms(goal.target.weights.entries)
     return plan.noting(
         *doubts.statistics_notes(entries, counters, hint),
         *doubts.spectral_norm_notes(plan, folds_later=bool(is_plain)),
@@ -235,7 +237,7 @@ def _refuse_unless_equal(
     name: str,
     rules: KeyRules,
     detail: str,
-    advice: str = "",
+    advice: Words = "",
 ) -> None:
     """Taking the first of several sets of weights is a guess, unless all are equal."""
     if not all(same_value(sets[0], other) for other in sets[1:]):

@@ -1,18 +1,21 @@
 """Saving the steps and the advice as a recipe."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.urls import is_url
+from ckpttool._base.values import FilePath, path_of, several
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import WEIGHTS_SUFFIXES
 from ckpttool._io.output import Destination, check_apart, check_file, check_local
+from ckpttool._ops.operation import operation
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 
@@ -27,7 +30,8 @@ class RecipeOutput:
         rules: KeyRules,
         weights: Destination | None = None,
     ) -> None:
-        self._destination, self._rules, self._name = destination, rules, inputs[0].name
+        self._destination, self._rules = destination, rules
+        self._name = inputs[0].name if inputs else ""
         path, self._text, self._left = destination.path, "", 0
         self._place = destination.place
         self.folder = os.path.dirname(path)
@@ -46,7 +50,7 @@ class RecipeOutput:
         """`plan` is as it was when these causes were found."""
         from ckpttool._fit import advice
 
-        taken = advice.to_take(causes, adapt=self._rules.adapt)
+        taken = advice.to_take(causes, adapt=self._rules.repair.adapt)
         title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
         self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
         self.set_text(advice.as_recipe(plan, causes, target, self._rules, title, self.folder))
@@ -75,3 +79,23 @@ class RecipeOutput:
             message,
             phrase("{} replays it", option("recipe", self._destination.path)),
         )
+
+
+@operation()
+def save_recipe(steps: Sequence[Mapping[str, Any]], path: FilePath, *, force: bool = False) -> None:
+    """Write a recipe's steps as a TOML file, which ``recipe=`` and ``--recipe`` take.
+
+    >>> ckpttool.save_recipe(ckpttool.port(old, new, batch), "old_to_new.toml")
+
+    Args:
+        steps: What `port` returns, or the ``steps`` of a diff's causes.
+        path: Where to write.
+        force: Replace the file if it exists.
+    """
+    from ckpttool._weights.recipes.files import Section, recipe_from, recipe_text
+
+    recipe = recipe_from(several(steps))
+    output = RecipeOutput(Destination(path=path_of(path), force=force), [], KeyRules(recipe=recipe))
+    title, sections = "A recipe for ckpttool.", [Section("", recipe.steps)]
+    output.set_text(recipe_text(title, sections, is_unproven=False, folder=output.folder))
+    output.write()

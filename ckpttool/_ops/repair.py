@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckpttool._diff.changes import Cause, Findings
+from ckpttool._diff.changes import Cause
+from ckpttool._diff.result import Diff
 from ckpttool._fit.target import Target
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class Judged(NamedTuple):
     plan: Plan  # with the advice that was taken
     target: Target  # without the keys that keep their own values
-    findings: Findings  # on that plan
+    diff: Diff  # on that plan
     advice: Sequence[Cause]  # the causes before any was taken
 
 
@@ -31,24 +32,24 @@ def judged(
     keeps_versions: bool = True,
 ) -> Judged:
     """Would the weights load? An output that `keeps_versions` has `_metadata` when they do."""
-    geometry = goal.target.geometry._replace(given=rules.grid)
+    geometry = goal.target.geometry._replace(given=rules.repair.grid)
     goal = goal._replace(target=dataclasses.replace(goal.target, geometry=geometry))
 
-    def judge(plan: Plan) -> Findings:
+    def judge(plan: Plan) -> Diff:
         state = plan.weights if keeps_versions else plan.weights.but(metadata=None)
         return goal.judge(plan._replace(weights=state), name, load_follows=load_follows)
 
     found = judge(plan)
     causes = found.causes
-    if rules.grid:
+    if rules.repair.grid:
         from ckpttool._diff.resized.positions import with_given_grids
 
         causes = with_given_grids(causes, plan.weights.entries, geometry)
-    if rules.auto and (rules.grid or not found.ok):
+    if rules.repair.auto and (rules.repair.grid or not found.ok):
         from ckpttool._fit import advice
 
         left = found.causes
-        if taken := advice.to_take(causes, adapt=rules.adapt):
+        if taken := advice.to_take(causes, adapt=rules.repair.adapt):
             target = goal.with_versions_tried(plan).target
             first, plan = plan, advice.taking(plan, taken, target, rules)
             found = judge(plan)

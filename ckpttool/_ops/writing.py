@@ -1,42 +1,151 @@
 """Writing a plan's weights, and saying what the format could not keep."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from ckpttool._base.notes import Note, refuse_unless_allowed
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import phrase
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed
+from ckpttool._base.options import Option, keyword_arguments
 from ckpttool._base.progress import Progress
+from ckpttool._base.results import Result
 from ckpttool._base.spec import Spec
-from ckpttool._base.text import listed, ties_text
+from ckpttool._base.text import byte_size, counted, listed, ties_text, wrapped
+from ckpttool._base.values import FilePath, is_path, path_of
 from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.output import Destination, Output, name_notes, write_weights
+from ckpttool._io.output_names import default_path
 from ckpttool._weights.lora.keys import is_adapter
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.versions import dropped_version_notes
 
 if TYPE_CHECKING:
-    from ckpttool._diff.changes import Findings
+    from ckpttool._diff.result import Diff
     from ckpttool._fit.target import Target
 
 
-class Written(NamedTuple):
-    """The result of `fix` or `convert`."""
+_LOADERS = {"torch-zip": "torch.load", "safetensors": "safetensors.torch.load_file"}
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Written(Result):
+    """What `fix` or `convert` wrote. ``str()`` gives the report.
+
+    Attributes:
+        ok: False if the weights do not fit the target, so that none were written.
+        output: Has the ``path`` that was written; None unless `ok`.
+        diff: With a target, the weights against it.
+        notes: The steps that were taken, and the doubts.
+    """
+
+    source: str
     plans: Sequence[Plan]  # one, unless the container was kept
     notes: Sequence[Note]
-    output: Output | None  # None if the weights do not fit the target
-    target: "Target | None" = None
-    findings: "Findings | None" = None  # against that target
+    output: Output | None
+    target: Target | None = None
+    diff: Diff | None = None
     fitted_at: str | None = None  # in a kept container, the slash path of the set that fits
+    has_recipe: bool = False  # whether one was saved
+    tells_if_clean: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return self.output is not None
 
     @property
     def is_clean(self) -> bool:
         """Whether there was nothing to mend, and nothing that might need it."""
         is_sound = all(plan.is_as_stored and not plan.is_doubtful for plan in self.plans)
-        is_allowed = any(note.is_refusal for note in self.notes)
-        return is_sound and not is_allowed and self.output is not None
+        return self.ok and is_sound and not any(note.is_refusal for note in self.notes)
+
+    @property
+    def keys(self) -> int:
+        return sum(len(plan.weights.entries) for plan in self.plans)
+
+    def _lines(self) -> list[str]:
+        text = lines_of(self.notes)
+        if self.diff is not None:
+            from ckpttool._diff.result import diff_lines  # only a target needs the diff engine
+
+            text += diff_lines(self.diff)
+        if self.output is None:
+            return [*text, "no weights were written" if self.has_recipe else "nothing was written"]
+        if self.tells_if_clean and self.is_clean:
+            text.insert(0, f"{self.source} is clean: its keys needed no change")
+        text.append(output_line(self.output, self.keys))
+        return text + (
+            loading_lines(self.target, self._loading(self.output)) if self.target else []
+        )
+
+    def _loading(self, output: Output) -> str:
+        """The Python that loads what was written. A plain file of weights needs no ckpttool."""
+        load = _LOADERS.get(output.format)
+        if load and not output.shards and self.fitted_at is None:
+            return f"model.load_state_dict({load}({output.path!r}), strict=False)"
+        options = [Option("select", (path,)) for path in [self.fitted_at] if path and path != TOP]
+        allowed = dict.fromkeys(note.code for note in self.notes if note.is_refusal)
+        options += (Option("allow", (code,)) for code in allowed)
+        arguments = "model", repr(output.path), *keyword_arguments(options), "strict=False"
+        return f"ckpttool.load_into({', '.join(arguments)})"
+
+    def _json(self) -> dict[str, Any]:
+        return {
+            "input": self.source,
+            "output": output_json(self.output),
+            "clean": self.is_clean,
+            "weights": [_plan_json(plan) for plan in self.plans],
+            "diff": None if self.diff is None else self.diff._json(),
+        }
+
+
+def output_line(output: Output, keys: int) -> str:
+    shards = f" in {counted(len(output.shards), 'shard')}" if output.shards else ""
+    verb = "wrote" if output.written else "would write"
+    return f"{verb} {output.path} ({counted(keys, 'key')}, {byte_size(output.data_bytes)}{shards})"
+
+
+def loading_lines(target: Target, call: str) -> list[str]:
+    """What becomes of the target's excluded keys, and the `call` that loads the rest."""
+    if not target.excluded:
+        return []
+    tied = [key for key in target.excluded if key in target.followers]
+    own = [key for key in target.excluded if key not in target.followers]
+    fates = (own, "keep the model's own values"), (tied, "be loaded all the same, through a tie")
+    said = [f"{listed(folded(keys))} will {fate}" for keys, fate in fates if keys]
+    return [*wrapped("; ".join([*said, "load with"])), f"  {call}"]
+
+
+def output_json(output: Output | None) -> dict[str, Any] | None:
+    if output is None:
+        return None
+    return {
+        "path": output.path,
+        "format": output.format,
+        "written": output.written,
+        "data_bytes": output.data_bytes,
+        "shards": list(output.shards),
+    }
+
+
+def _plan_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "path": plan.selected,
+        "keys": len(plan.weights.entries),
+        "wrappers": list(plan.wrappers),
+        "edits": [
+            {"from": key, "to": fate.destination, "reasons": list(fate.reasons)}
+            for key, fate in plan.fates().items()
+        ],
+        "steps": [{"step": step.name, **step.saved()} for step in plan.steps],
+        "left_behind": list(plan.left_behind),
+    }
 
 
 def write(
@@ -96,3 +205,15 @@ def config_folder(model: Spec | None, destination: Destination | None) -> str | 
         return None
     folder = model.text.removeprefix("hf:")
     return folder if folder != model.text and os.path.exists(folder) else None
+
+
+def default_output(source: Any, tag: str) -> str:
+    """`swa.pth` becomes `swa.<tag>.pth`."""
+    if not is_path(source):
+        raise bad_argument(phrase("a source without a path needs {output}"))
+    return default_path(source, tag)
+
+
+def destination_of(given: FilePath | None, name: str, **settings: Any) -> Destination | None:
+    """From the value of the option `name`."""
+    return None if given is None else Destination(path=path_of(given, name), **settings)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.globs import GlobSet, globs_for
+from ckpttool._base.hints import either, phrase, spelt
 from ckpttool._base.keys import folded
-from ckpttool._base.options import Option, either, on_command_line, spelt
+from ckpttool._base.options import Option
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._port.finding import Case, Mapped, Pair, find_mapping
@@ -126,11 +127,11 @@ def _refuse_unplaced(pair: Pair, composed: Composed, spared: Sequence[str]) -> N
         return
     left = f"; {pair.old.name} has left {listed(folded(composed.dropped))}" * bool(composed.dropped)
     globs = globs_for(keys, pair.new_weights.state.entries)
-    flags = on_command_line(spelt([Option("exclude", (glob,)) for glob in globs]))
+    flags = spelt(Option("exclude", (glob,)) for glob in globs)
     advice = "build the two with the same parts, or give an input that reaches them"
     raise NotPorted(
         f"these weights of {pair.new.name} cannot be placed: {listed(folded(keys))}{left}",
-        hint=either(advice, f"{advice}; to leave them at their initial values, add {flags}"),
+        hint=advice + either("", phrase("; to leave them at their initial values, add {}", flags)),
         layer=keys[0].rpartition(".")[0],
         matched=len(composed.proven),
         total=len(composed.proven) + len(keys),

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import (

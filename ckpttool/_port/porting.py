@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._compare.comparing import check_outputs
@@ -128,7 +128,9 @@ def _notes(pair: Pair, composed: Composed, is_general: bool, needed: str | None)
         message = (
             f"this input cannot settle these, so order and names paired them: {names(unproven)}"
         )
-        hint = phrase("give a longer or less regular input, or a {forward} that reaches them")
+        hint: Words = phrase(
+            "give a longer or less regular input, or a {forward} that reaches them"
+        )
         hint = f"give {needed}" if needed else hint
         notes.append(Note("unproven", message, hint))
     if composed.unplaced:

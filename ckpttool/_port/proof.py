@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted
 from ckpttool._compare.comparing import accepting, compare_models, pairing_notes
@@ -72,7 +73,7 @@ def prove(
     if all(one.verdict == "inconclusive" for one in verdicts):
         doubt = verdicts[0].notes[-1]
         if not mapped.is_proven_by_noise():
-            raise NotPorted(doubt.message, hint=doubt.hint)
+            raise NotPorted(doubt.phrases[0], hint=doubt.phrases[1])
         message = (
             "these weights' outputs show too little of the input; random ones proved the mapping"
         )
@@ -93,6 +94,8 @@ def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) 
         f"apart by {judged.relative:.2g}{where}, {judged.bound}"
     )
     message += f"; the worst is {judged.fault}" * bool(judged.fault)
-    hint = "look there for another activation or eps, an approximate GELU, or another constant"
+    hint: Words = (
+        "look there for another activation or eps, an approximate GELU, or another constant"
+    )
     hint = accepting(hint, judged) if judged.share < 0.1 else hint
     return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words
 from ckpttool._base.notes import Note
 from ckpttool._run.verdict.records import Judged
 
@@ -26,9 +27,9 @@ class NotPorted(CheckpointError):
 
     def __init__(
         self,
-        message: str,
+        message: Words,
         *,
-        hint: str | None = None,
+        hint: Words | None = None,
         layer: str | None = None,
         matched: int = 0,
         total: int = 0,

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.spec import Spec
 from ckpttool._run.inputs.batches import HOST, Forward, default_forward, no_batches
 from ckpttool._run.inputs.made_up import random_batch

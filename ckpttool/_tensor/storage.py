@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError
+from ckpttool._base.hints import Words
 from ckpttool._base.limits import MIB
 from ckpttool._tensor.dtypes import DType
 
@@ -92,7 +93,7 @@ class MemoryStorage(Storage):
 class DamagedData(CheckpointError):
     """A storage failed its check. The checkpoint that owns it adds the tensor's name."""
 
-    def __init__(self, storage: Storage, evidence: str, hint: str = FETCH_AGAIN) -> None:
+    def __init__(self, storage: Storage, evidence: str, hint: Words = FETCH_AGAIN) -> None:
         super().__init__(evidence, code="damaged", hint=hint)
         self.storage = storage
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._run.inputs.batches import HOST, Forward, copied, default_forward, no_batches
 from ckpttool._run.inputs.made_up import random_batch
@@ -167,7 +167,7 @@ class Examination:
             unsaved = unsaved_note(self._job.model, self._job.seed, self._repeatable(runner), batch)
             checks = [
                 *signs_of_life.check_weights(runner.model),
-                *signs_of_life.check_saved(unsaved),
+                *signs_of_life.check_saved(unsaved, self._job.model),
             ]
         self._notes += filter(None, [unsaved])
         self._checks += [*self._peers.gather(checks)[0], response := self._response(runner, first)]
@@ -251,16 +251,16 @@ def _open(device: Device) -> torch.device:
     if device.uuid is None:
         return HOST
     try:
-        torch.zeros(1, device="cuda:0")
+        torch.zeros(1, device=device.inside)
     except (RuntimeError, AssertionError) as error:
         if is_out_of_memory(error):
             raise
         raise CheckpointError(
             f"torch cannot use {device.label}: {specs.describe(error)}",
             code="no-gpu",
-            hint=phrase("choose another card with {device}, or use {device} cpu"),
+            hint=phrase("choose another card with {device}, or use {}", option("device", "cpu")),
         ) from None
-    return torch.device("cuda:0")
+    return torch.device(device.inside)
 
 
 def _peak_bytes(device: torch.device) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ckpttool._base.hints import Words
 from ckpttool._base.notes import Note
 from ckpttool._batchnorm.report import BatchNormReport
 
@@ -14,10 +15,10 @@ Status = Literal["passed", "failed", "skipped"]
 class Check:
     name: str
     status: Status
-    detail: str
+    detail: Words
     layer: str | None = None  # the first one at fault; "" is the model itself
     device: str | None = None  # None holds for every device
-    hint: str | None = None
+    hint: Words | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

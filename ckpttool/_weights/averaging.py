@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, command, either, joined_by, phrase
 from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag, phrase
-from ckpttool._base.text import listed, shell_line
+from ckpttool._base.options import Option
+from ckpttool._base.text import listed
 from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import describe, walk
 from ckpttool._tensor.views import in_storage_order, packed
-from ckpttool._weights.doubts import spectral_norms, with_averaged_vectors
+from ckpttool._weights.doubts import merging_command, spectral_norms, with_averaged_vectors
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
 from ckpttool._weights.quantized import refuse_quantized
@@ -79,21 +80,18 @@ def refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
         raise CheckpointError(message, code="scaled-fp8", hint=hint)
 
 
-def _how_to_merge(state: StateDict, names: Sequence[str]) -> str:
+def _how_to_merge(state: StateDict, names: Sequence[str]) -> Words:
     if not is_adapter(state.entries):
         return HOW_TO_MERGE
     from ckpttool._weights.lora.settings import base_of
 
     config = state.origin.adapter_settings(must_be_sound=False) if state.origin else None
     outputs = [f"merged{number}/" for number in range(1, len(names) + 1)]
-    alpha = [] if config else [flag("lora_alpha"), "ALPHA"]
-    commands = [
-        ["ckpttool", "convert", "BASE", output, flag("lora"), name, *alpha]
-        for output, name in zip(outputs, names, strict=True)
-    ]
-    commands.append(["ckpttool", "average", *outputs, "-o", "average/"])
-    line = " && ".join(map(shell_line, commands))
-    return f"merge each into its base model, then average: `{line}`{base_of(config)}"
+    pairs = zip(names, outputs, strict=True)
+    commands = [merging_command(*pair, has_config=bool(config)) for pair in pairs]
+    commands.append(command("average", *outputs, options=[Option("output", ("average/",))]))
+    line = joined_by(either("; ", " && "), commands)
+    return phrase("merge each into its base model, then average: `{}`{}", line, base_of(config))
 
 
 def differing_masks(states: Sequence[StateDict]) -> list[str]:

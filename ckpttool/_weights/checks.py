@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, leaf
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._tensor.lazy import AnyTensor, Hollow, LazyTensor
 from ckpttool._tensor.storage import Storage

@@ -4,11 +4,12 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.hints import Text, Words, command, command_with_model_and_data, either, phrase
 from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
-from ckpttool._base.options import SOME_DATA, SOME_MODEL, Option, either, flag, words
-from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._base.options import Option
+from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._tensor.distant.schedule import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
@@ -26,13 +27,14 @@ _ONE = {
 }
 
 
-def update_bn_hint(file: str, options: Iterable[Option] = ()) -> str:
-    specs = Option("model", (SOME_MODEL,)), Option("data", (SOME_DATA,)), Option("update_bn", ())
-    line = shell_line(["ckpttool", "validate", file, *words([*options, *specs])])
+def update_bn_hint(file: str, options: Iterable[Option] = ()) -> Text:
+    line = command_with_model_and_data("validate", file, [*options, Option("update_bn")])
     return either("ckpttool.update_bn(loader, model)", line)
 
 
-def statistics_notes(entries: Mapping[str, Any], counters: Iterable[Any], hint: str) -> list[Note]:
+def statistics_notes(
+    entries: Mapping[str, Any], counters: Iterable[Any], hint: Words
+) -> list[Note]:
     """Doubts about BatchNorm statistics, and about the AveragedModel that `counters` belong to.
 
     This reads the few small tensors that it judges.
@@ -132,12 +134,11 @@ def spectral_norm_notes(plan: Plan, *, folds_later: bool) -> list[Note]:
             f"these layers amplify: {listed(folded(stale), 2)}"
         )
         file = plan.stored.origin.name if plan.stored.origin else "FILE"
-        chosen = [flag("select"), plan.selected] * (plan.selected != TOP)
-        line = shell_line(["ckpttool", "average", file, file, *chosen, "-o", "settled.pth"])
-        hint = either(
-            "some hundred batches in training mode find them again",
-            f"`{line}` finds them again, and changes no weight",
+        options = [Option("select", (plan.selected,))] * (plan.selected != TOP)
+        line = command(
+            "average", file, file, options=[*options, Option("output", ("settled.pth",))]
         )
+        hint = phrase("`{}` finds them again, and changes no weight", line)
         notes.append(Note("spectral-norm-stale", message, hint))
     return notes
 
@@ -148,7 +149,7 @@ def adapter_notes(state: StateDict) -> list[Note]:
     return [Note("adapter", "these weights are an adapter, not a full model", how_to_use(state))]
 
 
-def how_to_use(adapter: StateDict) -> str:
+def how_to_use(adapter: StateDict) -> Words:
     """The hint for an adapter that was taken for a model."""
     from ckpttool._weights.lora.settings import base_of
 
@@ -157,16 +158,17 @@ def how_to_use(adapter: StateDict) -> str:
     origin = adapter.origin
     config = origin.adapter_settings(must_be_sound=False) if origin else None
     path = origin.beside.named if origin and origin.beside.named else "ADAPTER"
-    command = shell_line(["ckpttool", "convert", "BASE", "merged/", flag("lora"), path])
-    alpha = "" if config else f" {flag('lora_alpha')} ALPHA"
-    return f"`{command}{alpha}` merges it into its base model{base_of(config)}"
+    line = merging_command(path, "merged/", has_config=bool(config))
+    return phrase("`{}` merges it into its base model{}", line, base_of(config))
+
+
+def merging_command(adapter: str, output: str, *, has_config: bool) -> Text:
+    alpha = [Option("lora_alpha", ("ALPHA",))] * (not has_config)
+    return command("convert", "BASE", output, options=[Option("lora", (adapter,)), *alpha])
 
 
 def unproven(subject: str) -> Note:
     """The warning for a result that rests on `likely` steps."""
     message = f"{subject} is unproven: it rests on names, shapes and conventions, not on values"
-    hint = either(
-        "ckpttool.compare(new_model, old_model, batch) proves it by outputs",
-        "`ckpttool compare` proves it, by running the old and the new model on one input",
-    )
+    hint = phrase("`{compare}` proves it, by running the old and the new model on one input")
     return Note("unproven", message, hint)

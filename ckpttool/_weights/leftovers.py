@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection
 
+from ckpttool._base.hints import Words, option, phrase, repairing, spelt
 from ckpttool._base.keys import folded, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import reparametrizations as schemes
 from ckpttool._conventions.reparametrizations import FOLDABLE, PROFILER_BUFFERS, Scheme
@@ -17,16 +18,13 @@ from ckpttool._weights.steps.rename import Move
 
 HOW_TO_MERGE = phrase(
     "{} merges them, with the lora_alpha of their training for ALPHA",
-    either(
-        "recipe=[{'fold': '*', 'kind': 'lora', 'alpha': ALPHA}]",
-        phrase("{fold} {lora_alpha} ALPHA"),
-    ),
+    spelt([Option("fold"), Option("lora_alpha", ("ALPHA",))]),
 )
 
 Parts = dict[str, tuple[Scheme, tuple[str, ...]]]  # by the plain tensor's key
 
 
-def how_to_merge_foreign(keys: Collection[str]) -> str:
+def how_to_merge_foreign(keys: Collection[str]) -> Words:
     """The hint for an adapter that is not peft's LoRA."""
     if any(leaf(key) not in ("lora_A", "lora_B") for key in keys):
         return "merge it with the library that trained it"
@@ -90,7 +88,7 @@ def removed(plan: Plan) -> Plan:
 def leftover_notes(keys: Collection[str]) -> list[Note]:
     """Say what would keep these weights out of a plain model, and what would mend it."""
     notes = []
-    hint = either("load_into(model, source, auto=True) mends it", "`ckpttool fix --auto` mends it")
+    hint = phrase("{} mends it", repairing("auto"))
     prefix, libraries = library_prefix(keys)
     if prefix:
         message = f"every key starts with {prefix}, as {' and '.join(libraries)} saves them"
@@ -110,6 +108,5 @@ def leftover_notes(keys: Collection[str]) -> list[Note]:
     for kind in FOLDABLE:
         if plain := [key for key, (scheme, _) in parts.items() if scheme.kind == kind]:
             message = f"{listed(folded(plain), 2)}: saved under {kind.replace('-', ' ')}"
-            how = either(f"recipe=[{{'fold': '*', 'kind': '{kind}'}}]", phrase("{fold}"))
-            notes.append(Note("foldable", message, phrase("for a model without it, use {}", how)))
+            notes.append(Note("foldable", message, phrase("for a model without it, use {fold}")))
     return notes

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, join, leaf, parent
-from ckpttool._base.options import phrase
 from ckpttool._base.text import clipped
 from ckpttool._weights.state_dict import Metadata
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable
 from itertools import islice
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.options import option, phrase
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
@@ -53,7 +53,7 @@ def plan_by_rules(stored: StateDict, selected: str, rules: KeyRules) -> Plan:
     if stored.origin and stored.origin.in_out:
         from ckpttool._weights.steps import paddle
 
-        plan = paddle.as_torch_has_it(plan) if rules.auto else plan
+        plan = paddle.as_torch_has_it(plan) if rules.repair.auto else plan
         plan = plan.noting(*paddle.layout_notes(plan.weights))
     return plan._replace(rule_keys=found.moves) if (found := plan.unwrapped) else plan
 
@@ -77,7 +77,7 @@ def check_rules(rules: KeyRules, matched: Collection[Hashable], example: Plan) -
             raise _unmatched(option("exclude", glob), glob, rules, hint)
 
 
-def _unmatched(given: str, pattern: str, rules: KeyRules, hint: str) -> CheckpointError:
+def _unmatched(given: Words, pattern: str, rules: KeyRules, hint: Words) -> CheckpointError:
     # Keys pasted from torch's error still have their wrappers.
     why = ", as wrappers are removed first" if rules.unwrap and may_hold_a_wrapper(pattern) else ""
     return CheckpointError(phrase("{} matches no key{}", given, why), code="bad-rule", hint=hint)

@@ -1,14 +1,15 @@
 """The user's instructions about a checkpoint: what to select, unwrap, rename and exclude."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.notes import allowed_codes
-from ckpttool._base.options import Option, option, phrase
-from ckpttool._base.text import sizes_in
+from ckpttool._base.hints import named, option, phrase
+from ckpttool._base.options import Option
+from ckpttool._base.values import FilePath, need, sizes_in
 
 RenameRule = tuple[str, str]
+GridSizes = str | Iterable[Iterable[int]]
 
 
 class Grids(NamedTuple):
@@ -21,7 +22,7 @@ class Grids(NamedTuple):
         return ":".join("x".join(map(str, sizes)) for sizes in self)
 
     @classmethod
-    def parsed(cls, given: str | Iterable[Iterable[int]]) -> "Grids":
+    def parsed(cls, given: GridSizes) -> "Grids":
         """From `"12x101:12x50"` or `((12, 101), (12, 50))`."""
         try:
             sides = given.split(":") if isinstance(given, str) else [str([*s]) for s in given]
@@ -46,7 +47,41 @@ class Recipe(NamedTuple):
     identity: Hashable = None  # of its file, which no output may replace
 
 
+class Repair(NamedTuple):
+    """Which of a diff's advice is to be taken."""
+
+    auto: bool = False  # that which loses nothing
+    adapt: bool = False  # and that of transfer learning; it comes with `auto`
+    grid: Grids | None = None  # for `adapt`
+
+    @classmethod
+    def of(cls, auto: bool, adapt: bool, grid: GridSizes | None) -> "Repair":
+        need(named("adapt"), adapt, grid=grid)
+        return cls(auto or adapt, adapt, None if grid is None else Grids.parsed(grid))
+
+    def options(self) -> list[Option]:
+        grid = [Option("grid", (str(self.grid),))] * (self.grid is not None)
+        return grid + [Option("adapt" if self.adapt else "auto")] * self.auto
+
+
+class Keys(TypedDict, total=False):
+    """The keywords that choose and change a checkpoint's keys. `key_rules` has their defaults."""
+
+    select: str | None
+    rename: Mapping[str, str] | Iterable[RenameRule] | None
+    exclude: str | Iterable[str]
+    recipe: FilePath | Sequence[Mapping[str, Any]] | None
+    fold: bool
+    lora: FilePath | Iterable[FilePath]
+    lora_alpha: float | Iterable[float] | None
+    unwrap: bool
+    allow: str | Iterable[str]
+    verify: bool
+
+
 class KeyRules(NamedTuple):
+    """The `Keys`, once they are checked."""
+
     select: str | None = None
     unwrap: bool = True
     renames: Sequence[RenameRule] = ()
@@ -55,12 +90,9 @@ class KeyRules(NamedTuple):
     fold: bool = False
     adapters: Sequence[str] = ()  # the paths of LoRAs to merge
     lora_alphas: Sequence[float] = ()  # one for all, or one for each of the adapters
-    config_from: str | None = None  # a folder that stands in for the files beside the weights
-    auto: bool = False  # whether to take the advice that loses nothing
-    adapt: bool = False  # and that of transfer learning; it comes with `auto`
-    grid: Grids | None = None  # for `adapt`
     allow: Sequence[str] = ()  # the codes of refusals that are to be warnings
     verify: bool = True  # whether CRCs are checked
+    repair: Repair = Repair()
     keep_averaged: bool = False  # whether unwrapping leaves an AveragedModel's own level
     is_reference: bool = False  # whether they are for the other side of a comparison
 
@@ -99,37 +131,6 @@ class KeyRules(NamedTuple):
             *(Option("lora_alpha", (repr(alpha),)) for alpha in self.lora_alphas),
             *(Option("rename", rule) for rule in self.renames),
             *(Option("exclude", (glob,)) for glob in self.excludes),
-            *[Option("grid", (str(self.grid),))] * (self.grid is not None),
             *(Option("allow", (code,)) for code in self.allow),
+            *[Option("no_verify")] * (not self.verify),
         ]
-
-    @classmethod
-    def from_arguments(
-        cls,
-        select: str | None,
-        rename: Mapping[str, str] | None,
-        exclude: str | Iterable[str],
-        unwrap: bool = True,
-        allow: str | Iterable[str] = (),
-    ) -> "KeyRules":
-        """From the library's keyword arguments."""
-        try:
-            renames = [(_segment(old), _segment(new)) for old, new in dict(rename or {}).items()]
-        except (TypeError, ValueError):
-            raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
-        try:
-            # Iterated, a lone "head.*" would hold the glob "*" and exclude everything.
-            globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
-        except TypeError:
-            raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
-        path = None if select is None else str(select)
-        return cls(
-            select=path, unwrap=unwrap, renames=renames, excludes=globs, allow=allowed_codes(allow)
-        )
-
-
-def _segment(value: object) -> str:
-    """A number stands for its text, as an index in a `Sequential` does."""
-    if not isinstance(value, str) and type(value) is not int:
-        raise TypeError
-    return str(value)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import named, phrase
 from ckpttool._base.keys import folded, join, parent
-from ckpttool._base.options import either, phrase
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import LazyTensor
 
-HOW_TO_FOLD = either("recipe=[{'fold': '*', 'kind': 'fp8'}]", phrase("{fold}"))
+HOW_TO_FOLD = named("fold")
 
 
 def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:

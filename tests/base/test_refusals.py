@@ -8,7 +8,8 @@ import torch
 
 import ckpttool
 from ckpttool._base import codes
-from ckpttool._cli.commands import COMMANDS, cli
+from ckpttool._cli.commands import cli
+from ckpttool._cli.manual import COMMANDS
 from ckpttool._weights import planning
 from ckpttool._weights.steps.base import Applied, Step
 from tests.models import Net, trained

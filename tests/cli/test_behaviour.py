@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from ckpttool._cli.commands import COMMANDS
+from ckpttool._cli.manual import COMMANDS
 from tests.oracle import assert_identical, stock_load
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX terminal or pipe")

@@ -46,7 +46,7 @@ def test_closed_streams_leave_the_exit_code_and_the_output_right(shell, closing)
 
 
 @posix
-@pytest.mark.parametrize("module", ["click", "ckpttool._cli.subcommands.fix"])
+@pytest.mark.parametrize("module", ["click", "ckpttool._ops.fix"])
 def test_ctrl_c_during_start_up_is_an_interruption(tmp_path, module):
     code = f"""if True:
         import os, signal, sys
@@ -143,6 +143,6 @@ def test_any_exception_becomes_a_code(monkeypatch, capfd, raised, code, status):
     def fail(*arguments, **options):
         raise raised
 
-    monkeypatch.setattr("ckpttool._cli.subcommands.inspect.inspect", fail)
+    monkeypatch.setattr("ckpttool._ops.inspect.open_source", fail)
     assert commands.run(["inspect", "a.pth", "--json"]) == status
     assert json.loads(capfd.readouterr().out)["error"]["code"] == code

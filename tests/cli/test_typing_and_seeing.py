@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import ckpttool
-from ckpttool._base.text import sizes_in
+from ckpttool._base.values import sizes_in
 from ckpttool._cli.commands import cli
 from ckpttool._run.job import Device
 from ckpttool._run.workers import devices

@@ -19,7 +19,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ckpttool._base import codes
-from ckpttool._cli.commands import COMMANDS, run
+from ckpttool._cli.commands import run
+from ckpttool._cli.manual import COMMANDS
 from tests.models import HandNorm, Language, Net, trained
 from tests.port import models as written
 from tests.repair.zoo import ROWS, Patches, Transformer, linears

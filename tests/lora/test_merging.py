@@ -414,5 +414,5 @@ def test_a_damaged_adapter_is_named(pair, merge, tmp_path):
 def test_mutated_files_end_in_a_result_or_an_error(victim, pair, tmp_path):
     pair(tied, target_modules=EMBED, use_dora=True, alpha_pattern={"q_proj": 2})
     (tmp_path / "adapter/README.md").unlink()
-    rules = {"source": tmp_path / "base", "adapters": [str(tmp_path / "adapter")]}
+    rules = {"source": tmp_path / "base", "lora": [str(tmp_path / "adapter")]}
     assert exercise_folder(tmp_path / victim, tmp_path, random.Random(0), 100, **rules) > 0

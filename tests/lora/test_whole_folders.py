@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 
 import pytest
@@ -9,7 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpttool
-from tests.lora.conftest import adapted, assert_same_logits, llama, opened, saved, transformers
+from tests.lora.conftest import (
+    TOKENS,
+    adapted,
+    assert_same_logits,
+    llama,
+    opened,
+    saved,
+    transformers,
+)
 from tests.lora.test_model_folders import edit_config, names_in
 
 
@@ -293,3 +302,66 @@ def test_new_tokens_with_a_lora_on_the_embedding(run_cli, refusal, tmp_path, is_
         assert refusal("convert", "base", "out/", "--lora", "run") == "mismatch"
     run_cli("convert", "base" if is_tied else resized, "out/", "--lora", "run")
     assert_same_logits(opened("out"), trained)
+
+
+@pytest.mark.parametrize("has_own_modules", [False, True])
+def test_a_sentence_transformers_adapter_brings_its_modules(run_cli, tmp_path, has_own_modules):
+    base = saved(model := llama("LlamaModel"), tmp_path / "base")
+    if has_own_modules:
+        put(base, {"modules.json": [{"path": ""}, {"path": "1_Mean"}], "1_Mean/config.json": {}})
+        put(base, {"config_sentence_transformers.json": {"prompts": {}}})
+    files = {
+        "modules.json": [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True},
+        "config_sentence_transformers.json": {"prompts": {"query": "find: "}},
+    }
+    dense = {"linear.weight": torch.rand(4, 16)}
+    put(saved(adapted(model), tmp_path / "adapter"), {**files, "2_Dense/model.safetensors": dense})
+    run_cli("convert", "base", "out/", "--lora", "adapter")
+    assert {name: settings(tmp_path / "out" / name) for name in files} == files
+    assert load_file("out/2_Dense/model.safetensors")["linear.weight"].equal(dense["linear.weight"])
+    assert not (tmp_path / "out/1_Mean").exists()
+
+
+@pytest.mark.parametrize(
+    ("task", "head"), [("TOKEN_CLS", "TokenClassification"), ("QUESTION_ANS", "QuestionAnswering")]
+)
+def test_the_config_follows_an_adapter_for_another_task(run_cli, tmp_path, task, head):
+    library = transformers()
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 37}
+    config = library.RobertaConfig(**sizes, intermediate_size=8, num_labels=3)
+    saved(library.RobertaForSequenceClassification(config), tmp_path / "base")
+    kind = getattr(library, f"RobertaFor{head}")
+    model = kind.from_pretrained("base", num_labels=5 if task == "TOKEN_CLS" else 2)
+    saved(tuned := adapted(model, target_modules=["query"], task_type=task), tmp_path / "adapter")
+    run_cli("convert", "base", "out/", "--lora", "adapter")
+    assert settings(tmp_path / "out/config.json")["architectures"] == [kind.__name__]
+    torch.testing.assert_close(kind.from_pretrained("out")(TOKENS)[0], tuned(TOKENS)[0])
+
+
+def test_compare_runs_a_merge_in_the_model_that_was_named(run_cli, tmp_path):
+    saved(model := llama(tie_word_embeddings=True), tmp_path / "base")
+    saved(adapted(model, target_modules=["embed_tokens"]), tmp_path / "adapter")
+    run_cli("convert", "base", "out/", "--lora", "adapter")
+    flags = "--model", "hf:out", "--input-shape", "2,6:int64", "--device", "cpu"
+    run_cli("compare", "base", "out", "--lora", "adapter", *flags)
+
+
+def test_a_folders_output_needs_a_slash_or_a_suffix(base, refusal):
+    assert refusal("convert", "base", "out") == "misleading-name"
+
+
+def test_the_hint_to_repair_a_folder_can_be_pasted(base, run_cli):
+    run_cli(
+        "convert",
+        "base",
+        "moved/",
+        "--rename",
+        "model.norm",
+        "model.final_norm",
+        "--allow",
+        "other-keys",
+    )
+    hint = run_cli("diff", "moved", "--model", "hf:base", expect=1).stdout
+    run_cli(*shlex.split(hint.partition("`ckpttool ")[2].partition("`")[0]))
+    assert_same_logits(opened("fixed"), llama())

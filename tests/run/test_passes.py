@@ -155,7 +155,7 @@ def test_cuda_is_seeded_alike_before_each_model_is_built(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda _: torch.no_grad())
     monkeypatch.setattr(sharding.torch.cuda, "manual_seed", events.append)
     monkeypatch.setattr(two_models, "build_model", lambda _: events.append("built") or nn.ReLU())
-    spec = Spec("--model", "torch.nn:ReLU", {})
+    spec = Spec("model", "torch.nn:ReLU", {})
     with two_models.two_models(Job(model=spec), spec, "cuda:0"):
         assert events == [events[0], "built"] * 2
 

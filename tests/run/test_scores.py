@@ -145,5 +145,26 @@ def test_with_sorted_batches_no_hint_repeats_the_command_that_failed(run_cli, sa
     flags = save(net().state_dict()), "--model", f"{HERE}:net", "--data", f"{HERE}:clusters"
     flags += "--update-bn", "--json", "--data-arg"
     notes = run_cli("validate", *flags, "order=sorted", expect=1).json["notes"]
-    assert all("shuffle" in n["hint"] for n in notes if "--update-bn" in (n["hint"] or ""))
+    assert not any("--update-bn" in (note["hint"] or "") for note in notes)
     assert "bn-never-updated" in [note["code"] for note in notes]
+
+
+def one_by_one():
+    images = torch.randn(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    return list((images + torch.arange(40).view(-1, 1, 1, 1)).split(1))
+
+
+def two_norms():
+    return nn.Sequential(
+        *(m for _ in "ab" for m in (nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU()))
+    )
+
+
+def test_batches_of_one_sample_blame_no_code_and_give_no_statistics(run_cli, refusal, save):
+    torch.manual_seed(0)
+    ckpttool.update_bn([torch.cat(one_by_one())], model := two_norms())
+    flags = save(model.state_dict()), "--model", f"{HERE}:two_norms", "--device", "cpu"
+    flags += "--data", f"{HERE}:one_by_one"
+    assert run_cli("validate", *flags, "--json").codes == ["single-samples"]
+    assert refusal("validate", *flags, "--update-bn") == "single-samples"
+    run_cli("validate", *flags, "--update-bn", "--allow", "single-samples")

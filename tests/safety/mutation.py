@@ -3,56 +3,37 @@
 import contextlib
 import io
 
-from ckpttool._base.errors import CheckpointError
-from ckpttool._base.progress import SILENT
-from ckpttool._io.output import Destination
-from ckpttool._ops.convert import convert
-from ckpttool._ops.diff import diff
-from ckpttool._ops.fix import fix
-from ckpttool._ops.fix_container import fix_container
-from ckpttool._ops.inspect import inspect
-from ckpttool._ops.runs.history import history
-from ckpttool._weights.recipes.files import recipe_from
-from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.steps.values import Cast
+from ckpttool import CheckpointError, convert, diff, fix, history, inspect
+from ckpttool._base.quiet import ignoring_warnings
 from tests.oracle import rezip
 
 
 def exercise(path, scratch, reference):
     """Every operation must end in a result or a CheckpointError."""
-    path, rules = str(path), KeyRules()
     try:
-        inspect(path, selected=None, depth=None, stats=False, progress=SILENT)
+        str(inspect(path))
     except CheckpointError:
         return
-    zipped, safe = (
-        Destination(path=f"{scratch}/out.{suffix}", force=True) for suffix in ("pth", "safetensors")
-    )
-    common = {"model": None, "save_recipe": None, "progress": SILENT}
-    repair = KeyRules(auto=True, adapt=True, fold=True)
+    zipped, safe = f"{scratch}/out.pth", f"{scratch}/out.safetensors"
     for operation in (
-        lambda: inspect(path, selected=None, depth=None, stats=True, progress=SILENT),
-        lambda: fix(path, zipped, rules, like=None, dry_run=False, **common),
-        lambda: fix(path, safe, rules, like=str(reference), dry_run=True, **common),
-        lambda: fix(path, zipped, repair, like=str(reference), dry_run=True, **common),
-        lambda: fix_container(
-            path, zipped, rules, model=None, optimizer=None, dry_run=True, progress=SILENT
-        ),
-        lambda: str(diff(path, reference)),
-        lambda: history([path, str(reference)], rules, SILENT),
+        lambda: inspect(path, stats=True),
+        lambda: fix(path, zipped, force=True),
+        lambda: fix(path, safe, like=reference, dry_run=True),
+        lambda: fix(path, zipped, like=reference, adapt=True, fold=True, dry_run=True, force=True),
+        lambda: fix(path, zipped, keep_container=True, dry_run=True, force=True),
+        lambda: diff(path, reference),
+        lambda: history([path, reference]),
     ):
-        with contextlib.suppress(CheckpointError):
-            operation()
+        with contextlib.suppress(CheckpointError), ignoring_warnings():
+            str(operation())
 
 
 def replay(recipe, scratch, weights):
     """So must a recipe. What it makes is computed too, unless that is large."""
-    output = Destination(path=f"{scratch}/out.pth", force=True)
-    with contextlib.suppress(CheckpointError):
-        rules = KeyRules(recipe=recipe_from(recipe))
-        common = {"model": None, "like": None, "save_recipe": None, "progress": SILENT}
-        if fix(str(weights), output, rules, dry_run=True, **common).output.data_bytes < 1 << 20:
-            fix(str(weights), output, rules, dry_run=False, **common)
+    output, options = f"{scratch}/out.pth", {"recipe": recipe, "force": True}
+    with contextlib.suppress(CheckpointError), ignoring_warnings():
+        if fix(weights, output, dry_run=True, **options).output.data_bytes < 1 << 20:
+            fix(weights, output, **options)
 
 
 def mutated(data, rng):
@@ -78,10 +59,10 @@ def write_mutated(path, change):
 
 def convert_folder(folder, scratch, **rules):
     """Whether a folder converts. Otherwise it must end in a CheckpointError."""
-    output, rules = Destination(path=f"{scratch}/converted/", force=True), KeyRules(**rules)
     try:
-        inspect(str(folder), selected=None, depth=None, stats=False, progress=SILENT)
-        convert(str(folder), output, rules, Cast("float32"), SILENT)
+        inspect(folder)
+        with ignoring_warnings():
+            convert(folder, f"{scratch}/converted/", dtype="float32", force=True, **rules)
     except CheckpointError:
         return False
     return True

@@ -206,7 +206,7 @@ def test_a_connected_team_outwaits_the_connection_timeout_and_shares_large_value
 
 def test_a_rebuilt_loader_still_pins_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    data = Spec("--data", spec("pinned"))
+    data = Spec("data", spec("pinned"))
     shard = sharding.Shard(Job(model=data), data, 0, 1)
     assert shard._fetched(shard._source).pin_memory
 

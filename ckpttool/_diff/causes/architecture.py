@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent, pattern
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import COUNTER, MEAN, STATISTICS
 from ckpttool._conventions.words import EXCLUSIVE
@@ -57,9 +57,9 @@ def explain_norm_swap(evidence: Evidence) -> None:
             message += ", unless only its parameters were saved"
             advice = f"if so, update_bn is all it needs; if not, {advice}"
         if kind == "missing":
-            evidence.exclude("norm-swapped", message, keys, lossy=True, advice=advice)
+            evidence.exclude("norm-swapped", message, keys, lossy=True, hint=advice)
         else:  # without its statistics the rest would fit, and compute something else
-            evidence.explain("norm-swapped", message, keys, advice=advice)
+            evidence.explain("norm-swapped", message, keys, hint=advice)
 
 
 def _explain_old_instance_norm(evidence: Evidence) -> None:
@@ -72,7 +72,7 @@ def _explain_old_instance_norm(evidence: Evidence) -> None:
     ]  # fmt: skip
     message = f"{listed(folded(keys), 3)}: statistics that an old torch saved for InstanceNorm"
     advice = "if the old model used them, build the layers with track_running_stats=True instead"
-    evidence.exclude("norm-swapped", message, keys, lossy=True, advice=advice)
+    evidence.exclude("norm-swapped", message, keys, lossy=True, hint=advice)
 
 
 def explain_moved_end(evidence: Evidence) -> None:
@@ -98,7 +98,7 @@ def explain_moved_end(evidence: Evidence) -> None:
             f"{evidence.a_name} has {more} layers in a stack, {depths[0]} against {depths[1]}, "
             f"so they no longer line up: {listed(folded(dict.fromkeys(map(parent, keys))), 3)}"
         )
-        evidence.explain("block-count", message, keys, advice="check the model's depth setting")
+        evidence.explain("block-count", message, keys, hint="check the model's depth setting")
 
 
 def explain_blocks(evidence: Evidence) -> None:
@@ -135,10 +135,10 @@ def explain_blocks(evidence: Evidence) -> None:
             continue
         advice = "check the model's depth setting"
         if kind == "unexpected":  # without them the rest would fit, and compute something else
-            evidence.explain("block-count", message, keys, advice=advice)
+            evidence.explain("block-count", message, keys, hint=advice)
         else:
             advice += " first: with this remedy the extra blocks are left untrained"
-            evidence.exclude("block-count", message, keys, lossy=True, advice=advice)
+            evidence.exclude("block-count", message, keys, lossy=True, hint=advice)
 
 
 def explain_lone_keys(evidence: Evidence) -> None:
@@ -152,17 +152,17 @@ def explain_lone_keys(evidence: Evidence) -> None:
     is_contested = _could_be_each_others(evidence, unexpected, missing)
     if is_contested or not evidence.mostly_matches():
         evidence.explain("missing", only_in(evidence.b_name, missing), missing)
-        advice = _CONTESTED if is_contested else None
+        advice: Words | None = _CONTESTED if is_contested else None
     else:
         advice = "only if they may keep their initial values" if evidence.is_target else None
-        fields = {"lossy": True, "adapts": is_a_head(missing, evidence.a), "advice": advice}
+        fields = {"lossy": True, "adapts": is_a_head(missing, evidence.a), "hint": advice}
         evidence.exclude("missing", only_in(evidence.b_name, missing), missing, **fields)
         spare = spare_keys(evidence)
         fields = {"lossy": True, "adapts": is_a_head(spare, evidence.b)}
         evidence.exclude("unexpected", only_in(evidence.a_name, spare), spare, **fields)
         advice = "they lie among layers that stay, so the outputs would change without them"
     keys = evidence.keys("unexpected")
-    evidence.explain("unexpected", only_in(evidence.a_name, keys), keys, advice=advice)
+    evidence.explain("unexpected", only_in(evidence.a_name, keys), keys, hint=advice)
 
 
 def _could_be_each_others(evidence: Evidence, ours: Sequence[str], theirs: Sequence[str]) -> bool:

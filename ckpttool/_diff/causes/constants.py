@@ -98,7 +98,7 @@ def explain_averaged_target(evidence: Evidence) -> None:
                 "averaged-counter",
                 f"{evidence.b_name} is an AveragedModel, and {evidence.a_name} lacks its {key}",
                 [key],
-                advice="inference never reads it; at 0, update_parameters overwrites the weights",
+                hint="inference never reads it; at 0, update_parameters overwrites the weights",
             )
 
 

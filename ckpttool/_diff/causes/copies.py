@@ -3,8 +3,9 @@
 from itertools import islice
 
 from ckpttool._base.globs import globs_for
+from ckpttool._base.hints import joined_by, option, phrase, spelt
 from ckpttool._base.keys import folded
-from ckpttool._base.options import Option, joined, option, phrase, spelt
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
@@ -38,7 +39,7 @@ def explain_averaged_copy(evidence: Evidence) -> None:
             certainty="guess",
             lossy=True,
             remedy=[Drop(tuple(keys))],
-            advice=advice,
+            hint=advice,
         )
 
 
@@ -63,14 +64,16 @@ def explain_rival_copies(evidence: Evidence) -> None:
         Drop(tuple(key for key in a if not key.startswith(first))),
         Move({key: key[len(first) :] for key in a if key.startswith(first)}),
     ]
-    choices = joined(" or ", [option("select", _path(evidence, prefix)) for prefix in rivals[:4]])
+    choices = joined_by(
+        " or ", [option("select", _path(evidence, prefix)) for prefix in rivals[:4]]
+    )
     evidence.mend(
         "several-copies",
         f"{listed(rivals)} each have most of the keys of {evidence.b_name}",
         remedy,
         certainty="guess",
         lossy=True,
-        advice=phrase("choose one with {}", choices),
+        hint=phrase("choose one with {}", choices),
     )
     evidence.guessed.clear()  # what follows holds for whichever is chosen
     evidence.flagless.clear()

@@ -19,7 +19,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     """The `known` causes come first. A remedy of theirs is to leave their keys out."""
     for cause in known:
         record = evidence.exclude if cause.lossy else evidence.explain
-        record(cause.code, cause.message, cause.keys, lossy=cause.lossy, advice=cause.advice)
+        record(cause.code, cause.message, cause.keys, lossy=cause.lossy, hint=cause.hint)
     _explain_hooks_objections(evidence)
     if any(change.kind not in ("value", "dtype") for change in evidence.changes.values()):
         from ckpttool._diff.causes.structural import EXPLAINERS  # most diffs need none of them

@@ -6,6 +6,7 @@ Parts in a are joined at once. Parts in b are treated as one until all else is d
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._diff.changes import SETTLE
@@ -134,7 +135,7 @@ def _explain(evidence: Evidence, joins: Sequence[Join], what: str, *, in_a: bool
     message = f"{where}: apart in {apart}, and {what} in {whole}"
     fields: dict[str, Any] = {}
     if doubt := joins[0].doubt:
-        message, fields = f"{message}; {doubt}", {"certainty": "guess", "advice": SETTLE}
+        message, fields = f"{message}; {doubt}", {"certainty": "guess", "hint": SETTLE}
     own = evidence.a if in_a else evidence.b
     squares = [one.whole for one in joins if one.is_blind]
     if in_a:
@@ -219,7 +220,7 @@ def explain_regrouped(evidence: Evidence) -> None:
         f"{listed(folded(evidence.stored(ours)), 2)} hold as many values as "
         f"{listed(folded(theirs), 2)}: probably the same weights, fused or split"
     )
-    advice = (
-        "no convention gives the order of the parts; `ckpttool port` finds it, or a recipe says it"
+    advice = phrase(
+        "no convention gives the order of the parts; `{port}` finds it, or a recipe says it"
     )
-    evidence.explain("regrouped", message, [*ours, *theirs], certainty="guess", advice=advice)
+    evidence.explain("regrouped", message, [*ours, *theirs], certainty="guess", hint=advice)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from ckpttool._base.hints import Words
 from ckpttool._base.keys import folded, leaf
 from ckpttool._base.text import listed
 from ckpttool._conventions import layouts
@@ -27,7 +28,7 @@ class Doubt(NamedTuple):
     message: str
     keys: Sequence[str]  # of a
     alternatives: Callable[[Mapping[str, str]], Readings]  # from the moves that are made
-    advice: str = SETTLE
+    advice: Words = SETTLE
 
 
 def doubts(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:

@@ -84,7 +84,7 @@ def _as_a_guess(
         for key, (first, second, *_) in open_keys.items()
     }
     alternatives += [("if their equal axes are swapped, also", in_place(turns))] if turns else []
-    return {"certainty": "guess", "alternatives": alternatives, "advice": SETTLE}
+    return {"certainty": "guess", "alternatives": alternatives, "hint": SETTLE}
 
 
 def _by_doubt(evidence: Evidence, keys: Sequence[str]) -> list[list[str]]:

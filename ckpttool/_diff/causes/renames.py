@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
-from ckpttool._base.options import Option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import HAND_WRITTEN
 from ckpttool._diff.causes import constants, lookalikes
@@ -131,7 +132,7 @@ def _explain_moves(
         rules=rules,
         carried=carried,
         certainty="proven" if equal == len(mended) else "likely",
-        advice=advice,
+        hint=advice,
     )
 
 
@@ -161,7 +162,7 @@ def mend_by_renaming(
         template = (
             "one of your {rename} rules moves {}, which was right as it was; remove that rule"
         )
-        options, fields["advice"] = [], phrase(template, undone[0])
+        options, fields["hint"] = [], phrase(template, undone[0])
     evidence.spelling.follow(moves.items(), evidence.b)
     remedy = [Move(moves, Rename.reasons)]
     evidence.mend(code, message, remedy, options=options, steps=steps, **fields)
@@ -194,7 +195,7 @@ def _explain_guesses(
             moves = {old: new for old, new in moves.items() if old not in own}
             fields: dict[str, Any] = {
                 "alternatives": doubt.alternatives(own),
-                "advice": doubt.advice,
+                "hint": doubt.advice,
             }
             evidence.mend(doubt.code, doubt.message, [Move(own)], certainty="guess", **fields)
     if not (moves := _without_collisions(moves, evidence.a)):
@@ -212,7 +213,7 @@ def _explain_guesses(
         [Move(moves)],
         certainty="guess",
         alternatives=[(reading, ()) for reading in readings[1:20]],
-        advice=SETTLE,
+        hint=SETTLE,
     )
 
 
@@ -237,7 +238,7 @@ def explain_hand_written_norm(evidence: Evidence) -> None:
         advice = "the maths may differ (where eps goes, which variance): compare the outputs"
         where = listed(folded(dict.fromkeys(map(parent, moves))), 3)
         message = f"{where}: a hand-written norm's gamma and beta against weight and bias"
-        mend_by_renaming(evidence, "gamma-beta", message, moves, rules=rules, advice=advice)
+        mend_by_renaming(evidence, "gamma-beta", message, moves, rules=rules, hint=advice)
 
 
 def _numel(value: Any) -> int | None:

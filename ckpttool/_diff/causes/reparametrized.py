@@ -88,7 +88,7 @@ def _explain_versions(evidence: Evidence, kind: str, ours: Parts, theirs: Parts)
     scheme: Scheme = next(iter(both.values()))[0]
     if scheme.keys[0] == "{}_orig":  # its hook insists on a version that only it writes
         advice = "use torch.nn.utils.parametrizations.spectral_norm in the model"
-        evidence.explain(kind, message, [*moves, *moves.values()], advice=advice)
+        evidence.explain(kind, message, [*moves, *moves.values()], hint=advice)
     else:
         mend_by_renaming(evidence, kind, message, moves)
 
@@ -100,7 +100,7 @@ def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
     if kind not in FOLDABLE or not _applies(step, evidence):
         keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
         advice = "apply the same to the model, load, and then remove it as torch's docs show"
-        evidence.explain(kind, message, keys, advice=advice)
+        evidence.explain(kind, message, keys, hint=advice)
         return
     # The flag folds everything, which is right only if b wants none of it.
     wanted = {scheme.kind for scheme, _ in reparametrized(evidence.b).values()}
@@ -133,7 +133,7 @@ def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:
     def refuse() -> None:
         evidence.pretend({(p,): {key: b[key] for key in keys} for p, (_, keys) in parts.items()})
         keys = [key for p, (_, own) in parts.items() if p in evidence.a for key in (p, *own)]
-        evidence.explain(kind, message, keys, advice=_ONLY_IN_B[kind])
+        evidence.explain(kind, message, keys, hint=_ONLY_IN_B[kind])
 
     # Until then the plain key stands in for its parts, so that a rename may still find it.
     evidence.pretend({keys: {plain: b[keys[0]]} for plain, (_, keys) in parts.items()})

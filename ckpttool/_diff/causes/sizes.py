@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed, shape_text
 from ckpttool._conventions.names import EMBEDDING, HEAD, POSITIONS, SURE_HEAD, WHOLE_HEAD
 from ckpttool._diff.evidence import Evidence
@@ -50,10 +50,12 @@ def explain_sizes(evidence: Evidence) -> None:
         explain_head(evidence, f"the head {head} has other sizes", [head])
 
 
-def _adapt(evidence: Evidence, code: str, message: str, steps: Sequence[Step], advice: str) -> None:
+def _adapt(
+    evidence: Evidence, code: str, message: str, steps: Sequence[Step], advice: Words
+) -> None:
     keys = (key for step in steps for job in getattr(step, "jobs", ()) for key in job.sources)
     fields: dict[str, Any] = {"certainty": "guess"} if not evidence.guessed.isdisjoint(keys) else {}
-    evidence.mend(code, message, steps, lossy=True, adapts=True, advice=phrase(advice), **fields)
+    evidence.mend(code, message, steps, lossy=True, adapts=True, hint=advice, **fields)
 
 
 def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
@@ -84,13 +86,13 @@ def _explain_channels(evidence: Evidence, key: str, old: Shape, new: Shape) -> N
     if is_adaptable:
         how = "sums" if new[1] == 1 else "repeats"
         resizing = in_place({key: Resize("channels", new[1])})
-        _adapt(evidence, "input-channels", message, resizing, f"{{adapt}} {how} them")
+        _adapt(evidence, "input-channels", message, resizing, phrase("{adapt} {} them", how))
     else:
         advice = (
             f"build the model for the file's {old[1]} inputs, such as mel bins or bands; "
             "unlike colours, they cannot be repeated or summed"
         )
-        evidence.explain("input-channels", message, [key], advice=advice)
+        evidence.explain("input-channels", message, [key], hint=advice)
 
 
 def _takes_an_image(old: Shape, new: Shape) -> bool:
@@ -186,7 +188,7 @@ def _explain_width(evidence: Evidence, widths: _Shapes, shapes: _Shapes) -> None
         f"{' against '.join(map(shape_text, shapes[key]))}"
     )
     advice = "check the model's arguments: it was built at another size than the one that was saved"
-    evidence.explain("other-size", message, widths, advice=advice)
+    evidence.explain("other-size", message, widths, hint=advice)
 
 
 def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> None:
@@ -210,9 +212,11 @@ def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> No
     ):
         how = "adds rows that are the mean of the others" if new > old else "cuts the last rows off"
         steps = in_place(dict.fromkeys(keys, Resize("rows", new)))
-        _adapt(evidence, "embedding-resized", message, steps, f"{advice}; or {{adapt}} {how}")
+        _adapt(
+            evidence, "embedding-resized", message, steps, phrase("{}; or {adapt} {}", advice, how)
+        )
     else:
-        evidence.explain("embedding-resized", message, keys, advice=advice)
+        evidence.explain("embedding-resized", message, keys, hint=advice)
 
 
 def _is_embedding(key: str, evidence: Evidence) -> bool:
@@ -275,7 +279,7 @@ def explain_head(evidence: Evidence, message: str, modules: Sequence[str]) -> No
         )
     ]
     advice = "the new head then keeps its initial weights, and needs training"
-    evidence.exclude("head-replaced", message, keys, lossy=True, adapts=True, advice=advice)
+    evidence.exclude("head-replaced", message, keys, lossy=True, adapts=True, hint=advice)
 
 
 def is_a_head(keys: Sequence[str], other: Mapping[str, Any]) -> bool:

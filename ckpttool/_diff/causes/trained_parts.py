@@ -57,7 +57,7 @@ def explain_quantized(evidence: Evidence) -> None:
             else "load the weights into the plain model, and quantize it afterwards"
         )
         message = f"{where}: quantized in {own.name}, and plain in {other.name}"
-        evidence.explain("quantized", message, keys, advice=advice)
+        evidence.explain("quantized", message, keys, hint=advice)
 
 
 def _quantized_layers(keys: Sequence[str], entries: Mapping[str, Any]) -> set[str]:
@@ -104,7 +104,7 @@ def explain_folded_norms(evidence: Evidence) -> None:
             if own.kind == "unexpected"
             else "build the model in its folded form, which is often called `deploy` or `fused`"
         )
-        evidence.explain("folded-norm", message, keys, advice=advice)
+        evidence.explain("folded-norm", message, keys, hint=advice)
 
 
 def _shared(evidence: Evidence) -> list[str]:
@@ -145,7 +145,7 @@ def explain_trained_parts(evidence: Evidence) -> None:
         where = listed(folded(evidence.stored(sides[own.kind])), 3)
         message = f"{where}: trained parts that only {own.name} has, of layers that both have"
         advice = "build the model as the file's was: a norm, a bias or a scale changes the outputs"
-        evidence.explain("trained-part", message, sides[own.kind], advice=advice)
+        evidence.explain("trained-part", message, sides[own.kind], hint=advice)
 
 
 def _parts_of_layers(evidence: Evidence, own: _Side, other: _Side) -> list[str]:
@@ -198,7 +198,7 @@ def _explain_absent_biases(evidence: Evidence) -> None:
             f"{where}: biases that only {evidence.b_name} has, of layers that both have",
             rebuilds(work),
             certainty="guess",
-            advice="build the model without them; or, if the saved layers had none, take the "
+            hint="build the model without them; or, if the saved layers had none, take the "
             "step that fills them with zeros, from a saved recipe",
         )
 

@@ -1,8 +1,9 @@
 """Weights that are right only together with something beside them: a LoRA, or FP8's scales."""
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded
-from ckpttool._base.options import Option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions.reparametrizations import LORA
 from ckpttool._diff.changes import Kind
@@ -21,7 +22,7 @@ def explain_adapter(evidence: Evidence) -> None:
     if foreign := foreign_keys(evidence.keys("unexpected")):
         message = f"{evidence.a_name} has an adapter that is not peft's LoRA"
         related = [*evidence.keys("unexpected"), *evidence.keys("missing")]
-        evidence.explain("lora", message, related, advice=how_to_merge_foreign(foreign))
+        evidence.explain("lora", message, related, hint=how_to_merge_foreign(foreign))
         return
     if LORA not in " ".join(evidence.changes):
         return
@@ -39,7 +40,7 @@ def explain_adapter(evidence: Evidence) -> None:
         is_alone = is_adapter(evidence.a if is_ours else evidence.b)
         what = "is a LoRA adapter, not a full model" if is_alone else "has unmerged LoRA layers"
         if all(adapters):
-            advice = "build the model with the LoRA's own config"
+            advice: Words = "build the model with the LoRA's own config"
         elif evidence.is_target and not is_ours:
             advice = "load the weights into the base model, and add the LoRA afterwards"
         elif is_alone:
@@ -48,7 +49,7 @@ def explain_adapter(evidence: Evidence) -> None:
             advice = HOW_TO_MERGE
         # Renaming its base layers would make the rest look like keys that can be left out.
         related = evidence.keys(other) + evidence.keys(kind) * (not all(adapters))
-        evidence.explain("lora", f"{name} {what}", [*adapter, *related], advice=advice)
+        evidence.explain("lora", f"{name} {what}", [*adapter, *related], hint=advice)
 
 
 def _explain_adapter_name(evidence: Evidence) -> bool:
@@ -64,7 +65,7 @@ def _explain_adapter_name(evidence: Evidence) -> bool:
         first, names = min(theirs.names), listed(sorted(theirs.names))
         message = f"{evidence.b_name} has several adapters, and the file names none: {names}"
         advice = f"peft's load_adapter(path, {first!r}) loads it under one name"
-        evidence.explain("lora", message, [*own, *evidence.keys("missing")], advice=advice)
+        evidence.explain("lora", message, [*own, *evidence.keys("missing")], hint=advice)
         return True
     moves = {key: found[0] for key, found in own.items()}
     message = f"{evidence.a_name} lacks the adapter's name, {listed(sorted(theirs.names))}"
@@ -72,10 +73,10 @@ def _explain_adapter_name(evidence: Evidence) -> bool:
     base = theirs.of_the_base()
     if lacking := [key for key in evidence.keys("missing") if key not in base]:
         message = f"{evidence.a_name} has nothing for {listed(folded(lacking), 3)}"
-        evidence.explain("missing", message, lacking, advice="build the model with its config")
+        evidence.explain("missing", message, lacking, hint="build the model with its config")
     advice = "the model must hold them already; load_into(..., strict=False) keeps them"
     message = f"{evidence.a_name} is a LoRA adapter, without the base model's weights"
-    evidence.explain("lora", message, evidence.keys("missing"), advice=advice)
+    evidence.explain("lora", message, evidence.keys("missing"), hint=advice)
     return True
 
 
@@ -90,9 +91,9 @@ def explain_scales(evidence: Evidence) -> None:
             evidence.explain("scaled-fp8", message, [*lone, *lone.values()])
     if lone := {key: scale for key, scale in theirs.items() if evidence.is_a(scale, "missing")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales in {evidence.b_name}"
-        advice = phrase("{} applies them, on both sides", HOW_TO_FOLD)
+        advice: Words = phrase("{} applies them, on both sides", HOW_TO_FOLD)
         advice = "quantize the weights as that model was" if evidence.is_target else advice
-        evidence.explain("scaled-fp8", message, [*lone, *lone.values()], advice=advice)
+        evidence.explain("scaled-fp8", message, [*lone, *lone.values()], hint=advice)
 
 
 def _scaling(evidence: Evidence) -> ApplyScales | None:

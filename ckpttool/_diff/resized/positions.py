@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import folded, join, parent
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._diff.changes import Cause
 from ckpttool._diff.evidence import Evidence
@@ -55,13 +55,13 @@ def explain_positions(evidence: Evidence, readings: Readings) -> None:
     for reading, keys in readings.items():
         message = _message(reading, keys)
         if not reading.turns:
-            evidence.explain(reading.code, message, keys, advice=reading.advice)
+            evidence.explain(reading.code, message, keys, hint=reading.advice)
             continue
         steps, indices = _remedy(reading, keys, evidence.a)
         certainty = "likely" if evidence.guessed.isdisjoint(keys) else "guess"
         evidence.mend(
             reading.code, message, steps, certainty=certainty, lossy=True, adapts=True,
-            advice=reading.advice,
+            hint=reading.advice,
         )  # fmt: skip
         evidence.absorb(indices)
 

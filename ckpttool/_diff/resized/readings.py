@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.keys import leaf
-from ckpttool._base.options import option, phrase
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._diff.resized.geometry import Geometry
 from ckpttool._io.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
     code: str
     words: str
-    advice: str = BUILD_AS_SAVED
+    advice: Words = BUILD_AS_SAVED
     turns: tuple[Transform, ...] = ()  # none, if there is no remedy
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, restated, unsupported
-from ckpttool._base.options import option, phrase
-from ckpttool._base.text import byte_size, listed
+from ckpttool._base.hints import Words, option, phrase
+from ckpttool._base.text import byte_size, listed, naturally
 from ckpttool._io import accounting, refused, registry
 from ckpttool._io.archives.members import Member, Members
 from ckpttool._io.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ def _read(source: Source) -> Checkpoint:
             continue
         if not members.allowance.has_room_for_another():
             message = f"{source.name} has too many checkpoints inside it for all to be read"
-            hint = phrase("name one, as with {}", option("select", path))
+            hint: Words = phrase("name one, as with {}", option("select", path))
             raise CheckpointError(message, code="limit", hint=hint)
         try:
             read[path] = _read_part(Member(members, path), files, source.wanted)
@@ -59,7 +59,7 @@ def _read(source: Source) -> Checkpoint:
             elif len(wanted) == 1 or error.code in _OF_THE_ARCHIVE:
                 raise
             else:  # it may be the model, so taking another would be a guess
-                hint = phrase("{}; {select} reads another member alone", error._phrases[1])
+                hint = phrase("{}; {select} reads another member alone", error.phrases[1])
                 raise restated(error, hint=hint) from None
     for file in members.opened.values():
         if not file.is_checked_later:
@@ -77,7 +77,7 @@ def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str
     pending = [Member(members, "")]
     while pending:
         folder = pending.pop()
-        names = rules.in_natural_order(folder.listing() or [])
+        names = sorted(folder.listing() or [], key=naturally)
         has_index = any(re.search(_ANY_INDEX, name) for name in names)
         lacks_index = rules.has_shards(names) and not has_index and not rules.whole_files(names)
         if rules.is_hub_cache(names) and not wanted:

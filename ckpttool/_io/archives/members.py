@@ -71,10 +71,6 @@ class Member(Location):
         super().__init__(f"{path} in {members.name}" if path else members.name)
         self.path, self._members = path, members
 
-    @classmethod
-    def claims(cls, name: str) -> bool:
-        return False  # only its archive leads to it
-
     def open(self) -> Unpacked:
         if self.path not in self._members:
             raise FileNotFoundError(2, "not in the archive", self.name)

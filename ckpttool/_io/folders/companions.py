@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag
 from ckpttool._base.text import listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
@@ -43,6 +43,7 @@ QUANTIZERS = (
     "hf_quant_config.json",
     "quantization_config.json",
 )
+_OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -219,6 +220,9 @@ def _take_the_rest(
     main, *parts = (sub_models.weights_files(beside, root) if root else None) or [""]
     within = f"{main}/" * bool(main)
     gathered.move_into(within)
+    if not is_adapter and (trained := _trained_modules(source)):
+        spared = spared | {module.split("/")[0] for module in modules if module != main}
+        parts = _take_modules(gathered, trained, main)
     own = (folder for folder in beside.own_folders if folder.has_any([CONFIG, ADAPTER_CONFIG]))
     folders = [root] if main else [home, *own]
     read = {file.name for file in source.files}
@@ -239,6 +243,26 @@ def _take_the_rest(
     return within, parts
 
 
+def _trained_modules(source: Checkpoint) -> Location | None:
+    """The folder of the last adapter that sentence-transformers saved with its modules."""
+    besides = (one.beside for one in reversed(source.adapters.values()))
+    return next(filter(None, (beside.folder_with(MODULES) for beside in besides)), None)
+
+
+def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str]:
+    """Take its pooling, prompts and other modules. Returns the subfolders that have weights."""
+    modules = sub_models.module_folders(gathered.beside, adapter)
+    first, *parts = sub_models.weights_files(gathered.beside, adapter) or [""]
+    if first != main:
+        message = f"{adapter.name} and its base keep their first module in different subfolders"
+        hint = "save the base again with the sentence-transformers that saved the adapter"
+        gathered.notes.append(Note("other-keys", message, hint))
+    others = tuple(f"{module}/" for module in modules if module != first)
+    carried = carrying.sort_files(adapter, modules).carried
+    gathered.take(adapter, (p for p in carried if p in _OF_MODULES or p.startswith(others)))
+    return parts
+
+
 def _is_its_own(folder: Location, source: Checkpoint) -> bool:
     """A file that was named alone may lie anywhere, as among a user's downloads."""
     beside = source.beside
@@ -255,5 +279,5 @@ def _task_of(source: Checkpoint) -> Any:
 
 def _no_config(source: str, name: str) -> Note:
     message = f"no {name} is beside {source}, and from_pretrained needs one"
-    hint = f"`ckpttool convert {flag('config_from')} FOLDER` takes that of the base model"
+    hint = phrase("{} takes that of the base model", option("config_from", "FOLDER"))
     return Note("no-config", message, hint if name == CONFIG else "copy it from the adapter")

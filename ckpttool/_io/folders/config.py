@@ -22,6 +22,7 @@ HEAD = (
 _CLASSIFIERS = (
     "classifier.weight", "classifier.1.weight", "classifier.out_proj.weight", "score.weight",
     "score.out_proj.weight", "classification_head.out_proj.weight", "logits_proj.weight",
+    "qa_outputs.weight",
 )  # fmt: skip
 _TASK_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -134,9 +135,9 @@ def made_true(
     if is_timms(true):
         changes.update(dict.fromkeys(_follow_timms_classifier(true, tensors, old)))
     classes, head = true.get("architectures"), _TASK_CLASSES.get(str(task))
-    has_head = any(key in tensors for key in (*_CLASSIFIERS, "qa_outputs.weight"))
-    is_other = isinstance(classes, list) and len(classes) == 1 and "Classif" not in str(classes)
-    if head and has_head and classes and is_other:
+    has_head = any(key in tensors for key in _CLASSIFIERS)
+    is_for_text = "Classif" not in str(classes) or re.search("Sequence|Token", str(classes))
+    if head and has_head and isinstance(classes, list) and len(classes) == 1 and is_for_text:
         family = re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(classes[0]))
         put([true], "architectures", [family + head])
     return true, list(changes)
@@ -201,8 +202,9 @@ def _other_label_count(
     config: Mapping[str, Any], tensors: Mapping[str, LazyTensor], old: Mapping[str, LazyTensor]
 ) -> int | None:
     """The outputs of a new classifier, where the config has another number of labels."""
-    shapes, before = ([one[k].shape for k in _CLASSIFIERS if k in one] for one in (tensors, old))
-    if len(shapes) != 1 or shapes == before or len(shapes[0]) != 2 or shapes[0][0] > 100_000:
+    heads, before = ({k: one[k].shape for k in _CLASSIFIERS if k in one} for one in (tensors, old))
+    shapes = [shape for key, shape in heads.items() if before.get(key) != shape]
+    if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] > 100_000:
         return None
     labels = config.get("id2label")
     known = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)

@@ -118,13 +118,3 @@ def holds_a_checkpoint(names: Sequence[str]) -> bool:
 def has_only(pattern: str, names: Sequence[str]) -> bool:
     """Whether some names match, and no other file is evidently the folder's weights."""
     return any(re.fullmatch(pattern, name) for name in evident_files(names)[:1] or names)
-
-
-def in_natural_order(names: Sequence[str]) -> list[str]:
-    """`epoch9` before `epoch10`."""
-
-    def parts(name: str) -> list[str]:
-        pieces = re.split(r"([0-9]+)", name)
-        return [piece.zfill(40) if place % 2 else piece for place, piece in enumerate(pieces)]
-
-    return sorted(names, key=parts)

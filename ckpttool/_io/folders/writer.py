@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._io import atomic, registry

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.hints import Words, command, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed, shell_word
+from ckpttool._base.text import listed, naturally, shell_word
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.file_set import SHARD_NAME, check_inside
@@ -99,7 +100,7 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
         message = f"{place.name} is a repository in Hugging Face's cache, not a model's folder"
         hint = f"pass one of its snapshots, such as {snapshot}"
         raise CheckpointError(message, code="no-weights", hint=hint)
-    inner = rules.in_natural_order([name for name in names if _is_checkpoint(place, name)])
+    inner = sorted((name for name in names if _is_checkpoint(place, name)), key=naturally)
     if len(inner) > 1:
         raise _several(place, "checkpoints", inner, inner[-1])
     if not inner:
@@ -165,9 +166,9 @@ def _is_checkpoint(place: Location, name: str) -> bool:
 
 
 def _several(place: Location, what: str, found: Sequence[str], example: str) -> CheckpointError:
-    hint = f"pass one of them, such as {shell_word(place.child(example).name)}"
+    hint: Words = f"pass one of them, such as {shell_word(place.child(example).name)}"
     if found[2:]:
-        hint += f"; `ckpttool history {shell_word(place.name)}` reads them all"
+        hint += phrase("; `{}` reads them all", command("history", place.name))
     if any(re.search(rules.RANK, name) for name in found):
         hint = (
             "they are named like ranks, but do not record how the model was cut, so each may hold "

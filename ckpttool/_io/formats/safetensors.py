@@ -4,8 +4,9 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, truncated, unsupported
+from ckpttool._base.hints import command, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import byte_size, clipped, listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
@@ -64,7 +65,12 @@ def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
     message = f"tied keys were left out when this was saved: {listed(dropped)}"
     return [
         Note(
-            "ties-dropped", message, phrase("load_into and fix {model} fill in what the model ties")
+            "ties-dropped",
+            message,
+            phrase(
+                "load_into, and `{}`, fill in what the model ties",
+                command("fix", options=[Option("model", ("SPEC",))]),
+            ),
         )
     ]
 

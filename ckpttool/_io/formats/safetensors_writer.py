@@ -7,7 +7,8 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import globs_for
-from ckpttool._base.options import Option, phrase, spelt
+from ckpttool._base.hints import phrase, spelt
+from ckpttool._base.options import Option
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._io.atomic import Sink

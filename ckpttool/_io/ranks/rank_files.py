@@ -9,7 +9,7 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.keys import leaf
-from ckpttool._base.text import clipped, listed, shape_text
+from ckpttool._base.text import clipped, listed, naturally, shape_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.ranks import joining
@@ -32,7 +32,7 @@ def _families(source: Source) -> list[list[str]]:
     found = [name for name in rules.whole_files(names) if not name.endswith(".safetensors")]
     found = [name for name in found if not re.search(rules.NOT_THE_MODEL, name)]
     families: dict[str, list[str]] = {}
-    for name in rules.in_natural_order(found):
+    for name in sorted(found, key=naturally):
         families.setdefault(re.sub(r"[0-9]+", "#", name), []).append(name)
     numbered = [one for one in families.values() if one[1:] or re.search(rules.RANK, one[0])]
     return numbered or [found] * bool(found)

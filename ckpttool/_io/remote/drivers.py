@@ -51,10 +51,6 @@ class LibraryPlace(Location):
         self._url = urls.whole(name)
         self._scheme = name.partition("://")[0].rpartition("::")[2]
 
-    @classmethod
-    def claims(cls, name: str) -> bool:
-        return urls.is_url(name)
-
     def _no_driver(self, error: Exception) -> CheckpointError:
         package = _PACKAGES.get(self._scheme)
         hint = f"pip install {package}" if package else clipped(str(error), 200)

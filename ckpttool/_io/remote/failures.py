@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words
 
 Result = TypeVar("Result")
 
@@ -55,12 +56,12 @@ def pause_asked(name: str, status: int | None, headers: Mapping[str, str]) -> fl
 
 
 def unreachable(
-    name: str, cause: str, hint: str = "check the address and the network, and try again"
+    name: str, cause: str, hint: Words = "check the address and the network, and try again"
 ) -> CheckpointError:
     return CheckpointError(f"cannot fetch {name}: {cause}", code="unreachable", hint=hint)
 
 
-def no_access(name: str, cause: str, hint: str) -> CheckpointError:
+def no_access(name: str, cause: str, hint: Words) -> CheckpointError:
     return CheckpointError(f"no access to {name}: {cause}", code="no-access", hint=hint)
 
 

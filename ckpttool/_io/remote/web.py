@@ -42,10 +42,6 @@ class WebPlace(Location):
         self._is_folder = is_folder
         self._is_guessed = False  # whether nothing says that there is such a place
 
-    @classmethod
-    def claims(cls, name: str) -> bool:
-        return bool(re.match(r"(?i)https?://", name))
-
     def open(self) -> OpenFile:
         found = self._look()
         if isinstance(found, Exception):

@@ -4,6 +4,8 @@ import abc
 
 from zlib_ng import zlib_ng
 
+from ckpttool._base.hints import command, phrase
+from ckpttool._base.options import Option
 from ckpttool._tensor.distant.schedule import expecting
 from ckpttool._tensor.storage import Bytes, DamagedData, Storage, spans
 from ckpttool._tensor.views import Slice
@@ -74,9 +76,10 @@ class Checksummed(Storage):
         return data
 
     def mismatch(self) -> DamagedData:
-        hint = (
+        hint = phrase(
             "download or copy it again; if it was edited in place on purpose, as through mmap, "
-            "`ckpttool fix --no-verify` writes a copy with new CRCs"
+            "`{}` writes a copy with new CRCs",
+            command("fix", options=[Option("no_verify")]),
         )
         return DamagedData(self, "fails its CRC check", hint)
 

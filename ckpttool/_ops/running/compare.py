@@ -1,59 +1,124 @@
-"""The `compare` command."""
+"""`compare`: of two live models in Python, and of two files on the command line."""
+
+from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note
-from ckpttool._base.options import flag, phrase
-from ckpttool._base.spec import Spec
+from ckpttool._base.notes import Note, warn_about
+from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.text import listed
-from ckpttool._compare.result import Compared
+from ckpttool._base.values import path_of
+from ckpttool._compare.result import Comparison
 from ckpttool._diff.configs import config_notes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._ops.goal import Goal
+from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source, plan_for
-from ckpttool._ops.running.loading import load_strictly
-from ckpttool._ops.running.prove import check_tolerance
-from ckpttool._run.job import Job
-from ckpttool._weights.rules import KeyRules
+from ckpttool._ops.running.loading import check_tolerance, load_strictly
+from ckpttool._run.job import job_of
+from ckpttool._weights.rules import KeyRules, Keys
 
 if TYPE_CHECKING:
     from torch import nn
+    from typing_extensions import Unpack
 
 
-def models_for(
-    paths: tuple[str, str], model: Spec | None, model_b: Spec | None
+def compare(
+    a: nn.Module,
+    b: nn.Module,
+    batch: Any,
+    *,
+    forward: Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Run two models on one input, and find the first layer at which they part.
+
+    Both run in eval mode, each on its own device and in its own dtype, and come back as they were.
+
+    Args:
+        a: The model in question. Layers are named as it names them.
+        b: The reference. It may have other names, nesting and memory layouts.
+        batch: A tensor is the input, as is the first item of a tuple or list. A mapping becomes
+            keyword arguments.
+        forward: ``forward(model, batch)``, to replace that rule. It is called for both models.
+        tolerance: The largest gap that passes, as a share of the largest output. By default
+            each channel's gap is held against the models' own rounding, which is measured.
+
+    Raises:
+        CheckpointError: A model cannot be run, or returns no tensor. An exception from a model
+            passes through unchanged.
+
+    Example:
+        >>> import torch, ckpttool
+        >>> a = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+        >>> b = torch.nn.Sequential(a[0], torch.nn.SiLU())
+        >>> ckpttool.compare(a, b, torch.randn(8, 4)).first_layer
+        '1'
+    """
+    from ckpttool._compare.comparing import compare_models
+    from ckpttool._run.passes.runner import Runner, prepared, runnable
+
+    check_tolerance(tolerance)
+    first, second = (Runner(runnable(*one), forward, one[1]) for one in ((a, "a"), (b, "b")))
+    with prepared(first, second):
+        found = compare_models(first, second, batch, tolerance=tolerance)
+    warn_about(note for note in found.notes if note.level == "warning")
+    return found
+
+
+def _models_for(
+    paths: tuple[str, str], model: Spec | None, model_b: Spec | None, rules: KeyRules
 ) -> tuple[Spec, Spec]:
     """Each side's model. A folder has its own, unless the user named one that is neither side's."""
     own = [os.path.isfile(os.path.join(path, CONFIG)) for path in paths]
     named = os.path.realpath(model.text[3:]) if model and model.text.startswith("hf:") else ""
     is_a_side = named in map(os.path.realpath, paths) and all(own)
-    if model and (model_b or not is_a_side):
+    is_changed = rules.every_adapter or rules.recipe or rules.renames  # so its config may be untrue
+    if model and (model_b or not is_a_side or is_changed):
         return model, model_b or model
     if not (own[0] and (own[1] or model_b)):
         hint = "only a local folder with a config.json names its own"
         raise bad_argument(phrase("name the model with {model}"), hint)
     first, second = (
-        Spec(flag("model"), f"hf:{path}", model.arguments if model else {}) for path in paths
+        Spec("model", f"hf:{path}", model.arguments if model else {}) for path in paths
     )
     return first, model_b or second
 
 
 def compare_files(
-    paths: tuple[str, str],
-    rules: tuple[KeyRules, KeyRules],
-    job: Job,
-    model_b: Spec,
+    a: str,
+    b: str,
     *,
-    tolerance: float | None,
-    device: str,
-) -> Compared:
+    model: str | None = None,
+    model_arg: Arguments = None,
+    model_b: str | None = None,
+    model_b_arg: Arguments = None,
+    data: str | None = None,
+    data_arg: Arguments = None,
+    batch_size: int | None = None,
+    input_shape: Any = None,
+    input_dtype: str | None = None,
+    forward: str | None = None,
+    tolerance: float | None = None,
+    device: str = "auto",
+    select_b: str | None = None,
+    **keys: Unpack[Keys],
+) -> Comparison:
     """Load each file into its model, strictly, and compare those."""
+    paths, of_a = (path_of(a), path_of(b)), key_rules(**keys)
+    given = Spec.of("model", model, model_arg), Spec.of("model_b", model_b, model_b_arg)
+    specs, rules = _models_for(paths, *given, of_a), (of_a, of_a.for_reference(select_b))
+    batches = Spec.of("data", data, data_arg)
+    job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward)
+    job.need_input()
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
@@ -61,31 +126,33 @@ def compare_files(
         from ckpttool._run.passes.runner import prepared
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
-        both = stack.enter_context(two_models(job, model_b, device))
+        both = stack.enter_context(two_models(job, specs[1], device))
         sides = list(zip(both.models, files, rules, strict=True))
         matched = [_matching_globs(*side) for side in sides]
         notes: list[Note] = []
-        for side, (model, file, own) in enumerate(sides):
-            mine, theirs, spec = matched[side], matched[1 - side], (job.model, model_b)[side]
+        for side, (built, file, own) in enumerate(sides):
+            mine, theirs, spec = matched[side], matched[1 - side], specs[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
-            loaded = load_strictly(model, spec, file, own._replace(excludes=globs))
-            notes += (note.about(file.name) for note in loaded.findings.notes)
+            loaded = load_strictly(built, spec, file, own._replace(excludes=globs))
+            notes += (note.about(file.name) for note in loaded.diff.notes)
             if initial := [k for k in loaded.target.excluded if k not in loaded.target.followers]:
                 message = f"{listed(folded(initial))} ran at the model's initial values, uncompared"
                 notes.append(Note("left-as-built", message, level="warning").about(file.name))
         names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")
-        if job.model is model_b:  # which runs both under one config
+        if specs[0] is specs[1]:  # which runs both under one config
             notes += config_notes(files[0], files[1], names)
-        a, b = both.runners(*names)
-        batch, second = both.batches([a, b])
-        with prepared(a, b):
-            found = compare_models(a, b, batch, tolerance=tolerance, second=second)
-        if unsaved := both.unsaved([a, b], batch):
+        runners = both.runners(*names)
+        batch, second = both.batches(runners)
+        with prepared(*runners):
+            found = compare_models(
+                runners[0], runners[1], batch, tolerance=tolerance, second=second
+            )
+        if unsaved := both.unsaved(runners, batch):
             found = unproven(found, unsaved)
-    return dataclasses.replace(found, loading_notes=[*notes, *both.notes])
+    return dataclasses.replace(found, on_loading=[*notes, *both.notes], paths=paths)
 
 
-def _matching_globs(model: "nn.Module", file: Checkpoint, rules: KeyRules) -> set[str]:
+def _matching_globs(model: nn.Module, file: Checkpoint, rules: KeyRules) -> set[str]:
     """An exclusion need match on one side only."""
     if not rules.excludes:
         return set()

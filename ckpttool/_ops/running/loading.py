@@ -1,10 +1,13 @@
-"""Loading a file into one of the two models of `compare` or `port`."""
+"""What `compare` and `port` share: loading a file into one of two models, and the tolerance."""
 
-from typing import TYPE_CHECKING
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from ckpttool._base.options import flag, words
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import Words, command, joined_by, named, option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.spec import Spec
-from ckpttool._base.text import shell_line
 from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.load_into import Loaded, load_checkpoint
@@ -21,16 +24,29 @@ def load_strictly(model: "nn.Module", spec: Spec, file: Checkpoint, rules: KeyRu
     except MismatchError as error:
         if error.code != "mismatch":
             raise
-        hint = None
-        causes = [cause for cause in error.diff._findings.causes if cause.code != "dtype"]
+        hints: list[Words] = []
+        causes = [cause for cause in error.diff.causes if cause.code != "dtype"]
         if all(cause.is_taken(adapt=False) for cause in causes):
-            own = rules.options()
-            line = shell_line([file.name, *words([*spec.options("model"), *own]), flag("auto")])
-            applied = dict.fromkeys(flag(one.name) for one in own if one.name != "exclude")
-            hint = f"run `ckpttool fix {line} -o fitted.pth`, and then give fitted.pth here"
-            hint += f", without {', '.join(applied)}" * bool(applied)
+            fitted = "fitted_b.pth" if rules.is_reference else "fitted.pth"
+            own, more = rules.options(), [Option("auto"), Option("output", (fitted,))]
+            line = command("fix", file.name, options=[*spec.options("model"), *own, *more])
+            applied = dict.fromkeys(named(one.name) for one in own if one.name != "exclude")
+            without = phrase(", without {}", joined_by(", ", applied)) * bool(applied)
+            hints.append(phrase("run `{}`, and then give {} here{}", line, fitted, without))
+        elif any(cause.adapts for cause in causes):
+            sizes = option(f"{spec.name}_arg", "NAME=VALUE")
+            hints.append(phrase("build that model at the file's sizes, as with {}", sizes))
         if rules.is_reference:
-            warning = "what to try below is for `ckpttool fix`, since here it would apply to A"
-            hint = f"{hint}; {warning}" if hint else warning
-        message = f"{file.name} does not fit the model of {spec.flag} {spec.text}"
-        raise MismatchError(message, diff=error.diff, hint=hint) from None
+            hints.append(phrase("what to try below is for `{fix}`, since here it would apply to A"))
+        hint = joined_by("; ", hints) or None
+        message = phrase("{} does not fit the model of {}", file.name, spec.label)
+        # Both models must run on trained weights, so no layer can be left as it was built.
+        shown = [replace(c, options=(), hint=None) if c.adapts else c for c in error.diff.causes]
+        diff = replace(error.diff, causes=shown, has_next_step=False)
+        raise MismatchError(message, diff=diff, hint=hint) from None
+
+
+def check_tolerance(tolerance: Any) -> None:
+    is_number = isinstance(tolerance, int | float) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+        raise bad_argument(phrase("{tolerance} is a number from 0 up, not {}", repr(tolerance)))

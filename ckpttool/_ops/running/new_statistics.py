@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import command, phrase
 from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.options import Option
 from ckpttool._conventions import norms
 from ckpttool._ops.load_into import Loaded
 from ckpttool._tensor.dtypes import INT64
@@ -46,7 +48,10 @@ def new_buffers(loaded: Loaded, buffers: Mapping[str, Any]) -> ReplaceBuffers:
                     f"the new {key} reaches {abs(values).max():.6g}, "
                     f"which overflows the file's {old.dtype.name}",
                     code="overflow",
-                    hint="widen the file first, with `ckpttool convert --dtype float32`",
+                    hint=phrase(
+                        "widen the file first, with `{}`",
+                        command("convert", options=[Option("dtype", ("float32",))]),
+                    ),
                 )
             storage = MemoryStorage(new.tobytes())
             records[id(values)] = LazyTensor.dense(old.dtype, old.shape, storage)

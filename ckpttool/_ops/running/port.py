@@ -1,34 +1,48 @@
-"""The `port` command."""
+"""`port`: of a live model in Python, and of a file on the command line."""
+
+from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note, refuse_unless_allowed
-from ckpttool._base.options import phrase
-from ckpttool._base.progress import Progress
-from ckpttool._base.spec import Spec
-from ckpttool._base.text import listed
+from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed, warn_about
+from ckpttool._base.progress import SILENT, Progress, progress_bar
+from ckpttool._base.results import Result
+from ckpttool._base.spec import Arguments, Spec
+from ckpttool._base.text import counted, listed, wrapped
+from ckpttool._base.values import path_of
+from ckpttool._compare.result import gap_json
 from ckpttool._fit.advice import as_recipe
 from ckpttool._io import atomic
 from ckpttool._io.folders.beside import Beside
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded
+from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.recipe_output import RecipeOutput
-from ckpttool._ops.running.loading import load_strictly
-from ckpttool._ops.running.prove import check_tolerance
-from ckpttool._ops.writing import config_folder, write
+from ckpttool._ops.running.loading import check_tolerance, load_strictly
+from ckpttool._ops.writing import (
+    config_folder,
+    default_output,
+    destination_of,
+    output_json,
+    output_line,
+    write,
+)
 from ckpttool._port.result import NotPorted, Ported
-from ckpttool._run.job import Job
+from ckpttool._run.job import Job, job_of
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.replay import Replay
-from ckpttool._weights.rules import KeyRules, Recipe
+from ckpttool._weights.rules import KeyRules, Keys, Recipe
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.rename import Move
@@ -36,34 +50,164 @@ from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
     from torch import nn
+    from typing_extensions import Unpack
 
 
 _DOUBTS = ("unproven", "outputs-by-order", "loaded-by-code")
 
 
-class PortedFile(NamedTuple):
-    result: Ported | NotPorted
-    notes: Sequence[Note]  # on loading and writing
+def port(
+    source_model: nn.Module,
+    model: nn.Module,
+    batch: Any,
+    *,
+    forward: Callable[[Any, Any], Any] | None = None,
+    tolerance: float | None = None,
+) -> list[dict[str, Any]]:
+    """Find which weights make `model` compute what `source_model` does, prove it, and load them.
+
+    Apart from those weights, both models come back as they were.
+
+    Args:
+        source_model: The old model, with its weights loaded.
+        model: The new one.
+        batch: One input, as for `compare`. A second is made from it for the proof.
+        forward: ``forward(model, batch)``, as for `compare`.
+        tolerance: As for `compare`.
+
+    Returns:
+        The recipe. ``load_into(model, path, recipe=recipe)`` applies it to any other weights of
+        the old model, also as ``save_pretrained`` writes them, and refuses other sizes.
+
+    Raises:
+        CheckpointError: With the code ``not-equivalent``, no mapping was found, or the input
+            cannot tell two mappings apart. The message says which, and `model` is unchanged.
+
+    Example:
+        >>> import torch, ckpttool
+        >>> old, new = torch.nn.Conv1d(3, 5, 1), torch.nn.Conv1d(3, 5, 1)
+        >>> ckpttool.port(old, torch.nn.Sequential(new), torch.randn(2, 3, 7))
+        [{'expect': 'weight', 'shape': [5, 3, 1]}, {'rename': 're:^', 'to': '0.'}]
+    """
+    from ckpttool._port.porting import port_models
+    from ckpttool._run.passes.runner import Runner, runnable
+
+    check_tolerance(tolerance)
+    models = (source_model, "the old model"), (model, "the new model")
+    old, new = (Runner(runnable(one, name), forward, name) for one, name in models)
+    done = port_models(old, new, batch, tolerance=tolerance, progress=SILENT, must_settle=True)
+    warn_about(done.notes)
+    return done.steps
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PortedFile(Result):
+    source: str
+    found: Ported | NotPorted
+    on_files: Sequence[Note]  # on loading and writing
     output: Output | None = None
     keys: int = 0  # in the output
+    on_recipe: Sequence[Note] = ()
+
+    @property
+    def ok(self) -> bool:
+        return isinstance(self.found, Ported)
+
+    @property
+    def notes(self) -> list[Note]:
+        if isinstance(self.found, NotPorted):
+            return [*self.on_files, Note.of_error(self.found, "error")]
+        return [*self.on_files, *self.found.notes, *self.on_recipe]
+
+    def _lines(self) -> list[str]:
+        if isinstance(found := self.found, NotPorted):
+            return [*lines_of(self.notes), "nothing was written"]
+        verdict = (
+            f"the outputs agree to {found.judged.relative:.1e} of the largest value, "
+            f"{found.judged.bound}, which proves {counted(len(found.proven), 'weight')}; the "
+            f"recipe has {counted(len(found.steps), 'step')}"
+        )
+        text = lines_of([*self.on_files, *found.notes]) + wrapped(verdict, "ported: ")
+        text += [output_line(self.output, self.keys)] if self.output else []
+        return text + lines_of(self.on_recipe)
+
+    def _json(self) -> dict[str, Any]:
+        files = {"input": self.source, "output": output_json(self.output)}
+        if isinstance(found := self.found, NotPorted):
+            return {
+                **files,
+                "first_layer": found.layer,
+                "matched": found.matched,
+                "total": found.total,
+                **dict.fromkeys(
+                    ("max_abs", "relative", "tolerance", "dtypes", "rounding", "steps")
+                ),
+                **{name: [] for name in ("unproven", "kept", "dropped")},
+            }
+        return {
+            **files,
+            "first_layer": None,
+            "matched": len(found.proven),
+            "total": len(found.proven),
+            **gap_json(found.judged),
+            "steps": found.steps,
+            "unproven": list(found.unproven),
+            "kept": [*found.kept, *found.left_as_built],
+            "dropped": list(found.dropped),
+        }
 
 
 def port_file(
+    source: str,
+    *,
+    from_: str,
+    from_arg: Arguments = None,
+    model: str,
+    model_arg: Arguments = None,
+    data: str | None = None,
+    data_arg: Arguments = None,
+    batch_size: int | None = None,
+    input_shape: Any = None,
+    input_dtype: str | None = None,
+    forward: str | None = None,
+    tolerance: float | None = None,
+    device: str = "auto",
+    output: str | None = None,
+    save_recipe: str | None = None,
+    force: bool = False,
+    progress: bool = False,
+    **keys: Unpack[Keys],
+) -> PortedFile:
+    """Load the file into the old model, port that to the new one, and write what is proven."""
+    path, rules = path_of(source), key_rules(**keys)
+    old, new = Spec.of("from", from_, from_arg), Spec.of("model", model, model_arg)
+    assert old and new
+    job = job_of(
+        old, Spec.of("data", data, data_arg), batch_size, input_shape, input_dtype, forward
+    )
+    job.need_input()
+    check_tolerance(tolerance)
+    if output is None and save_recipe is None:
+        output = default_output(path, "ported")
+    guard = Guard(specs=[*job.specs, new])
+    weights = destination_of(output, "output", force=force, guard=guard)
+    recipe = destination_of(save_recipe, "save_recipe", force=force, guard=guard)
+    with progress_bar(progress) as bar:
+        return _port_file(path, rules, job, new, weights, recipe, tolerance, device, bar)
+
+
+def _port_file(
     path: str,
     rules: KeyRules,
     job: Job,
     model: Spec,
     destination: Destination | None,
     save_recipe: Destination | None,
-    *,
     tolerance: float | None,
     device: str,
     progress: Progress,
 ) -> PortedFile:
-    """Load the file into the job's model, and port that to `model`."""
-    check_tolerance(tolerance)
-    rules = rules._replace(config_from=config_folder(model, destination))
-    with open_source(path, rules) as file:
+    with open_source(path, rules, config_from=config_folder(model, destination)) as file:
         if destination:
             check_destination(destination, [file])
         recipe = save_recipe and RecipeOutput(save_recipe, [file], rules, destination)
@@ -79,16 +223,16 @@ def port_file(
             loaded = load_strictly(both.models[0], job.model, file, rules)
             old, new = both.runners("the old model", "the new model")
             batch, second = both.batches([old, new])
-            notes = [*loaded.findings.notes, *both.notes]
+            notes = [*loaded.diff.notes, *both.notes]
             if unsaved := both.unsaved([old, new], batch):
-                return PortedFile(NotPorted(unsaved[0].message, hint=unsaved[0].hint), notes)
+                return PortedFile(path, NotPorted(unsaved[0].message, hint=unsaved[0].hint), notes)
             try:
                 done = port_models(
                     old, new, batch, tolerance=tolerance, progress=progress, second=second,
                     spared=sorted(spared),
                 )  # fmt: skip
             except NotPorted as error:
-                return PortedFile(error, notes)
+                return PortedFile(path, error, notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
         more += _unsettled(done.notes, more, has_recipe=bool(recipe))
@@ -102,8 +246,8 @@ def port_file(
             file.beside = Beside(given=file.beside.given, files=file.beside.files)
             output, written = write(Plan.of(state, plan.selected), destination, [file], progress)
             more += written
-        more += [recipe.write()] if recipe else []
-    return PortedFile(done, [*notes, *more], output, len(state.entries))
+        saved = [recipe.write()] if recipe else []
+    return PortedFile(path, done, [*notes, *more], output, len(state.entries), saved)
 
 
 def _unsettled(
@@ -134,7 +278,7 @@ def _refuse_initial_values(loaded: Loaded, done: Ported) -> None:
         )
 
 
-def _ported(loaded: Loaded, done: Ported, model: "nn.Module") -> tuple[Plan, StateDict, list[Note]]:
+def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, StateDict, list[Note]]:
     """The plan from the file, and the weights to write, which are the file's own bytes."""
     own = Goal.of_model(model, KeyRules()).target
     bare, replay = own.bare_keys, Replay(Recipe("the port", done.steps))
@@ -166,7 +310,7 @@ def _ported(loaded: Loaded, done: Ported, model: "nn.Module") -> tuple[Plan, Sta
     return start.then([replay]), own.weights.but(entries=entries), [Note("loaded-by-code", message)]
 
 
-def _is_loaded(plan: Plan, model: "nn.Module") -> bool:
+def _is_loaded(plan: Plan, model: nn.Module) -> bool:
     """Whether the plan's values are those that the model has."""
     from ckpttool._torch.materializing import state_dict_of
     from ckpttool._torch.values import same_values

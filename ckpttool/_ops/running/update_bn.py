@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -61,4 +62,4 @@ def update_bn(
         loader, model, device, method=method, distributed=distributed, forward=forward
     )
     warn_about(notes)
-    return report
+    return dataclasses.replace(report, notes=notes)

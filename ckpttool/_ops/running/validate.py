@@ -1,34 +1,52 @@
-"""The `validate` command."""
+"""`validate`: reloading weights into the real model, and running it."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base import urls
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import named, phrase
 from ckpttool._base.keys import parent
-from ckpttool._base.notes import Note
-from ckpttool._base.progress import Progress
+from ckpttool._base.notes import Note, refuse_unless_allowed
+from ckpttool._base.progress import Progress, progress_bar
+from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.text import counted
-from ckpttool._diff.changes import Findings
-from ckpttool._diff.result import MismatchError
+from ckpttool._base.values import (
+    FilePath,
+    at_most_one,
+    bad_value,
+    is_module,
+    is_path,
+    need,
+    several,
+)
+from ckpttool._batchnorm.report import METHODS
+from ckpttool._diff.result import Diff, MismatchError
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_apart, check_destination
 from ckpttool._ops.load_into import Loaded, load_checkpoint
-from ckpttool._ops.pipeline import open_source
+from ckpttool._ops.operation import key_rules, operation
+from ckpttool._ops.pipeline import Source, name_of, open_source, source_of
 from ckpttool._ops.running.new_statistics import new_buffers
-from ckpttool._ops.writing import write
-from ckpttool._run.job import Device, Job
+from ckpttool._ops.running.validated import CheckedFile, Validated
+from ckpttool._ops.writing import default_output, destination_of, write
+from ckpttool._run.job import Device, Job, job_of
 from ckpttool._run.workers.dispatch import dispatch
 from ckpttool._run.workers.launch import cleaning_up
-from ckpttool._validate.results import Check, Validation
-from ckpttool._weights.rules import KeyRules
+from ckpttool._validate.results import Check
+from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+    from typing_extensions import Unpack
 
     from ckpttool._run.workers.group import WorkerGroup
     from ckpttool._validate.examination import Examination
@@ -41,35 +59,148 @@ _STALE = ("stale-statistics", "bn-never-updated")
 class Subject(NamedTuple):
     """One set of weights to check."""
 
-    path: str | None  # None is the model as it is built
+    source: Any  # None is the model as it is built
     destination: Destination | None = None  # for the weights with new statistics
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Validated:
-    path: str | None
-    validation: Validation
-    findings: Findings | None  # the file against the model
-    notes: Sequence[Note]  # on loading and writing; the validation has its own
-    output: Output | None = None
-    keys: int = 0  # in the output
-
-
-class Request(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Request:
     subjects: Sequence[Subject]
     rules: KeyRules
     job: Job
     is_strict: bool = False  # whether a warning fails
 
+    @property
+    def live(self) -> str | None:
+        """The name of a part that only this process has."""
+        if any(source is not None and not is_path(source) for source, _ in self.subjects):
+            return "source"
+        return next((spec.name for spec in self.job.specs if spec.live is not None), None)
 
+
+@operation()
 def validate(
-    request: Request, *, device: str, gpus: int | None, progress: Progress
-) -> list[Validated]:
+    source: Source | Iterable[Source] | None,
+    model: nn.Module | Callable[..., nn.Module] | FilePath,
+    *,
+    model_arg: Arguments = None,
+    auto: bool = False,
+    adapt: bool = False,
+    grid: GridSizes | None = None,
+    data: Any = None,
+    data_arg: Arguments = None,
+    batch_size: int | None = None,
+    batches: int | None = None,
+    input_shape: Any = None,
+    input_dtype: str | torch.dtype | None = None,
+    forward: Callable[[Any, Any], Any] | str | None = None,
+    min_accuracy: float | None = None,
+    strict: bool = False,
+    device: str | torch.device | None = None,
+    gpus: int | None = None,
+    agreement: bool = True,
+    update_bn: bool = False,
+    output: FilePath | None = None,
+    force: bool = False,
+    bn_method: str | None = None,
+    data_parallel: bool = False,
+    memory: bool = False,
+    seed: int = 0,
+    distributed: bool = False,
+    progress: bool = False,
+    **keys: Unpack[Keys],
+) -> Validated:
+    """Load the weights into the real model, strictly, run it, and check what it gives.
+
+    >>> ckpttool.validate("swa.pth", Net(), input_shape=(2, 3, 32, 32)).ok
+    True
+
+    The caller's model, environment variables and random numbers are left as they were.
+
+    Args:
+        source: A path, a URL, an open binary file or a mapping; or several; or None, to check the
+            model as it is.
+        model: A module, which is copied; or its class or SPEC. Several devices need a SPEC.
+        model_arg: Keyword arguments for that class or SPEC.
+        auto: As for `load_into`, like `adapt` and `grid`.
+        data: A DataLoader, a Dataset or any iterable of batches; or what returns one, as a
+            function or a SPEC. It gives an accuracy, and new BatchNorm statistics.
+        data_arg: Keyword arguments for that function or SPEC.
+        batch_size: For a bare Dataset. The default is 32.
+        batches: The most batches to read.
+        input_shape: In place of `data`, the shape of a random input; or several, or a mapping
+            from the arguments' names to shapes.
+        input_dtype: Its dtype, if it is not the model's.
+        forward: ``forward(model, batch)``, for unusual batches.
+        min_accuracy: Fail below this share of right predictions.
+        strict: Fail on any warning.
+        device: ``"auto"``, which is the default, ``"all"``, or a list such as ``"cuda:5,cuda:6"``.
+        gpus: In place of `device`, how many of the GPUs with the most free memory to use.
+        agreement: Whether to compare each GPU's output with the CPU's.
+        update_bn: Write the weights with the new statistics.
+        output: Where to write them. The default is ``NAME.bn.SUFFIX``.
+        force: Replace the output if it exists.
+        bn_method: ``"pooled"`` or ``"torch"``, as for `update_bn`.
+        data_parallel: Find what ``nn.DataParallel`` would break or lose.
+        memory: Measure the activations that are saved for the backward pass.
+        seed: Fixes all randomness.
+        distributed: Under torchrun, share the work among the ranks, all of which must call this.
+        progress: Show a progress bar.
+        **keys: As for `load`.
+    """
+    rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
+    sources = [source_of(one) for one in ([source] if is_module(source) else several(source))]
+    sources = list({one if is_path(one) else id(one): one for one in sources}.values())
+    if not (spec := Spec.of("model", model, model_arg)):
+        raise bad_argument(phrase("name the model with {model}"))
+    job = job_of(
+        spec, Spec.of("data", data, data_arg), batch_size, input_shape, input_dtype, forward
+    )
+    at_most_one(device=device, gpus=gpus)
+    need(phrase("{data}: random input never recalibrates"), job.data, update_bn=update_bn)
+    need(named("data"), job.data, batches=batches, bn_method=bn_method, min_accuracy=min_accuracy)
+    need(named("update_bn"), update_bn, output=output, force=force)
+    has_input = job.data or job.inputs
+    need(phrase("{data} or {input_shape}"), has_input, data_parallel=data_parallel, memory=memory)
+    need("a file", sources, update_bn=update_bn)
+    need(
+        "a single file; several are each written beside their input", not sources[1:], output=output
+    )
+    if not sources and rules != KeyRules():
+        raise bad_argument("options that choose or change keys need a file")
+    if not sources and source is not None:
+        raise bad_argument("no file was given", "check the pattern that lists them")
+    if min_accuracy is not None and not 0 <= min_accuracy <= 1:
+        raise bad_value("min_accuracy", min_accuracy, "a share from 0 to 1, such as 0.95")
+    if bn_method not in (None, *METHODS):
+        raise bad_value("bn_method", bn_method, " or ".join(METHODS))
+    job = dataclasses.replace(
+        job, batches=batches, min_accuracy=min_accuracy, method=bn_method or "pooled",
+        must_update=update_bn, agreement=agreement, data_parallel=data_parallel, memory=memory,
+        seed=seed,
+    )  # fmt: skip
+    guard = Guard(filter(is_path, sources), job.specs)
+
+    def subject(one: Any) -> Subject:
+        if not update_bn:
+            return Subject(one)
+        path = default_output(one, "bn") if output is None else output
+        return Subject(one, destination_of(path, "output", force=force, guard=guard))
+
+    request = Request([*map(subject, sources)] or [Subject(None)], rules, job, strict)
+    with progress_bar(progress) as bar:
+        where = "auto" if device is None else ",".join(map(str, several(device)))
+        return Validated(_dispatched(request, where, gpus, bar, distributed=distributed))
+
+
+def _dispatched(
+    request: Request, device: str, gpus: int | None, progress: Progress, *, distributed: bool
+) -> list[CheckedFile]:
     """Run the job's checks on the chosen devices, for each subject in turn."""
     check_apart(output for _, output in request.subjects if output)
 
     def precheck() -> None:
-        if all(path and urls.is_url(path) and not output for path, output in request.subjects):
+        if all(is_path(one) and urls.is_url(one) and not to for one, to in request.subjects):
             return  # it may mean a whole download, which each worker then repeats
         with contextlib.ExitStack() as stack:
             inputs = [one for one in _open_all(request, stack) if isinstance(one, Checkpoint)]
@@ -78,7 +209,15 @@ def validate(
                     check_destination(destination, inputs)
 
     task = functools.partial(_work, request, urls.known())
-    results, notes = dispatch(task, precheck=precheck, device=device, gpus=gpus, progress=progress)
+    results, notes = dispatch(
+        task,
+        precheck=precheck,
+        device=device,
+        gpus=gpus,
+        progress=progress,
+        joins_torchrun=distributed,
+        live=request.live,
+    )
     first = results[0]
     found = dataclasses.replace(first.validation, notes=[*notes, *first.validation.notes])
     return [dataclasses.replace(first, validation=found), *results[1:]]
@@ -101,21 +240,20 @@ def _as_a_row(request: Request, error: CheckpointError) -> Check:
     """Among several files, a damaged one fails its own row, and the others go on."""
     if len(request.subjects) == 1 or error.code not in ("empty", "truncated", "damaged"):
         raise error
-    return Check("load", "failed", error.args[0], hint=error.hint)
+    return Check("load", "failed", error.args[0], hint=error.phrases[1])
 
 
-def _settled(done: Validated, request: Request, *, is_written: bool) -> Validated:
+def _settled(done: CheckedFile, request: Request, *, is_written: bool) -> CheckedFile:
     """Without the doubts that the run has settled; with the verdict of `is_strict` on the rest."""
     notes, found = done.notes, done.validation
     if found.batchnorm:  # the data has shown what the file could not
         notes = [note for note in notes if note.code != "bn-unknown"]
     if is_written:  # what was wrong with the statistics is mended
         notes, found = _mended(notes), dataclasses.replace(found, notes=_mended(found.notes))
-    elif any(note.code == "sorted-batches" for note in found.notes):
-        notes = [n.provided("you shuffle the data") if n.code in _STALE else n for n in notes]
+    elif request.job.must_update:  # the hint would be this very command, and a check says why not
+        notes = [Note(n.code, n.phrases[0]) if n.code in _STALE else n for n in notes]
     if request.is_strict:
-        doubts = (note.code for note in (*notes, *found.notes) if note.level != "info")
-        codes = [code for code in dict.fromkeys(doubts) if code != "not-written"]
+        codes = dict.fromkeys(note.code for note in (*notes, *found.notes) if note.level != "info")
         check = Check("strict", "passed", "there is no warning")
         if codes:
             check = Check("strict", "failed", f"there are warnings: {', '.join(codes)}")
@@ -134,9 +272,9 @@ def _work(
     request: Request,
     secrets: Mapping[str, str],
     device: Device,
-    peers: "WorkerGroup",
+    peers: WorkerGroup,
     progress: Progress,
-) -> list[Validated]:
+) -> list[CheckedFile]:
     """One worker's part. Each opens the files itself, since under torchrun no parent does."""
     from ckpttool._run.passes.failures import explaining_failures
     from ckpttool._run.passes.restoring import buffers_kept
@@ -146,7 +284,7 @@ def _work(
     with contextlib.ExitStack() as closing, explaining_failures(request.job, device):
         files = _open_all(request, closing)  # before the user's code can change the directory
         examination = Examination(request.job, device, peers)
-        results: list[Validated] = []
+        results: list[CheckedFile] = []
         touched: set[str] = set()
         for subject, file in zip(request.subjects, files, strict=True):
             is_last = len(results) + 1 == len(request.subjects)
@@ -157,27 +295,33 @@ def _work(
                 check, loaded, findings, _ = opened
                 state = loaded and loaded.plan.weights
                 found, buffers = examination.run(check, state, progress, is_last=is_last)
-                notes = findings.notes if findings else []
-                done = Validated(
-                    path=subject.path, validation=found, findings=findings, notes=notes
+                notes = [] if findings is None else findings.notes
+                done = CheckedFile(
+                    path=None if subject.source is None else name_of(subject.source),
+                    validation=found,
+                    diff=findings,
+                    notes=notes,
                 )
                 if subject.destination:
-                    done = _written(done, request, subject, opened, buffers, peers, progress)
-                results.append(_settled(done, request, is_written=bool(done.output)))
+                    results.append(
+                        _written(done, request, subject, opened, buffers, peers, progress)
+                    )
+                else:
+                    results.append(_settled(done, request, is_written=False))
     return results
 
 
 class _Opened(NamedTuple):
     check: Check
     loaded: Loaded | None = None
-    findings: Findings | None = None
+    findings: Diff | None = None
     checkpoint: Checkpoint | None = None
 
 
 def _opened(
     file: Checkpoint | Check,
     request: Request,
-    examination: "Examination",
+    examination: Examination,
     touched: set[str],
     stack: contextlib.ExitStack,
 ) -> _Opened:
@@ -200,41 +344,45 @@ def _opened(
 
 
 def _written(
-    done: Validated,
+    done: CheckedFile,
     request: Request,
     subject: Subject,
     opened: _Opened,
     buffers: Mapping[str, Any],
-    peers: "WorkerGroup",
+    peers: WorkerGroup,
     progress: Progress,
-) -> Validated:
+) -> CheckedFile:
     """Write the weights with their new statistics, unless a check failed or nothing changed."""
     is_sound = _settled(done, request, is_written=True).validation.ok
     loaded, checkpoint, destination = opened.loaded, opened.checkpoint, subject.destination
     if not (loaded and checkpoint and destination and is_sound and buffers):
         why = "no BatchNorm layer was updated" if is_sound else "a check failed"
         note = Note("not-written", f"nothing was written, since {why}")
+        done = _settled(done, request, is_written=False)
         return dataclasses.replace(done, notes=[*done.notes, note])
+    refuse_unless_allowed(done.validation.notes, request.rules.allow)
     if peers.rank > 0:
         peers.gather(None)  # so as to fail if the writing does
-        return dataclasses.replace(done, output=Output(destination.path, "", 0, True))
+        done = dataclasses.replace(done, output=Output(destination.path, "", 0, True))
+        return _settled(done, request, is_written=True)
     plan = loaded.plan.then([new_buffers(loaded, buffers)])
     with cleaning_up():
         output, more = write(plan, destination, [checkpoint], progress)
     with contextlib.suppress(CheckpointError):  # the file is there, and it stands
         peers.gather(None)
     notes = [*done.notes, *more]
-    return dataclasses.replace(done, notes=notes, output=output, keys=len(plan.weights.entries))
+    done = dataclasses.replace(done, notes=notes, output=output, keys=len(plan.weights.entries))
+    return _settled(done, request, is_written=True)
 
 
 def _load(
-    model: "nn.Module", checkpoint: Checkpoint, rules: KeyRules
-) -> tuple[Check, Loaded | None, Findings | None]:
+    model: nn.Module, checkpoint: Checkpoint, rules: KeyRules
+) -> tuple[Check, Loaded | None, Diff | None]:
     """Load as `load_into` does, and say how that went."""
     try:
         loaded = load_checkpoint(model, checkpoint, rules)
     except MismatchError as error:
-        return _does_not_fit(error.diff._findings), None, error.diff._findings
+        return _does_not_fit(error.diff), None, error.diff
     except CheckpointError as error:
         if error.code not in ("overflow", "partly-loaded"):  # those are verdicts on the fit
             raise
@@ -242,10 +390,10 @@ def _load(
     detail = f"{counted(len(loaded.plan.weights.entries), 'key')}, strictly"
     if untouched := len(loaded.target.excluded) - len(loaded.target.followers):
         detail += f"; {untouched:,} excluded keep their initial values"
-    return Check("load", "passed", detail), loaded, loaded.findings
+    return Check("load", "passed", detail), loaded, loaded.diff
 
 
-def _does_not_fit(diff: Findings) -> Check:
+def _does_not_fit(diff: Diff) -> Check:
     first, *others = (change for change in diff.changes if change.kind != "dtype")
     if first.kind == "value":  # a tie, a hook or a layout: only its cause can say which
         detail = next(cause.message for cause in diff.causes if first.key in cause.keys)

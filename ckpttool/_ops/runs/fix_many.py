@@ -1,23 +1,136 @@
 """`fix` of many files into one folder."""
 
 import contextlib
+import gc
+import itertools
+import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from ckpttool._base import interrupts
-from ckpttool._base.errors import CheckpointError, bad_argument, no_such_file
-from ckpttool._base.options import phrase
+from ckpttool._base.errors import CheckpointError, bad_argument, error_json, no_such_file
+from ckpttool._base.hints import Reader, phrase, read_by, reader
+from ckpttool._base.notes import Note, lines_of, notes_json
 from ckpttool._base.paths import as_seen_from, working_folder
+from ckpttool._base.results import Result, SomeFailed
+from ckpttool._base.spec import Spec
+from ckpttool._base.text import counted, listed, naturally, wrapped
 from ckpttool._base.urls import is_url
+from ckpttool._diff.result import Diff, diff_lines, verdict_of
 from ckpttool._io import atomic
 from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, check_local
 from ckpttool._io.output_names import kept_name
-from ckpttool._ops.writing import Written
+from ckpttool._ops.goal import Goal
+from ckpttool._ops.runs.order import files_of
+from ckpttool._ops.writing import Written, output_line
+from ckpttool._weights.rules import KeyRules
+
+_MOST_ALIKE = 2  # errors of one code that are told in full; each file has its line anyway
 
 
-def destinations(
+class FixedFiles(Result):
+    """What `fix` wrote into a folder. Only each file's report is kept, so that memory stays small.
+
+    Attributes:
+        ok: Whether every file was written.
+        notes: Each note once, with the files that it is about.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.errors: list[CheckpointError] = []
+        self.failed: list[str] = []
+        self._folder, self._verb = folder, "wrote"
+        self._misfits: list[str] = []
+        self._text: list[tuple[str, str | Diff]] = []  # on each path
+        self._packed_json: list[bytes] = []
+        self._alike: dict[tuple[str, str], tuple[Note, list[str]]] = {}
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed and not self._misfits
+
+    @property
+    def notes(self) -> list[Note]:
+        count = len(self._packed_json)
+        return [
+            note.about("every file" if len(paths) == count > 1 else listed(paths, 2))
+            for note, paths in self._alike.values()
+        ]
+
+    def _add(self, path: str, done: Written) -> None:
+        with read_by(Reader(True, reader().call)):
+            own = {"input": path, "ok": done.ok, "error": None, "notes": notes_json(done.notes)}
+            self._keep({**done._json(), **own})
+        for note in done.notes:
+            self._alike.setdefault((note.code, note.message), (note, []))[1].append(path)
+        if done.output:
+            self._verb = "wrote" if done.output.written else "would write"
+            self._text.append((path, output_line(done.output, done.keys)))
+        elif done.diff is not None:  # the causes are most likely the same for all
+            self._text.append((path, verdict_of(done.diff) if self._misfits else done.diff))
+            self._misfits.append(path)
+
+    def _add_failure(self, path: str, error: CheckpointError) -> None:
+        self.failed.append(path)
+        if sum(other.code == error.code for other in self.errors) < _MOST_ALIKE:
+            message, hint = error.phrases
+            message = message if path in error.args[0] else phrase("{}: {}", path, message)
+            self.errors.append(CheckpointError(message, code=error.code, hint=hint))
+        empty: dict[str, Any] = {"output": None, "clean": False, "weights": [], "diff": None}
+        with read_by(Reader(True, reader().call)):
+            self._keep(
+                {"input": path, **empty, "ok": False, "error": error_json(error), "notes": []}
+            )
+        self._text.append((path, f"failed: {path} ({error.code})"))
+
+    def _keep(self, fields: dict[str, Any]) -> None:
+        self._packed_json.append(zlib.compress(json.dumps(fields).encode(), 1))
+
+    def _lines(self) -> list[str]:
+        count, misfits, failed = len(self._packed_json), len(self._misfits), len(self.failed)
+        summary = f"{self._verb} {count - misfits - failed:,} of {counted(count, 'file')}"
+        summary += f" to {self._folder}" + f"; {misfits:,} did not fit" * bool(misfits)
+        summary += f"; {failed:,} failed" * bool(failed)
+        ordered = sorted(self._text, key=lambda pair: naturally(pair[0]))
+        parts = ([one] if isinstance(one, str) else diff_lines(one) for _, one in ordered)
+        return [*itertools.chain(*parts), *lines_of(self.notes), *wrapped(summary)]
+
+    def _json(self) -> dict[str, Any]:
+        return {"files": [json.loads(zlib.decompress(one)) for one in self._packed_json]}
+
+
+def fix_many(
+    sources: Sequence[Any],
+    folder: str,
+    fix_one: Callable[..., Written],
+    rules: KeyRules,
+    specs: Sequence[Spec | None],
+    *,
+    force: bool,
+) -> FixedFiles:
+    """What is wrong with one file does not stop the others. The first of `specs` is the model."""
+    paths, found = files_of(sources), FixedFiles(folder)
+    wanted = _destinations(paths, folder, Guard(paths, specs), force=force)
+    if specs[0]:
+        fix_one = partial(fix_one, built=Goal.of_spec(specs[0], rules))
+    for path, done in _fix_each(wanted, fix_one):
+        if isinstance(done, CheckpointError):
+            found._add_failure(path, done)
+        else:
+            found._add(path, done)
+        gc.collect(0)  # the command line has switched the collector off
+    if failed := found.failed:
+        message = f"{len(failed):,} of {counted(len(wanted), 'file')} failed: {listed(failed)}"
+        raise SomeFailed(message, found, found.errors)
+    return found
+
+
+def _destinations(
     paths: Sequence[str], folder: str, guard: Guard, *, force: bool
 ) -> dict[str, Destination]:
     """Where each input goes. Refuses two that would go to one place."""
@@ -40,10 +153,9 @@ def destinations(
     return found
 
 
-def fix_each(
+def _fix_each(
     wanted: dict[str, Destination], fix: Callable[[str, Destination], Written]
 ) -> Iterator[tuple[str, Written | CheckpointError]]:
-    """The outcome for each input. What is wrong with one does not stop the others."""
     first = next(iter(wanted.values()))
     places = {path: path if is_url(path) else as_seen_from(first.named_in, path) for path in wanted}
     folder = os.path.dirname(first.place)

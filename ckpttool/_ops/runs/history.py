@@ -1,36 +1,43 @@
-"""The `history` command: when a run went wrong."""
+"""`history`: when a training run went wrong."""
+
+from __future__ import annotations
 
 import contextlib
 import gc
 import math
 import os
 import re
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, no_such_file, restated
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.progress import Progress
+from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.text import listed
+from ckpttool._base.values import FilePath
 from ckpttool._conventions.names import MAY_BE_INFINITE
 from ckpttool._conventions.norms import STATISTICS
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS, WEIGHTS_SUFFIXES
 from ckpttool._io.opening import open_path
+from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
 from ckpttool._ops.runs.counters import counters_of, last_name
 from ckpttool._ops.runs.jumps import mark_jumps
 from ckpttool._ops.runs.movement import Measured, measure
 from ckpttool._ops.runs.order import files_of, in_time_order
-from ckpttool._ops.runs.row import Row
+from ckpttool._ops.runs.row import History, Row
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
 from ckpttool._weights.finding.other_tensors import other_tensors
 from ckpttool._weights.finding.train_mode import optimizer_file
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import KeyRules, Keys
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # These say that a file is bad. Any other error is about the arguments, and ends the command.
 _UNSOUND = (
@@ -42,11 +49,6 @@ _NOT_OURS = ("unknown-format", "bad-index", "web-page")  # as a log is, that run
 _NOT_ASKED = ("bn-unknown", "bn-never-updated", "never-averaged", "average-left-behind", "adapter")
 
 
-class History(NamedTuple):
-    rows: Sequence[Row]
-    notes: Sequence[Note]
-
-
 class _Read(NamedTuple):
     """A file that is kept open until the next has been compared with it."""
 
@@ -55,19 +57,33 @@ class _Read(NamedTuple):
     measured: Mapping[str, Measured]
 
 
-def history(paths: Sequence[str], rules: KeyRules, progress: Progress) -> History:
+@operation()
+def history(
+    sources: FilePath | Iterable[FilePath], *, progress: bool = False, **keys: Unpack[Keys]
+) -> History:
+    """Find when a run went wrong: how far the weights moved, and where NaN or damage began.
+
+    >>> ckpttool.history("run/").last_sound
+    'run/epoch7.pth'
+
+    Args:
+        sources: The run's folder, or its files in any order.
+        progress: Show a progress bar.
+        **keys: As for `load`. They apply to every file.
+    """
+    rules, paths = key_rules(**keys), files_of(sources)
     rows: list[Row] = []
     notes: dict[str, Note] = {}  # the first of each code, as a run's files are all alike
     matched: set[Hashable] = set()
     last, first_plan = None, None
-    with contextlib.ExitStack() as held:
-        for path in in_time_order(files_of(paths)):
+    with contextlib.ExitStack() as held, progress_bar(progress) as bar:
+        for path in in_time_order(paths):
             rows.append(row := Row(path=path, counters=counters_of(path, None)))
             try:
                 with contextlib.ExitStack() as own:
                     checkpoint = own.enter_context(open_source(path, rules))
                     plan = _plan(checkpoint, rules)
-                    read, doubts = _read(row, checkpoint, plan, last, progress)
+                    read, doubts = _read(row, checkpoint, plan, last, bar)
                     held.close()
                     held.push(own.pop_all())
             except FileNotFoundError as error:  # a trainer deletes old files as it goes

@@ -3,28 +3,33 @@
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import Any
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.text import naturally
+from ckpttool._base.values import path_of, several
 from ckpttool._io.file_set import FileSet
-from ckpttool._io.folders.names import in_natural_order
 from ckpttool._io.formats.model_folder import checkpoints_of_run
 from ckpttool._io.opening import locate, open_path
 from ckpttool._io.registry import Source
+from ckpttool._ops.pipeline import source_of
 from ckpttool._ops.runs.counters import Counters, counters_of, last_name
 
 
-def files_of(paths: Sequence[str]) -> Sequence[str]:
+def files_of(sources: Any) -> Sequence[str]:
     """A run's folder, if it is given alone, stands for its checkpoints."""
+    if not (paths := [path_of(source_of(one)) for one in several(sources)]):
+        raise bad_argument("no file was given", "check the pattern that lists them")
     if len(paths) > 1 or (place := locate(paths[0])).listing() is None:
         return paths
     with contextlib.closing(FileSet()) as files:
         found = checkpoints_of_run(Source.at(place, files))
-    return in_natural_order([one.name for one in found]) or paths
+    return sorted((one.name for one in found), key=naturally) or paths
 
 
 def in_time_order(paths: Sequence[str]) -> list[str]:
     """Natural order; but a name without a number, such as `best.pth`, goes by what it records."""
-    paths = in_natural_order(list(dict.fromkeys(paths)))
+    paths = sorted(dict.fromkeys(paths), key=naturally)
     series = [path for path in paths if re.search("[0-9]", last_name(path))]
     named = {path: counters_of(path, None) for path in series}
     forms = {re.split("[^A-Za-z]", last_name(path))[0] for path in series}

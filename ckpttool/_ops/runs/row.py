@@ -1,9 +1,17 @@
-"""What `history` finds in one file."""
+"""The result of `history`: a row for each file, as text and as JSON."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from glob import escape
+from typing import Any
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, error_json
+from ckpttool._base.hints import hint_lines, option, phrase, said
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.results import Result
+from ckpttool._base.text import bar, clipped, counted, table, wrapped
+from ckpttool._diff.chart import scale
 from ckpttool._ops.runs.counters import Counters
 from ckpttool._ops.runs.movement import Measured
 
@@ -25,3 +33,128 @@ class Row:
     @property
     def is_sound(self) -> bool | None:
         return None if self.is_passed_over else not (self.error or self.not_finite)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class History(Result):
+    """A run's files in the order of time. ``str()`` gives the report.
+
+    Attributes:
+        ok: No file is damaged, or holds NaN or infinity.
+        last_sound: The path of the last file that is sound, or None.
+        notes: Doubts, and jumps.
+    """
+
+    rows: Sequence[Row]
+    notes: Sequence[Note]
+
+    @property
+    def ok(self) -> bool:
+        return self._first_unsound is None
+
+    @property
+    def last_sound(self) -> str | None:
+        return _last_sound(self.rows)
+
+    @property
+    def _first_unsound(self) -> Row | None:
+        return next((row for row in self.rows if row.is_sound is False), None)
+
+    @property
+    def _before_jump(self) -> str | None:
+        jump = next((at for at, row in enumerate(self.rows) if row.is_jump), 0)
+        return _last_sound(self.rows[:jump])
+
+    def _lines(self) -> list[str]:
+        text = [*_table(self), *lines_of(self.notes), *_verdict(self, self._first_unsound)]
+        calm, last = self._before_jump, self.last_sound
+        if calm and calm != last:
+            text.append(f"last file before a jump: {calm}")
+        return [*text, f"last sound file: {last}" if last else "no file is sound"]
+
+    def _json(self) -> dict[str, Any]:
+        first = self._first_unsound
+        return {
+            "files": [_row_json(row) for row in self.rows],
+            "first_unsound": first and first.path,
+            "first_layer": first and first.first_layer,
+            "before_jump": self._before_jump,
+            "last_sound": self.last_sound,
+        }
+
+
+def _last_sound(rows: Sequence[Row]) -> str | None:
+    return next((row.path for row in reversed(rows) if row.is_sound), None)
+
+
+def _table(found: History) -> list[str]:
+    """The bars leave out the jumps and what is unsound, beside which all else would vanish."""
+    rows = found.rows
+    shared = os.path.commonprefix([row.path.rstrip("/") for row in rows])  # noqa: RUF071
+    folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
+    usual = [row.moved for row in rows if row.moved and row.is_sound and not row.is_jump]
+    full = scale(max(usual, default=0))
+    counters = [
+        (place, name)
+        for place, name in enumerate(("epoch", "step"))
+        if any(row.counters[place] is not None for row in rows)
+    ]
+    cells = [
+        (
+            row.path[len(folder) :],
+            *("" if row.counters[at] is None else f"{row.counters[at]}" for at, _ in counters),
+            "" if row.moved is None else f"{row.moved:.2g}",
+            bar((row.moved or 0) / full, 10) + ">" * ((row.moved or 0) > full),
+            clipped(row.layer or "", 36),
+            _remark(row),
+        )
+        for row in rows
+    ]
+    headers = "file", *(name for _, name in counters), "moved", f"0 to {full:g}", "most in", "state"
+    return table(cells, headers, "l" + "r" * (len(counters) + 1) + "lll")
+
+
+def _remark(row: Row) -> str:
+    if row.error:
+        return "passed over" if row.is_passed_over else row.error.code
+    found = row.not_finite.values()
+    counts = {"NaN": sum(one.nans for one in found), "inf": sum(one.infinities for one in found)}
+    remarks = [f"{count:,} {what}" for what, count in counts.items() if count]
+    return ", ".join(remarks + ["jump"] * row.is_jump) or "ok"
+
+
+def _verdict(found: History, first: Row | None) -> list[str]:
+    if first is None:
+        count = sum(bool(row.is_sound) for row in found.rows)
+        return [f"passed: no NaN, infinity or damage in {counted(count, 'file')}"]
+    start = f"first unsound file: {first.path}"
+    if first.error:
+        message, hint = first.error.phrases
+        return [start, *wrapped(said(message), "  "), *hint_lines(hint, "  ")]
+    key, own = next(iter(first.not_finite.items()))
+    others = f", the first of {len(first.not_finite):,} such tensors" * (len(first.not_finite) > 1)
+    text = [start, *wrapped(f"{'NaN' if own.nans else 'infinity'} in {key}{others}", "  ")]
+    is_everywhere = all(key in row.not_finite for row in found.rows if not row.error)
+    if is_everywhere and not own.nans and key != first.first_layer:
+        text += hint_lines(
+            phrase("if that is by design, pass {}", option("exclude", escape(key))), "  "
+        )
+    return text
+
+
+def _row_json(row: Row) -> dict[str, Any]:
+    return {
+        "path": row.path,
+        "sound": row.is_sound,
+        "epoch": row.counters.epoch,
+        "step": row.counters.step,
+        "moved": row.moved,
+        "layer": row.layer,
+        "layer_moved": row.layer_moved,
+        "jump": row.is_jump,
+        "not_finite": [
+            {"key": key, "nan": found.nans, "inf": found.infinities}
+            for key, found in row.not_finite.items()
+        ],
+        "error": row.error and error_json(row.error),
+    }

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import phrase
 
 HOST = torch.device("cpu")
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ckpttool._base.spec import InputShape
 from ckpttool._run.inputs.batches import HOST, Arguments, Forward
+from ckpttool._run.job import InputShape
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner, prepared
 

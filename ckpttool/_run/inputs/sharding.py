@@ -4,6 +4,7 @@ Each step reseeds from the batch's number, so a batch is the same whichever work
 whatever that worker did before.
 """
 
+import contextlib
 import hashlib
 import itertools
 import random
@@ -15,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.spec import Spec
 from ckpttool._run.job import Job
 from ckpttool._torch.usercode import specs
@@ -34,6 +35,19 @@ def reseed(seed: int, step: str, number: int = 0, *, cuda: bool = False) -> None
     torch.default_generator.manual_seed(value)
     if cuda:
         torch.cuda.manual_seed(value)
+
+
+@contextlib.contextmanager
+def generators_kept(gpu: str | None) -> Iterator[None]:
+    """Give the caller back the random numbers that `reseed` replaces. `gpu` is made current."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if gpu and torch.cuda.is_available():
+            undo.enter_context(torch.cuda.device(gpu))
+            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
+        yield
 
 
 class Shard:
@@ -155,7 +169,7 @@ def _batched(source: Any, spec: Spec, batch_size: int | None) -> Any:
         indexable or isinstance(source, Iterable)
     ):
         raise CheckpointError(
-            f"{spec.flag} {spec.text} returned a {kind}, not batches",
+            phrase("{} gives a {}, not batches", spec.label, kind),
             code="bad-data",
             hint="return a DataLoader, a Dataset with a length, or an iterable of batches",
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.text import listed, shape_text
 from ckpttool._run.inputs.batches import tensors_in
 from ckpttool._run.job import Device, Job
@@ -83,11 +83,14 @@ def _of_the_device(device: Device, error: BaseException) -> CheckpointError:
     return CheckpointError(
         f"{device.label} failed, and can run nothing more: {specs.describe(error)}",
         code="device-failed",
-        hint=phrase("an index past a table's end does that; {device} cpu would name the layer"),
+        hint=phrase(
+            "an index past a table's end does that; {} would name the layer",
+            option("device", "cpu"),
+        ),
     )
 
 
-def input_hint(batch: Any) -> str:
+def input_hint(batch: Any) -> Words:
     """For a model that raised on this batch."""
     tensors = filter(is_plain, tensors_in(batch))
     given = [f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}" for tensor in tensors]

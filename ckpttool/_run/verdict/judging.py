@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.gaps import Slices, gaps_of, is_discrete

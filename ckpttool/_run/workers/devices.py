@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.paths import working_folder
 from ckpttool._base.text import byte_size, counted
 from ckpttool._run.job import CPU, Device
@@ -22,6 +22,7 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 )
+_THE_CPU = option("device", "cpu")
 _SURVEY_SECONDS = 120  # a driver without persistence mode takes seconds for each card
 
 
@@ -43,7 +44,7 @@ def choose(device: str, gpus: int | None) -> Choice:
     if gpus is None and device == "auto" and not found.gpus:
         return _cpu_instead(found)
     if len(found.gpus) < (gpus or 1):
-        raise _absent(phrase("{gpus} {}", gpus) if gpus else phrase("{device} all"), found)
+        raise _absent(option("gpus", str(gpus)) if gpus else option("device", "all"), found)
     if device == "all" or len(found.gpus) == (gpus or 1):
         return Choice(found.gpus)
     free = free_memory(found.gpus)
@@ -98,7 +99,7 @@ def _named(text: str) -> list[Device]:
         known["cuda"] = found.gpus[0]
     for word in words:
         if word not in known:
-            raise _absent(phrase("{device} {}", word), found)
+            raise _absent(option("device", word), found)
     return [known[word] for word in words]
 
 
@@ -122,7 +123,7 @@ def survey() -> Survey:
         raise CheckpointError(
             f"could not list the GPUs: {said}",
             code="no-gpu",
-            hint=phrase("see whether nvidia-smi works, or use {device} cpu"),
+            hint=phrase("see whether nvidia-smi works, or use {}", _THE_CPU),
         ) from None
     gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(answer["cards"])]
     return Survey(gpus, answer["why"])
@@ -146,7 +147,7 @@ def free_memory(gpus: Sequence[Device]) -> dict[Device, int]:
         raise CheckpointError(
             f"cannot tell which GPU has the most free memory: NVML says {error}",
             code="no-gpu",
-            hint=phrase("name the cards yourself, as in {device} cuda:0"),
+            hint=phrase("name the cards yourself, as in {}", option("device", "cuda:0")),
         ) from None
     finally:
         with contextlib.suppress(pynvml.NVMLError):
@@ -166,12 +167,13 @@ def _cpu_instead(found: Survey) -> Choice:
     return Choice([CPU], [Note("using-cpu", f"ran on the CPU, since {_why_none(found)}")])
 
 
-def _absent(wanted: str, found: Survey) -> CheckpointError:
+def _absent(wanted: Words, found: Survey) -> CheckpointError:
     if not found.gpus:
-        evidence, hint = _why_none(found), phrase("use {device} cpu to run without a GPU")
+        evidence, hint = _why_none(found), phrase("use {} to run without a GPU", _THE_CPU)
     else:
         evidence = f"CUDA shows {counted(len(found.gpus), 'GPU')}{_visibility()}"
-        hint = phrase(
-            "choose among {}, or use {device} all", ", ".join(gpu.label for gpu in found.gpus)
-        )
-    return CheckpointError(f"cannot provide {wanted}: {evidence}", code="no-gpu", hint=hint)
+        labels = ", ".join(gpu.label for gpu in found.gpus)
+        hint = phrase("choose among {}, or use {}", labels, option("device", "all"))
+    return CheckpointError(
+        phrase("cannot provide {}: {}", wanted, evidence), code="no-gpu", hint=hint
+    )

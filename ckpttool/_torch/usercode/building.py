@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.quiet import ignoring_warnings
 from ckpttool._base.spec import Spec
 from ckpttool._torch.usercode import specs
@@ -19,7 +20,7 @@ def build_model(spec: Spec) -> nn.Module:
     model = specs.call(spec)
     if not isinstance(model, nn.Module):
         raise CheckpointError(
-            f"{spec.flag} {spec.text} returned a {type(model).__name__}, not an nn.Module",
+            phrase("{} returned a {}, not an nn.Module", spec.label, type(model).__name__),
             code="bad-model",
             hint="name a model class, or a function that returns the model",
         )

@@ -14,9 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-__path__: list[str] = []  # lets this module have the submodules that `_PathFinder` finds
+from ckpttool._base.spec import import_path
 
-_moved_first: set[str] = set()
+__path__: list[str] = []  # lets this module have the submodules that `_PathFinder` finds
 
 
 def import_file(path: Path) -> ModuleType:
@@ -25,8 +25,10 @@ def import_file(path: Path) -> ModuleType:
     name, folder = top.stem if top is path else top.name, str(top.parent)
     importlib.invalidate_caches()
     if name not in sys.modules:
-        put_first(str(path.parent))  # as `python file.py` would, for the file's own imports
-        put_first(folder)
+        import_path.put_first(
+            str(path.parent)
+        )  # as `python file.py` would, for the file's own imports
+        import_path.put_first(folder)
     inside = path.relative_to(top).with_suffix("").parts if top is not path else ()
     if _leads_to(name, top):
         return importlib.import_module(".".join((name, *inside)))
@@ -38,13 +40,6 @@ def import_file(path: Path) -> ModuleType:
         sys.path.remove(folder)
         if folder not in sys.path:
             sys.path.append(folder)
-
-
-def put_first(folder: str) -> None:
-    """Make a folder's modules importable, ahead of all others. A second call moves nothing."""
-    if folder not in _moved_first or folder not in sys.path:
-        _moved_first.add(folder)
-        sys.path.insert(0, folder)
 
 
 def _package_of(path: Path) -> Path | None:

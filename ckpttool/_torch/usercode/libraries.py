@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import clipped
 
@@ -39,10 +40,13 @@ def _timm(name: str, spec: Spec) -> Builder:
     timm = _imported("timm")
     if ":" in name or not timm.is_model(name):  # `hf-hub:` would fetch a config
         close = difflib.get_close_matches(name, timm.list_models())
-        hint = f"did you mean {' or '.join(close)}?" if close else "timm.list_models() lists them"
+        hint: Words = (
+            f"did you mean {' or '.join(close)}?" if close else "timm.list_models() lists them"
+        )
         raise Refused("names no architecture of timm's", hint)
     if spec.arguments.get("pretrained") or spec.arguments.get("checkpoint_path"):
-        hint = f"to load some, name timm:create_model, and add {spec.flag}-arg model_name={name}"
+        named_as = option(f"{spec.name}_arg", f"model_name={name!r}")
+        hint = phrase("to load some, name timm:create_model, and add {}", named_as)
         raise Refused("builds the architecture without weights", hint)
     return lambda **arguments: timm.create_model(name, **{**arguments, "pretrained": False})
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, join
 from ckpttool._base.spec import Spec
 from ckpttool._torch.usercode import specs
@@ -22,7 +23,7 @@ def groups_in(spec: Spec, model: nn.Module, order: Sequence[str]) -> list[list[s
         groups = [group["params"] for group in _build(spec, model).param_groups]
     if any(id(one) not in keys for group in groups for one in group):
         raise CheckpointError(
-            f"{spec.flag} {spec.text} has parameters that are not in the model's state dict",
+            phrase("{} has parameters that are not in the model's state dict", spec.label),
             code="bad-optimizer",
             hint="build it from the model that the function is given",
         )
@@ -41,7 +42,7 @@ def _build(spec: Spec, model: nn.Module) -> Any:
             built = maker(model)
     if not hasattr(built, "param_groups"):  # a wrapper need not be an Optimizer
         raise CheckpointError(
-            f"{spec.flag} {spec.text} returned a {type(built).__name__}, not an optimizer",
+            phrase("{} returned a {}, not an optimizer", spec.label, type(built).__name__),
             code="bad-optimizer",
             hint="name an optimizer's class, or a function that builds one from the model",
         )

@@ -14,21 +14,26 @@ from typing import Any
 import torch
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.spec import Spec
-from ckpttool._base.text import listed, shell_word
+from ckpttool._base.hints import Text, Words, named, option, phrase
+from ckpttool._base.options import SETTINGS
+from ckpttool._base.spec import Spec, import_path
+from ckpttool._base.text import listed
+from ckpttool._torch.model_copy import copy_of
 from ckpttool._torch.usercode import files, libraries
 from ckpttool._torch.usercode.frames import raising_line
 
 
 def resolve(spec: Spec) -> Callable[..., Any]:
     """Import the callable that `spec` names."""
+    if spec.live is not None:
+        return _live(spec)
     if builder := _library_builder(spec):
         return builder
     location, name = _location_and_name(spec)
     path = Path(spec.named_in, location) if location.endswith(".py") else None
     if path and not os.path.isfile(path):
         raise _bad(spec, f"names no such file: {location}", "check the path of the file")
-    files.put_first(spec.named_in)
+    import_path.put_first(spec.named_in)
     with blamed(spec):
         if path:
             found: Any = files.import_file(path.resolve())
@@ -47,6 +52,18 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def _live(spec: Spec) -> Callable[..., Any]:
+    """A module is copied for each use, so that the caller's own stays as it is."""
+    live = spec.live
+    if spec.kind == "model" and isinstance(live, torch.nn.Module):
+        return lambda: copy_of(live)
+    if spec.kind == "data" and not callable(live):
+        return lambda: live
+    if not callable(live):
+        raise _bad(spec, "is not callable", "give a function, a class or a SPEC")
+    return live  # type: ignore[no-any-return]
+
+
 def _location_and_name(spec: Spec) -> tuple[str, str]:
     """Without a colon, `pkg.Class` and a model's `net.py` are understood too."""
     text = spec.text
@@ -60,8 +77,8 @@ def _location_and_name(spec: Spec) -> tuple[str, str]:
             spec, "is not a SPEC", hint + ", timm:NAME or hf:FOLDER" * (spec.kind == "model")
         )
     if "(" in name:
-        hint = f"give each argument as {spec.flag}-arg NAME=VALUE"
-        raise _bad(spec, "has a call in it", "leave it out" if spec.kind == "optimizer" else hint)
+        advice = phrase("give each argument as {}", _an_argument(spec))
+        raise _bad(spec, "has a call in it", advice if _has_arguments(spec) else "leave it out")
     return location, name
 
 
@@ -89,7 +106,7 @@ def _only_module_class(file: ModuleType, spec: Spec) -> type[torch.nn.Module]:
     if not classes:
         raise _bad(spec, "defines no nn.Module", f"name what builds it, as in {spec.text}:build")
     names = list(classes.values())  # the last comes first, as it is usually the whole model
-    hint = f"name one, such as {spec.flag} {shell_word(f'{spec.text}:{names[0]}')}"
+    hint = phrase("name one, such as {}", option(spec.name, f"{spec.text}:{names[0]}"))
     raise _bad(spec, f"defines {len(names)} module classes: {listed(names[::-1], 8)}", hint)
 
 
@@ -98,7 +115,7 @@ def _library_builder(spec: Spec) -> Callable[..., Any] | None:
     library, _, name = spec.text.partition(":")
     if spec.kind != "model" or library not in libraries.BUILDERS or not name:
         return None
-    files.put_first(spec.named_in)
+    import_path.put_first(spec.named_in)
     if all(part.isidentifier() for part in name.split(".")) and _may_define(library, name, spec):
         with blamed(spec):
             found: Any = importlib.import_module(library)
@@ -140,13 +157,13 @@ def blamed(spec: Spec) -> Iterator[None]:
     except libraries.Refused as refusal:
         raise _bad(spec, *refusal.args) from None
     except (Exception, SystemExit) as error:
-        hint = f"the error is in the code that {spec.flag} names"
+        hint: Words = phrase("the error is in the code that {} names", named(spec.name))
         if isinstance(error, SystemExit):
             hint = 'put argument parsing and training under `if __name__ == "__main__":`'
         elif spec.kind == "optimizer" and not raising_line(error):
             hint = "name an optimizer's class, or a function that builds one from the model"
-        elif not raising_line(error):
-            hint = f"check the name, and the arguments given with {spec.flag}-arg NAME=VALUE"
+        elif _has_arguments(spec) and not raising_line(error):
+            hint = phrase("check the name, and the arguments given with {}", _an_argument(spec))
         raise _bad(spec, f"failed: {describe(error)}", hint) from error
 
 
@@ -167,6 +184,13 @@ def _similar(owner: object, name: str) -> str:
     return f"did you mean {' or '.join(close)}?" if close else "check the last part of the name"
 
 
-def _bad(spec: Spec, problem: str, hint: str) -> CheckpointError:
-    code = f"bad-{spec.kind}"
-    return CheckpointError(f"{spec.flag} {spec.text} {problem}", code=code, hint=hint)
+def _has_arguments(spec: Spec) -> bool:
+    return f"{spec.name}_arg" in SETTINGS
+
+
+def _an_argument(spec: Spec) -> Text:
+    return option(f"{spec.name}_arg", "NAME=VALUE")
+
+
+def _bad(spec: Spec, problem: str, hint: Words) -> CheckpointError:
+    return CheckpointError(phrase("{} {}", spec.label, problem), code=f"bad-{spec.kind}", hint=hint)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.scores.counting import Counts, meant, pooled

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ckpttool._base.hints import Words
 from ckpttool._base.keys import layer_text
 from ckpttool._run.inputs.batches import HOST, Forward, copied, mapped, needed_by, tensors_in
 from ckpttool._run.passes.runner import Runner, prepared
@@ -46,7 +47,7 @@ def reference_of(model: nn.Module, batch: Any, call: Forward) -> Reference | Che
                 found = trace(runner, mapped(given, _widened) if is_widened else given)
             if found.check.status == "passed":
                 return _shareable(Reference(given, found))
-    return _skipped(f"on the CPU, {found.check.detail}")
+    return _skipped("on the CPU, " + found.check.detail)
 
 
 def check_against(
@@ -65,7 +66,7 @@ def check_against(
     with prepared(runner := _runner(model, call, device)):
         ours = trace(runner, batch)
         if ours.check.status != "passed":
-            return _skipped(f"on the few samples that are compared, {ours.check.detail}")
+            return _skipped("on the few samples that are compared, " + ours.check.detail)
         own = Side.just_run(runner, ours.outputs)
         judged = judge(own, Side(theirs.outputs, theirs.dtype), batch)
     if judged.verdict == "same":
@@ -128,5 +129,5 @@ def _shareable(reference: Reference) -> Reference | Check:
     return reference
 
 
-def _skipped(why: str) -> Check:
+def _skipped(why: Words) -> Check:
     return Check("agreement", "skipped", why)

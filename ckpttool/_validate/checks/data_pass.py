@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
 from ckpttool._batchnorm.mixing import SortedBatches
@@ -28,6 +28,7 @@ from ckpttool._run.inputs.batches import (
     moved,
     needed_by,
     no_batches,
+    tensors_in,
 )
 from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
 from ckpttool._run.job import Job
@@ -171,7 +172,12 @@ class DataPass:
         self.predictions = total if total.total else None
         self.buffers = recalibration.by_key(update)
         self.notes += recalibration.notes(update.report)
-        self._describe(update.report, list(update.statistics))
+        self._describe(update.report, list(update.statistics), self._is_one_by_one(sample))
+
+    def _is_one_by_one(self, sample: Sequence[Numbered]) -> bool:
+        inputs = (tensors_in(needed_by(self._runner.call, batch)) for _, batch in sample)
+        sizes = {one.shape[:1] for own in inputs for one in own}
+        return set().union(*self._peers.gather(sizes)) == {(1,)}
 
     def _measure(
         self,
@@ -233,14 +239,17 @@ class DataPass:
             raise CheckpointError(
                 f"the model failed on batch {number}: {describe(error)}",
                 code="batch-failed",
-                hint=phrase("see how that batch differs; {batches} {} stops before it", number)
+                hint=phrase(
+                    "see how that batch differs; {} stops before it", option("batches", str(number))
+                )
                 if number
                 else phrase(
-                    "the pass needs batch statistics, and {bn_method} torch training mode too"
+                    "the pass needs batch statistics, and {} training mode too",
+                    option("bn_method", "torch"),
                 ),
             ) from error
 
-    def _describe(self, report: BatchNormReport, order: Sequence[str]) -> None:
+    def _describe(self, report: BatchNormReport, order: Sequence[str], is_one_by_one: bool) -> None:
         self.report = report
         if not report.updated:
             self.check = Check("batchnorm", "skipped", "no batch reached a layer that can change")
@@ -250,7 +259,7 @@ class DataPass:
             f"{counted(report.batches, 'batch', 'batches')} ({report.method})"
         )
         self.check = Check("batchnorm", "passed", detail)
-        self.notes += staleness_notes(report, order)
+        self.notes += staleness_notes(report, order, is_one_by_one=is_one_by_one)
 
 
 def _changes(before: Tensor, after: Tensor, truth: Tensor | None) -> Predictions:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from ckpttool._base.notes import Note
+from ckpttool._base.spec import Spec
 from ckpttool._run.inputs.another import on_other_inputs
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.verdict.outputs import differ_at_all, outputs_of
@@ -40,8 +41,12 @@ def check_response(runner: Runner, batch: Any) -> Check:
     return Check("response", "failed", "the output is the same for another input", hint=hint)
 
 
-def check_saved(unsaved: Note | None) -> list[Check]:
-    """Nothing, unless it fails."""
+def check_saved(unsaved: Note | None, model: Spec) -> list[Check]:
+    """Nothing, unless it fails or cannot be made."""
+    if unsaved is None and isinstance(model.live, nn.Module):
+        return [
+            Check("saved", "skipped", "it builds the model again, so it needs a class or a SPEC")
+        ]
     if unsaved is None or unsaved.level != "error":
         return []
     return [Check("saved", "failed", "the file lacks random values that the outputs depend on")]

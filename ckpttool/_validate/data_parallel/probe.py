@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._conventions.wrappers import COMPILED
 from ckpttool._run.inputs.batches import HOST, Forward, copied, mapped, tensors_in
 from ckpttool._run.passes.failures import raise_unless_the_models_fault
@@ -67,7 +67,7 @@ def _bare(model: nn.Module) -> nn.Module:
 
 def _probe_mode(
     model: nn.Module, batch: Any, call: Forward, places: Places, seed: int
-) -> tuple[list[Hazard], str | None]:
+) -> tuple[list[Hazard], Words | None]:
     """The hazards, and whatever stopped the probe without being one."""
     try:
         call(_Interceptor(model), copied(batch, HOST))

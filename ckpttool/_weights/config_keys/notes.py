@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckpttool._base.hints import Words, phrase, spelt
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.companions import Companions, Saved
@@ -28,7 +29,7 @@ def other_keys_notes(
         p for p in companions.parts if not any(k.startswith(prefix_of(p)) for k in shapes)
     ]:
         reason: str | None = f"its module {absent[0]} would have no weights"
-        hint = "convert the whole folder that sentence-transformers saved, or write a file"
+        hint: Words = "convert the whole folder that sentence-transformers saved, or write a file"
     elif "peft_type" in config:
         reason = next(_against_peft(shapes), None)
         hint = "write a file, or save the adapter with save_pretrained"
@@ -41,15 +42,15 @@ def other_keys_notes(
     return [Note("other-keys", f"{message}: {clipped(reason, 300)}", hint)] if reason else []
 
 
-def _hint(shapes: Shapes, config: Config, folder: Location) -> str:
+def _hint(shapes: Shapes, config: Config, folder: Location) -> Words:
     if any(re.search(stated.UNMERGED, key) for key in shapes):
         return phrase("merge the LoRA layers first, with {fold}")
     if stated.METAS_EMBEDDING in shapes:  # renamed alone, they would load and be wrong
-        return "Meta's code also orders the rows of q and k otherwise; `ckpttool port` maps both"
+        return phrase("Meta's code also orders the rows of q and k otherwise; `{port}` maps both")
     if "model_type" not in config or "auto_map" in config or not isinstance(folder, LocalPath):
         return "write a file instead, or take the config of the right model"
-    asking = "{} {auto} asks the model itself, and writes only if the keys fit"
-    return phrase(asking, option("model", f"hf:{folder.name}"))
+    asking = spelt([Option("model", (f"hf:{folder.name}",)), Option("auto")])
+    return phrase("{} asks the model itself, and writes only if the keys fit", asking)
 
 
 def _against_peft(shapes: Shapes) -> Iterator[str]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base import limits
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import BOOKKEEPING, PARAMETER
 from ckpttool._conventions.wrappers import EMA_PYTORCH_BUFFERS, EMA_PYTORCH_MODELS

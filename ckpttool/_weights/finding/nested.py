@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import safetensors

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions.norms import MEAN
 from ckpttool._io.checkpoint import Checkpoint
@@ -96,7 +97,7 @@ def lightning_notes(
     return [Note("lightning-prefix", message, phrase("{} takes the network alone", options))]
 
 
-def which_to_ship(checkpoint: Checkpoint, paths: Sequence[str], select_option: str) -> str:
+def which_to_ship(checkpoint: Checkpoint, paths: Sequence[str], select_option: str) -> Words:
     """Advice on the two sets that Lightning's averaging callbacks save; otherwise nothing."""
     swa = next((path for path in paths if path.endswith(_SWA)), None)
     if swa and _is_unused(checkpoint, swa):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, joined_by, option, phrase
 from ckpttool._base.keys import first_segments
-from ckpttool._base.options import joined, option, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import AVERAGE
 from ckpttool._io.checkpoint import Checkpoint
@@ -112,7 +112,7 @@ def _by_prefix(
     raise CheckpointError(
         f"{checkpoint.name} has no {wanted}; {there}",
         code="no-such-path",
-        hint=hint if models else "`ckpttool inspect` shows the paths",
+        hint=hint if models else phrase("`{inspect}` shows the paths"),
     )
 
 
@@ -161,7 +161,7 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     steps, value, _ = follow(checkpoint.root, select or TOP)
     where = f"{path_text(steps)} in {checkpoint.name}" if steps else checkpoint.name
     inside = list(walk(value))
-    hint = "`ckpttool inspect` shows what is in it"
+    hint: Words = phrase("`{inspect}` shows what is in it")
     if checkpoint.unread:  # the model may have been in there
         return checkpoint.unread[0]
     if holds_master_weights(checkpoint.root):
@@ -198,7 +198,7 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
 
 
 def ambiguous(
-    name: str, paths: Sequence[str], select_option: str, detail: str = "", advice: str = ""
+    name: str, paths: Sequence[str], select_option: str, detail: str = "", advice: Words = ""
 ) -> CheckpointError:
     # Raw and EMA weights both load cleanly, so a wrong guess would go unnoticed.
     hint = phrase("choose one with {}", any_of(select_option, paths))
@@ -211,8 +211,8 @@ def ambiguous(
     )
 
 
-def any_of(select_option: str, paths: Sequence[str]) -> str:
+def any_of(select_option: str, paths: Sequence[str]) -> Words:
     """The option with each of the first few paths."""
     shown = [*paths[:2], *(path for path in paths[2:4] if len(path) < 24)]
-    options: list[str] = [option(select_option, path) for path in shown]
-    return joined(" or ", options + ["the like"] * (len(shown) < len(paths)))
+    options: list[Words] = [option(select_option, path) for path in shown]
+    return joined_by(" or ", options + ["the like"] * (len(shown) < len(paths)))

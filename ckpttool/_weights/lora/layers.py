@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import join, parent
-from ckpttool._base.options import phrase
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._tensor.lazy import LazyTensor
@@ -17,8 +17,8 @@ from ckpttool._weights.lora.settings import Settings, base_of
 from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD
 
 
-def does_not_fit(adapter: Settings, evidence: str, advice: str = "") -> CheckpointError:
-    hint = f"pass the model that it was trained on{base_of(adapter.config)}{advice}"
+def does_not_fit(adapter: Settings, evidence: str, advice: Words = "") -> CheckpointError:
+    hint = phrase("pass the model that it was trained on{}{}", base_of(adapter.config), advice)
     return CheckpointError(f"{adapter.name} does not fit: {evidence}", code="mismatch", hint=hint)
 
 
@@ -78,7 +78,7 @@ def _floating(what: str, value: Any) -> LazyTensor:
     is_dense = isinstance(value, LazyTensor) and value.dtype.kind == "float"
     if is_dense and not value.dtype.is_float8 and value.numel and value.shape:
         return value  # type: ignore[no-any-return]
-    hint = "merge into the model as it was before it was quantized, and quantize the result"
+    hint: Words = "merge into the model as it was before it was quantized, and quantize the result"
     if is_dense and value.dtype.is_float8:
         hint = phrase("{} applies its scales first; or {}", HOW_TO_FOLD, hint)
     message = f"{clipped(what, 120)} is {describe(value)}, and a merge needs plain floating values"

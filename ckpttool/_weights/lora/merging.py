@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, unsupported
+from ckpttool._base.hints import command, phrase
 from ckpttool._base.keys import folded, join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag, phrase
-from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._base.options import Option
+from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
@@ -144,10 +145,10 @@ def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], li
         notes = [note for note in file.notes if note.code != "frozen-left-out"]  # in the base
         return sets[own[0]], [*notes, *choices[own[0]].notes]
     if own:
-        line = shell_line(["ckpttool", "convert", name, "adapter/", flag("select"), own[0]])
+        line = command("convert", name, "adapter/", options=[Option("select", (own[0],))])
         message = f"{name} holds several adapters: {listed(own)}"
-        hint = f"take one out first, with its config: `{line}`"
-        raise CheckpointError(message, code="ambiguous-weights", hint=hint)
+        advice = phrase("take one out first, with its config: `{}`", line)
+        raise CheckpointError(message, code="ambiguous-weights", hint=advice)
     Settings(file.adapter_settings(), Stated(1), name)  # names another kind
     hint = "name the folder that holds adapter_model.safetensors; the base model comes first"
     raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, command, phrase
 from ckpttool._base.keys import ancestors, first_segments, folded, is_index, join, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import flag
-from ckpttool._base.text import listed, shape_text, shell_line
+from ckpttool._base.options import Option
+from ckpttool._base.text import listed, shape_text
 from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like
 from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
@@ -47,13 +48,18 @@ def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
     starts = [s for s in theirs if all(weight_key(f"{s}.{module}", base) for module in modules)]
     if len(starts) == 1:
         return Spelling(added=starts[0])
-    advice = ", and a recipe can rename it"
+    advice: Words = ", and a recipe can rename it"
     if state.origin and state.origin.beside.is_folder and "model_type" in (state.settings() or ()):
         folder = state.origin.beside.named or ""
-        words = ["ckpttool", "fix", folder, flag("model"), f"hf:{folder}", flag("auto")]
-        advice = (
+        options = (
+            Option("model", (f"hf:{folder}",)),
+            Option("auto"),
+            Option("output", ("renamed/",)),
+        )
+        advice = phrase(
             ". If it is that model, transformers renames its keys as it loads them: merge into "
-            f"what `{shell_line(words)} -o renamed/` writes"
+            "what `{}` writes",
+            command("fix", folder, options=options),
         )
     raise _lacks(adapter, absent, advice)
 
@@ -68,9 +74,9 @@ def head_as_trained(base: Mapping[str, Any], found: Keys, prefix: str) -> dict[s
     return {key: join(new, leaf(key)) for key in base if parent(key) == old}
 
 
-def _lacks(adapter: Settings, modules: Sequence[str], advice: str = "") -> CheckpointError:
+def _lacks(adapter: Settings, modules: Sequence[str], advice: Words = "") -> CheckpointError:
     evidence = f"the model has no weight for {listed(folded(modules), 3)}"
-    return does_not_fit(adapter, evidence, f"; it must not be quantized{advice}")
+    return does_not_fit(adapter, evidence, "; it must not be quantized" + advice)
 
 
 class Merge:

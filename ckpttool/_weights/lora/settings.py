@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, phrase
 from ckpttool._base.text import clipped, listed, shell_word
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._weights.recipes.index import KeyIndex, regex_outline
@@ -182,8 +182,7 @@ def base_of(config: Mapping[str, Any] | None) -> str:
 
 
 def alpha_unknown(name: str, beside: Mapping[str, Any] | None = None) -> CheckpointError:
-    option = either("alpha in the recipe's step", phrase("{lora_alpha}"))
-    hint = phrase("give the lora_alpha of its training with {}", option)
+    hint = phrase("give the lora_alpha of its training with {lora_alpha}")
     if isinstance(alpha := (beside or {}).get("lora_alpha"), (int, float)):
         hint = phrase("{}; the {} beside it has {}", hint, ADAPTER_CONFIG, clipped(str(alpha), 20))
     else:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits, urls
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.options import phrase
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.text import byte_size, clipped, wrapped
 from ckpttool._weights.recipes.fields import shown
 from ckpttool._weights.recipes.replay import checked
@@ -53,7 +53,7 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def _read(path: str) -> Recipe:
-    def bad(what: str, hint: str = _FORM) -> CheckpointError:
+    def bad(what: str, hint: Words = _FORM) -> CheckpointError:
         return CheckpointError(f"{path} {what}", code="bad-recipe", hint=hint)
 
     if urls.is_url(path):

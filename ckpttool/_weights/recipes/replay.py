@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size, clipped, counted, listed
 from ckpttool._weights.doubts import unproven
@@ -117,11 +118,11 @@ def _naming(recipe: Recipe, number: int) -> Iterator[None]:
         message = f"{_title(recipe, number)}: {clipped(str(error), 400)}"
         raise CheckpointError(message, code="bad-recipe", hint=_HINT) from None
     except CheckpointError as error:
-        hint = error.hint
+        cause, hint = error.phrases
         if error.code == "collision":
             hint = "rename or exclude one in an earlier step; a list of pairs renames all at once"
-        message = f"{_title(recipe, number)}: {error.args[0]}"
-        raise CheckpointError(message, code=error.code, hint=hint) from None
+        located = phrase("{}: {}", _title(recipe, number), cause)
+        raise CheckpointError(located, code=error.code, hint=hint) from None
 
 
 def _matches_nothing(recipe: Recipe, number: int, name: str, state: StateDict) -> CheckpointError:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import parent
 from ckpttool._base.text import clipped, shape_text
 from ckpttool._conventions.reparametrizations import FOLDABLE
@@ -62,8 +63,10 @@ def _expect(fields: Fields) -> Binder:
                 raise CheckpointError(
                     f"{clipped(key, 120)} has {has}, but the recipe is for {shape_text(shape)}",
                     code="bad-recipe",
-                    hint="at another size the same steps can give weights that fit and are wrong; "
-                    "`ckpttool port` makes a recipe for models of this size",
+                    hint=phrase(
+                        "at another size the same steps can give weights that fit and are wrong; "
+                        "`{port}` makes a recipe for models of this size"
+                    ),
                 )
         return Bound(Move({}), [name for name, own in found.items() if not own])
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD, PARALLEL
 from ckpttool._io.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True)
         plan = with_wrapper_notes(
             plan_by_rules(candidate.weights, candidate.path, rules), in_place=True
         )
-        plan = leftovers.removed(plan) if rules.auto else plan
+        plan = leftovers.removed(plan) if rules.repair.auto else plan
         plan = plan._replace(is_ordered=keeps_order(checkpoint.format))
         found.append(EditedSet(candidate, plan, candidate in models))
     if check:

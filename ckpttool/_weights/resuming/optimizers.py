@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding import parts
@@ -24,7 +24,7 @@ from ckpttool._weights.resuming.reordering import cannot_place
 Sets = Sequence[tuple[Plan, Model | None]]  # a set has a model if its plan fits that
 
 _NAME_IT = phrase(
-    "with {optimizer} SPEC, name a function that builds the optimizer from the model, "
+    "with {optimizer}, name a function that builds the optimizer from the model, "
     "or a class such as torch.optim:Adam if it simply got parameters()"
 )
 
@@ -103,7 +103,9 @@ def _stated(
                 sizes,
             ),
             code="optimizer-unplaced",
-            hint="name the function that built it in training; `ckpttool inspect` shows its groups",
+            hint=phrase(
+                "name the function that built it in training; `{inspect}` shows its groups"
+            ),
         )
     is_part = not set(flat(wanted)) >= set(model.trained)
     if len(found) > len(ours) and is_part:

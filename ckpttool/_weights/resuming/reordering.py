@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import counted, listed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.finding import parts
@@ -17,7 +17,7 @@ from ckpttool._weights.plan import Plan
 from ckpttool._weights.resuming.placing import Destinations, Groups, flat, groups_of
 
 
-def cannot_place(why: str, remedy: str = "") -> CheckpointError:
+def cannot_place(why: Words, remedy: Words = "") -> CheckpointError:
     hint = phrase("drop {keep_container}, and resume with a new optimizer")
     message = phrase("the optimizer's state cannot be put in the model's order: {}", why)
     hint = phrase("{}; or {}", remedy, hint) if remedy else hint
@@ -28,7 +28,7 @@ def may_reorder(plan: Plan) -> bool:
     return any(set(fate.reasons) != {"unwrapped"} for fate in plan.fates().values())
 
 
-def in_the_models_order(keys: Groups, mapping: Destinations, remedy: str) -> Groups:
+def in_the_models_order(keys: Groups, mapping: Destinations, remedy: Words) -> Groups:
     """The model's keys of each group. A new one joins the only group, or the one of its kind."""
     model, entries = mapping.model, mapping.plan.stored.entries
     assert model

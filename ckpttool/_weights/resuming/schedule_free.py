@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.options import option, phrase
 from ckpttool._base.text import counted
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.globs import GlobSet, globs_for
+from ckpttool._base.hints import Words, spelt
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, spelt
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
@@ -73,6 +74,6 @@ def excluded_notes(keys: Sequence[str]) -> list[Note]:
     return [Note("excluded", f"excluded {counted(len(keys), 'key')}: {listed(folded(keys))}")]
 
 
-def how_to_exclude(keys: Sequence[str], among: Iterable[str]) -> str:
+def how_to_exclude(keys: Sequence[str], among: Iterable[str]) -> Words:
     """The options that exclude just these keys, for a hint."""
     return spelt(Exclude.just(keys, among).options())

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions.reparametrizations import FOLDABLE
 from ckpttool._weights.lora.merging import MergeOwn

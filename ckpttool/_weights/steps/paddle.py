@@ -4,9 +4,9 @@ import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from ckpttool._base.hints import either, named, phrase, repairing
 from ckpttool._base.keys import folded, join, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, flag, phrase
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
 from ckpttool._conventions.names import EMBEDDING
@@ -64,7 +64,7 @@ def layout_notes(state: StateDict) -> list[Note]:
     if not (keys := untransposed(state)):
         return []
     message = f"{listed(folded(keys))}: Paddle keeps these as (in, out), and torch as (out, in)"
-    hint = phrase("{} transposes them", either("load_into(..., auto=True)", flag("auto")))
+    hint = phrase("{} transposes them", either(repairing("auto"), named("auto")))
     if unsure := [key for key, is_sure in keys.items() if not is_sure]:
         hint = phrase(
             "nothing shows whether {} is one; transpose each that is with a recipe's `rearrange`",

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import ancestors, join
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted
 from ckpttool._weights.rules import KeyRules, RenameRule
 from ckpttool._weights.state_dict import StateDict

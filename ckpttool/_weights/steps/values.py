@@ -7,10 +7,11 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.globs import GlobSet
+from ckpttool._base.hints import is_available, option, phrase, spelt
 from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option, either, option, phrase, words
-from ckpttool._base.text import counted, listed, shell_line
+from ckpttool._base.options import Option
+from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import VARIANCE
 from ckpttool._tensor.computed import cast_storage, elementwise, keeping_ties
 from ckpttool._tensor.dtypes import BY_NAME, FLOAT64, DType
@@ -103,8 +104,12 @@ def underflow_notes(entries: Mapping[str, Any], cast: Mapping[str, Any]) -> list
         "so those norms divide by their eps alone"
     )
     globs = dict.fromkeys(f"*{leaf(key)}" for key in lost)
-    sparing = shell_line(words(Option("keep_dtype", (glob,)) for glob in globs))
-    hint = either("keep the model's norms in float32", f"{sparing} spares them")
+    sparing = spelt(Option("keep_dtype", (glob,)) for glob in globs)
+    hint = (
+        phrase("{} spares them", sparing)
+        if is_available("keep_dtype")
+        else "keep the model's norms in float32"
+    )
     return [Note("underflow", message, hint)]
 
 

@@ -88,4 +88,6 @@ def _own_axis(dim: int, tensor: LazyTensor, key: str) -> int:
 
 def _need_one_dtype(inputs: Sequence[LazyTensor]) -> None:
     if len(names := sorted({one.dtype.name for one in inputs})) > 1:
-        raise Unsuited(f"the dtypes differ ({', '.join(names)}); `ckpttool convert` casts them")
+        raise Unsuited(
+            f"the dtypes differ ({', '.join(names)}); convert the file to one dtype first"
+        )

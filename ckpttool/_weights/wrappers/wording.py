@@ -7,15 +7,19 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ckpttool._base.hints import command, either, option, phrase
 from ckpttool._base.keys import ancestors, first_segments, folded
 from ckpttool._base.notes import Note
-from ckpttool._base.options import either, option, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.wrappers.detect import Unwrapped
 
-_SETTLES = either("load_into settles it; ", phrase("fix {model} settles it; "))
+_SETTLES = either(
+    "load_into settles it; ",
+    phrase("`{}` settles it; ", command("fix", options=[Option("model", ("SPEC",))])),
+)
 
 
 def with_wrapper_notes(

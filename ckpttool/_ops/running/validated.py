@@ -1,45 +1,87 @@
-"""A validation as text and as JSON."""
+"""The result of `validate`, as text and as JSON."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from ckpttool._base.hints import hint_lines, named, said, said_as_hint
 from ckpttool._base.keys import is_index
-from ckpttool._base.notes import Note, lines_of, note_lines
-from ckpttool._base.options import hint_for_command, on_command_line
-from ckpttool._base.text import bar, byte_size, clipped, counted, table, wrapped
+from ckpttool._base.notes import Note, lines_of
+from ckpttool._base.results import Result
+from ckpttool._base.text import (
+    bar,
+    byte_size,
+    clipped,
+    counted,
+    first_that_fit,
+    naturally,
+    table,
+    wrapped,
+)
 from ckpttool._batchnorm.report import BatchNormReport, largest_drift
-from ckpttool._diff import report
-from ckpttool._ops.running.validate import Validated
-from ckpttool._report.findings import diff_json
-from ckpttool._report.report import Report
-from ckpttool._report.written import output_json, output_line
-from ckpttool._validate.results import Accuracy, Activations, Check, DeviceUse, Predictions, Saved
+from ckpttool._diff.result import Diff, diff_lines
+from ckpttool._io.output import Output
+from ckpttool._ops.writing import output_json, output_line
+from ckpttool._validate.results import (
+    Accuracy,
+    Activations,
+    Check,
+    DeviceUse,
+    Predictions,
+    Saved,
+    Validation,
+)
 
-_ROWS = 10  # of a table of layers; --json has them all
-
-
-def validation_report(results: Sequence[Validated], *, silent: bool) -> Report:
-    """With several files, the fields beside `files` are those of the first."""
-    notes = [
-        note.about(done.path) if done.path and len(results) > 1 else note
-        for done in results
-        for note in (*done.notes, *done.validation.notes)
-    ]
-
-    def result() -> dict[str, Any]:
-        files = [{**_json(done), "ok": done.validation.ok} for done in results]
-        return {**_json(results[0]), "files": files}
-
-    return Report(
-        ok=all(done.validation.ok for done in results),
-        notes=notes,
-        result=result,
-        lines=lambda: _lines(results[0]) if len(results) == 1 else _table_lines(results, notes),
-        silent=silent,
-    )
+_ROWS = 10  # of a table of layers; the JSON has them all
 
 
-def _table_lines(results: Sequence[Validated], notes: Sequence[Note]) -> list[str]:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckedFile:
+    path: str | None
+    validation: Validation
+    diff: Diff | None  # the file against the model
+    notes: Sequence[Note]  # on loading and writing
+    output: Output | None = None
+    keys: int = 0  # in the output
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Validated(Result):
+    """What `validate` found. ``str()`` gives the report, and ``to_dict()`` every figure.
+
+    Attributes:
+        ok: No check failed, for any file.
+        notes: The steps that were taken, and the doubts.
+    """
+
+    files: Sequence[CheckedFile]
+
+    @property
+    def ok(self) -> bool:
+        return all(done.validation.ok for done in self.files)
+
+    @property
+    def notes(self) -> list[Note]:
+        return [
+            note.about(done.path) if done.path and self.files[1:] else note
+            for done in self.files
+            for note in (*done.notes, *done.validation.notes)
+        ]
+
+    def _lines(self) -> list[str]:
+        if not self.files[1:]:
+            return _lines(self.files[0])
+        return _table_lines(
+            sorted(self.files, key=lambda done: naturally(done.path or "")), self.notes
+        )
+
+    def _json(self) -> dict[str, Any]:
+        """With several files, the fields beside `files` are those of the first."""
+        files = [{**_json(done), "ok": done.validation.ok} for done in self.files]
+        return {**_json(self.files[0]), "files": files}
+
+
+def _table_lines(results: Sequence[CheckedFile], notes: Sequence[Note]) -> list[str]:
     """A row for each file, and below it what failed."""
     found = [done.validation for done in results]
     best = max((one.accuracy.share for one in found if one.accuracy), default=None)
@@ -58,11 +100,11 @@ def _table_lines(results: Sequence[Validated], notes: Sequence[Note]) -> list[st
         lines.append(
             "with new BN: the accuracy on the first batches, once statistics are recomputed"
         )
-    lines += ["", *(line for note in notes if note.level != "info" for line in _note_lines(note))]
+    lines += ["", *lines_of(note for note in notes if note.level != "info")]
     for done in results:
         for check in done.validation.checks:
             if check.status == "failed":
-                lines += wrapped(f"{done.path}: {check.name}: {check.detail}", "- ")
+                lines += wrapped(f"{done.path}: {check.name}: {said(check.detail)}", "- ")
         lines += [output_line(done.output, done.keys)] if done.output else []
     if failed := sum(not one.ok for one in found):
         return [*lines, f"failed: {failed:,} of {len(found):,} files; each alone gives its details"]
@@ -73,11 +115,11 @@ def _sampled_accuracy(found: Predictions | None) -> str:
     return f"{found.right_after / found.labelled:.1%}" if found and found.labelled else ""
 
 
-def _lines(done: Validated) -> list[str]:
+def _lines(done: CheckedFile) -> list[str]:
     path = done.path or "the model as built"
     found = done.validation
     failed = dict.fromkeys(check.name for check in found.checks if check.status == "failed")
-    ending = [line for note in found.notes for line in _note_lines(note)]
+    ending = lines_of(found.notes)
     if done.output:
         ending.append(output_line(done.output, done.keys))
     if failed:
@@ -89,7 +131,7 @@ def _lines(done: Validated) -> list[str]:
     sections = [
         lines_of(done.notes),
         _check_lines(found.checks),
-        report.lines(done.findings) if done.findings and not done.findings.ok else [],
+        [] if done.diff is None or done.diff.ok else diff_lines(done.diff),
         _device_lines(found.devices),
         _drift_lines(found.batchnorm) if found.batchnorm else [],
         _prediction_lines(found.predictions) if found.predictions else [],
@@ -99,13 +141,6 @@ def _lines(done: Validated) -> list[str]:
     return [line for section in sections if section for line in ("", *section)][1:]
 
 
-def _note_lines(note: Note) -> list[str]:
-    """These hints are prose, with nothing to paste, so they wrap."""
-    note = note.with_flags()
-    hint = wrapped(note.hint, "  hint: ", "    ") if note.hint else []
-    return note_lines(Note(note.code, note.message, level=note.level)) + hint
-
-
 def _check_lines(checks: Sequence[Check]) -> list[str]:
     names = [f"{check.name} on {check.device}" if check.device else check.name for check in checks]
     width = max(map(len, names))
@@ -113,10 +148,8 @@ def _check_lines(checks: Sequence[Check]) -> list[str]:
     lines = [f"{'check':{width}}  result   detail", f"{'-' * width}  -------  ------"]
     for name, check in zip(names, checks, strict=True):
         status = "FAILED" if check.status == "failed" else check.status
-        lines += wrapped(on_command_line(check.detail), f"{name:{width}}  {status:7}  ", indent)
-        lines += (
-            wrapped(hint_for_command(check.hint), f"{indent}hint: ", indent) if check.hint else []
-        )
+        lines += wrapped(said(check.detail), f"{name:{width}}  {status:7}  ", indent)
+        lines += hint_lines(check.hint, indent)
     return lines
 
 
@@ -170,7 +203,7 @@ def _memory_sections(found: Activations) -> list[list[str]]:
         _memory_cells(found.by_layer, row, 44) for row in found.by_layer if row.name in largest
     ]
     types = [
-        (*_memory_cells(found.by_type, row, 22), _operations(row.operations, 21))
+        (*_memory_cells(found.by_type, row, 22), first_that_fit(row.operations, 21))
         for row in found.by_type
     ]
     columns = ("saved", "", "x input")
@@ -186,15 +219,6 @@ def _memory_cells(among: Sequence[Saved], row: Saved, width: int) -> tuple[str, 
     return _name(row.name, width), byte_size(row.nbytes), bar(share, 10), copies
 
 
-def _operations(names: Sequence[str], width: int) -> str:
-    """As many whole names as fit, since those that saved the most come first."""
-    for count in range(len(names), 0, -1):
-        text = ", ".join(names[:count]) + (", ..." if count < len(names) else "")
-        if len(text) <= width:
-            return text
-    return f"{names[0][: width - 3]}..."
-
-
 def _name(name: str, width: int) -> str:
     """Shorten the words of a long path, since its indices are what tells layers apart."""
     for most in (None, 6, 4, 3, 1):
@@ -206,10 +230,14 @@ def _name(name: str, width: int) -> str:
 
 def _rest(total: int, what: str) -> list[str]:
     more = total - _ROWS
-    return [f"{counted(more, 'more layer')} {what}; --json lists them"] if more > 0 else []
+    return (
+        [f"{counted(more, 'more layer')} {what}; {said(named('json'))} lists them"]
+        if more > 0
+        else []
+    )
 
 
-def _json(done: Validated) -> dict[str, Any]:
+def _json(done: CheckedFile) -> dict[str, Any]:
     found = done.validation
     return {
         "input": done.path,
@@ -217,14 +245,14 @@ def _json(done: Validated) -> dict[str, Any]:
             {
                 "name": check.name,
                 "status": check.status,
-                "detail": on_command_line(check.detail),
-                "hint": check.hint and hint_for_command(check.hint),
+                "detail": said(check.detail),
+                "hint": said_as_hint(check.hint),
                 "layer": check.layer,
                 "device": check.device,
             }
             for check in found.checks
         ],
-        "diff": diff_json(done.findings) if done.findings else None,
+        "diff": None if done.diff is None else done.diff._json(),
         "devices": [
             {
                 "device": use.device,
@@ -234,7 +262,7 @@ def _json(done: Validated) -> dict[str, Any]:
             }
             for use in found.devices
         ],
-        "batchnorm": found.batchnorm and _batchnorm_json(found.batchnorm),
+        "batchnorm": found.batchnorm and found.batchnorm._json(),
         "predictions": found.predictions and _predictions_json(found.predictions),
         "accuracy": found.accuracy and _accuracy_json(found.accuracy),
         "hazards": [
@@ -243,18 +271,6 @@ def _json(done: Validated) -> dict[str, Any]:
         ],
         "memory": found.activations and _memory_json(found.activations),
         "output": output_json(done.output),
-    }
-
-
-def _batchnorm_json(found: BatchNormReport) -> dict[str, Any]:
-    return {
-        "method": found.method,
-        "batches": found.batches,
-        "layers": [
-            {"name": name, "mean_drift": drift.mean, "variance_drift": drift.variance}
-            for name, drift in found.updated.items()
-        ],
-        "kept": list(found.kept),
     }
 
 

@@ -1,0 +1,138 @@
+"""Making a click command from a function: it parses, calls and prints."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import click
+
+from ckpttool._base.hints import Reader, become_reader
+from ckpttool._base.options import SETTINGS, Setting, flag, name_for, showing_options
+from ckpttool._base.results import Result, SomeFailed
+from ckpttool._base.values import at_most_one
+from ckpttool._cli import streams
+from ckpttool._cli.manual import Command
+from ckpttool._cli.printing import COULD_NOT_RUN, DONE, FAILED, show
+from ckpttool._ops.operation import call_of, signature_of
+
+
+class _Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Text that the function checks for itself. Here the shell only learns how to complete it."""
+
+    name = "text"
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if self._setting.kind not in ("key", "pair"):
+            return str(value)
+        # Keys are UTF-8, even where the locale is ASCII.
+        return str(value).encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
+        from click.shell_completion import CompletionItem
+
+        if self._setting.kind in ("path", "spec"):
+            return click.Path().shell_complete(ctx, param, incomplete)
+        return [
+            CompletionItem(one) for one in self._setting.completions if one.startswith(incomplete)
+        ]
+
+
+def built(name: str, command: Command) -> click.Command:
+    module, _, attribute = command.function.partition(":")
+    function = inspect.unwrap(getattr(importlib.import_module(module), attribute))
+    parameters = signature_of(function).parameters
+    positional = dict(zip(parameters, command.arguments.split(), strict=False))
+    params: list[click.Parameter] = [_argument(*pair) for pair in positional.items()]
+    for parameter, own in parameters.items():
+        if option := name_for(parameter):
+            is_required = own.default is own.empty and parameter not in positional
+            params.append(_flag(option, parameter, name, is_required=is_required))
+    params += (_flag(option, f"show_{option}", name) for option in showing_options(name))
+
+    def callback(**parsed: Any) -> int:
+        showing = {option: parsed.pop(f"show_{option}") for option in showing_options(name)}
+        arguments = _arguments(parsed, positional)
+        return _called(name, function, arguments, showing)
+
+    return click.Command(name, params=params, callback=callback, help=command.help)
+
+
+def _argument(parameter: str, metavar: str) -> click.Argument:
+    return click.Argument(
+        [f"{parameter}_in_place"],
+        metavar=metavar,
+        type=_Text(SETTINGS["output"]),
+        required=not metavar.startswith("["),
+        nargs=-1 if metavar.endswith("...") else 1,
+    )
+
+
+def _flag(option: str, parameter: str, command: str, *, is_required: bool = False) -> click.Option:
+    setting = SETTINGS[option]
+    names = [*["-o"] * (option == "output"), flag(option), parameter]
+    text, _, default = setting.other_helps.get(command, setting.help).partition("  [")
+    text += " Repeatable." * setting.is_repeated + f"  [{default}" * bool(default)
+    if not setting.metavar:
+        return click.Option(names, is_flag=True, help=text)
+    return click.Option(
+        names,
+        type={"count": int, "integer": int, "number": float}.get(setting.kind, _Text(setting)),
+        metavar=setting.metavar,
+        nargs=2 if setting.kind == "pair" else 1,
+        multiple=setting.is_repeated,
+        required=is_required,
+        help=text,
+    )
+
+
+def _arguments(parsed: dict[str, Any], positional: Mapping[str, str]) -> dict[str, Any]:
+    """Only what was given, so that the function's own defaults hold."""
+    arguments = {}
+    for parameter, metavar in positional.items():
+        value, as_flag = parsed.pop(f"{parameter}_in_place"), parsed.pop(parameter, None)
+        if name_for(parameter):  # it may be given in either way
+            at_most_one(**{metavar.strip("[]"): value, parameter: as_flag})
+            if value is None and (value := as_flag) is None:
+                raise click.UsageError(
+                    f"give {metavar.strip('[]')}, in its place or with {flag(parameter)}"
+                )
+        arguments[parameter] = None if value == () else value
+    for parameter, value in parsed.items():
+        if value is not None and value is not False and value != ():
+            is_negated = (name_for(parameter) or "").startswith("no_")
+            arguments[parameter] = False if is_negated else value
+    return arguments
+
+
+def _called(
+    name: str,
+    function: Callable[..., Result],
+    arguments: dict[str, Any],
+    showing: Mapping[str, bool],
+) -> int:
+    parameters, call = signature_of(function).parameters, call_of(function, arguments)
+    streams.reserve_stdout()
+    if name == "compare" or any(SETTINGS[option.name].kind == "spec" for option in call.given):
+        streams.expect_user_code()
+    if "progress" in parameters:
+        arguments["progress"] = sys.stderr.isatty() and not showing["quiet"]
+    is_silent = False
+    if "distributed" in parameters:
+        from ckpttool._run.workers.launch import torchrun_rank
+
+        arguments["distributed"], member = True, torchrun_rank()
+        if is_silent := member is not None and member.rank > 0:
+            streams.give_up_stdout()  # the ranks share one, which must hold a single JSON object
+    become_reader(Reader(True, call))  # for good, as an error is worded after this has ended
+    try:
+        result, errors = function(**arguments), []
+    except SomeFailed as error:
+        result, errors = error.result, [*error.errors, error]
+    if not is_silent:
+        show(result, errors, name, showing)
+    return COULD_NOT_RUN if errors else DONE if result.ok else FAILED

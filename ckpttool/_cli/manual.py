@@ -1,0 +1,146 @@
+"""The commands: the function that each one calls, its arguments, and its help."""
+
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    """Its flags are the function's parameters, as `_base/options.py` defines them."""
+
+    function: str  # a module and a name in it
+    arguments: str  # they fill the first parameters; `[B]` is optional, and `FILE...` a list
+    help: str
+
+
+_INSPECT = """Show what a checkpoint holds. Only --stats reads all of its data.
+
+    \b
+    Examples:
+      ckpttool inspect swa_model.pth
+      ckpttool inspect run.ckpt --select state_dict --depth 3 --stats
+    """
+
+_FIX = """Write bare weights that load_state_dict accepts.
+
+    Removes DataParallel, DDP, AveragedModel, torch.compile, FSDP and activation checkpoint
+    wrappers, and leaves the optimizer behind. FILE is never changed. With a target, exits 1 and
+    writes nothing unless the weights fit it. Of several files, a bad one does not stop the others,
+    and the exit code is then 2.
+
+    \b
+    Examples:
+      ckpttool fix swa_model.pth
+      ckpttool fix run.ckpt --select ema -o ema.safetensors
+      ckpttool fix run/*.pth --output-dir fixed
+      ckpttool fix old.pth --model net.py:build --exclude 'head.*'
+      ckpttool fix old.pth --model net.py:Net --auto
+      ckpttool fix last.pth --keep-container --model net.py:Net --rename enc stem
+    """
+
+_DIFF = """Say what differs, why, and which flags would mend it.
+
+    Compares A with the checkpoint B, or asks whether it would load into a target. Both sides are
+    normalized first; renames apply to A. Exits 0 if they are the same or it fits, and 1 if not.
+
+    \b
+    Examples:
+      ckpttool diff swa_model.pth last_epoch_model.pth
+      ckpttool diff a.pth b.safetensors --atol 1e-6 --all
+      ckpttool diff half.pth full.pth --ignore-dtype --rtol 5e-4 --atol 3e-8
+      ckpttool diff run.pth run.pth --select model --select-b ema
+      ckpttool diff a.pth --model torchvision.models:vgg16 \\
+          --model-arg num_classes=10
+    """
+
+_COMPARE = """Run two checkpoints on one input, and name the layer at which they part.
+
+    Each is loaded strictly, into its own model or both into one. Renames and a recipe apply to A.
+    Two models' folders need no --model: each is built from its own config.
+    Exits 0 if the outputs agree, and 1 if they differ or prove nothing.
+
+    \b
+    Examples:
+      ckpttool compare half.safetensors full.pth --model net.py:Net \\
+          --input-shape 2,3,224,224
+      ckpttool compare new.pth old.pth --model net.py:Net --model-b old.py:Net \\
+          --data data.py:loader
+    """
+
+_PORT = """Find the mapping to another implementation, by running both.
+
+    Writes the weights with which the new model computes what the old one does, once a second
+    input has proven that. Exits 1, and writes nothing, if no mapping makes the outputs equal.
+
+    \b
+    Examples:
+      ckpttool port old.pth --from old.py:Net --model new.py:Net \\
+          --input-shape 2,3,32,32 -o new.pth
+      ckpttool port vit.pth --from hf:vit-base --model timm:vit_base_patch16_224 \\
+          --input-shape 1,3,224,224 --save-recipe vit.toml
+    """
+
+_VALIDATE = """Reload the weights into the real model, and run it.
+
+    Checks the values and a forward pass on each device. With --data, it also measures accuracy,
+    recomputes the BatchNorm statistics and says how stale the file's are. Several files give a row
+    each; with none, the model is checked as built. Exits 1 if a check fails. Under torchrun it
+    joins that job.
+
+    \b
+    Examples:
+      ckpttool validate swa.pth --model net.py:Net --input-shape 2,3,224,224
+      ckpttool validate swa.pth --model net.py:Net --data data.py:loader \\
+          --update-bn --gpus 3
+      ckpttool validate run/*.pth --model net.py:Net --data data.py:test \\
+          --min-accuracy 0.95
+      ckpttool validate --model net.py:Net --input-shape 8,64 \\
+          --data-parallel --memory
+    """
+
+_CONVERT = """Write the weights in another format or dtype, in constant memory.
+
+    FILE may be a file, a model's folder, or a folder that DeepSpeed, FSDP or Meta's code saved.
+    An OUT that ends in / is a folder for from_pretrained; one that ends in .safetensors gets that
+    format, and any other torch's. Keys are normalized as by fix.
+
+    \b
+    Examples:
+      ckpttool convert model.pth model.safetensors --dtype bfloat16
+      ckpttool convert run/checkpoint-500 out/ --dtype bfloat16
+      ckpttool convert base/ out/ --lora run/checkpoint-500
+      ckpttool convert model.pth shards --max-shard-size 5GB
+    """
+
+_AVERAGE = """Average the weights of several checkpoints.
+
+    Floating tensors are summed in float64 and keep their dtype; everything else comes from the
+    last input. The inputs may be wrapped differently.
+
+    \b
+    Examples:
+      ckpttool average epoch8.pth epoch9.pth epoch10.pth -o swa.pth
+      ckpttool average a.pth b.safetensors -o soup.safetensors --weights 3,1
+    """
+
+_HISTORY = """Find when a training run went wrong.
+
+    Gives a row for each file, in natural order: how far its weights moved, the layer that moved
+    most, and any NaN or infinity, in the optimizer's state too. Ends with the last sound file.
+    Exits 1 if a file is damaged or not finite.
+
+    \b
+    Examples:
+      ckpttool history run/*.pth
+      ckpttool history run/ --select ema
+    """
+
+COMMANDS = {
+    "inspect": Command("ckpttool._ops.inspect:inspect", "FILE", _INSPECT),
+    "fix": Command("ckpttool._ops.fix:fix", "FILE...", _FIX),
+    "diff": Command("ckpttool._ops.diff:diff", "A [B]", _DIFF),
+    "compare": Command("ckpttool._ops.running.compare:compare_files", "A B", _COMPARE),
+    "port": Command("ckpttool._ops.running.port:port_file", "FILE", _PORT),
+    "validate": Command("ckpttool._ops.running.validate:validate", "[FILE]...", _VALIDATE),
+    "convert": Command("ckpttool._ops.convert:convert", "FILE [OUT]", _CONVERT),
+    "average": Command("ckpttool._ops.average:average", "FILE...", _AVERAGE),
+    "history": Command("ckpttool._ops.runs.history:history", "FILE...", _HISTORY),
+}

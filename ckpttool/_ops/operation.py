@@ -1,0 +1,174 @@
+"""What makes a function an operation, which Python calls and a command stands for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral, Real
+from typing import Any, ParamSpec, TypeVar
+
+from ckpttool._base.errors import CheckpointError, bad_argument, no_such_file
+from ckpttool._base.hints import Call, Reader, phrase, read_by
+from ckpttool._base.notes import allowed_codes, warn_about
+from ckpttool._base.options import SETTINGS, Option, name_for, showing_options
+from ckpttool._base.results import Result
+from ckpttool._base.spec import import_path
+from ckpttool._base.values import FilePath, bad_value, is_path, need, path_of, several
+from ckpttool._io.output_names import names_a_folder
+from ckpttool._weights.rules import KeyRules, RenameRule
+
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
+
+
+def operation(
+    *, warns: bool = False
+) -> Callable[[Callable[_Parameters, _Returned]], Callable[_Parameters, _Returned]]:
+    """Check the arguments, and let hints repeat them. One that `warns` does so for each doubt.
+
+    The function's `**keys` become the keywords of `key_rules`. A command calls the bare function,
+    `__wrapped__`, since it words errors and doubts for itself.
+    """
+
+    def decorate(function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
+        @functools.wraps(function)
+        def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Returned:
+            call = call_of(function, signature.bind(*args, **kwargs).arguments)
+            with read_by(Reader(False, call)), import_path.restored():
+                try:
+                    result = function(*args, **kwargs)
+                except CheckpointError:
+                    raise
+                except (FileNotFoundError, RecursionError) as error:
+                    raise as_our_error(error) from None
+            if isinstance(result, Result):
+                vars(result)["_call"] = call
+                warn_about(result.notes if warns else ())
+            return result
+
+        signature = vars(run)["__signature__"] = signature_of(function)
+        return run
+
+    return decorate
+
+
+def as_our_error(error: FileNotFoundError | RecursionError) -> CheckpointError:
+    if isinstance(error, FileNotFoundError):
+        return no_such_file(error)
+    return CheckpointError("the checkpoint nests too deeply to be handled", code="limit")
+
+
+@functools.cache
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its own, with `**keys` spelt out."""
+    signature = inspect.signature(function)
+    parameters = dict(signature.parameters)
+    if parameters.pop("keys", None):
+        parameters.update(inspect.signature(key_rules).parameters)
+    return signature.replace(parameters=list(parameters.values()))
+
+
+def call_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Call:
+    """What hints may repeat of a call. Refuses a number of the wrong kind."""
+    parameters = signature_of(function).parameters
+    names = {parameter: name for parameter in parameters if (name := name_for(parameter))}
+    given = [
+        option
+        for parameter, value in arguments.items()
+        if parameter in names and value is not parameters[parameter].default
+        for option in _options(names[parameter], value)
+    ]
+    name = function.__name__.partition("_file")[0]
+    takes = frozenset([*names.values(), *showing_options(name)])
+    first: Any = next(iter(arguments.values()), None)
+    files = list(first) if isinstance(first, (list, tuple)) else [first]
+    is_alone = len(files) == 1 and arguments.get("b") is None and "from" not in takes
+    file = path_of(files[0]) if is_alone and is_path(files[0]) else None
+    return Call(name, takes, tuple(given), file, is_folder=bool(file and names_a_folder(file)))
+
+
+def _options(name: str, value: Any) -> Iterator[Option]:
+    """Leaves out what no flag could say, such as a live model."""
+    setting = SETTINGS[name]
+    if not setting.metavar:
+        yield from [Option(name)] * (bool(value) != name.startswith("no_"))
+        return
+    if isinstance(value, Mapping) and setting.kind in ("pair", "argument"):
+        pairs = value.items()
+        value = list(pairs) if setting.kind == "pair" else [f"{k}={v!r}" for k, v in pairs]
+    is_listed = setting.is_repeated and isinstance(value, (list, tuple))
+    for one in value if is_listed else [] if value is None else [value]:
+        if setting.kind in ("count", "integer", "number"):
+            _check_number(name, one)
+        elif setting.kind == "pair" and isinstance(one, (list, tuple)):
+            yield Option(name, tuple(map(str, one)))
+            continue
+        if setting.kind in ("path", "spec") and is_path(one):
+            yield Option(name, (path_of(one),))
+        elif isinstance(one, (str, Real)) and setting.kind != "pair":
+            yield Option(name, (str(one),))
+
+
+def _check_number(name: str, value: Any) -> None:
+    kind = SETTINGS[name].kind
+    is_whole = isinstance(value, Integral) and (kind != "count" or int(value) > 0)
+    is_number = isinstance(value, Real) and math.isfinite(value) if kind == "number" else is_whole
+    if not is_number or isinstance(value, bool):
+        wanted = {"count": "a whole number from 1 up", "integer": "a whole number"}
+        raise bad_value(name, value, wanted.get(kind, "a finite number"))
+
+
+def key_rules(
+    *,
+    select: str | None = None,
+    rename: Mapping[str, str] | Iterable[RenameRule] | None = None,
+    exclude: str | Iterable[str] = (),
+    recipe: Any = None,
+    fold: bool = False,
+    lora: FilePath | Iterable[FilePath] = (),
+    lora_alpha: float | Iterable[float] | None = None,
+    unwrap: bool = True,
+    allow: str | Iterable[str] = (),
+    verify: bool = True,
+) -> KeyRules:
+    """Check the `Keys`, and read the recipe."""
+    try:
+        pairs = rename.items() if isinstance(rename, Mapping) else rename or ()
+        renames = [(_segment(old), _segment(new)) for old, new in pairs]
+    except (TypeError, ValueError):
+        raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
+    try:
+        globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
+    except TypeError:
+        raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
+    adapters, alphas = [path_of(one, "lora") for one in several(lora)], several(lora_alpha)
+    need(phrase("{lora} or {fold}"), adapters or fold, lora_alpha=alphas or None)
+    if alphas[1:] and len(alphas) != len(adapters):
+        raise bad_argument(phrase("give {lora_alpha} once for all, or once for each {lora}"))
+    if "" in adapters:
+        raise bad_value("lora", "", "a path")
+    if recipe is not None:
+        from ckpttool._weights.recipes.files import recipe_from
+
+        recipe = recipe_from(path_of(recipe) if is_path(recipe) else recipe)
+    return KeyRules(
+        select=None if select is None else str(select),
+        unwrap=unwrap,
+        renames=tuple(renames),
+        excludes=tuple(globs),
+        recipe=recipe,
+        fold=fold,
+        adapters=tuple(adapters),
+        lora_alphas=tuple(map(float, alphas)),
+        allow=allowed_codes(allow),
+        verify=verify,
+    )
+
+
+def _segment(value: object) -> str:
+    """A number stands for its text, as an index in a `Sequential` does."""
+    if not isinstance(value, str) and type(value) is not int:
+        raise TypeError
+    return str(value)
