@@ -14,7 +14,7 @@ from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.options import SETTINGS, Setting
 from ckpttool._base.results import Result
 from ckpttool._cli.manual import COMMANDS, Command
-from ckpttool._conventions import wrappers
+from ckpttool._conventions import names as wrappers
 from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.operation import key_rules, operation

@@ -8,8 +8,7 @@ from typing import Any
 
 from ckpttool._base.hints import Text, named, option, phrase
 from ckpttool._base.options import Option
-from ckpttool._base.paths import working_folder
-from ckpttool._base.values import bad_value, is_path, need, path_of, several
+from ckpttool._base.values import bad_value, is_path, need, path_of, several, working_folder
 
 Arguments = Mapping[str, Any] | Iterable[str] | None
 

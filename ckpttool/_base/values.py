@@ -1,4 +1,4 @@
-"""Options' values as people type them, and the rules on which options go together."""
+"""Paths and other values as people type them, and the rules on which options go together."""
 
 import os
 import re
@@ -9,6 +9,24 @@ from typing import Any
 from ckpttool._base import urls
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import Words, named, phrase
+
+# Relative paths that keep their meaning when the user's code changes the working directory.
+
+
+def working_folder() -> str:
+    """The working directory, or "" if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def as_seen_from(folder: str, path: str) -> str:
+    """The path that now leads where `path` led while `folder` was the working directory."""
+    return path if folder == working_folder() else os.path.join(folder, path)
+
+
+# Options' values as people type them, and the rules on which options go together.
 
 FilePath = str | os.PathLike[str]
 

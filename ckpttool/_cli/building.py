@@ -12,9 +12,16 @@ from ckpttool._base.hints import Reader, become_reader
 from ckpttool._base.options import SETTINGS, Setting, flag, name_for, showing_options
 from ckpttool._base.results import Result, SomeFailed
 from ckpttool._base.values import at_most_one
-from ckpttool._cli import streams
 from ckpttool._cli.manual import Command
-from ckpttool._cli.printing import COULD_NOT_RUN, DONE, FAILED, show
+from ckpttool._cli.printing import (
+    COULD_NOT_RUN,
+    DONE,
+    FAILED,
+    expect_user_code,
+    give_up_stdout,
+    reserve_stdout,
+    show,
+)
 from ckpttool._ops.operation import call_of, signature_of
 
 
@@ -116,9 +123,9 @@ def _called(
     showing: Mapping[str, bool],
 ) -> int:
     parameters, call = signature_of(function).parameters, call_of(function, arguments)
-    streams.reserve_stdout()
+    reserve_stdout()
     if name == "compare" or any(SETTINGS[option.name].kind == "spec" for option in call.given):
-        streams.expect_user_code()
+        expect_user_code()
     if "progress" in parameters:
         arguments["progress"] = sys.stderr.isatty() and not showing["quiet"]
     is_silent = False
@@ -127,7 +134,7 @@ def _called(
 
         arguments["distributed"], member = True, torchrun_rank()
         if is_silent := member is not None and member.rank > 0:
-            streams.give_up_stdout()  # the ranks share one, which must hold a single JSON object
+            give_up_stdout()  # the ranks share one, which must hold a single JSON object
     become_reader(Reader(True, call))  # for good, as an error is worded after this has ended
     try:
         result, errors = function(**arguments), []

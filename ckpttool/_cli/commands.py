@@ -11,10 +11,9 @@ import ckpttool
 from ckpttool._base import interrupts, urls
 from ckpttool._base.errors import OUR_FAULT, CheckpointError, bad_argument, restated
 from ckpttool._base.hints import Reader, become_reader
-from ckpttool._cli import streams
 from ckpttool._cli.building import built
 from ckpttool._cli.manual import COMMANDS
-from ckpttool._cli.printing import COULD_NOT_RUN, DONE, show_error
+from ckpttool._cli.printing import COULD_NOT_RUN, DONE, discard, restored, show_error
 from ckpttool._ops.operation import as_our_error
 
 _COMPLETE = "_CKPTTOOL_COMPLETE"
@@ -61,7 +60,7 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
     arguments = list(map(urls.without_secrets, arguments))  # before a usage error can quote one
     become_reader(Reader(is_shell=True))
     command = next((word for word in arguments[:1] if word in COMMANDS), None)
-    with streams.restored(owns_process):
+    with restored(owns_process):
         try:
             if owns_process:
                 interrupts.allow()
@@ -73,7 +72,7 @@ def _run(arguments: Sequence[str], owns_process: bool) -> int:
         except click.exceptions.Exit:
             return DONE if arguments else COULD_NOT_RUN
         except BrokenPipeError:  # while printing --help
-            streams.discard(sys.stdout)
+            discard(sys.stdout)
             return DONE
         except (Exception, KeyboardInterrupt) as raised:
             interrupts.finish_regardless()

@@ -1,19 +1,19 @@
 """Recording two models' activations: the reference's, and then the other's with their gaps."""
 
 import contextlib
+import functools
+import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckpttool._compare.lineage import Lineage, bits_in
-from ckpttool._compare.samples import Samples, gap_between, sampled
-from ckpttool._compare.summary import Summary, summary_of
 from ckpttool._run.inputs.batches import tensors_in
 from ckpttool._run.passes.layer_watch import LayerWatch
 from ckpttool._torch.operations import (
@@ -23,7 +23,162 @@ from ckpttool._torch.operations import (
     reads_no_values,
     tensors_among,
 )
-from ckpttool._torch.values import is_plain
+from ckpttool._torch.recording import is_plain
+
+# Following what each tensor was computed from, as a model runs.
+
+
+def bits_in(marks: int) -> Iterator[int]:
+    """The numbers of the bits that are set, from the highest down."""
+    while marks:
+        yield (number := marks.bit_length() - 1)
+        marks ^= 1 << number
+
+
+class Lineage(dict[Hashable, int]):
+    """A set of marks for each tensor's memory, as the bits of a number. Results inherit them."""
+
+    def of(self, tensors: Iterable[Tensor]) -> int:
+        marks = 0
+        for tensor in tensors:
+            marks |= self.get(memory_id(tensor), 0)
+        return marks
+
+    def give(self, result: Any, marks: int) -> list[Hashable]:
+        """Mark an operation's results. Returns their memories."""
+        memories = [memory_id(tensor) for tensor in tensors_among([result])]
+        for memory in memories:
+            self[memory] = marks
+        return memories
+
+
+# Samples of one model's activations, among which another's are found by their content.
+
+_SAMPLED = 512  # elements of each activation
+_GLANCE = 48  # of those, to choose among the known activations
+_FOUND = 1e-3  # a gap below which there is no need to look on
+
+Shape = tuple[int, ...]
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._known: dict[int, dict[Shape, list[Any]]] = {}  # by number of elements
+        self._glances: dict[Shape, Any] = {}
+
+    def add(self, tensor: Tensor, values: Any) -> None:
+        """`values` is the tensor's sample."""
+        shapes = self._known.setdefault(tensor.numel(), {})
+        shapes.setdefault(_squeezed(tensor.shape), []).append(_tamed(values))
+
+    def least_gap(self, tensor: Tensor, values: Any) -> float:
+        """To the nearest known one, with the tensor's axes in any order that suits."""
+        own, shapes = _squeezed(tensor.shape), self._known.get(tensor.numel(), {})
+        best, samples = math.inf, {tuple(range(len(own))): _tamed(values)}
+        for shape in sorted(shapes, key=own.__ne__):
+            if shape not in self._glances:
+                self._glances[shape] = np.stack([one[:_GLANCE] for one in shapes[shape]])
+            for order in _orders(own, shape):
+                if order not in samples:
+                    samples[order] = _tamed(sampled(tensor.squeeze().permute(order)))
+                gaps = np.abs(self._glances[shape] - samples[order][:_GLANCE]).sum(1)
+                best = min(best, _relative(samples[order], shapes[shape][gaps.argmin()]))
+                if best < _FOUND:
+                    return best
+        return best
+
+
+@functools.lru_cache(maxsize=256)
+def _places(numel: int, device: torch.device) -> Tensor:
+    """The same scattered places for every tensor of this size."""
+    random = np.random.default_rng(numel)
+    places = (
+        random.permutation(numel) if numel <= _SAMPLED else random.integers(numel, size=_SAMPLED)
+    )
+    return torch.from_numpy(places).to(device)
+
+
+def sampled(tensor: Tensor) -> Any:
+    """A few elements, as a numpy array."""
+    places = _places(tensor.numel(), tensor.device)
+    if tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        return tensor.numpy(force=True).take(places.numpy()).astype(float)  # far quicker
+    tensor = tensor if tensor.element_size() > 1 else tensor.float()
+    return tensor.take(places).to("cpu", torch.float64).numpy(force=True)
+
+
+def gap_between(a: Any, b: Any) -> float:
+    """Of two samples from tensors of one size."""
+    return _relative(_tamed(a), _tamed(b))
+
+
+def _tamed(values: Any) -> Any:
+    """Masks are minus infinity to some models, and merely very low to others."""
+    return values if np.abs(values).max() < 1e30 else np.nan_to_num(values).clip(-1e30, 1e30)
+
+
+def _relative(a: Any, b: Any) -> float:
+    gap = a - b
+    return math.sqrt(size / max(a @ a, b @ b)) if (size := gap @ gap) else 0.0
+
+
+def _squeezed(shape: Sequence[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _orders(own: Shape, other: Shape) -> list[tuple[int, ...]]:
+    """The orders of our axes, with one moved at most, that the other shape only joins or cuts."""
+    plain = tuple(range(len(own)))
+    orders = [plain]
+    for axis, place in itertools.permutations(plain, 2):
+        order = [one for one in plain if one != axis]
+        order.insert(place, axis)
+        ours = set(itertools.accumulate((own[one] for one in order), int.__mul__))
+        theirs = set(itertools.accumulate(other, int.__mul__))
+        if ours <= theirs or theirs <= ours:
+            orders.append(tuple(order))
+    return list(dict.fromkeys(orders))
+
+
+# A few numbers that tell one activation from another, whatever the order of its elements.
+
+
+class Summary(NamedTuple):
+    numel: int
+    low: float
+    high: float
+    squares: float
+
+    def gap(self, other: "Summary") -> float:
+        """Relative, and about as large as the gap between the elements, or smaller."""
+        extreme = max(-self.low, self.high, -other.low, other.high)
+        length, other_length = math.sqrt(self.squares), math.sqrt(other.squares)
+        longer = max(length, other_length)
+        if not longer or not extreme:
+            return 0.0
+        gaps = (
+            abs(self.low - other.low) / extreme,
+            abs(self.high - other.high) / extreme,
+            abs(length - other_length) / longer,
+        )
+        return max(gaps) if math.isfinite(sum(gaps)) else math.inf
+
+
+def summary_of(tensor: Tensor) -> Summary:
+    # Along its memory, a permuted tensor needs no copy.
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=lambda a: -tensor.stride()[a]))
+    flat = tensor.reshape(-1).float()
+    low, high = torch.aminmax(flat)
+    return Summary(flat.numel(), low.item(), high.item(), flat.dot(flat).item())
+
+
+def merged(parts: Sequence[Summary]) -> Summary:
+    """That of the parts as one tensor, as a fused layer gives q, k and v."""
+    numel, low, high, squares = zip(*parts, strict=True)
+    return Summary(sum(numel), min(low), max(high), sum(squares))
+
 
 UNRELATED = 0.5  # a gap from which on two samples may as well be of different things
 

@@ -1,4 +1,77 @@
-"""What names usually mean. They prove little, so structure has the first word."""
+"""The names that wrappers, reparametrizations and common layers put into keys."""
+
+from typing import NamedTuple
+
+# The names that wrappers put into keys.
+
+# The child in which DataParallel, DDP and AveragedModel keep the model. Models have children of
+# this name too, so what stands beside it decides.
+CHILD = "module"
+PARALLEL = "DataParallel/DDP"
+AVERAGED = "AveragedModel"
+AVERAGED_COUNTER = "n_averaged"
+
+COMPILED = "_orig_mod"
+CHECKPOINTED = "_checkpoint_wrapped_module"
+
+# Segment -> wrapper. No model names a child like this, so these go wherever they stand.
+TRANSPARENT = {
+    COMPILED: "torch.compile",
+    CHECKPOINTED: "activation checkpointing",
+    "_fsdp_wrapped_module": "FSDP",
+}
+
+# Pickled classes that keep the model in CHILD, besides those whose name ends in DataParallel.
+AVERAGING_CLASSES = (AVERAGED, "ModelEmaV2", "ModelEmaV3")
+
+# ema-pytorch keeps two models in one flat dict, beside these two buffers.
+EMA_PYTORCH_BUFFERS = frozenset({"initted", "step"})
+EMA_PYTORCH_MODELS = ("online_model", "ema_model")
+
+# Prefix -> library. The first release left these in the keys, so they go only on request.
+LIBRARY_PREFIXES = {
+    "_module.": "Opacus",
+    "_forward_module.": "Lightning Fabric",
+    "_original_module.": "Lightning Fabric",
+    "base_model.model.": "PEFT",
+}
+
+
+# The keys under which torch's reparametrizations, LoRA and profilers store things.
+
+
+class Scheme(NamedTuple):
+    """How a tensor `{}` of a module is stored. Schemes of one kind list their keys in one order."""
+
+    kind: str  # the code of its cause, and its name in a recipe
+    keys: tuple[str, ...]
+
+
+SCHEMES = (
+    Scheme("weight-norm", ("{}_g", "{}_v")),
+    Scheme("weight-norm", ("parametrizations.{}.original0", "parametrizations.{}.original1")),
+    Scheme("spectral-norm", ("{}_orig", "{}_u", "{}_v")),
+    Scheme(
+        "spectral-norm",
+        ("parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"),
+    ),
+    Scheme("pruning", ("{}_orig", "{}_mask")),
+    Scheme("parametrization", ("parametrizations.{}.original",)),
+)
+FOLDABLE = (
+    "pruning",
+    "weight-norm",
+    "spectral-norm",
+)  # pruning first: it may hold the others' parts
+# The first key of any scheme: how it ends; and the module's prefix, then the tensor's name.
+FIRST_KEY_ENDS = ("_g", "_orig", "original", "original0")
+FIRST_KEY = r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))"
+
+LORA = "lora_"  # is in every key of an adapter
+PROFILER_BUFFERS = ("total_ops", "total_params")
+
+
+# What names usually mean. They prove little, so structure has the first word.
 
 # Regular expressions for `re.search`.
 PARAMETER = r"\.|weight$|bias$"

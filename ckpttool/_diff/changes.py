@@ -1,12 +1,19 @@
-"""What a comparison finds, as plain data."""
+"""How keys differ, as plain data, and finding that from keys, shapes and dtypes alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ckpttool._base.hints import Words, phrase, said_as_hint
+from ckpttool._base.keys import is_extra_state
 from ckpttool._base.options import Option
+from ckpttool._tensor import tree
+from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
+from ckpttool._tensor.storage import BLOCK
+from ckpttool._tensor.views import packed
 from ckpttool._weights.steps.base import Step
+
+# What a comparison finds, as plain data.
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
 Certainty = Literal["proven", "likely", "guess"]
@@ -62,3 +69,87 @@ class Cause:
         """Whether `auto` takes the remedy, or with `adapt`, whether that does."""
         is_wanted = not self.lossy or (adapt and self.adapts)
         return bool(self.remedy) and self.certainty != "guess" and is_wanted
+
+
+# Matching keys, shapes and dtypes, without reading data.
+
+
+class Summaries:
+    """Gives `tree.summary`, once for each dtype and shape, of which a model has few."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Mapping[str, Any]] = {}
+
+    def __call__(self, value: Any) -> Mapping[str, Any]:
+        if type(value) is not LazyTensor:
+            return tree.summary(value)
+        kind = value.dtype.name, value.shape
+        return self._known.get(kind) or self._known.setdefault(kind, tree.summary(value))
+
+
+def changes_between(
+    a: Mapping[str, Any], b: Mapping[str, Any], *, loading: bool
+) -> dict[str, Change]:
+    """Everything that shows without reading data. When `loading`, extra state may be anything."""
+    changes, summary = {}, Summaries()
+    for key, ours in a.items():
+        if key not in b:
+            changes[key] = Change(key=key, kind="unexpected", a=summary(ours))
+        elif (kind := kind_of_change(ours, b[key])) and not (loading and is_extra_state(key)):
+            changes[key] = Change(key=key, kind=kind, a=summary(ours), b=summary(b[key]))
+    for key, theirs in b.items():
+        if key not in a:
+            changes[key] = Change(key=key, kind="missing", b=summary(theirs))
+    return changes
+
+
+def kind_of_change(a: Any, b: Any) -> Kind | None:
+    if type(a) is type(b) is LazyTensor:
+        return "shape" if a.shape != b.shape else None if a.dtype is b.dtype else "dtype"
+    if not isinstance(a, AnyTensor) or not isinstance(b, AnyTensor):
+        return None if form(a) == form(b) else "value"
+    if a.shape is None or b.shape is None:  # a lazy parameter takes what it is given
+        return None
+    if a.shape != b.shape:
+        return "shape"
+    if form(a) != form(b):
+        return "value"
+    return None if a.dtype is b.dtype else "dtype"
+
+
+def form(value: Any) -> str:
+    """Dense, sparse and so on. Unlike a change of dtype, torch cannot copy across these."""
+    if isinstance(value, Composite):
+        return value.family
+    return "dense" if isinstance(value, AnyTensor) else "not a tensor"
+
+
+def has_numbers(value: object) -> bool:
+    """Only these are measured across dtypes."""
+    return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
+
+
+def are_codes(value: object) -> bool:
+    """Whether it is a matrix of 8-bit integers, as a quantized layer's weight is."""
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    is_narrow = dtype is not None and dtype.name in ("int8", "uint8")
+    return is_narrow and len(shape or ()) > 1 and form(value) == "dense"
+
+
+def is_zero(value: object) -> bool:
+    """Whether it is a small tensor with no bit set. This one reads data."""
+    if not isinstance(value, LazyTensor) or value.nbytes > BLOCK:
+        return False
+    return bytes(packed(value).read(0, value.nbytes)) == bytes(value.nbytes)
+
+
+def would_load(changes: Mapping[str, Change]) -> bool:
+    """Torch casts as it copies, so of all changes only those of dtype are harmless."""
+    return all(change.kind == "dtype" for change in changes.values())
+
+
+def squeezed(shape: Shape) -> Shape:
+    """The shape without its trailing dimensions of size 1."""
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape

@@ -9,20 +9,16 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.text import ties_text
-from ckpttool._diff import structure
 from ckpttool._diff.causes import explain
-from ckpttool._diff.changes import Cause, Change
-from ckpttool._diff.distances import Tolerance, distances
-from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.other_dtypes import judge_by_values
+from ckpttool._diff.changes import Cause, Change, Summaries, changes_between, would_load
+from ckpttool._diff.distances import Tolerance, distances, judge_by_values
+from ckpttool._diff.evidence import Evidence, RuleSpelling
 from ckpttool._diff.result import Diff
-from ckpttool._diff.rule_spelling import RuleSpelling
-from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import summary
+from ckpttool._tensor.tree import same_value, summary
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
-from ckpttool._weights.steps.unwrap import Unwrap
+from ckpttool._weights.steps.keys import Unwrap
 
 
 def compare_plans(
@@ -38,7 +34,7 @@ def compare_plans(
     if tolerance is not None:  # a plain value that both keep among their tensors counts too
         shared = [key for key in plans[0].weights.strays if key in plans[1].weights.strays]
         a, b = ({**p.weights.entries, **{k: p.weights.strays[k] for k in shared}} for p in plans)
-    changes = structure.changes_between(a, b, loading=tolerance is None)
+    changes = changes_between(a, b, loading=tolerance is None)
     sizes = {} if tolerance is None else add_value_changes(a, b, changes, tolerance, progress)
     notes = [
         note.about(name) for plan, name in zip(plans, names, strict=True) for note in plan.notes
@@ -67,7 +63,7 @@ def conclude(
     """Explain the changes that the `known` causes do not, and put them in the keys' order."""
     keys, changes = {**evidence.a, **evidence.b, **evidence.changes}, dict(evidence.changes)
     return Diff(
-        ok=not changes if evidence.read_values else structure.would_load(changes),
+        ok=not changes if evidence.read_values else would_load(changes),
         changes=[changes[key] for key in keys if key in changes],
         notes=notes,
         a=evidence.a_name,
@@ -113,7 +109,7 @@ def add_value_changes(
         elif key not in changes and not same_value(ours, theirs, close):
             changes[key] = Change(key=key, kind="value", a=summary(ours), b=summary(theirs))
     progress.start("comparing", sum(ours.nbytes for ours, _ in pairs.values()))
-    shared_summary = structure.Summaries()
+    shared_summary = Summaries()
     for key, distance in distances(pairs, tolerance, progress).items():
         ours, theirs = pairs[key]
         changes[key] = Change(

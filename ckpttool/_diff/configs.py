@@ -46,7 +46,8 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
     config, adapter = beside.settings_if_sound(), checkpoint.adapter_settings(must_be_sound=False)
     found: dict[str, Any] = {CONFIG: config, ADAPTER_CONFIG: adapter}
     if beside.is_folder and (config or adapter):
-        from ckpttool._io.folders import companions, sub_models
+        from ckpttool._io.folders import companions
+        from ckpttool._io.folders.names import module_folders
 
         found |= {
             name: beside.settings_if_sound(name) for name in (*companions.SETTINGS, *_SENTENCES)
@@ -54,7 +55,7 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
         found["tokenizer"] = _tokenizer_of(beside, beside.folder_with(*companions.TOKENIZER))
         with contextlib.suppress(CheckpointError):
             if root := beside.folder_with(MODULES):
-                paths = sub_models.module_folders(beside, root)
+                paths = module_folders(beside, root)
                 found[MODULES] = {"modules": paths}
                 inner = (f"{path}/{CONFIG}" for path in paths if path)
                 found |= {name: beside.settings_in(root, name) for name in inner}
@@ -63,7 +64,7 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
 
 def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
     """Its special tokens, and its chat template, wherever that is kept."""
-    from ckpttool._io.folders.tokens import special_tokens
+    from ckpttool._io.folders.config import special_tokens
 
     if not folder:
         return {}

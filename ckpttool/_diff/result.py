@@ -1,5 +1,6 @@
 """The result of a comparison: its report, which fits a screen, and its JSON."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,13 +21,77 @@ from ckpttool._base.hints import (
     said,
     spelt,
 )
+from ckpttool._base.keys import is_index, leaf, parent, ranges
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.options import Option, words
 from ckpttool._base.results import Result
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
-from ckpttool._diff import chart
 from ckpttool._diff.changes import Cause, Change
-from ckpttool._diff.other_dtypes import rounding_options
+from ckpttool._diff.distances import rounding_options
+
+# Relative change by module, so that frozen and retrained parts stand out.
+
+Row = tuple[str, float]
+
+
+def by_module(
+    changes: Sequence[Change], sizes: Mapping[str, int], most_rows: int | None
+) -> list[Row]:
+    """Each module's mean relative L2 change, weighted by elements, as deep as the rows allow."""
+    relative = {c.key: c.rel_l2 if math.isfinite(c.rel_l2) else 1.0 for c in changes if c.rel_l2}
+    if relative.keys().isdisjoint(sizes):
+        return []
+    totals: dict[str, list[float]] = {}
+    for key, size in sizes.items():
+        total = totals.setdefault(parent(key) or key, [0.0, 0.0])
+        total[0] += relative.get(key, 0.0) * size
+        total[1] += size
+    if most_rows is None:
+        return [(path, change / size) for path, (change, size) in totals.items() if size]
+    rows = _rows(totals, 1)
+    for depth in range(2, min(6, max(path.count(".") for path in totals) + 1) + 1):
+        deeper = _rows(totals, depth)
+        if len(deeper) > most_rows:
+            break
+        rows = deeper
+    if len(rows) > most_rows:
+        shown = {label for label, _ in sorted(rows, key=lambda row: -row[1])[: most_rows - 1]}
+        rest = [change for label, change in rows if label not in shown]
+        rows = [row for row in rows if row[0] in shown] + [
+            (f"{len(rest):,} more, at most", max(rest))
+        ]
+    return rows
+
+
+def scale(largest: float) -> float:
+    """The round number that a full bar stands for."""
+    power = 10.0 ** math.floor(math.log10(largest)) if 1e-300 < largest < 1e300 else largest or 1.0
+    return next(step * power for step in (1, 2, 5, 10) if step * power >= largest * (1 - 1e-9))
+
+
+def _rows(totals: Mapping[str, list[float]], depth: int) -> list[Row]:
+    merged: dict[str, list[float]] = {}
+    for path, (change, size) in totals.items():
+        total = merged.setdefault(".".join(path.split(".")[:depth]), [0.0, 0.0])
+        total[0] += change
+        total[1] += size
+    rows = [(path, change / size) for path, (change, size) in merged.items() if size]
+    # Numbered siblings fold where they changed alike, so a frozen run stays apart.
+    runs: dict[tuple[str, object], list[Row]] = {}
+    for path, change in rows:
+        level = round(math.log10(change)) if change else None
+        runs.setdefault((parent(path), level) if is_index(leaf(path)) else (path, path), []).append(
+            (path, change)
+        )
+    return [_folded(run) for run in runs.values()]
+
+
+def _folded(run: Sequence[Row]) -> Row:
+    if len(run) == 1:
+        return run[0]
+    numbers = ranges(int(leaf(path)) for path, _ in run)
+    return f"{parent(run[0][0])}.{numbers}".lstrip("."), sum(change for _, change in run) / len(run)
+
 
 _CAUSES, _CHART_ROWS = 6, 10
 _LONGEST_FLAGS = 300  # characters
@@ -141,9 +206,9 @@ def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
     if more := len(diff.causes) - len(causes):
         text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
     text += hint_lines(_next_step(diff)) if diff.has_next_step else []
-    rows = chart.by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
+    rows = by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
-        largest = chart.scale(max(change for _, change in rows))
+        largest = scale(max(change for _, change in rows))
         cells = [
             (
                 label if everything else clipped(label, 44),

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ckpttool._base.globs import GlobSet, globs_for
 from ckpttool._base.hints import Reader, read_by
-from ckpttool._base.keys import folded, parent
+from ckpttool._base.keys import GlobSet, folded, globs_for, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._diff.changes import Cause
@@ -19,9 +18,7 @@ from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.exclude import Exclude
-from ckpttool._weights.steps.rename import Move
-from ckpttool._weights.steps.unwrap import Unwrap
+from ckpttool._weights.steps.keys import Exclude, Move, Unwrap
 from ckpttool._weights.wrappers.detect import unwrap
 
 _MOST_NAMED = 50  # layers in a note, before they are folded

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.globs import GlobSet
 from ckpttool._base.hints import command, phrase
-from ckpttool._base.keys import leaf
+from ckpttool._base.keys import GlobSet, leaf
 from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
-from ckpttool._diff.resized.geometry import Geometry
+from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order
 from ckpttool._weights.finding import select

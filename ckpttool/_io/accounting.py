@@ -16,10 +16,9 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
 from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import SHARD_NAME, FileSet
 from ckpttool._io.folders import names as rules
 from ckpttool._io.local import LocalPath
-from ckpttool._io.location import Location
+from ckpttool._io.location import SHARD_NAME, FileSet, Location
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Source
 from ckpttool._tensor.lazy import AnyTensor

@@ -6,9 +6,9 @@ import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.paths import working_folder
 from ckpttool._base.spec import Spec
 from ckpttool._base.urls import is_url
+from ckpttool._base.values import working_folder
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG, Beside
 from ckpttool._io.local import LocalPath

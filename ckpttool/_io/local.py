@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.paths import working_folder
+from ckpttool._base.values import working_folder
 from ckpttool._io.location import Location, OpenFile
 from ckpttool._tensor.storage import Bytes
 

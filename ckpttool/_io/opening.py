@@ -2,28 +2,50 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 
 from ckpttool._base import urls
-from ckpttool._base.errors import CheckpointError, changed
+from ckpttool._base.errors import CheckpointError, bad_argument, changed
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.paths import working_folder
+from ckpttool._base.values import working_folder
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint, damage_in
-from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.local import LocalPath
-from ckpttool._io.location import Location
+from ckpttool._io.location import FileSet, Location
 from ckpttool._io.ranks.lone_part import flat_notes
 from ckpttool._tensor.storage import DamagedData
+
+# Which kind of place a URL is.
+
+
+def remote_location(name: str) -> Location:
+    if urls.has_lost_its_secret(name):
+        message = f"{name} has {urls.HIDDEN} where its password or its query was"
+        raise bad_argument(message, "reports never show those; put them back")
+    if match := re.fullmatch(r"(?is)file://(?:localhost)?(/.*)", urls.whole(name)):
+        from urllib.request import url2pathname
+
+        return LocalPath(url2pathname(match[1]))
+    if re.match(r"(?i)https?://", name):
+        from ckpttool._io.remote.web import WebPlace
+
+        return WebPlace(name)
+    if name.startswith("hf://") and not name.startswith("hf://buckets/"):
+        from ckpttool._io.remote.hub import HubPlace
+
+        return HubPlace(name)
+    from ckpttool._io.remote.drivers import DriverPlace
+
+    return DriverPlace(name)
 
 
 def locate(path: str) -> Location:
     path = urls.hidden(path)
     if not urls.is_url(path):
         return LocalPath(path)
-    from ckpttool._io.remote.schemes import remote_location
 
     return remote_location(path)
 

@@ -19,7 +19,8 @@ from ckpttool._base.results import Result
 from ckpttool._base.text import counted, listed, wrapped
 from ckpttool._base.values import FilePath, bad_value, path_of, several
 from ckpttool._conventions import norms
-from ckpttool._diff import compare, structure
+from ckpttool._diff import compare
+from ckpttool._diff.changes import changes_between
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
@@ -32,7 +33,7 @@ from ckpttool._weights.doubts import update_bn_hint, vectors_found
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules, Keys
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.averaged import Average
+from ckpttool._weights.steps.values import Average
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -198,7 +199,7 @@ def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
 
 
 def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
-    if not structure.changes_between(*(plan.weights.entries for plan in plans), loading=True):
+    if not changes_between(*(plan.weights.entries for plan in plans), loading=True):
         return
     found = compare.compare_plans(plans, names, None)
     hint: Words = "inputs need the same keys, shapes and dtypes"

@@ -13,9 +13,8 @@ from ckpttool._io.output import Destination, check_destination
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, name_of, open_source, prepare, without_a_target
 from ckpttool._ops.writing import Written, write
-from ckpttool._weights.quantized import refuse_quantized
+from ckpttool._weights.quantized import refuse_quantized, refuse_without_scales
 from ckpttool._weights.rules import Keys
-from ckpttool._weights.scaled_fp8 import refuse_without_scales
 from ckpttool._weights.steps.values import Cast, underflow_notes
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.globs import GlobSet
 from ckpttool._base.hints import either, phrase
+from ckpttool._base.keys import GlobSet
 from ckpttool._base.options import keyword_arguments
 from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.spec import Arguments, Spec
@@ -29,7 +29,7 @@ from ckpttool._ops.writing import destination_of, loading_lines
 from ckpttool._weights.checks import check_usable, refuse_absent_values
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules, Keys
-from ckpttool._weights.steps.exclude import Drop, Exclude
+from ckpttool._weights.steps.keys import Drop, Exclude
 
 if TYPE_CHECKING:
     from torch import nn

@@ -1,19 +1,24 @@
-"""A target together with the live model behind it, which alone can answer for its load hooks."""
+"""Judging weights against a target, and taking the advice where that is asked for."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.spec import Spec
 from ckpttool._base.values import is_module
+from ckpttool._diff.changes import Cause
 from ckpttool._diff.result import Diff
-from ckpttool._fit import fitting, hooks, verdict
+from ckpttool._fit import fitting, verdict
 from ckpttool._fit.target import Target, file_target
-from ckpttool._fit.verdict import Verdict
+from ckpttool._fit.verdict import Verdict, after_rehearsals, questions
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._weights.checks import versioned_paths
 from ckpttool._weights.plan import Plan
+from ckpttool._weights.quantized import refuse_without_scales
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict, saved_version
-from ckpttool._weights.versions import versioned_paths
+
+# A target together with the live model behind it, which alone can answer for its load hooks.
 
 
 class Goal(NamedTuple):
@@ -75,9 +80,67 @@ class Goal(NamedTuple):
 
     def _without_values(self, state: StateDict, *, ask_all: bool) -> Verdict:
         found = verdict.by_keys(state, self.target)
-        if asked := hooks.questions(found, state, self.target, ask_all=ask_all):
+        if asked := questions(found, state, self.target, ask_all=ask_all):
             from ckpttool._torch.rehearsal import rehearse
 
             answers = rehearse(self.model, asked)
-            found = hooks.after_rehearsals(found, state, self.target, asked, answers)
+            found = after_rehearsals(found, state, self.target, asked, answers)
         return found
+
+
+# Judging a plan against a goal, and taking the advice where that is asked for.
+
+
+class Judged(NamedTuple):
+    plan: Plan  # with the advice that was taken
+    target: Target  # without the keys that keep their own values
+    diff: Diff  # on that plan
+    advice: Sequence[Cause]  # the causes before any was taken
+
+
+def judged(
+    plan: Plan,
+    goal: "Goal",
+    rules: KeyRules,
+    name: str,
+    *,
+    load_follows: bool = False,
+    keeps_versions: bool = True,
+) -> Judged:
+    """Would the weights load? An output that `keeps_versions` has `_metadata` when they do."""
+    geometry = goal.target.geometry._replace(given=rules.repair.grid)
+    goal = goal._replace(target=dataclasses.replace(goal.target, geometry=geometry))
+
+    def judge(plan: Plan) -> Diff:
+        state = plan.weights if keeps_versions else plan.weights.but(metadata=None)
+        return goal.judge(plan._replace(weights=state), name, load_follows=load_follows)
+
+    found = judge(plan)
+    causes = found.causes
+    if rules.repair.grid:
+        from ckpttool._diff.resized.positions import with_given_grids
+
+        causes = with_given_grids(causes, plan.weights.entries, geometry)
+    if rules.repair.auto and (rules.repair.grid or not found.ok):
+        from ckpttool._fit import advice
+
+        left = found.causes
+        if taken := advice.to_take(causes, adapt=rules.repair.adapt):
+            target = goal.with_versions_tried(plan).target
+            first, plan = plan, advice.taking(plan, taken, target, rules)
+            found = judge(plan)
+            left = advice.with_globs_for(first, plan, target, causes, found.causes)
+        left = advice.with_doubts_of(causes, left)
+        found = dataclasses.replace(found, causes=left, is_repaired=True)
+    return Judged(plan, goal.target.after(plan), found, causes)
+
+
+def refuse_unscaled(plan: Plan, target: Target) -> None:
+    """Loading casts, so scaled float8 weights are right only in a model that has float8 too."""
+    theirs = target.weights.entries
+
+    def is_cast(key: str) -> bool:
+        dtype = getattr(theirs.get(key), "dtype", None)
+        return bool(dtype and not dtype.is_float8 and plan.weights.entries[key].dtype.is_float8)
+
+    refuse_without_scales(plan.stored.entries, plan.weights.entries, is_cast, target.name)

@@ -12,10 +12,17 @@ from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.ranks.lone_part import holds_master_weights
-from ckpttool._ops.inspection import Inspection, ModuleTotals, Part, SetSummary
+from ckpttool._ops.inspection import (
+    Inspection,
+    ModuleTotals,
+    Part,
+    SetSummary,
+    Statistics,
+    check_everything,
+    statistics_of,
+)
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, name_of, open_source, plan_of, with_doubts
-from ckpttool._ops.value_stats import Statistics, check_everything, statistics_of
 from ckpttool._tensor.lazy import AnyTensor, Composite
 from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.text import listed
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER
+from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._diff.result import Diff, MismatchError
 from ckpttool._fit.target import Target
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._ops.goal import Goal
+from ckpttool._ops.goal import Goal, judged, refuse_unscaled
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, open_source, prepare
-from ckpttool._ops.repair import judged, refuse_unscaled
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
@@ -114,7 +113,7 @@ def load_checkpoint(
     weights, wanted = plan.weights.but(entries=entries | raised), target.weights.entries.keys()
     notes, needed = [*found.notes], wanted - target.counters
     if is_adapter(entries):  # it goes into its own kind of model
-        from ckpttool._torch.adapters import scale_notes
+        from ckpttool._torch.loading import scale_notes
 
         notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
         needed -= sort_keys(wanted).of_the_base()

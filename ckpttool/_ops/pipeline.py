@@ -18,14 +18,14 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.local import Stream, path_behind
 from ckpttool._io.opening import folder_with_config, open_path
 from ckpttool._io.registry import keeps_order
-from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor
-from ckpttool._tensor.tree import walk
+from ckpttool._tensor.tree import same_value, walk
 from ckpttool._weights import doubts, leftovers, planning
 from ckpttool._weights.checks import check_usable
-from ckpttool._weights.finding import parts, passed_over, select, train_mode
+from ckpttool._weights.finding import parts, passed_over, select
 from ckpttool._weights.finding.candidates import Candidate, candidate_at, doubt_notes, path_text
 from ckpttool._weights.finding.nested import open_nested
+from ckpttool._weights.finding.passed_over import for_evaluation
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.wrappers.wording import with_wrapper_notes
@@ -133,7 +133,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
-    candidates = train_mode.for_evaluation(candidates, checkpoint)
+    candidates = for_evaluation(candidates, checkpoint)
     if goal and (candidates[0].readings or candidates[0].helper):
         candidates = [_reading_that_fits(candidates[0], checkpoint, rules, goal)]
     plans = {candidate: plan_of(candidate, checkpoint, rules, goal) for candidate in candidates}

@@ -19,12 +19,11 @@ from ckpttool._base.text import byte_size, counted, listed, ties_text, wrapped
 from ckpttool._base.values import FilePath, is_path, path_of
 from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
-from ckpttool._io.output import Destination, Output, name_notes, write_weights
-from ckpttool._io.output_names import default_path
+from ckpttool._io.output import Destination, Output, default_path, name_notes, write_weights
+from ckpttool._weights.checks import dropped_version_notes
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
-from ckpttool._weights.versions import dropped_version_notes
 
 if TYPE_CHECKING:
     from ckpttool._diff.result import Diff
@@ -170,7 +169,7 @@ def write(
         destination.is_folder and (has_model or is_adapter(state.entries))
     ):
         from ckpttool._io.folders.companions import companions_of
-        from ckpttool._weights.config_keys.notes import other_keys_notes
+        from ckpttool._weights.config_keys import other_keys_notes
 
         companions = companions_of(source, state.entries, is_adapter=is_adapter(state.entries))
         notes += companions.notes

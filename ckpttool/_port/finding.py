@@ -8,26 +8,18 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
-from ckpttool._compare.comparing import (
-    check_outputs,
-)
+from ckpttool._compare.comparing import check_outputs
 from ckpttool._port.recipe.composing import Composed, compose
 from ckpttool._port.result import NotPorted
-from ckpttool._port.search.diagnosis import clues, first_unexplained
-from ckpttool._port.search.searching import Found, interchangeable, search
+from ckpttool._port.search.searching import Found, clues, first_unexplained, interchangeable, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import NEAR
-from ckpttool._run.inputs.another import on_other_inputs
+from ckpttool._run.inputs.made_up import on_other_inputs
 from ckpttool._run.passes.failures import is_fatal
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
-from ckpttool._run.verdict.outputs import (
-    Outputs,
-    by_order,
-    differ_at_all,
-    has_nan,
-)
+from ckpttool._run.verdict.outputs import Outputs, by_order, differ_at_all, has_nan
 from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.transforms.base import Unsuited
 

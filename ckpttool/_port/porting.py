@@ -17,12 +17,12 @@ from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._run.inputs.batches import is_recurrent
+from ckpttool._run.passes.restoring import recurrence_in_steps
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.passes.settings import recurrence_in_steps
 from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import has_nan, outputs_of
 from ckpttool._torch.loading import load_state
-from ckpttool._torch.values import overwrite, same_values
+from ckpttool._torch.recording import overwrite, same_values
 
 
 def port_models(

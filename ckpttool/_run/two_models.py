@@ -25,7 +25,7 @@ from ckpttool._torch.loading import check_model
 from ckpttool._torch.materializing import usable_device
 from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.usercode import specs
-from ckpttool._torch.usercode.building import build_model
+from ckpttool._torch.usercode.specs import build_model
 
 
 class TwoModels(NamedTuple):

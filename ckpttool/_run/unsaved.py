@@ -17,12 +17,11 @@ from ckpttool._run.inputs.batches import HOST, copied, mapped, needed_by, tensor
 from ckpttool._run.inputs.sharding import reseed
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.verdict.gaps import further_than, gaps_of
-from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._run.verdict.outputs import Outputs, further_than, gaps_of, outputs_of
 from ckpttool._torch.loading import load_state
 from ckpttool._torch.operations import memory_id
-from ckpttool._torch.usercode.building import build_model, parameters_on_meta
-from ckpttool._torch.values import is_plain, same_values
+from ckpttool._torch.recording import is_plain, same_values
+from ckpttool._torch.usercode.specs import build_model, parameters_on_meta
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _NOTICED = 1e-4  # of an output's values; a GPU's passes may differ by a little

@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import folded, is_extra_state, join, leaf
 from ckpttool._base.text import listed
+from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._conventions.norms import COUNTER
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import Slice, packed
 from ckpttool._torch import loading

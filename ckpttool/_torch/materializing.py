@@ -14,7 +14,7 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.text import clipped
 from ckpttool._tensor.blocks.parallel import in_order
-from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import Composite, LazyTensor, row_major
 from ckpttool._tensor.storage import Storage, shared_checks_last, spans

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
@@ -190,3 +190,29 @@ def _dtype(tensor: torch.Tensor) -> DType:
         message = f"a tensor has the dtype {name}, which checkpoints cannot hold"
         raise CheckpointError(message, code="unsupported-value", hint="cast it to a wider dtype")
     return dtypes.BY_NAME[name]
+
+
+# Looking at a live tensor's values, and writing them.
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has ordinary elements in an ordinary storage."""
+    if nn.parameter.is_lazy(tensor):
+        return False
+    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return tensor.layout == torch.strided and not special
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Equality under which NaN equals itself."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.is_floating_point() and a.element_size() == 1:  # float8 has few kernels
+        return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def overwrite(buffer: Tensor, value: Tensor) -> None:
+    """Write a buffer's values, also one that was made in inference mode."""
+    is_special = buffer.is_inference() or buffer.requires_grad
+    (buffer.data if is_special or buffer.device.type in STORAGE_DEVICES else buffer).copy_(value)

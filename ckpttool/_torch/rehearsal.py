@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 from ckpttool._base.text import clipped
-from ckpttool._fit.hooks import Rehearsal
+from ckpttool._fit.verdict import Rehearsal
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors

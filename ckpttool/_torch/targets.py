@@ -11,14 +11,15 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
+from ckpttool._conventions.names import CHECKPOINTED
 from ckpttool._conventions.norms import COUNTER
-from ckpttool._conventions.wrappers import CHECKPOINTED
-from ckpttool._diff.resized.geometry import Geometry
+from ckpttool._diff.resized.readings import Geometry
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import Shape
 from ckpttool._tensor.tree import saved_metadata
 from ckpttool._torch.recording import Recorder, has_plain_storage, memory_of
-from ckpttool._torch.usercode import building, specs
+from ckpttool._torch.usercode import specs
+from ckpttool._torch.usercode.specs import build_hollow_model, build_model
 from ckpttool._weights.state_dict import StateDict
 
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
@@ -27,12 +28,12 @@ _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _I
 
 def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
     """The target, and the model that it describes, which has as little memory as can be."""
-    model = building.build_hollow_model(spec)
+    model = build_hollow_model(spec)
     try:
         return target_of(model, "the model"), model
     except CheckpointError:  # get_extra_state may need real values
         with specs.blamed(spec):
-            model = building.build_model(spec)
+            model = build_model(spec)
             return target_of(model, "the model"), model
 
 

@@ -27,10 +27,19 @@ from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.loading import copy_into
 from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.usercode import specs
-from ckpttool._torch.usercode.building import build_model
-from ckpttool._validate.checks import agreement, finite, forward, memory, signs_of_life
+from ckpttool._torch.usercode.specs import build_model
+from ckpttool._validate.checks import agreement, memory
 from ckpttool._validate.checks.agreement import Reference
 from ckpttool._validate.checks.data_pass import DataPass
+from ckpttool._validate.checks.soundness import (
+    Trace,
+    check_finite,
+    check_response,
+    check_saved,
+    check_variances,
+    check_weights,
+    infinite_by_design,
+)
 from ckpttool._validate.data_parallel import fence
 from ckpttool._validate.results import Check, DeviceUse, Validation
 from ckpttool._weights.state_dict import StateDict
@@ -52,7 +61,7 @@ class Examination:
         if job.data:
             specs.resolve(job.data)  # a misspelt name should not wait for the weights
         self.model = self.build()
-        self._masks = finite.infinite_by_design(self.model)
+        self._masks = infinite_by_design(self.model)
 
     def _forget(self) -> None:
         self._checks: list[Check] = []
@@ -76,7 +85,7 @@ class Examination:
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
             return Examined(self._result(), {})
-        sound = self._agree([finite.check_finite(model, masks), finite.check_variances(model)])
+        sound = self._agree([check_finite(model, masks), check_variances(model)])
 
         shard = job.data and Shard(job, job.data, peers.rank, peers.size)
         batches = iter(shard or self._made_up(model))
@@ -137,16 +146,16 @@ class Examination:
     def _forward_checks(self, runner: Runner, first: list[Numbered]) -> list[Check]:
         """The forward and agreement checks. `first` is replaced if other noise suits the model."""
 
-        def trace(number: int, batch: Any) -> forward.Trace:
+        def traced(number: int, batch: Any) -> Trace:
             reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
-            return forward.trace(runner, batch)
+            return trace(runner, batch)
 
         model = runner.model
         why = "no batch was left for this worker" if self._job.data else _NO_INPUT
-        found = trace(*first[0]) if first else forward.Trace(check=Check("forward", "skipped", why))
+        found = traced(*first[0]) if first else Trace(check=Check("forward", "skipped", why))
         # Image models may take logarithms or roots of pixels, which are never negative.
         uniform = self._made_up(model, uniform=True) if found.overflowed else []
-        if uniform and (again := trace(*uniform[0])).check.status == "passed":
+        if uniform and (again := traced(*uniform[0])).check.status == "passed":
             found, first[:] = again, uniform
             message = "normal noise gave NaN or infinity, so the input is uniform from 0 to 1"
             self._notes.append(Note("uniform-input", message))
@@ -166,8 +175,8 @@ class Examination:
             batch = first[0][1] if first else None
             unsaved = unsaved_note(self._job.model, self._job.seed, self._repeatable(runner), batch)
             checks = [
-                *signs_of_life.check_weights(runner.model),
-                *signs_of_life.check_saved(unsaved, self._job.model),
+                *check_weights(runner.model),
+                *check_saved(unsaved, self._job.model),
             ]
         self._notes += filter(None, [unsaved])
         self._checks += [*self._peers.gather(checks)[0], response := self._response(runner, first)]
@@ -182,7 +191,7 @@ class Examination:
         if self._state is None:
             check = Check("response", "skipped", "a model as built may start at zero")
         elif first and self._peers.rank == 0:
-            check = signs_of_life.check_response(self._repeatable(runner), first[0][1])
+            check = check_response(self._repeatable(runner), first[0][1])
         return self._peers.gather(check)[0]
 
     def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:

@@ -11,20 +11,18 @@ from ckpttool._base.keys import folded, is_extra_state, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import listed
-from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
-from ckpttool._tensor.tree import describe, walk
+from ckpttool._tensor.tree import describe, same_value, walk
 from ckpttool._tensor.views import in_storage_order, packed
 from ckpttool._weights.doubts import merging_command, spectral_norms, with_averaged_vectors
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
-from ckpttool._weights.quantized import refuse_quantized
-from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD, scale_keys
+from ckpttool._weights.quantized import HOW_TO_FOLD, refuse_quantized, scale_keys
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.exclude import how_to_exclude
+from ckpttool._weights.steps.keys import how_to_exclude
 from ckpttool._weights.transforms.base import Unsuited
-from ckpttool._weights.transforms.spectral import possible_dims
+from ckpttool._weights.transforms.folds import possible_dims
 
 _INDICES = r"(?i)mask|idx|ind(ex|ices)|perm|zero_?point"
 _VECTOR = r"\bparametrizations\..*\._u$"  # spectral norm's
@@ -192,7 +190,7 @@ def unrelated_notes(states: Sequence[StateDict], names: Sequence[str]) -> list[N
     ]  # fmt: skip
     if not keys:
         return []
-    from ckpttool._tensor.blocks.samples import first_values
+    from ckpttool._tensor.blocks.numbers import first_values
 
     keys = keys[:: -(-len(keys) // _SAMPLED)]
     samples = [[first_values(state.entries[key]) for key in keys] for state in states]

@@ -11,7 +11,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._tensor.distant.schedule import expecting, is_distant
+from ckpttool._tensor.distant import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
 from ckpttool._weights.leftovers import reparametrized
@@ -106,8 +106,8 @@ def with_averaged_vectors(entries: Mapping[str, Any]) -> list[str]:
 
 
 def _is_averaged(*vectors: Any) -> bool:
-    from ckpttool._tensor.blocks.samples import first_values
-    from ckpttool._weights.transforms.spectral import is_averaged
+    from ckpttool._tensor.blocks.numbers import first_values
+    from ckpttool._weights.transforms.folds import is_averaged
 
     plain = (one for one in vectors if isinstance(one, LazyTensor) and one.dtype.kind == "float")
     return any(is_averaged(first_values(one, one.numel)) for one in plain if 0 < one.nbytes <= MIB)

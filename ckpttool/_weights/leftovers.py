@@ -8,13 +8,19 @@ from ckpttool._base.keys import folded, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
-from ckpttool._conventions import reparametrizations as schemes
-from ckpttool._conventions.reparametrizations import FOLDABLE, PROFILER_BUFFERS, Scheme
-from ckpttool._conventions.wrappers import CHILD, LIBRARY_PREFIXES
+from ckpttool._conventions.names import (
+    CHILD,
+    FIRST_KEY,
+    FIRST_KEY_ENDS,
+    FOLDABLE,
+    LIBRARY_PREFIXES,
+    PROFILER_BUFFERS,
+    SCHEMES,
+    Scheme,
+)
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter, is_unmerged
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.steps.exclude import Drop
-from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.steps.keys import Drop, Move
 
 HOW_TO_MERGE = phrase(
     "{} merges them, with the lora_alpha of their training for ALPHA",
@@ -37,12 +43,12 @@ def how_to_merge_foreign(keys: Collection[str]) -> Words:
 
 def reparametrized(keys: Collection[str]) -> Parts:
     """The weights that are stored in parts: `fc.weight` as `fc.weight_g` and `fc.weight_v`."""
-    firsts = [key for key in keys if key.endswith(schemes.FIRST_KEY_ENDS)]
+    firsts = [key for key in keys if key.endswith(FIRST_KEY_ENDS)]
     present, found = set(keys if firsts else ()), {}
     for key in firsts:
-        if match := re.fullmatch(schemes.FIRST_KEY, key):
+        if match := re.fullmatch(FIRST_KEY, key):
             prefix, tensor = match[1], match[2] or match[3]
-            for scheme in schemes.SCHEMES:
+            for scheme in SCHEMES:
                 group = tuple(prefix + template.format(tensor) for template in scheme.keys)
                 if group[0] == key and present.issuperset(group):
                     found[prefix + tensor] = scheme, group

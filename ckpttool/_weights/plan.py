@@ -9,7 +9,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
-from ckpttool._weights.steps.unwrap import Unwrap
+from ckpttool._weights.steps.keys import Unwrap
 from ckpttool._weights.wrappers.detect import Unwrapped, unwrap
 
 TOP = "."  # the path of weights that are the whole file

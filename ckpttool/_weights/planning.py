@@ -9,9 +9,7 @@ from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.exclude import Exclude
-from ckpttool._weights.steps.rename import Rename
-from ckpttool._weights.steps.unwrap import Unwrap
+from ckpttool._weights.steps.keys import Exclude, Rename, Unwrap
 from ckpttool._weights.wrappers.detect import may_hold_a_wrapper
 
 

@@ -1,12 +1,52 @@
-"""Finding a quantizer's codes and scales, which mean something only together and as they are."""
+"""Finding quantized and float8 weights, which are right only together with their scales."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import ancestors, folded, leaf, parent
+from ckpttool._base.hints import named, phrase
+from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
+from ckpttool._tensor.lazy import LazyTensor
+
+# Finding float8 weights that are right only once multiplied by the scales beside them.
+
+HOW_TO_FOLD = named("fold")
+
+
+def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:
+    """For each scaled weight's key, its scale's: `fc.weight` has `fc.weight_scale_inv`."""
+    found = {}
+    for key, value in entries.items():
+        if type(value) is LazyTensor and value.dtype.is_float8:
+            names = [f"{key}_scale_inv", f"{key}_scale"]
+            if key.endswith("weight"):  # as ComfyUI, and DeepSeek's own code, name them
+                names += (join(parent(key), name) for name in ("scale_weight", "scale"))
+            scale = next((name for name in names if name in entries), None)
+            # In the weight's own dtype it is some other parameter, cast with the rest.
+            if scale and getattr(entries[scale], "dtype", None) is not value.dtype:
+                found[key] = scale
+    return found
+
+
+def refuse_without_scales(
+    stored: Mapping[str, Any], final: Mapping[str, Any], is_spoilt: Callable[[str], bool], how: str
+) -> None:
+    """Refuse if a scaled weight or its scale is among the final keys that `is_spoilt` names.
+
+    They are known by the `stored` tensors, since the scales may have been excluded since.
+    """
+    scaled = {id(stored[key]) for pair in scale_keys(stored).items() for key in pair}
+    if scaled and (keys := [k for k, v in final.items() if id(v) in scaled and is_spoilt(k)]):
+        raise CheckpointError(
+            f"{listed(folded(keys), 2)}: float8 with scales, which {how} would ignore",
+            code="scaled-fp8",
+            hint=phrase("{} applies the scales first", HOW_TO_FOLD),
+        )
+
+
+# Finding a quantizer's codes and scales, which mean something only together and as they are.
 
 # What follows a layer's path with bitsandbytes, GPTQ, AWQ, compressed-tensors, HQQ and quanto.
 _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_data))$"

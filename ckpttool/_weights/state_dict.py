@@ -6,6 +6,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
+from ckpttool._base.keys import ancestors, join, leaf, parent
+from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._tensor.lazy import LazyTensor
@@ -52,3 +56,61 @@ def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
             if type(value) is LazyTensor and uses[value.storage] > 1:
                 groups.setdefault(value.view, []).append(key)
     return [group for group in groups.values() if len(group) > 1]
+
+
+# Carrying out a map of old keys to new ones, on entries and on `_metadata`.
+
+
+def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
+    """The entries that `moves` names, in its order and under their new keys."""
+    result = {new: entries[old] for old, new in moves.items()}
+    if len(result) < len(moves):
+        sources: dict[str, str] = {}
+        for old, new in moves.items():
+            if (first := sources.setdefault(new, old)) != old:
+                raise CheckpointError(
+                    f"{clipped(first, 120)} and {clipped(old, 120)} "
+                    f"would both become {clipped(new, 120)}",
+                    code="collision",
+                    hint=phrase(
+                        "use a narrower {rename}; where unwrapping causes it, "
+                        "pass {no_unwrap} and then {rename} or {exclude} one of them"
+                    ),
+                )
+    return result
+
+
+def moved_metadata(metadata: Metadata | None, moves: Mapping[str, str]) -> Metadata | None:
+    """Return `_metadata` with each module's version under the path that its keys moved to.
+
+    If `old.0.bias` becomes `new.0.bias`, then `old.0` becomes `new.0` and `old` becomes `new`. A
+    module without keys of its own, such as `old.1`, follows its parent.
+    """
+    if metadata is None or all(old == new for old, new in moves.items()):
+        return metadata
+    # new path -> (how strong the claim is, old path). A module's own keys claim most strongly,
+    # and after that the deeper path, as it is the model and the other its wrapper.
+    claims: dict[str, tuple[tuple[bool, int], str]] = {}
+    went_to: dict[str, str] = {}
+    for old, new in dict.fromkeys((parent(old), parent(new)) for old, new in moves.items()):
+        is_own = True
+        while True:
+            went_to.setdefault(old, new)
+            if old in metadata and (new not in claims or claims[new][0] < (is_own, len(old))):
+                claims[new] = (is_own, len(old)), old
+            if not old or not new or (leaf(old) != leaf(new) and parent(old) != parent(new)):
+                break
+            old, new, is_own = parent(old), parent(new), False
+    claimed: dict[str, list[str]] = {}
+    for new, (_, old) in claims.items():
+        claimed.setdefault(old, []).append(new)
+    result: Metadata = {}
+    for path, entry in metadata.items():
+        if path in went_to:
+            result.update(dict.fromkeys(claimed.get(path, ()), entry))
+            continue
+        above = next((above for above in ancestors(path) if above in went_to), None)
+        new = path if above is None else join(went_to[above], path[len(above) :].removeprefix("."))
+        if new not in claims:
+            result[new] = entry
+    return result

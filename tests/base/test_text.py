@@ -4,8 +4,7 @@ import subprocess
 
 import pytest
 
-from ckpttool._base.globs import globs_for
-from ckpttool._base.keys import folded
+from ckpttool._base.keys import folded, globs_for
 from ckpttool._base.text import shell_word
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ckpttool
-from ckpttool._weights.recipes.index import FEW, KeyIndex, glob_outline, regex_outline
+from ckpttool._weights.recipes.names import FEW, KeyIndex, glob_outline, regex_outline
 from tests.oracle import assert_identical
 from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
 
@@ -18,7 +18,7 @@ IDLE = [{"rename": "nowhere", "to": "else", "optional": True}] * (FEW + 1)
 
 @pytest.fixture(autouse=True)
 def even_a_few_keys_are_filed(monkeypatch):
-    monkeypatch.setattr("ckpttool._weights.recipes.working._LITTLE_WORK", 0)
+    monkeypatch.setattr("ckpttool._weights.recipes.replay._LITTLE_WORK", 0)
 
 
 def outcome(state, steps):

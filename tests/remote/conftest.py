@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckpttool._io.remote import failures
+from ckpttool._io.remote import remote_file as failures
 from tests.remote.server import Server
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import ckpttool
 from ckpttool._base import urls
-from ckpttool._io.remote import failures
+from ckpttool._io.remote import remote_file as failures
 from tests.oracle import assert_identical
 
 SECRET = "hunter2hunter2"

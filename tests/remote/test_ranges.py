@@ -14,8 +14,8 @@ from torch import nn
 
 import ckpttool
 from ckpttool._io.opening import locate
-from ckpttool._tensor.distant import fetcher
-from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor import distant as fetcher
+from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.views import Slice
 from tests.models import Net, trained
 from tests.oracle import assert_identical, flip_a_bit_of, stock_load

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import one_hot
 
 import ckpttool
-from ckpttool._run.scores.readings import readings_of, top_classes
+from ckpttool._run.scores import readings_of, top_classes
 from tests.oracle import assert_identical, snapshot
 
 HERE = "tests.run.test_scores"

@@ -4,7 +4,7 @@ import contextlib
 import io
 
 from ckpttool import CheckpointError, convert, diff, fix, history, inspect
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 from tests.oracle import rezip
 
 

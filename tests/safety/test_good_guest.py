@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import ckpttool
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 from ckpttool._io.opening import open_path
 
 

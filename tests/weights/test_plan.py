@@ -11,8 +11,7 @@ from ckpttool._ops.goal import Goal
 from ckpttool._weights.finding import select
 from ckpttool._weights.planning import plan_by_rules
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.steps.averaged import Average
-from ckpttool._weights.steps.values import Cast
+from ckpttool._weights.steps.values import Average, Cast
 from tests.models import Holder, Language, Net
 
 

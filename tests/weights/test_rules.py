@@ -6,7 +6,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 import ckpttool
-from ckpttool._base.globs import GlobSet
+from ckpttool._base.keys import GlobSet
 from tests.models import Net
 
 KEYS = ["backbone.0.weight", "backbone.1.gamma", "backbone2.weight", "head.weight"]

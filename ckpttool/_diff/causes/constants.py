@@ -6,8 +6,8 @@ from typing import Any
 from ckpttool._base.keys import folded, join, leaf, parent
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.layouts import CONSTANTS, MASKS
+from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._conventions.norms import COUNTER, MEAN
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER
 from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.lazy import LazyTensor

@@ -7,10 +7,9 @@ from typing import Any
 from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
 from ckpttool._conventions.norms import STATISTICS
-from ckpttool._diff import structure
-from ckpttool._diff.changes import Cause, Change, Kind
+from ckpttool._diff.changes import Cause, Change, Kind, form, has_numbers
 from ckpttool._diff.evidence import Evidence
-from ckpttool._tensor.equality import first_element
+from ckpttool._tensor.tree import first_element
 
 _SAMPLE = 2000
 
@@ -69,7 +68,7 @@ def _explain_forms(evidence: Evidence) -> None:
     for key, change in evidence.changes.items():
         if change.kind != "value" or change.max_abs is not None:  # those were measured, so dense
             continue
-        forms = structure.form(evidence.a[key]), structure.form(evidence.b[key])
+        forms = form(evidence.a[key]), form(evidence.b[key])
         if forms[0] != forms[1]:
             by_forms.setdefault(forms, []).append(key)
     for (ours, theirs), keys in by_forms.items():
@@ -107,11 +106,7 @@ def _explain_dtypes(evidence: Evidence) -> None:
             unequal = [evidence.changes[k] for k in keys if evidence.changes[k].max_abs is not None]
             if unequal:
                 message += f"; values differ in {len(unequal):,}{_largest_gap(unequal)}"
-            elif all(
-                structure.has_numbers(side[key])
-                for key in keys
-                for side in (evidence.a, evidence.b)
-            ):
+            elif all(has_numbers(side[key]) for key in keys for side in (evidence.a, evidence.b)):
                 message += "; their values agree"
         evidence.explain("dtype", message, keys)
 

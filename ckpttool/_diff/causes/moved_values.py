@@ -1,19 +1,182 @@
 """Between two files with the same weights: what was joined, split or rearranged, by its values."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
+from typing import Any, NamedTuple
 
 from ckpttool._base.keys import folded
 from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.by_values import Assembly, Finder, for_the_bias
-from ckpttool._tensor.equality import first_element
+from ckpttool._diff.pairing.layers import place_of, without_ones
+from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import first_element, same_tensor
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import Job, in_place, rebuilds
-from ckpttool._weights.transforms.base import Transform
+from ckpttool._weights.transforms.base import Transform, Unsuited
 from ckpttool._weights.transforms.joins import Concat, Split
 from ckpttool._weights.transforms.rearrange import Rearrange
+
+# Proving that tensors hold the same values: transposed, joined, split, or with rows permuted.
+#
+# Every such move keeps the first element first, which rules nearly all tensors out unread.
+
+Tensors = Mapping[str, LazyTensor]
+
+_TRANSPOSE = Rearrange.permuting((1, 0))
+_MOST_RIVALS = 8  # tensors that start with the same element
+
+
+class Assembly(NamedTuple):
+    """How a tensor of one side is made of one or more of the other."""
+
+    whole: str
+    parts: list[str]
+    before: list[list[Rearrange]]  # for each part, before they are joined
+    dim: int = 0
+    after: Sequence[Rearrange] = ()
+
+
+class Finder:
+    """Finds the `wholes` among the `parts`, and uses each tensor once."""
+
+    def __init__(self, parts: Tensors, wholes: Tensors, firsts: Mapping[int, Hashable]) -> None:
+        self._parts, self._wholes, self._firsts = dict(parts), wholes, firsts
+        self._hashes: dict[int, list[Any]] = {}
+        self._by_first: dict[Hashable, list[str]] = {}
+        for key, tensor in parts.items():
+            self._by_first.setdefault(firsts[id(tensor)], []).append(key)
+        self._by_line: dict[int, list[tuple[str, int]]] | None = None
+
+    def assemblies(self, *, joined_only: bool) -> Iterator[Assembly]:
+        for key, whole in self._wholes.items():
+            starts = self._by_first.get(self._firsts[id(whole)], ())
+            rivals = [name for name in starts if name in self._parts][:_MOST_RIVALS]
+            sizes = {name: self._parts[name].numel for name in rivals}
+            alone = () if joined_only else (n for n in rivals if sizes[n] == whole.numel)
+            found = [one for name in alone if (one := self._rearranged(name, key))]
+            if not found and any(size < whole.numel for size in sizes.values()):
+                found = list(itertools.islice(self._joined(key), 1))
+            if len(found) == 1:  # equal tensors have no one partner
+                for name in found[0].parts:
+                    del self._parts[name]
+                yield found[0]
+
+    def _lines(self, tensor: LazyTensor) -> list[Any]:
+        from ckpttool._diff.pairing import lines
+
+        if id(tensor) not in self._hashes:
+            self._hashes[id(tensor)] = lines.line_hashes(tensor)
+        return self._hashes[id(tensor)]
+
+    def _rearranged(self, name: str, key: str) -> Assembly | None:
+        part, whole = self._parts[name], self._wholes[key]
+        if self._lines(part)[0].sum() != self._lines(whole)[0].sum() or same_tensor(part, whole):
+            return None
+        tried = (Assembly(key, [name], [[turn]]) for turn in _turns(part, whole))
+        by_lines = (
+            self._arranged(key, [(name, own)], axis)
+            for axis in range(len(self._lines(whole)))
+            for own in range(len(self._lines(part)))
+        )
+        found = (one for one in itertools.chain(tried, by_lines) if one)
+        return next((one for one in found if is_true(one, self._parts, whole)), None)
+
+    def _joined(self, key: str) -> Iterator[Assembly]:
+        if self._by_line is None:
+            self._by_line = {}
+            for name, part in self._parts.items():
+                for axis, hashes in enumerate(self._lines(part)):
+                    self._by_line.setdefault(int(hashes[0]), []).append((name, axis))
+        whole = self._wholes[key]
+        for axis, hashes in enumerate(self._lines(whole)):
+            own = set(lines := hashes.tolist())
+            starts = (one for line in dict.fromkeys(lines) for one in self._by_line.get(line, ()))
+            inside = {
+                name: at
+                for name, at in starts
+                if name in self._parts
+                and own.issuperset(self._lines(self._parts[name])[at].tolist())
+            }
+            found = self._arranged(key, list(inside.items()), axis) if len(inside) > 1 else None
+            if found and is_true(found, self._parts, whole):
+                yield found
+
+    def _arranged(self, key: str, parts: list[tuple[str, int]], axis: int) -> Assembly | None:
+        """The whole's lines along `axis` as those of these parts, each along its own axis."""
+        import numpy as np
+
+        from ckpttool._diff.pairing import lines
+
+        own = [self._lines(self._parts[name])[at] for name, at in parts]
+        places = lines.places_of(self._lines(self._wholes[key])[axis], np.concatenate(own))
+        if places is None:
+            return None
+        names = [name for name, _ in parts]
+        before = [[_TRANSPOSE] * (at != axis) for _, at in parts]
+        ends = list(itertools.accumulate(map(len, own), initial=0))
+        blocks = [places[start:end] - start for start, end in itertools.pairwise(ends)]
+        after: list[Rearrange] = []
+        are_apart = all(block.min() == 0 and block.max() < len(block) for block in blocks)
+        for block, turns in zip(blocks, before, strict=True) if are_apart else [(places, after)]:
+            if (block != np.arange(len(block))).any():
+                if (turn := lines.as_pattern(block)) is None:
+                    return None
+                turns.append(_along(turn, axis))
+        return Assembly(key, names, before, axis, after)
+
+
+def _along(turn: Rearrange, axis: int) -> Rearrange:
+    """A permutation of the first axis, or the same of the last."""
+    sides = (f"... {side.replace('...', '').strip()}" for side in turn.pattern.split("->"))
+    return Rearrange(" -> ".join(sides), turn.axes) if axis else turn
+
+
+def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
+    """Each way to give a tensor that shape by reordering its axes, merging or splitting them."""
+    old, new = part.shape, whole.shape
+    if old != new and without_ones(old) == without_ones(new):
+        yield Rearrange.squeezing(old, new)
+    for order in itertools.permutations(range(len(old))) if len(old) == len(new) <= 5 else ():
+        if tuple(old[axis] for axis in order) == new and list(order) != sorted(order):
+            yield Rearrange.permuting(order)
+    if len(old) != len(new) and min(len(old), len(new)) == 2 and old[0] == new[0]:
+        sizes = tuple(zip("bcdefgh", max(old, new, key=len)[1:], strict=False))
+        names = " ".join(name for name, _ in sizes)
+        flatten = Rearrange(f"a {names} -> a ({names})", sizes[1:])
+        yield flatten if len(new) == 2 else flatten.inverse()
+
+
+def is_true(assembly: Assembly, parts: Tensors, whole: LazyTensor) -> bool:
+    def turned(tensor: LazyTensor, turns: Sequence[Rearrange]) -> LazyTensor:
+        for turn in turns:
+            (tensor,) = turn.make([tensor], [assembly.whole])
+        return tensor
+
+    try:
+        pieces = list(map(turned, (parts[name] for name in assembly.parts), assembly.before))
+        dim, first = assembly.dim, pieces[0]
+        rest = {
+            (one.dtype, *one.shape[:dim], len(one.shape), *one.shape[dim + 1 :]) for one in pieces
+        }
+        made = joined(pieces, dim) if len(pieces) > 1 and len(rest) == 1 else first
+        return same_tensor(turned(made, assembly.after), whole)
+    except Unsuited:
+        return False
+
+
+def for_the_bias(assembly: Assembly, parts: Tensors, wholes: Tensors) -> Assembly | None:
+    """The same for the layers' biases, whose few values could not have shown the way."""
+    keys = [assembly.whole, *assembly.parts]
+    if any(place_of(key)[1] != "weight" for key in keys):
+        return None
+    whole, *own = (key.removesuffix("weight") + "bias" for key in keys)
+    if whole not in wholes or not all(key in parts for key in own):
+        return None
+    before = [[turn for turn in turns if "..." in turn.pattern] for turns in assembly.before]
+    found = Assembly(whole, own, before, 0, assembly.after)
+    return found if is_true(found, parts, wholes[whole]) else None
 
 
 def explain_moved_values(evidence: Evidence, equal: Mapping[str, str]) -> dict[str, str]:

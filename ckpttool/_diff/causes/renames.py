@@ -1,35 +1,141 @@
 """Keys that were renamed or moved, and the rules that would move them back."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
-from ckpttool._base.hints import phrase
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
+from ckpttool._conventions import layouts
 from ckpttool._conventions.norms import HAND_WRITTEN
-from ckpttool._diff.causes import constants, lookalikes
-from ckpttool._diff.changes import SETTLE
+from ckpttool._diff.causes import constants, orientation
+from ckpttool._diff.changes import SETTLE, kind_of_change
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing import by_bytes
 from ckpttool._diff.pairing.by_names import Pairing, pair_by_names
-from ckpttool._diff.pairing.shortcuts import Side
-from ckpttool._diff.structure import kind_of_change
-from ckpttool._tensor.equality import same_value
+from ckpttool._diff.pairing.joins import FusedLayers, fused_parts, may_be_fused
+from ckpttool._diff.pairing.layers import place_of, shape_of
+from ckpttool._diff.pairing.shortcuts import Side, companions, equal_tensors
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.recipes import renaming
+from ckpttool._tensor.tree import same_value
+from ckpttool._weights.recipes.wording import (
+    as_expressions,
+    as_patterns,
+    prefix_rules,
+    renames,
+    safe_families,
+)
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import tied_groups
-from ckpttool._weights.steps.rename import Move, Rename, Renamer
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.keys import Move, Rename, Renamer
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.rearrange import Rearrange
+
+# Pairs whose names and shapes agree, but whose values are often laid out in another way.
+
+Readings = list[tuple[str, Sequence[Step]]]
+
+_HEAD_SIZES = (64, 128)
+
+
+class Doubt(NamedTuple):
+    code: str
+    message: str
+    keys: Sequence[str]  # of a
+    alternatives: Callable[[Mapping[str, str]], Readings]  # from the moves that are made
+    advice: Words = SETTLE
+
+
+def _doubts_about(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
+    found = []
+    if squares := orientation.loose_squares(evidence, moves):
+        message = (
+            f"{listed(folded(squares), 3)}: square, and kept in another way as "
+            f"{moves[squares[0]]}, so it may be transposed"
+        )
+
+        def transposed(own: Mapping[str, str]) -> Readings:
+            turns = {new: orientation.transposing(evidence.b[new]) for new in own.values()}
+            return [("if they are transposed, also", in_place(turns))]
+
+        found.append(Doubt("transposed", message, squares, transposed))
+    names = _renamed_attention(moves)
+    if rotary := [
+        old for old, pair in names.items() if sum(n in layouts.META_ROTARY for n in pair) == 1
+    ]:
+        message = (
+            f"{listed(folded(rotary), 2)}: Meta's wq and wk may have their rows in another order "
+            "than transformers' rotary embedding needs"
+        )
+        found.append(Doubt("transposed", message, rotary, lambda own: _rotary(evidence, own)))
+    sides = evidence.fused_layers()
+    if fused := [old for old in names if _may_be_fused_otherwise(old, moves[old], sides)]:
+        message = (
+            f"{listed(folded(fused), 2)} may have its parts in another order than "
+            f"{moves[fused[0]]}, such as head by head"
+        )
+        found.append(Doubt("regrouped", message, fused, lambda own: []))
+    return found
+
+
+def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """The old and new names of renamed layers, where either may be fused or rotary."""
+    if not may_be_fused(chain(moves, moves.values())):
+        return {}
+    pairs = ((old, (_name(old), _name(new))) for old, new in moves.items())
+    return {old: (x, y) for old, (x, y) in pairs if x != y and may_be_fused((x, y))}
+
+
+def _name(key: str) -> str:
+    return leaf(place_of(key)[0])
+
+
+def _may_be_fused_otherwise(old: str, new: str, sides: Sequence[FusedLayers]) -> bool:
+    """Another name suggests other code, so each side must show that it has whole blocks."""
+    ours, theirs = (fused_parts(_name(key)) for key in (old, new))
+    if not ours or not theirs:
+        return any(_name(key) in layouts.NOT_IN_BLOCKS for key in (old, new))
+    return ours != theirs or not (sides[0].has_blocks(old) and sides[1].has_blocks(new))
+
+
+def _rotary(evidence: Evidence, moves: Mapping[str, str]) -> Readings:
+    moves = {old: new for old, new in moves.items() if shape_of(evidence.b.get(new))}
+    rows = [(shape_of(evidence.b[new]) or (1,))[0] for new in moves.values()]
+    stated = _stated_head_size(evidence)
+    likely = [stated] if stated else _HEAD_SIZES
+    sizes = [size for size in likely if not any(count % size for count in rows)]
+    readings: Readings = []
+    for size in sizes or sorted(rows)[:1]:
+        turn = Rearrange(layouts.ROTARY_PATTERN, (("d", max(size // 2, 1)), ("two", 2)))
+        turns = {
+            n: turn if _name(o) in layouts.META_ROTARY else turn.inverse() for o, n in moves.items()
+        }
+        words = "between Meta's code and transformers, also this, " + (
+            f"for the heads of {size} that params.json states"
+            if size == stated
+            else f"but only if a head has {size} rows; d must be half of its true number"
+        )
+        readings.append((words, in_place(turns)))
+    return readings
+
+
+def _stated_head_size(evidence: Evidence) -> int | None:
+    params = (evidence.origin and evidence.origin.beside.settings_if_sound("params.json")) or {}
+    size, width, heads = (params.get(name) for name in ("head_dim", "dim", "n_heads"))
+    if size is None and type(width) is int and type(heads) is int and heads > 0:
+        size = width // heads
+    return size if type(size) is int and size > 1 else None
 
 
 def explain_renames(evidence: Evidence, proven: Mapping[str, str]) -> None:
     """Pair unexpected keys with missing ones. The `proven` pairs hold the same bytes."""
-    sure = {**proven, **by_bytes.companions(proven, evidence.a, evidence.b)} if proven else {}
+    sure = {**proven, **companions(proven, evidence.a, evidence.b)} if proven else {}
     pairing = _by_names(evidence, sure)
-    doubts = lookalikes.doubts(evidence, pairing.likely)
+    doubts = _doubts_about(evidence, pairing.likely)
     doubted = {*evidence.guessed, *(key for doubt in doubts for key in doubt.keys)}
     moves = {**sure, **{old: new for old, new in pairing.likely.items() if old not in doubted}}
     moves = _without_collisions(moves, evidence.a)
@@ -148,14 +254,14 @@ def mend_by_renaming(
     """Record a cause whose remedy is these moves, with the flags that make them."""
     rules = rules or _rules(evidence, moves, evidence.a)
     keys = evidence.spelling.of(evidence.a)
-    found = renaming.safe_families(rules, keys)
-    steps = renaming.renames(renaming.as_patterns(rules, found))
+    found = safe_families(rules, keys)
+    steps = renames(as_patterns(rules, found))
     if evidence.flagless:  # a flag can only move what the file itself has
         own = {old: new for old, new in moves.items() if old not in evidence.flagless}
         stay = [key for key in evidence.a if key not in evidence.flagless]
         rules = _rules(evidence, own, [*stay, *evidence.held]) if own else []
-        found = renaming.safe_families(rules, keys)
-    options: list[Option] = Rename(tuple(renaming.as_expressions(rules, found, keys))).options()
+        found = safe_families(rules, keys)
+    options: list[Option] = Rename(tuple(as_expressions(rules, found, keys))).options()
     spelt = evidence.spelling.moves(moves, evidence.b)
     if undone := [old for old, new in spelt.items() if old == new]:
         # The first rule that matches wins, so no further one could take this back.
@@ -174,7 +280,7 @@ def _rules(
     """Rules that leave alone what is `staying`, and each key that already matches b."""
     others = [*(evidence.a.keys() & evidence.b.keys() | {*staying}) - moves.keys()]
     spelling = evidence.spelling
-    return renaming.prefix_rules(spelling.moves(moves, evidence.b), spelling.of(others))
+    return prefix_rules(spelling.moves(moves, evidence.b), spelling.of(others))
 
 
 def _carried_along(
@@ -188,7 +294,7 @@ def _carried_along(
 
 
 def _explain_guesses(
-    evidence: Evidence, moves: dict[str, str], pairing: Pairing, doubts: list[lookalikes.Doubt]
+    evidence: Evidence, moves: dict[str, str], pairing: Pairing, doubts: list[Doubt]
 ) -> None:
     for doubt in doubts:
         if own := _without_collisions({k: moves[k] for k in doubt.keys if k in moves}, evidence.a):
@@ -254,4 +360,4 @@ def equal_bytes(evidence: Evidence) -> dict[str, str]:
         {key: value for key, value in side.items() if type(value) is LazyTensor and key in changes}
         for side in (evidence.a, evidence.b)
     )
-    return by_bytes.equal_tensors(ours, theirs)
+    return equal_tensors(ours, theirs)

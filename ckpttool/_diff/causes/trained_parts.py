@@ -11,14 +11,13 @@ from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import names
 from ckpttool._conventions.norms import MEAN
-from ckpttool._diff.changes import Kind
+from ckpttool._diff.changes import Kind, are_codes, is_zero
 from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.pairing.alike import Neighbours
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
-from ckpttool._diff.pairing.neighbours import Neighbours
-from ckpttool._diff.structure import are_codes, is_zero
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.steps.rebuild import Job, rebuilds
-from ckpttool._weights.transforms.zeros import Zeros
+from ckpttool._weights.transforms.joins import Zeros
 
 
 class _Side(NamedTuple):

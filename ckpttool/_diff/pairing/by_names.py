@@ -7,8 +7,13 @@ from typing import NamedTuple
 
 from ckpttool._base.keys import ancestors, leaf
 from ckpttool._conventions import words
-from ckpttool._diff.pairing import alike, order, parallel
-from ckpttool._diff.pairing.alike import Group
+from ckpttool._diff.pairing import alike, order
+from ckpttool._diff.pairing.alike import (
+    Group,
+    Neighbours,
+    may_have_passed_its_name_on,
+    norms_of_pairs,
+)
 from ckpttool._diff.pairing.layers import (
     Layer,
     are_opposed,
@@ -16,12 +21,7 @@ from ckpttool._diff.pairing.layers import (
     place_of,
     template,
 )
-from ckpttool._diff.pairing.neighbours import (
-    Neighbours,
-    may_have_passed_its_name_on,
-    norms_of_pairs,
-)
-from ckpttool._diff.pairing.order import Pairs
+from ckpttool._diff.pairing.order import Pairs, by_order_alone, levels_in_doubt
 from ckpttool._diff.pairing.shortcuts import (
     Side,
     has_namesakes,
@@ -102,8 +102,8 @@ class _Search:
         for mark in _MARKS:
             self._round(alike.grouped(self._left(by_tensor=True, but=undecided), mark).values())
         self._doubt_strangers()
-        self._undo(parallel.by_order_alone(self._pairs, self._all))
-        self._undo(parallel.levels_in_doubt(self._pairs, self._all[0]))
+        self._undo(by_order_alone(self._pairs, self._all))
+        self._undo(levels_in_doubt(self._pairs, self._all[0]))
         moves = _key_moves(self._pairs)
         by_order = any(x in self._crowded and not _is_named(x, y) for x, y in self._pairs.items())
         guessed: dict[str, str] = {}

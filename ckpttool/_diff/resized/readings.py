@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.keys import leaf
 from ckpttool._diff.pairing.layers import shape_of
-from ckpttool._diff.resized.geometry import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.rules import Grids
 from ckpttool._weights.transforms.base import Transform
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample
+
+# What the model and the user say about grids, which a count of positions does not show.
+
+
+class Geometry(NamedTuple):
+    patches: Mapping[str, Shape] = {}  # by module path: the grid into which it cuts its input
+    windows: Mapping[str, Shape] = {}  # likewise, the window within which it attends
+    given: Grids | None = None  # by the user
+
 
 BUILD_AS_SAVED = "build the model for the size at which the file was trained"
 

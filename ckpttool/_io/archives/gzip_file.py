@@ -12,7 +12,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.inflation import Allowance, Unpacked, allowance_for
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.blocks.scratch import Scratch
-from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.storage import BLOCK, Storage, spans
 
 _GZIP = 31  # zlib's word for a header, deflate and a CRC

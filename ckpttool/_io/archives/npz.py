@@ -11,10 +11,9 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import Format, Source
 from ckpttool._io.zip.reader import Archive
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.adjusted import Swapped
-from ckpttool._tensor.distant.schedule import expecting
+from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.lazy import LazyTensor, row_major
-from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.storage import Storage, Swapped
 from ckpttool._tensor.tree import Label, Ordered
 from ckpttool._tensor.views import Slice
 

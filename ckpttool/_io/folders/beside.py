@@ -6,8 +6,7 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._io import json_text
-from ckpttool._io.file_set import FileSet
-from ckpttool._io.location import Location, OpenFile
+from ckpttool._io.location import FileSet, Location, OpenFile
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -3,21 +3,108 @@
 import codecs
 import contextlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._io import json_text
+from ckpttool._io import accounting, json_text
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders import carrying, config, own_code, sub_models, tokens
+from ckpttool._io.folders import config, own_code
+from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
-from ckpttool._io.folders.names import MODULES, USUAL_NAMES
-from ckpttool._io.location import Location
+from ckpttool._io.folders.config import new_ids, with_ids
+from ckpttool._io.folders.names import MODULES, USUAL_NAMES, module_folders, weights_files
+from ckpttool._io.local import LocalPath
+from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.opening import open_path
 from ckpttool._tensor.storage import MemoryStorage, Storage
+
+# Which of a folder's files go with the model: all but weights and a trainer's own.
+
+_WEIGHTS = (
+    rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|\.index\.(\w+\.)?json$"
+    r"|^(diffusion_)?(pytorch|adapter)_model"
+)
+_SECRETS = (
+    r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx|ppk)$|^(kaggle|service.account).*json$"
+    r"|(?i:(^|[-_.])(token|api.?key|password|secret|credential)(\.txt)?$)"
+    r"|(?i:^(client.)?(secret|credential|password)s?\b|^token\.)"
+)
+# What may be a secret; and a run's state, logs and results.
+_NOT_THE_MODELS = (
+    rf"{_SECRETS}|^({rules.TRAINING_STATE}).*\.(pt|pth|bin|pkl)$|^({rules.TRAINING_STATE})(_[0-9]+)?$"
+    rf"|^{rules.DEEPSPEED_FILE}$|tfevents|\.(log|out|err)$|^(trainer_(state|log)|fsdp_config)\.json"
+    r"|^(all|train|eval|predict)_results\.json$|^(checkpoint-|global_step)[0-9]+$"
+    rf"|^({rules.LATEST}|zero_to_fp32\.py|__pycache__|runs|logs|wandb|mlruns|lightning_logs)$"
+)
+_DEEPEST = 8
+
+
+class Sorted(NamedTuple):
+    """Paths within a folder."""
+
+    carried: list[str]
+    left: list[str]  # a folder stands for all that is in it
+
+
+def sort_files(folder: Location, modules: Collection[str] = (), within: str = "") -> Sorted:
+    """A subfolder with weights is another model, and stays, unless it is one of the `modules`."""
+    found, place = Sorted([], []), folder.child(within) if within else folder
+    for name in place.listing() or ():
+        path, child = f"{within}/{name}".lstrip("/"), place.child(name)
+        try:
+            stays = bool(re.search(_NOT_THE_MODELS, name)) or _leads_away(folder, path)
+            inside = None if stays else child.listing()
+        except CheckpointError:  # such as lost+found
+            stays, inside = True, None
+        if stays or inside is None:
+            (found.left if stays or _is_weights(child) else found.carried).append(path)
+        elif path.count("/") >= _DEEPEST or (path not in modules and _is_a_model(inside)):
+            found.left.append(f"{path}/")
+        else:
+            for paths, inner in zip(found, sort_files(folder, modules, path), strict=True):
+                paths += inner
+        if len(found.carried) > limits.CARRIED_FILES:
+            message = f"{folder.name} has over {limits.CARRIED_FILES:,} files beside its weights"
+            hint = "move what is not the model's, such as a data set, out of it"
+            raise CheckpointError(message, code="limit", hint=hint)
+    return found
+
+
+def _is_weights(place: Location) -> bool:
+    """A `.bin` may as well be a tokenizer's, or a speech model's n-grams."""
+    name = place.basename
+    is_in_doubt = name.endswith(rules.WEIGHTS_SUFFIXES)
+    return bool(re.search(_WEIGHTS, name)) or (is_in_doubt and accounting.holds_weights(place))
+
+
+def _is_a_model(names: Collection[str]) -> bool:
+    pattern = rf"{_WEIGHTS}|\.(ckpt|pth|mlpackage)$|^{rules.DEEPSPEED_FILE}$"
+    return any(re.search(pattern, name) for name in names)
+
+
+def _leads_away(folder: Location, path: str) -> bool:
+    """A stranger's link may name any file of the user's.
+
+    The Hub's cache links to its `blobs`, and `cp -rs` to the same path beside the real weights.
+    """
+    if not isinstance(place := folder.child(path), LocalPath):
+        return False
+    if not os.path.islink(place.name):
+        return not (os.path.isfile(place.name) or os.path.isdir(place.name))
+    target, home = os.path.realpath(place.name), os.path.realpath(folder.name)
+    is_blob = os.path.basename(os.path.dirname(target)) == "blobs"
+    weights = (os.path.realpath(folder.child(name).name) for name in rules.USUAL_NAMES)
+    is_twin = any(target == os.path.join(os.path.dirname(one), path) for one in weights)
+    is_inside = target.startswith(os.path.join(home, ""))
+    return not (os.path.isfile(target) and (is_blob or is_twin or is_inside))
+
 
 # These all come from one folder, so that no two tokenizers are mixed. They are also what is asked
 # for where the folder is not known to be the model's own, or cannot be listed.
@@ -176,9 +263,9 @@ def _take_tokenizer(
         )
     if not (tokenizer and home) or tokenizer.name == home.name:
         return {}
-    ids = tokens.new_ids(beside, tokenizer, home)
+    ids = new_ids(beside, tokenizer, home)
     if before := beside.settings_in(gathered.places.get(GENERATION), GENERATION):
-        after = tokens.with_ids(before, ids)
+        after = with_ids(before, ids)
         changes = [f"{k} is now {json.dumps(v)}" for k, v in after.items() if before.get(k) != v]
         gathered.rewrite(GENERATION, after, changes)
     return ids
@@ -216,8 +303,8 @@ def _take_the_rest(
     beside = source.beside
     root = None if is_adapter else beside.folder_with(MODULES)
     root = root if root and _is_its_own(root, source) else None
-    modules = sub_models.module_folders(beside, root) if root else []
-    main, *parts = (sub_models.weights_files(beside, root) if root else None) or [""]
+    modules = module_folders(beside, root) if root else []
+    main, *parts = (weights_files(beside, root) if root else None) or [""]
     within = f"{main}/" * bool(main)
     gathered.move_into(within)
     if not is_adapter and (trained := _trained_modules(source)):
@@ -227,7 +314,7 @@ def _take_the_rest(
     folders = [root] if main else [home, *own]
     read = {file.name for file in source.files}
     for folder in {one.name: one for one in folders if one and _is_its_own(one, source)}.values():
-        carried, left = carrying.sort_files(folder, modules)
+        carried, left = sort_files(folder, modules)
         paths = [path for path in carried if folder.child(path).name not in read]
         gathered.take(
             folder, (p for p in paths if p.removeprefix(within).split("/")[0] not in spared)
@@ -251,14 +338,14 @@ def _trained_modules(source: Checkpoint) -> Location | None:
 
 def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str]:
     """Take its pooling, prompts and other modules. Returns the subfolders that have weights."""
-    modules = sub_models.module_folders(gathered.beside, adapter)
-    first, *parts = sub_models.weights_files(gathered.beside, adapter) or [""]
+    modules = module_folders(gathered.beside, adapter)
+    first, *parts = weights_files(gathered.beside, adapter) or [""]
     if first != main:
         message = f"{adapter.name} and its base keep their first module in different subfolders"
         hint = "save the base again with the sentence-transformers that saved the adapter"
         gathered.notes.append(Note("other-keys", message, hint))
     others = tuple(f"{module}/" for module in modules if module != first)
-    carried = carrying.sort_files(adapter, modules).carried
+    carried = sort_files(adapter, modules).carried
     gathered.take(adapter, (p for p in carried if p in _OF_MODULES or p.startswith(others)))
     return parts
 

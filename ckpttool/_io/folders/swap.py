@@ -18,10 +18,10 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 
-from ckpttool._base.paths import working_folder
+from ckpttool._base.values import working_folder
 from ckpttool._io import atomic
-from ckpttool._io.file_set import SHARD_NAME
 from ckpttool._io.folders.old_model import Present, files_under, is_a_models_name
+from ckpttool._io.location import SHARD_NAME
 
 _NEW, _RECORD, _OLD = "new", "record", "old"
 

@@ -13,19 +13,18 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._io import atomic, registry
-from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders import swap
 from ckpttool._io.folders.companions import Companions
-from ckpttool._io.folders.names import INDEX_SUFFIX
+from ckpttool._io.folders.names import INDEX_SUFFIX, prefix_of
 from ckpttool._io.folders.old_model import Present, present_in
-from ckpttool._io.folders.sub_models import prefix_of
-from ckpttool._io.formats.safetensors_writer import Safetensors, check_fits
+from ckpttool._io.formats.safetensors import Safetensors, check_fits
 from ckpttool._io.guard import Guard
 from ckpttool._io.local import LocalPath
+from ckpttool._io.location import FileSet
 from ckpttool._io.registry import Contents, Source
-from ckpttool._tensor.equality import same_bytes
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage, shared_checks_last, spans
+from ckpttool._tensor.tree import same_bytes
 
 _FOR_READERS = r"(?i)(^|/)(readme|licen[cs]e|notice)[^/]*$|\.(md|rst|pdf|png|jpe?g|gif|svg)$"
 

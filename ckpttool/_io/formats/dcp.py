@@ -11,10 +11,9 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
 from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.names import whole_files
 from ckpttool._io.formats.torch_zip import DCP_PART
-from ckpttool._io.location import Location
+from ckpttool._io.location import FileSet, Location
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._io.pickle.reader import MALFORMED, EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import dtype_of, shape_of

@@ -7,13 +7,13 @@ from typing import Any
 from ckpttool._base.errors import damaged, truncated
 from ckpttool._base.text import byte_size
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.pickle import weights_only
-from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
+from ckpttool._io.pickle import objects
+from ckpttool._io.pickle.fast_path import refuse_a_flood_of_tensors
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.distant.schedule import is_distant
+from ckpttool._tensor.distant import is_distant
 from ckpttool._tensor.storage import Bytes, DamagedData, Run, Storage
 from ckpttool._tensor.tree import StorageRef
 
@@ -53,7 +53,7 @@ def read(given: Source) -> Checkpoint:
     except EndOfData:
         raise truncated(name, f"it ends early, after {byte_size(source.nbytes)}") from None
     given.end = reader.position
-    blockers = weights_only.blockers(builder.globals.values(), reader.protocol)
+    blockers = objects.blockers(builder.globals.values(), reader.protocol)
     return Checkpoint(name=name, format="torch-legacy", root=root, blockers=blockers)
 
 

@@ -10,11 +10,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, naturally, shell_word
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import SHARD_NAME, check_inside
 from ckpttool._io.folders import names as rules
-from ckpttool._io.folders import sub_models
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG
-from ckpttool._io.location import Location
+from ckpttool._io.folders.names import module_folders, prefix_of, weights_files
+from ckpttool._io.location import SHARD_NAME, Location, check_inside
 from ckpttool._io.ranks.deepspeed import latest_tag
 from ckpttool._io.registry import Format, Source
 
@@ -24,14 +23,14 @@ def _read(folder: Source) -> Checkpoint:
     place, names = folder.location, folder.listing or ()
     if not set(names).isdisjoint(rules.PIPELINES):
         raise _pipeline(place, names)
-    parts = sub_models.weights_files(folder.beside, place) if rules.MODULES in names else {}
+    parts = weights_files(folder.beside, place) if rules.MODULES in names else {}
     main, *others = parts or [""]
     checkpoint = _take(folder, main) if main else _read_own(folder, place, names)
     for path in others:
         part = _take(folder, f"{path}/{parts[path]}")
         if not isinstance(part.root, dict) or not isinstance(checkpoint.root, dict):
             raise damaged(place.name, "the weights of one of its modules are no state dict")
-        prefix = sub_models.prefix_of(path)
+        prefix = prefix_of(path)
         checkpoint.root.update((f"{prefix}{key}", value) for key, value in part.root.items())
         checkpoint.notes += part.notes
     return checkpoint
@@ -124,7 +123,7 @@ def checkpoints_of_run(folder: Source) -> list[Location]:
         raise _pipeline(place, names)
     inner = [name for name in names if _is_checkpoint(place, name)]
     if rules.MODULES in names and folder.beside:
-        modules = sub_models.module_folders(folder.beside, place)
+        modules = module_folders(folder.beside, place)
         inner = [name for name in inner if name not in modules]
     files = [name for name in names if name not in inner and _is_of_run(place, name)]
     if inner and not inner[1:] and not files:  # as Lightning's `checkpoints`

@@ -5,13 +5,12 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError, truncated, unsupported
 from ckpttool._base.text import byte_size
-from ckpttool._io import refused
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import legacy
-from ckpttool._io.pickle.early_limits import refuse_a_flood_of_tensors
+from ckpttool._io.pickle.fast_path import refuse_a_flood_of_tensors
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder
-from ckpttool._io.registry import Format, Source
+from ckpttool._io.registry import Format, Source, refuse_other_pickles
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import ByteString, Global
 
@@ -42,7 +41,7 @@ def _read(given: Source) -> Checkpoint:
         hint = "load it with joblib.load, and torch.save the model's state_dict()"
         raise unsupported(name, "a joblib file, which ckpttool does not read", hint) from None
     given.end = reader.position
-    refused.refuse_other_pickles(root, name)
+    refuse_other_pickles(root, name)
     return Checkpoint(name=name, format="pickle", root=root, blockers=["the plain pickle format"])
 
 

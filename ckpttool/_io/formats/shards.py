@@ -5,11 +5,11 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import listed
-from ckpttool._io import json_text, refused
+from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import INDEX_SUFFIX
 from ckpttool._io.formats import safetensors
-from ckpttool._io.registry import Format, Source, read_bytes
+from ckpttool._io.registry import Format, Source, read_bytes, refusal
 from ckpttool._tensor.tree import Ordered, name_text, saved_metadata
 
 
@@ -19,7 +19,7 @@ def _sniff(source: Source) -> bool:
         return False
     if source.head.translate(None, b"\0\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b'{"', b"{}")):
         return True
-    is_unknown = refused.refusal(source.head, source.name).code == "unknown-format"
+    is_unknown = refusal(source.head, source.name).code == "unknown-format"
     return is_unknown and source.name.endswith(INDEX_SUFFIX)
 
 

@@ -13,9 +13,8 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged
-from ckpttool._base.quiet import ignoring_warnings
-from ckpttool._io.pickle.early_limits import refuse_a_tower_of_tuples
-from ckpttool._io.pickle.fast_path import Slots, read_call, read_version
+from ckpttool._base.notes import ignoring_warnings
+from ckpttool._io.pickle.fast_path import Slots, read_call, read_version, refuse_a_tower_of_tuples
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import ByteString, Global, Unread

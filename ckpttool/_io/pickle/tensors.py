@@ -11,7 +11,6 @@ from ckpttool._base import limits
 from ckpttool._base.errors import damaged
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.adjusted import Negated, Swapped
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import (
     AnyTensor,
@@ -26,7 +25,7 @@ from ckpttool._tensor.lazy import (
     row_major,
     subclass_tensor,
 )
-from ckpttool._tensor.storage import MemoryStorage, Storage
+from ckpttool._tensor.storage import MemoryStorage, Negated, Storage, Swapped
 from ckpttool._tensor.tree import ByteString, Global, Instance, StorageRef, describe
 
 _REBUILD = "torch._utils._rebuild_"

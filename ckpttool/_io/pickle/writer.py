@@ -9,10 +9,9 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.adjusted import Swapped
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import Composite, Hollow, LazyTensor, Shape, row_major
-from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.storage import Storage, Swapped
 from ckpttool._tensor.tree import ByteString, Global, Instance, Ordered, Size, StorageRef, Unread
 from ckpttool._tensor.trimming import Trimming
 from ckpttool._tensor.views import Slice

@@ -11,8 +11,8 @@ from ckpttool._io.folders.names import META_FILE, has_only
 from ckpttool._io.ranks import joining
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Format, Source
+from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.reshaping import joined
 from ckpttool._tensor.tree import Ordered, name_text
 from ckpttool._tensor.views import packed
 

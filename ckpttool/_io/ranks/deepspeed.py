@@ -9,15 +9,14 @@ from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import check_inside
 from ckpttool._io.folders.names import DEEPSPEED_FILE, LATEST, has_only
+from ckpttool._io.location import check_inside
 from ckpttool._io.pickle.tensors import shape_of
 from ckpttool._io.ranks import joining, zero
 from ckpttool._io.ranks.lone_part import FLAT_GROUPS, STAGE_3_GROUPS, is_model_parallel
 from ckpttool._io.registry import Format, Source
-from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import SCALARS, Ordered
+from ckpttool._tensor.tree import SCALARS, Ordered, same_value
 from ckpttool._tensor.views import packed
 
 _MODEL = "mp_rank_00_model_states.pt"

@@ -14,10 +14,10 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._io.registry import Source, read_bytes
 from ckpttool._tensor.assembled import assembled, cover_exactly
-from ckpttool._tensor.distant.schedule import expecting
-from ckpttool._tensor.equality import same_bytes, same_value
+from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.tree import same_bytes, same_value
 from ckpttool._tensor.views import Slice, check_expansion
 
 ONE_STEP = "the folder mixes files from different saves; keep only those of one step in it"

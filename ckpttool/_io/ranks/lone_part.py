@@ -11,9 +11,8 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
 from ckpttool._io import json_text, registry
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.file_set import FileSet
 from ckpttool._io.folders.names import INDEX_SUFFIX, META_FILE
-from ckpttool._io.location import Location
+from ckpttool._io.location import FileSet, Location
 from ckpttool._io.registry import Source
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import Instance, children

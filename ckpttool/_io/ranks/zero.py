@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import clipped
 from ckpttool._io.ranks.joining import ONE_STEP, check_agree, does_not_belong
-from ckpttool._tensor.chains import Chain, Stripes
+from ckpttool._tensor.assembled import Chain, Stripes
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Storage

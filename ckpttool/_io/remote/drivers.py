@@ -10,10 +10,18 @@ from ckpttool._base import urls
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.text import clipped
 from ckpttool._io.location import Location, OpenFile
-from ckpttool._io.remote import failures
-from ckpttool._io.remote.failures import Passing
-from ckpttool._io.remote.remote_file import RemoteFile
-from ckpttool._tensor.distant.background import Background
+from ckpttool._io.remote.remote_file import (
+    PASSING_STATUSES,
+    TIMEOUT,
+    Passing,
+    RemoteFile,
+    no_access,
+    not_found,
+    pause_asked,
+    unreachable,
+    with_retries,
+)
+from ckpttool._tensor.distant import Background
 from ckpttool._tensor.storage import Bytes
 
 Result = TypeVar("Result")
@@ -64,11 +72,11 @@ class LibraryPlace(Location):
 
         def attempt() -> Result:
             try:
-                return Background(call).result(2 * failures.TIMEOUT) if is_quick else call()
+                return Background(call).result(2 * TIMEOUT) if is_quick else call()
             except Exception as error:
                 raise self._explained(error) from None
 
-        return failures.with_retries(self.name, attempt)
+        return with_retries(self.name, attempt)
 
     @property
     def login_hint(self) -> str:
@@ -86,17 +94,17 @@ class LibraryPlace(Location):
         # gcsfs gives a 403 neither a class nor a status.
         is_denied = status in (401, 403) or (type(error) is OSError and words[:9] == "Forbidden")
         if is_denied or any(word in names for word in ("Permission", "Credential")):
-            return failures.no_access(self.name, words, self.login_hint)
+            return no_access(self.name, words, self.login_hint)
         if status == 404 or isinstance(error, FileNotFoundError | NotADirectoryError | KeyError):
-            return failures.not_found(self.name)
-        is_busy = status in failures.PASSING_STATUSES or getattr(error, "errno", 0) == errno.EBUSY
+            return not_found(self.name)
+        is_busy = status in PASSING_STATUSES or getattr(error, "errno", 0) == errno.EBUSY
         if is_busy or any(word in names for word in ("Timeout", "Connect", "Payload")):
             replies = (getattr(cause, "response", None) for cause in causes)
             headers: Any = next(filter(None, (getattr(one, "headers", 0) for one in replies)), {})
-            return Passing(words, failures.pause_asked(self.name, status, headers))
+            return Passing(words, pause_asked(self.name, status, headers))
         if isinstance(error, ValueError | NotImplementedError) or "Validation" in names:
             return bad_argument(f"cannot open {self.name}: {words}", "check the address")
-        return failures.unreachable(self.name, words)
+        return unreachable(self.name, words)
 
 
 class DriverPlace(LibraryPlace):
@@ -219,7 +227,7 @@ class _DriverFile(RemoteFile):
         self._place, self._stamp = place, place.stamp(anew=False)
         self._is_checked = True
         if not isinstance(size := self._stamp[0], int):
-            raise failures.unreachable(place.name, "its size is unknown", "download it first")
+            raise unreachable(place.name, "its size is unknown", "download it first")
         super().__init__(place.name, size)
 
     def fetch(self, start: int, size: int) -> Bytes:

@@ -23,8 +23,16 @@ from urllib3 import BaseHTTPResponse, exceptions
 from ckpttool._base import urls
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.text import clipped
-from ckpttool._io.remote import failures
-from ckpttool._io.remote.failures import Passing
+from ckpttool._io.remote.remote_file import (
+    FIRST_PAUSE,
+    PASSING_STATUSES,
+    TIMEOUT,
+    TRIES,
+    Passing,
+    pause_asked,
+    proxy_refuses,
+    unreachable,
+)
 
 _MOST_REDIRECTS = 10
 _KEPT_CONNECTIONS = 16
@@ -69,14 +77,14 @@ class Client:
                     return
                 body.read(64 << 10)
                 url = urljoin(url, location)
-        raise failures.unreachable(name, "it redirects without end")
+        raise unreachable(name, "it redirects without end")
 
     def _request(self, url: str, headers: Mapping[str, str]) -> BaseHTTPResponse:
         if (route := (_proxy_for(url), _origin(url)[0] == "https")) not in self._managers:
             self._managers[route] = _manager(*route)
         retries = _Retry(
-            failures.TRIES - 1, connect=2, read=2, other=2, backoff_factor=failures.FIRST_PAUSE,
-            status_forcelist=failures.PASSING_STATUSES, raise_on_status=False,
+            TRIES - 1, connect=2, read=2, other=2, backoff_factor=FIRST_PAUSE,
+            status_forcelist=PASSING_STATUSES, raise_on_status=False,
         )  # fmt: skip
         return self._managers[route].urlopen(
             "GET",
@@ -84,7 +92,7 @@ class Client:
             redirect=False,
             headers={**headers, **(self._credentials if self.is_home(url) else {})},
             retries=retries,
-            timeout=failures.TIMEOUT,
+            timeout=TIMEOUT,
             preload_content=False,
             decode_content=False,
         )
@@ -99,7 +107,7 @@ class Client:
 
 class _Retry(urllib3.Retry):
     def get_retry_after(self, response: BaseHTTPResponse) -> float | None:
-        return failures.pause_asked(_asking_for.get(), response.status, response.headers)
+        return pause_asked(_asking_for.get(), response.status, response.headers)
 
 
 class _Response(http.client.HTTPResponse):
@@ -124,7 +132,7 @@ def _explained(name: str, url: str) -> Iterator[None]:
     except exceptions.MaxRetryError as error:
         raise _gave_up(name, url, error.reason) from None
     except ValueError:
-        raise failures.unreachable(name, "it leads to no valid web address") from None
+        raise unreachable(name, "it leads to no valid web address") from None
     except exceptions.HTTPError:
         raise Passing("the reply was cut short") from None
     finally:
@@ -141,11 +149,11 @@ def _gave_up(name: str, url: str, reason: BaseException | None) -> CheckpointErr
     if isinstance(reason, ssl.SSLCertVerificationError):
         hint = "if a private authority signed it, set SSL_CERT_FILE to that one's certificate"
         cause = f"{where}its certificate is not trusted ({reason.verify_message})"
-        return failures.unreachable(name, cause, hint)
+        return unreachable(name, cause, hint)
     cause = getattr(reason, "strerror", None) or str(reason)
     if cause.startswith("Tunnel connection failed: 407"):
-        return failures.proxy_refuses(name)
-    return failures.unreachable(name, where + clipped(urls.scrubbed(cause, url), 120))
+        return proxy_refuses(name)
+    return unreachable(name, where + clipped(urls.scrubbed(cause, url), 120))
 
 
 def _origin(url: str) -> tuple[str, str, int]:
@@ -172,7 +180,7 @@ def _manager(proxy: str | None, is_encrypted: bool) -> urllib3.PoolManager:
         manager = _proxy_manager(proxy, options) if proxy else urllib3.PoolManager(**options)
     except ValueError:  # whose words would have the password
         hint = "write it as http://, https:// or socks5://, then USER:PASSWORD@HOST:PORT"
-        raise failures.unreachable(_asking_for.get(), "its proxy is no valid one", hint) from None
+        raise unreachable(_asking_for.get(), "its proxy is no valid one", hint) from None
     pools = manager.pool_classes_by_scheme.items()
     manager.pool_classes_by_scheme = {scheme: _with_our_response(pool) for scheme, pool in pools}
     return manager

@@ -16,10 +16,16 @@ from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size
 from ckpttool._io.location import OpenFile
-from ckpttool._io.remote import failures
-from ckpttool._io.remote.failures import Passing, with_retries
 from ckpttool._io.remote.http_client import Client, Reply, answered
-from ckpttool._io.remote.remote_file import RemoteFile
+from ckpttool._io.remote.remote_file import (
+    Passing,
+    RemoteFile,
+    no_access,
+    not_found,
+    proxy_refuses,
+    unreachable,
+    with_retries,
+)
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
 
@@ -61,17 +67,17 @@ def open_url(address: Address) -> tuple[OpenFile, str]:
 def _check_status(address: Address, reply: Reply) -> None:
     body = reply.body
     if body.status in _GONE:
-        raise failures.not_found(address.name)
+        raise not_found(address.name)
     if body.status == _PROXY_LOGIN:
-        raise failures.proxy_refuses(address.name)
+        raise proxy_refuses(address.name)
     if body.status in _DENIED and not address.client.is_home(reply.url):
         there = urls.hidden(reply.url)
         hint = "no login follows a redirect to another server; name that address, with its login"
-        raise failures.no_access(address.name, f"it leads to {there}, where {answered(body)}", hint)
+        raise no_access(address.name, f"it leads to {there}, where {answered(body)}", hint)
     if body.status in _DENIED:
-        raise failures.no_access(address.name, answered(body), address.login_hint)
+        raise no_access(address.name, answered(body), address.login_hint)
     if body.status not in (200, 206):
-        raise failures.unreachable(address.name, answered(body), "check the address")
+        raise unreachable(address.name, answered(body), "check the address")
 
 
 def _span(body: BaseHTTPResponse) -> tuple[int, int, int] | None:

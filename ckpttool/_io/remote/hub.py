@@ -13,10 +13,10 @@ from urllib.parse import unquote
 from ckpttool._base.errors import bad_argument
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import OpenFile
-from ckpttool._io.remote import failures
 from ckpttool._io.remote.drivers import LibraryPlace
 from ckpttool._io.remote.http_client import Client
 from ckpttool._io.remote.http_file import Address, open_url
+from ckpttool._io.remote.remote_file import not_found, unreachable
 
 _ADDRESS = (
     r"hf://(?:(?P<kind>model|dataset|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
@@ -58,7 +58,7 @@ class HubPlace(LibraryPlace):
                 revision = file.read().strip()
         if not os.path.isdir(os.path.join(self._cache, "snapshots", revision)):
             cause, hint = "it is not in the cache, and HF_HUB_OFFLINE is set", "unset that"
-            raise failures.unreachable(self.name, cause, hint)
+            raise unreachable(self.name, cause, hint)
         return revision
 
     @property
@@ -71,7 +71,7 @@ class HubPlace(LibraryPlace):
             file.name = self.name
             return file
         if self._is_offline:
-            raise failures.not_found(self.name)
+            raise not_found(self.name)
         url = self._hub.hf_hub_url(**self._repository, filename=self._path, revision=self._commit)
         return open_url(Address(self.name, url, self._client, self.login_hint))[0]
 

@@ -10,9 +10,9 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.limits import MIB
 from ckpttool._io.folders.names import LATEST, whole_files
 from ckpttool._io.location import Location, OpenFile
-from ckpttool._io.remote import failures
 from ckpttool._io.remote.http_client import Client
 from ckpttool._io.remote.http_file import Address, open_url
+from ckpttool._io.remote.remote_file import not_found
 
 _LARGEST_PAGE = 16 * MIB
 _LINK = r"""(?i)\shref\s{0,9}=\s{0,9}(?:"([^"<>]{1,2000})"|'([^'<>]{1,2000})')"""
@@ -47,7 +47,7 @@ class WebPlace(Location):
         if isinstance(found, Exception):
             raise found
         if isinstance(found, dict):
-            raise failures.not_found(self.name)
+            raise not_found(self.name)
         return found
 
     def listing(self) -> list[str] | None:

@@ -1,21 +1,220 @@
 """The entries of a ZIP archive, as storages."""
 
+import abc
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from zlib_ng import zlib_ng
 
 from ckpttool._base import limits
-from ckpttool._base.errors import damaged, unsupported
+from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
+from ckpttool._base.hints import command, phrase
+from ckpttool._base.options import Option
 from ckpttool._base.text import byte_size
 from ckpttool._io.inflation import allowance_for
-from ckpttool._io.zip import directory
-from ckpttool._io.zip.checksums import Checksummed
 from ckpttool._tensor.blocks.scratch import Scratch
-from ckpttool._tensor.distant.schedule import expecting
-from ckpttool._tensor.storage import BLOCK, DamagedData, MemoryStorage, Run, Storage, spans
+from ckpttool._tensor.distant import expecting
+from ckpttool._tensor.storage import BLOCK, Bytes, DamagedData, MemoryStorage, Run, Storage, spans
 from ckpttool._tensor.views import Slice
+
+# A ZIP's central directory.
+#
+# `zipfile` takes five times as long, a tenth of the whole of `fix` on a file of many tensors, and
+# builds every entry before anyone can object to their number.
+
+_END = struct.Struct("<10xHIIH")
+_END64 = struct.Struct("<4s28xQQQ")
+_LOCATOR_SIZE = 20
+_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_LONGEST_COMMENT = 0xFFFF
+_IN_ZIP64_FIELD = 0xFFFFFFFF
+_OTHER_ENTRIES = 10_000  # room for entries that hold no tensor
+
+
+class Listing(NamedTuple):
+    flags: int
+    method: int
+    crc: int
+    compressed_size: int
+    size: int
+    header_offset: int
+
+
+def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
+    """The entries, and where the archive ends. Of several that lie end to end, the first's."""
+    try:
+        count, size, start, origin, end = _locate(source, name, source.nbytes)
+        for _ in range(limits.SAVES):
+            if origin <= 0:
+                break
+            try:
+                count, size, start, origin, end = _locate(source, name, origin)
+            except CheckpointError:
+                raise damaged(name, "an unfinished save lies before its ZIP directory") from None
+        else:
+            raise limits.exceeded(name, f"it holds over {limits.SAVES:,} saves")
+        limits.check_tensor_count(name, count - _OTHER_ENTRIES)
+        if size > limits.DIRECTORY_BYTES:
+            raise limits.exceeded(name, f"its ZIP directory takes {byte_size(size)}")
+        if start + size > source.nbytes:
+            raise damaged(name, "its ZIP directory lies outside the file")
+        return _entries(bytes(source.read(start, size)), count), end
+    except (struct.error, ValueError):
+        raise damaged(name, "its ZIP directory is unreadable") from None
+
+
+def _locate(source: Storage, name: str, limit: int) -> tuple[int, int, int, int, int]:
+    """Of the last archive before `limit`: its directory's number of entries, size and start, and
+    where the archive itself starts and ends."""
+    # Only a comment can push the end record back, so the short look nearly always suffices.
+    for reach in (_END.size, _END.size + _LONGEST_COMMENT):
+        length = min(limit, reach + _LOCATOR_SIZE + _END64.size)
+        tail = bytes(source.read(limit - length, length))
+        end = tail.rfind(b"PK\x05\x06", max(0, length - reach), max(0, length - _END.size + 4))
+        if end >= 0:
+            break
+    else:
+        evidence = f"it ends after {byte_size(source.nbytes)}, without its ZIP directory"
+        raise truncated(name, evidence)
+    count, size, start, comment = _END.unpack_from(tail, end)
+    after, end64 = end + _END.size + comment, end - _LOCATOR_SIZE - _END64.size
+    if end64 >= 0 and tail.startswith(b"PK\x06\x07", end - _LOCATOR_SIZE):
+        signature, count, size, start = _END64.unpack_from(tail, end64)
+        if signature != b"PK\x06\x06":
+            raise ValueError
+        end = end64
+    # Offsets count from the archive's own start, and its directory ends at the end record.
+    return count, size, start, limit - length + end - size - start, limit - length + after
+
+
+def _entries(data: bytes, count: int) -> dict[str, Listing]:
+    entries, at = {}, 0
+    for _ in range(count):
+        signature, flags, method, crc, stored, size, name, extra, comment, offset = (
+            _ENTRY.unpack_from(data, at)
+        )
+        if signature != b"PK\x01\x02":
+            raise ValueError
+        at += _ENTRY.size + name
+        if _IN_ZIP64_FIELD in (size, stored, offset):
+            size, stored, offset = _widened(data[at : at + extra], [size, stored, offset])
+        path = data[at - name : at].decode("utf-8", "surrogateescape")
+        entries[path] = Listing(flags, method, crc, stored, size, offset)
+        at += extra + comment
+    if at != len(data):
+        raise ValueError
+    return entries
+
+
+def _widened(extra: bytes, numbers: list[int]) -> list[int]:
+    """Replace each saturated number with the next one from the ZIP64 field."""
+    at = 0
+    while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
+        at += 4 + field[1]
+    wide = [index for index, number in enumerate(numbers) if number == _IN_ZIP64_FIELD]
+    for index, number in zip(
+        wide, struct.unpack_from(f"<{len(wide)}Q", extra, at + 4), strict=True
+    ):
+        numbers[index] = number
+    return numbers
+
+
+# Checking a declared CRC-32 while the bytes are read for their real purpose.
+
+_SMALLEST_TRACKED_READ = 64 << 10
+
+
+class Checksummed(Storage):
+    """Bytes with a declared CRC-32.
+
+    Each large read leaves its own CRC behind, so checking costs no second pass, whatever the
+    order of the reads and however many threads make them.
+    """
+
+    __slots__ = ("_crc", "_pieces")
+
+    def __init__(self, nbytes: int, crc: int | None) -> None:
+        self.nbytes = nbytes
+        self._crc = crc
+        # start -> (size, CRC); None once there is nothing left to check
+        self._pieces: dict[int, tuple[int, int]] | None = None if crc is None else {}
+
+    @abc.abstractmethod
+    def locate(self) -> tuple[Storage, int]:
+        """The storage that holds these bytes, and where they start in it."""
+
+    @property
+    def crc(self) -> int | None:
+        return self._crc
+
+    def read(self, start: int, size: int) -> Bytes:
+        source, origin = self.locate()
+        data = source.read(origin + start, size)
+        self._track(start, data)
+        return data
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        source, origin = self.locate()
+        source.read_into(origin + start, buffer)
+        self._track(start, buffer)
+
+    def starts_with(self, head: bytes) -> None:
+        """Take note of bytes that were read another way, so that `verify` need not go back."""
+        if self._pieces is not None:
+            self._pieces[0] = len(head), zlib_ng.crc32(head)
+
+    def _track(self, start: int, data: Bytes) -> None:
+        size, pieces = len(data), self._pieces
+        is_worth_it = size >= _SMALLEST_TRACKED_READ or start + size == self.nbytes
+        if pieces is not None and size and is_worth_it:
+            pieces[start] = size, zlib_ng.crc32(data)
+
+    def verify(self) -> None:
+        if self._pieces is not None:
+            if self._computed_crc(self._pieces) != self._crc:
+                raise self.mismatch()
+            self._pieces = None
+        for source in self.sources:
+            source.verify()
+
+    def read_all(self) -> bytes:
+        source, origin = self.locate()
+        data = bytes(source.read(origin, self.nbytes))
+        if self._crc is not None and zlib_ng.crc32(data) != self._crc:
+            raise self.mismatch()
+        self._pieces = None
+        self.verify()
+        return data
+
+    def mismatch(self) -> DamagedData:
+        hint = phrase(
+            "download or copy it again; if it was edited in place on purpose, as through mmap, "
+            "`{}` writes a copy with new CRCs",
+            command("fix", options=[Option("no_verify")]),
+        )
+        return DamagedData(self, "fails its CRC check", hint)
+
+    def _computed_crc(self, pieces: dict[int, tuple[int, int]]) -> int:
+        crc = position = 0
+        for start, (size, piece) in [*sorted(pieces.items()), (self.nbytes, (0, 0))]:
+            if start < position:
+                continue
+            if start > position:
+                crc = self._crc_of_unread(position, start - position, crc)
+            if size:
+                crc = zlib_ng.crc32_combine(crc, piece, size) if start else piece
+            position = start + size
+        return crc
+
+    def _crc_of_unread(self, start: int, size: int, crc: int) -> int:
+        source, origin = self.locate()
+        unread = Slice(source, origin + start, size)
+        with expecting([unread]):
+            for offset, length in spans(size):
+                crc = zlib_ng.crc32(unread.read(offset, length), crc)
+        return crc
+
 
 SIGNATURE = b"PK\x03\x04"
 
@@ -49,7 +248,7 @@ class Archive:
         self.source = source
         self.name = name
         self.spill = Scratch("inflate a compressed checkpoint")
-        self.entries, self.end = directory.read(source, name)
+        self.entries, self.end = read(source, name)
         # `set_crc32_options(False)` writes zero for every entry.
         self.has_crcs = any(entry.crc for entry in self.entries.values())
         self.checks_crcs = self.has_crcs and source.wants_crcs
@@ -110,7 +309,7 @@ class Archive:
 class _Entry(Checksummed):
     __slots__ = ("_archive", "_compressed_size", "_header", "_is_deflated", "_place")
 
-    def __init__(self, archive: Archive, entry: directory.Listing, checked: bool) -> None:
+    def __init__(self, archive: Archive, entry: Listing, checked: bool) -> None:
         super().__init__(entry.size, entry.crc if checked else None)
         self._archive = archive
         self._header = entry.header_offset

@@ -2,8 +2,7 @@
 
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged
-from ckpttool._io.file_set import FileSet, check_inside
-from ckpttool._io.location import Location
+from ckpttool._io.location import FileSet, Location, check_inside
 from ckpttool._tensor.storage import Storage
 
 _DEEPEST = 12  # TorchScript keeps its code in folders named after its packages

@@ -29,7 +29,7 @@ from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.recipe_output import RecipeOutput
-from ckpttool._ops.running.loading import check_tolerance, load_strictly
+from ckpttool._ops.running.compare import check_tolerance, load_strictly
 from ckpttool._ops.writing import (
     config_folder,
     default_output,
@@ -45,7 +45,7 @@ from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import KeyRules, Keys, Recipe
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.complete import FillTies
-from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.steps.keys import Move
 from ckpttool._weights.wrappers.detect import unwrap
 
 if TYPE_CHECKING:
@@ -313,7 +313,7 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
 def _is_loaded(plan: Plan, model: nn.Module) -> bool:
     """Whether the plan's values are those that the model has."""
     from ckpttool._torch.materializing import state_dict_of
-    from ckpttool._torch.values import same_values
+    from ckpttool._torch.recording import same_values
 
     live, bare = model.state_dict(), Goal.of_model(model, KeyRules()).target.bare_keys
     for key, _ in model.named_parameters():

@@ -38,8 +38,7 @@ from ckpttool._ops.running.new_statistics import new_buffers
 from ckpttool._ops.running.validated import CheckedFile, Validated
 from ckpttool._ops.writing import default_output, destination_of, write
 from ckpttool._run.job import Device, Job, job_of
-from ckpttool._run.workers.dispatch import dispatch
-from ckpttool._run.workers.launch import cleaning_up
+from ckpttool._run.workers.launch import cleaning_up, dispatch
 from ckpttool._validate.results import Check
 from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
 

@@ -15,16 +15,15 @@ from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError, bad_argument, error_json, no_such_file
 from ckpttool._base.hints import Reader, phrase, read_by, reader
 from ckpttool._base.notes import Note, lines_of, notes_json
-from ckpttool._base.paths import as_seen_from, working_folder
 from ckpttool._base.results import Result, SomeFailed
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import counted, listed, naturally, wrapped
 from ckpttool._base.urls import is_url
+from ckpttool._base.values import as_seen_from, working_folder
 from ckpttool._diff.result import Diff, diff_lines, verdict_of
 from ckpttool._io import atomic
 from ckpttool._io.guard import Guard
-from ckpttool._io.output import Destination, check_local
-from ckpttool._io.output_names import kept_name
+from ckpttool._io.output import Destination, check_local, kept_name
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.runs.order import files_of
 from ckpttool._ops.writing import Written, output_line

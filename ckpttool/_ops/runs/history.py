@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import math
 import os
 import re
+import statistics
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,21 +25,64 @@ from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS, WEIGHTS_SUFFIXE
 from ckpttool._io.opening import open_path
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
-from ckpttool._ops.runs.counters import counters_of, last_name
-from ckpttool._ops.runs.jumps import mark_jumps
-from ckpttool._ops.runs.movement import Measured, measure
-from ckpttool._ops.runs.order import files_of, in_time_order
-from ckpttool._ops.runs.row import History, Row
+from ckpttool._ops.runs.order import counters_of, files_of, in_time_order, last_name, time_between
+from ckpttool._ops.runs.row import History, Measured, Row, measure
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
 from ckpttool._weights.finding.other_tensors import other_tensors
-from ckpttool._weights.finding.train_mode import optimizer_file
+from ckpttool._weights.finding.passed_over import optimizer_file
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules, Keys
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+# Telling a sudden jump from the usual movement of a run.
+
+_JUMP = 5  # times the usual movement; or times the weights' own size, where none is usual yet
+_RECENT = 5  # files, of whose movements the median is the usual one
+_STATISTICS_JUMP = 1000  # times their own size
+
+
+def mark_jumps(rows: Sequence[Row]) -> list[Note]:
+    """Warns of the first of each string of jumps. A longer time allows more, in proportion."""
+    notes = []
+    recent: list[tuple[float, float, float]] = []  # all weights, the layer, the time between
+    for before, row in itertools.pairwise(row for row in rows if not row.error):
+        time = time_between(before.counters, row.counters)
+        if time is not None and time < 0:
+            message = f"{row.path} records an earlier epoch or step than {before.path}"
+            hint = "the rows go by their names; give the files of one run at a time"
+            notes.append(Note("out-of-order", message, hint))
+            continue
+        time = 1 if time is None else time
+        if what := _sudden(row, recent[-_RECENT:], time):
+            row.is_jump = True
+            notes += [Note("sudden-jump", what).about(row.path)] * (not before.is_jump)
+        if row.moved and row.layer_moved:
+            recent.append((row.moved, row.layer_moved, time))
+    return notes[:4]
+
+
+def _sudden(row: Row, recent: Sequence[tuple[float, float, float]], time: float) -> str | None:
+    if row.moved and row.layer_moved and recent:
+        moved, layer_moved, usual = map(statistics.median, zip(*recent, strict=True))
+        most = _JUMP * (max(time / usual, 1) if usual else 1)
+        ratios = {"the weights": row.moved / moved, "a layer": row.layer_moved / layer_moved}
+        if what := next((what for what in ratios if ratios[what] > most), None):
+            return f"{what} moved {_times(ratios[what])} as far as usual, most in {row.layer}"
+    elif row.moved and row.moved > _JUMP:
+        return f"the weights moved by {_times(row.moved)} their size, most in {row.layer}"
+    layer, growth = row.statistics_moved
+    if growth > _STATISTICS_JUMP:
+        return f"the running statistics of {layer} moved by {_times(growth)} their size"
+    return None
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio < 1e6 else f"{ratio:.1g} times"
+
 
 # These say that a file is bad. Any other error is about the arguments, and ends the command.
 _UNSOUND = (

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
-from ckpttool._base.globs import globs_for
-from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.keys import globs_for, join, leaf, parent
 from ckpttool._port.recipe.opening import expectations, opening
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, by_advice, by_neighbours, shapes_of
-from ckpttool._port.search.placed_values import ZEROS
+from ckpttool._port.search.placing import ZEROS
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor
@@ -18,7 +17,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.rebuild import Job, rebuilds
-from ckpttool._weights.transforms.zeros import Zeros
+from ckpttool._weights.transforms.joins import Zeros
 
 _FEW_TIES = 6
 

@@ -11,8 +11,7 @@ from ckpttool._port.recipe.steps import is_covered
 from ckpttool._port.search.regions import Copy, reach
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.recipes.names import Rule
-from ckpttool._weights.recipes.patterns import families
+from ckpttool._weights.recipes.names import Rule, families
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.transforms.base import Unsuited

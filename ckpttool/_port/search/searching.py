@@ -1,17 +1,22 @@
 """Running the new model again and again, with the likeliest change to what went wrong."""
 
+import contextlib
 import heapq
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import pattern
+from ckpttool._base.keys import parent, pattern
 from ckpttool._base.progress import Progress
-from ckpttool._port.search.choices import Choice, Place
+from ckpttool._base.text import listed, shape_text
+from ckpttool._compare.activations import Origin, Reference, Trace
+from ckpttool._compare.comparing import parting, recorded
+from ckpttool._compare.result import LayerGap
+from ckpttool._port.search.placing import Choice, Place
 from ckpttool._port.search.survey import Survey
 from ckpttool._port.search.trial import OUTPUTS, Stuck, Trial
-from ckpttool._run.passes.failures import is_fatal
-from ckpttool._run.verdict.outputs import outputs_of
+from ckpttool._run.passes.failures import is_fatal, may_fail
+from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
@@ -175,3 +180,54 @@ def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, Hashable]]:
     for choice in itertools.islice((one for one in cleared if one.rivals), _OLD_SUSPECTS):
         for label in choice.rivals() if choice.rivals else ():
             yield choice, _OLD_SUSPECT_COST, label
+
+
+# Naming the layer at which a search got stuck, which may be one without weights.
+
+_ROUNDING = 1e-5  # small differences that the search let pass are not the cause
+
+
+def first_unexplained(old: Survey, new: Survey, batch: Any, found: Found) -> LayerGap:
+    """Run the best trial again, and compare all activations up to where it ends."""
+    reference = Reference(old.runner.model, are_twins=False)
+    with old.weights.replaced(old.values, widened=True):
+        recorded(old.runner, batch, reference)
+    trial, trace = Trial(old, new, found.pins), Trace(new.runner.model, reference)
+    ends: dict[int, float] = {}
+    with new.weights.replaced(new.values, widened=True), contextlib.suppress(Stuck), may_fail():
+        outputs = outputs_of(new.runner.run(batch, [trial, trace.tracing()]))
+        for gap in gaps_of(outputs, old.outputs):
+            trace.record(outputs[gap.a], Origin())
+            ends.update(dict.fromkeys(trace.behind(outputs[gap.a]), min(gap.relative, 1.0)))
+    if trial.stuck_input is not None:
+        trace.record(trial.stuck_input, Origin(trace.current or "", is_input=True))
+        last = trace.behind(trial.stuck_input)
+        ends = {number: min(trace.activations[number].gap, 1.0) for number in last}
+    where = parting(
+        trace.activations,
+        reference.activations,
+        ends,
+        rounding=_ROUNDING,
+        tolerance=1e-3,
+        are_twins=False,
+    )
+    if where.first is not None:
+        return where.layers[where.first]
+    stuck = found.trial.stuck
+    return LayerGap(trace.current or parent(stuck.key if stuck else ""), False, 1.0)
+
+
+def clues(old: Survey, new: Survey, trial: Trial) -> Iterator[str]:
+    """What the trial raised, and the weights that had no counterpart up to where it got stuck."""
+    placed = trial.placed
+    if trial.error:
+        yield f"the run ended with {trial.error}"
+    lacking = [key for key in placed.marks if not placed.copies_for(key) and key not in placed.own]
+    left = [key for key in old.reached(trial.turn) if key not in placed.taken]
+    for keys, survey, words in (
+        (lacking, new, "no old weight fits"),
+        (left, old, "the old model has also used"),
+    ):
+        if keys:
+            shapes = [f"{key} {shape_text(survey.values[key].shape)}" for key in keys]
+            yield f"{words} {listed(shapes, 3)}"

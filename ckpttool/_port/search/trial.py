@@ -9,16 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ckpttool._compare.lineage import Lineage
-from ckpttool._port.search.candidates.whole_tensors import Need
-from ckpttool._port.search.channels import Habits
-from ckpttool._port.search.choices import Chooser, Place
-from ckpttool._port.search.placing import Counterparts, Placer
-from ckpttool._port.search.profiles import profile_of, reordering
-from ckpttool._port.search.survey import Matrix, Survey, summary_if_any
-from ckpttool._port.search.watching import Product, WeightWatch
-from ckpttool._run.verdict.gaps import further_than, gaps_of
-from ckpttool._run.verdict.outputs import Outputs
+from ckpttool._compare.activations import Lineage
+from ckpttool._port.search.placing import Chooser, Counterparts, Place, Placer
+from ckpttool._port.search.survey import Matrix, Survey, profile_of, reordering, summary_if_any
+from ckpttool._port.search.watching import Habits, Product, WeightWatch
+from ckpttool._port.search.whole_tensors import Need
+from ckpttool._run.verdict.outputs import Outputs, further_than, gaps_of
 from ckpttool._torch.operations import memory_id, name_of, tensors_among, written_by
 from ckpttool._torch.usercode.specs import describe
 

@@ -11,10 +11,9 @@ from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.text import listed, shape_text
 from ckpttool._run.inputs.batches import tensors_in
 from ckpttool._run.job import Device, Job
-from ckpttool._torch.recording import bare_name
+from ckpttool._torch.recording import bare_name, is_plain
 from ckpttool._torch.usercode import specs
-from ckpttool._torch.usercode.frames import raising_line
-from ckpttool._torch.values import is_plain
+from ckpttool._torch.usercode.specs import raising_line
 
 # The CPU's allocator, and CUDA's libraries outside torch's allocator, raise a plain RuntimeError.
 _FULL = (

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 
 
 class LayerWatch:

@@ -12,8 +12,14 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner
-from ckpttool._run.verdict.gaps import Slices, gaps_of, is_discrete
-from ckpttool._run.verdict.outputs import Outputs, differ_at_all, outputs_of
+from ckpttool._run.verdict.outputs import (
+    Outputs,
+    Slices,
+    differ_at_all,
+    gaps_of,
+    is_discrete,
+    outputs_of,
+)
 from ckpttool._run.verdict.records import Fault, Judged, OutputGap
 from ckpttool._run.verdict.rounding import Jitter, coarsest, step_of, stored_in
 from ckpttool._torch.recording import bare_name

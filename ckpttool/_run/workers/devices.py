@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.paths import working_folder
 from ckpttool._base.text import byte_size, counted
+from ckpttool._base.values import working_folder
 from ckpttool._run.job import CPU, Device
 from ckpttool._run.workers import cuda_driver
 

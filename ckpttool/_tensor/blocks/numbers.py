@@ -1,14 +1,85 @@
 """Blocks of bytes as numpy values. Importing this costs numpy's import, so do it late."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ckpttool._tensor.blocks import float8
 from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Bytes
+from ckpttool._tensor.views import packed
+
+# The 8-bit floating types, which numpy lacks.
+#
+# ml_dtypes has them, but installing it replaces the numpy of many training environments.
+
+
+class _Format(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    largest: int  # the bits of the largest finite value
+    nan: int
+    infinity: int | None = None
+
+
+FORMATS = {
+    "float8_e4m3fn": _Format(3, 7, 0x7E, nan=0x7F),
+    "float8_e4m3fnuz": _Format(3, 8, 0x7F, nan=0x80),  # NaN takes the place of -0
+    "float8_e5m2": _Format(2, 15, 0x7B, nan=0x7F, infinity=0x7C),
+    "float8_e5m2fnuz": _Format(2, 16, 0x7F, nan=0x80),
+    "float8_e8m0fnu": _Format(0, 127, 0xFE, nan=0xFF),  # powers of two: no sign and no zero
+}
+
+
+def every_value(name: str) -> NDArray[np.float32]:
+    """The value of each of the 256 bit patterns."""
+    form = FORMATS[name]
+    values = np.full(256, np.nan)
+    values[: form.largest + 1] = _magnitudes(form)[:-1]
+    if form.infinity:
+        values[form.infinity] = np.inf
+    if form.mantissa_bits:
+        values[128:] = -values[:128]
+    values[form.nan] = np.nan
+    return values.astype(np.float32)
+
+
+def bits_of(wide: NDArray[np.float32], name: str) -> NDArray[np.uint8]:
+    """The nearest bit patterns. What is too large becomes infinity, or else NaN."""
+    bits = wide.view(np.uint32)
+    # The upper half decides, once its last bit also says whether any lower bit is set.
+    upper = (bits | ((bits & 0xFFFF) + 0xFFFF)) >> 16
+    return _rounding_table(name).take(upper)
+
+
+def _magnitudes(form: _Format) -> NDArray[Any]:
+    """The finite values from the smallest up, and then the first that is too large."""
+    exponent, mantissa = np.divmod(np.arange(form.largest + 2), 1 << form.mantissa_bits)
+    fraction = mantissa / (1 << form.mantissa_bits)
+    is_normal = (exponent > 0) | (form.mantissa_bits == 0)
+    scale = 2.0 ** (np.where(is_normal, exponent, 1) - form.bias)
+    return np.asarray((is_normal + fraction) * scale)
+
+
+@functools.cache
+def _rounding_table(name: str) -> NDArray[np.uint8]:
+    """The result for each value that the upper half of a float32 can have."""
+    form = FORMATS[name]
+    with np.errstate(all="ignore"):
+        values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+    magnitudes = _magnitudes(form)
+    middles = (magnitudes[:-1] + magnitudes[1:]) / 2
+    down, up = (np.searchsorted(middles, abs(values), side) for side in ("left", "right"))
+    # Ties go to the even pattern; without a mantissa they go up.
+    bits = np.where(down % 2 == 0, down, up) if form.mantissa_bits else up
+    is_nan = np.isnan(values) | ((bits > form.largest) & (form.infinity is None))
+    if form.mantissa_bits:
+        has_sign = np.signbit(values) & ((bits > 0) | (form.nan != 0x80))
+        bits = bits | has_sign << 7
+    return np.where(is_nan, form.nan, bits).astype(np.uint8)
+
 
 Array = NDArray[Any]
 
@@ -22,7 +93,7 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
         return np.dtype(_QUANTIZED_INTEGERS.get(dtype.name, f"u{dtype.itemsize}"))
     if dtype.name == "complex32":
         return np.dtype(np.float16)
-    if dtype.name in float8.FORMATS:
+    if dtype.name in FORMATS:
         return np.dtype(np.uint8)
     return np.dtype(dtype.name)
 
@@ -43,8 +114,8 @@ def values(data: Bytes, dtype: DType) -> Array:
 
 @functools.cache
 def _table(dtype: DType) -> Array:
-    if dtype.name in float8.FORMATS:
-        return float8.every_value(dtype.name)
+    if dtype.name in FORMATS:
+        return every_value(dtype.name)
     patterns = np.arange(256**dtype.component_size, dtype=f"u{dtype.component_size}")
     with np.errstate(all="ignore"):
         return patterns.view(_numpy_type(dtype)).astype(np.float32)
@@ -59,8 +130,8 @@ def rounded(wide: Array, dtype: DType) -> memoryview:
             wide = wide.astype(np.float32, copy=False)
         if dtype.name == "bfloat16":
             narrow = _bfloat16_bits(wide)
-        elif dtype.name in float8.FORMATS:
-            narrow = float8.bits_of(wide, dtype.name)
+        elif dtype.name in FORMATS:
+            narrow = bits_of(wide, dtype.name)
         else:
             narrow = wide.astype(_numpy_type(dtype))
     return narrow.view(np.uint8).data
@@ -76,3 +147,12 @@ def _bfloat16_bits(wide: Array) -> Array:
     if np.isnan(wide.max(initial=0)):  # the carry could turn a NaN into anything
         upper[np.isnan(wide)] = 0x7FC0
     return upper.astype(np.uint16)
+
+
+# A look at a few of a tensor's values. Importing this costs numpy's import, so do it late.
+
+
+def first_values(tensor: LazyTensor, most: int = 4096) -> Array:
+    """In row-major order and double precision. They are unverified, as that would read the rest."""
+    data = packed(tensor).read(0, min(most, tensor.numel) * tensor.dtype.itemsize)
+    return values(data, tensor.dtype).real.astype(np.float64)

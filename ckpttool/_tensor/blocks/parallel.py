@@ -5,10 +5,15 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ckpttool._base.limits import MIB
+from ckpttool._base.progress import Progress
+from ckpttool._tensor.distant import expecting
+from ckpttool._tensor.storage import SMALL, Bytes, Storage, shared_checks_last, spans
 
 Result = TypeVar("Result")
 
@@ -120,3 +125,40 @@ def _keep_freed_blocks() -> None:
     allocation that it has seen freed. This one is never touched, so it costs nothing.
     """
     bytes(_IN_FLIGHT)
+
+
+# Reading many storages from start to end, ahead of their consumer and checked.
+
+
+@contextmanager
+def streamed(
+    storages: Sequence[Storage], progress: Progress
+) -> Iterator[Iterator[tuple[Storage, Iterable[Bytes]]]]:
+    """Each storage with its blocks, which must be consumed in turn. They count once this ends."""
+
+    def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
+        for storage in storages:
+            if storage.nbytes > SMALL:
+                for start, size in spans(storage.nbytes, storage.block_size):
+                    yield size, partial(storage.read, start, size)
+
+    def whole(storage: Storage) -> Iterable[Bytes]:
+        progress.advance(storage.nbytes)
+        return (storage.read_all(),)
+
+    def blocks_of(storage: Storage) -> Iterator[Bytes]:
+        left = storage.nbytes
+        while left:
+            block = next(results)
+            left -= len(block)
+            yield block
+            progress.advance(len(block))
+        storage.verify()
+
+    if all(storage.nbytes <= SMALL for storage in storages):  # spares a small file the threads
+        with expecting(storages):
+            yield ((storage, whole(storage)) for storage in storages)
+        return
+
+    with expecting(storages), shared_checks_last(), closing(in_order(jobs())) as results:
+        yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ckpttool._base.keys import leaf, parent
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 from ckpttool._torch.model_copy import copy_of
 from ckpttool._torch.operations import EagerDispatchMode
 from ckpttool._torch.recording import has_plain_storage, memory_of

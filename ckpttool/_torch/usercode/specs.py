@@ -3,24 +3,69 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import symtable
 import sys
-from collections.abc import Callable, Iterator
+import sysconfig
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Text, Words, named, option, phrase
+from ckpttool._base.notes import ignoring_warnings
 from ckpttool._base.options import SETTINGS
 from ckpttool._base.spec import Spec, import_path
 from ckpttool._base.text import listed
 from ckpttool._torch.model_copy import copy_of
 from ckpttool._torch.usercode import files, libraries
-from ckpttool._torch.usercode.frames import raising_line
+
+# Finding the user's line among stack frames.
+
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+_NOT_USERS = (_PACKAGE, f"{Path(torch.__file__).parent}{os.sep}")
+_PYTHON = (sysconfig.get_path("stdlib"), "<")
+
+
+def current_line() -> str | None:
+    """The innermost line of the model that is running now."""
+    frames = list(traceback.walk_stack(inspect.currentframe()))
+    # Beyond our outermost frame lies only whoever started us.
+    while frames and not frames.pop()[0].f_code.co_filename.startswith(_PACKAGE):
+        pass
+    return _first_of_users(frames)
+
+
+def raising_line(error: BaseException) -> str | None:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}"
+    return _first_of_users(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def forward_line(module: nn.Module) -> str | None:
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    if code is None or not _is_users(code.co_filename):
+        return None
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _first_of_users(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    lines = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next((f"{file}:{line}" for file, line in lines if _is_users(file)), None)
+
+
+def _is_users(file: str) -> bool:
+    """Libraries of models count as the user's; torch, Python and this package do not."""
+    installed = "site-packages" in file or "dist-packages" in file
+    return not file.startswith(_NOT_USERS) and (installed or not file.startswith(_PYTHON))
 
 
 def resolve(spec: Spec) -> Callable[..., Any]:
@@ -194,3 +239,56 @@ def _an_argument(spec: Spec) -> Text:
 
 def _bad(spec: Spec, problem: str, hint: Words) -> CheckpointError:
     return CheckpointError(phrase("{} {}", spec.label, problem), code=f"bad-{spec.kind}", hint=hint)
+
+
+# Building the model that `--model` names, with or without memory for its weights.
+
+
+def build_model(spec: Spec) -> nn.Module:
+    """The real model, as its constructor makes it."""
+    model = call(spec)
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(
+            phrase("{} returned a {}, not an nn.Module", spec.label, type(model).__name__),
+            code="bad-model",
+            hint="name a model class, or a function that returns the model",
+        )
+    return model
+
+
+def build_hollow_model(spec: Spec) -> nn.Module:
+    """The model with its parameters on the meta device, where they take no memory."""
+    resolve(spec)  # tensors made at import time must stay real
+    # A factory that loads weights would warn once for each, about a device that we chose.
+    with ignoring_warnings(".*copying from a non-meta parameter"):
+        return _build_as_hollow_as_possible(spec)
+
+
+def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:
+    with contextlib.suppress(CheckpointError), torch.device("meta"):
+        return build_model(spec)
+    try:
+        # A constructor that calls .item() or .to(device) needs its other tensors real.
+        with parameters_on_meta():
+            return build_model(spec)
+    except CheckpointError as error:
+        # The meta device shows in too many kinds of error to tell. These it never causes.
+        if isinstance(error.__cause__, ImportError | NameError | OSError | SystemExit | None):
+            raise
+    return build_model(spec)
+
+
+@contextlib.contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    def move(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return parameter
+        if id(parameter) not in moved:  # one Parameter registered twice stays tied
+            hollow = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            moved[id(parameter)] = hollow
+            weakref.finalize(parameter, moved.pop, id(parameter), None)
+        return moved[id(parameter)]
+
+    moved: dict[int, nn.Parameter] = {}
+    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
+        yield

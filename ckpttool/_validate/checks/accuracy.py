@@ -11,8 +11,7 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.scores.counting import Counts, meant, pooled
-from ckpttool._run.scores.readings import Reading, readings_of
+from ckpttool._run.scores import Counts, Reading, meant, pooled, readings_of
 from ckpttool._validate.results import Accuracy, Check, Status
 
 

@@ -10,13 +10,12 @@ from ckpttool._base.hints import Words
 from ckpttool._base.keys import layer_text
 from ckpttool._run.inputs.batches import HOST, Forward, copied, mapped, needed_by, tensors_in
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.verdict.gaps import gaps_of, is_discrete
 from ckpttool._run.verdict.judging import Side, judge
-from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._run.verdict.outputs import Outputs, gaps_of, is_discrete, outputs_of
 from ckpttool._run.verdict.rounding import NARROW, step_of
+from ckpttool._torch.recording import is_plain
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._torch.values import is_plain
-from ckpttool._validate.checks.forward import Step, Trace, trace
+from ckpttool._validate.checks.soundness import Step, Trace, trace
 from ckpttool._validate.results import Check
 
 SAMPLES = 2  # of the first batch

@@ -10,17 +10,18 @@ from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
+from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
-from ckpttool._batchnorm.mixing import SortedBatches
 from ckpttool._batchnorm.recalibration import (
     NOTHING_TO_UPDATE,
     BadStatistics,
     Recalibration,
+    SortedBatches,
     find_layers,
 )
-from ckpttool._batchnorm.report import BatchNormReport
+from ckpttool._batchnorm.report import BatchNormReport, Drift
 from ckpttool._run.inputs.batches import (
     HOST,
     copied,
@@ -34,12 +35,69 @@ from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
 from ckpttool._run.job import Job
 from ckpttool._run.passes.failures import raise_unless_the_models_fault
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.scores.readings import labels_in, readings_of, top_classes
+from ckpttool._run.scores import labels_in, readings_of, top_classes
 from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.checks.accuracy import Scored, Scorer, accuracy_check, label_notes
-from ckpttool._validate.checks.staleness import staleness_notes
 from ckpttool._validate.results import Accuracy, Check, Predictions, Status
+
+# Saying where BatchNorm statistics stop matching the data, and what that points to.
+
+# In standard deviations. Statistics that were just recomputed move by under 0.02 on the same
+# data and about 0.1 on a sorted shard of it; those that SWA leaves behind, by over 0.5.
+_STALE_MEAN = 0.25
+_STALE_VARIANCE = 0.75  # below 1, which is as far off as a variance that is too small can be
+_AGREES = 0.4  # of either bound
+
+
+def _share_of_bound(drift: Drift) -> float:
+    return max(drift.mean / _STALE_MEAN, drift.variance / _STALE_VARIANCE)
+
+
+def staleness_notes(
+    report: BatchNormReport, order: Sequence[str], *, is_one_by_one: bool
+) -> list[Note]:
+    """`order` has the layers as they ran. The first that drifts is nearest to the cause.
+
+    Samples that come one by one are each normalized by themselves, which moves all later layers.
+    """
+    shares = [_share_of_bound(report.updated[name]) for name in order]
+    first = next((place for place, share in enumerate(shares) if share > 1), None)
+    if first is None:
+        return []
+    name, drift = layer_text(order[first]), report.updated[order[first]]
+    evidence = f"a variance is off by {drift.variance:.0%}"
+    if drift.mean > _STALE_MEAN:
+        evidence = f"a mean is off by {drift.mean:.3g} standard deviations"
+    message = (
+        "the file's BatchNorm statistics do not match this data: "
+        f"the first layer that drifts is {name}, where {evidence}"
+    )
+    if is_one_by_one and order[1:]:
+        doubt = "each batch has one sample, which distorts new statistics unless it was trained so"
+        advice = "give batches of about the training size; a DataLoader's default size is 1"
+        return [
+            Note("single-samples", doubt, advice),
+            *[Note("stale-statistics", message)] * (not first),
+        ]
+    agreeing = next(place for place, share in enumerate(shares) if share > _AGREES)
+    if not agreeing:
+        hint = phrase("if this is the training data, {update_bn} writes the new ones")
+        return [Note("stale-statistics", message, hint)]
+    last = layer_text(order[agreeing - 1])
+    doubt = (
+        f"the statistics agree for {counted(agreeing, 'layer')}, as far as {last}, so the model's "
+        "code may have changed after that, and new statistics would only hide it"
+    )
+    hint = phrase(
+        "look between {} and {} for another activation, pooling or order of layers; `{compare}` "
+        "with the old code names the layer. Weights that were averaged or tuned only from there "
+        "on look the same, and do need new statistics",
+        last,
+        name,
+    )
+    return [Note("stale-statistics", message), Note("code-may-differ", doubt, hint)]
+
 
 SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' number is no matter
 

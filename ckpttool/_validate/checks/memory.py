@@ -15,8 +15,8 @@ from ckpttool._run.inputs.batches import Forward, copied, lengths_on_host, tenso
 from ckpttool._run.passes.failures import raise_unless_the_models_fault
 from ckpttool._run.passes.layer_watch import LayerWatch
 from ckpttool._run.passes.restoring import restored_afterwards, train_alone
+from ckpttool._torch.recording import is_plain
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._torch.values import is_plain
 from ckpttool._validate.results import Activations, Check, Saved
 
 

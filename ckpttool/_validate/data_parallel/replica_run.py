@@ -11,17 +11,22 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from ckpttool._base.keys import join
-from ckpttool._base.quiet import ignoring_warnings
+from ckpttool._base.notes import ignoring_warnings
 from ckpttool._run.inputs.batches import HOST, copied, tensors_in
 from ckpttool._run.inputs.sharding import reseed
 from ckpttool._run.passes.failures import raise_unless_the_models_fault
 from ckpttool._run.passes.layer_watch import LayerWatch
 from ckpttool._run.passes.restoring import buffers_kept, wrappers_bypassed
-from ckpttool._torch.usercode.frames import current_line, forward_line, raising_line
-from ckpttool._torch.usercode.specs import one_line
-from ckpttool._torch.values import is_plain, same_values
-from ckpttool._validate.data_parallel.placement import Inheritance, Place, Places, storage_key
-from ckpttool._validate.data_parallel.simulation import Key, Simulation
+from ckpttool._torch.recording import is_plain, same_values
+from ckpttool._torch.usercode.specs import current_line, forward_line, one_line, raising_line
+from ckpttool._validate.data_parallel.simulation import (
+    Inheritance,
+    Key,
+    Place,
+    Places,
+    Simulation,
+    storage_key,
+)
 from ckpttool._validate.results import Hazard
 
 

@@ -12,8 +12,12 @@ from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._conventions.names import BOOKKEEPING, PARAMETER
-from ckpttool._conventions.wrappers import EMA_PYTORCH_BUFFERS, EMA_PYTORCH_MODELS
+from ckpttool._conventions.names import (
+    BOOKKEEPING,
+    EMA_PYTORCH_BUFFERS,
+    EMA_PYTORCH_MODELS,
+    PARAMETER,
+)
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import SCALARS, children, name_text
 from ckpttool._weights.finding import parts, pickled_modules

@@ -19,10 +19,9 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats import safetensors
 from ckpttool._io.registry import read_bytes
 from ckpttool._io.zip.reader import SIGNATURE
-from ckpttool._tensor.equality import same_value
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage, Storage
-from ckpttool._tensor.tree import Instance, Unread, children, name_text, walk
+from ckpttool._tensor.tree import Instance, Unread, children, name_text, same_value, walk
 from ckpttool._weights.finding import select
 from ckpttool._weights.finding.candidates import Path, path_text
 from ckpttool._weights.finding.pickled_modules import is_pickled_module

@@ -9,9 +9,8 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.adjusted import Swapped
 from ckpttool._tensor.lazy import LazyTensor, row_major
-from ckpttool._tensor.storage import MemoryStorage, Storage
+from ckpttool._tensor.storage import MemoryStorage, Storage, Swapped
 from ckpttool._tensor.tree import ByteString, Foreign, Instance, Unread, walk
 from ckpttool._weights.finding import parts
 from ckpttool._weights.steps import paddle

@@ -9,7 +9,7 @@ from ckpttool._base.errors import damaged
 from ckpttool._base.keys import join, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._conventions.wrappers import AVERAGING_CLASSES, CHILD, COMPILED, TRANSPARENT
+from ckpttool._conventions.names import AVERAGING_CLASSES, CHILD, COMPILED, TRANSPARENT
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, name_text, walk
 from ckpttool._weights.state_dict import StateDict

@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import first_segments, join
-from ckpttool._conventions.names import AVERAGE
-from ckpttool._conventions.wrappers import EMA_PYTORCH_MODELS
+from ckpttool._conventions.names import AVERAGE, EMA_PYTORCH_MODELS
 from ckpttool._weights.finding.averages import (
     averaged_copies,
     counterparts,

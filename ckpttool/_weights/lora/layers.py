@@ -1,20 +1,189 @@
 """Merging one module's LoRA, after checking that it fits the module's weight."""
 
-from collections.abc import Mapping
+import functools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, damaged, unsupported
 from ckpttool._base.hints import Words, phrase
-from ckpttool._base.keys import join, parent
+from ckpttool._base.keys import GlobSet, join, leaf, parent
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
+from ckpttool._io.folders.config import parts_of
+from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
+from ckpttool._tensor.computed import Computed, cast, elementwise, quietly, unrounded
+from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.tree import describe
-from ckpttool._weights.lora import arithmetic
 from ckpttool._weights.lora.keys import weight_key
-from ckpttool._weights.lora.orientation import Orientation
 from ckpttool._weights.lora.settings import Settings, base_of
-from ckpttool._weights.scaled_fp8 import HOW_TO_FOLD
+from ckpttool._weights.quantized import HOW_TO_FOLD
+
+# The merged tensors, computed a block of rows at a time in float32, and rounded once.
+
+
+def _by_rows(
+    like: LazyTensor,
+    inputs: Sequence[LazyTensor],
+    shared: Sequence[LazyTensor],
+    work: Any,
+    key: str,
+) -> LazyTensor:
+    storage = Computed(
+        inputs, quietly(work), dtype=like.dtype, shape=like.shape, rows=like.shape[0], key=key,
+        shared=shared,
+    )  # fmt: skip
+    return LazyTensor.dense(like.dtype, like.shape, storage)
+
+
+def _matrix(tensor: LazyTensor, is_transposed: bool) -> LazyTensor:
+    shape = tensor.shape[0], prod(tensor.shape[1:])
+    flat = reshaped(tensor, shape)
+    return permuted(flat, [shape[:1], shape[1:]], (1, 0)) if is_transposed else flat
+
+
+def with_update(
+    weight: LazyTensor,
+    down: LazyTensor,
+    up: LazyTensor,
+    scale: float,
+    is_transposed: bool,
+    key: str,
+) -> LazyTensor:
+    """W + scale * (B @ A), or plus its transpose."""
+    left, right = (_matrix(t, is_transposed) for t in ((down, up) if is_transposed else (up, down)))
+
+    def updated(blocks: Iterator[Any]) -> Any:
+        rows, update = next(blocks), next(blocks) @ next(blocks)
+        update *= scale
+        if rows.itemsize > update.itemsize:
+            return rows + update
+        update += rows
+        return update
+
+    return _by_rows(weight, [weight, left], [right], updated, key)
+
+
+def with_magnitude(
+    weight: LazyTensor, magnitude: LazyTensor, is_transposed: bool, key: str
+) -> LazyTensor:
+    """DoRA: each output unit's weights get the length that was learnt for it."""
+    wide, magnitude = unrounded(weight), reshaped(magnitude, (magnitude.numel,))
+
+    def by_row(blocks: Iterator[Any]) -> Any:
+        rows = next(blocks)
+        return rows * (next(blocks) / (rows * rows).sum(1, keepdims=True) ** 0.5)
+
+    def by_column(blocks: Iterator[Any]) -> Any:
+        rows = next(blocks)
+        return rows * (next(blocks) / next(blocks)).astype(rows.dtype)
+
+    if not is_transposed:
+        return _by_rows(weight, [wide, magnitude], [], by_row, key)
+    norms = LazyTensor.dense(FLOAT64, magnitude.shape, _ColumnNorms(wide))
+    return _by_rows(weight, [wide], [magnitude, norms], by_column, key)
+
+
+class _ColumnNorms(Storage):
+    """The length of each column of a dense matrix, which takes a pass of its own."""
+
+    __slots__ = ("_data", "_lock", "_matrix")
+
+    def __init__(self, matrix: LazyTensor) -> None:
+        self.nbytes = matrix.shape[1] * FLOAT64.itemsize
+        self._matrix, self._lock, self._data = matrix, threading.Lock(), b""
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._matrix.storage,)
+
+    def read(self, start: int, size: int) -> Bytes:
+        import numpy as np
+
+        from ckpttool._tensor.blocks.numbers import values
+
+        matrix = self._matrix
+        with self._lock, np.errstate(all="ignore"):
+            if not self._data:
+                row, squares = matrix.nbytes // matrix.shape[0], np.zeros(matrix.shape[1])
+                for span in spans(matrix.nbytes, row * max(1, BLOCK // row)):
+                    rows = values(matrix.storage.read(*span), matrix.dtype).reshape(
+                        -1, len(squares)
+                    )
+                    squares += (rows * rows).sum(0, np.float64)
+                self._data = np.sqrt(squares).tobytes()
+        return self._data[start : start + size]
+
+
+def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> LazyTensor:
+    add = quietly(lambda blocks: next(blocks) + scale * next(blocks))
+    return elementwise([bias, update], add, bias.dtype, key)
+
+
+def with_rows(weight: LazyTensor, rows: Sequence[int], new: LazyTensor, key: str) -> LazyTensor:
+    """The weight with each of these rows replaced by the next row of `new`."""
+    parts: list[LazyTensor] = []
+    new, start = cast(new, weight.dtype, key), 0
+    for row, place in sorted({row: place for place, row in enumerate(rows)}.items()):
+        parts += narrowed(weight, 0, start, row - start), narrowed(new, 0, place, 1)
+        start = row + 1
+    return joined([*parts, narrowed(weight, 0, start, weight.shape[0] - start)], 0)
+
+
+# Telling a square `nn.Linear` from GPT-2's `Conv1D`, which stores its weight transposed.
+#
+# The config's `fan_in_fan_out` is no answer: peft flips it layer by layer, and saves the last
+# value.
+
+_CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})  # other models' Linears too
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder")
+
+
+class Orientation:
+    def __init__(self, base: Mapping[str, Any], config: Mapping[str, Any], adapter: Settings):
+        self._base, self._adapter = base, adapter
+        self._types = [part["model_type"] for part in parts_of(config) if "model_type" in part]
+
+    @functools.cached_property
+    def _evident(self) -> dict[bool, set[str]]:
+        """The names of the layers that their bias shows to be transposed, and of the others."""
+        found: dict[bool, set[str]] = {True: set(), False: set()}
+        for key, value in self._base.items():
+            shape = getattr(value, "shape", None) or ()
+            bias = getattr(self._base.get(f"{parent(key)}.bias"), "shape", None)
+            is_oblong = leaf(key) == "weight" and len(set(shape)) == len(shape) == 2
+            if is_oblong and bias in (shape[:1], shape[1:]):
+                found[bias == shape[1:]].add(leaf(parent(key)))
+        return found
+
+    def is_transposed(self, module: str) -> bool:
+        """For a layer with as many inputs as outputs."""
+        if (stated := self._adapter.stated.transposed) is not None:
+            return GlobSet(stated)(module)
+        if f"{module}.bias" not in self._base:  # Conv1D always has one
+            return False
+        transposed, plain = self._evident[True], self._evident[False]
+        is_flagged = bool(self._adapter.config.get("fan_in_fan_out"))
+        if leaf(module) in _CONV1D_NAMES:
+            signs = {bool(transposed & _CONV1D_NAMES), not plain & _CONV1D_NAMES}
+            if len(signs) == 1:
+                return signs.pop()
+            if any(kind in _CONV1D_MODELS for kind in self._types) and not plain & _CONV1D_NAMES:
+                return True
+            if self._types and not is_flagged and not transposed:
+                return False
+        elif transposed <= _CONV1D_NAMES and (transposed or not is_flagged):
+            return False
+        raise CheckpointError(
+            f"{module} is square, so nothing shows whether it is a Linear or a Conv1D, "
+            "whose weight is transposed",
+            code="ambiguous-adapter",
+            hint="say so in a recipe's step, as docs/lora.md shows: transposed = [globs] for the "
+            "Conv1D layers, or [] for none",
+        )
 
 
 def does_not_fit(adapter: Settings, evidence: str, advice: Words = "") -> CheckpointError:
@@ -63,14 +232,14 @@ def merged_layer(
         raise does_not_fit(adapter, f"{key} is {shape_text(weight.shape)}, and its LoRA {factors}")
     is_transposed = orientation.is_transposed(module) if all(fits) else fits[1]
     scale = share * adapter.scale(own_name, down.shape[0])
-    made[key] = arithmetic.with_update(weight, down, up, scale, is_transposed, key)
+    made[key] = with_update(weight, down, up, scale, is_transposed, key)
     if magnitude:
-        made[key] = arithmetic.with_magnitude(made[key], magnitude, is_transposed, key)
+        made[key] = with_magnitude(made[key], magnitude, is_transposed, key)
     if bias:
         name = join(module, "bias")
         if getattr(base.get(name), "shape", None) != bias.shape:
             raise does_not_fit(adapter, f"its lora_bias needs {name}, of {shape_text(bias.shape)}")
-        made[name] = arithmetic.with_bias(_floating(name, base[name]), bias, scale, name)
+        made[name] = with_bias(_floating(name, base[name]), bias, scale, name)
     return made
 
 
@@ -99,4 +268,4 @@ def _with_tokens(
     ):
         found = f"{key} is {shape_text(weight.shape)}, and its tokens are {shape_text(new.shape)}"
         raise does_not_fit(adapter, f"{found}, for rows up to {max(rows, default=0):,}")
-    return arithmetic.with_rows(weight, rows, new, key)
+    return with_rows(weight, rows, new, key)

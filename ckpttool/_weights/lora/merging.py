@@ -13,20 +13,19 @@ from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
-from ckpttool._tensor.equality import same_value
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights.doubts import how_to_use
-from ckpttool._weights.finding import select, train_mode
+from ckpttool._weights.finding import select
+from ckpttool._weights.finding.passed_over import for_evaluation
 from ckpttool._weights.leftovers import how_to_merge_foreign
 from ckpttool._weights.lora import keys as peft
-from ckpttool._weights.lora.layers import merged_layer
+from ckpttool._weights.lora.embeddings import share_of
+from ckpttool._weights.lora.layers import Orientation, merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
-from ckpttool._weights.lora.orientation import Orientation
-from ckpttool._weights.lora.scaled_embeddings import share_of
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
-from ckpttool._weights.moves import moved, moved_metadata
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
 from ckpttool._weights.steps.base import Applied, Edit, Step, moving, one_after_another, replacing
-from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.steps.keys import Move
 from ckpttool._weights.wrappers.detect import unwrap
 
 _MERGED = ("merged",)
@@ -137,7 +136,7 @@ class MergeAdapters(Step):
 
 def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
     """With the notes on reading them."""
-    choices = {one.path: one for one in train_mode.for_evaluation(select.choices(file, None), file)}
+    choices = {one.path: one for one in for_evaluation(select.choices(file, None), file)}
     sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
     own = [path for path in sets if peft.has_adapter(sets[path])]
     if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):

@@ -11,16 +11,14 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import listed, shape_text
 from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like
+from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.reshaping import joined
 from ckpttool._tensor.storage import MemoryStorage
+from ckpttool._weights.lora.embeddings import share_of, ties_of
 from ckpttool._weights.lora.keys import Keys, weight_key
-from ckpttool._weights.lora.layers import does_not_fit, merged_layer
-from ckpttool._weights.lora.orientation import Orientation
-from ckpttool._weights.lora.scaled_embeddings import share_of
+from ckpttool._weights.lora.layers import Orientation, does_not_fit, merged_layer
 from ckpttool._weights.lora.settings import Settings
-from ckpttool._weights.lora.ties import ties_of
 from ckpttool._weights.state_dict import StateDict
 
 _BARTS_BIAS = "final_logits_bias"

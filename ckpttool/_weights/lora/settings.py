@@ -12,7 +12,7 @@ from ckpttool._base.keys import ancestors, folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed, shell_word
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
-from ckpttool._weights.recipes.index import KeyIndex, regex_outline
+from ckpttool._weights.recipes.names import KeyIndex, regex_outline
 
 # The other ways to start, such as PiSSA, subtract from the base what they put into the adapter.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")

@@ -1,12 +1,107 @@
 """A recipe's names: `blocks.{n}.attn` stands for every key under each such module."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ckpttool._base.keys import ancestors, join
-from ckpttool._weights.recipes.index import ANY, KeyIndex, for_names, regex_outline
-from ckpttool._weights.steps.rename import REGEX
+from ckpttool._weights.steps.keys import REGEX
 from ckpttool._weights.transforms.base import Unsuited
+
+# Finding the keys that a name could match, without trying it on every key.
+#
+# Keys are filed under their words: `blocks.17.fc1` has `blocks`, `17`, `fc` and `1`. A name's
+# outline is its text with `ANY` wherever it can vary, so a key that it matches has the outline's
+# words.
+
+ANY = "\0"
+FEW = 16  # with no more names than this, filing the keys costs more than it saves
+
+_DIGITS = 4
+_WORD = re.compile(r"[0-9]+|[^\W\d_]+")
+_GLOB_WILDCARD = re.compile(r"[*?]|\[.*", re.S)
+_SEGMENT_ENDS = re.compile(r"\((\?[=:])?\\\.\|(\$|\\Z)\)|[$^]|\\[AZb]")
+_REGEX_PIECE = re.compile(
+    rf"(?P<end>{_SEGMENT_ENDS.pattern})|(?P<repeat>[*+?]|\{{[0-9,]*\}})"
+    r"|\\(?P<escaped>\W)|(?P<any>\.|\\[dDsSwWB]|\[\^?\]?(\\.|[^]\\])*\])"
+    r"|(?P<open>\((?!\?)|\(\?[:=!<P])|(?P<unknown>\\|\()|.",
+    re.S,
+)
+
+
+def glob_outline(glob: str) -> str:
+    """`*.17.fc?` has the outline `ANY.17.fcANY`."""
+    return _GLOB_WILDCARD.sub(ANY, glob)
+
+
+def regex_outline(regex: str) -> str:
+    r"""`^h\.17\.(q|k)` has the outline `ANY.h.17.ANY`. What is not understood may be anything."""
+    pieces, depth = list[str](), 0
+    for match in _REGEX_PIECE.finditer(regex):
+        if match["unknown"] or (match[0] == "|" and not depth):
+            return ANY
+        depth += bool(match["open"]) - (match[0] == ")")
+        if match["repeat"]:
+            pieces[-1:] = [ANY]
+        elif depth or match["any"] or match[0] == ")":
+            pieces.append(ANY)
+        else:
+            pieces.append("." if match["end"] else match["escaped"] or match[0])
+    return "".join([ANY, *pieces, ANY])
+
+
+class KeyIndex:
+    """A set of keys that may change."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._words = defaultdict[str, set[str]](set)
+        self._numbers = defaultdict[str, set[str]](set)  # by any few digits of a number in them
+        self._places: dict[str, int] = {}
+        self._added = 0
+        for key in keys:
+            self.add(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def add(self, key: str) -> None:
+        self._added = self._places[key] = self._added + 1
+        for keys in self._files(key):
+            keys.add(key)
+
+    def remove(self, key: str) -> None:
+        del self._places[key]
+        for keys in self._files(key):
+            keys.discard(key)
+
+    def _files(self, key: str) -> Iterator[set[str]]:
+        for word in _WORD.findall(key):
+            yield self._words[word]
+            for start in range(len(word) if word.isdigit() else 0):
+                ends = range(start + 1, min(start + _DIGITS, len(word)) + 1)
+                yield from (self._numbers[word[start:end]] for end in ends)
+
+    def near(self, outline: str) -> list[str]:
+        """Every key that a name with this outline matches, and maybe more, in the order added."""
+        files, parts = [], []
+        for word in _WORD.finditer(outline):
+            if ANY not in outline[max(word.start() - 1, 0) : word.end() + 1]:
+                files.append(self._words[word[0]])
+                continue
+            parts.append(word[0])  # a key's word may be longer
+            files += [self._numbers[word[0][:_DIGITS]]] if word[0].isdigit() else []
+        files.sort(key=len)
+        keys: Collection[str] = files[0].intersection(*files[1:]) if files else self._places
+        for part in parts:
+            keys = [key for key in keys if part in key]
+        return sorted(keys, key=self._places.__getitem__)
+
+
+def for_names(count: int, keys: Collection[str]) -> Iterable[str]:
+    """The keys, filed if that pays for so many names."""
+    return KeyIndex(keys) if count > FEW else keys
+
 
 _PIECE = re.compile(
     r"\{\{|\}\}|\{([A-Za-z_]\w{0,40})(?: ?([+-]) ?([0-9]{1,9}))?\}|[{}]|[^{}]+", re.A
@@ -156,3 +251,69 @@ def first_matches(rules: Sequence[Rule], keys: Collection[str]) -> dict[str, tup
         if (first := min(first, patterned.get(key, first))) < len(rules):
             result[key] = first, rules[first].new_keys(key, rules[first].match(key) or {})[0]
     return result
+
+
+# Folding names that recur in numbered blocks: `h.0.q`, `h.1.q` and so on become `h.{n}.q`.
+
+Names = tuple[str, ...]
+
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+_PLACEHOLDERS = "nmkjihgfedcba"
+
+
+class Family(NamedTuple):
+    """Rows of names, and the one row of a recipe's names that stands for them."""
+
+    pattern: Names
+    rows: list[Names]
+
+
+def families(rows: Sequence[Names], known: int = 1) -> list[Family]:
+    """Group rows that differ only in their numbers.
+
+    The first `known` names of a row are looked up, and must all show every number that varies. The
+    others are made from them, so each of their numbers is one of those, with some offset.
+    """
+    groups: dict[tuple[Names, ...], list[tuple[Names, list[int]]]] = {}
+    for row in rows:
+        pieces = [_NUMBER.split(name) for name in row]
+        numbers = [int(number) for name in pieces for number in name[1::2]]
+        groups.setdefault(tuple(tuple(name[::2]) for name in pieces), []).append((row, numbers))
+    return [one for texts, members in groups.items() for one in _folded(texts, members, known)]
+
+
+def as_is(row: Names) -> Family:
+    return Family(tuple(map(literal, row)), [row])
+
+
+def _folded(
+    texts: tuple[Names, ...], members: list[tuple[Names, list[int]]], known: int
+) -> Iterator[Family]:
+    if len(members) == 1:
+        yield as_is(members[0][0])
+        return
+    columns = list(zip(*(numbers for _, numbers in members), strict=True))
+    owners = [place for place, name in enumerate(texts) for _ in name[1:]]
+    variables: dict[tuple[int, ...], tuple[str, int]] = {}  # by the steps from the first row
+    spelt = []
+    for place, (column, owner) in enumerate(zip(columns, owners, strict=True)):
+        steps = tuple(number - column[0] for number in column)
+        if not any(steps):
+            spelt.append(str(column[0]))
+            continue
+        if owner == 0 and steps not in variables and len(variables) < len(_PLACEHOLDERS):
+            variables[steps] = _PLACEHOLDERS[len(variables)], column[0]
+        name, first = variables.get(steps, ("", 0))
+        if not name or (owner < known and first != column[0]):
+            parts: dict[int, list[tuple[Names, list[int]]]] = {}
+            for member in members:
+                parts.setdefault(member[1][place], []).append(member)
+            yield from (one for part in parts.values() for one in _folded(texts, part, known))
+            return
+        spelt.append(f"{{{name}{column[0] - first:+}}}" if first != column[0] else f"{{{name}}}")
+    numbers = iter(spelt)
+    pattern = (
+        literal(name[0]) + "".join(next(numbers) + literal(text) for text in name[1:])
+        for name in texts
+    )
+    yield Family(tuple(pattern), [row for row, _ in members])

@@ -6,31 +6,27 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.globs import GlobSet
 from ckpttool._base.hints import phrase
-from ckpttool._base.keys import parent
+from ckpttool._base.keys import GlobSet, parent
 from ckpttool._base.text import clipped, shape_text
-from ckpttool._conventions.reparametrizations import FOLDABLE
+from ckpttool._conventions.names import FOLDABLE
 from ckpttool._weights.lora.keys import is_unmerged
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.lora.settings import Stated
+from ckpttool._weights.quantized import scale_keys
 from ckpttool._weights.recipes.fields import Fields
-from ckpttool._weights.recipes.index import for_names
-from ckpttool._weights.recipes.names import Rule, first_matches, placeholders
-from ckpttool._weights.scaled_fp8 import scale_keys
+from ckpttool._weights.recipes.names import Rule, first_matches, for_names, placeholders
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import AdoptStrays, CarryCounters, FillTies
-from ckpttool._weights.steps.exclude import Exclude
+from ckpttool._weights.steps.folding import ApplyScales
+from ckpttool._weights.steps.keys import REGEX, Exclude, Move, Rename
 from ckpttool._weights.steps.rebuild import Job, Rebuild, folding_jobs
-from ckpttool._weights.steps.rename import REGEX, Move, Rename
-from ckpttool._weights.steps.scales import ApplyScales
 from ckpttool._weights.transforms.base import Transform, Unsuited, axis_of
 from ckpttool._weights.transforms.folds import Fold, WeightNorm
-from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
+from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import RESIZE_KINDS, Resample, Resize
-from ckpttool._weights.transforms.zeros import Zeros
 
 
 class Bound(NamedTuple):

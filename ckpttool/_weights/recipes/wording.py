@@ -1,28 +1,166 @@
 """Saying a step as a recipe would: with patterns, where they match just the step's own keys."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.globs import GlobSet, globs_for
-from ckpttool._base.keys import leaf, parent
+from ckpttool._base.keys import GlobSet, ancestors, globs_for, leaf, parent
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
-from ckpttool._weights.recipes import renaming
-from ckpttool._weights.recipes.names import literal
-from ckpttool._weights.recipes.patterns import Family, Names, as_is, families
+from ckpttool._weights.recipes.names import (
+    Family,
+    Names,
+    Rule,
+    as_is,
+    families,
+    first_matches,
+    literal,
+)
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.recipes.verbs import binder_for
+from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import AdoptStrays, CarryCounters, FillTies, Reshape
-from ckpttool._weights.steps.exclude import Drop, Exclude
-from ckpttool._weights.steps.folding import FoldAll
+from ckpttool._weights.steps.folding import ApplyScales, FoldAll, stated_block
+from ckpttool._weights.steps.keys import REGEX, Drop, Exclude, Move, Rename, Renamer
 from ckpttool._weights.steps.rebuild import Job, Rebuild, folding_jobs, in_place
-from ckpttool._weights.steps.rename import Move, Rename
-from ckpttool._weights.steps.scales import ApplyScales, stated_block
 from ckpttool._weights.transforms.base import Transform, Unsuited
 from ckpttool._weights.transforms.folds import Fold
 from ckpttool._weights.transforms.rearrange import Rearrange
+
+# Turning pairs of keys into the few rename rules that would move exactly those.
+
+_SAMPLE = 1000  # if no two of so many rules are alike, the rest are not worth a look
+_MOST_TRIALS = 5_000_000  # of a pattern on a key; plain rules cost nothing, however many
+
+
+def prefix_rules(moves: Mapping[str, str], staying: Collection[str]) -> list[RenameRule]:
+    """Rules that carry out `moves`, such as `("old", "new")` for all of `old.*`.
+
+    They leave the `staying` keys alone. No key matches two of them.
+    """
+    *_, (old, new) = _shortenings(*next(iter(moves.items())))
+    if old and new and _is_plain(old, new) and _moves_just(f"{old}.", f"{new}.", moves, staying):
+        return [(old, new)]  # the usual case
+    under = Counter(path for key in (*moves, *staying) for path in (key, *ancestors(key)))
+    options = {old: list(_shortenings(old, new)) for old, new in moves.items()}
+    votes = Counter(rule for rules in options.values() for rule in rules)
+
+    def shortest(old: str) -> RenameRule:
+        """The shortest rule with which every key under its prefix agrees."""
+        for prefix, new in reversed(options[old]):
+            if votes[prefix, new] == under[prefix] and _is_plain(prefix, new):
+                return (prefix, new) if prefix else (f"{REGEX}^", f"{replacement(new)}.")
+        # A tensor whose key is also a module's path, or that a prefix rule cannot spell.
+        return exactly(old), replacement(moves[old])
+
+    return list(dict.fromkeys(map(shortest, moves)))
+
+
+def exactly(key: str) -> str:
+    return rf"{REGEX}^{re.escape(key)}\Z"
+
+
+def replacement(text: str) -> str:
+    return text.replace("\\", "\\\\")
+
+
+def _is_plain(old: str, new: str) -> bool:
+    return not (old.startswith(REGEX) or old.endswith(".") or new.endswith("."))
+
+
+def _moves_just(old: str, new: str, moves: Mapping[str, str], staying: Iterable[str]) -> bool:
+    moved = (key.startswith(old) and new + key[len(old) :] == to for key, to in moves.items())
+    return all(moved) and not any(f"{key}.".startswith(old) for key in staying)
+
+
+def _shortenings(old: str, new: str) -> Iterator[RenameRule]:
+    """Yield ever shorter rules that turn `old` into `new`: (`a.fc`, `b.fc`), then (`a`, `b`)."""
+    while True:
+        yield old, new
+        (old_above, _, old_end), (new_above, _, new_end) = old.rpartition("."), new.rpartition(".")
+        if not old or not new or old_end != new_end:
+            return
+        old, new = old_above, new_above
+
+
+def in_recipe(rule: RenameRule) -> RenameRule:
+    """One of `--rename`'s rules, as a recipe spells it."""
+    return rule if rule[0].startswith(REGEX) else (literal(rule[0]), literal(rule[1]))
+
+
+def as_patterns(rules: Sequence[RenameRule], found: Sequence[Family]) -> list[RenameRule]:
+    """A recipe's pairs that do just what the `prefix_rules` do, from their `safe_families`."""
+    others = [rule for rule in rules if rule[0].startswith(REGEX)]
+    return others + [(one.pattern[0], one.pattern[1]) for one in found]
+
+
+def as_expressions(
+    rules: Sequence[RenameRule], found: Sequence[Family], keys: Collection[str]
+) -> list[RenameRule]:
+    """The same for `--rename`, where a rule that recurs is one regular expression."""
+    result = [rule for rule in rules if rule[0].startswith(REGEX)]
+    if len(rules) <= 3 or len(result) + len(found) == len(rules):
+        return list(rules)
+    for (old, new), rows in (one for family in found for one in _without_offsets(family)):
+        names = re.findall(r"{(\w)}", old)
+        is_simple = len(set(names)) == len(names) and not re.search(r"{{|}}|{\w[+-]", old + new)
+        if len(rows) == 1 or not is_simple:
+            result += ((row[0], row[1]) for row in rows)
+            continue
+        search = r"(\d+)".join(map(re.escape, re.split(r"{\w}", old)))
+        new = replacement(new)
+        for number, name in enumerate(names, 1):
+            new = re.sub(rf"{{{name}}}(?![0-9])", rf"\\{number}", new)
+        result.append((rf"{REGEX}^{search}(?=\.|$)", new))
+    if len(result) >= len(rules):
+        return list(rules)
+    short, long = Renamer(result), Renamer(rules)
+    return result if all(short(key) == long(key) for key in keys) else list(rules)
+
+
+def _without_offsets(family: Family) -> list[Family]:
+    """A regular expression cannot add, so each number with an offset gets a family of its own."""
+    if not (names := re.findall(r"{(\w)[+-]", family.pattern[1])) or len(family.rows) == 1:
+        return [family]
+    rule = Rule(family.pattern[0], family.pattern[1:])
+    groups: dict[tuple[str, ...], list[Names]] = {}
+    for row in family.rows:
+        found = rule.match(row[0]) or {}
+        groups.setdefault(tuple(found.get(name, "") for name in names), []).append(row)
+    return [one for rows in groups.values() for one in families(rows)]
+
+
+def safe_families(rules: Sequence[RenameRule], keys: Collection[str]) -> list[Family]:
+    """The plain rules in families, less those whose pattern would move another key too."""
+    plain = [rule for rule in rules if not rule[0].startswith(REGEX)]
+    if len(plain) > _SAMPLE and len(families(plain[:_SAMPLE])) == _SAMPLE:
+        return list(map(as_is, plain))  # such as `net.2` to `net.1`, and `net.4` to `net.2`
+    found = families(plain)
+    recurring = [one for one in found if len(one.rows) > 1]
+    if len(recurring) * len(keys) > _MOST_TRIALS:
+        return list(map(as_is, plain))
+    rename = Renamer(rules if recurring else ())
+
+    def is_safe(one: Family) -> bool:
+        try:
+            moved = first_matches([Rule(one.pattern[0], one.pattern[1:])], keys)
+        except Unsuited:
+            return False
+        return all(rename(key) == new for key, (_, new) in moved.items())
+
+    kept = ([one] if len(one.rows) == 1 or is_safe(one) else map(as_is, one.rows) for one in found)
+    return [one for group in kept for one in group]
+
+
+def renames(pairs: Sequence[RenameRule]) -> list[dict[str, Any]]:
+    """The step of a recipe that applies these pairs at once."""
+    if len(pairs) == 1:
+        return [{"rename": pairs[0][0], "to": pairs[0][1]}]
+    return [{"rename": [list(pair) for pair in pairs]}] if pairs else []
+
 
 Data = dict[str, Any]
 
@@ -43,7 +181,7 @@ def worded(step: Step, state: StateDict) -> list[Data]:
         case MergeAdapters():
             return [{"lora": one.paths[0], **one.stated.fields()} for one in step.one_by_one()]
         case Rename():
-            return renaming.renames(list(map(renaming.in_recipe, step.rules)))
+            return renames(list(map(in_recipe, step.rules)))
         case Move():
             return _moves({old: new for old, new in step.keys.items() if old != new}, keys)
         case Exclude():
@@ -68,8 +206,8 @@ def worded(step: Step, state: StateDict) -> list[Data]:
 def _moves(moves: Mapping[str, str], keys: Collection[str]) -> list[Data]:
     if not moves:
         return []
-    rules = renaming.prefix_rules(moves, [key for key in keys if key not in moves])
-    return renaming.renames(renaming.as_patterns(rules, renaming.safe_families(rules, keys)))
+    rules = prefix_rules(moves, [key for key in keys if key not in moves])
+    return renames(as_patterns(rules, safe_families(rules, keys)))
 
 
 def excludes(globs: Sequence[str], keys: Collection[str]) -> list[Data]:
@@ -156,7 +294,7 @@ def _exact(
         yield from (one for row in rows for one in _exact(transform, as_is(row), rows, state))
     else:
         row, count = _row(transform.verb, jobs[0]), len(jobs[0].sources)
-        spelt = (*map(renaming.exactly, row[:count]), *map(renaming.replacement, row[count:]))
+        spelt = (*map(exactly, row[:count]), *map(replacement, row[count:]))
         yield _data(transform, as_is(row).pattern if "stack" in transform.verb else spelt)
 
 

@@ -8,22 +8,80 @@ from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD, PARALLEL
+from ckpttool._conventions.names import AVERAGED_COUNTER, CHILD, PARALLEL
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order
-from ckpttool._tensor.tree import Instance, Ordered, walk
+from ckpttool._tensor.tree import Global, Instance, Ordered, name_text, walk
 from ckpttool._weights import leftovers
 from ckpttool._weights.finding import parts, pickled_modules, select
 from ckpttool._weights.finding.candidates import Candidate, models_among, tensor_sets
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.planning import check_rules, plan_by_rules
-from ckpttool._weights.resuming import optimizers, text_keys
+from ckpttool._weights.resuming import optimizers
 from ckpttool._weights.resuming.placing import Model
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.rename import Move
+from ckpttool._weights.steps.keys import Move
 from ckpttool._weights.wrappers.detect import unwrap
 from ckpttool._weights.wrappers.wording import with_wrapper_notes
+
+# Undoing what a distributed checkpoint does to training state: every key becomes text.
+#
+# Optimizers and MultiStepLR accept such a state, and then ignore it in silence.
+
+
+def restore(root: Any) -> list[Note]:
+    """Edit the tree where the structure proves that keys were numbers, and name the other cases."""
+    restored: dict[str, None] = {}
+    doubtful: list[str] = []
+    for holder in [value for value in walk(root) if isinstance(value, dict)]:
+        if _numbers_its_parameters(holder):
+            state = holder.setdefault("state", {})  # an empty one is not saved
+            if _has_digit_keys(state):
+                holder["state"] = _numbered(state)
+                restored["the optimizer's state"] = None
+        elif parts.training_state(holder) == "scheduler state":
+            if _has_digit_keys(milestones := holder.get("milestones")):
+                counter = Global("collections", "Counter")
+                holder["milestones"] = Instance(counter, (_numbered(milestones),))
+                restored["the scheduler's milestones"] = None
+        elif "param_groups" not in holder:
+            doubtful += (
+                name_text(name)
+                for name, table in holder.items()
+                if _has_digit_keys(table) and not parts.holds_tensors(table)
+            )
+    notes = []
+    if restored:
+        notes.append(Note("keys-restored", f"made the keys of {listed([*restored])} numbers again"))
+    if doubtful:
+        message = (
+            "a distributed checkpoint stores keys as text, "
+            f"and those of {listed(doubtful)} may have been numbers"
+        )
+        notes.append(Note("keys-as-text", message, "the code that resumes must convert them"))
+    return notes
+
+
+def _numbers_its_parameters(holder: dict[Any, Any]) -> bool:
+    """True of `optimizer.state_dict()`; `get_state_dict` names them, and loses nothing."""
+    groups = holder.get("param_groups")
+    if not isinstance(groups, list):
+        return False
+    lists = [group.get("params") if isinstance(group, dict) else None for group in groups]
+    return all(isinstance(ids, list) and all(type(i) is int for i in ids) for ids in lists)
+
+
+def _has_digit_keys(table: Any) -> bool:
+    return (
+        isinstance(table, dict)
+        and bool(table)
+        and all(isinstance(key, str) and key.isdecimal() and len(key) < 20 for key in table)
+    )
+
+
+def _numbered(table: Any) -> dict[int, Any]:
+    return {int(key): value for key, value in table.items()}
 
 
 class EditedSet(NamedTuple):
@@ -144,7 +202,7 @@ def rewrite(
     plans = [own.plan for own in shown]
     # An average's keys can spell the trained model's names, but no optimizer trains it.
     trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
-    notes = text_keys.restore(checkpoint.root) if checkpoint.format == "dcp" else []
+    notes = restore(checkpoint.root) if checkpoint.format == "dcp" else []
     notes += optimizers.follow(checkpoint.root, [(own.plan, own.model) for own in trained])
     return plans, _helper_notes(plans) + notes
 

@@ -9,9 +9,8 @@ from ckpttool._base.keys import parent
 from ckpttool._conventions.names import OPTIMIZER_SLOTS
 from ckpttool._tensor.lazy import AnyTensor, Shape
 from ckpttool._tensor.tree import walk
-from ckpttool._weights.finding import parameters
-from ckpttool._weights.finding.averages import averaged_copies
-from ckpttool._weights.finding.parameters import placings, possible_parameters
+from ckpttool._weights.finding import averages
+from ckpttool._weights.finding.averages import averaged_copies, placings, possible_parameters
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.wrappers.detect import without_transparent
 
@@ -168,7 +167,7 @@ def in_any_order(
     slots: Slots, shapes: Mapping[str, Shape], known: Mapping[int, str]
 ) -> Groups | None:
     """Place slots by their shapes. `known` has the keys of some, by their number among all."""
-    if (found := parameters.in_any_order(flat(slots), shapes, known)) is None:
+    if (found := averages.in_any_order(flat(slots), shapes, known)) is None:
         return None
     keys = iter(found)
     return [[next(keys) for _ in own] for own in slots]

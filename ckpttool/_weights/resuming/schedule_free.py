@@ -15,10 +15,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order
-from ckpttool._tensor.blocks.samples import first_values
+from ckpttool._tensor.blocks.numbers import first_values
 from ckpttool._tensor.computed import cast, elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.finding import parameters
+from ckpttool._weights.finding import averages
 from ckpttool._weights.finding.candidates import Candidate, models_among, tensor_sets
 from ckpttool._weights.finding.select import sounds_averaged
 from ckpttool._weights.plan import Plan
@@ -135,7 +135,7 @@ def _place(
     wanted = placing.slots_of(optimizer)
     shapes = Destinations(plan, None).shapes(len(flat(wanted)))
     shapes = {key: shape for key, shape in shapes.items() if isinstance(entries[key], LazyTensor)}
-    distances = parameters.distances(
+    distances = averages.distances(
         {at: slot.z for at, slot in slots.items()}, {key: entries[key] for key in shapes}
     )
     keys = placing.by_names(optimizer, plan)
@@ -143,7 +143,7 @@ def _place(
         known = {
             at: key
             for at, own in distances.items()
-            if (key := parameters.clearly_nearest(own, slots[at].z))
+            if (key := averages.clearly_nearest(own, slots[at].z))
         }
         ways = [
             way
@@ -152,7 +152,7 @@ def _place(
         ]
         matrices = [at for at, slot in slots.items() if len(slot.z.shape) > 1]
         if len(ways) == 1 and all(
-            parameters.nearest(distances[at]) == flat(ways[0])[at] for at in matrices
+            averages.nearest(distances[at]) == flat(ways[0])[at] for at in matrices
         ):
             keys = ways[0]
         else:

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
-from ckpttool._weights.moves import moved, moved_metadata
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
 
 
 class Step(abc.ABC):

@@ -1,22 +1,147 @@
 """The step that makes plain weights of whatever is stored in parts."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
+from math import prod
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
-from ckpttool._base.keys import folded
+from ckpttool._base.keys import folded, join, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed
-from ckpttool._conventions.reparametrizations import FOLDABLE
+from ckpttool._base.text import clipped, listed, shape_text
+from ckpttool._conventions.names import FOLDABLE
+from ckpttool._tensor.assembled import narrowed, reshaped
+from ckpttool._tensor.computed import Computed, keeping_ties, quietly
+from ckpttool._tensor.dtypes import FLOAT32
+from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._tensor.tree import describe
 from ckpttool._weights.lora.merging import MergeOwn
 from ckpttool._weights.lora.settings import Stated
+from ckpttool._weights.quantized import scale_keys
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Applied, Step, one_after_another
+from ckpttool._weights.steps.base import Applied, Edit, Step, one_after_another
 from ckpttool._weights.steps.rebuild import Rebuild, folding_jobs
-from ckpttool._weights.steps.scales import ApplyScales
 from ckpttool._weights.transforms.base import Unsuited
 from ckpttool._weights.transforms.folds import Fold
+
+# The step that multiplies float8 weights by their scales.
+
+_USUAL_BLOCK = 128
+_FOR_ACTIVATIONS = ("input_scale", "activation_scale", "scale_input")  # a plain layer has no use
+
+
+@dataclass(frozen=True, eq=False)
+class ApplyScales(Step):
+    """`fc.weight` in float8 and `fc.weight_scale_inv` become `fc.weight` in float32."""
+
+    name = "apply-scales"
+    reasons = ("folded",)
+
+    block: Shape | None = None  # the rows and columns that share a scale; by default the config's
+
+    def apply(self, state: StateDict) -> Applied:
+        entries = state.entries
+        if not (scales := scale_keys(entries)):
+            return Applied(state)
+        stated, used = self.block or stated_block(state), set()
+
+        def scaled(key: str, inputs: Sequence[LazyTensor]) -> LazyTensor:
+            weight, scale = inputs
+            block = _block(weight, scale, stated, key)
+            used.add(block if scale.shape[-1] > 1 else None)
+            return _multiplied(weight, scale, block, key)
+
+        pairs = {key: _checked(key, scale, entries) for key, scale in scales.items()}
+        made, edits = keeping_ties(pairs, scaled), []
+        for key, scale in scales.items():
+            others = (join(parent(key), name) for name in _FOR_ACTIVATIONS)
+            edits.append(Edit((key, scale, *filter(entries.__contains__, others)), (key,), self))
+        gone = {key for edit in edits for key in edit.sources[1:]}
+        rest = {key: made.get(key, value) for key, value in entries.items() if key not in gone}
+        message = f"multiplied {listed(folded(scales), 3)} by their scales, giving float32"
+        if not stated and (blocks := sorted(filter(None, used))):
+            sizes = listed([f"{rows}x{columns}" for rows, columns in blocks])
+            message += f"; no config says how large the blocks are, so they were taken as {sizes}"
+        return Applied(state.but(entries=rest), edits, [Note("folded", message)])
+
+
+def stated_block(state: StateDict) -> Shape | None:
+    """The block size in the config, as transformers or compressed-tensors writes it."""
+    settings: Any = (state.settings() or {}).get("quantization_config")
+    try:
+        groups = (group["weights"] for group in settings.get("config_groups", {}).values())
+        found = [settings.get("weight_block_size"), *(g.get("block_structure") for g in groups)]
+    except (AttributeError, KeyError, TypeError):
+        return None
+    blocks = (one for one in found if isinstance(one, list) and [*map(type, one)] == [int, int])
+    return next((tuple(block) for block in blocks if min(block) > 0), None)
+
+
+def _checked(key: str, name: str, entries: Mapping[str, Any]) -> list[LazyTensor]:
+    weight, scale = entries[key], entries[name]
+    if not isinstance(scale, LazyTensor) or scale.dtype.kind != "float" or not scale.numel:
+        raise Unsuited(f"{clipped(name, 120)} is {describe(scale)}, and no factor")
+    if f"{key}_zero_point" in entries:
+        raise Unsuited(f"{clipped(key, 120)} also has a zero point")
+    if len(weight.shape) < 2 or not weight.numel:
+        raise Unsuited(f"{clipped(key, 120)} is {describe(weight)}, and no matrix")
+    # As many dimensions as the weight: one scale for all, for each matrix, or for each row.
+    shape = scale.shape if scale.numel > 1 else ()
+    if len(shape) < len(weight.shape) and shape == weight.shape[: len(shape)]:
+        scale = reshaped(scale, shape + (1,) * (len(weight.shape) - len(shape)))
+    return [weight, scale]
+
+
+def _block(weight: LazyTensor, scale: LazyTensor, stated: Shape | None, key: str) -> Shape:
+    """The rows and columns of the weight that each scale is for."""
+    sizes, counts = weight.shape[-2:], scale.shape[-2:]
+    is_stack = len(scale.shape) == len(weight.shape) and (
+        scale.shape[:-2] == weight.shape[:-2] or scale.numel == 1
+    )
+    pairs = list(zip(sizes, counts, strict=True)) if is_stack else []
+    is_plain = all(count in (1, size) for size, count in pairs)
+    block = stated if stated and not is_plain else tuple(starmap(_evident_step, pairs))
+    if pairs and all(s and -(-n // s) == c for (n, c), s in zip(pairs, block, strict=True)):
+        return tuple(map(min, block, sizes))
+    blocks = f" in blocks of {shape_text(stated)}" if stated else ""
+    if pairs and not stated:
+        blocks = " in one evident way; a recipe's fold step can state the block"
+    found = f"{clipped(key, 120)} is {shape_text(weight.shape)}"
+    raise Unsuited(f"{found}, which scales of {shape_text(scale.shape)} do not cover{blocks}")
+
+
+def _evident_step(size: int, count: int) -> int:
+    """A block's length along one axis. 0 if in doubt: 96 rows may be 48 and 48, or 64 and 32."""
+    even = size // count if size % count == 0 else 0
+    power = 1 << (-(-size // count) - 1).bit_length()
+    if count == 1 or -(-size // power) != count:
+        return even
+    return power if power == _USUAL_BLOCK or even in (0, power) else 0
+
+
+def _multiplied(weight: LazyTensor, scale: LazyTensor, block: Shape, key: str) -> LazyTensor:
+    rows, columns = weight.shape[-2:]
+    count, (high, wide) = prod(weight.shape[:-2]), scale.shape[-2:]
+    # Each row of scales is repeated for the rows of its block, by a stride of 0.
+    repeated = dataclasses.replace(
+        reshaped(scale, scale.shape),
+        shape=(count, high, block[0], wide),
+        stride=(high * wide * (scale.numel > 1), wide, 0, 1),
+    )
+    by_row = narrowed(reshaped(repeated, (count, high * block[0], wide)), 1, 0, rows)
+
+    def product(blocks: Iterator[Any]) -> Any:
+        values, factors = next(blocks), next(blocks)
+        return values * (factors.repeat(block[1], 1)[:, :columns] if wide > 1 else factors)
+
+    storage = Computed(
+        [weight, by_row], quietly(product), dtype=FLOAT32, shape=weight.shape, rows=count * rows,
+        key=key,
+    )  # fmt: skip
+    return LazyTensor.dense(FLOAT32, weight.shape, storage)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from ckpttool._conventions.names import EMBEDDING
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.keys import Move, Rename
 from ckpttool._weights.steps.rebuild import in_place
-from ckpttool._weights.steps.rename import Move, Rename
 from ckpttool._weights.transforms.rearrange import Rearrange
 
 _INNER_NAMES = "StructuredToParameterName@@"  # maps `fc.weight` to `linear_4.w_0`

@@ -2,18 +2,114 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ckpttool._tensor.computed import Compute, Computed, elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._weights.transforms import spectral
-from ckpttool._weights.transforms.base import (
-    Transform,
-    Unsuited,
-    axis_of,
-    need_floats,
-    shapes_text,
-)
+from ckpttool._weights.transforms.base import Transform, Unsuited, axis_of, need_floats, shapes_text
+
+# Spectral norm: the weight that it gives, and its two vectors.
+#
+# torch keeps a pair of singular vectors of the weight, `u` and `v`, and divides the weight by `u @
+# W @ v`. Only training updates them. A mean of unit vectors is too short, so in eval mode a layer
+# whose vectors were averaged amplifies.
+
+# Everywhere, `parts` are the stored weight, `u` and `v`.
+
+
+def normalized(parts: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTensor:
+    """The weight as the layer uses it in eval mode. Averaged vectors are found again first."""
+    dims = possible_dims(parts, dim)
+
+    def weight(blocks: Iterator[Any]) -> Any:
+        whole, u, v = next(blocks).reshape(parts[0].shape), next(blocks)[0], next(blocks)[0]
+        matrix = _matrix(whole, dims, u, v)
+        if is_averaged(u) or is_averaged(v):
+            u, v = _singular_vectors(matrix, u)
+        return whole / (u @ (matrix @ v))
+
+    return _like(parts[0], parts, weight, key)
+
+
+def vectors(parts: Sequence[LazyTensor], key: str) -> list[LazyTensor]:
+    """The `u` and `v` at which training would arrive for this weight."""
+    dims = possible_dims(parts)
+
+    def vector(side: int, blocks: Iterator[Any]) -> Any:
+        whole, u, v = next(blocks).reshape(parts[0].shape), next(blocks)[0], next(blocks)[0]
+        return _singular_vectors(_matrix(whole, dims, u, v), u)[side]
+
+    return [_like(old, parts, partial(vector, side), key) for side, old in enumerate(parts[1:])]
+
+
+def possible_dims(parts: Sequence[LazyTensor], dim: int | None = None) -> list[int]:
+    """The values of torch's `dim` that give these shapes. Raises if there is none."""
+    need_floats(*parts)
+    stored, left, right = parts
+    dims = [axis for axis, size in enumerate(stored.shape) if left.shape == (size,)]
+    if dim is not None:
+        dims = [axis for axis in dims if axis == axis_of(dim, len(stored.shape))]
+    if not dims or left.numel * right.numel != stored.numel:
+        raise Unsuited(f"the shapes {shapes_text(parts)} are not those of spectral norm")
+    return dims
+
+
+def is_averaged(vector: Any) -> bool:
+    """Whether its length is further from 1 than rounding, in any earlier dtype, can explain."""
+    import numpy as np
+
+    used = int(np.bitwise_or.reduce(vector.astype(np.float32).view(np.uint32))) | 1 << 16
+    last_digit = (used & -used) / 2**23  # at most that of bfloat16
+    return bool(abs(np.linalg.norm(vector.astype(np.float64)) - 1) > max(last_digit, 1e-4))
+
+
+def _like(model: LazyTensor, parts: Sequence[LazyTensor], compute: Any, key: str) -> LazyTensor:
+    storage = Computed(
+        parts, quietly(compute), dtype=model.dtype, shape=model.shape, rows=1, key=key
+    )
+    return LazyTensor.dense(model.dtype, model.shape, storage)
+
+
+def _matrix(whole: Any, dims: Sequence[int], u: Any, v: Any) -> Any:
+    """The weight as the matrix that the vectors belong to.
+
+    A transposed convolution uses dim 1. With as many inputs as outputs only the vectors show that,
+    as they are singular vectors of the matrix that was used.
+    """
+    import numpy as np
+
+    first, *others = (np.moveaxis(whole, axis, 0).reshape(len(u), -1) for axis in dims)
+    if not others:
+        return first
+    best = max(others, key=lambda matrix: _alignment(matrix, u, v))
+    usual, other = _alignment(first, u, v), _alignment(best, u, v)
+    is_blurred = is_averaged(v) and whole.ndim > 2  # a mean of such vectors aligns less well
+    return best if other > max(usual, min(0.7, 2 * usual) if is_blurred else 0.7) else first
+
+
+def _alignment(matrix: Any, u: Any, v: Any) -> float:
+    """1 for a pair of singular vectors, and near 0 by chance."""
+    u, v = u / (u @ u) ** 0.5, v / (v @ v) ** 0.5
+    forward, back = matrix @ v, u @ matrix
+    return float(abs(u @ forward) / max(forward @ forward, back @ back) ** 0.5)
+
+
+def _singular_vectors(matrix: Any, near: Any) -> tuple[Any, Any]:
+    """The pair of the largest singular value. `u` points the way of `near`."""
+    import numpy as np
+
+    matrix = matrix.astype(np.float64)
+    if not np.isfinite(matrix).all():
+        return np.full(len(matrix), np.nan), np.full(matrix.shape[1], np.nan)
+    # The Gram matrix of the shorter side is far cheaper to decompose than the weight.
+    if len(matrix) <= matrix.shape[1]:
+        u = np.linalg.eigh(matrix @ matrix.T)[1][:, -1]
+    else:
+        u = matrix @ np.linalg.eigh(matrix.T @ matrix)[1][:, -1]
+    u = -u if u @ near < 0 else u
+    v = u @ matrix
+    return u / (np.linalg.norm(u) or 1), v / (np.linalg.norm(v) or 1)
 
 
 @dataclass(frozen=True)
@@ -30,7 +126,7 @@ class Fold(Transform):
             return [_pruned(inputs, keys[0])]
         if self.kind == "weight-norm":
             return [_weight_normed(inputs, keys[0])]
-        return [spectral.normalized(inputs, self.dim, keys[0])]
+        return [normalized(inputs, self.dim, keys[0])]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.text import shape_text
+from ckpttool._tensor.assembled import permuted, reshaped
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.reshaping import permuted, reshaped
 from ckpttool._weights.transforms.base import Transform, Unsuited
 
 _Side = list[list[str] | str]  # the names in each dimension, or the ellipsis

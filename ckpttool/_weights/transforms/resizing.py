@@ -7,10 +7,10 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.text import shape_text
+from ckpttool._tensor.assembled import joined, narrowed
 from ckpttool._tensor.computed import Computed, cast, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.reshaping import joined, narrowed
 from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.views import packed
 from ckpttool._weights.transforms.base import Transform, Unsuited, need_floats

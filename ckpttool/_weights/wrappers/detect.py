@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from ckpttool._base import limits
 from ckpttool._base.keys import leaf, parent
-from ckpttool._conventions.wrappers import AVERAGED, AVERAGED_COUNTER, CHILD, PARALLEL, TRANSPARENT
+from ckpttool._conventions.names import AVERAGED, AVERAGED_COUNTER, CHILD, PARALLEL, TRANSPARENT
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.lazy import AnyTensor
-from ckpttool._weights.moves import moved
-from ckpttool._weights.state_dict import Metadata, StateDict
+from ckpttool._weights.state_dict import Metadata, StateDict, moved
 
 
 class Unwrapped(NamedTuple):

@@ -12,7 +12,7 @@ from ckpttool._base.keys import ancestors, first_segments, folded
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
-from ckpttool._conventions.wrappers import AVERAGED_COUNTER, CHILD
+from ckpttool._conventions.names import AVERAGED_COUNTER, CHILD
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.wrappers.detect import Unwrapped
 

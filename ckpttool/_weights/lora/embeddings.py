@@ -1,19 +1,20 @@
-"""What an adapter's changes mean for a head that is tied to the embedding.
-
-peft's own merge changes both, though training changed one side. The merge here unties them.
-"""
+"""What an adapter means for an embedding that is tied to a head, or that scales its output."""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import unsupported
-from ckpttool._base.keys import join, parent
+from ckpttool._base.keys import join, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like, text_part
-from ckpttool._tensor.equality import same_value
+from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like, parts_of, text_part
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights.lora.settings import TASK_HEADS, Settings
 from ckpttool._weights.state_dict import tied_groups
+
+# What an adapter's changes mean for a head that is tied to the embedding.
+#
+# peft's own merge changes both, though training changed one side. The merge here unties them.
 
 _USUAL_HEAD = "lm_head.weight"
 # The embeddings of the models whose head has that name.
@@ -116,3 +117,42 @@ def _cannot_untie(adapter: Settings, what: str) -> Exception:
         f"a LoRA that changes one side of {what}, which transformers may tie again as it loads",
         "use it unmerged, with peft; a merge would change the other side too",
     )
+
+
+# Embeddings that multiply their output. Before 0.18, peft left that factor off their update.
+
+# Since transformers 5, which needs a later peft, these multiply within the embedding too.
+_LATELY_SCALED = r".*gemma|minicpm3"
+
+
+class Share(NamedTuple):
+    """How much of a module's update belongs in its weight."""
+
+    factor: float = 1.0
+    notes: tuple[Note, ...] = ()
+
+
+def share_of(
+    module: str, roles: Collection[str], config: Mapping[str, Any], adapter: Settings
+) -> Share:
+    if not ({"embedding down", "tokens"} & {*roles} and adapter.may_be_before(18)):
+        return Share()
+    kind, width = str(config.get("model_type")), text_part(config).get("hidden_size")
+    is_new = not str(config.get("transformers_version") or 4).startswith("4")
+    is_gemma_3 = kind.startswith("gemma3") and leaf(module).startswith("embed_tokens")
+    is_scaled = leaf(module) in ("embed_tokens", "shared") and (
+        any(part.get("scale_embedding") for part in parts_of(config))
+        or (is_new and re.match(_LATELY_SCALED, kind))
+    )
+    if not (is_gemma_3 or is_scaled):
+        return Share()
+    is_plain = {*roles} == {"embedding down", "embedding up"} and leaf(module) == "embed_tokens"
+    if is_gemma_3 and is_plain and adapter.config and type(width) is int and width > 0:
+        message = f"the update of {module} is divided by its scale, as peft before 0.18 trained it"
+        return Share(width**-0.5, (Note("adapter-setting", message, level="info"),))
+    message = (
+        f"{module} may scale its output, and a peft before 0.18, which may have trained "
+        f"{adapter.name}, left that out"
+    )
+    hint = "use it unmerged, with the peft and the transformers that trained it"
+    return Share(1.0, (Note("adapter-setting", message, hint),))

@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckpttool._port.search.candidates.names import fused_place, numbered
-from ckpttool._port.search.channels import Habits
 from ckpttool._port.search.regions import Copy, Factor, View, copy_between
+from ckpttool._port.search.stand_ins import fused_place, numbered
 from ckpttool._port.search.survey import Matrix
+from ckpttool._port.search.watching import Habits
 
 MOST_PARTS = 4  # of one fused matrix
 _RIVALS = 6  # of the matrices with one input, on either side

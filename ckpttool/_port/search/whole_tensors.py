@@ -12,10 +12,9 @@ from typing import NamedTuple
 import torch
 
 from ckpttool._base.keys import pattern
-from ckpttool._compare.summary import Summary
-from ckpttool._port.search.candidates.names import numbered, unlikeness
+from ckpttool._compare.activations import Summary
 from ckpttool._port.search.regions import Axis, simplified
-from ckpttool._port.search.stand_ins import Weights
+from ckpttool._port.search.stand_ins import Weights, numbered, unlikeness
 from ckpttool._port.search.survey import Survey, Use
 from ckpttool._port.search.watching import Role
 from ckpttool._tensor.lazy import Shape, row_major

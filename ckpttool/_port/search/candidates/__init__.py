@@ -1,1 +1,0 @@
-"""Which old weights a new one could be, and how likely each is."""

@@ -1,1 +1,0 @@
-"""Whether `from_pretrained` would find its keys in a folder, judged without importing it."""
