@@ -14,7 +14,7 @@ from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.options import SETTINGS, Setting
 from ckpttool._base.results import Result
 from ckpttool._cli.manual import COMMANDS, Command
-from ckpttool._conventions import names as wrappers
+from ckpttool._conventions import names
 from ckpttool._io import registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.operation import key_rules, operation
@@ -89,7 +89,7 @@ def test_a_format(register, save, run_cli, tmp_path):
 
 
 def test_a_wrapper(net, save, run_cli, fixed, monkeypatch):
-    monkeypatch.setitem(wrappers.TRANSPARENT, "_gift", "gift paper")
+    monkeypatch.setitem(names.TRANSPARENT, "_gift", "gift paper")
     plain = save(net.state_dict(), "plain.pth")
     wanted = net.state_dict()
     net.blocks = Holder(_gift=net.blocks)

@@ -39,6 +39,7 @@ from ckpttool._validate.checks.soundness import (
     check_variances,
     check_weights,
     infinite_by_design,
+    trace,
 )
 from ckpttool._validate.data_parallel import fence
 from ckpttool._validate.results import Check, DeviceUse, Validation

@@ -16,7 +16,7 @@ import pytest
 
 import ckpttool
 from ckpttool._base import urls
-from ckpttool._io.remote import remote_file as failures
+from ckpttool._io.remote import remote_file
 from tests.oracle import assert_identical
 
 SECRET = "hunter2hunter2"
@@ -100,7 +100,7 @@ def test_what_is_no_checkpoint(serve, refusal, tmp_path):
 
 
 def test_silence_times_out_and_a_closed_port_is_named(refusal, monkeypatch):
-    monkeypatch.setattr(failures, "TIMEOUT", 0.1)
+    monkeypatch.setattr(remote_file, "TIMEOUT", 0.1)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{port.getsockname()[1]}/a.pth"
@@ -195,6 +195,6 @@ def test_ctrl_c_does_not_wait_for_the_server(serve, large, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
         assert hanging.wait(60)
         process.send_signal(signal.SIGTERM)
-        code = process.wait(failures.TIMEOUT - 1)
+        code = process.wait(remote_file.TIMEOUT - 1)
     over.set()
     assert code == 130 and list(tmp_path.iterdir()) == []

@@ -14,7 +14,7 @@ from torch import nn
 
 import ckpttool
 from ckpttool._io.opening import locate
-from ckpttool._tensor import distant as fetcher
+from ckpttool._tensor import distant
 from ckpttool._tensor.distant import expecting
 from ckpttool._tensor.views import Slice
 from tests.models import Net, trained
@@ -199,7 +199,7 @@ def test_a_recipe_file_causes_no_request(serve, save, net, refusal, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_reads_give_the_files_bytes_whatever_was_expected(serve, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(fetcher, "_KEPT_BYTES", 3 * MIB)
+    monkeypatch.setattr(distant, "_KEPT_BYTES", 3 * MIB)
     rng = random.Random(seed)
     (tmp_path / "bytes").write_bytes(data := rng.randbytes(3 * MIB))
     file = locate(f"{serve().url}/bytes").open()
@@ -215,7 +215,7 @@ def test_any_reads_give_the_files_bytes_whatever_was_expected(serve, tmp_path, m
     file.close()
     assert not [
         one
-        for one in (*fetcher._read.requests, *fetcher._unread.requests)
+        for one in (*distant._read.requests, *fetcher._unread.requests)
         if one.fetcher is file.fetcher
     ]
 
@@ -226,8 +226,8 @@ def test_dcp_needs_no_listing(serve, samples, fixed, net):
 
 
 def test_nothing_is_fetched_twice_when_the_cache_is_full(serve, tmp_path, fixed, monkeypatch):
-    monkeypatch.setattr(fetcher, "_AHEAD_BYTES", 8 * MIB)
-    monkeypatch.setattr(fetcher, "_KEPT_BYTES", 32 * MIB)
+    monkeypatch.setattr(distant, "_AHEAD_BYTES", 8 * MIB)
+    monkeypatch.setattr(distant, "_KEPT_BYTES", 32 * MIB)
     np.savez(tmp_path / "a.npz", **{f"{n}.w": np.full(MIB // 4, n, "f4") for n in range(64)})
     server = serve()
     assert fixed(f"{server.url}/a.npz")["63.w"][-1] == 63 and server.sent <= 65 * MIB

@@ -173,8 +173,7 @@ def _are_akin(tensors: Sequence[tuple[str, LazyTensor, _Slot]]) -> bool:
     if not pairs:
         return True
     y, z = (
-        np.concatenate([first_values(pair[at], parameters.SAMPLE) for pair in pairs])
-        for at in (0, 1)
+        np.concatenate([first_values(pair[at], averages.SAMPLE) for pair in pairs]) for at in (0, 1)
     )
     with np.errstate(all="ignore"):
         return not y @ z < 0.2 * np.linalg.norm(y) * np.linalg.norm(z)
