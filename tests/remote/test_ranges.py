@@ -215,7 +215,7 @@ def test_any_reads_give_the_files_bytes_whatever_was_expected(serve, tmp_path, m
     file.close()
     assert not [
         one
-        for one in (*distant._read.requests, *fetcher._unread.requests)
+        for one in (*distant._read.requests, *distant._unread.requests)
         if one.fetcher is file.fetcher
     ]
 

@@ -157,15 +157,15 @@ def test_a_transposed_tensor_is_packed_without_room_for_a_temporary_file(
     assert_identical(load_file(tmp_path / "out.safetensors"), state)
 
 
-@pytest.mark.parametrize("name", [name for name in float8.FORMATS if hasattr(torch, name)])
+@pytest.mark.parametrize("name", [name for name in numbers.FORMATS if hasattr(torch, name)])
 def test_float8_is_read_and_rounded_as_by_torch(name):
     dtype = getattr(torch, name)
     every = torch.arange(256, dtype=torch.uint8).view(dtype).float()
     torch.testing.assert_close(
-        torch.from_numpy(float8.every_value(name)), every, rtol=0, atol=0, equal_nan=True
+        torch.from_numpy(numbers.every_value(name)), every, rtol=0, atol=0, equal_nan=True
     )
     halves = torch.arange(1 << 16) << 16  # with their neighbours: every tie, and both its sides
     wide = torch.cat([halves - 1, halves, halves + 1]).to(torch.int32).view(torch.float32)
     wide = wide[(wide.abs() <= every.nan_to_num(0, 0, 0).max()) & (wide.abs() > 1e-37)]
-    ours = torch.from_numpy(float8.bits_of(wide.numpy(), name))
+    ours = torch.from_numpy(numbers.bits_of(wide.numpy(), name))
     assert torch.equal(ours, wide.to(dtype).view(torch.uint8))
