@@ -26,7 +26,7 @@ def is_url(name: str) -> bool:
 
 
 def hidden(name: str) -> str:
-    """`https://...@host/a.pth?...`, with a number after it where two URLs would look alike."""
+    """Return the URL without secrets, as `https://...@host/a.pth?...`, numbered if ambiguous."""
     if re.match(r"(https?|s3|gs):/[^/]", name) and not os.path.lexists(name.partition("/")[0]):
         name = name.replace(":/", "://", 1)  # pathlib has made one slash of the two
     if name in _whole or not is_url(name):

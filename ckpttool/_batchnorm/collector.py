@@ -200,7 +200,7 @@ class Meter:
 
 
 class Collector(TorchFunctionMode):
-    """Each call of the model belongs in a `with` block of this, inside one of `installed`."""
+    """Sums each layer's inputs. Within `installed`, put each forward pass in `with collector`."""
 
     def __init__(self, modules: Sequence[_BatchNorm], method: str) -> None:
         super().__init__()

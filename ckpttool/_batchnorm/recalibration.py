@@ -46,7 +46,7 @@ class SortedBatches(CheckpointError):
 
 
 class Mixing:
-    """It looks at no label before the end, so that no batch waits for a GPU."""
+    """Keeps the labels, to tell at the end whether the batches were sorted by class."""
 
     def __init__(self) -> None:
         self._kept: dict[str, list[Tensor]] = {}
@@ -59,7 +59,7 @@ class Mixing:
                 self._room -= labels.numel()
 
     def sums(self, name: str | None) -> Tensor:
-        """One vector that adds across workers. Without a `name`, the labels must be evident."""
+        """Return counts that add across workers. Without a `name`, only evident labels count."""
         found = {own: batches for own, kept in self._kept.items() if (batches := _classes(kept))}
         repeating = [own for own, batches in found.items() if _repeats(torch.cat(batches))]
         name = name or (repeating[0] if len(repeating) == 1 else None)
@@ -83,7 +83,7 @@ def refuse_sorted(sums: Tensor) -> None:
 
 
 def _repeats(numbers: Tensor) -> bool:
-    """As classes do, and the indices of samples do not."""
+    """Whether a number occurs twice, as classes do and the indices of samples do not."""
     return len(numbers.unique()) < len(numbers)  # type: ignore[no-untyped-call,unused-ignore]
 
 
@@ -265,7 +265,7 @@ class Recalibration:
         ]
 
     def _packed(self, layer: Layer, meter: Meter | None) -> Tensor:
-        """One vector that adds across workers.
+        """Return all sums as one vector, which adds across workers.
 
         It holds whether the layer's own values must be taken, their weight, the tally, and then
         each buffer: a floating one times that weight, a counter as its increase.

@@ -98,7 +98,7 @@ def _flag(option: str, parameter: str, command: str, *, is_required: bool = Fals
 
 
 def _arguments(parsed: dict[str, Any], positional: Mapping[str, str]) -> dict[str, Any]:
-    """Only what was given, so that the function's own defaults hold."""
+    """Return the arguments that were given, so that the function's defaults hold for the rest."""
     arguments = {}
     for parameter, metavar in positional.items():
         value, as_flag = parsed.pop(f"{parameter}_in_place"), parsed.pop(parameter, None)

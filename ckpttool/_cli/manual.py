@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Command(NamedTuple):
-    """Its flags are the function's parameters, as `_base/options.py` defines them."""
+    """A command. Its flags are its function's parameters, as `_base/options.py` defines them."""
 
     function: str  # a module and a name in it
     arguments: str  # they fill the first parameters; `[B]` is optional, and `FILE...` a list

@@ -108,7 +108,7 @@ _COLOURS = {
 def show(
     result: Result, errors: Sequence[CheckpointError], command: str, showing: Mapping[str, bool]
 ) -> None:
-    """`errors` are those of some inputs, and then their sum."""
+    """Print a result. `errors` has those of single inputs, and then one that sums them up."""
     if showing["json"]:
         error = error_json(errors[-1]) if errors else None
         _show_json(command, result.ok, error, result.notes, result._json())

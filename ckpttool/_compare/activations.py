@@ -108,12 +108,12 @@ def sampled(tensor: Tensor) -> Any:
 
 
 def gap_between(a: Any, b: Any) -> float:
-    """Of two samples from tensors of one size."""
+    """Return the relative gap between two samples from tensors of one size."""
     return _relative(_tamed(a), _tamed(b))
 
 
 def _tamed(values: Any) -> Any:
-    """Masks are minus infinity to some models, and merely very low to others."""
+    """Clip huge values, since a mask is minus infinity in some models and very low in others."""
     return values if np.abs(values).max() < 1e30 else np.nan_to_num(values).clip(-1e30, 1e30)
 
 
@@ -175,7 +175,7 @@ def summary_of(tensor: Tensor) -> Summary:
 
 
 def merged(parts: Sequence[Summary]) -> Summary:
-    """That of the parts as one tensor, as a fused layer gives q, k and v."""
+    """Return the summary of the parts as one tensor, as a fused layer gives q, k and v."""
     numel, low, high, squares = zip(*parts, strict=True)
     return Summary(sum(numel), min(low), max(high), sum(squares))
 
@@ -258,7 +258,7 @@ class Reference(_Recorder):
         self.activations.append(new)
 
     def _keeps_order(self, layer: str) -> bool:
-        """As an activation or a norm does. Its summary would cost time, and show nothing new."""
+        """Whether the layer works element by element, so that its summary shows nothing new."""
         module = self._modules[layer]
         own = (p for p in module._parameters.values() if p is not None)
         return not module._modules and all(parameter.ndim <= 1 for parameter in own)

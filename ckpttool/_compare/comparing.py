@@ -55,7 +55,7 @@ def parting(
     tolerance: float,
     are_twins: bool,
 ) -> Parting:
-    """`ends` has the gap of each activation that is an output. `rounding` is that of one step."""
+    """Find where the models part. `ends` has each output's gap; `rounding` is one layer's share."""
     gaps = _with_summaries(own, others, rounding)
     lasting = _lasting(own, gaps, ends)
 
@@ -98,7 +98,7 @@ def _lasting(
 def _with_summaries(
     own: Sequence[Activation], others: Sequence[Activation], rounding: float
 ) -> list[float]:
-    """Each gap, also where the other model has the values in another order, or fused otherwise."""
+    """Return each activation's gap, matching those that the other model reorders or fuses too."""
     known: dict[int, list[Summary]] = {}
     for _, summary in _runs(others):
         known.setdefault(summary.numel, []).append(summary)
@@ -118,7 +118,7 @@ def _with_summaries(
 
 
 def _runs(activations: Sequence[Activation]) -> Iterator[tuple[list[int], Summary]]:
-    """Each summary, and that of each two or three layers in a row that have the same input."""
+    """Yield each summary, and that of each two or three layers in a row with the same input."""
     siblings: dict[tuple[int, ...], list[tuple[int, Summary]]] = {}
     for number, one in enumerate(activations):
         if one.summary:
@@ -127,6 +127,9 @@ def _runs(activations: Sequence[Activation]) -> Iterator[tuple[list[int], Summar
             for length in range(1, min(len(row), 3) + 1):
                 numbers, summaries = zip(*row[-length:], strict=True)
                 yield list(numbers), merged(summaries)
+
+
+_CHOOSE = phrase("{forward} can choose the outputs")
 
 
 def recorded(runner: Runner, batch: Any, recorder: Reference | Trace) -> Outputs:
@@ -147,7 +150,7 @@ def compare_models(
     second: Any = None,
     same_weights: bool = False,
 ) -> Comparison:
-    """`second` is another input, if there is one."""
+    """Run both models on `batch`, and judge them. `second` is another input, if there is one."""
 
     def side(runner: Runner, recorder: Reference | Trace) -> Side:
         others = on_other_inputs(runner, batch, second)
@@ -160,7 +163,8 @@ def compare_models(
         if not own.outputs or not any(one.numel() for one in other.outputs.values()):
             check_outputs(runner, own.outputs)  # else one model found nothing, which differs
     judged = judge(ours, theirs, batch, tolerance=tolerance, same_weights=same_weights)
-    notes = [*pairing_notes(a, b, ours.outputs, theirs.outputs), *judged.notes]
+    notes = unpaired_notes(a, b, ours.outputs, theirs.outputs)
+    notes += [*order_notes(ours.outputs, theirs.outputs), *judged.notes]
     found = Comparison(a=a.name, b=b.name, judged=judged, on_outputs=notes)
     for runner, own, recorder in ((a, ours, trace), (b, theirs, reference)):
         if has_nan(own.outputs):
@@ -211,17 +215,21 @@ def check_outputs(runner: Runner, outputs: Outputs) -> None:
         )
 
 
-def pairing_notes(a: Runner, b: Runner, ours: Outputs, theirs: Outputs) -> list[Note]:
-    """Doubts about which output is which."""
-    pairs, hint, notes = partners(ours, theirs), phrase("{forward} can choose the outputs"), []
+def unpaired_notes(a: Runner, b: Runner, ours: Outputs, theirs: Outputs) -> list[Note]:
+    """Name the outputs that only one of the models has."""
+    pairs, notes = partners(ours, theirs), []
     for runner, outputs, used in ((a, ours, pairs), (b, theirs, pairs.values())):
         if names := [name for name in outputs if name not in used]:
             message = f"only {runner.name} returns these outputs, which were not compared"
-            notes.append(Note("unpaired-outputs", f"{message}: {listed(names)}", hint))
-    if doubted := [" with ".join(pair) for pair in by_order(ours, theirs)]:
-        message = f"outputs of one shape were paired by their order: {listed(doubted)}"
-        notes.append(Note("outputs-by-order", message, hint))
+            notes.append(Note("unpaired-outputs", f"{message}: {listed(names)}", _CHOOSE))
     return notes
+
+
+def order_notes(ours: Outputs, theirs: Outputs) -> list[Note]:
+    """Name the outputs that nothing but their order has paired."""
+    doubted = [" with ".join(pair) for pair in by_order(ours, theirs)]
+    message = f"outputs of one shape were paired by their order: {listed(doubted)}"
+    return [Note("outputs-by-order", message, _CHOOSE)] if doubted else []
 
 
 def _spoiled(
@@ -258,7 +266,7 @@ def _parting_note(where: Parting, dtype: torch.dtype, judged: Judged) -> Note:
 
 
 def accepting(hint: Words, judged: Judged) -> Words:
-    """With the option that lets this gap pass, and leaves room for another input.
+    """Add to the hint the tolerance that lets this gap pass, with room for another input.
 
     None is named where a large value would make it let far larger gaps pass too.
     """

@@ -15,7 +15,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
-from ckpttool._compare.comparing import accepting, compare_models, pairing_notes
+from ckpttool._compare.comparing import accepting, compare_models, order_notes, unpaired_notes
 from ckpttool._port.finding import Case, Mapped, Pair, find_mapping
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
@@ -45,7 +45,7 @@ _OTHER_SIZES: tuple[Callable[[int, int], int], ...] = (
 
 
 def what_is_needed(batch: Any, *, is_idle: bool) -> str | None:
-    """Words on an input without this one's coincidences. None if it has none."""
+    """Describe an input that would settle what this one cannot. None if this one is general."""
     if is_idle:
         return "an input with more than one position"
     if _equal_axes(batch):
@@ -62,7 +62,7 @@ def what_is_needed(batch: Any, *, is_idle: bool) -> str | None:
 
 
 def reshaped(batch: Any, *, first_axis: int = 0) -> Iterator[Any]:
-    """With equal axes made unequal, in a few ways, and then with each lone position repeated."""
+    """Yield the batch in other shapes: equal axes made unequal, then axes of length 1 repeated."""
     equal = _equal_axes(batch)
     spatial = {(axis, old): later for (axis, old), later in equal.items() if axis > 1}
     for chosen in filter(None, (equal, spatial if spatial != equal else None)):
@@ -78,7 +78,7 @@ def reshaped(batch: Any, *, first_axis: int = 0) -> Iterator[Any]:
 
 
 def _equal_axes(batch: Any) -> dict[tuple[int, int], int]:
-    """Each axis and size that a later axis has too, with how many do. A batch's has no part."""
+    """Count, for each axis after the batch's, the later axes that have the same size."""
     found = {}
     for tensor in tensors_of(batch):
         for axis, size in list(enumerate(tensor.shape))[1:]:
@@ -115,7 +115,7 @@ def values_from(pair: Pair, steps: Sequence[Mapping[str, Any]]) -> dict[str, Any
 
 
 def _like(own: Tensor, value: Tensor) -> Tensor:
-    """With the strides of the new model's own tensor, on which its `view` calls may rely."""
+    """Give the value the new model's own strides, on which its `view` calls may rely."""
     value = value.to(own.device, own.dtype)
     return value if value.stride() == own.stride() else torch.empty_like(own).copy_(value)
 
@@ -123,6 +123,7 @@ def _like(own: Tensor, value: Tensor) -> Tensor:
 class Proof(NamedTuple):
     judged: Judged  # on the input with the largest gap
     notes: list[Note]
+    doubts: list[Note]  # about which output is which
 
 
 def prove(
@@ -144,7 +145,7 @@ def prove(
             verdicts.append(judge(new, old, batch, tolerance=tolerance, same_weights=True))
             if verdicts[-1].verdict == "differs":
                 raise _apart(pair, mapped.composed, batch, tolerance)
-    notes = pairing_notes(pair.new, pair.old, new.outputs, old.outputs)
+    notes = unpaired_notes(pair.new, pair.old, new.outputs, old.outputs)
     if all(one.verdict == "inconclusive" for one in verdicts):
         doubt = verdicts[0].notes[-1]
         if not mapped.is_proven_by_noise():
@@ -153,7 +154,8 @@ def prove(
             "these weights' outputs show too little of the input; random ones proved the mapping"
         )
         notes.append(Note("proven-by-noise", message))
-    return Proof(max(verdicts, key=lambda one: one.relative), notes)
+    worst = max(verdicts, key=lambda one: one.relative)
+    return Proof(worst, notes, order_notes(new.outputs, old.outputs))
 
 
 def _shapes(outputs: Outputs) -> list[torch.Size]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import Words, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
@@ -67,11 +67,8 @@ def port_models(
     state = new.model.state_dict()
     state.update({pair.new_weights.spelling[key]: value for key, value in values.items()})
     load_state(new.model, state)
-    notes = [
-        *_notes(pair, composed, mapped.is_general, needed),
-        *proof.notes,
-        *_insist(pair, values),
-    ]
+    doubts = [*_unproven(composed, needed), *proof.doubts, *_insist(pair, values)]
+    notes = [*_remarks(pair, composed), *proof.notes]
     if is_shape_bound:
         message = "both models also take an input of another shape, on which no mapping fits"
         notes.append(Note("this-shape-only", message, "compare them at each size that you use"))
@@ -84,7 +81,9 @@ def port_models(
         dropped=composed.dropped,
         judged=proof.judged,
         runs=mapped.runs,
-        notes=notes,
+        remarks=notes,
+        doubts=doubts,
+        limits=_limits(pair, composed, mapped.is_general),
     )
 
 
@@ -110,10 +109,11 @@ def _insist(pair: Pair, values: Mapping[str, Any]) -> list[Note]:
     return [Note("loaded-by-code", message)] * bool(changed)
 
 
-def _notes(pair: Pair, composed: Composed, is_general: bool, needed: str | None) -> list[Note]:
-    def names(keys: Sequence[str]) -> str:
-        return listed(folded(keys), 6)
+def _names(keys: Sequence[str]) -> str:
+    return listed(folded(keys), 6)
 
+
+def _limits(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
     notes = []
     if not is_general:
         message = "the mapping was found with these very weights, and not with random ones"
@@ -124,24 +124,27 @@ def _notes(pair: Pair, composed: Composed, is_general: bool, needed: str | None)
             "undo, so the recipe is only for its state_dict()"
         )
         notes.append(Note("these-weights-only", message))
-    if unproven := composed.unproven:
-        message = (
-            f"this input cannot settle these, so order and names paired them: {names(unproven)}"
-        )
-        hint: Words = phrase(
-            "give a longer or less regular input, or a {forward} that reaches them"
-        )
-        hint = f"give {needed}" if needed else hint
-        notes.append(Note("unproven", message, hint))
+    return notes
+
+
+def _unproven(composed: Composed, needed: str | None) -> list[Note]:
+    keys = _names(composed.unproven)
+    message = f"this input cannot settle these, so order and names paired them: {keys}"
+    hint = phrase("give a longer or less regular input, or a {forward} that reaches them")
+    return [Note("unproven", message, f"give {needed}" if needed else hint)] if keys else []
+
+
+def _remarks(pair: Pair, composed: Composed) -> list[Note]:
+    notes = []
     if composed.unplaced:
-        message = f"these keep their initial values, and need training: {names(composed.unplaced)}"
+        message = f"these keep their initial values, and need training: {_names(composed.unplaced)}"
         notes.append(Note("left-as-built", message))
     if composed.kept:
-        message = f"{pair.new.name} keeps its own values of {names(composed.kept)}"
+        message = f"{pair.new.name} keeps its own values of {_names(composed.kept)}"
         notes.append(Note("own-buffers", message))
     if dropped := [key for key in composed.dropped if key in pair.old_weights.parameters]:
         message = (
-            f"{pair.new.name} has no place for {names(dropped)}, which the outputs do not need"
+            f"{pair.new.name} has no place for {_names(dropped)}, which the outputs do not need"
         )
         notes.append(Note("weights-dropped", message))
     return notes

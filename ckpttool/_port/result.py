@@ -19,7 +19,13 @@ class Ported(NamedTuple):
     dropped: Sequence[str]  # keys of the old model that nothing needs
     judged: Judged  # on the input with the largest gap
     runs: int  # of the new model, most of them cut short
-    notes: Sequence[Note]
+    remarks: Sequence[Note]
+    doubts: Sequence[Note]  # why the weights could be wrong on another input
+    limits: Sequence[Note]  # why the recipe could be wrong for other weights
+
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.limits, *self.doubts, *self.remarks]
 
 
 class NotPorted(CheckpointError):

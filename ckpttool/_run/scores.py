@@ -64,7 +64,7 @@ def scores_in(output: Any) -> dict[str, Tensor]:
 
 
 def readings_of(output: Any, batch: Any) -> dict[Reading, Guesses | None]:
-    """Each whose shapes fit, in order. It has no guesses if the values rule it out."""
+    """Return each pairing of scores and labels whose shapes fit, with its guesses if it has any."""
     truths = {name: _as_meant(one, batch).cpu() for name, one in labels_in(batch).items()}
     return {
         Reading(path, name, threshold): guesses
@@ -75,14 +75,14 @@ def readings_of(output: Any, batch: Any) -> dict[Reading, Guesses | None]:
 
 
 def top_classes(output: Any) -> Tensor | None:
-    """Without labels, only a matrix can be taken for scores."""
+    """Return the best class of each row. Without labels, only a matrix is taken for scores."""
     scores = next((one for one in scores_in(output).values() if one.ndim > 1), None)
     is_matrix = scores is not None and scores.ndim == 2 and scores.shape[1] > 1
     return scores.argmax(1).cpu() if scores is not None and is_matrix else None
 
 
 def _as_meant(labels: Tensor, batch: Any) -> Tensor:
-    """Those of a causal language model repeat its input, and mean the next token."""
+    """Shift labels that repeat the input, as a causal language model's mean the next token."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, Tensor) or ids.shape != labels.shape or ids.ndim < 2:
         return labels
@@ -153,7 +153,7 @@ _SKILLED = 0.15  # of the way from chance to all right
 
 @dataclass(slots=True)
 class Counts:
-    """Of one reading."""
+    """The counts of guesses under one reading of the scores and the labels."""
 
     sums: Counter[str] = field(default_factory=Counter)
     predicted: Counter[int] = field(default_factory=Counter)  # by class, where there is a label

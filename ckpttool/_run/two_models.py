@@ -29,7 +29,7 @@ from ckpttool._torch.usercode.specs import build_model
 
 
 class TwoModels(NamedTuple):
-    """`job` has the input, and the first model's SPEC."""
+    """Two built models and their device. `job` has the input, and the first model's SPEC."""
 
     job: Job
     other: Spec
@@ -65,7 +65,7 @@ class TwoModels(NamedTuple):
         return uniform
 
     def unsaved(self, runners: Sequence[Runner], batch: Any) -> list[Note]:
-        """Both were built under one seed, which would hide values that no other process has."""
+        """Return a note for each model that holds random values which no checkpoint saves."""
         built = zip((self.job.model, self.other), runners, strict=True)
         own = [*built][: 1 if self.other is self.job.model else 2]
         notes = (unsaved_note(spec, self.job.seed, runner, batch) for spec, runner in own)

@@ -146,7 +146,7 @@ def _as_kept(value: Any, like: Tensor, key: str) -> Any:
 
 
 def _replacement(old: Tensor, value: Tensor | None, device: torch.device) -> Tensor:
-    """Without a `value` it is a counter, or one that the model's own loading code fills."""
+    """Return the tensor that takes a hollow one's place. A counter has no `value`."""
     is_plain = type(old) in (Tensor, nn.Parameter) or hasattr(old, "placements")
     if not is_plain and (value is None or not is_lazy(old)):  # a lazy one takes the value's shape
         raise CheckpointError(

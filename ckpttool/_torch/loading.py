@@ -27,7 +27,7 @@ from ckpttool._weights.state_dict import StateDict
 
 
 def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
-    """`adapter` has the model's own keys. Without its config, nothing can be said."""
+    """Refuse an adapter whose config has another scale than the model's LoRA layers."""
     origin = adapter.origin
     if not origin or not (config := origin.adapter_settings(must_be_sound=False)):
         return []

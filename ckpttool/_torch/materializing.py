@@ -191,7 +191,7 @@ def _c_library() -> ctypes.CDLL:
 
 
 def _ask_for_large_pages(memory: torch.Tensor) -> None:
-    """As numpy does for its arrays. Faulting small pages in takes longer than reading them."""
+    """Ask for large pages, as numpy does: faulting small ones in takes longer than reading."""
     if memory.numel() >= 4 * limits.MIB and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -memory.data_ptr() % mmap.PAGESIZE
         start, size = memory.data_ptr() + skipped, memory.numel() - skipped

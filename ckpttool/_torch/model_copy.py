@@ -127,7 +127,7 @@ def _relinked(function: FunctionType, is_ours: Any) -> tuple[FunctionType, list[
 
 
 def _stand_in(tensor: torch.Tensor, hollow: bool) -> torch.Tensor:
-    """It keeps the strides of an expanded tensor, since they decide whether it can be loaded."""
+    """Copy a tensor with its strides, since an expanded one cannot be loaded into."""
     source = tensor.detach()
     is_expanded = source.device.type in STORAGE_DEVICES and 0 in source.stride() and source.numel()
     if is_expanded:

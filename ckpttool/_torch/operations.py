@@ -21,7 +21,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 def memory_id(tensor: Tensor) -> Hashable:
-    """Equal for a tensor and its views."""
+    """Return a value that is equal for a tensor and its views."""
     try:
         return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError):  # sparse, or on a device without storages

@@ -23,6 +23,7 @@ from ckpttool._tensor.lazy import (
 )
 from ckpttool._tensor.storage import Bytes, Storage
 from ckpttool._tensor.tree import SCALARS, Foreign, Global, Instance, Ordered, Size
+from ckpttool._torch.operations import memory_id
 
 STORAGE_DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")  # where a tensor is a view of a storage
 
@@ -34,11 +35,6 @@ def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoin
 def bare_name(constant: object) -> str:
     """`float32` for `torch.float32`; likewise for layouts and quantization schemes."""
     return str(constant).removeprefix("torch.")
-
-
-def memory_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors on one storage. Data pointers would not do: on `meta` they are all 0."""
-    return int(tensor.untyped_storage()._cdata)
 
 
 def has_plain_storage(tensor: torch.Tensor) -> bool:
@@ -150,7 +146,7 @@ class Recorder:
         return self._view(tensor.detach().resolve_conj().resolve_neg())
 
     def _view(self, tensor: torch.Tensor) -> LazyTensor:
-        memory = memory_of(tensor)
+        memory = memory_id(tensor)
         if memory not in self._storages:
             self._storages[memory] = _LiveStorage(tensor)
         view = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())

@@ -14,8 +14,8 @@ from ckpttool._fit.verdict import Rehearsal
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.model_copy import SMALL, copy_of, own_tensors
-from ckpttool._torch.operations import EagerDispatchMode
-from ckpttool._torch.recording import has_plain_storage, memory_of
+from ckpttool._torch.operations import EagerDispatchMode, memory_id
+from ckpttool._torch.recording import has_plain_storage
 from ckpttool._torch.usercode import specs
 from ckpttool._weights.state_dict import StateDict
 
@@ -127,7 +127,7 @@ class _Shield:
             (table, dict(table)) for table in tables if isinstance(table, dict)
         ]
         self._data = [(tensor, tensor.data) for tensor in tensors]
-        self._memory = {memory_of(tensor) for tensor in tensors}
+        self._memory = {memory_id(tensor) for tensor in tensors}
 
     def __enter__(self) -> "_Shield":
         return self
@@ -139,7 +139,7 @@ class _Shield:
                 table.clear()
                 table.update(before)
         for tensor, data in self._data:
-            if memory_of(tensor) != memory_of(data) or tensor.shape != data.shape:
+            if memory_id(tensor) != memory_id(data) or tensor.shape != data.shape:
                 self.was_hit = True
                 tensor.data = data
 
@@ -147,7 +147,7 @@ class _Shield:
     def refusing_writes(self) -> Iterator[None]:
         def check(tensor: Any) -> None:
             is_plain = isinstance(tensor, torch.Tensor) and has_plain_storage(tensor)
-            if is_plain and memory_of(tensor) in self._memory:
+            if is_plain and memory_id(tensor) in self._memory:
                 self.was_hit = True
                 raise RuntimeError("a load hook writes to the real model during a rehearsal")
 

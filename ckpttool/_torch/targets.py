@@ -17,7 +17,8 @@ from ckpttool._diff.resized.readings import Geometry
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import Shape
 from ckpttool._tensor.tree import saved_metadata
-from ckpttool._torch.recording import Recorder, has_plain_storage, memory_of
+from ckpttool._torch.operations import memory_id
+from ckpttool._torch.recording import Recorder, has_plain_storage
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.specs import build_hollow_model, build_model
 from ckpttool._weights.state_dict import StateDict
@@ -110,7 +111,7 @@ def tied_keys(state: Mapping[str, Any]) -> list[list[str]]:
         if isinstance(value, torch.Tensor) and not is_extra_state(key):
             identity: Hashable = id(value)
             if has_plain_storage(value) and value.numel():
-                identity = memory_of(value), value.storage_offset(), value.shape, value.stride()
+                identity = memory_id(value), value.storage_offset(), value.shape, value.stride()
             groups.setdefault(identity, []).append(key)
     return [group for group in groups.values() if len(group) > 1]
 

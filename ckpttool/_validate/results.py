@@ -53,7 +53,7 @@ class Predictions:
 
 @dataclass(frozen=True, slots=True)
 class Accuracy:
-    """On all of the batches."""
+    """The counts of right predictions over all batches."""
 
     right: int
     labelled: int  # predictions whose label is not one to ignore

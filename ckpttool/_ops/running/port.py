@@ -53,9 +53,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-_DOUBTS = ("unproven", "outputs-by-order", "loaded-by-code")
-
-
 def port(
     source_model: nn.Module,
     model: nn.Module,
@@ -235,7 +232,7 @@ def _port_file(
                 return PortedFile(path, error, notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
-        more += _unsettled(done.notes, more, has_recipe=bool(recipe))
+        more += _unsettled(done, more, has_recipe=bool(recipe))
         refuse_unless_allowed(more, rules.allow)
         if recipe:
             title = _title(job.model, model, done)
@@ -250,13 +247,11 @@ def _port_file(
     return PortedFile(path, done, [*notes, *more], output, len(state.entries), saved)
 
 
-def _unsettled(
-    found: Sequence[Note], on_loading: Sequence[Note], *, has_recipe: bool
-) -> list[Note]:
-    """The refusal to write what the equal outputs do not vouch for."""
-    only_here = [*on_loading, *(note for note in found if note.code == "these-weights-only")]
-    if doubt := next((note for note in found if note.code in _DOUBTS), None):
-        message, hint = doubt.phrases
+def _unsettled(done: Ported, on_loading: Sequence[Note], *, has_recipe: bool) -> list[Note]:
+    """Return the refusal to write what the equal outputs do not vouch for."""
+    only_here = [*on_loading, *done.limits]
+    if done.doubts:
+        message, hint = done.doubts[0].phrases
     elif has_recipe and only_here:
         message = only_here[0].phrases[0]
         hint = phrase("without {save_recipe}, the weights themselves are written, which are proven")

@@ -223,7 +223,7 @@ def _dispatched(
 
 
 def _open_all(request: Request, stack: contextlib.ExitStack) -> list[Checkpoint | Check]:
-    """Each subject's file, or the `load` check that says why there is none."""
+    """Open each subject's file, or give the `load` check that says why that failed."""
     files: list[Checkpoint | Check] = []
     for path, _ in request.subjects:
         try:
@@ -243,7 +243,7 @@ def _as_a_row(request: Request, error: CheckpointError) -> Check:
 
 
 def _settled(done: CheckedFile, request: Request, *, is_written: bool) -> CheckedFile:
-    """Without the doubts that the run has settled; with the verdict of `is_strict` on the rest."""
+    """Drop the doubts that the run has settled, and add the `strict` check of the others."""
     notes, found = done.notes, done.validation
     if found.batchnorm:  # the data has shown what the file could not
         notes = [note for note in notes if note.code != "bn-unknown"]

@@ -50,7 +50,7 @@ class Placed:
             self.taken.setdefault(copy.source, set()).add(copy.source_offset)
 
     def copies_for(self, key: str) -> list[Copy]:
-        """With zeros for what is left of a bias."""
+        """Return the copies that fill these weights, with zeros for what is left of a bias."""
         return self.copies.get(key, []) + ([] if self.is_full(key) else self.zeros.get(key, []))
 
     def is_full(self, key: str) -> bool:
@@ -151,7 +151,7 @@ class Chooser:
         return result, 1 << (len(self.made) - 1)
 
     def new_mark(self) -> int:
-        """One that stands for no choice."""
+        """Return a mark that stands for no choice."""
         self.made.append(None)
         return 1 << (len(self.made) - 1)
 

@@ -49,7 +49,7 @@ def fused_place(key: str) -> int | None:
 
 
 def numbered(key: str) -> list[tuple[str, int]]:
-    """Each list that the key may be in, the innermost first, with the key's number there."""
+    """Yield each numbered list that the key may be in, innermost first, with its index there."""
     found = re.finditer(r"(?<![^._])\d{1,6}(?![^.])", key)
     return [(f"{key[: one.start()]}\0{key[one.end() :]}", int(one[0])) for one in found][::-1]
 

@@ -67,7 +67,7 @@ def reordering(old: Profile, new: Profile, limit: float) -> tuple[Factor, ...] |
 
 @functools.lru_cache(maxsize=64)
 def _reorderings(count: int) -> list[tuple[Factor, ...]]:
-    """Each way to see so many channels as two or three axes, and to permute those."""
+    """Return each way to split so many channels into two or three axes, and to permute those."""
     found: list[tuple[Factor, ...]] = [((count // a, 1), (a, count // a)) for a in divisors(count)]
     for a in divisors(count):
         for b in divisors(count // a):
@@ -77,7 +77,7 @@ def _reorderings(count: int) -> list[tuple[Factor, ...]]:
 
 
 def divisors(number: int) -> list[int]:
-    """All but 1 and the number itself."""
+    """Return the divisors of a number, without 1 and the number itself."""
     small = [one for one in range(2, math.isqrt(number) + 1) if number % one == 0]
     return sorted({*small, *(number // one for one in small)})
 

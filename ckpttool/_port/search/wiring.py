@@ -22,7 +22,7 @@ Rows = Sequence[tuple[int, Sequence[Factor]]]  # selections, one after the other
 
 
 class Wiring(NamedTuple):
-    """It names matrices by their rank and parts by their shares, so it suits every block alike.
+    """How old matrices feed a new one, by their ranks and shares, so that it suits every block.
 
     A fused matrix has its parts in `groups` rounds, as in a `Cut`.
     """

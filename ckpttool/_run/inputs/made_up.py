@@ -152,7 +152,7 @@ def on_other_inputs(runner: Runner, batch: Any, given: Any = None) -> Iterator[t
 
 
 def working(runner: Runner, inputs: Iterable[Any]) -> Iterator[tuple[Any, Outputs]]:
-    """Those of our own inputs on which the model gives finite outputs."""
+    """Yield each input on which the model gives finite outputs, with those outputs."""
     for other in inputs:
         outputs = None
         with may_fail():
@@ -169,7 +169,7 @@ def _bolder(batch: Any) -> Iterator[Any]:
 
 
 def _others(batch: Any, given: Any) -> Iterator[Any]:
-    """Ever gentler changes: lengths, masks and special tokens may not bear being redrawn."""
+    """Yield variations of the batch, each gentler than the last, as masks may not bear a redraw."""
     if given is not None:
         yield given
     generator = torch.Generator().manual_seed(1)
@@ -190,7 +190,7 @@ def _others(batch: Any, given: Any) -> Iterator[Any]:
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
-    """Those with values, also in an object such as PyG's batch of graphs, which has `apply`."""
+    """Return the batch's non-empty tensors, also those inside an object such as a PyG batch."""
     found = list(tensors_in(batch))
 
     def collect(tensor: Any) -> Any:
@@ -217,7 +217,7 @@ def _is_mask(tensor: Tensor) -> bool:
 
 
 def _redrawn(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Its own values drawn anew, which keeps them in the range that the model expects."""
+    """Resample a tensor from its own values, which keeps it in the range that the model expects."""
     picks = torch.randint(tensor.numel(), (tensor.numel(),), generator=generator, device=HOST)
     drawn = tensor.flatten().index_select(0, picks).view(tensor.shape)
     if not torch.equal(drawn, tensor):

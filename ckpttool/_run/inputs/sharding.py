@@ -71,7 +71,7 @@ class Shard:
 
     @property
     def fingerprint(self) -> tuple[int, str]:
-        """Equal in all workers that went through the same sequence."""
+        """A value that is equal in all workers that went through the same sequence of batches."""
         return self._length, self._indices.hexdigest()
 
     def __iter__(self) -> Iterator[Numbered]:

@@ -49,7 +49,7 @@ def raise_unless_the_models_fault(error: BaseException) -> None:
 
 @contextlib.contextmanager
 def may_fail() -> Iterator[None]:
-    """For a pass on an input or on weights of our own, whose error is not the user's to see."""
+    """Ignore a model's exception on an input or on weights that we made up."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -90,7 +90,7 @@ def _of_the_device(device: Device, error: BaseException) -> CheckpointError:
 
 
 def input_hint(batch: Any) -> Words:
-    """For a model that raised on this batch."""
+    """Return the hint for a model that raised on this batch."""
     tensors = filter(is_plain, tensors_in(batch))
     given = [f"{bare_name(tensor.dtype)} {shape_text(tensor.shape)}" for tensor in tensors]
     return phrase(

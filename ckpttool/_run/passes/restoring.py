@@ -110,7 +110,7 @@ def _set(settings: Sequence[_Setting], value: str) -> None:
 
 
 def _older(read: Callable[[], Any], settings: Sequence[_Setting]) -> Any:
-    """One of torch's older settings, which can be read only while the newer ones agree with it."""
+    """Read one of torch's older settings, which works only while the newer ones agree with it."""
     for cuda, cpu in (("ieee", "ieee"), ("tf32", "tf32"), ("tf32", "bf16")):
         for setting in settings:
             _set([setting], cuda if setting[0] == "cuda" else cpu)
@@ -180,7 +180,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 
 
 def buffers_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """For a model in training code, whose other state may be FSDP's or DDP's."""
+    """Restore only the buffers afterwards, since the model's other state may be FSDP's or DDP's."""
     return Snapshot(model, only_buffers=True).kept()
 
 

@@ -47,7 +47,7 @@ _WITHOUT_GENERATOR = ("native_dropout", "rand_like", "randn_like", "randint_like
 
 
 class Guard(EagerDispatchMode):
-    """It sees only this thread's operations. A weight is copied just before it is written to."""
+    """Watches this thread's operations, and copies a weight just before one writes to it."""
 
     supports_higher_order_operators = True
 
@@ -160,7 +160,7 @@ class Runner:
 
     @property
     def dtypes(self) -> list[torch.dtype]:
-        """Those of its parameters, with the first parameter's first."""
+        """The floating dtypes of the model's parameters, in the order of their first use."""
         floats = (p for p in self._parameters if p.is_floating_point())
         return list(dict.fromkeys(p.dtype for p in floats if p.element_size() > 1))
 

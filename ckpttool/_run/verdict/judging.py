@@ -59,7 +59,7 @@ class Side(NamedTuple):
 def judge(
     a: Side, b: Side, batch: Any, *, tolerance: float | None = None, same_weights: bool = False
 ) -> Judged:
-    """`b` is the reference. A signal is asked for if either side has `others`."""
+    """Judge `a` against the reference `b`. If a side has `others`, those must differ."""
     gaps = gaps_of(a.outputs, b.outputs)
     found = Judged("differs", gaps, tolerance or 0.0, (bare_name(a.dtype), bare_name(b.dtype)))
     if odd := next((gap for gap in gaps if not math.isfinite(gap.max_abs)), None):
@@ -117,7 +117,7 @@ class _Hearing:
         return math.inf if fault else 1.0, fault
 
     def _find_rounding(self) -> None:
-        """Once the gap is too large for the dtype in which they ran, look at the weights' own."""
+        """Find out whether the weights themselves were rounded, as by a cast and back."""
         a, b = self._a.runner, self._b.runner
         if a and b and self._may_be_rounded:
             self.rounding = coarsest([self.ran, stored_in(a.model, b.model)])
@@ -160,7 +160,7 @@ class _Hearing:
         return float(ratios.max()) / _LIMIT, slices, ratios
 
     def _of_integers(self, gaps: Sequence[OutputGap]) -> Fault | None:
-        """One may differ where a jitter at the limit flips it too, as it does a near tie."""
+        """Find a fault in integer outputs. A near tie, which jitter flips too, is none."""
         left = {gap: _unequal(self._a.outputs[gap.a], self._b.outputs[gap.b]) for gap in gaps}
         allowed = {gap: int(_UNEXPLAINED * int(own.sum())) for gap, own in left.items()}
         for side, outputs, _ in self._shaken(_TIE_JITTERS):

@@ -78,7 +78,7 @@ def differ_at_all(first: Outputs, second: Outputs) -> bool:
 
 
 def partners(a: Outputs, b: Outputs) -> dict[str, str]:
-    """For the paths of `a`, those of `b`: by name, and the rest by shape and in order."""
+    """Pair the outputs of `a` with those of `b`: by name, and the rest by shape and in order."""
     by_place = len(a) == len(b)  # else `0` on one side need not be `0` on the other
     pairs = {n: n for n in a if n in b and (by_place or not n.partition(".")[0].isdigit())}
     for name, tensor in a.items():
@@ -117,7 +117,7 @@ def gaps_of(a: Outputs, b: Outputs) -> list[OutputGap]:
 
 
 def is_discrete(*tensors: Tensor) -> bool:
-    """As classes and tokens are, which are equal or not."""
+    """Whether all hold integers or booleans, such as classes and tokens, which have no rounding."""
     return not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
 
 
@@ -148,7 +148,7 @@ def _gap(name_a: str, name_b: str, a: Tensor, b: Tensor) -> OutputGap:
 
 
 def _masked_in_both(a: Tensor, b: Tensor) -> Tensor | None:
-    """Where one has minus infinity or a dtype's least number, and the other is low too."""
+    """Mark what is minus infinity, or nearly, on one side and very low on the other."""
     if not max(float(a.min()), float(b.min())) < _LOW or float(a.max()) >= -_MASKED:
         return None
     lower = torch.minimum(a, b)
@@ -237,7 +237,7 @@ class Slices:
         return float((self.gap[0] / self.size[0]).nan_to_num(0, math.inf))
 
     def _spans(self) -> Iterator[tuple[int | None, int, int]]:
-        """Each axis, where its slices start, and how many they are. None is the whole."""
+        """Yield each axis, where its slices start, and how many they are. None is the whole."""
         start = 0
         for _ in self._groups:
             for axis in (None, *self._axes):
@@ -245,7 +245,7 @@ class Slices:
                 start += size
 
     def _real(self, tensor: Tensor) -> Tensor:
-        """With one more axis, for the two parts of a complex number."""
+        """Return the tensor with one more axis, which holds the two parts of a complex number."""
         tensor = tensor.detach().cpu().reshape(self._shape)
         if self._is_complex:
             return torch.view_as_real(tensor.to(torch.complex128).resolve_conj()).to(self._wide)

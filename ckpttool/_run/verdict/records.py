@@ -54,7 +54,7 @@ class Judged(NamedTuple):
 
     @property
     def bound(self) -> str:
-        """Words on what the gap was held against."""
+        """A phrase that says what the gap was compared with."""
         where = "beyond" if self.verdict == "differs" else "within"
         if self.rounding:
             return f"{where} the rounding of {self.rounding}"

@@ -29,7 +29,7 @@ _POOL = 262_139  # random numbers: a prime, so that no two rows of a matrix get 
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """Never float64, as such a model has float32 inside it more often than not."""
+    """Return the dtype with the fewest digits, and float32 at best, as float64 models use it."""
     found = set(dtypes)
     return next((dtype for dtype in NARROW if dtype in found), torch.float32)
 
@@ -76,7 +76,7 @@ def _shares_held(model: nn.Module) -> list[float]:
 
 
 def _digest(model: nn.Module) -> int:
-    """Equal for the same values in any order and any shapes."""
+    """Return a sum of the weights' bits, which is equal for the same values in any layout."""
     parts = (one.detach().reshape(-1).split(_POOL) for one in model.parameters() if _is_float(one))
     bits = (part.float().view(torch.int32).sum() for part in itertools.chain.from_iterable(parts))
     return sum(map(int, bits))
@@ -145,7 +145,7 @@ class Jitter(EagerDispatchMode):
 
 
 def _rounded_buffers(model: nn.Module) -> Iterable[Tensor]:
-    """Those that a file holds or that have 16 bits, but no mask and no table of indices."""
+    """Yield the buffers that a cast could have rounded, without masks and tables of indices."""
     for module in model.modules():
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
         for name, buffer in module._buffers.items():
@@ -158,7 +158,7 @@ def _rounded_buffers(model: nn.Module) -> Iterable[Tensor]:
 
 @functools.lru_cache(maxsize=4)
 def _pool(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Twice over, so that it can be read from any start."""
+    """Return the random numbers twice over, so that a slice can start anywhere."""
     generator = torch.Generator().manual_seed(0)
     numbers = torch.rand(_POOL, generator=generator, dtype=torch.float32, device="cpu")
     return (2 * numbers - 1).repeat(2).to(device, dtype)

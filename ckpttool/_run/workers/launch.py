@@ -313,7 +313,7 @@ def _joined(
 
 @contextlib.contextmanager
 def _announcing(peers: WorkerGroup) -> Iterator[None]:
-    """No parent watches the ranks of a torchrun job, so they tell each other why they stop."""
+    """Tell the other ranks why this one stops, since no parent watches a torchrun job."""
     try:
         yield
     except CheckpointError as error:

@@ -11,8 +11,8 @@ from torch import nn
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import ignoring_warnings
 from ckpttool._torch.model_copy import copy_of
-from ckpttool._torch.operations import EagerDispatchMode
-from ckpttool._torch.recording import has_plain_storage, memory_of
+from ckpttool._torch.operations import EagerDispatchMode, memory_id
+from ckpttool._torch.recording import has_plain_storage
 
 _ATEN = torch.ops.aten
 _COPIES = (_ATEN.clone.default, _ATEN._to_copy.default, _ATEN._unsafe_view.default)
@@ -44,7 +44,7 @@ def parts_used(model: nn.Module, key: str) -> list[list[int]]:
 
 
 def _on_the_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """Only the layout matters, so the memory of a large tensor is never filled."""
+    """Return a CPU tensor with the same layout. The memory of a large one is never filled."""
     tensor = tensor.float() if tensor.is_floating_point() else tensor
     return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor
 
@@ -85,7 +85,7 @@ class _Watch(EagerDispatchMode):
     ) -> Any:
         flat = (x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg]))
         tensors = [x for x in flat if isinstance(x, torch.Tensor) and has_plain_storage(x)]
-        numbers = [x.clone() for x in tensors if memory_of(x) in self._numbered]  # it may overwrite
+        numbers = [x.clone() for x in tensors if memory_id(x) in self._numbered]  # it may overwrite
         is_copy = func in _COPIES
         operands = [] if func.is_view or is_copy else numbers
         wholes = [x for x in operands if not self._note(x, self.used)]
@@ -96,7 +96,7 @@ class _Watch(EagerDispatchMode):
         if func.is_view:
             for output in outputs if numbers else ():
                 self._note(output, self.cut)
-        elif not self._numbered and memory_of(self._weight) in map(memory_of, tensors):
+        elif not self._numbered and memory_id(self._weight) in map(memory_id, tensors):
             self._number(outputs[0])
         elif numbers and is_copy:
             self._follow(result, numbers[0].reshape(result.shape))
@@ -114,7 +114,7 @@ class _Watch(EagerDispatchMode):
         self._follow(output.movedim(axis, -1), torch.arange(self.count, device="cpu"))
 
     def _follow(self, tensor: torch.Tensor, numbers: torch.Tensor) -> None:
-        self._numbered[memory_of(tensor)] = tensor.copy_(numbers)
+        self._numbered[memory_id(tensor)] = tensor.copy_(numbers)
 
     def _note(self, numbers: torch.Tensor, parts: list[list[int]]) -> bool:
         """Whether these are only some of the outputs. Unless they are known, they join `parts`."""

@@ -105,7 +105,7 @@ def _settings(folder: str, spec: Spec) -> dict[str, Any]:
 
 
 def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without the fields that name code: classes, kernels on the hub, quantizers."""
+    """Return the config without the fields that name code: classes, kernels and quantizers."""
     kept = {
         name: value
         for name, value in settings.items()

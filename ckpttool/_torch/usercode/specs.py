@@ -110,7 +110,7 @@ def _live(spec: Spec) -> Callable[..., Any]:
 
 
 def _location_and_name(spec: Spec) -> tuple[str, str]:
-    """Without a colon, `pkg.Class` and a model's `net.py` are understood too."""
+    """Split a SPEC. Without a colon, `pkg.Class` and a model's `net.py` are understood too."""
     text = spec.text
     if text.endswith(".py") and spec.kind == "model":
         return text, ""
@@ -156,7 +156,7 @@ def _only_module_class(file: ModuleType, spec: Spec) -> type[torch.nn.Module]:
 
 
 def _library_builder(spec: Spec) -> Callable[..., Any] | None:
-    """For `timm:NAME` and `hf:FOLDER`, unless a module of that name has such a callable."""
+    """Return the builder for `timm:NAME` or `hf:FOLDER`, unless a module has such a callable."""
     library, _, name = spec.text.partition(":")
     if spec.kind != "model" or library not in libraries.BUILDERS or not name:
         return None

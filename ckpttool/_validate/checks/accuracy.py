@@ -46,7 +46,7 @@ class Scorer:
         self._batches += 1
 
     def conclude(self, gather: Callable[[Any], Sequence[Any]]) -> Scored:
-        """With the other workers' counts."""
+        """Add up the counts of all workers."""
         counts, batches = zip(*gather((self._counts, self._batches)), strict=True)
         found = pooled(counts)
         rivals = list(found) if len(found) > 1 else []

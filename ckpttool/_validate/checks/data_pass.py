@@ -57,7 +57,7 @@ def _share_of_bound(drift: Drift) -> float:
 def staleness_notes(
     report: BatchNormReport, order: Sequence[str], *, is_one_by_one: bool
 ) -> list[Note]:
-    """`order` has the layers as they ran. The first that drifts is nearest to the cause.
+    """Warn of the first layer whose statistics drift. `order` has the layers as they ran.
 
     Samples that come one by one are each normalized by themselves, which moves all later layers.
     """
@@ -123,7 +123,7 @@ class DataPass:
 
     @property
     def checks(self) -> list[Check]:
-        """That of BatchNorm, and that of accuracy where there are labels or a bar."""
+        """The BatchNorm check, and the accuracy check if there are labels or a least accuracy."""
         job = self._job
         if not (self.accuracy or self._scored.rivals) and job.min_accuracy is None:
             return [self.check]
@@ -175,7 +175,7 @@ class DataPass:
         return recalibration if recalibration.layers else None
 
     def _scorer(self, first: Sequence[Numbered]) -> Scorer | None:
-        """One for every worker, if the first batch of any has labels that fit the scores."""
+        """Return a scorer if the first batch of any worker has labels that fit the scores."""
         outputs = self._outputs([pair for pair in first if labels_in(pair[1])])
         fits = any(any(readings_of(*pair).values()) for pair in outputs)
         if any(self._peers.gather(fits)):

@@ -195,7 +195,7 @@ def check_weights(model: nn.Module) -> list[Check]:
 
 
 def check_response(runner: Runner, batch: Any) -> Check:
-    """Only numbers count: classes, or an empty list of boxes, may well stay the same."""
+    """Check that another input moves the floating outputs. Classes may well stay the same."""
     with prepared(runner, is_exact=False):
         found = outputs_of(runner.run(batch)).items()
         own = {name: one for name, one in found if one.is_floating_point() and one.numel()}
