@@ -282,4 +282,4 @@ def test_a_cast_to_float16_is_the_same_and_a_transposed_weight_is_not(name):
     key, weight = squares[len(squares) // 2]
     weight.data = weight.data.transpose(0, 1).contiguous()
     found = ckpttool.compare(cast, model, batch)
-    assert found._compared.judged.verdict == "differs" and key.startswith(found.first_layer), found
+    assert found.judged.verdict == "differs" and key.startswith(found.first_layer), found

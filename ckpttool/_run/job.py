@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import named, phrase
+from ckpttool._base.hints import named, option, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.values import at_most_one, bad_value, dtype_name, need, several, sizes_in
 
@@ -84,7 +84,9 @@ def _input_shapes(given: Any, dtype: object) -> tuple[InputShape, ...]:
             examples = "like 2,3,224,224 or 2x3x224x224 or input_ids=2,16:int64"
             raise bad_value("input_shape", text, f"positive sizes, {examples}")
         if math.prod(shape) >= 1 << 48:
-            raise bad_argument(f"{text} has more elements than any machine can hold")
+            raise bad_argument(
+                phrase("{} is too large for any machine", option("input_shape", text))
+            )
         if found[1] and any(other.name == found[1] for other in inputs):
             raise bad_argument(phrase("{input_shape} has {} twice", found[1]))
         own = default if found[3] is None else dtype_name("input_shape", found[3], _INPUT_DTYPES)

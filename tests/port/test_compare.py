@@ -21,7 +21,7 @@ def seeded():
 
 
 def codes(found):
-    return [note.code for note in found._compared.notes]
+    return [note.code for note in found.notes]
 
 
 def twin(old, new, x):
@@ -39,10 +39,7 @@ def test_the_numbers_are_those_of_the_outputs():
         )
     assert (found.ok, found.first_layer) == (False, "a")
     assert f"{changed} of 5 top" in str(found)
-    assert (
-        ckpttool.compare(a, b, x, tolerance=found.relative * 1.01)._compared.judged.verdict
-        != "differs"
-    )
+    assert ckpttool.compare(a, b, x, tolerance=found.relative * 1.01).judged.verdict != "differs"
     with pytest.raises(TypeError):
         bool(found)
 

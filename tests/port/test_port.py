@@ -540,7 +540,7 @@ def test_outputs_of_one_shape_are_not_crossed_in_silence():
         found = ckpttool.compare(
             new, old, rows(), forward=lambda m, x: forward(m, x) if m is new else m(x)
         )
-    assert [note.code for note in found._compared.notes] == ["outputs-by-order"]
+    assert [note.code for note in found.notes] == ["outputs-by-order"]
 
 
 def test_an_empty_batch_proves_nothing():

@@ -91,7 +91,7 @@ def test_settings_come_back_when_calls_overlap():
 
 SETTINGS = """
 import itertools, os, torch
-from ckpttool._run.passes.settings import full_precision
+from ckpttool._run.passes.restoring import full_precision
 
 b = torch.backends
 CHOICES = ["pass", "torch.set_float32_matmul_precision('medium')", "b.cudnn.allow_tf32 = False"]

@@ -63,7 +63,7 @@ def test_the_channel_at_fault_is_named(ending, cast):
     b = trained(Ended(ending))
     a = copy.deepcopy(b)
     a[4].bias.data[6] += 1
-    found = ckpttool.compare(CASTS[cast](a), b, torch.randn(24, 8))._compared.judged
+    found = ckpttool.compare(CASTS[cast](a), b, torch.randn(24, 8)).judged
     assert (found.verdict, found.fault.axis, found.fault.channel) == ("differs", 1, 6)
     assert found.dtypes == (cast if cast.isalnum() else "float32", "float32")
 
@@ -94,7 +94,7 @@ def test_autocast_counts_as_its_dtype():
             return model(x).float()
 
     found = ckpttool.compare(copy.deepcopy(b), b, x, forward=forward)
-    assert found.ok and found._compared.judged.dtypes == ("bfloat16", "float32")
+    assert found.ok and found.judged.dtypes == ("bfloat16", "float32")
 
 
 class Routed(nn.Module):
@@ -111,11 +111,11 @@ def test_a_near_tie_between_experts_is_rounding(seed):
     b, x = trained(Routed(), seed), torch.randn(3000, 8)
     a = copy.deepcopy(b).bfloat16().float()
     assert not torch.equal(a.router(x).argmax(-1), b.router(x).argmax(-1))
-    assert ckpttool.compare(a, b, x)._compared.judged.verdict != "differs"
+    assert ckpttool.compare(a, b, x).judged.verdict != "differs"
 
 
 def test_a_batch_without_tensors_is_judged_by_its_outputs_alone():
     model, x = trained(Ended()), torch.randn(4, 8)
     found = ckpttool.compare(model, model, None, forward=lambda model, _: model(x))
-    assert found.ok and [note.code for note in found._compared.notes] == ["one-input"]
+    assert found.ok and [note.code for note in found.notes] == ["one-input"]
     assert not ckpttool.compare(model, model, None, forward=lambda model, _: 0 * model(x)).ok
