@@ -32,6 +32,9 @@ PAGES = [
     "docs/recipes.md",
     "docs/proof.md",
     "docs/runs.md",
+    "docs/repair.md",
+    "docs/averages.md",
+    "docs/validation.md",
     "docs/library.md",
     "docs/json.md",
 ]
