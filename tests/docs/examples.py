@@ -169,7 +169,8 @@ def rerun(text):
     def refresh(block):
         kind, body = block.groups()
         if kind == "python":
-            exec(body, scope)
+            with contextlib.redirect_stdout(io.StringIO()):
+                exec(body, scope)
             return block[0]
         commands = re.findall(r"^\$ ((?:.*\\\n)*.*)\n", body, re.M)
         return "```console\n" + "".join(f"$ {c}\n{output_of(c)}" for c in commands) + "```"
