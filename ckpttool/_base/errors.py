@@ -78,7 +78,7 @@ def bad_argument(message: Words, hint: Words | None = None) -> CheckpointError:
     return CheckpointError(message, code="usage", hint=hint)
 
 
-class _NoSuchFile(CheckpointError, FileNotFoundError):
+class NoSuchFileError(CheckpointError, FileNotFoundError):
     """Either of the two catches it."""
 
 
@@ -90,6 +90,6 @@ def no_such_file(error: FileNotFoundError) -> CheckpointError:
         )
     if "://" in str(error.filename) and "*" in error.filename:
         hint = "a * in a URL is not expanded; name each file, or their folder"
-    found = _NoSuchFile(f"there is no file {error.filename}", code="not-found", hint=hint)
+    found = NoSuchFileError(f"there is no file {error.filename}", code="not-found", hint=hint)
     found.errno, found.filename = error.errno, error.filename
     return found

@@ -51,9 +51,10 @@ _DIFF = """Say what differs, why, and which flags would mend it.
           --model-arg num_classes=10
     """
 
-_COMPARE = """Run two checkpoints on one input, and name the layer at which they part.
+_COMPARE = """Run two checkpoints on one input, and name the layer at which they diverge.
 
-    Each is loaded strictly, into its own model or both into one. Renames and a recipe apply to A.
+    Each is loaded strictly, into its own model or both into one. Renames, a recipe and a LoRA
+    apply to A.
     Two models' folders need no --model: each is built from its own config.
     Exits 0 if the outputs agree, and 1 if they differ or prove nothing.
 

@@ -1,1 +1,1 @@
-"""Running two models on one input, and finding the layer at which they part."""
+"""Running two models on one input, and finding the layer at which they diverge."""

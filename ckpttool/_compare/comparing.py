@@ -30,7 +30,7 @@ from ckpttool._run.verdict.records import Judged
 from ckpttool._run.verdict.rounding import NARROW, coarsest, stored_in
 from ckpttool._torch.recording import bare_name
 
-# From the gap at each activation to the layer at which two models part.
+# From the gap at each activation to the layer at which two models diverge.
 #
 # Many activations have no counterpart and are harmless, such as a convolution's output where the
 # other model has folded its BatchNorm in. So what counts is the gap that lasts: the smallest one on
@@ -55,7 +55,7 @@ def parting(
     tolerance: float,
     are_twins: bool,
 ) -> Parting:
-    """Find where the models part. `ends` has each output's gap; `rounding` is one layer's share."""
+    """Find where the models diverge. `ends` has each output's gap; `rounding` is one layer's share."""
     gaps = _with_summaries(own, others, rounding)
     lasting = _lasting(own, gaps, ends)
 
@@ -254,7 +254,7 @@ def _parting_note(where: Parting, dtype: torch.dtype, judged: Judged) -> Note:
     place = where.layers[where.first or 0].place
     if where.growth == "sudden":
         hint = "look there for other weights or another setting, and at the code just before it"
-        return Note("sudden-gap", f"they part at {place}, in one step", hint)
+        return Note("sudden-gap", f"they diverge at {place}, in one step", hint)
     message = f"the gap grows slowly, with no step, and is too large from {place} on"
     hint = "many layers differ a little, as between epochs"
     if not judged.rounding:

@@ -37,8 +37,9 @@ class Comparison(Result):
             depend on the input.
         max_abs: The largest ``|a - b|`` in the outputs.
         relative: The same as a share of the largest value in b's output, in the worst one.
-        first_layer: The name, in a, of the module at which they part. None if `ok`.
-        notes: Where and how they part, and doubts.
+        first_layer: The name, in a, of the module at which they diverge. None if `ok`, or if
+            nothing is proven.
+        notes: Where and how they diverge, and doubts.
     """
 
     a: str
@@ -141,7 +142,7 @@ def _verdict_lines(compared: Comparison) -> list[str]:
 
 
 def _chart(found: Comparison) -> list[str]:
-    """Evenly spaced layers, with the one at which the models part and the one before it."""
+    """Evenly spaced layers, with the one at which the models diverge and the one before it."""
     count = len(found.layers)
     if count < 3:
         return []

@@ -105,6 +105,7 @@ def test_a_call_gives_what_its_command_gives(files, run_cli, tmp_path, capfd, li
         (lambda: ckpttool.load("a.pth", lora_alpha=8), "usage"),
         (lambda: ckpttool.validate([], Net(), input_shape=SHAPE), "usage"),
         (lambda: ckpttool.validate("a.pth", Net(), input_shape=SHAPE, device="cpu,cpu"), "usage"),
+        (lambda: ckpttool.validate(["a.pth", "b.pth"], Net(), data=iter([])), "usage"),
         (lambda: ckpttool.save_recipe([{"frobnicate": "x"}], "r.toml"), "bad-recipe"),
         (lambda: ckpttool.save_recipe([], "b.pth", force=True), "usage"),
     ],
@@ -223,7 +224,11 @@ def test_validate_leaves_the_caller_as_it_was(files, monkeypatch, model):
     wanted, weights = trained(), snapshot(model) if isinstance(model, nn.Module) else None
     before = surroundings()
 
-    found = ckpttool.validate("a.pth", model, data=data, update_bn=True, device="cpu")
+    def batches():
+        assert dict(os.environ) == before[0]  # as another thread would see it
+        return data
+
+    found = ckpttool.validate("a.pth", model, data=batches, update_bn=True, device="cpu")
 
     assert found.ok and surroundings() == before
     torch.optim.swa_utils.update_bn(data, wanted)

@@ -80,7 +80,7 @@ def compare(
     forward: Callable[[Any, Any], Any] | None = None,
     tolerance: float | None = None,
 ) -> Comparison:
-    """Run two models on one input, and find the first layer at which they part.
+    """Run two models on one input, and find the first layer at which they diverge.
 
     Both run in eval mode, each on its own device and in its own dtype, and come back as they were.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -169,6 +169,9 @@ def validate(
         raise bad_argument("options that choose or change keys need a file")
     if not sources and source is not None:
         raise bad_argument("no file was given", "check the pattern that lists them")
+    if isinstance(data, Iterator) and (sources[1:] or (update_bn and min_accuracy is not None)):
+        hint = "give a DataLoader, a list, or a function that makes the iterator"
+        raise bad_argument("the data is read more than once, which an iterator cannot be", hint)
     if min_accuracy is not None and not 0 <= min_accuracy <= 1:
         raise bad_value("min_accuracy", min_accuracy, "a share from 0 to 1, such as 0.95")
     if bn_method not in (None, *METHODS):

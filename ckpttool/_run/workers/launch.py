@@ -75,7 +75,8 @@ def run_workers(
 
 def _start(device: Device, count: int) -> subprocess.Popen[bytes]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    environment = {"OMP_NUM_THREADS": str(max(cores // count, 1)), **os.environ}
+    own = {"OMP_NUM_THREADS": str(max(cores // count, 1)), **os.environ, **_as_one_process()}
+    environment = {name: value for name, value in own.items() if value is not None}
     environment["CUDA_VISIBLE_DEVICES"] = device.uuid or ""  # no other card can be touched
     if loopback := _loopback():  # the workers share a machine, so no port faces outward
         environment["GLOO_SOCKET_IFNAME"] = loopback
@@ -240,7 +241,7 @@ def dispatch(
         from ckpttool._run.workers.group import join_torchrun
 
         peers = join_torchrun()  # first, so that a refusal on one machine reaches the others
-        with _like_one_process(), _announcing(peers):
+        with _environment(_as_one_process()), _announcing(peers):
             if peers.rank == 0:
                 precheck()
             (own,), notes = devices.choose_for_rank(
@@ -254,9 +255,9 @@ def dispatch(
     if live and len(chosen) > 1:
         message = f"several devices need worker processes, which cannot be given a live {live}"
         raise bad_argument(message, "give a SPEC or a path in its place, or name one device")
-    with _like_one_process():
-        if not live and list(chosen) != [CPU]:
-            return run_workers(functools.partial(_joined, task), chosen, progress), notes
+    if not live and list(chosen) != [CPU]:
+        return run_workers(functools.partial(_joined, task), chosen, progress), notes
+    with _environment(_as_one_process() if joins_torchrun else {}):
         from ckpttool._run.workers.group import WorkerGroup  # the user's debugger keeps working
 
         own = dataclasses.replace(chosen[0], inside=chosen[0].label)
@@ -275,10 +276,10 @@ def _in_this_process(
         return task(device, peers, progress)
 
 
-def _like_one_process() -> contextlib.AbstractContextManager[None]:
-    """Hide the job from the user's code, or data that goes by rank would be split twice."""
+def _as_one_process() -> dict[str, str | None]:
+    """Return the variables that hide the job, or data that goes by rank would be split twice."""
     hidden = (name for name in os.environ if name in _ALONE or name.startswith("TORCHELASTIC_"))
-    return _environment({name: _ALONE.get(name) for name in hidden})
+    return {name: _ALONE.get(name) for name in hidden}
 
 
 @contextlib.contextmanager
