@@ -55,7 +55,7 @@ def parting(
     tolerance: float,
     are_twins: bool,
 ) -> Parting:
-    """Find where the models diverge. `ends` has each output's gap; `rounding` is one layer's share."""
+    """Find where the models diverge. `ends` has each output's gap, and `rounding` a layer's."""
     gaps = _with_summaries(own, others, rounding)
     lasting = _lasting(own, gaps, ends)
 
