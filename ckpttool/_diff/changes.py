@@ -1,8 +1,8 @@
 """How keys differ, as plain data, and finding that from keys, shapes and dtypes alone."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from ckpttool._base.hints import Words, phrase, said_as_hint
 from ckpttool._base.keys import is_extra_state
@@ -11,9 +11,7 @@ from ckpttool._tensor import tree
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
 from ckpttool._tensor.storage import BLOCK
 from ckpttool._tensor.views import packed
-from ckpttool._weights.steps.base import Step
-
-# What a comparison finds, as plain data.
+from ckpttool._weights.steps.base import RecipeStep, Step
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
 Certainty = Literal["proven", "likely", "guess"]
@@ -43,6 +41,13 @@ class Change:
     rel_l2: float | None = None
 
 
+class Wording(NamedTuple):
+    """How a user can ask for a remedy. `Evidence` derives it from the remedy's steps."""
+
+    options: Sequence[Option] = ()
+    steps: Sequence[RecipeStep] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cause:
     """One explanation for a group of changes. The remedies of a diff work one after the other."""
@@ -52,26 +57,40 @@ class Cause:
     keys: Sequence[str]
     certainty: Certainty = "likely"
     remedy: Sequence[Step] = ()  # the steps that would mend it; for a guess, its first reading
+    wording: Wording = field(default_factory=Wording)
     lossy: bool = False  # the remedy drops or changes trained values, or leaves a layer untrained
-    adapts: bool = False  # it is lossy in a way that transfer learning means
-    # The remedy as options and as a recipe's steps, where it is no guess and can be said so.
-    options: Sequence[Option] = ()
-    steps: Sequence[Mapping[str, Any]] = ()
+    adapts: bool = False  # the loss is one that transfer learning intends, such as a new head
     alternatives: Sequence[tuple[str, Sequence[Step]]] = ()  # words, and steps after the remedy
     hint: Words | None = None
+
+    @property
+    def options(self) -> Sequence[Option]:
+        """The options that mend it. A guess has none."""
+        return () if self.certainty == "guess" else self.wording.options
+
+    @property
+    def steps(self) -> Sequence[RecipeStep]:
+        """The steps of a recipe that mends it. A guess has none."""
+        return () if self.certainty == "guess" else self.wording.steps
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether it is about more than values or dtypes, and so needs a remedy or a decision."""
+        return self.code not in ("value", "dtype")
 
     @property
     def advice(self) -> str | None:
         """What to do where the steps do not settle it."""
         return said_as_hint(self.hint)
 
+    def without_options(self) -> "Cause":
+        """Return the cause without its options and its hint, for where they would mislead."""
+        return replace(self, wording=self.wording._replace(options=()), hint=None)
+
     def is_taken(self, *, adapt: bool) -> bool:
-        """Whether `auto` takes the remedy, or with `adapt`, whether that does."""
+        """Whether `auto` takes the remedy. With `adapt`, those of transfer learning count too."""
         is_wanted = not self.lossy or (adapt and self.adapts)
         return bool(self.remedy) and self.certainty != "guess" and is_wanted
-
-
-# Matching keys, shapes and dtypes, without reading data.
 
 
 class Summaries:

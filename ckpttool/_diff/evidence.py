@@ -3,32 +3,33 @@
 Each remedy is applied here as it is found, so that later ones build on it and all work together.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
-from ckpttool._diff.changes import Cause, Change, Kind, kind_of_change, squeezed
+from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, squeezed
 from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
+from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.keys import Exclude, Move
+from ckpttool._weights.steps.keys import Exclude, Move, Rename, exclude_steps
 
 if TYPE_CHECKING:
     from ckpttool._diff.pairing.joins import Cutting, FusedLayers
 
-# Saying a remedy in the keys that the user's flags and recipe would see.
-#
-# Those come before a target's prefix and wrappers are settled, and a diff is made after.
-
 
 class RuleSpelling:
-    """Maps a's keys, and b's, to their spelling in a rule, where that differs."""
+    """Spells the keys of a diff as the user's options and recipe would see them.
+
+    Those apply before a target's prefix and wrappers are settled, and a diff is made after. So for
+    a DataParallel target, the diff's `module.fc.bias` is `fc.bias` in a rule.
+    """
 
     def __init__(self, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
         self._ours = dict(ours)
@@ -48,6 +49,13 @@ class RuleSpelling:
             return moves
         return {self._ours.get(old, old): self._goal(old, new, b) for old, new in moves.items()}
 
+    def undone(self, moves: Mapping[str, str], b: Collection[str]) -> list[str]:
+        """Return the keys that these moves would take back to where the user's own rule found them.
+
+        The first rule that matches a key wins, so no further option can make such a move.
+        """
+        return [old for old, new in self.moves(moves, b).items() if old == new]
+
     def key_in_b(self) -> Mapping[str, str]:
         return {spelt: key for key, spelt in self._theirs.items()}
 
@@ -61,38 +69,33 @@ class RuleSpelling:
             return new
         return spelt.removesuffix(old[len(shared) :]) + new[len(shared) :]
 
-    def follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
+    def _follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
         """Take note of keys that a remedy makes, each with a key that it comes from."""
         if self._ours or self._theirs:
             self._ours.update({new: self._goal(old, new, b) for old, new in moves})
 
-    def worded(self, step: Step, a: Mapping[str, Any], b: Collection[str]) -> list[dict[str, Any]]:
-        """The step as a recipe's steps. Call it before the step is applied to a."""
-        from ckpttool._weights.recipes import wording
-        from ckpttool._weights.steps.rebuild import Job, Rebuild
+    def respelt(self, step: Step, b: Collection[str]) -> Step:
+        """Return the step in the rules' spelling, and remember how its new keys are spelt."""
+        from ckpttool._weights.steps.rebuild import Rebuild
+        from ckpttool._weights.transforms.base import Job
 
-        state = StateDict(entries=dict(zip(self.of(a), a.values(), strict=True)))
         if isinstance(step, Move):
-            spelt: Step = Move(self.moves(step.keys, b))
-            self.follow(step.keys.items(), b)
-        elif isinstance(step, Rebuild):
-            sources = [tuple(self.of(job.sources)) for job in step.jobs]
-            self.follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
-            made = (tuple(self.of(job.destinations)) for job in step.jobs)
-            spelt = dataclasses.replace(step, jobs=list(map(Job, sources, made)))
-        else:
-            spelt = step
-        return wording.worded(spelt, state)
+            spelt = replace(step, keys=self.moves(step.keys, b))
+            self._follow(step.keys.items(), b)
+            return spelt
+        if not isinstance(step, Rebuild):
+            return step
+        sources = [tuple(self.of(job.sources)) for job in step.jobs]
+        self._follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
+        made = (tuple(self.of(job.destinations)) for job in step.jobs)
+        return replace(step, jobs=list(map(Job, sources, made)))
 
-    def excluding(
-        self, step: Exclude, keys: Sequence[str], a: Collection[str]
-    ) -> list[dict[str, Any]]:
-        from ckpttool._weights.recipes import wording
-
+    def excluding(self, step: Exclude, keys: Sequence[str], a: Collection[str]) -> Wording:
+        """Return the wording of a step that leaves these keys out of both sides."""
         own, globs = self.of(a), list(step.globs)
         if any(key in self._ours for key in keys):
             globs += globs_for(self.of(key for key in keys if key in a), own)
-        return wording.excludes(list(dict.fromkeys(globs)), own)
+        return Wording(step.options(), exclude_steps(list(dict.fromkeys(globs)), own))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -173,10 +176,8 @@ class Evidence:
             own = {*keys, *self.stored(keys)}
             others = [key for key in {**self._first[0], **self.a, **self.b} if key not in own]
             step = Exclude.just(keys, self.spelling.in_every_way(others))
-            steps = self.spelling.excluding(step, keys, self.a)
-            self.explain(
-                code, message, keys, remedy=[step], options=step.options(), steps=steps, **fields
-            )
+            wording = self.spelling.excluding(step, keys, self.a)
+            self.explain(code, message, keys, remedy=[step], wording=wording, **fields)
 
     def mend(
         self,
@@ -184,21 +185,23 @@ class Evidence:
         message: str,
         remedy: Sequence[Step],
         *,
-        options: Sequence[Option] = (),
-        steps: Sequence[Mapping[str, Any]] | None = None,
         carried: Collection[str] = (),
+        also: Sequence[str] = (),
         **fields: Any,
     ) -> None:
         """Record a cause, and go on as if its remedy were applied.
 
-        `carried` keys move with the others, but await an explanation of their own. Unless a
-        certainty is given, the remedy is proven if the values then agree.
+        `carried` keys move with the others, but await an explanation of their own. The cause names
+        the keys that the remedy mends, and those in `also`. Unless a certainty is given, the remedy
+        is proven if the values then agree.
         """
-        worded: list[Mapping[str, Any]] = []
-        touched: dict[str, None] = {}
+        wordings, touched = [], dict[str, None]()
         for step in remedy:
-            worded += self.spelling.worded(step, self.a, self.b) if steps is None else ()
+            wordings.append(self._worded(step))
             touched.update(dict.fromkeys(self._apply(step, carried)))
+        has_options = all(one.options for one in wordings)
+        options = [option for one in wordings for option in one.options if has_options]
+        wording = Wording(options, [data for one in wordings for data in one.steps])
         made = [key for key in touched if key in self.a]
         if fields.get("certainty") == "guess":
             self.guessed.update(made)
@@ -207,17 +210,46 @@ class Evidence:
             fields["certainty"] = "proven" if all(agree) else "likely"
         if not options:
             self.flagless.update(made)
-        keys = self._claimed(
-            self._settled(
-                touched.keys(), is_proven=fields.get("certainty") == "proven" and not carried
+        is_proven = fields.get("certainty") == "proven" and not carried
+        keys = self._claimed(self._settled(touched.keys(), is_proven=is_proven))
+        keys = list(dict.fromkeys((*keys, *also))) or made
+        self._record(code, message, keys, remedy=remedy, wording=wording, **fields)
+
+    def rules_for(self, moves: Mapping[str, str], staying: Collection[str]) -> list[RenameRule]:
+        """Return rename rules for the moves. They spare what is `staying`, or already matches b."""
+        from ckpttool._weights.recipes.renaming import prefix_rules
+
+        others = [*(self.a.keys() & self.b.keys() | {*staying}) - moves.keys()]
+        return prefix_rules(self.spelling.moves(moves, self.b), self.spelling.of(others))
+
+    def _worded(self, step: Step) -> Wording:
+        """Derive the options and the recipe's steps for a step that is about to be applied to a."""
+        from ckpttool._weights.steps.folding import FoldParts
+
+        state = StateDict(entries=dict(zip(self.spelling.of(self.a), self.a.values(), strict=True)))
+        if isinstance(step, Move) and step.rules:
+            wording = self._by_rules(step, state.entries)
+            self.spelling.respelt(step, self.b)
+            return wording
+        options = step.options()
+        if isinstance(step, FoldParts):  # `fold` folds everything, which b must then want
+            ours, theirs = (
+                {s.kind for s, _ in reparametrized(x).values()} for x in (self.a, self.b)
             )
-        )
-        if also := fields.pop("also", ()):
-            keys = [*dict.fromkeys((*keys, *also))]
-        steps = worded if steps is None else steps
-        self._record(
-            code, message, keys or made, remedy=remedy, options=options, steps=steps, **fields
-        )
+            options = [Option("fold")] * ours.isdisjoint(theirs)
+        return Wording(options, self.spelling.respelt(step, self.b).in_recipe(state))
+
+    def _by_rules(self, step: Move, keys: Collection[str]) -> Wording:
+        from ckpttool._weights.recipes.renaming import FoldedRules
+
+        rules = for_option = FoldedRules(step.rules, keys)
+        if self.flagless:  # an option can only move what the file itself has
+            own = {old: new for old, new in step.keys.items() if old not in self.flagless}
+            staying = [*(key for key in self.a if key not in self.flagless), *self.held]
+            for_option = FoldedRules(self.rules_for(own, staying) if own else [], keys)
+        if self.spelling.undone(step.keys, self.b):
+            return Wording((), rules.in_recipe())
+        return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 
     def absorb(self, keys: Sequence[str]) -> None:
         """Count these changes to the last remedy, which mends them without a step of their own."""
@@ -246,8 +278,6 @@ class Evidence:
             self._recheck(key)
 
     def _record(self, code: str, message: str, keys: list[str], **fields: Any) -> None:
-        if fields.get("certainty") == "guess":
-            fields.update(options=(), steps=())
         self.causes.append(Cause(code=code, message=message, keys=keys, **fields))
 
     def _claimed(self, keys: Iterable[str]) -> list[str]:

@@ -243,7 +243,7 @@ def verdict_of(diff: Diff) -> str:
 
 def _next_step(diff: Diff) -> Words | None:
     """What takes all of the advice at once, where flags would not do or would be many."""
-    causes = [cause for cause in diff.causes if cause.code not in ("value", "dtype")]
+    causes = [cause for cause in diff.causes if cause.is_structural]
     safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
     if any(cause.code == "several-copies" for cause in causes):
         return None

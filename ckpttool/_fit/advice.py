@@ -7,18 +7,17 @@ from ckpttool._base.hints import Reader, read_by
 from ckpttool._base.keys import GlobSet, folded, globs_for, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._diff.changes import Cause
+from ckpttool._diff.changes import Cause, Wording
 from ckpttool._fit.fitting import completed, excluding
 from ckpttool._fit.target import Target
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.files import Section, recipe_text
-from ckpttool._weights.recipes.wording import excludes, worded
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.keys import Exclude, Move, Unwrap
+from ckpttool._weights.steps.keys import Exclude, Move, Unwrap, exclude_steps
 from ckpttool._weights.wrappers.detect import unwrap
 
 _MOST_NAMED = 50  # layers in a note, before they are folded
@@ -56,7 +55,7 @@ def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause
     """What was a guess stays one, though the remedies around it have hidden its rivals."""
     doubted = {key for cause in first if cause.certainty == "guess" for key in cause.keys}
     return [
-        replace(cause, certainty="guess", options=(), steps=())
+        replace(cause, certainty="guess")
         if cause.remedy and not cause.lossy and not doubted.isdisjoint(cause.keys)
         else cause
         for cause in later
@@ -83,9 +82,9 @@ def with_globs_for(
         others = [key for key in first.weights.entries if finals.get(key, key) not in gone]
         others += (key for key in (*repaired.weights.entries, *wanted) if key not in gone)
         if not needed.union(others).isdisjoint(chosen):  # or a name passed to another key
-            return replace(cause, options=(), steps=())
+            return replace(cause, wording=Wording())
         others += [side[key] for side in spellings for key in others if key in side]
-        return replace(cause, options=Exclude.just(chosen, others).options())
+        return replace(cause, wording=Wording(Exclude.just(chosen, others).options(), cause.steps))
 
     return [respelt(c) if c.options and isinstance(c.remedy[0], Exclude) else c for c in left]
 
@@ -127,32 +126,34 @@ def as_recipe(
     state, steps = _after_unwrapping(plan)
     sections = []
     for step in steps:
-        sections.append(Section("", worded(step, state)))
+        sections.append(Section("", step.in_recipe(state)))
         state = step.apply(state).state
     assumed = state  # with every remedy, as it is for someone who removes the comment signs
     for cause in causes:
         is_taken, data = any(cause is one for one in taken), []
         for step in cause.remedy:
             both = state.but(entries={**state.entries, **assumed.entries}) if is_taken else assumed
-            data += worded(step, both)
+            data += step.in_recipe(both)
             assumed = step.apply(assumed).state
             state = step.apply(state).state if is_taken else state
-        if cause.remedy or cause.code not in ("value", "dtype"):
+        if cause.remedy or cause.is_structural:
             sections.append(Section(_comment(cause), data, is_taken))
         for words, others in cause.alternatives:
-            data = [one for step in others for one in worded(step, assumed)]
+            data = [one for step in others for one in step.in_recipe(assumed)]
             sections.append(Section(words + ":" * bool(data), data, False))
     if target:
         rest = excluding(Plan.of(state, plan.selected), target, rules)
         for step in completed(rest, target).steps:
-            sections.append(Section("", worded(step, state)))
+            sections.append(Section("", step.in_recipe(state)))
             state = step.apply(state).state
         spared = GlobSet(
             [*plan.spared, *(g for s in steps if isinstance(s, Exclude) for g in s.globs)]
         )
         if own := [key for key in target.excluded if not spared(key)]:
             globs = globs_for(own, {**state.entries, **target.weights.entries})
-            sections.append(Section("the model keeps its own values here", excludes(globs, ())))
+            sections.append(
+                Section("the model keeps its own values here", exclude_steps(globs, ()))
+            )
     is_unproven = _rests_on_names(taken)
     is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
     is_unproven |= any(note.code == "unproven" for note in plan.notes)

@@ -20,7 +20,7 @@ from ckpttool._base.text import counted, listed, wrapped
 from ckpttool._base.values import FilePath, bad_value, path_of, several
 from ckpttool._conventions import norms
 from ckpttool._diff import compare
-from ckpttool._diff.changes import changes_between
+from ckpttool._diff.changes import Wording, changes_between
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
@@ -209,7 +209,7 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
     if renames:  # here a rename would apply to every input, and move the other side's keys too
         hint = phrase("rename one input first: {}", command("fix", names[0], options=renames))
     causes = [
-        dataclasses.replace(cause, remedy=(), steps=(), options=() if renames else cause.options)
+        dataclasses.replace(cause, remedy=(), wording=Wording(() if renames else cause.options))
         for cause in found.causes
     ]
     diff = dataclasses.replace(found, ok=False, causes=causes)

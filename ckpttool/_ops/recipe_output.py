@@ -52,7 +52,7 @@ class RecipeOutput:
 
         taken = advice.to_take(causes, adapt=self._rules.repair.adapt)
         title = f"From {os.path.basename(self._name)}{b and f' to {os.path.basename(b)}'}."
-        self._left = sum(c.code not in ("value", "dtype") for c in causes) - len(taken)
+        self._left = sum(cause.is_structural for cause in causes) - len(taken)
         self.set_text(advice.as_recipe(plan, causes, target, self._rules, title, self.folder))
 
     def set_text(self, text: str) -> None:

@@ -21,7 +21,7 @@ from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import Outputs, by_order, differ_at_all, has_nan
 from ckpttool._weights.leftovers import reparametrized
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.steps.base import Unsuited
 
 _PATIENCE, _PATIENCE_WITH_REAL = 500, 100  # runs, at one place
 

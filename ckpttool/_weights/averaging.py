@@ -20,8 +20,8 @@ from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
 from ckpttool._weights.quantized import HOW_TO_FOLD, refuse_quantized, scale_keys
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.keys import how_to_exclude
-from ckpttool._weights.transforms.base import Unsuited
 from ckpttool._weights.transforms.folds import possible_dims
 
 _INDICES = r"(?i)mask|idx|ind(ex|ices)|perm|zero_?point"

@@ -5,7 +5,6 @@ from typing import Any
 
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
-from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import FOLDABLE, Scheme
 from ckpttool._diff.causes.renames import mend_by_renaming
@@ -24,10 +23,11 @@ from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.leftovers import Parts, reparametrized
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.base import Step, Unsuited
+from ckpttool._weights.steps.folding import FoldParts
 from ckpttool._weights.steps.keys import Drop
-from ckpttool._weights.steps.rebuild import Job, Rebuild, rebuilds
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.rebuild import Rebuild, rebuilds
+from ckpttool._weights.transforms.base import Job, Transform
 from ckpttool._weights.transforms.folds import Fold, WeightNorm, weight_norm_dim
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
 
@@ -163,8 +163,8 @@ def _explain(evidence: Evidence, joins: Sequence[Join], what: str, *, in_a: bool
 def _undoing(one: Join, entries: Mapping[str, Any]) -> Transform:
     if isinstance(one.transform, Stack):
         return Unstack()
-    sizes = tuple(entries[key].shape[one.transform.dim] for key in one.parts)
-    return Split(one.transform.dim, sizes if len(set(sizes)) > 1 else None)
+    dim = one.transform.dim
+    return Split.into([entries[key].shape[dim] for key in one.parts], dim)
 
 
 def make_last(
@@ -265,7 +265,7 @@ def explain_other_axis(evidence: Evidence) -> None:
         if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
         and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
     ]  # fmt: skip
-    if jobs and _applies(step := Rebuild(Fold("weight-norm"), jobs), evidence):
+    if jobs and _applies(step := FoldParts(Fold("weight-norm"), jobs), evidence):
         where = listed(folded(parent(job.destinations[0]) for job in jobs), 3)
         evidence.mend("weight-norm", f"{where}: saved under weight norm along another dim", [step])
 
@@ -320,16 +320,13 @@ def _explain_versions(evidence: Evidence, kind: str, ours: Parts, theirs: Parts)
 def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
     name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
     message = f"{_where(parts)}: saved under {name}, so the weight has to be computed"
-    step = Rebuild(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
+    step = FoldParts(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
     if kind not in FOLDABLE or not _applies(step, evidence):
         keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
         advice = "apply the same to the model, load, and then remove it as torch's docs show"
         evidence.explain(kind, message, keys, hint=advice)
-        return
-    # The flag folds everything, which is right only if b wants none of it.
-    wanted = {scheme.kind for scheme, _ in reparametrized(evidence.b).values()}
-    is_all = wanted.isdisjoint(s.kind for s, _ in reparametrized(evidence.a).values())
-    evidence.mend(kind, message, [step], options=[Option("fold", ())] * is_all)
+    else:
+        evidence.mend(kind, message, [step])
 
 
 def _applies(step: Rebuild, evidence: Evidence) -> bool:

@@ -12,9 +12,9 @@ from ckpttool._diff.pairing.layers import place_of, without_ones
 from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import first_element, same_tensor
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.rebuild import Job, in_place, rebuilds
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.base import Step, Unsuited
+from ckpttool._weights.steps.rebuild import in_place, rebuilds
+from ckpttool._weights.transforms.base import Job, Transform
 from ckpttool._weights.transforms.joins import Concat, Split
 from ckpttool._weights.transforms.rearrange import Rearrange
 
@@ -267,8 +267,7 @@ def _explain_regrouped(
             for turn in turns:
                 (tensor,) = turn.make([tensor], [key])
             sizes.append(tensor.shape[one.dim])
-        cut = Split(one.dim, tuple(sizes) if len(set(sizes)) > 1 else None)
-        work.append((Job((one.whole,), parts), cut))
+        work.append((Job((one.whole,), parts), Split.into(sizes, one.dim)))
     sources = [key for job, _ in work for key in job.sources]
     evidence.held.update(sources)
     message = f"{listed(folded(sources), 3)}: the same values, fused or split"

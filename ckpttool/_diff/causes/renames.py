@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
-from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import layouts
 from ckpttool._conventions.norms import HAND_WRITTEN
@@ -21,17 +20,11 @@ from ckpttool._diff.pairing.layers import place_of, shape_of
 from ckpttool._diff.pairing.shortcuts import Side, companions, equal_tensors
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
-from ckpttool._weights.recipes.wording import (
-    as_expressions,
-    as_patterns,
-    prefix_rules,
-    renames,
-    safe_families,
-)
+from ckpttool._weights.recipes.names import moves_by
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.keys import Move, Rename, Renamer
+from ckpttool._weights.steps.keys import Move, Rename
 from ckpttool._weights.steps.rebuild import in_place
 from ckpttool._weights.transforms.rearrange import Rearrange
 
@@ -206,11 +199,11 @@ def _explain_moves(
     staying: Collection[str],
 ) -> None:
     a, b = evidence.a, evidence.b
-    rules = _rules(evidence, moves, staying)
+    rules = evidence.rules_for(moves, staying)
     carried = _carried_along(rules, moves, evidence)
     after = {**moves, **carried}
     if carried and len({after.get(key, key) for key in a}) < len(a):
-        rules, carried = _rules(evidence, moves, a), {}  # or they would collide
+        rules, carried = evidence.rules_for(moves, a), {}  # or they would collide
     # A key that lands on a name and shape of b is mended too.
     landed = (
         o for o, n in carried.items() if n in b and kind_of_change(a[o], b[n]) in (None, "dtype")
@@ -251,36 +244,14 @@ def mend_by_renaming(
     rules: list[RenameRule] | None = None,
     **fields: Any,
 ) -> None:
-    """Record a cause whose remedy is these moves, with the flags that make them."""
-    rules = rules or _rules(evidence, moves, evidence.a)
-    keys = evidence.spelling.of(evidence.a)
-    found = safe_families(rules, keys)
-    steps = renames(as_patterns(rules, found))
-    if evidence.flagless:  # a flag can only move what the file itself has
-        own = {old: new for old, new in moves.items() if old not in evidence.flagless}
-        stay = [key for key in evidence.a if key not in evidence.flagless]
-        rules = _rules(evidence, own, [*stay, *evidence.held]) if own else []
-        found = safe_families(rules, keys)
-    options: list[Option] = Rename(tuple(as_expressions(rules, found, keys))).options()
-    spelt = evidence.spelling.moves(moves, evidence.b)
-    if undone := [old for old, new in spelt.items() if old == new]:
-        # The first rule that matches wins, so no further one could take this back.
-        template = (
-            "one of your {rename} rules moves {}, which was right as it was; remove that rule"
+    """Record a cause whose remedy is these moves, which the `rename` option can make too."""
+    step = Move(moves, Rename.reasons, rules or evidence.rules_for(moves, evidence.a))
+    if undone := evidence.spelling.undone(moves, evidence.b):
+        fields["hint"] = phrase(
+            "one of your {rename} rules moves {}, which was right as it was; remove that rule",
+            undone[0],
         )
-        options, fields["hint"] = [], phrase(template, undone[0])
-    evidence.spelling.follow(moves.items(), evidence.b)
-    remedy = [Move(moves, Rename.reasons)]
-    evidence.mend(code, message, remedy, options=options, steps=steps, **fields)
-
-
-def _rules(
-    evidence: Evidence, moves: Mapping[str, str], staying: Collection[str]
-) -> list[RenameRule]:
-    """Rules that leave alone what is `staying`, and each key that already matches b."""
-    others = [*(evidence.a.keys() & evidence.b.keys() | {*staying}) - moves.keys()]
-    spelling = evidence.spelling
-    return prefix_rules(spelling.moves(moves, evidence.b), spelling.of(others))
+    evidence.mend(code, message, [step], **fields)
 
 
 def _carried_along(
@@ -288,9 +259,10 @@ def _carried_along(
 ) -> dict[str, str]:
     """The keys without a partner that the rules move as well."""
     others = [key for key in evidence.a if key not in moves and key not in evidence.b]
-    rename, in_b = Renamer(rules), evidence.spelling.key_in_b() if others else {}
-    seen = zip(others, evidence.spelling.of(others), strict=True)
-    return {key: in_b.get(new, new) for key, old in seen if (new := rename(old)) != old}
+    spelt = evidence.spelling.of(others)
+    moved, in_b = moves_by(rules, spelt), evidence.spelling.key_in_b() if others else {}
+    seen = zip(others, map(moved.get, spelt), strict=True)
+    return {key: in_b.get(new, new) for key, new in seen if new is not None}
 
 
 def _explain_guesses(

@@ -31,9 +31,9 @@ from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spe
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.quantized import HOW_TO_FOLD, scale_keys
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.folding import ApplyScales, stated_block
 from ckpttool._weights.steps.keys import Drop, Move
-from ckpttool._weights.transforms.base import Unsuited
 
 # A file that holds the model more than once: beside its average, or as MoCo's two encoders.
 
@@ -173,7 +173,7 @@ def explain_scales(evidence: Evidence) -> None:
     if lone := {key: scale for key, scale in ours.items() if evidence.is_a(scale, "unexpected")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales, so the weight must be computed"
         if not theirs and (step := _scaling(evidence)):
-            evidence.mend("scaled-fp8", message, [step], options=[Option("fold", ())])
+            evidence.mend("scaled-fp8", message, [step])
         else:
             evidence.explain("scaled-fp8", message, [*lone, *lone.values()])
     if lone := {key: scale for key, scale in theirs.items() if evidence.is_a(scale, "missing")}:

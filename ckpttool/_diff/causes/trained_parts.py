@@ -16,7 +16,8 @@ from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.alike import Neighbours
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.steps.rebuild import Job, rebuilds
+from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.transforms.base import Job
 from ckpttool._weights.transforms.joins import Zeros
 
 

@@ -11,7 +11,8 @@ from ckpttool._conventions import layouts, words
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import Hollow, LazyTensor, Shape
 from ckpttool._tensor.storage import MemoryStorage
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.base import Transform
 from ckpttool._weights.transforms.joins import Concat, Stack
 
 Roles = tuple[str, ...]

@@ -21,10 +21,9 @@ from ckpttool._diff.resized.readings import (
     side_of_square,
 )
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.keys import Exclude
 from ckpttool._weights.steps.rebuild import in_place
-from ckpttool._weights.transforms.base import Unsuited
 from ckpttool._weights.transforms.resizing import Resample, offsets_in
 
 # Tables of relative positions for another window, as Swin and BEiT have.

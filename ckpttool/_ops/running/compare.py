@@ -61,7 +61,7 @@ def load_strictly(model: nn.Module, spec: Spec, file: Checkpoint, rules: KeyRule
         hint = joined_by("; ", hints) or None
         message = phrase("{} does not fit the model of {}", file.name, spec.label)
         # Both models must run on trained weights, so no layer can be left as it was built.
-        shown = [replace(c, options=(), hint=None) if c.adapts else c for c in error.diff.causes]
+        shown = [c.without_options() if c.adapts else c for c in error.diff.causes]
         diff = replace(error.diff, causes=shown, has_next_step=False)
         raise MismatchError(message, diff=diff, hint=hint) from None
 

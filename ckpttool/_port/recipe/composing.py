@@ -12,11 +12,12 @@ from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.recipes.names import literal
-from ckpttool._weights.recipes.wording import excludes, worded
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
-from ckpttool._weights.steps.rebuild import Job, rebuilds
+from ckpttool._weights.steps.keys import exclude_steps
+from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.transforms.base import Job
 from ckpttool._weights.transforms.joins import Zeros
 
 _FEW_TIES = 6
@@ -119,12 +120,12 @@ class _Writing:
     def take(self, steps: Sequence[Step]) -> None:
         for step in steps:
             after = step.apply(self.state).state
-            self.data += worded(step, self.state) if after is not self.state else ()
+            self.data += step.in_recipe(self.state) if after is not self.state else ()
             self.state = after
 
     def exclude(self, keys: Sequence[str]) -> None:
         """The step is optional, since nothing needs these keys."""
         gone = set(keys)
         staying = [key for key in self.state.entries if key not in gone]
-        self.data += excludes(globs_for(keys, [*staying, *keys]), ()) if keys else ()
+        self.data += exclude_steps(globs_for(keys, [*staying, *keys]), ()) if keys else ()
         self.state = _only(self.state, staying)

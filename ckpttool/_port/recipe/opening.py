@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,10 @@ from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._torch.recording import Recorder
 from ckpttool._weights.recipes.names import Rule, as_is, families, for_names
 from ckpttool._weights.recipes.replay import Replay
-from ckpttool._weights.recipes.wording import Data, worded
 from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import RecipeStep, Unsuited, one_or_list
 from ckpttool._weights.steps.keys import Move
-from ckpttool._weights.transforms.base import Unsuited
 
 # The layout in which transformers saves a model, and the steps back to the model's own.
 #
@@ -104,7 +103,9 @@ def _strided(source: str, sources: Tensor, target: str, targets: Tensor) -> Copy
 class Opening(NamedTuple):
     """How a recipe deals with what `save_pretrained` writes for the old model."""
 
-    steps: Sequence[Data] = ()  # which give it the model's own layout, and leave that one alone
+    steps: Sequence[
+        RecipeStep
+    ] = ()  # which give it the model's own layout, and leave that one alone
     telltales: Sequence[str] = ()  # or else, keys that it lacks or has in another shape
     is_misread: bool = False  # there are neither, so it would be taken for the model's own
 
@@ -126,7 +127,7 @@ def opening(old: Weights) -> Opening:
     return Opening(telltales=telltales, is_misread=not telltales)
 
 
-def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[Data]:
+def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[RecipeStep]:
     """Tensors are made under the prefix `spare`, where no step can find the model's own."""
     shapes = shapes_of(own)
     made: Copies = {}
@@ -138,11 +139,11 @@ def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[Data]:
     new = {join(spare, key): shapes[key] for key in made}
     steps = steps_for(flat, shapes_of(saved.state), new, saved.kept)
     moves = {**saved.kept, **{join(spare, key): key for key in made}}
-    data, state = list[Data](), saved.state
+    data, state = list[RecipeStep](), saved.state
     for step in (*steps, Move(moves)):
         if (after := step.apply(state).state) is not state:
             both = StateDict(entries={**own.entries, **state.entries})
-            data += ({**one, "optional": True} for one in worded(step, both))
+            data += ({**one, "optional": True} for one in step.in_recipe(both))
         state = after
     replay = Replay(Recipe("the recipe", data))
     if replay.apply(own).edits or shapes_of(replay.apply(saved.state).state) != shapes:
@@ -152,7 +153,7 @@ def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[Data]:
 
 def expectations(
     copies: Sequence[Copy], old: Shapes, new: Shapes, telltales: Collection[str]
-) -> list[Data]:
+) -> list[RecipeStep]:
     """State the shape of each weight that is cut, joined or shuffled, and a sample of the others.
 
     The sample is of inner layers, since a fine-tune may have other classes, tokens or channels.
@@ -190,10 +191,10 @@ def _sample(matrices: Mapping[str, Shape], stated: set[Shape]) -> Iterator[str]:
             yield key
 
 
-def _expect(keys: Sequence[str], shape: Shape, old: Shapes) -> dict[str, Any]:
+def _expect(keys: Sequence[str], shape: Shape, old: Shapes) -> RecipeStep:
     found = families([(key,) for key in keys])
     names, filed = list[str](), for_names(len(found), old)
     for family in found:
         is_true = all(old[key] == shape for key, _ in Rule(family.pattern[0]).matches(filed))
         names += family.pattern if is_true else (as_is(row).pattern[0] for row in family.rows)
-    return {"expect": names if names[1:] else names[0], "shape": list(shape)}
+    return {"expect": one_or_list(names), "shape": list(shape)}

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._port.search.regions import Copy, aligned, reach, simplified
 from ckpttool._tensor.lazy import Shape, row_major
-from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.keys import Drop, Move
-from ckpttool._weights.steps.rebuild import Job, rebuilds
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.transforms.base import Job, Transform
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
 from ckpttool._weights.transforms.rearrange import Rearrange, axis_names
 
@@ -292,8 +292,7 @@ class _Writer:
         if tree.is_stack and not (_are_numbered(names) and self._names.isdisjoint(names)):
             names = _part_names(self._free(join("parts", name)), tree)
         names = list(map(self._free, names))
-        sizes = tree.sizes if len(set(tree.sizes)) > 1 else None
-        parting = Unstack(tree.dim) if tree.is_stack else Split(tree.dim, sizes)
+        parting = Unstack(tree.dim) if tree.is_stack else Split.into(tree.sizes, tree.dim)
         self._cuts[4 * depth + 3].append((Job((name,), tuple(names)), parting))
         for own, part in zip(names, tree.parts, strict=True):
             self._cut(own, part, depth + 1)

@@ -13,8 +13,7 @@ from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.recipes.names import Rule, families
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.steps.base import Step, Unsuited
 
 Shapes = Mapping[str, Shape]
 Copies = dict[str, list[Copy]]  # by new key

@@ -13,7 +13,7 @@ from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import parts_of
 from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
-from ckpttool._tensor.computed import Computed, cast, elementwise, quietly, unrounded
+from ckpttool._tensor.computed import cast, elementwise, quietly, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
@@ -21,22 +21,9 @@ from ckpttool._tensor.tree import describe
 from ckpttool._weights.lora.keys import weight_key
 from ckpttool._weights.lora.settings import Settings, base_of
 from ckpttool._weights.quantized import HOW_TO_FOLD
+from ckpttool._weights.transforms.base import computed
 
 # The merged tensors, computed a block of rows at a time in float32, and rounded once.
-
-
-def _by_rows(
-    like: LazyTensor,
-    inputs: Sequence[LazyTensor],
-    shared: Sequence[LazyTensor],
-    work: Any,
-    key: str,
-) -> LazyTensor:
-    storage = Computed(
-        inputs, quietly(work), dtype=like.dtype, shape=like.shape, rows=like.shape[0], key=key,
-        shared=shared,
-    )  # fmt: skip
-    return LazyTensor.dense(like.dtype, like.shape, storage)
 
 
 def _matrix(tensor: LazyTensor, is_transposed: bool) -> LazyTensor:
@@ -64,7 +51,9 @@ def with_update(
         update += rows
         return update
 
-    return _by_rows(weight, [weight, left], [right], updated, key)
+    return computed(
+        [weight, left], updated, weight.shape, key, rows=weight.shape[0], shared=[right]
+    )
 
 
 def with_magnitude(
@@ -81,10 +70,11 @@ def with_magnitude(
         rows = next(blocks)
         return rows * (next(blocks) / next(blocks)).astype(rows.dtype)
 
+    by_rows = functools.partial(computed, rows=weight.shape[0], dtype=weight.dtype)
     if not is_transposed:
-        return _by_rows(weight, [wide, magnitude], [], by_row, key)
+        return by_rows([wide, magnitude], by_row, weight.shape, key)
     norms = LazyTensor.dense(FLOAT64, magnitude.shape, _ColumnNorms(wide))
-    return _by_rows(weight, [wide], [magnitude, norms], by_column, key)
+    return by_rows([wide], by_column, weight.shape, key, shared=[magnitude, norms])
 
 
 class _ColumnNorms(Storage):

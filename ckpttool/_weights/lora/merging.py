@@ -23,8 +23,20 @@ from ckpttool._weights.lora.embeddings import share_of
 from ckpttool._weights.lora.layers import Orientation, merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
+from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
-from ckpttool._weights.steps.base import Applied, Edit, Step, moving, one_after_another, replacing
+from ckpttool._weights.steps.base import (
+    Applied,
+    Binder,
+    Bound,
+    Edit,
+    RecipeStep,
+    Step,
+    Unsuited,
+    moving,
+    one_after_another,
+    replacing,
+)
 from ckpttool._weights.steps.keys import Move
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -71,6 +83,9 @@ class MergeOwn(Step):
 
     def saved(self) -> dict[str, Any]:
         return self.stated.fields()
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"fold": "*", "kind": "lora", **self.stated.fields()}]
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +147,16 @@ class MergeAdapters(Step):
     def saved(self) -> dict[str, Any]:
         alphas = {"alphas": self.alphas} if self.alphas else {}
         return {"adapters": self.paths, **self.stated.fields(), **alphas}
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"lora": one.paths[0], **one.stated.fields()} for one in self.one_by_one()]
+
+    @staticmethod
+    def read(fields: Fields) -> Binder:
+        if not (path := fields.text("lora")):
+            raise Unsuited("lora must be the adapter's path")
+        step = MergeAdapters((path,), Stated.read(fields))
+        return lambda state: Bound(step)
 
 
 def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:

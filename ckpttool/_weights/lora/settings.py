@@ -12,6 +12,7 @@ from ckpttool._base.keys import ancestors, folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed, shell_word
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
+from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import KeyIndex, regex_outline
 
 # The other ways to start, such as PiSSA, subtract from the base what they put into the adapter.
@@ -56,8 +57,16 @@ class Stated(NamedTuple):
     transposed: Sequence[str] | None = None  # globs of the layers whose weights are (in, out)
 
     def fields(self) -> dict[str, Any]:
-        """As a recipe has them."""
+        """Return those that are given, as the fields of a recipe's step."""
         return {name: value for name, value in self._asdict().items() if value is not None}
+
+    @classmethod
+    def read(cls, fields: Fields) -> "Stated":
+        return cls(
+            fields.number("alpha") if fields.has("alpha") else None,
+            fields.truth("rslora") if fields.has("rslora") else None,
+            fields.any_texts("transposed") if fields.has("transposed") else None,
+        )
 
 
 class Settings:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.text import clipped
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.steps.base import Unsuited
 
 _LARGEST = 1 << 40
 

@@ -3,11 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ckpttool._base.keys import ancestors, join
-from ckpttool._weights.steps.keys import REGEX
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.rules import RenameRule
+from ckpttool._weights.steps.base import Unsuited
+
+REGEX = "re:"  # starts a name that is a regular expression
 
 # Finding the keys that a name could match, without trying it on every key.
 #
@@ -116,6 +119,11 @@ def literal(key: str) -> str:
     return key.replace("{", "{{").replace("}", "}}")
 
 
+def as_pattern(rule: RenameRule) -> RenameRule:
+    """Return a rule of the `rename` option as a recipe spells it."""
+    return rule if rule[0].startswith(REGEX) else (literal(rule[0]), literal(rule[1]))
+
+
 def placeholders(name: str) -> list[str]:
     """Those of a name that is no regular expression."""
     return list(dict.fromkeys(piece[0] for piece in _pieces(name) if isinstance(piece, tuple)))
@@ -141,7 +149,12 @@ def _pieces(name: str) -> list[_Piece]:
 
 
 class Rule:
-    """Finds keys by one name, and gives each its keys under some other names."""
+    """Matches keys against one name, and makes their new keys from the names in `to`.
+
+    `Rule("h.{n}", ["blocks.{n+1}"])` makes `blocks.1.fc.bias` from `h.0.fc.bias`.
+    """
+
+    allows_empty_key = False
 
     def __init__(self, source: str, to: Sequence[str] = (), *, counter: str | None = None) -> None:
         """`counter` is a placeholder that only one side has, and that stands for a number."""
@@ -160,10 +173,18 @@ class Rule:
         if unknown := [name for name, _ in wanted if name not in (*names, counter)]:
             raise Unsuited(f"{{{unknown[0]}}} is not in {source}")
         numbers = {name for name, offset in wanted if offset is not None} | {counter}
-        expression = _expression(source, pieces, numbers)
-        self.start, self.is_literal = outline(source).partition(ANY)[0], not names
+        self.start = "".join(map(str, takewhile(lambda piece: isinstance(piece, str), pieces)))
+        self.is_literal = not names
         if names:  # thousands of literal names would be slow to compile
-            self._regex = re.compile(expression)
+            self._regex = re.compile(_expression(source, pieces, numbers))
+
+    @classmethod
+    def of_option(cls, rule: RenameRule) -> "Rule":
+        """Return a rule of the `rename` option, in which braces are plain text."""
+        old, new = as_pattern(rule)
+        made = cls(old, [new])
+        made.allows_empty_key = True
+        return made
 
     def match(self, key: str) -> Mapping[str, str] | None:
         """The text of each placeholder, and under "" the rest of the key; None for no match."""
@@ -190,9 +211,16 @@ class Rule:
                 join("".join(_filled(piece, found) for piece in target), found[""])
                 for target in self._targets
             )
-        if "" in keys:
+        if "" in keys and not self.allows_empty_key:
             raise Unsuited(f"{key} would get an empty name")
         return keys
+
+    def by_new_key(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        """Return the matching keys, grouped by the first new key that each gets."""
+        groups: dict[str, list[str]] = {}
+        for key, found in self.matches(keys):
+            groups.setdefault(self.new_keys(key, found)[0], []).append(key)
+        return groups
 
 
 def _compiled(source: str, replacements: Sequence[str]) -> re.Pattern[str]:
@@ -201,7 +229,7 @@ def _compiled(source: str, replacements: Sequence[str]) -> re.Pattern[str]:
         for replacement in replacements:
             regex.sub(replacement, "")  # checks its escapes and groups
     except (re.error, IndexError, OverflowError, RecursionError, ValueError) as error:
-        raise Unsuited(f"{source} is not a valid regular expression: {error}") from None
+        raise Unsuited(f"{source} is not a valid regular expression: {error}") from error
     return regex
 
 
@@ -238,19 +266,36 @@ def _filled(piece: _Piece, found: Mapping[str, str]) -> str:
     return str(number)
 
 
-def first_matches(rules: Sequence[Rule], keys: Collection[str]) -> dict[str, tuple[int, str]]:
-    """For each key that a rule matches, the number of the first such rule, and the new key."""
-    plain = {rule.start: n for n, rule in reversed(list(enumerate(rules))) if rule.is_literal}
-    others = [(number, rule) for number, rule in enumerate(rules) if not rule.is_literal]
-    filed = for_names(len(others), keys)
-    patterned = {key: number for number, rule in others[::-1] for key, _ in rule.matches(filed)}
-    result = {}
+class Renamed(NamedTuple):
+    moves: dict[str, str]  # old key -> new key, for each key that a rule matches
+    unmatched: list[int]  # the numbers of the rules that match no key
+
+
+def rename(rules: Sequence[Rule], keys: Collection[str]) -> Renamed:
+    """Rename the keys, each by the first rule that matches it. Options and recipes both do this."""
+    literals: dict[str, list[int]] = {}  # indexed, since there may be thousands
+    matches: dict[str, list[int]] = {}
+    filed = for_names(sum(not rule.is_literal for rule in rules), keys)
+    for number, rule in enumerate(rules):
+        if rule.is_literal:
+            literals.setdefault(rule.start, []).append(number)
+        else:
+            for key, _ in rule.matches(filed):
+                matches.setdefault(key, []).append(number)
+    moves, matched = {}, set()
     for key in keys:
-        paths = (key, *ancestors(key)) if plain else ()
-        first = min((plain[path] for path in paths if path in plain), default=len(rules))
-        if (first := min(first, patterned.get(key, first))) < len(rules):
-            result[key] = first, rules[first].new_keys(key, rules[first].match(key) or {})[0]
-    return result
+        paths = (key, *ancestors(key)) if literals else ()
+        if numbers := matches.get(key, []) + [n for path in paths for n in literals.get(path, ())]:
+            matched.update(numbers)
+            first = rules[min(numbers)]
+            moves[key] = first.new_keys(key, first.match(key) or {})[0]
+    return Renamed(moves, [number for number in range(len(rules)) if number not in matched])
+
+
+def moves_by(rules: Sequence[RenameRule], keys: Collection[str]) -> dict[str, str]:
+    """Return the new key for each key that these rules of the `rename` option change."""
+    moves = rename(list(map(Rule.of_option, rules)), keys).moves if keys else {}
+    return {old: new for old, new in moves.items() if old != new}
 
 
 # Folding names that recur in numbered blocks: `h.0.q`, `h.1.q` and so on become `h.{n}.q`.

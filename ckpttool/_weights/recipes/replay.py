@@ -1,9 +1,10 @@
 """The step that applies a recipe, and the limits on what that may make."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,27 +12,67 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.text import byte_size, clipped, counted, listed
+from ckpttool._base.text import byte_size, clipped, counted, listed, shape_text
 from ckpttool._conventions.names import FOLDABLE, SCHEMES
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
-from ckpttool._weights.recipes.fields import shown
-from ckpttool._weights.recipes.names import FEW, KeyIndex, glob_outline, outline
-from ckpttool._weights.recipes.verbs import VERBS, Binder, binder_for
+from ckpttool._weights.recipes.fields import Fields, shown
+from ckpttool._weights.recipes.names import FEW, KeyIndex, Rule, for_names, glob_outline, outline
 from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict, moved_metadata
-from ckpttool._weights.steps.base import Applied, Edit, Step
-from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.folding import ApplyScales
+from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
+from ckpttool._weights.steps.complete import CarryCounters, FillTies
+from ckpttool._weights.steps.folding import ApplyScales, FoldAll
 from ckpttool._weights.steps.keys import Exclude, Move
 from ckpttool._weights.steps.rebuild import Rebuild
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.transforms.folds import WeightNorm
+from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
+from ckpttool._weights.transforms.rearrange import Rearrange
+from ckpttool._weights.transforms.resizing import Resample, Resize
 
-# The weights while a recipe is replayed. Each step gets only the keys that it could name.
-#
-# A step copies the state dict that it is given, so with all the keys the cost would be steps x
-# keys.
 
+def _read_expect(fields: Fields) -> Binder:
+    """Read `expect`, which only checks shapes, and so has no step of its own."""
+    rules, shape = [Rule(name) for name in fields.texts("expect")], fields.shape("shape")
+
+    def bind(state: StateDict) -> Bound:
+        keys = for_names(len(rules), state.entries)
+        found = {rule.source: [key for key, _ in rule.matches(keys)] for rule in rules}
+        for key in (key for own in found.values() for key in own):
+            if (own := getattr(state.entries[key], "shape", None)) != shape:
+                has = "no shape" if own is None else f"the shape {shape_text(own)}"
+                raise CheckpointError(
+                    f"{clipped(key, 120)} has {has}, but the recipe is for {shape_text(shape)}",
+                    code="bad-recipe",
+                    hint=phrase(
+                        "at another size the same steps can give weights that fit and are wrong; "
+                        "`{port}` makes a recipe for models of this size"
+                    ),
+                )
+        return Bound(Move({}), [name for name, own in found.items() if not own])
+
+    return bind
+
+
+# What reads each kind of step. It checks the fields, as far as that needs no weights.
+VERBS: dict[str, Callable[[Fields], Binder]] = {
+    "expect": _read_expect,
+    "rename": Move.read,
+    "exclude": Exclude.read,
+    "concat": partial(Rebuild.read, Concat),
+    "split": partial(Rebuild.read, Split),
+    "stack": partial(Rebuild.read, Stack),
+    "unstack": partial(Rebuild.read, Unstack),
+    "rearrange": partial(Rebuild.read, Rearrange),
+    "fold": FoldAll.read,
+    "lora": MergeAdapters.read,
+    "weight_norm": partial(Rebuild.read, WeightNorm),
+    "tie": FillTies.read,
+    "zeros": partial(Rebuild.read, Zeros),
+    "restore": CarryCounters.read,
+    "resize": partial(Rebuild.read, Resize),
+    "resample": partial(Rebuild.read, Resample),
+}
 # The steps that read no other keys than those that their first field names.
 _BY_NAME = (
     "expect", "rename", "concat", "split", "stack", "unstack", "rearrange", "weight_norm", "tie",
@@ -44,7 +85,10 @@ _Place = tuple[int, ...]  # in the order of the keys; a tensor's parts lie withi
 
 
 class Working:
-    """Hands out parts of a state dict, and takes back what a step made of each."""
+    """The weights while a recipe is replayed. Each step gets only the keys that it could name.
+
+    A step copies the state dict that it is given, so with all keys the cost would be steps x keys.
+    """
 
     def __init__(self, state: StateDict, steps: int) -> None:
         """Unless the keys are filed, which pays only for much work, each part is the whole."""
@@ -166,7 +210,9 @@ def checked(recipe: Recipe) -> list[Binder]:
     binders = []
     for number, data in enumerate(recipe.steps):
         with _naming(recipe, number):
-            binders.append(binder_for(data))
+            fields = Fields(data, list(VERBS))
+            binders.append(VERBS[fields.verb](fields))
+            fields.refuse_the_rest()
     return binders
 
 
@@ -216,11 +262,8 @@ class Replay(Step):
                 growth.check(part, done, len(working))
             edits += done.edits
             spared += done.spared
-            notes += (
-                done.notes
-                if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn)
-                else ()
-            )
+            if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn):
+                notes += done.notes
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
@@ -229,6 +272,9 @@ class Replay(Step):
 
     def saved(self) -> dict[str, Any]:
         return {"steps": self.recipe.steps}
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [dict(data) for data in self.recipe.steps]
 
 
 class _Unmatched(Exception):

@@ -2,16 +2,26 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
 
+RecipeStep = dict[str, Any]  # such as {"rename": "old", "to": "new"}
+
+
+class Unsuited(Exception):
+    """A step cannot be read or applied. Whoever catches this says which step it was."""
+
 
 class Step(abc.ABC):
-    """One change to a state dict, as a frozen dataclass. Applying it reads no tensor data."""
+    """One change to a state dict, as a frozen dataclass. Applying it reads no tensor data.
+
+    A step that recipes can state writes that form with `in_recipe`, and has a static method `read`
+    that takes the `Fields` of such a form and returns a `Binder`.
+    """
 
     name: ClassVar[str]  # in JSON
     mends: ClassVar[bool] = True  # whether a file that needs it would not have loaded as it is
@@ -22,11 +32,15 @@ class Step(abc.ABC):
     def apply(self, state: StateDict) -> "Applied": ...
 
     def options(self) -> list[Option]:
-        """The options that ask for this step, where there are any."""
+        """Return the options that ask for this step, if there are any."""
+        return []
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        """Return the steps of a recipe that do to `state` what this step does."""
         return []
 
     def saved(self) -> dict[str, Any]:
-        """The step's settings as plain data."""
+        """Return the step's settings, as JSON shows them."""
         fields: Any = self
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(fields)}
 
@@ -47,6 +61,21 @@ class Applied(NamedTuple):
     notes: Sequence[Note] = ()
     matched: frozenset[Hashable] = frozenset()  # those of its rules that matched a key
     spared: Sequence[str] = ()  # globs of a target's keys that may then go without a value
+
+
+class Bound(NamedTuple):
+    """A recipe's step, once its patterns have been matched against the keys of some weights."""
+
+    step: Step
+    unmatched: Sequence[str] = ()  # those of its names that found no key
+
+
+Binder = Callable[[StateDict], Bound]
+
+
+def one_or_list(names: Sequence[str]) -> str | list[str]:
+    """Return the names as a recipe's field has them: a single one needs no list."""
+    return list(names) if names[1:] else names[0]
 
 
 def moving(step: Step, state: StateDict, moves: Mapping[str, str]) -> Applied:

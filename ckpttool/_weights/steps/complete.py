@@ -9,8 +9,21 @@ from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import Shape
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.recipes.names import Rule, literal
 from ckpttool._weights.state_dict import Metadata, StateDict
-from ckpttool._weights.steps.base import Applied, Edit, Step, replacing
+from ckpttool._weights.steps.base import (
+    Applied,
+    Binder,
+    Bound,
+    Edit,
+    RecipeStep,
+    Step,
+    Unsuited,
+    replacing,
+)
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.rearrange import Rearrange
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +42,25 @@ class CarryCounters(Step):
         edits = [Edit((old,), (new,), self) for old, new in self.keys.items()]
         return Applied(state.but(entries={**counters, **state.entries}, counters={}), edits)
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"restore": old, "to": new} for old, new in self.keys.items()]
+
+    @staticmethod
+    def read(fields: Fields) -> Binder:
+        """Read `restore`, which names either a counter or a plain value for `AdoptStrays`."""
+        key = fields.text("restore")
+        new = fields.text("to") if fields.has("to") else key
+
+        def bind(state: StateDict) -> Bound:
+            if new in state.entries:
+                raise Unsuited(f"two values would both become {new}")
+            if key in state.strays and new == key:
+                return Bound(AdoptStrays((key,)))
+            is_there = key in state.counters
+            return Bound(CarryCounters({key: new} if is_there else {}), [] if is_there else [key])
+
+        return bind
+
 
 @dataclass(frozen=True, eq=False)
 class AdoptStrays(Step):
@@ -43,6 +75,9 @@ class AdoptStrays(Step):
         done = replacing(self, state, {key: state.strays[key] for key in self.keys})
         strays = {key: value for key, value in state.strays.items() if key not in self.keys}
         return done._replace(state=done.state.but(strays=strays)) if self.keys else done
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"restore": key} for key in self.keys]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +98,11 @@ class Reshape(Step):
         notes = [Note("reshaped", message)] if values else []
         return replacing(self, state, values)._replace(notes=notes)
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        shapes = self.shapes.items()
+        turns = {key: Rearrange.squeezing(state.entries[key].shape, new) for key, new in shapes}
+        return [data for step in in_place(turns) for data in step.in_recipe(state)]
+
 
 @dataclass(frozen=True, eq=False)
 class FillTies(Step):
@@ -80,6 +120,24 @@ class FillTies(Step):
         pairs = listed([f"{key} from {source}" for key, source in self.sources.items()], 2)
         note = Note("tie-filled", f"filled in what the target ties: {pairs}")
         return Applied(state.but(entries={**state.entries, **filled}), edits, [note])
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"tie": literal(old), "to": literal(new)} for new, old in self.sources.items()]
+
+    @staticmethod
+    def read(fields: Fields) -> Binder:
+        rule = Rule(fields.text("tie"), [fields.text("to")])
+
+        def bind(state: StateDict) -> Bound:
+            groups = rule.by_new_key(state.entries)
+            if fields.is_optional:
+                groups = {new: keys for new, keys in groups.items() if new not in state.entries}
+            if taken := [new for new, keys in groups.items() if new in state.entries or keys[1:]]:
+                raise Unsuited(f"two tensors would both become {taken[0]}")
+            sources = {new: keys[0] for new, keys in groups.items()}
+            return Bound(FillTies(sources), [] if sources else [rule.source])
+
+        return bind
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""The step that makes plain weights of whatever is stored in parts."""
+"""The steps that make plain weights of whatever is stored in parts."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,28 +9,61 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
-from ckpttool._base.keys import folded, join, parent
+from ckpttool._base.keys import GlobSet, folded, globs_for, join, parent
 from ckpttool._base.notes import Note
+from ckpttool._base.options import Option
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._conventions.names import FOLDABLE
 from ckpttool._tensor.assembled import narrowed, reshaped
-from ckpttool._tensor.computed import Computed, keeping_ties, quietly
+from ckpttool._tensor.computed import keeping_ties
 from ckpttool._tensor.dtypes import FLOAT32
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.tree import describe
+from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.lora.keys import is_unmerged
 from ckpttool._weights.lora.merging import MergeOwn
 from ckpttool._weights.lora.settings import Stated
 from ckpttool._weights.quantized import scale_keys
+from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Applied, Edit, Step, one_after_another
-from ckpttool._weights.steps.rebuild import Rebuild, folding_jobs
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.steps.base import (
+    Applied,
+    Binder,
+    Bound,
+    Edit,
+    RecipeStep,
+    Step,
+    Unsuited,
+    one_after_another,
+    one_or_list,
+)
+from ckpttool._weights.steps.rebuild import Rebuild
+from ckpttool._weights.transforms.base import Job, computed
 from ckpttool._weights.transforms.folds import Fold
 
-# The step that multiplies float8 weights by their scales.
-
+_KINDS = (*FOLDABLE, "fp8", "lora")
 _USUAL_BLOCK = 128
 _FOR_ACTIVATIONS = ("input_scale", "activation_scale", "scale_input")  # a plain layer has no use
+
+
+@dataclass(frozen=True, eq=False)
+class FoldParts(Rebuild):
+    """Fold one kind of reparametrization: `fc.weight_g` and `fc.weight_v` become `fc.weight`."""
+
+    transform: Fold
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        own = dict.fromkeys(job.destinations[0] for job in self.jobs)
+        others = [j for j in _jobs(state, self.transform.kind) if j.destinations[0] not in own]
+        names = [k for j in others for k in (*j.sources, *j.destinations, parent(j.sources[0]))]
+        globs = globs_for(list(own), names) if others else ["*"]
+        return [{"fold": one_or_list(globs), **self.transform.settings()}]
+
+
+def _jobs(state: StateDict, kind: str) -> list[Job]:
+    """Return a job for each weight that is stored under this kind of reparametrization."""
+    found = reparametrized(state.entries).items()
+    return [Job(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +99,13 @@ class ApplyScales(Step):
             sizes = listed([f"{rows}x{columns}" for rows, columns in blocks])
             message += f"; no config says how large the blocks are, so they were taken as {sizes}"
         return Applied(state.but(entries=rest), edits, [Note("folded", message)])
+
+    def options(self) -> list[Option]:
+        return [Option("fold")]
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        block = self.block or stated_block(state)
+        return [{"fold": "*", "kind": "fp8", **({"block": list(block)} if block else {})}]
 
 
 def stated_block(state: StateDict) -> Shape | None:
@@ -137,11 +177,7 @@ def _multiplied(weight: LazyTensor, scale: LazyTensor, block: Shape, key: str) -
         values, factors = next(blocks), next(blocks)
         return values * (factors.repeat(block[1], 1)[:, :columns] if wide > 1 else factors)
 
-    storage = Computed(
-        [weight, by_row], quietly(product), dtype=FLOAT32, shape=weight.shape, rows=count * rows,
-        key=key,
-    )  # fmt: skip
-    return LazyTensor.dense(FLOAT32, weight.shape, storage)
+    return computed([weight, by_row], product, weight.shape, key, rows=count * rows, dtype=FLOAT32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,15 +190,48 @@ class FoldAll(Step):
     lora_alpha: float | None = None
 
     def apply(self, state: StateDict) -> Applied:
-        done = one_after_another(state, (applied for _, applied in self.steps(state)))
+        done = one_after_another(state, (applied for *_, applied in self._steps(state)))
         if done.edits:
             return done
         message = "found no weight norm, spectral norm, pruning, FP8 scales or LoRA to fold"
         return Applied(state, notes=[Note("folded", message)])
 
-    def steps(self, state: StateDict) -> Iterator[tuple[Step, Applied]]:
-        """The step for each kind that is there, with what it did."""
-        for kind in (*FOLDABLE, "fp8", "lora"):
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [data for step, before, _ in self._steps(state) for data in step.in_recipe(before)]
+
+    @staticmethod
+    def read(fields: Fields) -> Binder:
+        """Read `fold`, which gives the step for just one kind."""
+        globs, kind = fields.texts("fold"), fields.choice("kind", _KINDS)
+        if kind not in FOLDABLE and globs != ["*"]:
+            raise Unsuited(f'the kind {kind} is for a whole model, so write fold = "*"')
+        if kind == "lora":
+            step = MergeOwn(Stated.read(fields))
+            return lambda state: Bound(step, [] if is_unmerged(state.entries) else globs)
+        if kind == "fp8":
+            block = fields.sizes("block") if fields.has("block") else None
+            if block and len(block) != 2:
+                raise Unsuited("block has two sizes: its rows and its columns")
+            return lambda state: Bound(
+                ApplyScales(block), [] if scale_keys(state.entries) else globs
+            )
+        has_dim = kind == "spectral-norm" and fields.has("dim")
+        transform = Fold(kind, fields.integer("dim") if has_dim else None)
+
+        def bind(state: StateDict) -> Bound:
+            matcher = GlobSet(globs)
+            jobs = [
+                job
+                for job in _jobs(state, kind)
+                if sum(map(matcher, (*job.destinations, parent(job.destinations[0]), *job.sources)))
+            ]
+            return Bound(FoldParts(transform, jobs), [g for g in globs if g not in matcher.matched])
+
+        return bind
+
+    def _steps(self, state: StateDict) -> Iterator[tuple[Step, StateDict, Applied]]:
+        """Yield the step for each kind that is there, with the weights it got and what it did."""
+        for kind in _KINDS:
             step = self._step(kind, state)
             try:
                 done = step.apply(state)
@@ -174,10 +243,10 @@ class FoldAll(Step):
                 note = Note("folded", f"folded {kind.replace('-', ' ')} into {where}")
                 done = done._replace(notes=[note])
             if done.edits:
-                yield step, done
+                yield step, state, done
                 state = done.state
 
     def _step(self, kind: str, state: StateDict) -> Step:
         if kind in FOLDABLE:
-            return Rebuild(Fold(kind), folding_jobs(state, kind))
+            return FoldParts(Fold(kind), _jobs(state, kind))
         return ApplyScales() if kind == "fp8" else MergeOwn(Stated(self.lora_alpha))

@@ -1,22 +1,34 @@
 """The steps that only change keys: unwrapping, renaming and leaving out."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import Words, option, phrase, spelt
-from ckpttool._base.keys import GlobSet, ancestors, folded, globs_for, join
+from ckpttool._base.keys import GlobSet, folded, globs_for
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._weights.rules import KeyRules, RenameRule
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Applied, Step, edits_of, moving
+from ckpttool._weights.steps.base import (
+    Applied,
+    Binder,
+    Bound,
+    RecipeStep,
+    Step,
+    Unsuited,
+    edits_of,
+    moving,
+    one_or_list,
+)
 from ckpttool._weights.wrappers.detect import unwrap
 
-# The steps that leave keys out.
+# Every command imports this module, and few need the recipes' modules, so those are imported late.
+if TYPE_CHECKING:
+    from ckpttool._weights.recipes.fields import Fields
+    from ckpttool._weights.recipes.names import Rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +66,14 @@ class Exclude(Step):
     def options(self) -> list[Option]:
         return [Option("exclude", (text,)) for text in self.globs]
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return exclude_steps(self.globs, state.entries)
+
+    @staticmethod
+    def read(fields: "Fields") -> Binder:
+        step = Exclude(tuple(fields.texts("exclude")), spares=True)
+        return lambda state: Bound(step, _unmatched(step.globs, state.entries))
+
 
 @dataclass(frozen=True, eq=False)
 class Drop(Step):
@@ -71,6 +91,28 @@ class Drop(Step):
     def saved(self) -> dict[str, Any]:
         return {"keys": self.keys}
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return exclude_steps(globs_for(self.keys, state.entries), state.entries)
+
+
+def _unmatched(globs: Sequence[str], keys: Iterable[str]) -> list[str]:
+    matcher = GlobSet(globs)
+    for key in keys:
+        matcher(key)
+    return [glob for glob in globs if glob not in matcher.matched]
+
+
+def exclude_steps(globs: Sequence[str], keys: Iterable[str]) -> list[RecipeStep]:
+    """Return a recipe's steps that exclude these globs.
+
+    A glob that matches none of `keys` is there for a target's own keys, so its step is optional.
+    """
+    unmatched, steps = set(_unmatched(globs, keys)), []
+    for extra in ({}, {"optional": True}):
+        if own := [glob for glob in globs if (glob in unmatched) == bool(extra)]:
+            steps.append({"exclude": one_or_list(own), **extra})
+    return steps
+
 
 def excluded_notes(keys: Sequence[str]) -> list[Note]:
     if not keys:
@@ -81,11 +123,6 @@ def excluded_notes(keys: Sequence[str]) -> list[Note]:
 def how_to_exclude(keys: Sequence[str], among: Iterable[str]) -> Words:
     """The options that exclude just these keys, for a hint."""
     return spelt(Exclude.just(keys, among).options())
-
-
-# The steps that give keys other names.
-
-REGEX = "re:"
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,16 +139,43 @@ class Rename(Step):
         return cls(tuple(rules.renames)) if rules.renames else None
 
     def apply(self, state: StateDict) -> Applied:
-        renamer = Renamer(self.rules)
-        done = moving(self, state, {key: renamer(key) for key in state.entries})
+        from ckpttool._weights.recipes.names import rename
+
+        moves, unmatched = rename(list(map(_checked, self.rules)), state.entries)
+        done = moving(self, state, {key: moves.get(key, key) for key in state.entries})
         notes = [
             Note("renamed", f"renamed {counted(len(done.edits), 'key')}, such as {old} to {new}")
             for (old,), (new,), _ in done.edits[:1]
         ]
-        return done._replace(notes=notes, matched=renamer.matched())
+        matched = frozenset(self.rules).difference(self.rules[number] for number in unmatched)
+        return done._replace(notes=notes, matched=matched)
 
     def options(self) -> list[Option]:
         return [Option("rename", rule) for rule in self.rules]
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        from ckpttool._weights.recipes import names, renaming
+
+        return renaming.rename_step(list(map(names.as_pattern, self.rules)))
+
+
+def _checked(rule: RenameRule) -> "Rule":
+    """Compile a rule that the user gave, or refuse it."""
+    from ckpttool._weights.recipes.names import Rule
+
+    old, new = rule
+    if not old.removesuffix("."):
+        hint = phrase("to add a prefix, use {}", option("rename", "re:^", f"{new.rstrip('.')}."))
+        raise bad_argument(phrase("{rename} needs a non-empty OLD"), hint)
+    try:
+        return Rule.of_option(rule)
+    except Unsuited as error:
+        given = option("rename", *rule)
+        raise CheckpointError(
+            phrase("{} is not a valid regular expression: {}", given, error.__cause__),
+            code="bad-rule",
+            hint="see Python's `re` module; quote the rule so that the shell leaves it alone",
+        ) from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +186,7 @@ class Move(Step):
 
     keys: Mapping[str, str]
     reasons: tuple[str, ...] = ("fitted",)
+    rules: Sequence[RenameRule] = ()  # for the `rename` option, if a diff advises that
 
     def apply(self, state: StateDict) -> Applied:
         return moving(self, state, {key: self.keys.get(key, key) for key in state.entries})
@@ -129,58 +194,25 @@ class Move(Step):
     def saved(self) -> dict[str, Any]:
         return {"keys": self.keys}
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        from ckpttool._weights.recipes.renaming import FoldedRules, prefix_rules
 
-class Renamer:
-    """Applies rename rules; the first that matches a key wins."""
+        if not (moves := {old: new for old, new in self.keys.items() if old != new}):
+            return []
+        rules = prefix_rules(moves, [key for key in state.entries if key not in moves])
+        return FoldedRules(rules, state.entries).in_recipe()
 
-    def __init__(self, rules: Sequence[RenameRule]) -> None:
-        self._rules = rules
-        self._prefixes: dict[str, list[int]] = {}  # indexed, since there may be thousands
-        self._patterns: dict[int, re.Pattern[str]] = {}
-        self._matched: set[int] = set()
-        for number, (old, new) in enumerate(rules):
-            if old.startswith(REGEX):
-                self._patterns[number] = _compile(old, new)
-            elif old.removesuffix("."):
-                self._prefixes.setdefault(old.removesuffix("."), []).append(number)
-            else:
-                hint = phrase(
-                    "to add a prefix, use {}", option("rename", "re:^", f"{new.rstrip('.')}.")
-                )
-                raise bad_argument(phrase("{rename} needs a non-empty OLD"), hint)
+    @staticmethod
+    def read(fields: "Fields") -> Binder:
+        from ckpttool._weights.recipes.names import Rule, rename
 
-    def __call__(self, key: str) -> str:
-        matches = [number for number, regex in self._patterns.items() if regex.search(key)]
-        if self._prefixes:
-            for path in (key, *ancestors(key)):
-                matches += self._prefixes.get(path, ())
-        if not matches:
-            return key
-        self._matched.update(matches)
-        first = min(matches)
-        old, new = self._rules[first]
-        if first in self._patterns:
-            return self._patterns[first].sub(new, key)
-        return join(new.removesuffix("."), key[len(old.removesuffix(".")) + 1 :])
+        rules = [Rule(old, [new]) for old, new in fields.pairs()]
 
-    def matched(self) -> frozenset[RenameRule]:
-        return frozenset(self._rules[number] for number in self._matched)
+        def bind(state: StateDict) -> Bound:
+            moves, unmatched = rename(rules, state.entries)
+            return Bound(Move(moves, Rename.reasons), [rules[at].source for at in unmatched])
 
-
-def _compile(old: str, new: str) -> re.Pattern[str]:
-    try:
-        regex = re.compile(old.removeprefix(REGEX))
-        regex.sub(new, "")  # checks the replacement's escapes and groups
-    except (re.error, IndexError) as error:
-        raise CheckpointError(
-            phrase("{} is not a valid regular expression: {}", option("rename", old, new), error),
-            code="bad-rule",
-            hint="see Python's `re` module; quote the rule so that the shell leaves it alone",
-        ) from None
-    return regex
-
-
-# The step that takes wrappers out of keys.
+        return bind
 
 
 @dataclass(frozen=True, eq=False)

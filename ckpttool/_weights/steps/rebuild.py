@@ -1,24 +1,23 @@
 """The steps that make new tensors from others: joining, cutting, rearranging, folding."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
+from ckpttool._base.keys import leaf, parent
 from ckpttool._base.text import clipped, listed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import describe
-from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.recipes.names import Family, Names, as_is, families
+from ckpttool._weights.recipes.renaming import exactly, replacement
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Applied, Edit, Step
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
+from ckpttool._weights.transforms.base import Job, Transform
 
-
-class Job(NamedTuple):
-    """The keys that one use of a transform takes away, and those that it makes."""
-
-    sources: tuple[str, ...]
-    destinations: tuple[str, ...]
+_Rows = Mapping[Names, list[Job]]  # the jobs that each row of a recipe's names stands for
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +58,53 @@ class Rebuild(Step):
     def saved(self) -> dict[str, Any]:
         return {"verb": self.transform.verb, **self.transform.settings()}
 
+    @staticmethod
+    def read(kind: type[Transform], fields: Fields) -> Binder:
+        transform, find = kind.read(fields)
+
+        def bind(state: StateDict) -> Bound:
+            jobs = find(state.entries)
+            return Bound(Rebuild(transform, jobs), [] if jobs else fields.texts(kind.verb)[:1])
+
+        return bind
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        """State the jobs with patterns, and by their modules, wherever that finds no other job."""
+        by_row: dict[Names, list[Job]] = {}
+        for job in self.jobs:
+            row = self.transform.names(job)
+            are_alike = len(set(map(leaf, row))) == 1 and all(map(parent, row))
+            row = tuple(map(parent, row)) if are_alike and self.transform.takes_modules else row
+            by_row.setdefault(row, []).append(job)
+        return list(self._by_families(by_row, state))
+
+    def _by_families(self, by_row: _Rows, state: StateDict) -> Iterator[RecipeStep]:
+        # A concat looks up all names of a row but the last, and any other step just the first.
+        is_concat = self.transform.verb == "concat"
+        for known in sorted({len(row) - 1 for row in by_row}) if is_concat else [1]:
+            rows = [row for row in by_row if not is_concat or len(row) - 1 == known]
+            for family in families(rows, known):
+                yield from self._exact(family, by_row, state)
+
+    def _exact(self, family: Family, by_row: _Rows, state: StateDict) -> Iterator[RecipeStep]:
+        """Yield one step for the family, or narrower ones if its pattern finds other jobs too."""
+        transform, jobs = self.transform, [job for row in family.rows for job in by_row[row]]
+        data = transform.written(family.pattern)
+        with contextlib.suppress(Unsuited):
+            _, find = transform.read(Fields(data, [transform.verb]))
+            if sorted(find(state.entries)) == sorted(jobs):
+                yield data
+                return
+        rows = {transform.names(job): [job] for job in jobs}
+        if list(rows) != family.rows:  # it named modules, so try their keys
+            yield from self._by_families(rows, state)
+        elif len(jobs) > 1:
+            yield from (one for row in rows for one in self._exact(as_is(row), rows, state))
+        else:
+            (row,), count = rows, len(jobs[0].sources)
+            spelt = (*map(exactly, row[:count]), *map(replacement, row[count:]))
+            yield transform.written(as_is(row).pattern if "stack" in transform.verb else spelt)
+
 
 def _plain(key: str, value: Any) -> LazyTensor:
     if not isinstance(value, LazyTensor):
@@ -67,19 +113,13 @@ def _plain(key: str, value: Any) -> LazyTensor:
 
 
 def in_place(transforms: Mapping[str, Transform]) -> list[Rebuild]:
-    """The steps that give each key its transform."""
+    """Return the steps that give each key its transform."""
     return rebuilds((Job((key,), (key,)), transform) for key, transform in transforms.items())
 
 
 def rebuilds(work: Iterable[tuple[Job, Transform]]) -> list[Rebuild]:
-    """One step for each distinct transform."""
+    """Return one step for each distinct transform, with all of its jobs."""
     jobs: dict[Transform, list[Job]] = {}
     for job, transform in work:
         jobs.setdefault(transform, []).append(job)
     return [Rebuild(*pair) for pair in jobs.items()]
-
-
-def folding_jobs(state: StateDict, kind: str) -> list[Job]:
-    """A job for each weight that is stored in the parts of this kind of reparametrization."""
-    found = reparametrized(state.entries).items()
-    return [Job(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]

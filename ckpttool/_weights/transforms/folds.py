@@ -1,21 +1,29 @@
 """The weight that weight norm, spectral norm or pruning computes, and weight norm's parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ckpttool._tensor.computed import Compute, Computed, elementwise, quietly
+from ckpttool._tensor.computed import elementwise, quietly
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._weights.transforms.base import Transform, Unsuited, axis_of, need_floats, shapes_text
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.recipes.names import Rule
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.base import (
+    Job,
+    JobFinder,
+    Transform,
+    axis_of,
+    computed,
+    each_key,
+    need_floats,
+    shapes_text,
+)
 
-# Spectral norm: the weight that it gives, and its two vectors.
-#
-# torch keeps a pair of singular vectors of the weight, `u` and `v`, and divides the weight by `u @
-# W @ v`. Only training updates them. A mean of unit vectors is too short, so in eval mode a layer
-# whose vectors were averaged amplifies.
-
-# Everywhere, `parts` are the stored weight, `u` and `v`.
+# Spectral norm keeps a pair of singular vectors of the weight, `u` and `v`, and divides the weight
+# by `u @ W @ v`. Only training updates them. A mean of unit vectors is too short, so in eval mode a
+# layer whose vectors were averaged amplifies. Below, `parts` are the stored weight, `u` and `v`.
 
 
 def normalized(parts: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTensor:
@@ -29,7 +37,7 @@ def normalized(parts: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTe
             u, v = _singular_vectors(matrix, u)
         return whole / (u @ (matrix @ v))
 
-    return _like(parts[0], parts, weight, key)
+    return computed(parts, weight, parts[0].shape, key)
 
 
 def vectors(parts: Sequence[LazyTensor], key: str) -> list[LazyTensor]:
@@ -40,7 +48,10 @@ def vectors(parts: Sequence[LazyTensor], key: str) -> list[LazyTensor]:
         whole, u, v = next(blocks).reshape(parts[0].shape), next(blocks)[0], next(blocks)[0]
         return _singular_vectors(_matrix(whole, dims, u, v), u)[side]
 
-    return [_like(old, parts, partial(vector, side), key) for side, old in enumerate(parts[1:])]
+    return [
+        computed(parts, partial(vector, side), old.shape, key, dtype=old.dtype)
+        for side, old in enumerate(parts[1:])
+    ]
 
 
 def possible_dims(parts: Sequence[LazyTensor], dim: int | None = None) -> list[int]:
@@ -62,13 +73,6 @@ def is_averaged(vector: Any) -> bool:
     used = int(np.bitwise_or.reduce(vector.astype(np.float32).view(np.uint32))) | 1 << 16
     last_digit = (used & -used) / 2**23  # at most that of bfloat16
     return bool(abs(np.linalg.norm(vector.astype(np.float64)) - 1) > max(last_digit, 1e-4))
-
-
-def _like(model: LazyTensor, parts: Sequence[LazyTensor], compute: Any, key: str) -> LazyTensor:
-    storage = Computed(
-        parts, quietly(compute), dtype=model.dtype, shape=model.shape, rows=1, key=key
-    )
-    return LazyTensor.dense(model.dtype, model.shape, storage)
 
 
 def _matrix(whole: Any, dims: Sequence[int], u: Any, v: Any) -> Any:
@@ -152,9 +156,22 @@ class WeightNorm(Transform):
 
         rows = shape[0] if dim == 0 else 1
         return [
-            _computed(inputs, length, () if dim is None else lengths, rows, keys[0]),
-            _computed(inputs, direction, shape, rows, keys[1]),
+            computed(inputs, length, () if dim is None else lengths, keys[0], rows=rows),
+            computed(inputs, direction, shape, keys[1], rows=rows),
         ]
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        if len(names := fields.several("to")) != 2:
+            raise Unsuited("`to` has two names: that of the length g, and that of the direction v")
+        each, rule = each_key(fields, names), Rule(fields.text("weight_norm"))
+
+        def find(entries: Mapping[str, Any]) -> list[Job]:
+            if any(found.get("") for _, found in rule.matches(entries)):
+                raise Unsuited(f"{rule.source} is a module; name its weight")
+            return each(entries)
+
+        return cls(fields.integer("dim")), find
 
 
 def weight_norm_dim(lengths: Shape, shape: Shape) -> int | None:
@@ -165,14 +182,6 @@ def weight_norm_dim(lengths: Shape, shape: Shape) -> int | None:
         if lengths == tuple(size if axis == dim else 1 for axis, size in enumerate(shape)):
             return dim
     return None
-
-
-def _computed(
-    inputs: Sequence[LazyTensor], compute: Compute, shape: Shape, rows: int, key: str
-) -> LazyTensor:
-    dtype = inputs[0].dtype
-    storage = Computed(inputs, quietly(compute), dtype=dtype, shape=shape, rows=rows, key=key)
-    return LazyTensor.dense(dtype, shape, storage)
 
 
 def _norms(block: Any, shape: Shape, dim: int | None) -> tuple[Any, Any]:
@@ -196,7 +205,7 @@ def _weight_normed(inputs: Sequence[LazyTensor], key: str) -> LazyTensor:
         direction, norms = _norms(next(blocks), v.shape, dim)
         return direction * (next(blocks).reshape(norms.shape) / norms)
 
-    return _computed([v, g], weight, v.shape, v.shape[0] if dim == 0 else 1, key)
+    return computed([v, g], weight, v.shape, key, rows=v.shape[0] if dim == 0 else 1)
 
 
 def _pruned(inputs: Sequence[LazyTensor], key: str) -> LazyTensor:

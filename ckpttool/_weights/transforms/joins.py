@@ -1,15 +1,28 @@
 """Several tensors become one, or one becomes several. Only bytes move."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
+from ckpttool._base import limits
 from ckpttool._tensor.assembled import joined, narrowed, reshaped
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Bytes, Storage
-from ckpttool._weights.transforms.base import Transform, Unsuited, axis_of, need_floats, shapes_text
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.recipes.names import REGEX, Names, Rule, for_names, placeholders
+from ckpttool._weights.steps.base import RecipeStep, Unsuited
+from ckpttool._weights.transforms.base import (
+    Job,
+    JobFinder,
+    Transform,
+    axis_of,
+    each_key,
+    need_floats,
+    shapes_text,
+)
 
-# The bias of zeros with which a layer computes what one without a bias does.
+_PART = "\N{OBJECT REPLACEMENT CHARACTER}"  # holds the place of a stacked part's number
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,16 @@ class Zeros(Transform):
             LazyTensor.dense(tensor.dtype, (self.size,), _Zeros(self.size * tensor.dtype.itemsize)),
         ]
 
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        find = each_key(fields, [fields.text("to")])
+        return cls(fields.size("size")), lambda entries: [
+            Job(old, old + new) for old, new in find(entries)
+        ]
+
+    def names(self, job: Job) -> Names:
+        return job.destinations
+
 
 class _Zeros(Storage):
     __slots__ = ()
@@ -44,6 +67,7 @@ class Concat(Transform):
     """Join along a dimension: `attn.{q,k,v}.weight` become `attn.qkv.weight`."""
 
     verb, reason = "concat", "joined"
+    takes_modules = True
 
     dim: int = 0
 
@@ -54,12 +78,33 @@ class Concat(Transform):
         _need_one_dtype(inputs)
         return [joined(inputs, dim)]
 
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        to, transform = fields.text("to"), cls(fields.integer("dim"))
+        rules = [Rule(source, [to]) for source in fields.several("concat")]
+
+        def find(entries: Mapping[str, Any]) -> list[Job]:
+            filed = for_names(len(rules), entries)
+            columns, jobs = [rule.by_new_key(filed) for rule in rules], []
+            for new in {key: None for column in columns for key in column}:
+                for rule, column in zip(rules, columns, strict=True):
+                    if (count := len(column.get(new, ()))) != 1:
+                        raise Unsuited(f"{rule.source} has {count} keys for {new}, and needs one")
+                jobs.append(Job(tuple(column[new][0] for column in columns), (new,)))
+            return jobs
+
+        return transform, find
+
+    def written(self, names: Names) -> RecipeStep:
+        return {"concat": list(names[:-1]), "to": names[-1], **self.settings()}
+
 
 @dataclass(frozen=True)
 class Split(Transform):
     """Cut along a dimension, into parts of these `sizes` or else into equal ones."""
 
     verb, reason = "split", "split"
+    takes_modules = True
 
     dim: int = 0
     sizes: tuple[int, ...] | None = None
@@ -77,14 +122,50 @@ class Split(Transform):
         starts = accumulate(sizes, initial=0)
         return [narrowed(whole, dim, *span) for span in zip(starts, sizes, strict=False)]
 
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        find = each_key(fields, fields.several("to"))
+        sizes = fields.sizes("sizes") if fields.has("sizes") else None
+        return cls(fields.integer("dim"), sizes), find
+
+    @classmethod
+    def into(cls, sizes: Sequence[int], dim: int) -> "Split":
+        """Return the split into these sizes. Equal ones are left unsaid, so it suits any size."""
+        return cls(dim, tuple(sizes) if len(set(sizes)) > 1 else None)
+
 
 @dataclass(frozen=True)
-class Stack(Transform):
+class _Stacking(Transform):
+    """What stacking and unstacking share: one side of the step has a placeholder for the parts."""
+
+    dim: int = 0
+
+    def written(self, names: Names) -> RecipeStep:
+        return super().written(tuple(name.replace(_PART, "{part}") for name in names))
+
+
+def _counting_rule(fields: Fields) -> tuple[Rule, str]:
+    """Return the rule of a stack or an unstack, and the placeholder that numbers its parts."""
+    source, to = fields.text(fields.verb), fields.text("to")
+    parts, whole = (source, to) if fields.verb == "stack" else (to, source)
+    own = [] if source.startswith(REGEX) else {*placeholders(parts)} - {*placeholders(whole)}
+    if len(own) != 1:
+        raise Unsuited(f"{parts} needs one placeholder that {whole} lacks, to number the parts")
+    (counter,) = own
+    return Rule(source, [to], counter=counter), counter
+
+
+def _with_part(keys: Names) -> str:
+    """Return the first of some numbered keys, with `_PART` in place of its number."""
+    start = next(at for at, char in enumerate(keys[0]) if char != keys[1][at])
+    return keys[0][:start] + _PART + keys[0][start + 1 :]
+
+
+@dataclass(frozen=True)
+class Stack(_Stacking):
     """Join along a new dimension: `experts.{0..7}.weight` become `experts.weight`."""
 
     verb, reason = "stack", "joined"
-
-    dim: int = 0
 
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         shape = inputs[0].shape
@@ -94,20 +175,55 @@ class Stack(Transform):
         dim = axis_of(self.dim, len(shape) + 1)
         return [joined([reshaped(one, (*shape[:dim], 1, *shape[dim:])) for one in inputs], dim)]
 
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        rule, counter = _counting_rule(fields)
+
+        def find(entries: Mapping[str, Any]) -> list[Job]:
+            jobs = []
+            for new, keys in rule.by_new_key(entries).items():
+                numbered = sorted((int(found[counter]), key) for key, found in rule.matches(keys))
+                if [number for number, _ in numbered] != list(range(len(keys))):
+                    raise Unsuited(f"the parts of {new} are not numbered 0 to {len(keys) - 1}")
+                jobs.append(Job(tuple(key for _, key in numbered), (new,)))
+            return jobs
+
+        return cls(fields.integer("dim")), find
+
+    def names(self, job: Job) -> Names:
+        return _with_part(job.sources), *job.destinations
+
 
 @dataclass(frozen=True)
-class Unstack(Transform):
+class Unstack(_Stacking):
     """Give each index of a dimension a tensor of its own."""
 
     verb, reason = "unstack", "split"
-
-    dim: int = 0
 
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         (whole,) = inputs
         dim = axis_of(self.dim, len(whole.shape))
         shape = whole.shape[:dim] + whole.shape[dim + 1 :]
         return [reshaped(narrowed(whole, dim, index, 1), shape) for index in range(len(keys))]
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        (rule, counter), dim = _counting_rule(fields), fields.integer("dim")
+
+        def find(entries: Mapping[str, Any]) -> list[Job]:
+            jobs, total = [], 0
+            for key, found in rule.matches(entries):
+                shape = getattr(entries[key], "shape", None) or ()
+                count = shape[axis_of(dim, len(shape))]
+                limits.check_tensor_count("its result", total := total + count)
+                numbered = ({**found, counter: str(number)} for number in range(count))
+                jobs.append(Job((key,), tuple(rule.new_keys(key, one)[0] for one in numbered)))
+            return jobs
+
+        return cls(dim), find
+
+    def names(self, job: Job) -> Names:
+        return *job.sources, _with_part(job.destinations)
 
 
 def _own_axis(dim: int, tensor: LazyTensor, key: str) -> int:

@@ -11,7 +11,9 @@ from ckpttool._base import limits
 from ckpttool._base.text import shape_text
 from ckpttool._tensor.assembled import permuted, reshaped
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.base import JobFinder, Transform, each_key
 
 _Side = list[list[str] | str]  # the names in each dimension, or the ellipsis
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"  # as einops' parser spells it
@@ -47,11 +49,13 @@ class Rearrange(Transform):
         left, _, right = self.pattern.partition("->")
         return Rearrange(f"{right.strip()} -> {left.strip()}", self.axes)
 
-    def check(self) -> None:
-        """Raise `Unsuited` if no tensor could suit it."""
-        left, _ = _parsed(self.pattern)
-        if unused := [name for name, _ in self.axes if name not in _flat(left)]:
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        pattern, axes = fields.text("pattern"), fields.sizes_by_name("axes")
+        left, _ = _parsed(pattern)
+        if unused := [name for name, _ in axes if name not in _flat(left)]:
             raise Unsuited(f"axes has {unused[0]}, which the pattern lacks")
+        return cls(pattern, axes), each_key(fields)
 
     def settings(self) -> dict[str, Any]:
         return {"pattern": self.pattern, **({"axes": dict(self.axes)} if self.axes else {})}

@@ -8,12 +8,14 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.text import shape_text
 from ckpttool._tensor.assembled import joined, narrowed
-from ckpttool._tensor.computed import Computed, cast, unrounded
+from ckpttool._tensor.computed import cast, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.views import packed
-from ckpttool._weights.transforms.base import Transform, Unsuited, need_floats
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.base import JobFinder, Transform, computed, each_key, need_floats
 
 RESIZE_KINDS = ("rows", "channels")
 
@@ -54,10 +56,11 @@ class Resize(Transform):
             return kernels.take(range(self.size), 1, mode="wrap") * (old / self.size)
 
         _check_in_memory(math.prod(shape[1:]))
-        storage = Computed(
-            inputs, channels, dtype=tensor.dtype, shape=shape, rows=shape[0], key=keys[0]
-        )
-        return [LazyTensor.dense(tensor.dtype, shape, storage)]
+        return [computed(inputs, channels, shape, keys[0], rows=shape[0])]
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        return cls(fields.choice("kind", RESIZE_KINDS), fields.size("size")), each_key(fields)
 
 
 class _MeanRows(Storage):
@@ -135,8 +138,12 @@ class Resample(Transform):
                 grid = matrix @ grid.reshape(-1, old[axis], math.prod(old[axis + 1 :]) * width)
             return np.concatenate([before, grid.reshape(len(rows), -1, width), after], 1)
 
-        storage = Computed(inputs, resampled, dtype=tensor.dtype, shape=shape, rows=1, key=keys[0])
-        return [LazyTensor.dense(tensor.dtype, shape, storage)]
+        return [computed(inputs, resampled, shape, keys[0])]
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        kind = fields.choice("kind", ("window",)) if fields.has("kind") else None
+        return cls(fields.sizes("grid"), fields.sizes("size"), kind), each_key(fields)
 
 
 def offsets_in(window: Shape) -> Shape:
