@@ -18,7 +18,7 @@ from ckpttool._tensor.lazy import AnyTensor, LazyTensor, Shape
 from ckpttool._weights.checks import versioned_paths
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Metadata, StateDict, saved_version
+from ckpttool._weights.state_dict import Metadata, StateDict, prefixes_with, saved_version
 from ckpttool._weights.steps.complete import (
     AddVersions,
     AdoptStrays,
@@ -111,13 +111,6 @@ def _by_prefix(
     target: Target,
 ) -> Spelling:
     """Look for one constant prefix, on either side, with which every needed key is found."""
-    ends = tuple(f".{key}" for key in needed[0])
-    starts = (bare[: -len(end) + 1] for bare in values for end in ends if bare.endswith(end))
-    prefixes = [
-        prefix
-        for prefix in dict.fromkeys(starts)
-        if all(any(prefix + key in values for key in group) for group in needed)
-    ]
 
     def under(prefix: str) -> dict[str, Any]:
         return {bare: values[prefix + bare] for bare in theirs if prefix + bare in values}
@@ -127,7 +120,7 @@ def _by_prefix(
         return [_fits(value, wanted[theirs[bare]]) for bare, value in under(prefix).items()]
 
     # A replaced head must not hide the prefix, but names alone are no evidence for one.
-    prefixes = [prefix for prefix in prefixes if any(shapes_fit(prefix))]
+    prefixes = [prefix for prefix in prefixes_with(needed, values) if any(shapes_fit(prefix))]
     prefixes = [prefix for prefix in prefixes if not _cuts_off_a_norm(prefix, values)]
     if prefixes := [prefix for prefix in prefixes if all(shapes_fit(prefix))] or prefixes:
         prefix = prefixes[0]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,19 @@ def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-# Carrying out a map of old keys to new ones, on entries and on `_metadata`.
+def prefixes_with(needed: Sequence[Sequence[str]], keys: Collection[str]) -> list[str]:
+    """Return each prefix under which `keys` has one name of every `needed` group.
+
+    For `[["fc.bias"]]`, the key `model.net.fc.bias` gives `model.net.`, with its dot.
+    """
+    ends = tuple(f".{name}" for name in needed[0])
+    found = (key for key in keys if key.endswith(ends))
+    prefixes = (key.removesuffix(end) + "." for key in found for end in ends if key.endswith(end))
+    return [
+        prefix
+        for prefix in dict.fromkeys(prefixes)
+        if all(any(prefix + name in keys for name in group) for group in needed)
+    ]
 
 
 def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:

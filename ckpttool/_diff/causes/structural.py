@@ -1,7 +1,6 @@
 """The explanations for keys and shapes that differ, in the order in which they have their turn."""
 
 from collections.abc import Callable
-from itertools import islice
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, joined_by, option, phrase, spelt
@@ -30,7 +29,7 @@ from ckpttool._weights.leftovers import HOW_TO_MERGE, how_to_merge_foreign
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spelt_without_name
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.quantized import HOW_TO_FOLD, scale_keys
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, prefixes_with
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.folding import ApplyScales, stated_block
 from ckpttool._weights.steps.keys import Drop, Move
@@ -71,15 +70,14 @@ def explain_rival_copies(evidence: Evidence) -> None:
     missing = evidence.keys("missing")
     if 2 * len(missing) <= len(b):
         return
-    ends = tuple(f".{key}" for key in islice(missing, 0, None, max(1, len(missing) // 4)))
-    found = (key for key in a if key.endswith(ends))
-    prefixes = dict.fromkeys(key[: -len(end)] for key in found for end in ends if key.endswith(end))
+    sample = missing[:: max(1, len(missing) // 4)]
+    prefixes = [prefix[:-1] for prefix in prefixes_with([sample], a)[:16]]
 
     def fits(prefix: str) -> bool:
         own = ((a.get(f"{prefix}.{key}"), value) for key, value in b.items())
         return 2 * sum(x is not None and shape_of(x) == shape_of(y) for x, y in own) > len(b)
 
-    if len(rivals := list(filter(fits, islice(prefixes, 16)))) < 2:
+    if len(rivals := list(filter(fits, prefixes))) < 2:
         return
     first = f"{rivals[0]}."
     remedy = [

@@ -94,9 +94,14 @@ def _is_part(key: str) -> bool:
     return re.search(_ANY_PART, key) is not None
 
 
+def weight_keys(module: str) -> tuple[str, str]:
+    """Return the keys that a module's weight may have. The second is MultiheadAttention's."""
+    return f"{module}.weight", f"{module}.in_proj_weight"
+
+
 def weight_key(module: str, keys: Collection[str]) -> str | None:
-    """The weight that a module's LoRA changes. MultiheadAttention calls its own another name."""
-    return next((k for k in (f"{module}.weight", f"{module}.in_proj_weight") if k in keys), None)
+    """Return the key of the weight that a module's LoRA changes, if it is among `keys`."""
+    return next((key for key in weight_keys(module) if key in keys), None)
 
 
 def may_have_adapter(keys: Collection[str]) -> bool:

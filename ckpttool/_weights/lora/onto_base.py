@@ -16,10 +16,10 @@ from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.lora.embeddings import share_of, ties_of
-from ckpttool._weights.lora.keys import Keys, weight_key
+from ckpttool._weights.lora.keys import Keys, weight_key, weight_keys
 from ckpttool._weights.lora.layers import Orientation, does_not_fit, merged_layer
 from ckpttool._weights.lora.settings import Settings
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.state_dict import StateDict, prefixes_with
 
 _BARTS_BIAS = "final_logits_bias"
 _POOLER = r"pooler|pre_classifier|^(head\.)?dense\."
@@ -42,8 +42,8 @@ def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
     ours = first_segments(modules)
     if len(ours) == 1 and all(weight_key(module.partition(".")[2], base) for module in modules):
         return Spelling(lacking=ours[0])
-    theirs = first_segments(base)
-    starts = [s for s in theirs if all(weight_key(f"{s}.{module}", base) for module in modules)]
+    prefixes = prefixes_with(list(map(weight_keys, modules)), base)
+    starts = [prefix[:-1] for prefix in prefixes if prefix.count(".") == 1]
     if len(starts) == 1:
         return Spelling(added=starts[0])
     advice: Words = ", and a recipe can rename it"

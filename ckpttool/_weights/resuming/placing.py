@@ -12,6 +12,7 @@ from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding import averages
 from ckpttool._weights.finding.averages import averaged_copies, placings, possible_parameters
 from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import prefixes_with
 from ckpttool._weights.wrappers.detect import without_transparent
 
 Groups = list[list[str]]  # the stored key of each parameter, for each group
@@ -122,8 +123,7 @@ def by_names(optimizer: Mapping[Any, Any], plan: Plan) -> Groups | None:
     found = [list(map(key_of, own)) for own in names]
     if not all(flat(found)):  # the names of a submodule's optimizer
         tails = flat(names)
-        starts = (key[: -len(tails[0])] for key in stored if key.endswith(f".{tails[0]}"))
-        fitting = [s for s in starts if all(s + name in stored for name in tails)]
+        fitting = prefixes_with([[name] for name in tails], stored)
         if len({stored[start + tails[0]] for start in fitting}) == 1:
             found = [[stored[fitting[0] + name] for name in own] for own in names]
     sizes_agree = [len(own) for own in found] == [len(group["params"]) for group in groups]
