@@ -1,9 +1,6 @@
 """The numbers behind a value change, for one block."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,56 +15,40 @@ Measures = tuple[bool, float, float, float]
 _SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
 _RUN = 2048
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-def _without_float_warnings(
-    function: Callable[_Arguments, _Result],
-) -> Callable[_Arguments, _Result]:
-    """Before numpy 2, `np.errstate` as a decorator mixes up the settings of different threads."""
-
-    @functools.wraps(function)
-    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-
-    return run
-
-
-@_without_float_warnings
 def gap(
     a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
 ) -> Measures:
     """Whether any element is beyond the tolerance, the largest gap, `||a - b||` and `||b||`."""
     a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
     if a.dtype == b.dtype == np.float32 and not rtol and not atol:
-        difference = a - b
-        squares, reference = _sum_of_squares(difference), _sum_of_squares(b)
+        with np.errstate(all="ignore"):
+            difference = a - b
+            squares, reference = _sum_of_squares(difference), _sum_of_squares(b)
         if _SAFE_LOW < squares < _SAFE_HIGH and _SAFE_LOW < reference < _SAFE_HIGH:
             largest = float(max(difference.max(), -difference.min()))
             return True, largest, math.sqrt(squares), math.sqrt(reference)
     return gaps(a, b, [0], rtol, atol)[0]
 
 
-@_without_float_warnings
 def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> list[Measures]:
     """The same, exactly, for each run of elements from one of `starts` to the next."""
-    sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
-    beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
-    largest = np.maximum.reduceat(sizes, starts)
-    columns = (
-        np.logical_or.reduceat(beyond, starts),
-        largest if sizes.dtype.kind == "u" else largest.astype(np.float64),
-        _norms(sizes.astype(np.float64, copy=False), starts),
-        _norms(reference_sizes, starts),
-    )
+    with np.errstate(all="ignore"):
+        sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
+        beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
+        largest = np.maximum.reduceat(sizes, starts)
+        columns = (
+            np.logical_or.reduceat(beyond, starts),
+            largest if sizes.dtype.kind == "u" else largest.astype(np.float64),
+            _norms(sizes.astype(np.float64, copy=False), starts),
+            _norms(reference_sizes, starts),
+        )
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-@_without_float_warnings
 def norm_of(data: Bytes, dtype: DType) -> float:
-    return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
+    with np.errstate(all="ignore"):
+        return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
 
 
 def _sum_of_squares(values: Array) -> float:

@@ -10,7 +10,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.text import ties_text
 from ckpttool._diff.causes import explain
-from ckpttool._diff.changes import Cause, Change, Summaries, changes_between, would_load
+from ckpttool._diff.changes import Cause, Change, changes_between, would_load
 from ckpttool._diff.distances import Tolerance, distances, judge_by_values
 from ckpttool._diff.evidence import Evidence, RuleSpelling
 from ckpttool._diff.result import Diff
@@ -109,14 +109,13 @@ def add_value_changes(
         elif key not in changes and not same_value(ours, theirs, close):
             changes[key] = Change(key=key, kind="value", a=summary(ours), b=summary(theirs))
     progress.start("comparing", sum(ours.nbytes for ours, _ in pairs.values()))
-    shared_summary = Summaries()
     for key, distance in distances(pairs, tolerance, progress).items():
         ours, theirs = pairs[key]
         changes[key] = Change(
             key=key,
             kind="dtype" if key in changes else "value",
-            a=shared_summary(ours),
-            b=shared_summary(theirs),
+            a=summary(ours),
+            b=summary(theirs),
             max_abs=distance.max_abs,
             rel_l2=distance.rel_l2,
         )
@@ -149,10 +148,7 @@ def _tie_notes(a: Mapping[str, Any], b: Mapping[str, Any], names: tuple[str, str
     )
     groups = [{tuple(sorted(group)) for group in side if len(group) > 1} for side in shared]
     return [
-        Note(
-            "ties-differ",
-            f"tied only in {name}: {ties_text(sorted(only))}",
-        )
+        Note("ties-differ", f"tied only in {name}: {ties_text(sorted(only))}")
         for name, only in zip(names, (groups[0] - groups[1], groups[1] - groups[0]), strict=True)
         if only
     ]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ckpttool._base.hints import phrase, spelt
@@ -91,59 +92,53 @@ def distances(
 ) -> dict[str, Distance]:
     """For each pair of one shape that does not agree, by how much."""
     check_expansion(a for a, _ in pairs.values())
-    found: dict[str, Distance] = {}
     large = {
         key: _Pair(a, b)
         for key, (a, b) in pairs.items()
         if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind)
     }
     small = {key: pair for key, pair in pairs.items() if key not in large}
-    batches: dict[tuple[DType, DType], _Batch] = {}
+    found: dict[str, Distance] = {}
     with expecting((packed(a), packed(b)) for a, b in small.values()):
-        for key, (a, b) in small.items():
-            ours, theirs = packed(a).read_all(), packed(b).read_all()
-            progress.advance(len(ours))
-            if ours and (ours != theirs or a.dtype is not b.dtype):
-                batch = batches.get((a.dtype, b.dtype))
-                if batch is None:
-                    batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
-                batch.add(key, ours, theirs)
-    for batch in batches.values():
-        batch.finish()
+        for dtypes, batch in _batches(small, progress):
+            found.update(_measured(batch, dtypes, tolerance))
     return found | _streamed(large, tolerance, progress)
 
 
-class _Batch:
-    """Small tensors, measured together: each on its own would be all call overhead."""
+_Batch = list[tuple[str, bytes, bytes]]  # keys, each with its data in a and in b
 
-    def __init__(
-        self, a: DType, b: DType, tolerance: Tolerance, found: dict[str, Distance]
-    ) -> None:
-        self._dtypes = a, b
-        self._tolerance = tolerance
-        self._found = found
-        self._a, self._b = bytearray(), bytearray()
-        self._starts: dict[str, int] = {}
 
-    def add(self, key: str, a: bytes, b: bytes) -> None:
-        self._starts[key] = len(self._a) // self._dtypes[0].itemsize
-        self._a += a
-        self._b += b
-        if len(self._a) > 8 * SMALL:
-            self.finish()
+def _batches(
+    pairs: Mapping[str, tuple[LazyTensor, LazyTensor]], progress: Progress
+) -> Iterator[tuple[tuple[DType, DType], _Batch]]:
+    """Read small tensors, and group those that differ. One at a time would be all call overhead."""
+    waiting: dict[tuple[DType, DType], _Batch] = {}
+    nbytes = 0
+    for key, (a, b) in pairs.items():
+        ours, theirs = packed(a).read_all(), packed(b).read_all()
+        progress.advance(len(ours))
+        if ours and (ours != theirs or a.dtype is not b.dtype):
+            waiting.setdefault((a.dtype, b.dtype), []).append((key, ours, theirs))
+            nbytes += len(ours)
+        if nbytes > 8 * SMALL:
+            yield from waiting.items()
+            waiting, nbytes = {}, 0
+    yield from waiting.items()
 
-    def finish(self) -> None:
-        from ckpttool._diff import arithmetic
-        from ckpttool._tensor.blocks import numbers
 
-        if not self._starts:
-            return
-        a, b = map(numbers.values, (bytes(self._a), bytes(self._b)), self._dtypes)
-        gaps = arithmetic.gaps(a, b, list(self._starts.values()), *self._tolerance)
-        for key, (exceeds, max_abs, norm, reference) in zip(self._starts, gaps, strict=True):
-            if exceeds:
-                self._found[key] = Distance(max_abs, _relative(norm, reference))
-        self._a, self._b, self._starts = bytearray(), bytearray(), {}
+def _measured(
+    batch: _Batch, dtypes: tuple[DType, DType], tolerance: Tolerance
+) -> Iterator[tuple[str, Distance]]:
+    from ckpttool._diff import arithmetic
+    from ckpttool._tensor.blocks import numbers
+
+    keys, ours, theirs = zip(*batch, strict=True)
+    a, b = map(numbers.values, (b"".join(ours), b"".join(theirs)), dtypes)
+    *starts, _ = accumulate((len(data) // dtypes[0].itemsize for data in ours), initial=0)
+    gaps = arithmetic.gaps(a, b, starts, *tolerance)
+    for key, (exceeds, max_abs, norm, reference) in zip(keys, gaps, strict=True):
+        if exceeds:
+            yield key, Distance(max_abs, _relative(norm, reference))
 
 
 def _relative(norm: float, reference: float) -> float:
@@ -172,8 +167,6 @@ def _streamed(
             pair.packed_b.verify()
     return found
 
-
-# `diff --ignore-dtype`: judging tensors of two dtypes by their values alone.
 
 # The most that rounding to each moves a value, widest first.
 _ROUNDING = {

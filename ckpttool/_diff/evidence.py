@@ -5,8 +5,9 @@ Each remedy is applied here as it is found, so that later ones build on it and a
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
 from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, squeezed
@@ -17,7 +18,7 @@ from ckpttool._tensor.tree import same_value
 from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.keys import Exclude, Move, Rename, exclude_steps
 
 if TYPE_CHECKING:
@@ -98,6 +99,14 @@ class RuleSpelling:
         return Wording(step.options(), exclude_steps(list(dict.fromkeys(globs)), own))
 
 
+class Compared(NamedTuple):
+    """One of the two sides."""
+
+    kind: Kind  # of the keys that only this side has
+    entries: Mapping[str, Any]
+    name: str
+
+
 @dataclass(slots=True, kw_only=True)
 class Evidence:
     a: Mapping[str, Any]
@@ -143,6 +152,21 @@ class Evidence:
 
         a, b = self._first
         return FusedLayers(a, self.a), FusedLayers(b, self.b, self.b_cutting)
+
+    def both_ways(self) -> list[tuple[Compared, Compared]]:
+        """Return (a, b) and (b, a), for an explanation that holds in either direction."""
+        a, b = Compared("unexpected", self.a, self.a_name), Compared("missing", self.b, self.b_name)
+        return [(a, b), (b, a)]
+
+    def tried(self, steps: Iterable[Step]) -> Mapping[str, Any] | None:
+        """Return what a would be after these steps, or None if they do not apply to it."""
+        state = StateDict(entries=dict(self.a), origin=self.origin)
+        try:
+            for step in steps:
+                state = step.apply(state).state
+        except (Unsuited, CheckpointError):
+            return None
+        return state.entries
 
     def keys(self, kind: Kind) -> list[str]:
         return [key for key, change in self.changes.items() if change.kind == kind]

@@ -29,12 +29,10 @@ from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrappe
 from ckpttool._diff.changes import Cause, Change
 from ckpttool._diff.distances import rounding_options
 
-# Relative change by module, so that frozen and retrained parts stand out.
-
-Row = tuple[str, float]
+Row = tuple[str, float]  # a module, and its relative change
 
 
-def by_module(
+def _by_module(
     changes: Sequence[Change], sizes: Mapping[str, int], most_rows: int | None
 ) -> list[Row]:
     """Each module's mean relative L2 change, weighted by elements, as deep as the rows allow."""
@@ -206,7 +204,7 @@ def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
     if more := len(diff.causes) - len(causes):
         text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
     text += hint_lines(_next_step(diff)) if diff.has_next_step else []
-    rows = by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
+    rows = _by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
         largest = scale(max(change for _, change in rows))
         cells = [

@@ -70,16 +70,16 @@ def with_globs_for(
     `embeddings.*` may match just one key that is left over, and all of those that were renamed.
     """
     later = repaired._replace(stored=first.weights, edits=repaired.edits[len(first.edits) :])
-    finals = {key: fate.destination for key, fate in later.fates().items()}
+    finals = later.finals()
     wanted, spellings = target.weights.entries, (first.as_rules_see(), target.bare_keys)
     # A part of a renamed module now looks like a module of its own.
     needed = {key for cause in before if not cause.remedy for key in cause.keys}
 
     def respelt(cause: Cause) -> Cause:
         gone = set(cause.keys)
-        chosen = [key for key in first.weights.entries if finals.get(key, key) in gone]
+        chosen = [key for key, final in finals.items() if final in gone]
         chosen += (key for key in cause.keys if key in wanted)
-        others = [key for key in first.weights.entries if finals.get(key, key) not in gone]
+        others = [key for key, final in finals.items() if final not in gone]
         others += (key for key in (*repaired.weights.entries, *wanted) if key not in gone)
         if not needed.union(others).isdisjoint(chosen):  # or a name passed to another key
             return replace(cause, wording=Wording())

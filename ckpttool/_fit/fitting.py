@@ -4,7 +4,7 @@ Each alternative is a list of steps from the stored state, and the best is kept.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, folded, is_extra_state, join, leaf, parent
@@ -29,10 +29,10 @@ from ckpttool._weights.steps.complete import (
 from ckpttool._weights.steps.keys import Drop, Exclude, Move, Unwrap, excluded_notes
 from ckpttool._weights.wrappers.detect import unwrap, without_transparent
 
-# Finding how a target spells the file's keys: with which wrappers, and under which prefix.
-
 
 class Spelling(NamedTuple):
+    """How a target spells the file's keys: with which wrappers, and under which prefix."""
+
     keys: dict[str, str]  # each key as the target has it; those outside `removed` are absent
     removed: str = ""  # a prefix, with its dot
     added: str = ""
@@ -165,13 +165,11 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
     if rules.unwrap:
         # The alternative with the most keys of the target wins, and the earlier one in a draw.
         alternatives = [plan, *_as_stored(plan, target)]
-        if max(_score(one.weights.entries, target) for one in alternatives) < len(
-            target.weights.entries
-        ):
+        if max(_score(one, target) for one in alternatives) < len(target.weights.entries):
             spelling = spelling_for(plan.weights, target)
             alternatives.append(_respelt(plan, spelling, target))
             rivals = spelling.rivals
-        plan = max(alternatives, key=lambda one: _score(one.weights.entries, target))
+        plan = max(alternatives, key=lambda one: _score(one, target))
     plan = excluding(plan, target, rules)
     wanted = target.weights.entries
     plan = plan.then([AdoptStrays(tuple(key for key in plan.weights.strays if key in wanted))])
@@ -190,20 +188,14 @@ def excluding(plan: Plan, target: Target, rules: KeyRules) -> Plan:
 def completed(plan: Plan, target: Target) -> Plan:
     """Add what the target needs beyond the right names: trailing 1s, tied keys and versions."""
     state = plan.weights
-    plan = plan._replace(notes=[note for note in plan.notes if note.code != "version-missing"])
-    plan = plan.then(
-        [
-            Reshape(_shapes(state, target)),
-            FillTies(_ties(state, target)),
-            AddVersions(_versions(state, target)),
-        ]
-    )
+    plan = plan.then([Reshape(_shapes(state, target)), FillTies(_ties(state, target))])
+    plan = plan.then([AddVersions(_versions(state, target))]).withdrawing("version-missing")
     return plan.noting(*_version_notes(plan.weights, target))
 
 
-def _score(keys: Iterable[str], target: Target) -> int:
+def _score(plan: Plan, target: Target) -> int:
     """Keys that the target has, less keys that it has not."""
-    return sum(1 if key in target.weights.entries else -1 for key in keys)
+    return sum(1 if key in target.weights.entries else -1 for key in plan.weights.entries)
 
 
 def _as_stored(plan: Plan, target: Target) -> list[Plan]:

@@ -1,6 +1,6 @@
 """The one answer to "would it load?", for `diff`, `fix`, `load_into` and `validate` alike.
 
-It comes in stages, each from a verdict to a better one: `by_keys`, then `hooks.after_rehearsals`
+It comes in stages, each from a verdict to a better one: `by_keys`, then `after_rehearsals`
 where modules have their own loading code, and then `with_tie_conflicts`, which reads values.
 """
 
@@ -222,11 +222,8 @@ def after_rehearsals(
     answers: Mapping[str, Rehearsal],
 ) -> Verdict:
     """The verdict in which each module that answered has had the last word on its own keys."""
-    changes, doubts, excluded = (
-        dict(verdict.changes),
-        _doubts(verdict, target),
-        set(target.excluded),
-    )
+    changes, doubts = dict(verdict.changes), _doubts(verdict, target)
+    excluded = set(target.excluded)
     accepted: list[str] = []
     unknown, failures = [], []
     for prefix, inside in asked.items():

@@ -18,10 +18,10 @@ from ckpttool._weights.quantized import refuse_without_scales
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict, saved_version
 
-# A target together with the live model behind it, which alone can answer for its load hooks.
-
 
 class Goal(NamedTuple):
+    """A target with the live model behind it, which is needed to try the model's load hooks."""
+
     target: Target  # without the keys that the user's rules exclude
     model: Any = None  # an nn.Module, unless the target is a file
 
@@ -86,9 +86,6 @@ class Goal(NamedTuple):
             answers = rehearse(self.model, asked)
             found = after_rehearsals(found, state, self.target, asked, answers)
         return found
-
-
-# Judging a plan against a goal, and taking the advice where that is asked for.
 
 
 class Judged(NamedTuple):

@@ -24,8 +24,6 @@ from ckpttool._tensor.tree import (
 from ckpttool._weights.state_dict import StateDict, saved_version
 from ckpttool._weights.steps.keys import how_to_exclude
 
-# Modules that need the version in `_metadata` to load their weights rightly.
-
 
 def versioned_paths(weights: StateDict, exempt: frozenset[str] | None = None) -> list[str]:
     """Modules that would take weights without a version for old ones, and upgrade them wrongly."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.hints import Words, phrase, spelt
-from ckpttool._base.keys import first_segments, parent
+from ckpttool._base.keys import first_segments, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.options import Option
 from ckpttool._base.text import clipped, shape_text
@@ -102,7 +102,7 @@ def is_holder(segment: str, config: Config) -> bool:
     return bool(re.fullmatch(_HOLDERS, segment)) or (len(name) > 2 and name in kind) or kind in name
 
 
-def foreign_keys(shapes: Shapes) -> Iterator[str]:
+def _leftover_keys(shapes: Shapes) -> Iterator[str]:
     for key in shapes:
         if _FOREIGN.match(key) or re.search(UNMERGED, key):
             yield f"it has no key such as {key}"
@@ -226,13 +226,10 @@ def against_the_reference(
     missing = [key for key in missing if not _may_be_tied(key, theirs, ours, config)]
     extra = [key for key in extra if _is_in_a_layer(key)]
     if any("quantization_config" in part for part in parts_of(config)):  # it has names of its own
-        modules = {key.rpartition(".")[0] for key in ours}
-        missing, extra = (
-            [k for k in missing if is_source or k.rpartition(".")[0] not in modules],
-            [],
-        )
+        modules = set(map(parent, ours))
+        missing, extra = [key for key in missing if is_source or parent(key) not in modules], []
     else:
-        missing = [key for key in missing if not re.search(_QUANTIZERS_OWN, key.rpartition(".")[2])]
+        missing = [key for key in missing if not re.search(_QUANTIZERS_OWN, leaf(key))]
         for key in ours:
             if _is_in_a_layer(key) and theirs.get(key, ours[key]) != ours[key]:
                 yield f"its {key} is {shape_text(theirs[key])}, not {shape_text(ours[key])}"
@@ -370,7 +367,7 @@ def _doubts(shapes: Shapes, config: Config, saved: Saved, source: Checkpoint) ->
 
 def _evident_doubts(shapes: Shapes, config: Config) -> Iterator[str]:
     if "auto_map" not in config:  # a model's own code may name its modules as it likes
-        yield from foreign_keys(shapes)
+        yield from _leftover_keys(shapes)
     if "model_type" in config:
         yield from against_the_family(shapes, config)
         yield from without_a_head(shapes, config)

@@ -83,7 +83,7 @@ def removed(plan: Plan) -> Plan:
         message = f"removed {prefix}, the prefix of {' and '.join(libraries)}"
         moves = {key: key[len(prefix) :] for key in plan.weights.entries}
         if f".{CHILD}." in prefix:  # it is no longer in doubt
-            plan = plan._replace(notes=[n for n in plan.notes if n.code != "inner-module"])
+            plan = plan.withdrawing("inner-module")
         plan = plan.then([Move(moves, ("unwrapped",))]).noting(Note("mended", message))
     if counters := profiler_keys(plan.weights.entries):
         message = f"left out {counted(len(counters), 'counter')} of a profiler, which is harmless"

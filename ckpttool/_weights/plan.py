@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     def noting(self, *notes: Note) -> "Plan":
         return self._replace(notes=[*self.notes, *notes])
 
+    def withdrawing(self, code: str) -> "Plan":
+        """Return the plan without the notes of this code, which a later step has made untrue."""
+        return self._replace(notes=[note for note in self.notes if note.code != code])
+
     def then(self, steps: Iterable[Step]) -> "Plan":
         """A new plan, with these steps after this one's."""
         plan = self
@@ -83,6 +87,11 @@ class Plan(NamedTuple):
         """For each stored key that was renamed, changed or dropped, in the stored order."""
         fates = _fates(self.edits)
         return {key: fates[key] for key in self.stored.entries if key in fates}
+
+    def finals(self) -> dict[str, str | None]:
+        """Return each stored key with the key that it ends up as, or None if it is dropped."""
+        fates = _fates(self.edits)
+        return {key: fates[key].destination if key in fates else key for key in self.stored.entries}
 
     def as_rules_see(self) -> dict[str, str]:
         """Final key -> the key that a rename must match to move it, where the two differ."""

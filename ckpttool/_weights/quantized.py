@@ -5,14 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import named, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import LazyTensor
-
-# Finding float8 weights that are right only once multiplied by the scales beside them.
-
-HOW_TO_FOLD = named("fold")
 
 
 def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:
@@ -42,11 +38,9 @@ def refuse_without_scales(
         raise CheckpointError(
             f"{listed(folded(keys), 2)}: float8 with scales, which {how} would ignore",
             code="scaled-fp8",
-            hint=phrase("{} applies the scales first", HOW_TO_FOLD),
+            hint=phrase("{fold} applies the scales first"),
         )
 
-
-# Finding a quantizer's codes and scales, which mean something only together and as they are.
 
 # What follows a layer's path with bitsandbytes, GPTQ, AWQ, compressed-tensors, HQQ and quanto.
 _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_data))$"

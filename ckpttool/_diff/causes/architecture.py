@@ -1,6 +1,7 @@
 """Parts that only one side has: a norm's statistics, more blocks, or anything else."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,6 @@ from ckpttool._conventions.norms import COUNTER, MEAN, STATISTICS
 from ckpttool._conventions.words import EXCLUSIVE
 from ckpttool._diff.causes.sizes import is_a_head
 from ckpttool._diff.causes.trained_parts import spare_keys
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
 
@@ -24,12 +24,7 @@ _CONTESTED = phrase(
 def explain_norm_swap(evidence: Evidence) -> None:
     """Find layers that are BatchNorm on one side and a norm without statistics on the other."""
     _explain_old_instance_norm(evidence)
-    sides: tuple[tuple[Kind, str, str], ...] = (
-        ("unexpected", evidence.a_name, evidence.b_name),
-        ("missing", evidence.b_name, evidence.a_name),
-    )
-    for kind, has, lacks in sides:
-        other = evidence.b if kind == "unexpected" else evidence.a
+    for (kind, _, has), (_, other, lacks) in evidence.both_ways():
         layers = [
             parent(key)
             for key in evidence.keys(kind)
@@ -103,11 +98,7 @@ def explain_moved_end(evidence: Evidence) -> None:
 
 def explain_blocks(evidence: Evidence) -> None:
     """Find numbered blocks that only one side has, and that look like the other side's."""
-    sides: tuple[tuple[Kind, Mapping[str, Any]], ...] = (
-        ("unexpected", evidence.b),
-        ("missing", evidence.a),
-    )
-    for kind, other in sides:
+    for (kind, own, _), (other_kind, other, _) in evidence.both_ways():
         if not (loose := evidence.keys(kind)):
             continue
         patterns = set(map(pattern, other))
@@ -119,10 +110,9 @@ def explain_blocks(evidence: Evidence) -> None:
             )
             if is_index(leaf(block)) and pattern(key) in patterns:
                 extra.setdefault(parent(block), []).append(key)
-        own = evidence.a if kind == "unexpected" else evidence.b
         if all(len(shape_of(own[key]) or ()) < 2 for group in extra.values() for key in group):
             continue  # a norm in a Sequential is no block
-        counts = [_block_counts(side, extra) for side in (evidence.a, evidence.b)]
+        counts = [_block_counts(side) for side in (evidence.a, evidence.b)]
         sizes = [
             f"{path or 'the top level'} has {counts[0][path]} against {counts[1][path]}"
             for path in extra
@@ -130,7 +120,7 @@ def explain_blocks(evidence: Evidence) -> None:
         more = "more" if kind == "unexpected" else "fewer"
         keys = [key for group in extra.values() for key in group]
         message = f"{evidence.a_name} has {more} repeated blocks: {listed(sizes, 3)}"
-        rest = evidence.keys("missing" if kind == "unexpected" else "unexpected")
+        rest = evidence.keys(other_kind)
         if _could_be_each_others(evidence, *(keys, rest)[:: 1 if kind == "unexpected" else -1]):
             continue
         advice = "check the model's depth setting"
@@ -180,10 +170,7 @@ def _could_be_each_others(evidence: Evidence, ours: Sequence[str], theirs: Seque
     return not sizes(ours, evidence.a).isdisjoint(sizes(theirs, evidence.b))
 
 
-def _block_counts(entries: Mapping[str, Any], containers: Mapping[str, Any]) -> dict[str, int]:
+def _block_counts(entries: Mapping[str, Any]) -> Counter[str]:
+    """Count the numbered children of each module."""
     blocks = {path for key in entries for path in (key, *ancestors(key)) if is_index(leaf(path))}
-    counts = dict.fromkeys(containers, 0)
-    for block in blocks:
-        if parent(block) in counts:
-            counts[parent(block)] += 1
-    return counts
+    return Counter(map(parent, blocks))

@@ -8,7 +8,6 @@ from ckpttool._base.text import counted, listed
 from ckpttool._conventions.layouts import CONSTANTS, MASKS
 from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._conventions.norms import COUNTER, MEAN
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import BLOCK, spans
@@ -106,10 +105,7 @@ def explain_dropped_ties(evidence: Evidence) -> None:
     for group in evidence.b_ties:  # fitting fills these in, once a move has given one its value
         if any(key in evidence.a for key in group):
             evidence.absorb([key for key in group if evidence.is_a(key, "missing")])
-    sides: tuple[Kind, ...] = ("missing", "unexpected")
-    for kind, has, lacks in zip(
-        sides, (evidence.b, evidence.a), (evidence.a, evidence.b), strict=True
-    ):
+    for (kind, has, _), (_, lacks, _) in reversed(evidence.both_ways()):
         if evidence.keys(kind) and not has.keys().isdisjoint(lacks):
             groups = [group for group in tied_groups(has) if any(key in lacks for key in group)]
             if keys := [key for group in groups for key in group if evidence.is_a(key, kind)]:

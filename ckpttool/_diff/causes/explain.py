@@ -1,13 +1,12 @@
 """Grouping changes by cause. Specific explanations go first, and each change gets one."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
 from ckpttool._conventions.norms import STATISTICS
-from ckpttool._diff.changes import Cause, Change, Kind, form, has_numbers
+from ckpttool._diff.changes import Cause, Change, form, has_numbers
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.tree import first_element
 
@@ -41,12 +40,9 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
 
 def _explain_hooks_objections(evidence: Evidence) -> None:
     """A model's own loading code may name keys that the two sides do not show to be lone ones."""
-    a, b = evidence.a, evidence.b
-    sides: tuple[tuple[Kind, Mapping[str, Any], Mapping[str, Any]], ...] = (
-        ("missing", b, a),
-        ("unexpected", a, b),
-    )
-    for kind, has, lacks in sides if evidence.b_classes else ():
+    for (kind, has, _), (_, lacks, _) in reversed(
+        evidence.both_ways() if evidence.b_classes else []
+    ):
         keys = [key for key in evidence.keys(kind) if key not in has or key in lacks]
         message = f"the model's own loading code finds {listed(folded(keys))} {kind}"
         evidence.explain(kind, message, keys)

@@ -21,8 +21,6 @@ from ckpttool._diff.pairing.joins import (
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.leftovers import Parts, reparametrized
-from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.folding import FoldParts
 from ckpttool._weights.steps.keys import Drop
@@ -83,8 +81,8 @@ def explain_query_and_value_biases(evidence: Evidence) -> None:
         paths, steps = ours, _joining(ours, a)
     else:
         paths = [path for path in theirs if evidence.is_a(join(path, "qkv.bias"), "unexpected")]
-        steps = _parting(paths, a, b)
-    if steps:
+        steps = _parting(paths, evidence)
+    if steps and evidence.tried(steps):
         message = f"{listed(folded(paths), 3)}: q_bias and v_bias against one bias for q, k and v"
         evidence.mend("regrouped", message, steps)
 
@@ -118,23 +116,16 @@ def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
             return []
         zeros += [(Job((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
         joins.append(Job((q, k, v), (join(path, "qkv.bias"),)))
-    steps: list[Step] = [*rebuilds(zeros), Rebuild(Concat(), joins)]
-    try:
-        Plan.of(StateDict(entries=dict(a)), TOP).then(steps)
-    except Unsuited:
-        return []
-    return steps
+    return [*rebuilds(zeros), Rebuild(Concat(), joins)]
 
 
-def _parting(paths: Sequence[str], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Step]:
+def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
     """Nothing is lost only if b has a `k_bias`, or the keys' bias is zero."""
     jobs = [Job((join(path, "qkv.bias"),), _biases(path)) for path in paths]
-    if not jobs or not all(_can(Split(), job, a) for job in jobs):
-        return []
     cut = Rebuild(Split(), jobs)
-    made = cut.apply(StateDict(entries=dict(a))).state.entries
-    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in b]
-    if not all(is_zero(made[key]) for key in spare):
+    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in evidence.b]
+    made = evidence.tried([cut]) if jobs else None
+    if not made or not all(is_zero(made[key]) for key in spare):
         return []
     return [cut, Drop(tuple(spare))] if spare else [cut]
 
@@ -252,12 +243,8 @@ def explain_other_axis(evidence: Evidence) -> None:
         return
     a, b = evidence.a, evidence.b
     ours, theirs = (
-        {
-            p: keys
-            for p, (scheme, keys) in reparametrized(side).items()
-            if scheme.kind == "weight-norm"
-        }
-        for side in (a, b)
+        {p: keys for p, (scheme, keys) in reparametrized(x).items() if scheme.kind == "weight-norm"}
+        for x in (a, b)
     )
     jobs = [
         Job(keys, (plain,))
@@ -265,7 +252,7 @@ def explain_other_axis(evidence: Evidence) -> None:
         if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
         and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
     ]  # fmt: skip
-    if jobs and _applies(step := FoldParts(Fold("weight-norm"), jobs), evidence):
+    if jobs and evidence.tried([step := FoldParts(Fold("weight-norm"), jobs)]):
         where = listed(folded(parent(job.destinations[0]) for job in jobs), 3)
         evidence.mend("weight-norm", f"{where}: saved under weight norm along another dim", [step])
 
@@ -321,20 +308,12 @@ def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
     name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
     message = f"{_where(parts)}: saved under {name}, so the weight has to be computed"
     step = FoldParts(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
-    if kind not in FOLDABLE or not _applies(step, evidence):
+    if kind not in FOLDABLE or not evidence.tried([step]):
         keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
         advice = "apply the same to the model, load, and then remove it as torch's docs show"
         evidence.explain(kind, message, keys, hint=advice)
     else:
         evidence.mend(kind, message, [step])
-
-
-def _applies(step: Rebuild, evidence: Evidence) -> bool:
-    try:
-        is_free = not any(key in evidence.a for job in step.jobs for key in job.destinations)
-        return is_free and bool(step.apply(StateDict(entries=dict(evidence.a))))
-    except Unsuited:
-        return False
 
 
 def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:

@@ -1,4 +1,7 @@
-"""Between two files with the same weights: what was joined, split or rearranged, by its values."""
+"""Between two files with the same weights: what was joined, split or rearranged, by its values.
+
+Every such move keeps a tensor's first element first, which rules nearly all tensors out unread.
+"""
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -9,18 +12,13 @@ from ckpttool._base.keys import folded
 from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import place_of, without_ones
-from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import first_element, same_tensor
 from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.rebuild import in_place, rebuilds
-from ckpttool._weights.transforms.base import Job, Transform
+from ckpttool._weights.transforms.base import Job, Transform, transformed
 from ckpttool._weights.transforms.joins import Concat, Split
 from ckpttool._weights.transforms.rearrange import Rearrange
-
-# Proving that tensors hold the same values: transposed, joined, split, or with rows permuted.
-#
-# Every such move keeps the first element first, which rules nearly all tensors out unread.
 
 Tensors = Mapping[str, LazyTensor]
 
@@ -149,19 +147,12 @@ def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
 
 
 def is_true(assembly: Assembly, parts: Tensors, whole: LazyTensor) -> bool:
-    def turned(tensor: LazyTensor, turns: Sequence[Rearrange]) -> LazyTensor:
-        for turn in turns:
-            (tensor,) = turn.make([tensor], [assembly.whole])
-        return tensor
-
+    key = assembly.whole
     try:
-        pieces = list(map(turned, (parts[name] for name in assembly.parts), assembly.before))
-        dim, first = assembly.dim, pieces[0]
-        rest = {
-            (one.dtype, *one.shape[:dim], len(one.shape), *one.shape[dim + 1 :]) for one in pieces
-        }
-        made = joined(pieces, dim) if len(pieces) > 1 and len(rest) == 1 else first
-        return same_tensor(turned(made, assembly.after), whole)
+        turns = zip(assembly.parts, assembly.before, strict=True)
+        pieces = [transformed(parts[name], own, key) for name, own in turns]
+        (made,) = Concat(assembly.dim).make(pieces, [key]) if pieces[1:] else pieces
+        return same_tensor(transformed(made, assembly.after, key), whole)
     except Unsuited:
         return False
 
@@ -261,12 +252,8 @@ def _explain_regrouped(
         before[one.whole] = _undone(one.after)
         parts = tuple(free(key, [one.whole]) for key in one.parts)
         after.update(zip(parts, map(_undone, one.before), strict=True))
-        sizes = []
-        for key, turns in zip(one.parts, one.before, strict=True):
-            tensor = evidence.b[key]
-            for turn in turns:
-                (tensor,) = turn.make([tensor], [key])
-            sizes.append(tensor.shape[one.dim])
+        turns = zip(one.parts, one.before, strict=True)
+        sizes = [transformed(evidence.b[key], own, key).shape[one.dim] for key, own in turns]
         work.append((Job((one.whole,), parts), Split.into(sizes, one.dim)))
     sources = [key for job, _ in work for key in job.sources]
     evidence.held.update(sources)

@@ -145,7 +145,7 @@ class _Families:
     """Lets the layers whose shapes show their order speak for the square ones like them."""
 
     def __init__(self, evidence: Evidence, turned: Mapping[str, Order]) -> None:
-        self._evidence, self._turned = evidence, turned
+        self._evidence = evidence
         self._votes: dict[Hashable, set[Order | None]] = {}
         self._squares: dict[str, Order] = {}
         orders = {len(order): order for order in turned.values()}

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from ckpttool._base.hints import Words, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, is_index, join, leaf, parent
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import layouts
@@ -28,19 +28,18 @@ from ckpttool._weights.steps.keys import Move, Rename
 from ckpttool._weights.steps.rebuild import in_place
 from ckpttool._weights.transforms.rearrange import Rearrange
 
-# Pairs whose names and shapes agree, but whose values are often laid out in another way.
-
 Readings = list[tuple[str, Sequence[Step]]]
 
 _HEAD_SIZES = (64, 128)
 
 
 class Doubt(NamedTuple):
+    """Pairs whose names and shapes agree, but whose values are often laid out in another way."""
+
     code: str
     message: str
     keys: Sequence[str]  # of a
     alternatives: Callable[[Mapping[str, str]], Readings]  # from the moves that are made
-    advice: Words = SETTLE
 
 
 def _doubts_about(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
@@ -271,10 +270,7 @@ def _explain_guesses(
     for doubt in doubts:
         if own := _without_collisions({k: moves[k] for k in doubt.keys if k in moves}, evidence.a):
             moves = {old: new for old, new in moves.items() if old not in own}
-            fields: dict[str, Any] = {
-                "alternatives": doubt.alternatives(own),
-                "hint": doubt.advice,
-            }
+            fields: dict[str, Any] = {"alternatives": doubt.alternatives(own), "hint": SETTLE}
             evidence.mend(doubt.code, doubt.message, [Move(own)], certainty="guess", **fields)
     if not (moves := _without_collisions(moves, evidence.a)):
         return

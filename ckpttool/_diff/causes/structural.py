@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, joined_by, option, phrase, spelt
 from ckpttool._base.keys import folded, globs_for
 from ckpttool._base.options import Option
@@ -19,7 +18,6 @@ from ckpttool._diff.causes import (
 )
 from ckpttool._diff.causes.fused import explain_other_axis, explain_reparametrizations
 from ckpttool._diff.causes.moved_values import explain_moved_values
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._weights.doubts import how_to_use
@@ -28,13 +26,10 @@ from ckpttool._weights.finding.passed_over import may_hold_an_average
 from ckpttool._weights.leftovers import HOW_TO_MERGE, how_to_merge_foreign
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spelt_without_name
 from ckpttool._weights.plan import TOP
-from ckpttool._weights.quantized import HOW_TO_FOLD, scale_keys
+from ckpttool._weights.quantized import scale_keys
 from ckpttool._weights.state_dict import StateDict, prefixes_with
-from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.folding import ApplyScales, stated_block
 from ckpttool._weights.steps.keys import Drop, Move
-
-# A file that holds the model more than once: beside its average, or as MoCo's two encoders.
 
 
 def _path(evidence: Evidence, prefix: str) -> str:
@@ -100,9 +95,6 @@ def explain_rival_copies(evidence: Evidence) -> None:
     evidence.origins.clear()
 
 
-# Weights that are right only together with something beside them: a LoRA, or FP8's scales.
-
-
 def explain_adapter(evidence: Evidence) -> None:
     if foreign := foreign_keys(evidence.keys("unexpected")):
         message = f"{evidence.a_name} has an adapter that is not peft's LoRA"
@@ -113,16 +105,12 @@ def explain_adapter(evidence: Evidence) -> None:
         return
     if is_adapter(evidence.a) and _explain_adapter_name(evidence):
         return
-    sides: tuple[tuple[Kind, Kind, str], ...] = (
-        ("unexpected", "missing", evidence.a_name),
-        ("missing", "unexpected", evidence.b_name),
-    )
-    adapters = [[key for key in evidence.keys(kind) if LORA in key] for kind, _, _ in sides]
-    for adapter, (kind, other, name) in zip(adapters, sides, strict=True):
+    sides = evidence.both_ways()
+    adapters = [[key for key in evidence.keys(own.kind) if LORA in key] for own, _ in sides]
+    for adapter, ((kind, entries, name), (other, _, _)) in zip(adapters, sides, strict=True):
         if not adapter:
             continue
-        is_ours = kind == "unexpected"
-        is_alone = is_adapter(evidence.a if is_ours else evidence.b)
+        is_ours, is_alone = kind == "unexpected", is_adapter(entries)
         what = "is a LoRA adapter, not a full model" if is_alone else "has unmerged LoRA layers"
         if all(adapters):
             advice: Words = "build the model with the LoRA's own config"
@@ -170,25 +158,16 @@ def explain_scales(evidence: Evidence) -> None:
     ours, theirs = scale_keys(evidence.a), scale_keys(evidence.b)
     if lone := {key: scale for key, scale in ours.items() if evidence.is_a(scale, "unexpected")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales, so the weight must be computed"
-        if not theirs and (step := _scaling(evidence)):
-            evidence.mend("scaled-fp8", message, [step])
+        if not theirs and evidence.tried([ApplyScales()]):
+            block = stated_block(StateDict(entries={}, origin=evidence.origin))
+            evidence.mend("scaled-fp8", message, [ApplyScales(block)])
         else:
             evidence.explain("scaled-fp8", message, [*lone, *lone.values()])
     if lone := {key: scale for key, scale in theirs.items() if evidence.is_a(scale, "missing")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales in {evidence.b_name}"
-        advice: Words = phrase("{} applies them, on both sides", HOW_TO_FOLD)
+        advice: Words = phrase("{fold} applies them, on both sides")
         advice = "quantize the weights as that model was" if evidence.is_target else advice
         evidence.explain("scaled-fp8", message, [*lone, *lone.values()], hint=advice)
-
-
-def _scaling(evidence: Evidence) -> ApplyScales | None:
-    state = StateDict(entries=dict(evidence.a), origin=evidence.origin)
-    try:
-        step = ApplyScales(stated_block(state))
-        step.apply(state)
-    except (Unsuited, CheckpointError):
-        return None
-    return step
 
 
 def explain_moves(evidence: Evidence) -> None:

@@ -4,33 +4,21 @@ Without them the keys would fit, and the outputs would be wrong. So no remedy le
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import names
 from ckpttool._conventions.norms import MEAN
 from ckpttool._diff.changes import Kind, are_codes, is_zero
-from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.evidence import Compared, Evidence
 from ckpttool._diff.pairing.alike import Neighbours
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.steps.rebuild import rebuilds
 from ckpttool._weights.transforms.base import Job
 from ckpttool._weights.transforms.joins import Zeros
-
-
-class _Side(NamedTuple):
-    kind: Kind  # of the keys that only this side has
-    entries: Mapping[str, Any]
-    name: str
-
-
-def _both_ways(evidence: Evidence) -> Iterator[tuple[_Side, _Side]]:
-    a = _Side("unexpected", evidence.a, evidence.a_name)
-    b = _Side("missing", evidence.b, evidence.b_name)
-    return iter([(a, b), (b, a)])
 
 
 def _is_floating(value: Any) -> bool:
@@ -43,7 +31,7 @@ def _is_matrix(value: Any) -> bool:
 
 def explain_quantized(evidence: Evidence) -> None:
     """Take all keys of such a layer, or it would look like a new head, or like spare scales."""
-    for own, other in _both_ways(evidence):
+    for own, other in evidence.both_ways():
         if not (layers := _quantized_layers(evidence.keys(own.kind), own.entries)):
             continue
         if theirs := _quantized_layers(list(other.entries), other.entries):
@@ -70,7 +58,7 @@ def _quantized_layers(keys: Sequence[str], entries: Mapping[str, Any]) -> set[st
 def explain_folded_norms(evidence: Evidence) -> None:
     """Find BatchNorm that only one side has, where the other has a bias in its place."""
     are_related = evidence.mostly_matches()
-    for own, other in _both_ways(evidence):
+    for own, other in evidence.both_ways():
         lone = evidence.keys(own.kind)
         if not (paths := {parent(key) for key in lone if leaf(key) == MEAN}):
             continue
@@ -137,18 +125,18 @@ def explain_trained_parts(evidence: Evidence) -> None:
         return
     _explain_zero_biases(evidence)
     _explain_absent_biases(evidence)
-    sides = {pair[0].kind: _parts_of_layers(evidence, *pair) for pair in _both_ways(evidence)}
+    sides = {pair[0].kind: _parts_of_layers(evidence, *pair) for pair in evidence.both_ways()}
     ours = {shape_of(evidence.a[key]) for key in sides["unexpected"]}
     if any(shape_of(evidence.b[key]) in ours for key in sides["missing"]):
         return  # they may be each other, under other names
-    for own, _ in _both_ways(evidence):
+    for own, _ in evidence.both_ways():
         where = listed(folded(evidence.stored(sides[own.kind])), 3)
         message = f"{where}: trained parts that only {own.name} has, of layers that both have"
         advice = "build the model as the file's was: a norm, a bias or a scale changes the outputs"
         evidence.explain("trained-part", message, sides[own.kind], hint=advice)
 
 
-def _parts_of_layers(evidence: Evidence, own: _Side, other: _Side) -> list[str]:
+def _parts_of_layers(evidence: Evidence, own: Compared, other: Compared) -> list[str]:
     """Trained vectors, and in a whatever else lies beside a weight that stays."""
     found = []
     for path, keys in _lone_parts(evidence, own.kind).items():

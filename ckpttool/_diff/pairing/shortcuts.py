@@ -13,8 +13,6 @@ from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import same_tensor
 from ckpttool._tensor.views import packed
 
-# Pairing the tensors that hold the same bytes under different keys.
-
 _TOO_MANY_FOR_CHANCE = 2000
 
 
@@ -65,9 +63,6 @@ def _fingerprint(tensor: LazyTensor) -> Hashable:
         for start, size in spans(data.nbytes, data.block_size):
             crc = zlib_ng.crc32(data.read(start, size), crc)
     return tensor.shape, tensor.dtype.name, crc
-
-
-# The two usual renames, which need no search: another prefix, and other indices.
 
 
 class Side(NamedTuple):

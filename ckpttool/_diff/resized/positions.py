@@ -24,6 +24,7 @@ from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.keys import Exclude
 from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.base import transformed
 from ckpttool._weights.transforms.resizing import Resample, offsets_in
 
 # Tables of relative positions for another window, as Swin and BEiT have.
@@ -105,8 +106,7 @@ def _readings(sides: Sides, keys: Iterable[str]) -> Readings:
 def _tried(reading: Reading, tensor: LazyTensor, key: str) -> Reading:
     """The reading, less its remedy if that is past a limit."""
     try:
-        for turn in reading.turns:
-            (tensor,) = turn.make([tensor], [key])
+        transformed(tensor, reading.turns, key)
     except Unsuited as error:
         return Reading(reading.code, f"{reading.words}; {error}")
     return reading

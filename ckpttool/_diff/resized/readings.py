@@ -16,10 +16,10 @@ from ckpttool._weights.transforms.base import Transform
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample
 
-# What the model and the user say about grids, which a count of positions does not show.
-
 
 class Geometry(NamedTuple):
+    """What the model and the user say about grids, which a count of positions does not show."""
+
     patches: Mapping[str, Shape] = {}  # by module path: the grid into which it cuts its input
     windows: Mapping[str, Shape] = {}  # likewise, the window within which it attends
     given: Grids | None = None  # by the user

@@ -1,10 +1,10 @@
 """Pairing the weights that the input never reached, such as a pooler or an expert left idle."""
 
 import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 from ckpttool._base.keys import join, leaf, parent
+from ckpttool._diff.pairing.layers import template
 from ckpttool._fit import advice, verdict
 from ckpttool._fit.target import Target
 from ckpttool._port.recipe.steps import is_covered
@@ -77,8 +77,8 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
         units.setdefault(target[0], []).append(Copy(*source, *target, *copy[4:]))
     whole = {name.partition(_SLICE)[0] for name in units}
     lacking = [name for name in new_shapes if name not in units and name not in whole]
-    wanted = set(map(_family, lacking))
-    rows = {(n, *(c.source for c in own)): own for n, own in units.items() if _family(n) in wanted}
+    wanted = set(map(template, lacking))
+    rows = {(n, *(c.source for c in own)): own for n, own in units.items() if template(n) in wanted}
     taken, added = {copy.source for own in units.values() for copy in own}, []
     for names, members in families(list(rows)):
         model, rule = rows[members[0]], Rule(names[0], names[1:])
@@ -100,10 +100,6 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
         for c in added
         if c.source not in taken
     ]
-
-
-def _family(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
 
 
 def _sliced(

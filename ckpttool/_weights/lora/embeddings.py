@@ -1,4 +1,7 @@
-"""What an adapter means for an embedding that is tied to a head, or that scales its output."""
+"""What an adapter means for an embedding that is tied to a head, or that scales its output.
+
+peft's own merge changes both sides of a tie, though training changed one. This merge unties them.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,10 +14,6 @@ from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like, parts_o
 from ckpttool._tensor.tree import same_value
 from ckpttool._weights.lora.settings import TASK_HEADS, Settings
 from ckpttool._weights.state_dict import tied_groups
-
-# What an adapter's changes mean for a head that is tied to the embedding.
-#
-# peft's own merge changes both, though training changed one side. The merge here unties them.
 
 _USUAL_HEAD = "lm_head.weight"
 # The embeddings of the models whose head has that name.

@@ -1,7 +1,9 @@
-"""Merging one module's LoRA, after checking that it fits the module's weight."""
+"""Merging one module's LoRA, after checking that it fits the module's weight.
+
+The merged tensors are computed a block of rows at a time in float32, and rounded once.
+"""
 
 import functools
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -16,14 +18,10 @@ from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
 from ckpttool._tensor.computed import cast, elementwise, quietly, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.tree import describe
 from ckpttool._weights.lora.keys import weight_key
 from ckpttool._weights.lora.settings import Settings, base_of
-from ckpttool._weights.quantized import HOW_TO_FOLD
-from ckpttool._weights.transforms.base import computed
-
-# The merged tensors, computed a block of rows at a time in float32, and rounded once.
+from ckpttool._weights.transforms.base import ColumnSums, computed
 
 
 def _matrix(tensor: LazyTensor, is_transposed: bool) -> LazyTensor:
@@ -73,39 +71,9 @@ def with_magnitude(
     by_rows = functools.partial(computed, rows=weight.shape[0], dtype=weight.dtype)
     if not is_transposed:
         return by_rows([wide, magnitude], by_row, weight.shape, key)
-    norms = LazyTensor.dense(FLOAT64, magnitude.shape, _ColumnNorms(wide))
+    lengths = ColumnSums(wide, lambda x: x * x, lambda total: total**0.5)
+    norms = LazyTensor.dense(FLOAT64, magnitude.shape, lengths)
     return by_rows([wide], by_column, weight.shape, key, shared=[magnitude, norms])
-
-
-class _ColumnNorms(Storage):
-    """The length of each column of a dense matrix, which takes a pass of its own."""
-
-    __slots__ = ("_data", "_lock", "_matrix")
-
-    def __init__(self, matrix: LazyTensor) -> None:
-        self.nbytes = matrix.shape[1] * FLOAT64.itemsize
-        self._matrix, self._lock, self._data = matrix, threading.Lock(), b""
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._matrix.storage,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        import numpy as np
-
-        from ckpttool._tensor.blocks.numbers import values
-
-        matrix = self._matrix
-        with self._lock, np.errstate(all="ignore"):
-            if not self._data:
-                row, squares = matrix.nbytes // matrix.shape[0], np.zeros(matrix.shape[1])
-                for span in spans(matrix.nbytes, row * max(1, BLOCK // row)):
-                    rows = values(matrix.storage.read(*span), matrix.dtype).reshape(
-                        -1, len(squares)
-                    )
-                    squares += (rows * rows).sum(0, np.float64)
-                self._data = np.sqrt(squares).tobytes()
-        return self._data[start : start + size]
 
 
 def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> LazyTensor:
@@ -239,7 +207,7 @@ def _floating(what: str, value: Any) -> LazyTensor:
         return value  # type: ignore[no-any-return]
     hint: Words = "merge into the model as it was before it was quantized, and quantize the result"
     if is_dense and value.dtype.is_float8:
-        hint = phrase("{} applies its scales first; or {}", HOW_TO_FOLD, hint)
+        hint = phrase("{fold} applies its scales first; or {}", hint)
     message = f"{clipped(what, 120)} is {describe(value)}, and a merge needs plain floating values"
     raise CheckpointError(message, code="unsupported-value", hint=getattr(value, "remedy", hint))
 

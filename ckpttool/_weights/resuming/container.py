@@ -30,7 +30,7 @@ from ckpttool._weights.wrappers.wording import with_wrapper_notes
 # Optimizers and MultiStepLR accept such a state, and then ignore it in silence.
 
 
-def restore(root: Any) -> list[Note]:
+def _restore_numbers(root: Any) -> list[Note]:
     """Edit the tree where the structure proves that keys were numbers, and name the other cases."""
     restored: dict[str, None] = {}
     doubtful: list[str] = []
@@ -124,13 +124,12 @@ def fitted(own: EditedSet, plan: Plan, model: Model) -> EditedSet:
     """
     entries = plan.weights.entries
     ordered = {key: entries[key] for key in model.keys if key in entries} | entries
-    if list(ordered) != list(entries) and not pickled_modules.is_pickled_module(
-        own.candidate.holder
-    ):
+    is_pickled = pickled_modules.is_pickled_module(own.candidate.holder)
+    if list(ordered) != list(entries) and not is_pickled:
         plan = plan._replace(weights=plan.weights.but(entries=ordered))
     if AVERAGED_COUNTER in own.plan.weights.entries and len(plan.weights.counters) == 1:
-        notes = [n for n in plan.notes if n.code != "unwrapped"]
-        plan = plan._replace(notes=[*(n for n in own.plan.notes if n.code == "unwrapped"), *notes])
+        first = [note for note in own.plan.notes if note.code == "unwrapped"]
+        plan = plan._replace(notes=[*first, *plan.withdrawing("unwrapped").notes])
         inside = Move({key: f"{CHILD}.{key}" for key in plan.weights.entries})
         plan = plan.then(
             [inside, CarryCounters(dict.fromkeys(plan.weights.counters, AVERAGED_COUNTER))]
@@ -143,9 +142,8 @@ def not_fitted(own: EditedSet, sets: Sequence[EditedSet], target: str) -> Edited
 
     def ends(plan: Plan) -> dict[str, str | None]:
         """Each unwrapped key with what became of it, unwrapped too."""
-        fates, before, after = plan.fates(), unwrap(plan.stored).moves, unwrap(plan.weights).moves
-        pairs = ((old, fates[old].destination if old in fates else old) for old in before)
-        return {before[old]: new and after.get(new, new) for old, new in pairs}
+        finals, before, after = plan.finals(), unwrap(plan.stored).moves, unwrap(plan.weights).moves
+        return {bare: (new := finals[old]) and after.get(new, new) for old, bare in before.items()}
 
     ours = ends(own.plan)
     for other in (one for one in sets if one.model):
@@ -202,7 +200,7 @@ def rewrite(
     plans = [own.plan for own in shown]
     # An average's keys can spell the trained model's names, but no optimizer trains it.
     trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
-    notes = restore(checkpoint.root) if checkpoint.format == "dcp" else []
+    notes = _restore_numbers(checkpoint.root) if checkpoint.format == "dcp" else []
     notes += optimizers.follow(checkpoint.root, [(own.plan, own.model) for own in trained])
     return plans, _helper_notes(plans) + notes
 

@@ -23,8 +23,6 @@ from ckpttool._weights.plan import Plan
 from ckpttool._weights.resuming import placing
 from ckpttool._weights.resuming.placing import Destinations, Groups, Model, flat, groups_of
 
-# Putting what is kept by position in a new order: an optimizer's state, and an EMA's list.
-
 
 def cannot_place(why: Words, remedy: Words = "") -> CheckpointError:
     hint = phrase("drop {keep_container}, and resume with a new optimizer")
@@ -205,7 +203,7 @@ def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
     lists = [names for names in found if isinstance(names, list)]
     names = {name for own in lists for name in own if isinstance(name, str)}
     plan = next((plan for plan in plans if names <= plan.stored.entries.keys()), None)
-    moves = {k: fate.destination for k, fate in plan.fates().items()} if plan and names else {}
+    moves = plan.finals() if plan and names else {}
     for own in lists:
         own[:] = [moves.get(name) or name if isinstance(name, str) else name for name in own]
     if renamed := sum((moves.get(name) or name) != name for name in names):

@@ -51,12 +51,12 @@ class Destinations:
         known: dict[str, bool] = {}
         if model:
             fates = plan.fates()
-            names = plan._replace(edits=[e for e in plan.edits if e.destinations]).fates()
+            names = plan._replace(edits=[e for e in plan.edits if e.destinations]).finals()
             own, keys = set(model.parameters), set(model.keys)
             spelt = {bare: key for key, bare in model.bare_keys.items()}
             tied = {k: first for g in model.ties for first in own.intersection(g) for k in g}
             for key in plan.stored.entries:
-                name = (names[key].destination if key in names else key) or key
+                name = names[key] or key
                 name = name if name in keys else spelt.get(name, name)
                 self.new[key] = new if (new := tied.get(name, name)) in own else None
                 reasons = fates[key].reasons if key in fates else ()

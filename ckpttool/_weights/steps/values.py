@@ -1,4 +1,4 @@
-"""The steps that change values: casting, and putting in new buffers."""
+"""The steps that change values: averaging, casting, and putting in new buffers."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -21,8 +21,6 @@ from ckpttool._tensor.views import packed
 from ckpttool._weights.state_dict import StateDict, tied_groups
 from ckpttool._weights.steps.base import Applied, Step, replacing
 from ckpttool._weights.transforms.folds import vectors
-
-# The step that takes the weighted mean of several state dicts.
 
 
 @dataclass(frozen=True, eq=False)

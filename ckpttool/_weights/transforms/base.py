@@ -2,13 +2,16 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ckpttool._base.text import shape_text
 from ckpttool._tensor.computed import Compute, Computed, quietly
-from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.dtypes import FLOAT64, DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
+from ckpttool._tensor.views import packed
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import Names, Rule
 from ckpttool._weights.steps.base import RecipeStep, Unsuited, one_or_list
@@ -22,6 +25,7 @@ class Job(NamedTuple):
 
 
 JobFinder = Callable[[Mapping[str, Any]], list[Job]]  # from the entries of a state dict
+_Maths = Callable[[Any], Any]  # from one numpy array to another
 
 
 class Transform(abc.ABC):
@@ -61,6 +65,13 @@ class Transform(abc.ABC):
         }
 
 
+def transformed(tensor: LazyTensor, transforms: Iterable[Transform], key: str) -> LazyTensor:
+    """Return the tensor after each of the transforms in turn. Raises `Unsuited`."""
+    for transform in transforms:
+        (tensor,) = transform.make([tensor], [key])
+    return tensor
+
+
 def each_key(fields: Fields, to: Sequence[str] = ()) -> JobFinder:
     """Find a job for each key that the step names. Without names in `to`, the key stays."""
     rule = Rule(fields.text(fields.verb), to)
@@ -85,6 +96,39 @@ def computed(
         inputs, quietly(compute), dtype=dtype, shape=shape, rows=rows, key=key, shared=shared
     )
     return LazyTensor.dense(dtype, shape, storage)
+
+
+class ColumnSums(Storage):
+    """`finish(term(matrix).sum(0))` in float64, `copies` times over. It reads a block at a time."""
+
+    __slots__ = ("_finish", "_lock", "_row", "_source", "_tensor", "_term")
+
+    def __init__(self, matrix: LazyTensor, term: _Maths, finish: _Maths, copies: int = 1) -> None:
+        self.nbytes = matrix.numel // matrix.shape[0] * copies * FLOAT64.itemsize
+        self._tensor, self._source, self._term, self._finish = matrix, packed(matrix), term, finish
+        self._lock, self._row = threading.Lock(), b""
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._source,)
+
+    def read(self, start: int, size: int) -> Bytes:
+        with self._lock:
+            row = self._row = self._row or self._sums()
+        return (row * (size // len(row) + 2))[start % len(row) :][:size]
+
+    def _sums(self) -> bytes:
+        import numpy as np
+
+        from ckpttool._tensor.blocks import numbers
+
+        dtype, rows = self._tensor.dtype, self._tensor.shape[0]
+        width, total = self._source.nbytes // rows, np.zeros(self._tensor.numel // rows)
+        with np.errstate(all="ignore"):
+            for span in spans(self._source.nbytes, width * max(1, BLOCK // width)):
+                block = numbers.values(self._source.read(*span), dtype)
+                total += self._term(block).reshape(-1, len(total)).sum(0, np.float64)
+            return bytes(numbers.rounded(self._finish(total), FLOAT64))
 
 
 def axis_of(dim: int, rank: int) -> int:

@@ -11,11 +11,16 @@ from ckpttool._tensor.assembled import joined, narrowed
 from ckpttool._tensor.computed import cast, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
-from ckpttool._tensor.views import packed
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.steps.base import Unsuited
-from ckpttool._weights.transforms.base import JobFinder, Transform, computed, each_key, need_floats
+from ckpttool._weights.transforms.base import (
+    ColumnSums,
+    JobFinder,
+    Transform,
+    computed,
+    each_key,
+    need_floats,
+)
 
 RESIZE_KINDS = ("rows", "channels")
 
@@ -45,7 +50,7 @@ class Resize(Transform):
             return [narrowed(tensor, 0, 0, self.size)]
         if dim == 0:
             added = self.size - old
-            means = _MeanRows(unrounded(tensor), added)
+            means = ColumnSums(unrounded(tensor), lambda x: x, lambda total: total / old, added)
             rows = LazyTensor.dense(FLOAT64, (added, *shape[1:]), means)
             return [joined([tensor, cast(rows, tensor.dtype, keys[0])], 0)]
 
@@ -61,37 +66,6 @@ class Resize(Transform):
     @classmethod
     def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
         return cls(fields.choice("kind", RESIZE_KINDS), fields.size("size")), each_key(fields)
-
-
-class _MeanRows(Storage):
-    """Some copies of the mean of a tensor's rows, in float64. It is found a block at a time."""
-
-    __slots__ = ("_row", "_source", "_tensor")
-
-    def __init__(self, tensor: LazyTensor, count: int) -> None:
-        self.nbytes = tensor.numel // tensor.shape[0] * count * FLOAT64.itemsize
-        self._tensor, self._source, self._row = tensor, packed(tensor), b""
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        row = self._row = self._row or self._mean()
-        return (row * (size // len(row) + 2))[start % len(row) :][:size]
-
-    def _mean(self) -> bytes:
-        import numpy as np
-
-        from ckpttool._tensor.blocks import numbers
-
-        dtype, rows = self._tensor.dtype, self._tensor.shape[0]
-        width, total = self._source.nbytes // rows, np.zeros(self._tensor.numel // rows)
-        with np.errstate(all="ignore"):
-            for span in spans(self._source.nbytes, width * max(1, BLOCK // width)):
-                block = numbers.values(self._source.read(*span), dtype)
-                total += block.reshape(-1, len(total)).sum(0, np.float64)
-        return bytes(numbers.rounded(total / rows, FLOAT64))
 
 
 @dataclass(frozen=True)
