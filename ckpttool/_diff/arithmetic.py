@@ -19,7 +19,7 @@ _RUN = 2048
 def gap(
     a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
 ) -> Measures:
-    """Whether any element is beyond the tolerance, the largest gap, `||a - b||` and `||b||`."""
+    """Return whether an element exceeds the tolerance, the largest gap, `||a - b||` and `||b||`."""
     a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
     if a.dtype == b.dtype == np.float32 and not rtol and not atol:
         with np.errstate(all="ignore"):
@@ -32,7 +32,7 @@ def gap(
 
 
 def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> list[Measures]:
-    """The same, exactly, for each run of elements from one of `starts` to the next."""
+    """Return the measures of `gap`, computed exactly, for each run from one start to the next."""
     with np.errstate(all="ignore"):
         sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
         beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
@@ -52,7 +52,7 @@ def norm_of(data: Bytes, dtype: DType) -> float:
 
 
 def _sum_of_squares(values: Array) -> float:
-    """In short float32 runs, which keeps BLAS's speed without its rounding over a whole block."""
+    """Sum the squares in short float32 runs, which has BLAS's speed with little rounding."""
     whole = len(values) - len(values) % _RUN
     rest = values[whole:]
     if not whole:
@@ -62,7 +62,7 @@ def _sum_of_squares(values: Array) -> float:
 
 
 def _exact_gaps(a: Array, b: Array) -> Array:
-    """`|a - b|`: 0 where both are NaN or the same infinity, and infinite where only one is."""
+    """Return `|a - b|`: 0 where both are NaN or the same infinity, and infinite where one is."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would lose a 64-bit integer's end
         return np.asarray(np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
     wide = np.result_type(a, b, np.float64)
@@ -89,7 +89,7 @@ def _finite_sizes(values: Array) -> Array:
 
 
 def _norms(sizes: Array, starts: list[int]) -> Array:
-    """Scaled by each run's largest, as float64's own extremes cannot be squared."""
+    """Return each run's L2 norm. Runs are scaled first, as float64's extremes cannot be squared."""
     largest = np.maximum.reduceat(sizes, starts)
     scales = np.where((largest > 0) & np.isfinite(largest), largest, 1)
     scaled = sizes / np.repeat(scales, np.diff([*starts, len(sizes)]))

@@ -96,7 +96,10 @@ class Cause:
 def changes_between(
     a: Mapping[str, Any], b: Mapping[str, Any], *, loading: bool
 ) -> dict[str, Change]:
-    """Everything that shows without reading data. When `loading`, extra state may be anything."""
+    """Return the changes that show without reading data.
+
+    When `loading`, a module's extra state may differ in any way.
+    """
     changes = {}
     for key, ours in a.items():
         if key not in b:
@@ -124,14 +127,14 @@ def kind_of_change(a: Any, b: Any) -> Kind | None:
 
 
 def form(value: Any) -> str:
-    """Dense, sparse and so on. Unlike a change of dtype, torch cannot copy across these."""
+    """Return `dense`, `sparse` and so on. Torch casts between dtypes, but not between these."""
     if isinstance(value, Composite):
         return value.family
     return "dense" if isinstance(value, AnyTensor) else "not a tensor"
 
 
 def has_numbers(value: object) -> bool:
-    """Only these are measured across dtypes."""
+    """Whether its values can be compared with those of another dtype."""
     return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
 
 
@@ -143,19 +146,19 @@ def are_codes(value: object) -> bool:
 
 
 def is_zero(value: object) -> bool:
-    """Whether it is a small tensor with no bit set. This one reads data."""
+    """Whether it is a small tensor with no bit set. This reads its data."""
     if not isinstance(value, LazyTensor) or value.nbytes > BLOCK:
         return False
     return bytes(packed(value).read(0, value.nbytes)) == bytes(value.nbytes)
 
 
 def would_load(changes: Mapping[str, Change]) -> bool:
-    """Torch casts as it copies, so of all changes only those of dtype are harmless."""
+    """Whether strict loading would succeed. Torch casts as it copies, so dtypes may differ."""
     return all(change.kind == "dtype" for change in changes.values())
 
 
 def squeezed(shape: Shape) -> Shape:
-    """The shape without its trailing dimensions of size 1."""
+    """Return the shape without its trailing dimensions of size 1."""
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return shape

@@ -29,7 +29,7 @@ def compare_plans(
     *,
     ignore_dtype: bool = False,
 ) -> Diff:
-    """Values are compared if there is a `tolerance`."""
+    """Compare the weights of two plans. Values are compared only if there is a `tolerance`."""
     a, b = (plan.weights.entries for plan in plans)
     if tolerance is not None:  # a plain value that both keep among their tensors counts too
         shared = [key for key in plans[0].weights.strays if key in plans[1].weights.strays]
@@ -60,7 +60,10 @@ def conclude(
     is_as_stored: bool,
     known: Sequence[Cause] = (),
 ) -> Diff:
-    """Explain the changes that the `known` causes do not, and put them in the keys' order."""
+    """Return the diff, with its changes in the keys' order and a cause for each.
+
+    The `known` causes were found by the caller, and come first.
+    """
     keys, changes = {**evidence.a, **evidence.b, **evidence.changes}, dict(evidence.changes)
     return Diff(
         ok=not changes if evidence.read_values else would_load(changes),

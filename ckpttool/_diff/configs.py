@@ -27,6 +27,7 @@ _HARMLESS = frozenset(
 
 
 def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[Note]:
+    """Return a note for each config file that differs in a way that could change the outputs."""
     ours = _settings_of(a)
     theirs = _settings_of(b) if ours else {}
     are_folders = a.beside.is_folder and b.beside.is_folder
@@ -41,7 +42,7 @@ def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[N
 
 
 def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
-    """By the name of their file."""
+    """Return the settings that lie beside the weights, by the name of their file."""
     beside = checkpoint.beside
     config, adapter = beside.settings_if_sound(), checkpoint.adapter_settings(must_be_sound=False)
     found: dict[str, Any] = {CONFIG: config, ADAPTER_CONFIG: adapter}
@@ -63,7 +64,7 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
 
 
 def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
-    """Its special tokens, and its chat template, wherever that is kept."""
+    """Return the tokenizer's special tokens and its chat template, from whichever file has them."""
     from ckpttool._io.folders.config import special_tokens
 
     if not folder:

@@ -39,7 +39,7 @@ class Gap(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """Both are None for dtypes without arithmetic."""
+    """How far two tensors are apart. Both fields are None for dtypes without arithmetic."""
 
     max_abs: float | None
     rel_l2: float | None
@@ -55,7 +55,7 @@ class _Pair:
         self.blocks = list(spans(a.numel, block_size // max(a.dtype.itemsize, b.dtype.itemsize)))
 
     def gap(self, start: int, count: int, tolerance: Tolerance) -> Gap | None:
-        """None for equal bytes."""
+        """Measure one block. Returns None if its bytes are equal."""
         ours, theirs = self.a.dtype, self.b.dtype
         a = self.packed_a.read(start * ours.itemsize, count * ours.itemsize)
         b = self.packed_b.read(start * theirs.itemsize, count * theirs.itemsize)
@@ -90,7 +90,7 @@ class _Pair:
 def distances(
     pairs: Mapping[str, tuple[LazyTensor, LazyTensor]], tolerance: Tolerance, progress: Progress
 ) -> dict[str, Distance]:
-    """For each pair of one shape that does not agree, by how much."""
+    """Return the distance of each pair whose values disagree. A pair's shapes must be equal."""
     check_expansion(a for a, _ in pairs.values())
     large = {
         key: _Pair(a, b)
@@ -181,7 +181,7 @@ _ROUNDING = {
 def judge_by_values(
     a: Mapping[str, Any], b: Mapping[str, Any], changes: dict[str, Change], given: Tolerance | None
 ) -> list[Note]:
-    """Drop each change of dtype whose values agree, and call the others changes of value."""
+    """Apply `ignore_dtype`: drop changes of dtype whose values agree, and call the rest `value`."""
     others = [
         change
         for key, change in changes.items()
@@ -202,7 +202,7 @@ def judge_by_values(
 
 
 def rounding_options(changes: Iterable[Change]) -> list[Option]:
-    """The tolerances within which a cast between these dtypes stays."""
+    """Return the `rtol` and `atol` that allow for a cast between the dtypes of these changes."""
     names = {(side or {}).get("dtype") for change in changes for side in (change.a, change.b)}
     if not (found := [rounding for name, rounding in _ROUNDING.items() if name in names]):
         return []

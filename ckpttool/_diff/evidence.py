@@ -37,15 +37,16 @@ class RuleSpelling:
         self._theirs = {key: spelt for key, spelt in theirs.items() if key != spelt}
 
     def of(self, keys: Iterable[str]) -> list[str]:
-        """For keys that a has."""
+        """Return these keys of a as a rule must spell them."""
         return [self._ours.get(key, key) for key in keys]
 
     def in_every_way(self, keys: Collection[str]) -> list[str]:
-        """The keys of either side, in each spelling against which a glob is tried."""
+        """Return the keys, of either side, in each spelling against which a glob is tried."""
         others = (side[key] for side in (self._ours, self._theirs) for key in keys if key in side)
         return [*keys, *others]
 
     def moves(self, moves: Mapping[str, str], b: Collection[str]) -> Mapping[str, str]:
+        """Return the moves with both ends as a rule must spell them."""
         if not self._ours and not self._theirs:
             return moves
         return {self._ours.get(old, old): self._goal(old, new, b) for old, new in moves.items()}
@@ -61,7 +62,7 @@ class RuleSpelling:
         return {spelt: key for key, spelt in self._theirs.items()}
 
     def _goal(self, old: str, new: str, b: Collection[str]) -> str:
-        """A key that b lacks is spelt like the key that it comes from."""
+        """Return how a rule spells `new`. A key that b lacks is spelt like its source."""
         if new != old and (new in self._theirs or (new in b and old not in self._ours)):
             return self._theirs.get(new, new)
         spelt = self._ours.get(old, old)
@@ -71,7 +72,7 @@ class RuleSpelling:
         return spelt.removesuffix(old[len(shared) :]) + new[len(shared) :]
 
     def _follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
-        """Take note of keys that a remedy makes, each with a key that it comes from."""
+        """Remember how to spell new keys, given pairs of an old key and one made from it."""
         if self._ours or self._theirs:
             self._ours.update({new: self._goal(old, new, b) for old, new in moves})
 
@@ -109,6 +110,8 @@ class Compared(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class Evidence:
+    """What the explainers work on: both sides as the remedies so far leave them, and the causes."""
+
     a: Mapping[str, Any]
     b: Mapping[str, Any]
     changes: dict[str, Change]  # each explanation takes its own away
@@ -140,14 +143,18 @@ class Evidence:
         self._unclaimed, self._first = set(self.changes), (self.a, self.b)
 
     def is_ordered(self, side: int) -> bool:
-        """Whether a (0) or b (1) is in the model's order. A file may come from a sorted one."""
+        """Whether the keys of a (0) or b (1) are in the model's order.
+
+        A format that keeps order is not enough, since the file may have been converted from one
+        that sorts.
+        """
         from ckpttool._diff.pairing.order import looks_ordered
 
         is_live = side == 1 and bool(self.b_classes)
         return self.are_ordered[side] and (is_live or looks_ordered(self._first[side]))
 
     def fused_layers(self) -> tuple["FusedLayers", "FusedLayers"]:
-        """What shows the order within the fused layers of a, and within those of b."""
+        """Return, for a and for b, what tells the order of the parts within a fused layer."""
         from ckpttool._diff.pairing.joins import FusedLayers
 
         a, b = self._first
@@ -175,17 +182,18 @@ class Evidence:
         return key in self.changes and self.changes[key].kind == kind
 
     def is_loose_on_both_sides(self) -> bool:
+        """Whether there are both unexpected and missing keys left to explain."""
         changes = self.changes.values()  # those of a come first
         return any(c.kind == "unexpected" for c in changes) and any(
             c.kind == "missing" for c in reversed(changes)
         )
 
     def stored(self, keys: Iterable[str]) -> list[str]:
-        """Keys as they were before any move, which is how the user knows them."""
+        """Return the keys as they were before any move, which is how the user knows them."""
         return [self.origins.get(key, key) for key in keys]
 
     def mostly_matches(self) -> bool:
-        """Whether the two sides are one model, give or take."""
+        """Whether at least half of the smaller side's keys are on both sides."""
         return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
 
     def explain(self, code: str, message: str, keys: Iterable[str], **fields: Any) -> None:
@@ -276,7 +284,7 @@ class Evidence:
         return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 
     def absorb(self, keys: Sequence[str]) -> None:
-        """Count these changes to the last remedy, which mends them without a step of their own."""
+        """Add these changes to the last cause with a remedy, since that mends them too."""
         at = max((at for at, cause in enumerate(self.causes) if cause.remedy), default=None)
         if keys and at is not None:
             for key in keys:
@@ -285,7 +293,7 @@ class Evidence:
             self.causes[at] = replace(self.causes[at], keys=[*self.causes[at].keys, *own])
 
     def conclude(self) -> list[Cause]:
-        """The causes. A change that went unnamed on the way is one that some remedy has mended."""
+        """Return the causes. Changes that a remedy mended on the side go to the last remedy."""
         self.absorb(sorted(self._unclaimed))
         return self.causes
 
@@ -305,7 +313,7 @@ class Evidence:
         self.causes.append(Cause(code=code, message=message, keys=keys, **fields))
 
     def _claimed(self, keys: Iterable[str]) -> list[str]:
-        """The first changes that these keys stand for, of those that no cause has yet."""
+        """Claim the original changes that these keys stand for, and return those that were free."""
         if self.stands_for:
             keys = (one for key in keys for one in (*self.stands_for.pop(key, ()), key))
         found = list(dict.fromkeys(filter(self._unclaimed.__contains__, keys)))
@@ -313,7 +321,7 @@ class Evidence:
         return found
 
     def _apply(self, step: Step, carried: Collection[str]) -> list[str]:
-        """Returns the keys that went and those that came."""
+        """Apply the step to a, and return the keys that it removed or made."""
         pairs: Sequence[tuple[Sequence[str], Sequence[str]]]
         if isinstance(step, Move):  # the usual step, which may move every key
             moves = step.keys

@@ -35,7 +35,10 @@ Row = tuple[str, float]  # a module, and its relative change
 def _by_module(
     changes: Sequence[Change], sizes: Mapping[str, int], most_rows: int | None
 ) -> list[Row]:
-    """Each module's mean relative L2 change, weighted by elements, as deep as the rows allow."""
+    """Return each module's mean relative L2 change, so that frozen and retrained parts stand out.
+
+    The mean is weighted by elements. Modules are listed as deep as `most_rows` allows.
+    """
     relative = {c.key: c.rel_l2 if math.isfinite(c.rel_l2) else 1.0 for c in changes if c.rel_l2}
     if relative.keys().isdisjoint(sizes):
         return []
@@ -62,7 +65,7 @@ def _by_module(
 
 
 def scale(largest: float) -> float:
-    """The round number that a full bar stands for."""
+    """Return the round number that a full bar stands for."""
     power = 10.0 ** math.floor(math.log10(largest)) if 1e-300 < largest < 1e300 else largest or 1.0
     return next(step * power for step in (1, 2, 5, 10) if step * power >= largest * (1 - 1e-9))
 
@@ -195,7 +198,7 @@ def _cause_json(cause: Cause) -> dict[str, Any]:
 
 
 def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
-    """The verdict, the causes and the chart; the notes are the caller's to place."""
+    """Return the verdict, the causes and the chart. The caller places the notes."""
     text = wrapped(verdict_of(diff))
     # Python has no way to ask for more, so it gets every cause.
     causes = diff.causes if everything or not reader().is_shell else diff.causes[:_CAUSES]
@@ -240,7 +243,7 @@ def verdict_of(diff: Diff) -> str:
 
 
 def _next_step(diff: Diff) -> Words | None:
-    """What takes all of the advice at once, where flags would not do or would be many."""
+    """Return the hint on how to take all of the advice at once, if there is a way."""
     causes = [cause for cause in diff.causes if cause.is_structural]
     safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
     if any(cause.code == "several-copies" for cause in causes):

@@ -24,7 +24,10 @@ _MOST_NAMED = 50  # layers in a note, before they are folded
 
 
 def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
-    """The causes whose remedies `auto` takes, or `adapt`, which hides no other width or depth."""
+    """Return the causes whose remedies `auto` takes, or with `adapt`, those that it takes.
+
+    `adapt` adds nothing where the model has another width or depth, as it would hide that mistake.
+    """
     codes = {cause.code for cause in causes}
     if "several-copies" in codes:  # the others' remedies are for the copy that is yet to be chosen
         return []
@@ -33,7 +36,7 @@ def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
 
 
 def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules) -> Plan:
-    """The plan with these remedies, and a note on each."""
+    """Return the plan with these remedies applied, and a note on each."""
     notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
     if _rests_on_names(causes):
         notes.append(unproven("the result"))
@@ -42,7 +45,10 @@ def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules)
 
 
 def _rests_on_names(taken: Sequence[Cause]) -> bool:
-    """What `adapt` changes was asked for, and so were the constants that follow a new grid."""
+    """Whether any of these remedies is only `likely`, so that the result is unproven.
+
+    Those of `adapt` were asked for, and do not count. Nor do the constants that follow a new grid.
+    """
     has_new_grid = any(cause.code in ("grid-resized", "window-resized") for cause in taken)
     return any(
         cause.certainty == "likely" and not cause.adapts
@@ -52,7 +58,10 @@ def _rests_on_names(taken: Sequence[Cause]) -> bool:
 
 
 def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
-    """What was a guess stays one, though the remedies around it have hidden its rivals."""
+    """Mark the `later` causes as guesses if their keys were guesses at `first`.
+
+    The remedies in between may have hidden the rival readings, but have not ruled them out.
+    """
     doubted = {key for cause in first if cause.certainty == "guess" for key in cause.keys}
     return [
         replace(cause, certainty="guess")
@@ -121,7 +130,10 @@ def as_recipe(
     title: str,
     folder: str = "",
 ) -> str:
-    """The plan after unwrapping, and then each remedy: those that are not taken as comments."""
+    """Return the text of a recipe: the plan's steps after unwrapping, and then each remedy.
+
+    The remedies that are not taken are written as comments.
+    """
     taken = to_take(causes, adapt=rules.repair.adapt)
     state, steps = _after_unwrapping(plan)
     sections = []
@@ -161,7 +173,7 @@ def as_recipe(
 
 
 def _after_unwrapping(plan: Plan) -> tuple[StateDict, list[Step]]:
-    """The weights as a recipe first sees them, and the plan's steps from there."""
+    """Return the weights as a recipe first sees them, and the plan's steps from there on."""
     found = plan.unwrapped or unwrap(plan.stored)
     steps = [step for step in plan.steps if not isinstance(step, Unwrap)]
     if not plan.unwrapped:  # the plan keeps the wrappers, so the recipe must put them back

@@ -95,7 +95,7 @@ def rename_goals(plan: Plan, target: Target) -> Mapping[str, str]:
 
 
 def _needs(theirs: Mapping[str, str], target: Target) -> list[list[str]]:
-    """Groups of bare keys; the target needs one key of each."""
+    """Return groups of unwrapped keys, such that the target needs one key of each group."""
     bare_of = {key: bare for bare, key in theirs.items()}
     tied = [[bare_of[key] for key in group if key in bare_of] for group in target.ties]
     optional = {key for group in target.ties for key in group} | target.counters
@@ -137,7 +137,10 @@ def _by_prefix(
 
 
 def _cuts_off_a_norm(prefix: str, values: Mapping[str, Any]) -> bool:
-    """With no layer outside the prefix, a norm there is the model's own, as `bn` beside `conv`."""
+    """Whether removing the prefix would drop one of the model's own norms, as `bn` beside `conv`.
+
+    That is so if no layer with a matrix lies outside the prefix.
+    """
     outside = [key for key in values if not key.startswith(prefix)]
     shapes = (getattr(values[key], "shape", None) or () for key in outside)
     trained = (key for key in outside if not re.search(FOR_TRAINING, key))
@@ -194,12 +197,12 @@ def completed(plan: Plan, target: Target) -> Plan:
 
 
 def _score(plan: Plan, target: Target) -> int:
-    """Keys that the target has, less keys that it has not."""
+    """Count the plan's keys that the target has, less those that it has not."""
     return sum(1 if key in target.weights.entries else -1 for key in plan.weights.entries)
 
 
 def _as_stored(plan: Plan, target: Target) -> list[Plan]:
-    """The plan that keeps the stored keys, wrappers and all; none if the user changed more."""
+    """Return the plan that keeps the stored keys, wrappers too, unless the user changed more."""
     if not plan.wrappers or not all(isinstance(step, Unwrap | Exclude) for step in plan.steps):
         return []
     excluded = [edit.sources[0] for edit in plan.edits if isinstance(edit.step, Exclude)]
@@ -239,7 +242,7 @@ def _respelt(plan: Plan, spelling: Spelling, target: Target) -> Plan:
 
 
 def _shapes(state: StateDict, target: Target) -> dict[str, Shape]:
-    """The target's shapes, where they differ only by trailing dimensions of size 1."""
+    """Return the target's shapes that differ from ours only in trailing dimensions of size 1."""
     shapes = {}
     for key, value in state.entries.items():
         shape = getattr(target.weights.entries.get(key), "shape", None)
@@ -251,7 +254,7 @@ def _shapes(state: StateDict, target: Target) -> dict[str, Shape]:
 
 
 def _ties(state: StateDict, target: Target) -> dict[str, str]:
-    """For each absent key of a tied group, a key of that group that is present."""
+    """Map each absent key of a tied group to a key of that group that is present."""
     fills = {}
     for group in target.ties:
         source = next((key for key in group if key in state.entries), None)
@@ -261,7 +264,7 @@ def _ties(state: StateDict, target: Target) -> dict[str, str]:
 
 
 def _versions(state: StateDict, target: Target) -> Metadata:
-    """The entries that `_metadata` lacks for the paths of the target's wrappers."""
+    """Return the entries that `_metadata` lacks for the paths of the target's wrappers."""
     saved, wanted, added = state.metadata, target.weights.metadata or {}, {}
     for path, entry in wanted.items():
         if saved is None or path in saved:

@@ -43,14 +43,14 @@ class Target:
     geometry: Geometry = field(default_factory=Geometry)
 
     def excluding(self, globs: Sequence[str]) -> "Target":
-        """The target without the keys that a glob matches, with or without their wrappers."""
+        """Return the target without the keys that a glob matches, with or without wrappers."""
         target = dataclasses.replace(self, bare_keys=unwrap(self.weights).moves)
         matches = GlobSet(globs)
         target = target._leaving_out(matches, ()) if globs else target
         return dataclasses.replace(target, excluded_by=frozenset(matches.matched))
 
     def after(self, plan: Plan) -> "Target":
-        """The target without the keys that the plan lacks, and lets keep their own values."""
+        """Return the target without the keys that the plan excludes, which keep their values."""
         return (
             self._leaving_out(GlobSet(plan.spared), plan.weights.entries) if plan.spared else self
         )
@@ -73,7 +73,7 @@ class Target:
 
 
 def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
-    """A checkpoint that stands for a model, in its stored spelling."""
+    """Return the target that a checkpoint stands for, with its keys as they are stored."""
     candidates = select.choices(checkpoint, path, "select_b")
     if not candidates:
         raise select.no_weights(checkpoint, path)

@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
         return would_load(self.changes)
 
     def refusing(self, causes: Sequence[Cause], state: StateDict, target: Target) -> "Verdict":
-        """The verdict with these causes, and an objection to each of their keys."""
+        """Return the verdict with these causes added, and a change for each of their keys."""
         changes = dict(self.changes)
         for key in (key for cause in causes for key in cause.keys):
             if key not in changes or changes[key].kind == "dtype":
@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
 
 
 def by_keys(state: StateDict, target: Target) -> Verdict:
-    """What strict `load_state_dict` would say of modules without loading code of their own."""
+    """Return what strict `load_state_dict` would say, if no module had its own loading code."""
     changes = changes_between(state.entries, target.weights.entries, loading=True)
     forgiven = [
         key
@@ -69,7 +69,7 @@ def by_keys(state: StateDict, target: Target) -> Verdict:
 
 
 def _untransposed(state: StateDict, target: Target) -> list[Cause]:
-    """Paddle's square matrices have the right shape, and do not fit all the same."""
+    """Object to Paddle's matrices that are not transposed yet, since a square one would load."""
     origin = state.origin
     if not origin or not origin.in_out or "foreign-layout" in origin.allowed:
         return []
@@ -81,7 +81,7 @@ def _untransposed(state: StateDict, target: Target) -> list[Cause]:
 
 
 def _codes(state: StateDict, target: Target, changes: dict[str, Change]) -> list[Cause]:
-    """Torch would cast a quantized weight's codes as if they were its values, or the reverse."""
+    """Object to 8-bit codes against floats, which torch would cast as if they were values."""
     ours, theirs = state.entries, target.weights.entries
     lone = {parent(key) for key, change in changes.items() if change.kind != "dtype"}
     keys = [
@@ -137,7 +137,7 @@ def explained(
     sizes: Mapping[str, int] | None = None,
     cutting: "Cutting | None" = None,
 ) -> Diff:
-    """The verdict with a cause for each change. `sizes` come with a comparison of values."""
+    """Return the verdict as a diff, with causes. Pass `sizes` if values were compared."""
     evidence = Evidence(
         a=plan.weights.entries,
         b=target.weights.entries,
@@ -168,7 +168,7 @@ def explained(
 
 
 def same_as_target(plan: Plan, target: Target, name: str, tolerance: Tolerance) -> Diff:
-    """Whether the weights are the target's own, which is more than that they would load."""
+    """Compare the weights with the target's own values, and not only with its keys and shapes."""
     ours, theirs = plan.weights.entries, target.weights.entries
     changes = changes_between(ours, theirs, loading=False)
     sizes = compare.add_value_changes(ours, theirs, changes, tolerance, SILENT)
@@ -221,7 +221,7 @@ def after_rehearsals(
     asked: Mapping[str, StateDict],
     answers: Mapping[str, Rehearsal],
 ) -> Verdict:
-    """The verdict in which each module that answered has had the last word on its own keys."""
+    """Return the verdict with each module's answer in place of our own judgement of its keys."""
     changes, doubts = dict(verdict.changes), _doubts(verdict, target)
     excluded = set(target.excluded)
     accepted: list[str] = []
@@ -267,7 +267,7 @@ def after_rehearsals(
 
 
 def _doubts(verdict: Verdict, target: Target) -> dict[str, list[str]]:
-    """The keys of each hooked module to which the verdict objects."""
+    """Return, for each module with a load hook, its keys to which the verdict objects."""
     objections = {key: None for key, change in verdict.changes.items() if change.kind != "dtype"}
     return {prefix: list(keys) for prefix, keys in _by_prefix(objections, target).items()}
 

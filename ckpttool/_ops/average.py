@@ -159,7 +159,7 @@ def _mean(
     shares: Sequence[float],
     on_not_finite: Callable[[str], None],
 ) -> Plan:
-    """The plan that averages the states, with notes on what would make the mean a poor model."""
+    """Return the plan that averages the states, with notes on what would make the mean poor."""
     averaging.refuse_factors(states, names)
     averaging.refuse_packed_weights(states)
     masks, vectors = averaging.differing_masks(states), averaging.vectors_to_find(states)
@@ -217,7 +217,7 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
 
 
 def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:
-    """Each note once, with the inputs that it is about."""
+    """Return the inputs' notes, each once, naming the inputs that it is about."""
     about: dict[Note, list[str]] = {}
     for path, plan in zip(paths, plans, strict=True):
         for note in plan.notes:

@@ -157,7 +157,7 @@ def _with_target(
     tolerance: Tolerance | None,
     save_recipe: Destination | None,
 ) -> Diff:
-    """Would it load into the `model`, or into the one that the file `like` stands for?"""
+    """Judge whether the source would load into `model`, or the model that `like` stands for."""
     with ExitStack() as stack:
         inputs = [stack.enter_context(open_source(source, rules, "a"))]
         if not model:

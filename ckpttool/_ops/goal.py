@@ -66,7 +66,10 @@ class Goal(NamedTuple):
         return self.after(plan)._without_values(plan.weights, ask_all=False).fits
 
     def judge(self, plan: Plan, name: str, *, load_follows: bool = False) -> Diff:
-        """Would the plan's weights load? If a `load_follows`, it tries the hooks in no doubt."""
+        """Return the diff that says whether the plan's weights would load.
+
+        If a `load_follows`, load hooks are tried only where keys or versions are in doubt.
+        """
         goal = self.after(plan)
         found = goal._without_values(plan.weights, ask_all=not load_follows)
         found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
@@ -104,7 +107,10 @@ def judged(
     load_follows: bool = False,
     keeps_versions: bool = True,
 ) -> Judged:
-    """Would the weights load? An output that `keeps_versions` has `_metadata` when they do."""
+    """Judge whether the weights would load, after taking the advice if the rules ask for that.
+
+    Without `keeps_versions`, they are judged as an output without `_metadata` would be.
+    """
     geometry = goal.target.geometry._replace(given=rules.repair.grid)
     goal = goal._replace(target=dataclasses.replace(goal.target, geometry=geometry))
 
@@ -133,7 +139,7 @@ def judged(
 
 
 def refuse_unscaled(plan: Plan, target: Target) -> None:
-    """Loading casts, so scaled float8 weights are right only in a model that has float8 too."""
+    """Refuse to load scaled float8 weights into another dtype, which would lose the scales."""
     theirs = target.weights.entries
 
     def is_cast(key: str) -> bool:

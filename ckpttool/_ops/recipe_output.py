@@ -47,7 +47,7 @@ class RecipeOutput:
             raise bad_argument(f"{path} is a name for weights, not for a recipe", "end it in .toml")
 
     def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:
-        """`plan` is as it was when these causes were found."""
+        """Make the recipe's text. `plan` must be as it was when the causes were found."""
         from ckpttool._fit import advice
 
         taken = advice.to_take(causes, adapt=self._rules.repair.adapt)
@@ -56,7 +56,7 @@ class RecipeOutput:
         self.set_text(advice.as_recipe(plan, causes, target, self._rules, title, self.folder))
 
     def set_text(self, text: str) -> None:
-        """Refuses if another text is there."""
+        """Keep the text for `write`. Raises if the file exists with another text, unless forced."""
         self._text = text
         if os.path.lexists(self._place) and not self._destination.force and not self._is_there():
             error: CheckpointError = atomic.exists(self._destination.path)

@@ -49,7 +49,7 @@ def refuse_packed_weights(states: Sequence[StateDict]) -> None:
 
 
 def _holds_weights(key: str, value: Any) -> bool:
-    """Unlike a counter, these would be wrong to take from the last input alone."""
+    """Whether it holds weights that have no mean, and so cannot be copied as a counter is."""
     if _is_integer(value) and re.search(r"(weight|weight_packed|bias)$", key):
         return True
     return any(
@@ -93,7 +93,7 @@ def _how_to_merge(state: StateDict, names: Sequence[str]) -> Words:
 
 
 def differing_masks(states: Sequence[StateDict]) -> list[str]:
-    """The keys of the masks and the tables of integers that differ. Counters are neither."""
+    """Return the masks and tables of integers that differ between the inputs, but no counters."""
 
     def is_mask(key: str, value: LazyTensor) -> bool:
         if _is_integer(value):
@@ -130,7 +130,10 @@ def _is_zeros_and_ones(tensor: LazyTensor) -> bool:
 
 
 def vectors_to_find(states: Sequence[StateDict]) -> dict[str, tuple[str, ...]]:
-    """The spectral norms whose vectors would not suit the mean. Refuses those that are unknown."""
+    """Return the spectral norms whose vectors must be computed again for the mean.
+
+    Raises for one whose weight is not stored as the layer uses it.
+    """
     first = states[0].entries
     known = {plain: keys for plain, keys in spectral_norms(first).items() if _is_sound(first, keys)}
     handled = {keys[1] for keys in known.values()}
@@ -161,7 +164,7 @@ def _is_sound(entries: Mapping[str, Any], keys: Sequence[str]) -> bool:
 
 
 def not_finite_notes(states: Sequence[StateDict], names: Sequence[str], key: str) -> list[Note]:
-    """Name the inputs that spoil a mean. An infinity that all have, as masks do, spoils nothing."""
+    """Name the inputs with NaN or infinity in this key. An infinity that all share is fine."""
     import numpy as np
 
     from ckpttool._tensor.blocks import numbers
@@ -181,7 +184,11 @@ def not_finite_notes(states: Sequence[StateDict], names: Sequence[str], key: str
 
 
 def unrelated_notes(states: Sequence[StateDict], names: Sequence[str]) -> list[Note]:
-    """Weights from one start stay correlated. Others number their units differently."""
+    """Warn of inputs whose weights do not correlate with those of the inputs before.
+
+    Weights from one start stay correlated. Others order their units differently, so their mean is
+    poor.
+    """
     keys = [
         key
         for key, value in states[0].entries.items()

@@ -26,7 +26,10 @@ from ckpttool._weights.steps.keys import how_to_exclude
 
 
 def versioned_paths(weights: StateDict, exempt: frozenset[str] | None = None) -> list[str]:
-    """Modules that would take weights without a version for old ones, and upgrade them wrongly."""
+    """Return the modules that need their version in `_metadata`.
+
+    Without it they would take the weights for old ones, and upgrade them wrongly.
+    """
     paths = [
         path for path in weights.metadata or () if (saved_version(weights.metadata, path) or 1) > 1
     ]
@@ -42,7 +45,7 @@ def versioned_paths(weights: StateDict, exempt: frozenset[str] | None = None) ->
 
 
 def dropped_version_notes(weights: StateDict) -> list[Note]:
-    """For output in a format without `_metadata`."""
+    """Warn of the module versions that are lost in a format without `_metadata`."""
     if not (paths := versioned_paths(weights)):
         return []
     message = f"this format drops module versions, so {listed(folded(paths))} may load wrongly"

@@ -109,7 +109,7 @@ def _leftover_keys(shapes: Shapes) -> Iterator[str]:
 
 
 def against_the_family(shapes: Shapes, config: Config) -> Iterator[str]:
-    """For the commonest architectures, whose modules are known here."""
+    """Yield doubts from the modules that the commonest architectures are known to have."""
     kind, depth = str(config["model_type"]), _size(config, _DEPTHS)
     family = next((one for one in _FAMILIES if kind in one.types.split()), None)
     if (family or re.match("llama|mistral", kind)) and METAS_EMBEDDING in shapes:
@@ -127,7 +127,7 @@ def against_the_family(shapes: Shapes, config: Config) -> Iterator[str]:
 
 
 def without_a_head(shapes: Shapes, config: Config) -> Iterator[str]:
-    """A language model whose head is not tied needs a second table as large as its embedding."""
+    """Yield a doubt if a language model's head is not tied, and no tensor could be that head."""
     rows = config.get("vocab_size")
     is_untied = config.get("tie_word_embeddings") is False and not is_composite(config)
     is_causal = re.search(r"CausalLM|LMHead", str(config.get("architectures")))
@@ -139,7 +139,7 @@ def without_a_head(shapes: Shapes, config: Config) -> Iterator[str]:
 
 
 def against_the_sizes(shapes: Shapes, config: Config) -> Iterator[str]:
-    """For weights that nothing ties to the config but the user's word, or their place."""
+    """Yield doubts from the config's width and depth, for when there are no weights to compare."""
     if "auto_map" in config or not any(_size(part, _WIDTHS) for part in parts_of(config)):
         return
     first, *others = first_segments(shapes)
@@ -210,7 +210,10 @@ _RESPELT = (
 def against_the_reference(
     shapes: Shapes, reference: Shapes, config: Config, *, is_source: bool
 ) -> Iterator[str]:
-    """Reasons for doubt. `is_source` says that these weights were made from the reference."""
+    """Yield doubts from comparing the keys with those that were saved with the config.
+
+    `is_source` says that these weights were made from that reference.
+    """
     ours, theirs = _plain(shapes, config), _plain(reference, config)
     holder = _main_prefix(theirs)
     options = [(ours, theirs)]  # from_pretrained adds or removes the bare network's prefix
@@ -241,7 +244,7 @@ def against_the_reference(
 
 
 def _unexplained_sizes(ours: Shapes, theirs: Shapes, config: Config) -> Iterator[str]:
-    """Outside the layers, only the counts of words and labels may change, and then everywhere."""
+    """Yield the changed shapes outside the layers that no new vocabulary or labels explain."""
     outer = [key for key in ours if key in theirs and not _is_in_a_layer(key)]
     tables = [key for key in keys_like(f"{EMBEDDING}|{HEAD}", outer) if ours[key] != theirs[key]]
     words, labels = text_part(config).get("vocab_size"), len(config.get("id2label") or "ab")
@@ -254,7 +257,7 @@ def _unexplained_sizes(ours: Shapes, theirs: Shapes, config: Config) -> Iterator
 
 
 def _plain(shapes: Shapes, config: Config) -> Shapes:
-    """Under one spelling, and without what does not matter."""
+    """Return the shapes with old spellings replaced, and without the keys that are optional."""
     parts = (part for part in parts_of(config) if part.get("num_nextn_predict_layers"))
     drafting = [f"layers.{part.get('num_hidden_layers')}." for part in parts]
     plain = {}
@@ -280,7 +283,7 @@ def _is_head(key: str) -> bool:
 
 
 def _may_be_tied(key: str, theirs: Shapes, ours: Shapes, config: Config) -> bool:
-    """Of tied keys, a file may hold any one."""
+    """Whether a missing key may be tied to one that is there. A file may hold either of the two."""
     is_untied = {part.get("tie_word_embeddings") for part in parts_of(config)} - {None} == {False}
     tables = (
         EMBEDDING if is_untied else rf"{EMBEDDING}|{HEAD}|.*(predictions|lm_head|decoder)\.bias"
@@ -344,7 +347,7 @@ def _hint(shapes: Shapes, config: Config, folder: Location) -> Words:
 
 
 def _against_peft(shapes: Shapes) -> Iterator[str]:
-    """peft looks for `base_model.model.fc.lora_A.weight`, with no adapter's name in it."""
+    """Yield the keys that peft would ignore. It expects `base_model.model.fc.lora_A.weight`."""
     for key in shapes:
         is_named = re.search(r"\.lora_[AB]\.[^.]+\.weight$", key)
         if is_named or (".lora" in key and not key.startswith("base_model.model.")):

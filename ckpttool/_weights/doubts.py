@@ -94,13 +94,13 @@ def _is_filled_with(value: Any, element: bytes) -> bool:
 
 
 def spectral_norms(entries: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
-    """For each weight under spectral norm, the keys of its stored weight and its two vectors."""
+    """Map each weight under spectral norm to the keys of its stored weight and its two vectors."""
     found = reparametrized(entries).items()
     return {plain: keys for plain, (scheme, keys) in found if scheme.kind == "spectral-norm"}
 
 
 def with_averaged_vectors(entries: Mapping[str, Any]) -> list[str]:
-    """The weights under spectral norm whose vectors are not of length 1."""
+    """Return the weights under spectral norm whose vectors are not of length 1."""
     vectors = {plain: keys[1:] for plain, keys in spectral_norms(entries).items()}
     return _those_that(_is_averaged, vectors, entries)
 
@@ -150,7 +150,7 @@ def adapter_notes(state: StateDict) -> list[Note]:
 
 
 def how_to_use(adapter: StateDict) -> Words:
-    """The hint for an adapter that was taken for a model."""
+    """Return the hint for someone who took an adapter for a whole model."""
     from ckpttool._weights.lora.settings import base_of
 
     if foreign_keys(adapter.entries) or "prompt_embeddings" in adapter.entries:
@@ -168,7 +168,7 @@ def merging_command(adapter: str, output: str, *, has_config: bool) -> Text:
 
 
 def unproven(subject: str) -> Note:
-    """The warning for a result that rests on `likely` steps."""
+    """Return the warning for a result that rests on `likely` steps."""
     message = f"{subject} is unproven: it rests on names, shapes and conventions, not on values"
     hint = phrase("`{compare}` proves it, by running the old and the new model on one input")
     return Note("unproven", message, hint)

@@ -31,7 +31,7 @@ Parts = dict[str, tuple[Scheme, tuple[str, ...]]]  # by the plain tensor's key
 
 
 def how_to_merge_foreign(keys: Collection[str]) -> Words:
-    """The hint for an adapter that is not peft's LoRA."""
+    """Return the hint for an adapter that is not peft's LoRA."""
     if any(leaf(key) not in ("lora_A", "lora_B") for key in keys):
         return "merge it with the library that trained it"
     return phrase(
@@ -42,7 +42,7 @@ def how_to_merge_foreign(keys: Collection[str]) -> Words:
 
 
 def reparametrized(keys: Collection[str]) -> Parts:
-    """The weights that are stored in parts: `fc.weight` as `fc.weight_g` and `fc.weight_v`."""
+    """Find the weights that are stored in parts: `fc.weight` as `fc.weight_g` and `fc.weight_v`."""
     firsts = [key for key in keys if key.endswith(FIRST_KEY_ENDS)]
     present, found = set(keys if firsts else ()), {}
     for key in firsts:
@@ -61,7 +61,10 @@ def profiler_keys(keys: Collection[str]) -> list[str]:
 
 
 def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
-    """The prefix that libraries put before every key, with any `module.` in it, and their names."""
+    """Return the prefix that libraries put before every key, and those libraries' names.
+
+    The prefix includes any `module.` that follows theirs.
+    """
     prefix = ""
     libraries: list[str] = []
     first = next(iter(keys), "")
@@ -77,7 +80,7 @@ def library_prefix(keys: Collection[str]) -> tuple[str, list[str]]:
 
 
 def removed(plan: Plan) -> Plan:
-    """The plan without libraries' prefixes and profilers' counters."""
+    """Return the plan with libraries' prefixes and profilers' counters removed."""
     prefix, libraries = library_prefix(plan.weights.entries)
     if prefix:
         message = f"removed {prefix}, the prefix of {' and '.join(libraries)}"

@@ -23,7 +23,7 @@ class Fate(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Making one reads no tensor data, so a plan that is not wanted is simply thrown away."""
+    """Some weights, with the steps applied to them so far. Making one reads no tensor data."""
 
     selected: str  # the slash path of the weights
     stored: StateDict
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
         return self._replace(notes=[note for note in self.notes if note.code != code])
 
     def then(self, steps: Iterable[Step]) -> "Plan":
-        """A new plan, with these steps after this one's."""
+        """Return a new plan with these steps applied after this one's."""
         plan = self
         for step in steps:
             done = step.apply(plan.weights)
@@ -74,7 +74,7 @@ class Plan(NamedTuple):
 
     @property
     def wrappers(self) -> Sequence[str]:
-        """Those that were removed, outermost first."""
+        """The wrappers that were removed, outermost first."""
         return found.wrappers if (found := self.unwrapped) else ()
 
     @property
@@ -84,7 +84,7 @@ class Plan(NamedTuple):
         return is_bare and not any(edit.step.mends for edit in self.edits)
 
     def fates(self) -> dict[str, Fate]:
-        """For each stored key that was renamed, changed or dropped, in the stored order."""
+        """Return the fate of each stored key that was renamed, changed or dropped, in order."""
         fates = _fates(self.edits)
         return {key: fates[key] for key in self.stored.entries if key in fates}
 
@@ -94,7 +94,7 @@ class Plan(NamedTuple):
         return {key: fates[key].destination if key in fates else key for key in self.stored.entries}
 
     def as_rules_see(self) -> dict[str, str]:
-        """Final key -> the key that a rename must match to move it, where the two differ."""
+        """Map each final key to the key that a rename must match to move it, where they differ."""
         early = list(itertools.takewhile(lambda step: step.precedes_rules, self.steps))
         if early and len(early) == len(self.steps):
             return {}
@@ -107,7 +107,7 @@ class Plan(NamedTuple):
 
 
 def _check_accounted_for(step: Step, before: StateDict, done: Applied) -> None:
-    """A key may only leave through an edit, which the result then names."""
+    """Raise if the step removed a key without an edit, as the result could not then name it."""
     if done.state.entries is not before.entries:
         gone = before.entries.keys() - done.state.entries.keys()
         if lost := gone.difference(*(edit.sources for edit in done.edits)):

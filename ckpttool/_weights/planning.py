@@ -82,7 +82,7 @@ def _unmatched(given: Words, pattern: str, rules: KeyRules, hint: Words) -> Chec
 
 
 def _as_seen_by(asked: Callable[[KeyRules], Step | None], rules: KeyRules, plan: Plan) -> StateDict:
-    """The weights as they are when that one of `STEPS` has its turn."""
+    """Return the weights as they are just before this one of `STEPS` is applied."""
     earlier = (one(rules) for one in STEPS[: STEPS.index(asked)])
     return Plan.of(plan.stored, plan.selected).then(step for step in earlier if step).weights
 

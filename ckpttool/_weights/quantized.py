@@ -12,7 +12,7 @@ from ckpttool._tensor.lazy import LazyTensor
 
 
 def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:
-    """For each scaled weight's key, its scale's: `fc.weight` has `fc.weight_scale_inv`."""
+    """Map each scaled float8 weight to its scale: `fc.weight` to `fc.weight_scale_inv`."""
     found = {}
     for key, value in entries.items():
         if type(value) is LazyTensor and value.dtype.is_float8:
@@ -49,7 +49,10 @@ _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_dat
 def refuse_quantized(
     entries: Mapping[str, Any], is_spoilt: Callable[[str], bool], how: str
 ) -> None:
-    """Refuse if a part of a quantized layer `is_spoilt`. Its bias is a plain one."""
+    """Refuse if `is_spoilt` names a part of a quantized layer, other than its plain bias.
+
+    A quantizer's codes and scales mean something only together, and unchanged.
+    """
     layers = {key[: match.start()] for key in entries if (match := re.search(_CODES, key))}
     layers.update(
         parent(key)

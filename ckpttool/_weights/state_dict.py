@@ -35,7 +35,7 @@ class StateDict:
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
-        """The JSON file of this name beside the weights, if there is one."""
+        """Return the JSON file of this name beside the weights, if there is one."""
         return self.origin.beside.settings(name) if self.origin else None
 
     def but(self, **fields: Any) -> "StateDict":
@@ -48,7 +48,7 @@ def saved_version(metadata: Metadata | None, path: str) -> int | None:
 
 
 def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
-    """Groups of keys that name one tensor."""
+    """Return the groups of keys that name one and the same tensor."""
     uses = Counter(value.storage for value in entries.values() if type(value) is LazyTensor)
     groups: dict[Hashable, list[str]] = {}
     if len(uses) < len(entries):
@@ -74,7 +74,10 @@ def prefixes_with(needed: Sequence[Sequence[str]], keys: Collection[str]) -> lis
 
 
 def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
-    """The entries that `moves` names, in its order and under their new keys."""
+    """Return the entries that `moves` names, in its order, under their new keys.
+
+    Raises if two would get the same key.
+    """
     result = {new: entries[old] for old, new in moves.items()}
     if len(result) < len(moves):
         sources: dict[str, str] = {}

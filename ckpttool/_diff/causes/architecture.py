@@ -58,7 +58,10 @@ def explain_norm_swap(evidence: Evidence) -> None:
 
 
 def _explain_old_instance_norm(evidence: Evidence) -> None:
-    """Before torch 0.4, which has no counter yet, InstanceNorm saved statistics by default."""
+    """Find the statistics that InstanceNorm saved by default before torch 0.4.
+
+    Such files are too old to have `num_batches_tracked`.
+    """
     keys = [
         key
         for key in evidence.keys("unexpected")
@@ -71,7 +74,7 @@ def _explain_old_instance_norm(evidence: Evidence) -> None:
 
 
 def explain_moved_end(evidence: Evidence) -> None:
-    """A stack with more layers has its last under another number, which looks like a new head."""
+    """Find a stack of another depth, whose last layer would otherwise look like a new head."""
     a, b = evidence.a, evidence.b
     loose: dict[Hashable, list[str]] = {}
     for side, own in ((a, evidence.keys("unexpected")), (b, evidence.keys("missing"))):
@@ -132,6 +135,7 @@ def explain_blocks(evidence: Evidence) -> None:
 
 
 def explain_lone_keys(evidence: Evidence) -> None:
+    """Explain the missing and unexpected keys for which no better cause was found."""
     missing, unexpected = evidence.keys("missing"), evidence.keys("unexpected")
 
     def only_in(name: str, keys: Sequence[str]) -> str:
@@ -156,7 +160,7 @@ def explain_lone_keys(evidence: Evidence) -> None:
 
 
 def _could_be_each_others(evidence: Evidence, ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    """Whether trained tensors of a and unfilled ones of b have a size in common."""
+    """Whether some of a's lone tensors have a size of b's, and so may be those in another form."""
 
     def sizes(keys: Sequence[str], entries: Mapping[str, Any]) -> set[tuple[bool, int]]:
         found = set()

@@ -19,7 +19,7 @@ _ENDS = (*CONSTANTS, *MASKS)
 
 
 def among(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
-    """Those that a model computes for itself. A mask counts only if it is a causal one."""
+    """Return the keys whose values a model computes for itself. Only a causal mask counts."""
     return [
         key
         for key in keys
@@ -29,7 +29,10 @@ def among(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
 
 
 def _is_computed(key: str, value: Any) -> bool:
-    """Some models train their rotary frequencies, which then no longer fall steadily from 1."""
+    """Whether it is a known constant. Rotary frequencies are one only if they fall from 1.
+
+    Some models train those frequencies.
+    """
     if leaf(key) != "inv_freq" or not isinstance(value, LazyTensor) or not 2 < value.numel < BLOCK:
         return leaf(key) in CONSTANTS
     from ckpttool._tensor.blocks import numbers
@@ -89,7 +92,7 @@ def explain_counters(evidence: Evidence) -> None:
 
 
 def explain_averaged_target(evidence: Evidence) -> None:
-    """The plain weights fit inside the model's `module`, and only its counter is left."""
+    """Explain the missing `n_averaged` when plain weights are fitted to an AveragedModel."""
     for key in evidence.keys("missing") if evidence.is_target else ():
         inside = join(parent(key), "module.")
         if leaf(key) == AVERAGED_COUNTER and any(other.startswith(inside) for other in evidence.a):

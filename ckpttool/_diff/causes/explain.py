@@ -14,7 +14,7 @@ _SAMPLE = 2000
 
 
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
-    """The `known` causes come first. A remedy of theirs is to leave their keys out."""
+    """Return a cause for each change. The `known` ones come first, and lossy ones exclude keys."""
     for cause in known:
         record = evidence.exclude if cause.lossy else evidence.explain
         record(cause.code, cause.message, cause.keys, lossy=cause.lossy, hint=cause.hint)
@@ -39,7 +39,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
 
 
 def _explain_hooks_objections(evidence: Evidence) -> None:
-    """A model's own loading code may name keys that the two sides do not show to be lone ones."""
+    """Explain the keys that only the model's own loading code calls missing or unexpected."""
     for (kind, has, _), (_, lacks, _) in reversed(
         evidence.both_ways() if evidence.b_classes else []
     ):
@@ -49,9 +49,10 @@ def _explain_hooks_objections(evidence: Evidence) -> None:
 
 
 def _may_have_moved(evidence: Evidence) -> bool:
-    """Whether a changed matrix starts as one of the other side does, as after any rearranging.
+    """Whether a much changed matrix has the first element of one on the other side.
 
-    Training moves a matrix far less than a rearrangement does, and a sample of the others will do.
+    Any rearrangement keeps that element. Training changes a matrix far less than a rearrangement
+    does, so only a sample of those that changed a lot is read.
     """
     far = [key for key, change in evidence.changes.items() if (change.rel_l2 or 0) > 0.1]
     keys = [key for key in far if len(evidence.a[key].shape) > 1][:_SAMPLE]
@@ -108,7 +109,7 @@ def _explain_dtypes(evidence: Evidence) -> None:
 
 
 def _largest_gap(changes: Iterable[Change]) -> str:
-    """Among what was learnt, as a counter or a running variance would nearly always win."""
+    """Word the largest gap. Trained weights go first, or a counter would nearly always win."""
 
     def rank(change: Change) -> tuple[bool, bool, float]:
         is_floating = re.search("float|complex", str((change.a or {}).get("dtype"))) is not None

@@ -35,7 +35,7 @@ from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Ze
 
 
 def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
-    """The `paired` keys have a partner already."""
+    """Find layers that one side has fused or stacked. The `paired` keys are left alone."""
     shapes = {
         getattr(value, "shape", None) or ()
         for side in (evidence.a, evidence.b)
@@ -61,7 +61,10 @@ def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
 
 
 def _doubted(one: Join, entries: Mapping[str, Any], ours: FusedLayers, theirs: FusedLayers) -> Join:
-    """The join, with a doubt unless its partner has whole blocks, as must a part such as `kv`."""
+    """Return the join, with a doubt if a fused layer in it may be ordered head by head.
+
+    That may be its partner on the other side, or one of its own parts, such as `kv`.
+    """
     sizes = [entries[key].shape[one.transform.dim] for key in one.parts]
     inner = (key for key in one.parts if fused_parts(leaf(place_of(key)[0])))
     unknown = [key for key in inner if not ours.has_blocks(key)]
@@ -88,7 +91,10 @@ def explain_query_and_value_biases(evidence: Evidence) -> None:
 
 
 def _with_two_biases(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
-    """It takes a `qkv` beside them: DeBERTa has such biases too, but fuses head by head."""
+    """Return the modules that have `q_bias`, `v_bias`, and a `qkv` without a bias.
+
+    The `qkv` rules out DeBERTa, which has such biases too, but fuses head by head.
+    """
     paths = (parent(key) for key in keys if leaf(key) == "q_bias")
     return [
         path
@@ -99,7 +105,7 @@ def _with_two_biases(keys: Sequence[str], entries: Mapping[str, Any]) -> list[st
 
 
 def _wants_a_bias_for_keys(evidence: Evidence) -> bool:
-    """Otherwise b has just the two biases as well, and they need only other names."""
+    """Whether b needs a bias for k. If not, it has just the two biases, under other names."""
     paths = (path for path, name in map(place_of, evidence.keys("missing")) if name == "bias")
     return any("k" in (*fused_parts(leaf(path)), *own_words(path, evidence.b)) for path in paths)
 
@@ -109,6 +115,7 @@ def _biases(path: str) -> tuple[str, ...]:
 
 
 def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
+    """Return the steps that make `qkv.bias` from `q_bias`, zeros and `v_bias`."""
     zeros, joins = [], []
     for path in paths:
         q, k, v = _biases(path)
@@ -120,7 +127,7 @@ def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
 
 
 def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
-    """Nothing is lost only if b has a `k_bias`, or the keys' bias is zero."""
+    """Return the steps that cut `qkv.bias` in three, if b has a `k_bias` or that part is zero."""
     jobs = [Job((join(path, "qkv.bias"),), _biases(path)) for path in paths]
     cut = Rebuild(Split(), jobs)
     spare = [job.destinations[1] for job in jobs if job.destinations[1] not in evidence.b]
@@ -166,7 +173,11 @@ def make_last(
     stand_ins: Mapping[str, Any],
     **fields: Any,
 ) -> None:
-    """Let each job's source stand in b for the keys that it makes, and do the jobs last."""
+    """Put off these jobs until the other remedies are found.
+
+    Meanwhile b seems to have each job's source in place of the keys that the job makes, so that a
+    rename or a transpose can still find it.
+    """
     real = evidence.b
     evidence.pretend({j.destinations: {j.sources[0]: stand_ins[j.sources[0]]} for j, _ in work})
 
@@ -198,7 +209,7 @@ def _can(transform: Transform, job: Job, entries: Mapping[str, Any]) -> bool:
 
 
 def explain_regrouped(evidence: Evidence) -> None:
-    """A module whose unmatched tensors hold equally many values on both sides."""
+    """Find modules whose unmatched tensors hold equally many values on both sides."""
     if not evidence.is_loose_on_both_sides():
         return
     paths = [{path for key in side for path in ancestors(key)} for side in (evidence.a, evidence.b)]
@@ -238,7 +249,7 @@ _ONLY_IN_B = {
 
 
 def explain_other_axis(evidence: Evidence) -> None:
-    """Weight norm along another `dim` is folded, and then made anew as b has it."""
+    """Fold a weight norm that has another `dim` than b's. A later remedy makes b's parts."""
     if not any(end in " ".join(evidence.changes) + " " for end in ("_g ", "original0 ")):
         return
     a, b = evidence.a, evidence.b

@@ -102,7 +102,10 @@ class Finder:
                 yield found
 
     def _arranged(self, key: str, parts: list[tuple[str, int]], axis: int) -> Assembly | None:
-        """The whole's lines along `axis` as those of these parts, each along its own axis."""
+        """Find how the whole's rows (or columns, for `axis` 1) are made from those of the parts.
+
+        Each part is given with the axis along which its own lines lie.
+        """
         import numpy as np
 
         from ckpttool._diff.pairing import lines
@@ -126,13 +129,13 @@ class Finder:
 
 
 def _along(turn: Rearrange, axis: int) -> Rearrange:
-    """A permutation of the first axis, or the same of the last."""
+    """Return a permutation of the first axis as it is, or for `axis` 1, applied to the last."""
     sides = (f"... {side.replace('...', '').strip()}" for side in turn.pattern.split("->"))
     return Rearrange(" -> ".join(sides), turn.axes) if axis else turn
 
 
 def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
-    """Each way to give a tensor that shape by reordering its axes, merging or splitting them."""
+    """Yield the ways to give a part the whole's shape by reordering, merging or splitting axes."""
     old, new = part.shape, whole.shape
     if old != new and without_ones(old) == without_ones(new):
         yield Rearrange.squeezing(old, new)
@@ -147,6 +150,7 @@ def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
 
 
 def is_true(assembly: Assembly, parts: Tensors, whole: LazyTensor) -> bool:
+    """Whether assembling the parts in this way gives exactly the whole. This reads them."""
     key = assembly.whole
     try:
         turns = zip(assembly.parts, assembly.before, strict=True)
@@ -158,7 +162,10 @@ def is_true(assembly: Assembly, parts: Tensors, whole: LazyTensor) -> bool:
 
 
 def for_the_bias(assembly: Assembly, parts: Tensors, wholes: Tensors) -> Assembly | None:
-    """The same for the layers' biases, whose few values could not have shown the way."""
+    """Return the same assembly for the layers' biases, if it holds for them.
+
+    A bias has too few values to find an assembly from.
+    """
     keys = [assembly.whole, *assembly.parts]
     if any(place_of(key)[1] != "weight" for key in keys):
         return None
@@ -217,7 +224,7 @@ def _tensors(
 
 
 def _in_turn(turns: Mapping[str, Sequence[Rearrange]]) -> list[Step]:
-    """Steps that give each key its first rearrangement, then its second."""
+    """Return the steps that give each key its first rearrangement, then its second, and so on."""
     rounds = range(max(map(len, turns.values()), default=0))
     return [s for n in rounds for s in in_place({k: t[n] for k, t in turns.items() if t[n:]})]
 
@@ -235,7 +242,7 @@ def _explain_regrouped(
     moves: dict[str, str] = {}
 
     def free(key: str, own: Collection[str]) -> str:
-        """The key itself, or a name for the time until its holder has moved."""
+        """Return the key, or a temporary name if another tensor still holds it."""
         if key in evidence.a and key not in own:
             names = (f"new{'_' * n}.{key}" for n in count())
             name = next(one for one in names if one not in evidence.a and one not in evidence.b)

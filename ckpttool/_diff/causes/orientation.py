@@ -22,7 +22,7 @@ Order = tuple[int, ...]
 
 
 def transposing(value: Any) -> Rearrange:
-    """Swaps the last two axes."""
+    """Return the rearrangement that swaps this tensor's last two axes."""
     *others, rows, columns = range(len(value.shape))
     return Rearrange.permuting((*others, columns, rows))
 
@@ -69,7 +69,10 @@ def explain_transposed(evidence: Evidence) -> None:
 
 
 def _differ_in_ones(key: str, old: Shape, new: Shape) -> bool:
-    """A 1 in another place may mean more: a kernel of 1 x 3 for 3 x 1, or weight norm's `dim`."""
+    """Whether the shapes differ only in dimensions of size 1 that carry no meaning.
+
+    They do carry one in a kernel of 1 x 3 against 3 x 1, and in weight norm's `weight_g`.
+    """
     is_plain = len(old) != len(new) or len(without_ones(old)) < 2
     return without_ones(old) == without_ones(new) and is_plain and place_of(key)[1] != "weight_g"
 
@@ -88,7 +91,7 @@ def _as_a_guess(
 
 
 def _by_doubt(evidence: Evidence, keys: Sequence[str]) -> list[list[str]]:
-    """Those that rest on no guess, and those that do."""
+    """Split the keys into those that rest on no guess and those that do. Empty groups go."""
     parts = ([key for key in keys if (key in evidence.guessed) == is_in] for is_in in (False, True))
     return list(filter(None, parts))
 
@@ -98,7 +101,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _orders(old: Shape, new: Shape) -> list[Order]:
-    """The permutations between two known layouts of a kernel that give the new shape."""
+    """Return the permutations between two known layouts of a kernel that give the new shape."""
     if len(old) != len(new) or len(old) < 2:
         return []
     axes = {"k": list(range(2, len(old))), "i": [0], "o": [1]}
@@ -118,7 +121,10 @@ def _effect(shape: Shape, order: Order) -> Order:
 def _agreed(
     readings: dict[str, list[Order]], a: Mapping[str, Any]
 ) -> tuple[dict[str, Order], list[str]]:
-    """Each key's order, and the keys with several. One that suits all of a rank is preferred."""
+    """Choose each key's order of axes, and list the keys for which several remain.
+
+    An order that suits all tensors of that rank is preferred.
+    """
     common: dict[int, set[Order]] = {}
     for orders in readings.values():
         common.setdefault(len(orders[0]), set(orders)).intersection_update(orders)
@@ -130,7 +136,7 @@ def _agreed(
 
 
 def _own_name(key: str) -> str:
-    """`c_proj` for `h.0.attn.c_proj.weight`, and `net.#` for `net.3.weight`."""
+    """Return the layer's name: `c_proj` for `h.0.c_proj.weight`, and `net.#` for `net.3.weight`."""
     path = template(place_of(key)[0])
     return path if leaf(path) == "#" else leaf(path)
 
@@ -142,7 +148,7 @@ def _is_embedding(evidence: Evidence, *keys: str) -> bool:
 
 
 class _Families:
-    """Lets the layers whose shapes show their order speak for the square ones like them."""
+    """Decides whether square matrices are transposed, from similar layers that are not square."""
 
     def __init__(self, evidence: Evidence, turned: Mapping[str, Order]) -> None:
         self._evidence = evidence
@@ -166,7 +172,7 @@ class _Families:
                 self._squares[key] = order
 
     def _clues(self, key: str) -> Iterator[tuple[Any, ...]]:
-        """What a layer may have in common with others; the closest kinship comes first."""
+        """Yield what a layer may have in common with others, the most telling first."""
         (old,), path = self._evidence.stored([key]), template(place_of(key)[0])
         rank = len(self._evidence.a[key].shape)
         yield "names", rank, _own_name(key), _own_name(old)
@@ -179,7 +185,7 @@ class _Families:
         yield from (("block", rank, above) for above in ancestors(path) if above)
 
     def squares(self) -> tuple[dict[str, Order], dict[str, Order]]:
-        """The square tensors that are turned as their family is, and those that nothing decides."""
+        """Return the square tensors that are surely transposed, and those that nothing decides."""
         evidence, sure, unsure = self._evidence, {}, {}
         for key, order in self._squares.items():
             if evidence.read_values and same_value(evidence.a[key], evidence.b[key]):
@@ -212,9 +218,10 @@ class _Families:
 
 
 def loose_squares(evidence: Evidence, moves: Mapping[str, str]) -> list[str]:
-    """The square matrices that move without their bias, or between a layer and a bare tensor.
+    """Return the moved square matrices that may also have been transposed.
 
-    That is how `x @ w` becomes an `nn.Linear`. Another of its family that is not square clears it.
+    Those move without their bias, or between a layer and a bare tensor, as when `x @ w` becomes an
+    `nn.Linear`. A similar layer that is not square, and was not transposed, settles the doubt.
     """
     a, b, squares, cleared = evidence.a, evidence.b, [], set()
 

@@ -75,7 +75,7 @@ def _doubts_about(evidence: Evidence, moves: Mapping[str, str]) -> list[Doubt]:
 
 
 def _renamed_attention(moves: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    """The old and new names of renamed layers, where either may be fused or rotary."""
+    """Return the old and new names of the renamed layers that may be fused or rotary."""
     if not may_be_fused(chain(moves, moves.values())):
         return {}
     pairs = ((old, (_name(old), _name(new))) for old, new in moves.items())
@@ -87,7 +87,11 @@ def _name(key: str) -> str:
 
 
 def _may_be_fused_otherwise(old: str, new: str, sides: Sequence[FusedLayers]) -> bool:
-    """Another name suggests other code, so each side must show that it has whole blocks."""
+    """Whether a renamed fused layer may order its parts differently on the two sides.
+
+    Another name suggests other code, so each side must show that it keeps the parts in whole
+    blocks.
+    """
     ours, theirs = (fused_parts(_name(key)) for key in (old, new))
     if not ours or not theirs:
         return any(_name(key) in layouts.NOT_IN_BLOCKS for key in (old, new))
@@ -179,7 +183,7 @@ def _equal_layers(evidence: Evidence) -> set[str]:
 
 
 def _without_collisions(moves: dict[str, str], a: Collection[str]) -> dict[str, str]:
-    """A key may only move to a name that is free, or whose holder moves too."""
+    """Return the moves whose new name is free, or belongs to a key that moves too."""
     coming_to = {new: old for old, new in moves.items()}
     moves = {old: new for new, old in coming_to.items()}
     staying = [new for new in coming_to if new in a and new not in moves]
@@ -256,7 +260,7 @@ def mend_by_renaming(
 def _carried_along(
     rules: list[RenameRule], moves: Mapping[str, str], evidence: Evidence
 ) -> dict[str, str]:
-    """The keys without a partner that the rules move as well."""
+    """Return the moves that the rules also make, of keys that have no partner in b."""
     others = [key for key in evidence.a if key not in moves and key not in evidence.b]
     spelt = evidence.spelling.of(others)
     moved, in_b = moves_by(rules, spelt), evidence.spelling.key_in_b() if others else {}
@@ -320,7 +324,7 @@ def _numel(value: Any) -> int | None:
 
 
 def equal_bytes(evidence: Evidence) -> dict[str, str]:
-    """The changed keys of a whose bytes are those of another changed key of b."""
+    """Pair the changed keys of a with the changed keys of b that hold the same bytes."""
     if not evidence.read_values:
         return {}
     changes = evidence.changes

@@ -23,7 +23,7 @@ _Shapes = dict[str, tuple[Shape, Shape]]  # in a, and in b
 
 
 def explain_sizes(evidence: Evidence) -> None:
-    """The width comes first, since a wrong argument changes the head and the embedding too."""
+    """Explain changed shapes. Another width comes first, since it changes the head too."""
     a, b = evidence.a, evidence.b
     pairs = ((key, (a[key].shape, b[key].shape)) for key in evidence.keys("shape"))
     shapes = {key: (old, new) for key, (old, new) in pairs if len(old) == len(new)}
@@ -59,7 +59,7 @@ def _adapt(
 
 
 def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
-    """The kernel whose input channels alone changed, though no layer before it has."""
+    """Return the model's first convolution, if only its input channels have changed."""
     made = {(old[0], new[0]) for old, new in shapes.values() if old}
     kernels = [
         k
@@ -77,7 +77,10 @@ def _first_convolution(evidence: Evidence, shapes: _Shapes) -> str | None:
 
 
 def _explain_channels(evidence: Evidence, key: str, old: Shape, new: Shape) -> None:
-    """A few colours or microphones can stand in for each other. Mel bins and features cannot."""
+    """Explain another number of input channels. Only a few can be summed or repeated.
+
+    That suits colours and microphones, but not mel bins or features.
+    """
     message = f"{key}: the first convolution has {old[1]} input channels against {new[1]}"
     if len(old) > 3:  # a picture's; a grey one can be given to every band
         is_adaptable = old[1] <= _MOST_COLOURS or new[1] == 1
@@ -96,7 +99,7 @@ def _explain_channels(evidence: Evidence, key: str, old: Shape, new: Shape) -> N
 
 
 def _takes_an_image(old: Shape, new: Shape) -> bool:
-    """Few channels on one side, and not because it is depthwise there."""
+    """Whether one side has as few channels as an image, and not for being depthwise."""
     fewer, more = sorted((old[1], new[1]))
     return fewer <= _MOST_COLOURS and more != old[0]
 
@@ -106,9 +109,9 @@ def _head_above(key: str) -> str | None:
 
 
 def _whole_heads(shapes: _Shapes, b: Mapping[str, Any]) -> dict[str, str]:
-    """Each key's head, if all changes lie in heads of several layers that have new outputs.
+    """Map each key to its head, if all changes lie in heads of several layers with new outputs.
 
-    With the same outputs, or with no trunk before it, such a module only has another width.
+    A module with the same outputs, or with no trunk before it, only has another width.
     """
     heads = {key: _head_above(key) for key in shapes}
     inner = {
@@ -126,7 +129,7 @@ def _whole_heads(shapes: _Shapes, b: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _widths(evidence: Evidence, shapes: _Shapes) -> _Shapes:
-    """The changes that come of another size inside the model, unlike those at its outputs."""
+    """Return the changes that come from another size inside the model, not at its outputs."""
     outputs = {(old[0], new[0]) for old, new in shapes.values() if old[0] != new[0]}
     inner = {
         p
@@ -160,7 +163,7 @@ def _widths(evidence: Evidence, shapes: _Shapes) -> _Shapes:
 
 
 def _is_norm(keys: Sequence[str], shapes: _Shapes) -> bool:
-    """Only vectors, and more than a bias of its own, as a language model's logits have."""
+    """Whether the layer has only vectors. A lone bias, as of a model's logits, does not count."""
     return all(len(shapes[key][0]) == 1 for key in keys) and list(map(leaf, keys)) != ["bias"]
 
 
@@ -229,7 +232,7 @@ def _is_embedding(key: str, evidence: Evidence) -> bool:
 
 
 def explain_swapped_head(evidence: Evidence) -> None:
-    """Each side has a head that the other lacks, and nothing in one could be the other's."""
+    """Find a head on each side that the other lacks, where no matrix could be the other's."""
     if not evidence.is_loose_on_both_sides() or not evidence.mostly_matches():
         return
     heads = []
@@ -266,7 +269,7 @@ def _is_under(key: str, modules: Sequence[str]) -> bool:
 
 
 def explain_head(evidence: Evidence, message: str, modules: Sequence[str]) -> None:
-    """A head's own keys, and if it has none, those of its layers."""
+    """Exclude a replaced head: its own tensors if both sides have them, or else all under it."""
     every = {**evidence.a, **evidence.b}
     own = {module: [key for key in every if place_of(key)[0] == module] for module in modules}
     keys = [

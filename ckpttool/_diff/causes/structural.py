@@ -37,6 +37,7 @@ def _path(evidence: Evidence, prefix: str) -> str:
 
 
 def explain_averaged_copy(evidence: Evidence) -> None:
+    """Find an averaged copy of the weights that is stored among them."""
     for copy in averaged_copies(evidence.a) if may_hold_an_average(evidence.a) else ():
         keys = [key for key in copy.keys if evidence.is_a(key, "unexpected")]
         is_beside = 2 * sum(raw in evidence.b for raw in copy.names.values()) > len(copy.names)
@@ -60,7 +61,10 @@ def explain_averaged_copy(evidence: Evidence) -> None:
 
 
 def explain_rival_copies(evidence: Evidence) -> None:
-    """Several prefixes have most of b's keys. The other causes are then found for the first."""
+    """Find a model that is stored several times, as MoCo's two encoders are.
+
+    Each copy is a prefix with most of b's keys. The other causes are then found for the first.
+    """
     a, b = evidence.a, evidence.b
     missing = evidence.keys("missing")
     if 2 * len(missing) <= len(b):
@@ -126,7 +130,10 @@ def explain_adapter(evidence: Evidence) -> None:
 
 
 def _explain_adapter_name(evidence: Evidence) -> bool:
-    """An adapter's file has `lora_A.weight` where its model has `lora_A.default.weight`."""
+    """Mend an adapter's file that has `lora_A.weight` for the model's `lora_A.default.weight`.
+
+    Returns whether that explained the keys.
+    """
     theirs = sort_keys(evidence.b)
     places: dict[str, list[str]] = {}
     for key in evidence.b:
@@ -154,7 +161,7 @@ def _explain_adapter_name(evidence: Evidence) -> bool:
 
 
 def explain_scales(evidence: Evidence) -> None:
-    """Leaving the scales out would load, and be wrong by their factor."""
+    """Explain float8 scales that only one side has. Excluding them would load, and be wrong."""
     ours, theirs = scale_keys(evidence.a), scale_keys(evidence.b)
     if lone := {key: scale for key, scale in ours.items() if evidence.is_a(scale, "unexpected")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales, so the weight must be computed"
@@ -171,7 +178,7 @@ def explain_scales(evidence: Evidence) -> None:
 
 
 def explain_moves(evidence: Evidence) -> None:
-    """Values speak first. Names then pair the rest, once both sides are fused alike."""
+    """Pair keys by their values first, and the rest by name once both sides are fused alike."""
     equal = renames.equal_bytes(evidence)
     if not {*equal, *equal.values()} >= evidence.changes.keys():
         if evidence.read_values and (moved := explain_moved_values(evidence, equal)):

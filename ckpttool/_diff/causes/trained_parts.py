@@ -30,7 +30,10 @@ def _is_matrix(value: Any) -> bool:
 
 
 def explain_quantized(evidence: Evidence) -> None:
-    """Take all keys of such a layer, or it would look like a new head, or like spare scales."""
+    """Explain all keys of the layers that only one side has quantized.
+
+    Otherwise such a layer would look like a new head, or its scales like spare keys.
+    """
     for own, other in evidence.both_ways():
         if not (layers := _quantized_layers(evidence.keys(own.kind), own.entries)):
             continue
@@ -96,7 +99,7 @@ def explain_folded_norms(evidence: Evidence) -> None:
 
 
 def _shared(evidence: Evidence) -> list[str]:
-    """The keys of both sides, but for a head's that is there only as the embedding's other name."""
+    """Return the keys that both sides have, less those that b ties to an earlier key."""
     followers = {key for group in evidence.b_ties for key in group[1:]}
     return [key for key in evidence.a if key in evidence.b and key not in followers]
 
@@ -107,7 +110,7 @@ def _is_for_training(keys: Sequence[str], path: str, evidence: Evidence) -> bool
 
 
 def _lone_parts(evidence: Evidence, kind: Kind) -> dict[str, list[str]]:
-    """The keys that only one side has, by the outermost module or tensor that the other lacks."""
+    """Group the keys of one kind by the outermost module or tensor that the other side lacks."""
     if not (keys := evidence.keys(kind)):
         return {}
     shared = _shared(evidence)
@@ -137,7 +140,7 @@ def explain_trained_parts(evidence: Evidence) -> None:
 
 
 def _parts_of_layers(evidence: Evidence, own: Compared, other: Compared) -> list[str]:
-    """Trained vectors, and in a whatever else lies beside a weight that stays."""
+    """Return this side's lone trained vectors; for a, also any tensor beside a weight of b."""
     found = []
     for path, keys in _lone_parts(evidence, own.kind).items():
         values = [own.entries[key] for key in keys]
@@ -149,7 +152,7 @@ def _parts_of_layers(evidence: Evidence, own: Compared, other: Compared) -> list
 
 
 def _lone_biases(evidence: Evidence, kind: Kind) -> dict[str, str]:
-    """Each bias that only one side has, with its weight, which both have alike."""
+    """Map each bias that only one side has to its weight, if both have that in one shape."""
     weights = {
         key: key.removesuffix("bias") + "weight"
         for key in evidence.keys(kind)
@@ -172,7 +175,7 @@ def _explain_zero_biases(evidence: Evidence) -> None:
 
 
 def _explain_absent_biases(evidence: Evidence) -> None:
-    """Zeros are right if the saved layer had no bias, but the file may as well have lost it."""
+    """Offer zeros for the biases that a lacks, as a guess: the file may have lost them."""
     work = [
         (Job((weight,), (weight, bias)), Zeros(shape[0]))
         for bias, weight in _lone_biases(evidence, "missing").items()
@@ -192,7 +195,7 @@ def _explain_absent_biases(evidence: Evidence) -> None:
 
 
 def spare_keys(evidence: Evidence) -> list[str]:
-    """The lone keys of a that lie beside the model or after it, so that it runs without them."""
+    """Return the lone keys of a that the model runs without, as they lie beside or after it."""
     a, spare = evidence.a, []
     shared = [key for key in _shared(evidence) if _is_matrix(a[key])]
     places = {key: place for place, key in enumerate(a)}

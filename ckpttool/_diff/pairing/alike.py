@@ -16,7 +16,7 @@ _DEEPEST_TAIL = 6  # segments
 
 
 def grouped(group: Group, mark: Callable[[Layer], Hashable]) -> dict[Hashable, Group]:
-    """The layers of both sides by their mark."""
+    """Group the layers of both sides by their mark."""
     groups: dict[Hashable, Group] = {}
     for side, layers in enumerate(group):
         for layer in layers:
@@ -57,13 +57,13 @@ def solve(group: Group, depth: int = 0) -> Pairs:
 
 
 def _telling_words(group: Group) -> frozenset[str]:
-    """Words that equally many layers of each side have, but not all."""
+    """Return the words that some layers have, and equally many on each side."""
     ours, theirs = (Counter(word for layer in side for word in layer.words) for side in group)
     return frozenset(w for w, count in ours.items() if count == theirs[w] < len(group[0]))
 
 
 def _numbered_words(group: Group) -> set[str]:
-    """The names of lists. `stem, net.0` may be `net.0, head`, so such a word is weak evidence."""
+    """Return the names of lists. They are weak evidence, as `stem, net.0` may be `net.0, head`."""
     ours, theirs = (
         {
             word
@@ -78,7 +78,7 @@ def _numbered_words(group: Group) -> set[str]:
 
 
 def _numbered_name(layer: Layer) -> Hashable:
-    """`norm1` is `ln_1`."""
+    """Return the words and numbers of a layer's name, in which `norm1` equals `ln_1`."""
     last = layer.segments[-1]
     return (last.words, last.numbers) if last.words and last.numbers else None
 
@@ -89,7 +89,7 @@ def _own_number(layer: Layer) -> Hashable:
 
 
 def _split(group: Group, mark: Callable[[Layer], Hashable]) -> dict[Hashable, Group] | None:
-    """Smaller groups, if each has equally many layers on both sides."""
+    """Split the group by this mark, if each part then has equally many layers on both sides."""
     parts = grouped(group, mark)
     return parts if len(parts) > 1 and all(map(is_balanced, parts.values())) else None
 
@@ -99,7 +99,10 @@ def _each(parts: dict[Hashable, Group], depth: int) -> Pairs:
 
 
 def _checked(group: Group, pairs: Pairs, rest: Group | None, *, is_sure: bool = False) -> Pairs:
-    """Weigh a reading against the sequence. Nothing but elimination paired the `rest`."""
+    """Check some pairs against the layers' sequence, and return the reading that holds, if any.
+
+    The layers in `rest` were paired only because no others were left.
+    """
     if is_sure and len(pairs) == len(group[0]):
         return pairs
     sequence = in_sequence(*group)
@@ -122,7 +125,7 @@ def _is_plausible(x: Layer, y: Layer, group: Group) -> bool:
 
 
 def _by_blocks(group: Group, depth: int) -> Pairs:
-    """`a.0.x` is `b.0.y`, and so for every block, where both sides number their blocks alike."""
+    """Pair `a.0.x` with `b.0.y`, and so for every block, where both sides number blocks alike."""
     lists: dict[Layer, list[Layer]] = {}  # by the first of each
     for side in group:
         for members, _ in grouped((side, []), _list_name).values():
@@ -153,13 +156,13 @@ def _list_name(layer: Layer) -> Hashable:
 
 
 def _numbering(members: Sequence[Layer]) -> Hashable:
-    """The indices that vary in a list; nothing for a list of one."""
+    """Return the indices that vary in a list of layers. A list of one has none."""
     indices = ([one.numbers for one in layer.segments if one.stem == "#"] for layer in members)
     return tuple(column for column in zip(*indices, strict=True) if len(set(column)) > 1)
 
 
 def _holder(layer: Layer) -> str:
-    """The path of the list that holds it."""
+    """Return the path of the list that holds the layer."""
     return ".".join(one.text for one in takewhile(lambda one: one.stem != "#", layer.segments))
 
 
@@ -215,12 +218,12 @@ class Neighbours:
             self._by_parent.setdefault(parent(layer.path), []).append(layer)
 
     def siblings(self, layer: Layer) -> list[Layer]:
-        """None in a long list, where they say little."""
+        """Return the other layers with its parent. A long list says little, and gives none."""
         found = self._by_parent.get(parent(layer.path), [])
         return [one for one in found if one is not layer] if len(found) <= _MOST_SIBLINGS else []
 
     def normed_by(self, norm: Layer) -> Layer | None:
-        """The layer whose outputs a norm takes: the one before it, or a sibling of its number."""
+        """Return the layer that feeds a norm: the one before it, or a sibling with its number."""
         near = self.siblings(norm) if not norm.rank else [self._layers[norm.rank - 1]]
         near = [one for one in near if one.has_matrix and one.outputs == norm.outputs]
         if norm.rank is None:

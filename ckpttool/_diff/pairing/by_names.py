@@ -43,7 +43,10 @@ class Pairing(NamedTuple):
 
 
 def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
-    """A key that both sides have may move too, as in a shift, unless its values are `equal`."""
+    """Pair the loose keys of a with those of b.
+
+    A key that both sides have may move too, as in a shift, unless its values are `equal`.
+    """
     if not equal and (shifted := under_other_indices(a, b)):
         return Pairing(shifted, {}, [], by_order=True)
     families = _shiftable(a, b) if share_keys(a, b) else ()
@@ -122,7 +125,7 @@ class _Search:
         return Pairing(moves, guessed, rivals, by_order)
 
     def _left(self, *, by_tensor: bool = False, but: Collection[Layer] = ()) -> Group:
-        """The layers, or the parts of layers, that still lack a partner."""
+        """Return the layers, or the parts of layers, that still lack a partner."""
         found: Group = [], []
         for side, layers, keys, left in zip(self._sides, self._all, self._open, found, strict=True):
             for layer in (layer for layer in layers if layer not in but):
@@ -161,7 +164,7 @@ class _Search:
             self._open[1].difference_update(y.keys.values())
 
     def _without_spares(self, group: Group) -> Group:
-        """A tied key needs no partner of its own."""
+        """Drop the layers that are tied to others, if both sides then have equally many."""
         ours, theirs = (
             [layer for layer in layers if not all(key in side.spare for key in layer.keys.values())]
             for layers, side in zip(group, self._sides, strict=True)
@@ -169,7 +172,7 @@ class _Search:
         return (ours, theirs) if len(ours) == len(theirs) else group
 
     def _crossing(self, pairs: Pairs) -> set[str]:
-        """The families of layers that the pairs would put in another order than their numbers."""
+        """Return the families of layers that these pairs would take out of their numbered order."""
         crowded = {template(x.path) for x in pairs if x in self._crowded}
         found = set()
         for side in (0, 1):
@@ -197,7 +200,7 @@ class _Search:
         return found
 
     def _doubt_strangers(self) -> None:
-        """Undo the pairs that only shapes speak for, in a subtree that has other layers over."""
+        """Undo the pairs that rest on shapes alone, within modules that have unpaired layers."""
         for side, left in enumerate(self._left()):
             last = self._all[side][-1:]
             over = _paths_above(
@@ -223,7 +226,7 @@ class _Search:
 
 
 def _resized_embeddings(left: Group) -> Pairs:
-    """Embeddings that differ in their rows too, and the output layer that has as many."""
+    """Pair embeddings that have other numbers of rows, and the output layers that go with them."""
 
     def kind(layer: Layer) -> Hashable:
         own = layer.segments[-1].words
@@ -271,7 +274,7 @@ def _own_role(layer: Layer) -> bool:
 
 
 def _first_reading(group: Group) -> Pairs:
-    """Pairs in the order in which the layers come, if that renames any."""
+    """Pair the layers in the order in which they come, if that renames any."""
     ours, theirs = (
         sorted(
             (layer for layer in side if not layer.words & words.EXCLUSIVE),
@@ -286,7 +289,7 @@ def _first_reading(group: Group) -> Pairs:
 
 
 def _are_of_one_kind(x: Layer, y: Layer) -> bool:
-    """A norm's bias is never that of a layer with a matrix, even one that it was folded into."""
+    """Whether they may be paired. A norm never is with a layer that has a matrix."""
     return not (x.is_norm and y.has_matrix) and not (y.is_norm and x.has_matrix)
 
 

@@ -33,7 +33,7 @@ class Join(NamedTuple):
 
 
 def _joined(transform: Transform, values: Sequence[Any], key: str) -> LazyTensor | None:
-    """A model's tensors may have no values, which their shapes do not need."""
+    """Return the joined tensor, or None if they do not suit. Tensors without values will do."""
     tensors = [
         LazyTensor.dense(value.dtype, value.shape, MemoryStorage(b""))
         if isinstance(value, Hollow) and value.dtype and value.shape is not None
@@ -54,7 +54,10 @@ def fusions(
     other: Mapping[str, Any],
     classes: Mapping[str, str],
 ) -> Iterator[Join]:
-    """Siblings with the roles that a name on the other side has fused, and with its size."""
+    """Yield the siblings, such as q, k and v, that a fused layer of the other side could hold.
+
+    Its name must have their roles, and its shape their joint size.
+    """
     wholes: dict[tuple[tuple[str, ...], Shape], dict[str, str]] = {}  # each by its layer's parent
     for key in other:
         path = place_of(key)[0]
@@ -97,7 +100,7 @@ def _sizes(shape: Shape) -> Shape:
 def _siblings(
     entries: Mapping[str, Any], keys: Sequence[str]
 ) -> dict[tuple[str, str, Hashable], dict[Roles, str]]:
-    """Keys by their roles, for each parent, tensor's name and set of other words, such as `add`."""
+    """Group keys by parent, tensor and other words (such as `add`), and then by role."""
     groups: dict[tuple[str, str, Hashable], dict[Roles, str]] = {}
     for key in keys:
         path, name = place_of(key)
@@ -110,7 +113,7 @@ def _siblings(
 
 
 def _covering(roles: Roles, members: Mapping[Roles, str]) -> tuple[str, ...]:
-    """The keys that have these roles in this order, as `q` and `kv` have those of `qkv`."""
+    """Return the keys that have these roles in this order, as `q` and `kv` have those of `qkv`."""
     keys, at = [], 0
     while at < len(roles):
         ends = range(at + 1, len(roles) + 1)
@@ -122,7 +125,7 @@ def _covering(roles: Roles, members: Mapping[Roles, str]) -> tuple[str, ...]:
 
 
 def _named_like(partner: str, above: str, name: str) -> str:
-    """`attn.qkv.bias` or `attn.in_proj_bias`, for the tensor `name` under `attn`."""
+    """Name the joined tensor in its partner's style: `attn.qkv.bias` or `attn.in_proj_bias`."""
     path, own = place_of(partner)
     separator = "_" if own and partner.endswith(f"_{own}") else "."
     return join(above, f"{leaf(path)}{separator}{name}" if name else leaf(path))
@@ -137,7 +140,7 @@ def _doubt(parts: Sequence[str], is_turned_blindly: bool) -> str:
 
 
 class _Orientations:
-    """On which axis a side's layers have their outputs, which their biases show."""
+    """Tells on which axis a side's matrices have their outputs, from the sizes of their biases."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self._axes: dict[str, set[int]] = {}
@@ -149,7 +152,7 @@ class _Orientations:
                     self._axes.setdefault(path, set()).add(shape.index(bias[0]))
 
     def around(self, path: str) -> int | None:
-        """The axis of the nearest such layers, if they agree."""
+        """Return that axis for the nearest layers that show one, if they agree."""
         nearest = next(filter(None, map(self._axes.get, (path, *ancestors(path)))), set())
         return min(nearest) if len(nearest) == 1 else None
 
@@ -157,7 +160,7 @@ class _Orientations:
 def stacks(
     entries: Mapping[str, Any], loose: Sequence[str], other: Mapping[str, Any]
 ) -> Iterator[Join]:
-    """Numbered tensors for which the other side has one, with a first dimension of that length."""
+    """Yield the numbered tensors that the other side has as one, stacked on a first dimension."""
     shapes = {shape_of(value) or () for value in other.values()}
     wanted = {(shape[0], *sorted(shape[1:])) for shape in shapes if len(shape) > 1}
     if not any(len(shape) > 2 for shape in shapes):  # vectors alone are too often alike by chance
@@ -191,7 +194,7 @@ def may_be_fused(names: Iterable[str]) -> bool:
 
 
 def fused_parts(name: str) -> tuple[str, ...]:
-    """The roles that a layer of this name holds, in their order: (`k`, `v`) for `to_kv`."""
+    """Return the roles that a layer of this name holds, in order: (`k`, `v`) for `to_kv`."""
     name = name.lower()
     if re.search(layouts.QKV, name):
         return "q", "k", "v"
@@ -211,7 +214,7 @@ Cutting = Callable[[str], Sequence[Sequence[int]]]
 
 
 class FusedLayers:
-    """Those of one side. Its code has the first word; otherwise the names must be known ones."""
+    """Tells how one side's fused layers are ordered: by the model's code, or by known names."""
 
     def __init__(
         self, stored: Mapping[str, Any], entries: Mapping[str, Any], cutting: Cutting | None = None
@@ -224,7 +227,7 @@ class FusedLayers:
         return {path for side in self._sources for key in side for path in (key, *ancestors(key))}
 
     def has_blocks(self, key: str, sizes: Sequence[int] = ()) -> bool:
-        """For the layer of this key. The `sizes` of its parts are given where they are known."""
+        """Whether this key's layer keeps its parts in whole blocks, of these `sizes` if given."""
         path = place_of(key)[0]
         shown = self._by_code(path, sizes)
         return self._by_names(path) if shown is None else shown

@@ -29,7 +29,10 @@ class Segment(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 16)
 def segment(text: str, *, is_list: bool = False) -> Segment:
-    """`LayerNorm_2` has the word `norm` and the number 2. A list's name precedes an index."""
+    """Parse a segment of a key: `LayerNorm_2` has the word `norm` and the number 2.
+
+    `is_list` says that an index follows it.
+    """
     if is_index(text):
         return Segment(text, "#", frozenset(), (int(text),))
     snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text[:200]).lower()
@@ -43,12 +46,15 @@ def segment(text: str, *, is_list: bool = False) -> Segment:
 
 
 def template(key: str) -> str:
-    """`key` with every number as `#`, as in `layer#.#.conv#`."""
+    """Return `key` with every number as `#`, as in `layer#.#.conv#`."""
     return _NUMBER.sub("#", key)
 
 
 def place_of(key: str) -> tuple[str, str]:
-    """A key's layer, and its name there. A tensor with a name of its own is a layer, named ""."""
+    """Split a key into its layer and the tensor's name: `fc.bias` gives (`fc`, `bias`).
+
+    A tensor with a name of its own is a layer by itself: `pos_embed` gives (`pos_embed`, "").
+    """
     above, _, name = key.rpartition(".")
     if name in norms.TENSORS or name in _PARTS:
         return above, name
@@ -62,7 +68,7 @@ def place_of(key: str) -> tuple[str, str]:
 
 
 def own_words(path: str, entries: Mapping[str, Any]) -> frozenset[str]:
-    """The words of a layer's last segment. `w1` is a gate only beside a `w3` of its shape."""
+    """Return the words of a layer's name. `w1` is a gate only beside a `w3` of its shape."""
     name = leaf(path)
     if name in _SWIGLU:
         first, third = (entries.get(join(parent(path), f"{w}.weight")) for w in ("w1", "w3"))
@@ -147,7 +153,7 @@ def end_of(one: Segment) -> int:
 
 
 def layers_of(keys: Iterable[str], entries: Mapping[str, Any]) -> list[Layer]:
-    """In the order of their first keys."""
+    """Group the keys into layers, in the order of each layer's first key."""
     held: dict[tuple[str, bool], dict[str, str]] = {}
     for key in keys:
         path, name = place_of(key)
@@ -162,7 +168,7 @@ def layers_of(keys: Iterable[str], entries: Mapping[str, Any]) -> list[Layer]:
 
 
 def _alias(key: str, entries: Mapping[str, Any]) -> str | None:
-    """`weight` for a `gamma` that has just a `beta` beside it, and so on."""
+    """Return torch's name for the tensor, such as `weight` for a `gamma` beside a `beta`."""
     if (alias := _ALIASES.get(leaf(key))) is None:
         return None
     names = {**_ALIASES, "weight": "weight", "bias": "bias"}

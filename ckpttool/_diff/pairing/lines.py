@@ -17,7 +17,7 @@ _NAMES = "abcdefgh"
 
 
 def line_hashes(tensor: LazyTensor) -> list[Any]:
-    """A hash for each row; and for a matrix, one for each column too."""
+    """Return the hashes of the rows, and for a matrix those of the columns too."""
     rows, width = tensor.shape[0], tensor.dtype.itemsize
     data, row = packed(tensor), tensor.nbytes // rows
     is_matrix = len(tensor.shape) == 2 and width <= 8
@@ -34,7 +34,7 @@ def line_hashes(tensor: LazyTensor) -> list[Any]:
 
 
 def places_of(lines: Any, among: Any) -> Any | None:
-    """For each of the `lines`, where it is `among` the others; None unless they are the same."""
+    """Return where each of the `lines` is `among` the others, or None if they are not the same."""
     ours, theirs = (np.argsort(side, kind="stable") for side in (lines, among))
     if len(lines) != len(among) or (lines[ours] != among[theirs]).any():
         return None

@@ -20,7 +20,7 @@ class Relation(NamedTuple):
 
 
 def relation(x: Layer, y: Layer) -> Relation | None:
-    """Which of two layers of one side comes first, as far as their names tell."""
+    """Tell which of two layers of one side comes first, as far as their names show."""
     for ours, theirs in zip(x.segments, y.segments, strict=False):
         if ours.text == theirs.text:
             continue
@@ -40,7 +40,7 @@ def _by_custom(x: Segment, y: Segment) -> int:
 
 
 def by_names(layers: Sequence[Layer]) -> list[Layer] | None:
-    """The layers in the order that their names give, if these give every place."""
+    """Sort the layers by what their names show. Returns None if that leaves a place open."""
     result = sorted(layers, key=lambda layer: layer.natural)
     if not _is_ascending(result):
         result.sort(key=functools.cmp_to_key(lambda x, y: (relation(x, y) or (0,))[0]))
@@ -117,9 +117,9 @@ def _may_count_down(pair: tuple[Layer, Layer]) -> bool:
 
 
 def _has_one_role(x: Layer, y: Layer) -> bool:
-    """Whether x is named for a role that models declare in any order, and y for something else.
+    """Whether x has a role that models declare in any order, and y's name lacks that role.
 
-    A numbered y follows the custom, but there is none for a gate and its partner.
+    A numbered y is taken to follow the usual order, but a gate and its partner have no usual order.
     """
     roles = x.segments[-1].words & words.ANY_ORDER - y.words
     return "gate" in roles or bool(roles and not y.segments[-1].numbers)
@@ -137,7 +137,7 @@ _FARTHEST = 64  # layers between two that are still looked at
 
 
 def by_order_alone(pairs: Pairs, sides: Sequence[Sequence[Layer]]) -> list[Pair]:
-    """The pairs of parallel layers that no word, and no number that stays, tells apart."""
+    """Return the pairs of parallel layers that neither a word nor a number tells apart."""
     sequences = [_Sequence(layers) for layers in sides]
     alike: dict[Hashable, list[Pair]] = {}
     for x in sequences[0].layers:
@@ -168,7 +168,7 @@ class _Sequence:
         self.places = {layer.path: place for place, layer in enumerate(own)}
 
     def may_end_in_two(self, x: Layer, y: Layer) -> bool:
-        """Whether these are among its last layers, under names that tell nothing of an order."""
+        """Whether these two may be parallel heads: last layers whose names give no order."""
         first = min(self.places[one.path] for one in (x, y))
         are_last = first > 0 and all(one.weight == x.weight for one in self.layers[first:])
         is_first = self.layers[0].weight == x.weight  # as in a plain stack of one width
@@ -193,7 +193,7 @@ class _Sequence:
 
 
 def _parting(x: Layer, y: Layer) -> tuple[frozenset[str], frozenset[str]]:
-    """The words with which two paths part. An index has those of its list."""
+    """Return the words of the first segment in which two paths differ. An index has its list's."""
     held: frozenset[str] = frozenset()
     for ours, theirs in zip(x.segments, y.segments, strict=False):
         if ours.text != theirs.text:
@@ -221,7 +221,7 @@ def _are_parallel(first: Pair, second: Pair, sequences: Sequence[_Sequence]) -> 
 
 
 def _marks(run: Sequence[Pair]) -> Iterator[Hashable]:
-    """What the two names of each pair have in common: words, and the numbers that vary."""
+    """Yield what the two names of each pair have in common: words, and the numbers that vary."""
     constant = [
         set.intersection(*({*enumerate(pair[side].numbers)} for pair in run)) for side in (0, 1)
     ]

@@ -41,7 +41,7 @@ def equal_tensors(
 def companions(
     moves: Mapping[str, str], a: Mapping[str, Any], b: Mapping[str, Any]
 ) -> dict[str, str]:
-    """A module's other keys, such as a bias of zeros, go where its proven ones went."""
+    """Move a module's other keys, such as a bias of zeros, to where its proven keys went."""
     if len(moves) == len(a):
         return {}
     went_to = {parent(old): parent(new) for old, new in moves.items() if leaf(old) == leaf(new)}
@@ -86,7 +86,7 @@ def share_keys(a: Side, b: Side) -> bool:
 
 
 def under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
-    """A shift needs no search if the sides are the same, key for key, but for rising indices."""
+    """Return the moves if the sides are the same, key for key, except for rising indices."""
     if len(a.entries) != len(b.entries) or not share_keys(a, b):
         return None
     moves = {}
@@ -110,7 +110,7 @@ def under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
 
 
 def under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
-    """The usual case, which needs no search: the same names, with `old.` for `new.`."""
+    """Return the moves if the loose keys differ only in a prefix, as `old.` and `new.` do."""
     if len(a.loose) != len(b.loose):
         return None
     old, new = (_common_prefix(side.loose) for side in (a, b))
@@ -128,6 +128,6 @@ def under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
 
 
 def _common_prefix(keys: Sequence[str]) -> str:
-    """With its dot."""
+    """Return the longest module path above all of the keys, with its dot."""
     first, last = min(keys), max(keys)
     return next((f"{path}." for path in ancestors(first) if last.startswith(f"{path}.")), "")

@@ -31,7 +31,7 @@ _INPUT_SIZES = ("image_size", "img_size", "input_size")  # in transformers' and 
 
 
 def read_grid(key: str, sides: Sides) -> Reading | None:
-    """What the key's two shapes mean, if it holds a position embedding for each patch."""
+    """Interpret the key's two shapes, if it holds a position embedding for each patch."""
     old, new = sides.a[key].shape, sides.b[key].shape
     is_named, given = re.search(POSITIONS, key), sides.geometry.given
     could_be = given and old != new and len(old) == 3 and old[0] == 1  # such as `pe`
@@ -74,7 +74,7 @@ def read_grid(key: str, sides: Sides) -> Reading | None:
 
 
 def _image_axes(old: Shape, new: Shape, sides: Sides) -> list[str] | None:
-    """The axes' names, if the embeddings are kept as an image or a volume, which shows its grid."""
+    """Name the axes of embeddings that are stored as an image or a volume. None if they are not."""
     if len(old) not in (4, 5):
         return None
     axes, widths = grid_axes(len(old) - 2), {shape[0] for shape in sides.kernels.values()}
@@ -107,7 +107,10 @@ def _vocabularies(sides: Sides) -> Iterable[str]:
 
 
 def _nearest(key: str, others: Iterable[str]) -> tuple[str, tuple[float, int]]:
-    """The innermost module with the key and one of the others, and the steps up to it and down."""
+    """Return the innermost module that holds the key and one of the others, and their distance.
+
+    The distance is the levels up to that module, and then the depth of the nearest other key.
+    """
     others = list(others)
     for up, home in enumerate(ancestors(key)):
         if depths := [other.count(".") for other in others if _is_in(other, home)]:

@@ -40,7 +40,7 @@ _LAST_ROWS = (0, 3)
 
 
 def read_window(key: str, sides: Sides) -> Reading | None:
-    """What the key's two shapes mean, if it is a table of relative positions."""
+    """Interpret the key's two shapes, if it is a table of relative positions."""
     old, new = sides.a[key].shape, sides.b[key].shape
     is_table = re.search(_TABLE, key)
     if is_table and len(old) == 3 and old[0] == new[0] and old != new:  # MaxViT keeps an image
@@ -69,7 +69,7 @@ def _rows(window: Shape) -> int:
 def _evident_windows(
     rows: Sequence[int], said: Shape | None, sides: Sides
 ) -> tuple[Shape, Shape] | None:
-    """The file's window and the model's, where the counts and the model leave no doubt."""
+    """Return the file's window and the model's, if the counts and the model leave no doubt."""
     before, after = map(side_of_square, rows)
     old, new = ((before + 1) // 2,) * 2, said or ((after + 1) // 2,) * 2
     ranks = {len(shape) - 2 for shape in sides.kernels.values()}
@@ -90,7 +90,7 @@ def is_floating(value: Any) -> bool:
 
 
 def read_positions(evidence: Evidence, keys: Iterable[str]) -> Readings:
-    """Those of the keys that hold positions, by what their change of shape means."""
+    """Group the keys that hold positions by what their change of shape means."""
     return _readings(Sides(evidence.a, evidence.b, evidence.geometry, evidence.origin), keys)
 
 
@@ -104,7 +104,7 @@ def _readings(sides: Sides, keys: Iterable[str]) -> Readings:
 
 
 def _tried(reading: Reading, tensor: LazyTensor, key: str) -> Reading:
-    """The reading, less its remedy if that is past a limit."""
+    """Return the reading, without its remedy if that would exceed a limit."""
     try:
         transformed(tensor, reading.turns, key)
     except Unsuited as error:
@@ -163,7 +163,10 @@ def _message(reading: Reading, keys: Sequence[str]) -> str:
 def _remedy(
     reading: Reading, keys: Sequence[str], entries: Mapping[str, Any]
 ) -> tuple[list[Step], list[str]]:
-    """The steps, and the keys that they leave out: an old table's index may fit, but is wrong."""
+    """Return the steps that resample these keys, and the index tables that those exclude.
+
+    The index of the old window may have the right shape, but its values are wrong.
+    """
     steps: list[Step] = [s for turn in reading.turns for s in in_place(dict.fromkeys(keys, turn))]
     beside = (join(parent(key), "relative_position_index") for key in keys)
     if indices := [key for key in beside if key in entries]:

@@ -49,7 +49,7 @@ class Sides:
 
 
 class Reading(NamedTuple):
-    """Keys with equal readings share one cause."""
+    """What a change in a tensor of positions means. Keys with equal readings share one cause."""
 
     code: str
     words: str
@@ -80,7 +80,7 @@ def grid_axes(count: int) -> list[str]:
 def asking(
     code: str, subject: str, counts: Sequence[int], given: Grids | None, stated: Iterable[Shape]
 ) -> Reading:
-    """The reading of positions whose grids are unknown. `stated` are the model's that fit."""
+    """Return the reading that asks the user for the grids. `stated` are the model's that fit."""
     own = "x".join(map(str, next(iter(stated), "HW")))
     theirs = "x".join("THW"[-1 - own.count("x") :])
     why = f"which does not suit {given}" if given else "which does not show their rows and columns"
@@ -94,6 +94,6 @@ def asking(
 
 
 def side_of_square(count: int) -> int:
-    """0 if it is no square."""
+    """Return the square root of the count, or 0 if it is no square number."""
     side = math.isqrt(max(count, 0))
     return side * (side * side == count)

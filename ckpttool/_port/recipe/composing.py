@@ -111,7 +111,7 @@ def _only(state: StateDict, keys: Sequence[str]) -> StateDict:
 
 
 class _Writing:
-    """Words each step as it applies to the weights so far."""
+    """Writes a recipe, applying each step so that the next is worded for the right keys."""
 
     def __init__(self, state: StateDict) -> None:
         self.state = state
@@ -124,7 +124,7 @@ class _Writing:
             self.state = after
 
     def exclude(self, keys: Sequence[str]) -> None:
-        """The step is optional, since nothing needs these keys."""
+        """Exclude the keys in an optional step, so that a file without them is served too."""
         gone = set(keys)
         staying = [key for key in self.state.entries if key not in gone]
         self.data += exclude_steps(globs_for(keys, [*staying, *keys]), ()) if keys else ()

@@ -40,7 +40,10 @@ class Saved(NamedTuple):
 
 
 def as_saved(old: Weights) -> Saved | None:
-    """None if the model is saved as it is. Raises `Unsuited` if more happens than moving values."""
+    """Learn how `save_pretrained` lays out the model. Returns None if it changes nothing.
+
+    Raises `Unsuited` if it does more than move values.
+    """
     library = sys.modules.get("transformers.core_model_loading")
     models = (one for one in old.model.modules() if hasattr(one, "save_pretrained"))
     model = next(models, None)
@@ -82,7 +85,7 @@ def _copies(shapes: Mapping[str, Shape], convert: _Convert) -> Iterator[Copy]:
 
 
 def _strided(source: str, sources: Tensor, target: str, targets: Tensor) -> Copy:
-    """The copy that takes each position in `sources` to the one in `targets`."""
+    """Return the copy that takes each position in `sources` to the one in `targets`."""
     places = torch.stack([sources, targets])
     sizes: list[int] = []
     strides: list[list[int]] = []
@@ -128,7 +131,11 @@ def opening(old: Weights) -> Opening:
 
 
 def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[RecipeStep]:
-    """Tensors are made under the prefix `spare`, where no step can find the model's own."""
+    """Return optional steps that turn the saved layout into the model's own.
+
+    Tensors are first made under the prefix `spare`, so that no step matches one of the model's own
+    keys.
+    """
     shapes = shapes_of(own)
     made: Copies = {}
     for copy in saved.copies:
@@ -179,7 +186,7 @@ def _is_whole(copy: Copy, old: Shape, new: Shape) -> bool:
 
 
 def _sample(matrices: Mapping[str, Shape], stated: set[Shape]) -> Iterator[str]:
-    """A key for each further shape of the inner layers, in the first block of each kind."""
+    """Yield a key for each shape of the inner layers that is not `stated`, from the first block."""
     outputs, inputs = ({shape[dim] for shape in matrices.values()} - {1} for dim in (0, 1))
     firsts: dict[str, str] = {}
     for key in matrices:

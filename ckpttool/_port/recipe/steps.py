@@ -50,7 +50,10 @@ class Cut(NamedTuple):
 
 
 def cut(shape: Shape, boxes: Mapping[int, Box]) -> Cut | Piece | None:
-    """None if the boxes overlap, or cross each other in a way that no splits can part."""
+    """Return how to cut a tensor into these boxes.
+
+    Returns None if they overlap, or cross each other in a way that no splits can part.
+    """
     numel = math.prod(shape)
     (number, box), *others = boxes.items()
     if not others and math.prod(box.sizes) == numel:
@@ -63,7 +66,7 @@ def cut(shape: Shape, boxes: Mapping[int, Box]) -> Cut | Piece | None:
 
 
 def _span(box: Box, period: int) -> tuple[int, int] | None:
-    """Where it lies within each period."""
+    """Return where the box lies within each period, or None if it runs over a period's end."""
     factors = list(zip(box.sizes, box.strides, strict=True))
     if any(stride % period for _, stride in factors if stride >= period):
         return None
@@ -74,7 +77,7 @@ def _span(box: Box, period: int) -> tuple[int, int] | None:
 
 
 def _bounds(boxes: Mapping[int, Box], period: int) -> list[int]:
-    """The places within a period that are inside no box."""
+    """Return the places within a period at which a cut would go through no box."""
     spans = [span for box in boxes.values() if (span := _span(box, period))]
     if len(spans) < len(boxes):
         return []
@@ -126,7 +129,7 @@ def _cut_at(shape: Shape, boxes: Mapping[int, Box], period: int, bounds: list[in
 
 
 def _within(box: Box, period: int, start: int, width: int) -> Box:
-    """The box in the part that has `width` of each period's elements."""
+    """Return the box as it lies in the part that has `width` of each period's elements."""
     strides = tuple(s // period * width if s >= period else s for s in box.strides)
     return Box(box.offset // period * width + box.offset % period - start, box.sizes, strides)
 
@@ -140,7 +143,10 @@ def pieces(tree: Cut | Piece | None) -> Iterator[Piece | None]:
 
 
 def rearranging(old: Shape, new: Shape, steps: Sequence[tuple[int, int, int]]) -> list[Rearrange]:
-    """From one shape to another. Each step is a size, with its old and its new stride."""
+    """Return the rearrangements from one shape to another.
+
+    Each of the `steps` is an axis: its size, its old stride and its new stride.
+    """
     by_new = sorted((step for step in steps if step[0] != 1), key=lambda step: -step[2])
     order = simplified((size, stride) for size, stride, _ in by_new)
     if old == new and len(order) <= 1:
@@ -185,7 +191,7 @@ def _at_dimensions(
 def _grouped(
     axes: Sequence[tuple[int, int, int]], shape: Shape, field: int
 ) -> list[list[tuple[int, int, int]]]:
-    """The axes in each dimension, outermost first."""
+    """Return the axes within each dimension, outermost first."""
     ranked = sorted(axes, key=lambda axis: -axis[field])
     spans = zip(shape, row_major(shape), strict=True)
     return [[axis for axis in ranked if unit <= axis[field] < unit * size] for size, unit in spans]
@@ -205,7 +211,10 @@ def steps_for(
     new: Mapping[str, Shape],
     others: Collection[str],
 ) -> list[Step]:
-    """The `others` among the old keys stay; under `unused.`, if a new key has their name."""
+    """Return the steps that make the new weights by these copies.
+
+    The `others` among the old keys stay, under `unused.` if a new key has their name.
+    """
     return _Writer(copies, old, new, others).steps()
 
 
@@ -244,7 +253,7 @@ class _Writer:
         self._others = {k: self._free(join("unused", k)) if k in by_target else k for k in others}
 
     def _add_source(self, key: str, shape: Shape, copies: Mapping[int, Copy]) -> None:
-        """An old weight that two new ones need, as when they are tied no more, gets a twin."""
+        """Plan the cuts of an old weight. It is duplicated if two copies overlap."""
         if tree := cut(shape, _old_boxes(copies)):
             self._sources[key] = tree
             return
@@ -276,7 +285,7 @@ class _Writer:
         return name
 
     def _wanted(self, number: int) -> str | None:
-        """The new key, if that copy is all of it."""
+        """Return the copy's new key, if the copy is all of that weight."""
         target = self._copies[number].target
         return target if isinstance(self._targets[target], Piece) else None
 
@@ -322,7 +331,10 @@ class _Writer:
 
 
 def _part_names(key: str, tree: Cut) -> list[str]:
-    """`qkv.weight` has `qkv.part_a.weight`, so that one step serves the weight and the bias."""
+    """Name the parts of a key: `qkv.weight` has `qkv.part_a.weight`, `qkv.part_b.weight`.
+
+    With the leaf last, one step serves both the weight and the bias.
+    """
     if tree.is_stack:
         return [join(key, str(number)) for number in range(len(tree.parts))]
     letters = axis_names(len(tree.parts))

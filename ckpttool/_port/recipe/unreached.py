@@ -58,7 +58,7 @@ def _whole(source: str, target: str, shape: Shape) -> Copy:
 
 
 def _in_full(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
-    """The whole of an old weight, if the part that was used lies alike in both."""
+    """Return one copy of the whole old weight, if the part that was used lies alike in both."""
     source, target = copies[0].source, copies[0].target
     is_alike = old[source] == new[target] and all(
         (c.source, c.source_offset, c.source_strides) == (source, c.target_offset, c.target_strides)
@@ -68,7 +68,10 @@ def _in_full(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
 
 
 def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
-    """Each slice of a stack counts as a weight here, so that experts may be stacked or listed."""
+    """Return copies for unreached weights, made like those of their numbered siblings.
+
+    Each slice of a stack counts as a weight here, so that experts may be stacked or listed.
+    """
     units: Copies = {}
     old_shapes, new_shapes = dict(old), dict(new)
     for copy in copies:
@@ -105,7 +108,10 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
 def _sliced(
     key: str, offset: int, copy: Copy, strides: Sequence[int], shapes: dict[str, Shape]
 ) -> tuple[str, int]:
-    """The slice that the copy stays within, and its offset there. `shapes` gains all the slices."""
+    """Return the slice of a stack that holds the copy, and the copy's offset there.
+
+    It adds all slices of that stack to `shapes`.
+    """
     count, *rest = shapes[key] or (1,)
     size = math.prod(rest)
     if not rest or count == 1 or offset % size + reach(copy.sizes, strides) > size:
@@ -123,7 +129,7 @@ def _unsliced(name: str, offset: int, shapes: Shapes) -> tuple[str, int]:
 def by_advice(
     old: StateDict, new: StateDict, settled: Collection[str]
 ) -> tuple[list[Step], list[str]]:
-    """What `auto` makes of the keys that are not `settled`: its steps, and the keys they fill."""
+    """Apply `auto` to the keys that are not `settled`. Returns its steps, and the keys filled."""
     if all(key in settled for key in old.entries) or all(key in settled for key in new.entries):
         return [], []
     plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new)

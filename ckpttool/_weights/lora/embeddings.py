@@ -83,7 +83,7 @@ def ties_of(
 
 
 def _is_above_a_decoder(embeddings: Collection[str], base: Mapping[str, Any]) -> bool:
-    """As in ProphetNet, whose decoder has the embedding under a second name."""
+    """Whether a decoder lies beside the embedding, and may share it as ProphetNet's does."""
     starts = tuple(join(parent(parent(key)), "decoder.") for key in embeddings)
     return any(key.startswith(starts) and key.count(".") > 2 for key in base)
 
@@ -134,6 +134,7 @@ class Share(NamedTuple):
 def share_of(
     module: str, roles: Collection[str], config: Mapping[str, Any], adapter: Settings
 ) -> Share:
+    """Return the factor for a module's update, which old peft trained without its scale."""
     if not ({"embedding down", "tokens"} & {*roles} and adapter.may_be_before(18)):
         return Share()
     kind, width = str(config.get("model_type")), text_part(config).get("hidden_size")

@@ -57,7 +57,7 @@ class Keys(NamedTuple):
     unknown: list[str]  # an adapter's, but not in a form of peft's LoRA
 
     def of_the_base(self) -> set[str]:
-        """The keys of a whole model that its adapter's file need not hold."""
+        """Return the keys of a whole model that its adapter's file need not hold."""
         return {*self.stale, *(key for key, new in self.plain.items() if new not in self.copies)}
 
 
@@ -86,7 +86,7 @@ def sort_keys(keys: Collection[str]) -> Keys:
 
 
 def _is_repeated(key: str, keys: Collection[str]) -> bool:
-    """peft may save `head.bias` once more, as `head.modules_to_save.bias`."""
+    """Whether it is a copy, as when peft saves `head.bias` as `head.modules_to_save.bias`."""
     return ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in keys
 
 
@@ -105,13 +105,13 @@ def weight_key(module: str, keys: Collection[str]) -> str | None:
 
 
 def may_have_adapter(keys: Collection[str]) -> bool:
-    """A quick test, which spares most weights the sorting."""
+    """Quickly rule out an adapter, which spares most weights the cost of `sort_keys`."""
     text = "\n".join(keys).lower()
     return any(word in text for word in _WORDS)
 
 
 def foreign_keys(keys: Collection[str]) -> list[str]:
-    """Those of adapters other than peft's LoRA: kohya's `fc.lora_down.weight`, `fc.ia3_l`."""
+    """Return the keys of adapters other than peft's LoRA: `fc.lora_down.weight`, `fc.ia3_l`."""
     return list(filter(_is_part, sort_keys(keys).unknown)) if may_have_adapter(keys) else []
 
 
@@ -142,7 +142,7 @@ def is_adapter(keys: Collection[str]) -> bool:
 
 
 def _module_of(key: str) -> str:
-    """What a part of any adapter belongs to: `fc` for `fc.lora_down.weight`."""
+    """Return the module that an adapter's key belongs to: `fc` for `fc.lora_down.weight`."""
     match = re.search(_ANY_PART, key)
     return key[: match.start()].rstrip("._") if match and match.start() else key.partition(".")[0]
 
@@ -153,7 +153,7 @@ def is_unmerged(keys: Collection[str]) -> bool:
 
 
 def factor_pairs(keys: Collection[str]) -> list[tuple[str, str]]:
-    """The keys of each A and its B, and of any other parts of an adapter that may multiply."""
+    """Return the pairs of keys that an adapter may multiply, such as each A with its B."""
     seconds = {"A": "B", "down": "up", "embedding_A": "embedding_B"}
     matches = (re.search(_FIRST_FACTOR, key) for key in keys if "lora" in key)
     pairs = [
@@ -170,7 +170,10 @@ def factor_pairs(keys: Collection[str]) -> list[tuple[str, str]]:
 
 
 def spelt_without_name(key: str) -> str:
-    """A key of a `PeftModel` as the adapter's own file has it, but for the prefix."""
+    """Return a `PeftModel`'s key without its prefix and adapter's name.
+
+    `base_model.model.fc.lora_A.default.weight` becomes `fc.lora_A.weight`.
+    """
     key = re.sub(PREFIX, "", key, count=1)
     if match := re.fullmatch(_PART, key):
         tensor = "" if match[2] == "lora_magnitude_vector" or not match[4] else f".{match[4]}"

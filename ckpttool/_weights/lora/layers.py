@@ -38,7 +38,7 @@ def with_update(
     is_transposed: bool,
     key: str,
 ) -> LazyTensor:
-    """W + scale * (B @ A), or plus its transpose."""
+    """Return W + scale * (B @ A), with the product transposed if the weight is stored so."""
     left, right = (_matrix(t, is_transposed) for t in ((down, up) if is_transposed else (up, down)))
 
     def updated(blocks: Iterator[Any]) -> Any:
@@ -57,7 +57,7 @@ def with_update(
 def with_magnitude(
     weight: LazyTensor, magnitude: LazyTensor, is_transposed: bool, key: str
 ) -> LazyTensor:
-    """DoRA: each output unit's weights get the length that was learnt for it."""
+    """Apply DoRA: scale each output unit's weights to the length that was learnt for it."""
     wide, magnitude = unrounded(weight), reshaped(magnitude, (magnitude.numel,))
 
     def by_row(blocks: Iterator[Any]) -> Any:
@@ -82,7 +82,7 @@ def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> L
 
 
 def with_rows(weight: LazyTensor, rows: Sequence[int], new: LazyTensor, key: str) -> LazyTensor:
-    """The weight with each of these rows replaced by the next row of `new`."""
+    """Return the weight with each of these rows replaced by the next row of `new`."""
     parts: list[LazyTensor] = []
     new, start = cast(new, weight.dtype, key), 0
     for row, place in sorted({row: place for place, row in enumerate(rows)}.items()):
@@ -118,7 +118,7 @@ class Orientation:
         return found
 
     def is_transposed(self, module: str) -> bool:
-        """For a layer with as many inputs as outputs."""
+        """Whether a square layer stores its weight transposed. Raises if nothing shows it."""
         if (stated := self._adapter.stated.transposed) is not None:
             return GlobSet(stated)(module)
         if f"{module}.bias" not in self._base:  # Conv1D always has one

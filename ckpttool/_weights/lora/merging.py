@@ -160,7 +160,7 @@ class MergeAdapters(Step):
 
 
 def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
-    """With the notes on reading them."""
+    """Return the adapter's entries in the file, and the notes on reading them."""
     choices = {one.path: one for one in for_evaluation(select.choices(file, None), file)}
     sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
     own = [path for path in sets if peft.has_adapter(sets[path])]
@@ -185,7 +185,7 @@ def _has_its_own(state: StateDict) -> CheckpointError:
 
 
 def _refuse_what_would_stay(state: StateDict, name: str) -> None:
-    """Folding was asked for, so no adapter may be left in the result."""
+    """Refuse an adapter that folding cannot merge, as it would otherwise stay in the result."""
     if foreign := peft.foreign_keys(state.entries):
         what = f"{name} has an adapter that is not peft's LoRA: {listed(folded(foreign), 2)}"
         raise CheckpointError(what, code="unsupported-format", hint=how_to_merge_foreign(foreign))

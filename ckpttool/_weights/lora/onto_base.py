@@ -63,7 +63,10 @@ def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
 
 
 def head_as_trained(base: Mapping[str, Any], found: Keys, prefix: str) -> dict[str, str]:
-    """The adapter's name for the head, where the file has another, as GPT-NeoX's `embed_out`."""
+    """Return moves that give the base's head the adapter's name for it.
+
+    GPT-NeoX's file, for example, calls it `embed_out`.
+    """
     touched = {*found.plain.values(), *(f"{module}.weight" for module in found.layers)}
     ours, theirs = keys_like(HEAD, touched), keys_like(HEAD, base)
     if len(ours) != 1 or len(theirs) != 1:
@@ -78,7 +81,7 @@ def _lacks(adapter: Settings, modules: Sequence[str], advice: Words = "") -> Che
 
 
 class Merge:
-    """One adapter's way onto one base."""
+    """Merges one adapter into one base."""
 
     def __init__(self, base: Mapping[str, Any], config: Mapping[str, Any], adapter: Settings):
         self._base, self._config, self._adapter = base, config, adapter
@@ -89,7 +92,7 @@ class Merge:
     def run(
         self, entries: Mapping[str, Any], found: Keys, prefix: str
     ) -> tuple[dict[str, Any], list[Note]]:
-        """The merged state dict. `prefix` goes before the adapter's paths."""
+        """Return the merged entries, and notes. `prefix` goes before the adapter's paths."""
         adapter, result = self._adapter, self._result
         # ZeRO leaves placeholders for what was not trained, and the base has those.
         held = (key for key in found.plain if not isinstance(entries[key], Hollow))
@@ -163,7 +166,7 @@ class Merge:
                 )
 
     def _spelt(self, key: str) -> str:
-        """The first BERTs' files call a norm's weight `gamma`, and its bias `beta`."""
+        """Return the base's spelling of a key. The first BERTs have `gamma` for `weight`."""
         old = join(parent(key), {"weight": "gamma", "bias": "beta"}.get(leaf(key), ""))
         return old if key not in self._base and old in self._base else key
 
@@ -178,7 +181,7 @@ class Merge:
         self._result.update(values)
 
     def _replacing(self, key: str, new: Any) -> Any:
-        """A tensor that replaces another takes its dtype, and may have more or fewer rows."""
+        """Return `new` in the dtype of the tensor that it replaces. Only its rows may differ."""
         old = self._result.get(key)
         if not isinstance(old, LazyTensor) or not isinstance(new, LazyTensor):
             return new
@@ -205,7 +208,7 @@ class Merge:
         return notes
 
     def _refuse_inner(self, added: Sequence[str], layers: Collection[str]) -> None:
-        """A new key inside the base is no head: it is a setting, or has another name there."""
+        """Refuse new keys inside the base. They are no head, so the base is not the right one."""
         paths = {path for key in self._base for path in ancestors(key)}
         blocks = {path for path in paths if is_index(leaf(path))}
         networks = {path.partition(".")[0] for path in blocks} & {*first_segments(layers)}
@@ -220,7 +223,7 @@ class Merge:
             raise does_not_fit(self._adapter, evidence, ", under the names that it had then")
 
     def _pooler_notes(self, added: Collection[str]) -> list[Note]:
-        """BERT's and DeBERTa's classifiers have a layer before the head, which peft overlooks."""
+        """Warn if a BERT classifier's pooler is in neither file, since peft does not save it."""
         is_new = self._adapter.config.get("task_type") == "SEQ_CLS" and "classifier.weight" in added
         is_bert = any(key.endswith("embeddings.word_embeddings.weight") for key in self._base)
         if not (is_new and is_bert) or any(re.search(_POOLER, key) for key in self._result):

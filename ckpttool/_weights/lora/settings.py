@@ -101,16 +101,19 @@ class Settings:
         self._alphas = _alphas(self._patterns, set(map(self._name_of, layers)))
 
     def _name_of(self, module: str) -> str:
-        """The output layer of a MultiheadAttention gets that module's alpha."""
+        """Return the name by which a layer's alpha is looked up.
+
+        The output layer of a MultiheadAttention gets that module's alpha.
+        """
         return (parent(module) if module in self._attention_outputs else module)[-_NAME_LENGTH:]
 
     def stated_scale(self, module: str, rank: int) -> float:
-        """The scale of one of the `layers`, as peft keeps it."""
+        """Return the scale of one of the `layers`, as peft computes it from the config."""
         alpha = self._alphas.get(self._name_of(module), self._alpha)
         return alpha / (math.sqrt(rank) if self.is_rslora else rank)
 
     def scale(self, module: str, rank: int) -> float:
-        """The scale with which that layer was trained."""
+        """Return the scale with which that layer was really trained."""
         times = 2 if module in self._attention_outputs and self._counts_twice() else 1
         return times * self.stated_scale(module, rank)
 
@@ -119,7 +122,7 @@ class Settings:
         return bool(self.config) and self.may_be_before(22)
 
     def may_be_before(self, release: int) -> bool:
-        """Whether an earlier peft than 0.RELEASE may have trained it. 0.18 began to say."""
+        """Whether a peft before 0.RELEASE may have trained it. Only 0.18 and later record that."""
         version = re.findall(r"[0-9]{1,4}", str(self.config.get("peft_version") or 0))
         return tuple(map(int, version[:2])) < (0, release)
 
@@ -142,7 +145,7 @@ class Settings:
         return self._setting_notes() + self._attention_notes()
 
     def head_notes(self, merged: Collection[str]) -> list[Note]:
-        """A classifier without its head would get a random one as it is opened."""
+        """Warn if the merged classifier lacks its head, and so would get a random one."""
         usual = TASK_HEADS.get(str(self.config.get("task_type")), ())
         if not usual and {*self._copied}.isdisjoint(n for own in TASK_HEADS.values() for n in own):
             return []
@@ -183,7 +186,7 @@ class Settings:
 
 
 def base_of(config: Mapping[str, Any] | None) -> str:
-    """Words on the model that the config names, for a hint. That name is never opened."""
+    """Return words for a hint on the base model that the config names. It is never opened."""
     base = (config or {}).get("base_model_name_or_path")
     if not base or not isinstance(base, str):
         return ""
@@ -207,7 +210,7 @@ def _number(value: Any) -> float:
 
 
 def _compiled(pattern: str, name: str) -> re.Pattern[str]:
-    """peft's rule. The pattern is a stranger's, so one that could take for ever is refused."""
+    """Compile a pattern as peft does. It comes from a file, so a slow one is refused."""
     loops, choices = (len(re.findall(signs, pattern)) for signs in (r"[*+{]", r"[(?]"))
     if len(pattern) > 400 or loops > 3 or choices > 8 or re.search(r"\)[*+{]", pattern):
         raise limits.exceeded(name, f"its alpha_pattern {clipped(pattern, 60)} is too intricate")
@@ -217,7 +220,10 @@ def _compiled(pattern: str, name: str) -> re.Pattern[str]:
 def _alphas(
     patterns: Sequence[tuple[re.Pattern[str], float]], names: Collection[str]
 ) -> dict[str, float]:
-    """For each name, the alpha of the first pattern that matches it. There may be one for each."""
+    """Map each name to the alpha of the first pattern that matches it.
+
+    The names are indexed, since a config may have a pattern for every layer.
+    """
     index = KeyIndex(names if patterns else ())
     found = {}
     for rule, alpha in patterns:

@@ -38,13 +38,13 @@ class Fields:
         return self._text(name, self._get(name), "text in quotes")
 
     def texts(self, name: str) -> list[str]:
-        """One text, or a list of them."""
+        """Return a field that is one text or a list of them, as a list."""
         value = self._get(name)
         values = value if isinstance(value, (list, tuple)) and value else [value]
         return [self._text(name, item, "text in quotes, or a list of such") for item in values]
 
     def any_texts(self, name: str) -> list[str]:
-        """As `texts`, or an empty list."""
+        """Return what `texts` does, but allow an empty list."""
         return [] if self._get(name) in ([], ()) else self.texts(name)
 
     def truth(self, name: str) -> bool:
@@ -64,7 +64,7 @@ class Fields:
         return values
 
     def pairs(self) -> list[tuple[str, str]]:
-        """The step's name and `to`; or its list of [old, new] pairs."""
+        """Return a rename's pairs: its name with `to`, or its list of [old, new] pairs."""
         value = self._get(self.verb)
         if not isinstance(value, (list, tuple)):
             return [(self.text(self.verb), self.text("to"))]
@@ -79,7 +79,7 @@ class Fields:
         return str(self._data[name])
 
     def integer(self, name: str) -> int:
-        """0 if it is left out."""
+        """Return a whole number, or 0 if the field is left out."""
         value = self._data[name] if self.has(name) else 0
         if type(value) is not int or abs(value) > _LARGEST:
             raise self._wrong(name, "a whole number")
@@ -95,7 +95,7 @@ class Fields:
         return tuple(self._size(name, item, what) for item in value)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """As `sizes`, or the empty list of a scalar."""
+        """Return what `sizes` does, but allow the empty shape of a scalar."""
         return () if self._get(name) in ([], ()) else self.sizes(name)
 
     def sizes_by_name(self, name: str) -> tuple[tuple[str, int], ...]:
@@ -127,7 +127,7 @@ class Fields:
 
 
 def shown(value: Any) -> str:
-    """A few characters of any value, however large or deep."""
+    """Return a few characters of any value, however large or deep, for a message."""
     import reprlib
 
     try:

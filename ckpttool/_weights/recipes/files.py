@@ -37,7 +37,11 @@ def recipe_from(source: Any) -> Recipe:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    """Raises `ValueError`. tomlkit also knows TOML 1.1, but takes 200 bytes for each character."""
+    """Parse TOML, or raise `ValueError`.
+
+    tomlkit also knows TOML 1.1, but takes 200 bytes for each character, so long texts try tomllib
+    first.
+    """
     # On a key of many parts, tomllib's cost is quadratic.
     if len(text) > _LONG and sys.version_info >= (3, 11) and not re.search(_DEEP_KEY, text):
         import tomllib
@@ -116,7 +120,7 @@ class Section(NamedTuple):
 def recipe_text(
     title: str, sections: Sequence[Section], *, is_unproven: bool, folder: str = ""
 ) -> str:
-    """The text of a recipe that will lie in `folder`."""
+    """Return the text of a recipe. Adapters' paths are made relative to its `folder`."""
 
     def from_there(path: str) -> str:
         return path if os.path.isabs(path) else os.path.relpath(path, folder or os.curdir)
@@ -135,7 +139,7 @@ def recipe_text(
 
 
 def _step_lines(step: Mapping[str, Any]) -> list[str]:
-    """One line; or where the first field is a long list, a line for each of its items."""
+    """Return the step as one line, or if its first field is a long list, a line for each item."""
     (verb, first), *rest = step.items()
     line = f"{_toml(step)},"
     if len(line) <= _WIDTH or not isinstance(first, (list, tuple)):
@@ -145,7 +149,7 @@ def _step_lines(step: Mapping[str, Any]) -> list[str]:
 
 
 def _toml(value: Any) -> str:
-    """tomlkit's own writer leaves invisible characters as they are, and these come from files."""
+    """Write a value as TOML, escaping the invisible characters that tomlkit would leave in."""
     if isinstance(value, Mapping):
         fields = (f"{n if n.isascii() else _toml(n)} = {_toml(v)}" for n, v in value.items())
         return f"{{ {', '.join(fields)} }}"

@@ -55,7 +55,7 @@ def regex_outline(regex: str) -> str:
 
 
 class KeyIndex:
-    """A set of keys that may change."""
+    """A changing set of keys, filed under their words so that a name is tried on only a few."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._words = defaultdict[str, set[str]](set)
@@ -86,7 +86,7 @@ class KeyIndex:
                 yield from (self._numbers[word[start:end]] for end in ends)
 
     def near(self, outline: str) -> list[str]:
-        """Every key that a name with this outline matches, and maybe more, in the order added."""
+        """Return every key that a name with this outline matches, and maybe more, in order."""
         files, parts = [], []
         for word in _WORD.finditer(outline):
             if ANY not in outline[max(word.start() - 1, 0) : word.end() + 1]:
@@ -102,7 +102,7 @@ class KeyIndex:
 
 
 def for_names(count: int, keys: Collection[str]) -> Iterable[str]:
-    """The keys, filed if that pays for so many names."""
+    """Return the keys, as a `KeyIndex` if looking up `count` names makes that worthwhile."""
     return KeyIndex(keys) if count > FEW else keys
 
 
@@ -115,7 +115,7 @@ _Piece = str | tuple[str, int | None]  # text, or a placeholder and its offset
 
 
 def literal(key: str) -> str:
-    """The name that means just this text."""
+    """Return the name that matches just this text, with its braces escaped."""
     return key.replace("{", "{{").replace("}", "}}")
 
 
@@ -125,12 +125,12 @@ def as_pattern(rule: RenameRule) -> RenameRule:
 
 
 def placeholders(name: str) -> list[str]:
-    """Those of a name that is no regular expression."""
+    """Return the placeholders of a name that is no regular expression: `n` for `h.{n}`."""
     return list(dict.fromkeys(piece[0] for piece in _pieces(name) if isinstance(piece, tuple)))
 
 
 def outline(name: str) -> str:
-    """What a `KeyIndex` needs to know of a name."""
+    """Return the name's text with `ANY` wherever it can vary, for `KeyIndex.near`."""
     if name.startswith(REGEX):
         return regex_outline(name.removeprefix(REGEX))
     return "".join(piece if isinstance(piece, str) else ANY for piece in _pieces(name))
@@ -187,7 +187,7 @@ class Rule:
         return made
 
     def match(self, key: str) -> Mapping[str, str] | None:
-        """The text of each placeholder, and under "" the rest of the key; None for no match."""
+        """Return each placeholder's text, and the key's rest under "". None means no match."""
         if self.is_regex:
             return {} if self._regex.search(key) else None
         if not key.startswith(self.start):

@@ -118,7 +118,7 @@ def _as_regexes(found: Sequence[Family]) -> list[RenameRule]:
 
 
 def _without_offsets(family: Family) -> list[Family]:
-    """A regular expression cannot add, so each number with an offset gets a family of its own."""
+    """Split a family by each number that has an offset, since a regular expression cannot add."""
     if not (names := re.findall(r"{(\w)[+-]", family.pattern[1])) or len(family.rows) == 1:
         return [family]
     rule = Rule(family.pattern[0], family.pattern[1:])

@@ -91,7 +91,7 @@ class Working:
     """
 
     def __init__(self, state: StateDict, steps: int) -> None:
-        """Unless the keys are filed, which pays only for much work, each part is the whole."""
+        """Index the keys if there is enough work for that to pay. If not, steps get all keys."""
         self._is_filed = steps > FEW and steps * len(state.entries) > _LITTLE_WORK
         self._begin(state)
 
@@ -123,7 +123,7 @@ class Working:
         return self._whole
 
     def part_for(self, data: Mapping[str, Any], also: Iterable[str]) -> StateDict:
-        """What a step needs, with the keys `also`."""
+        """Return the part of the weights that a recipe's step could name, and the keys `also`."""
         if not self._is_filed or (keys := self._keys_for(data)) is None:
             return self.whole()
         stray = data.get("restore", "")
@@ -135,7 +135,7 @@ class Working:
         )
 
     def overlooked(self, part: StateDict, done: Applied) -> list[str]:
-        """The keys that a step made without knowing that they exist."""
+        """Return the keys that a step made, but that already exist outside its part."""
         return [k for k in done.state.entries if k in self._entries and k not in part.entries]
 
     def update(self, part: StateDict, done: Applied) -> None:
@@ -158,7 +158,7 @@ class Working:
             self._places[key], self._firsts[key] = place, first
 
     def _made_by(self, edit: Edit) -> list[tuple[str, _Place, str]]:
-        """Each new key with its place, and what it would have been called at the start."""
+        """Return each new key with its place in the order, and the name that `_metadata` knows."""
         sources, keys, step = edit
         if not isinstance(step, Move | Rebuild):
             sign = -1 if isinstance(step, CarryCounters) else 1
@@ -188,7 +188,7 @@ class Working:
 
 
 def _names(field: Any) -> list[str]:
-    """Those of a name, of a list of them, or of the left sides of a list of pairs."""
+    """Return the names that a field looks up: one, a list, or the left sides of a list of pairs."""
     items = [field] if isinstance(field, str) else field
     return [item if isinstance(item, str) else item[0] for item in items]
 
@@ -204,7 +204,7 @@ _HINT = "docs/recipes.md lists the steps and their fields"
 
 
 def checked(recipe: Recipe) -> list[Binder]:
-    """Refuse a recipe with a malformed step, whatever the weights."""
+    """Read each step of a recipe, and refuse a malformed one. This needs no weights."""
     if len(recipe.steps) > limits.RECIPE_STEPS:
         raise limits.exceeded(recipe.name, f"it has more than {limits.RECIPE_STEPS:,} steps")
     binders = []

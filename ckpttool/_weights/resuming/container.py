@@ -64,7 +64,7 @@ def _restore_numbers(root: Any) -> list[Note]:
 
 
 def _numbers_its_parameters(holder: dict[Any, Any]) -> bool:
-    """True of `optimizer.state_dict()`; `get_state_dict` names them, and loses nothing."""
+    """Whether it is an `optimizer.state_dict()`, whose parameters are numbers and not names."""
     groups = holder.get("param_groups")
     if not isinstance(groups, list):
         return False
@@ -92,7 +92,7 @@ class EditedSet(NamedTuple):
 
 
 def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True) -> list[EditedSet]:
-    """Each set of tensors, with the plan of the user's rules. With `check`, each must match."""
+    """Plan each set of tensors by the user's rules. With `check`, each rule must match a key."""
     rules = rules._replace(keep_averaged=True)
     if not select.choices(checkpoint, rules.select):
         raise select.no_weights(checkpoint, rules.select)
@@ -138,10 +138,13 @@ def fitted(own: EditedSet, plan: Plan, model: Model) -> EditedSet:
 
 
 def not_fitted(own: EditedSet, sets: Sequence[EditedSet], target: str) -> EditedSet:
-    """The set with a note. It is a refusal if a copy of the model would keep other keys than it."""
+    """Return the set with a note that it was not fitted to the target.
+
+    The note is a refusal if the set is a copy of a fitted one, and would end up with other keys.
+    """
 
     def ends(plan: Plan) -> dict[str, str | None]:
-        """Each unwrapped key with what became of it, unwrapped too."""
+        """Map each stored key to the key that it ends up as, both unwrapped."""
         finals, before, after = plan.finals(), unwrap(plan.stored).moves, unwrap(plan.weights).moves
         return {bare: (new := finals[old]) and after.get(new, new) for old, bare in before.items()}
 
@@ -165,7 +168,7 @@ def not_fitted(own: EditedSet, sets: Sequence[EditedSet], target: str) -> Edited
 
 
 def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
-    """The set with each of the models in it, by their prefixes, as its own plan leaves it."""
+    """Return the set with the models in it replaced by their plans, which are given by prefix."""
     stored = own.candidate.weights
     starts = tuple(f"{prefix}." for prefix in plans)
     entries = {key: value for key, value in stored.entries.items() if not key.startswith(starts)}
@@ -183,7 +186,7 @@ def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
 def rewrite(
     checkpoint: Checkpoint, sets: Sequence[EditedSet], rules: KeyRules
 ) -> tuple[list[Plan], list[Note]]:
-    """Edit the checkpoint's tree, which is ours alone. Returns the plans that are worth a word."""
+    """Apply the plans to the checkpoint's tree in place. Returns those to report, and notes."""
     pickled = []
     for candidate, plan, *_ in sets:
         if not pickled_modules.is_pickled_module(candidate.holder):
@@ -206,7 +209,10 @@ def rewrite(
 
 
 def _helper_notes(plans: Sequence[Plan]) -> list[Note]:
-    """An EMA helper with no counter, such as timm's, saves the same keys as DataParallel."""
+    """Warn if an average lost a `module` that may have been its EMA helper's.
+
+    A helper with no counter, such as timm's, saves the same keys as DataParallel.
+    """
     averages = [plan for plan in plans if select.sounds_averaged(plan.selected)]
     others = [plan.selected for plan in plans if not select.sounds_averaged(plan.selected)]
     doubtful = [

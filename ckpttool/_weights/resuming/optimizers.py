@@ -36,7 +36,10 @@ def may_reorder(plan: Plan) -> bool:
 
 
 def in_the_models_order(keys: Groups, mapping: Destinations, remedy: Words) -> Groups:
-    """The model's keys of each group. A new one joins the only group, or the one of its kind."""
+    """Return each group as the model's keys, in the model's order.
+
+    A new parameter joins the only group, or else the one that has all others of its kind.
+    """
     model, entries = mapping.model, mapping.plan.stored.entries
     assert model
     homes: dict[tuple[bool, bool], set[int]] = {}
@@ -110,7 +113,7 @@ def _refuse_changed(keys: Sequence[str], mapping: Destinations) -> None:
 
 
 def _homes(keys: Groups, mapping: Destinations, wanted: Groups) -> list[int]:
-    """For each new group the number of the old one, whose settings it keeps."""
+    """Return, for each new group, the number of the old group whose settings it keeps."""
     places = {mapping.new[key]: at for at, own in enumerate(keys) for key in own}
     sources = [{places[key] for key in own if key in places} for own in wanted]
     homes = [min(own, default=at) for at, own in enumerate(sources)]
@@ -215,7 +218,11 @@ def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
 def _stated(
     optimizers: Sequence[dict[Any, Any]], mappings: Sequence[Destinations]
 ) -> dict[int, tuple[Groups, Destinations, Groups]]:
-    """For each optimizer that the SPEC builds, by its number: old keys, their set, new keys."""
+    """Match the file's optimizers to the one that the user's SPEC builds.
+
+    Returns, by each matching optimizer's number, its stored keys, their set of weights, and its new
+    keys.
+    """
     ours = [mapping for mapping in mappings if mapping.model]
     model = ours[0].model
     if not (model and model.groups_in):
@@ -249,7 +256,7 @@ def _stated(
 def _keys_by_spec(
     optimizer: Mapping[Any, Any], mapping: Destinations, wanted: Groups
 ) -> Groups | None:
-    """The stored keys of an optimizer's slots, if it trains what the SPEC's groups have."""
+    """Return the stored keys of an optimizer's slots, if it trains what the SPEC's groups have."""
     assert mapping.model and mapping.model.groups_in
     slots, plan = placing.slots_of(optimizer), mapping.plan
     old = {new: key for key in reversed(mapping.old) if (new := mapping.new[key])}
@@ -337,7 +344,7 @@ def _has_shapes_of(optimizer: Mapping[Any, Any], mapping: Destinations) -> bool:
 def _left_open(
     optimizer: Mapping[Any, Any], mapping: Destinations, readings: Sequence[Groups]
 ) -> list[str]:
-    """The keys whose place in the optimizer matters, and is not proven."""
+    """Return the keys whose place in the optimizer matters, and is not proven."""
     assert mapping.model
     keys, *others = readings
     if placing.by_names(optimizer, mapping.plan):
@@ -357,7 +364,10 @@ def _left_open(
 def _groups_may_move(
     optimizer: Mapping[Any, Any], keys: Groups, wanted: Groups, mapping: Destinations
 ) -> bool:
-    """Groups that a loop over the layers made move with them. Two written by hand do not."""
+    """Whether the groups may have been made by a loop over layers whose order has changed.
+
+    Two groups with different settings are taken to be written by hand, and stay in place.
+    """
     assert mapping.model
 
     def is_rising(groups: Groups, order: Sequence[str]) -> bool:

@@ -41,7 +41,7 @@ def groups_of(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
 
 
 class Destinations:
-    """From a set's stored keys to the parameters of the model that its plan fits."""
+    """Maps the stored keys of a set of weights to the parameters of the model that it fits."""
 
     def __init__(self, plan: Plan, model: Model | None) -> None:
         self.plan, self.model = plan, model
@@ -67,11 +67,11 @@ class Destinations:
         self.old = possible_parameters(plan.stored.entries, known)
 
     def shapes(self, count: int) -> dict[str, Shape]:
-        """Those of the old parameters that an optimizer or an EMA of this many may have had."""
+        """Return the shapes of the old parameters that an optimizer or EMA of `count` may cover."""
         return {key: self.plan.stored.entries[key].shape for key in self._trained(count)}
 
     def _trained(self, count: int) -> list[str]:
-        """The old parameters; without frozen ones and an average's, if that leaves this many."""
+        """Return the old parameters, less frozen or averaged ones if that leaves `count`."""
         copies = {key for copy in averaged_copies(self.plan.stored.entries) for key in copy.keys}
         own = self.model.trained if self.model else ()
         frozen = {key for key in self.old if (new := self.new.get(key)) and new not in own}
@@ -93,7 +93,7 @@ def flat(groups: Sequence[Sequence[Item]]) -> list[Item]:
 
 
 def states_of(optimizer: Mapping[Any, Any]) -> list[list[dict[Any, Any]]]:
-    """For each group, each parameter's state. A distributed checkpoint numbers them in text."""
+    """Return each parameter's state, by group. A distributed checkpoint numbers them in text."""
     table = optimizer["state"]
     found = ([table.get(x, table.get(str(x))) for x in g["params"]] for g in groups_of(optimizer))
     return [[one if isinstance(one, dict) else {} for one in own] for own in found]
@@ -108,7 +108,7 @@ def is_plain(optimizer: Mapping[Any, Any]) -> bool:
 
 
 def by_names(optimizer: Mapping[Any, Any], plan: Plan) -> Groups | None:
-    """The stored keys that the optimizer names, if it has names and all are this set's."""
+    """Return the stored keys that the optimizer names, if it has names and all are this set's."""
     groups = groups_of(optimizer)
     names = [group.get("param_names", group["params"]) for group in groups]
     if not all(type(own) is list and all(type(name) is str for name in own) for own in names):
@@ -141,7 +141,7 @@ def has_values(state: Mapping[Any, Any]) -> bool:
 
 
 def _shape(state: Mapping[Any, Any]) -> Shape | None:
-    """That of the parameter, if its state shows it."""
+    """Return the shape of a parameter, if its optimizer state shows it."""
     shapes = {name: one.shape for name, one in state.items() if isinstance(one, AnyTensor)}
     if known := [shape for name, shape in shapes.items() if name in _FULL_SLOTS]:
         return known[0]
@@ -203,7 +203,10 @@ def unproven_keys(
 
 
 def in_order(slots: Slots, shapes: Mapping[str, Shape]) -> Iterator[Groups]:
-    """Ways in which each group lists some of the keys, in their order. Several mean it is open."""
+    """Yield the ways in which each group could list some of the keys, in the keys' order.
+
+    If there are several, the shapes do not settle it.
+    """
     fixed: dict[int, list[str]] = {}
     left, ways = dict(shapes), {0: [[""]]}
     while ways:

@@ -44,7 +44,7 @@ class _Placed(NamedTuple):
 def for_evaluation(
     candidates: Sequence[Candidate], optimizer: Mapping[Any, Any], checkpoint: Checkpoint
 ) -> list[Candidate]:
-    """The candidates with the values that `optimizer.eval()` gives, or else with a refusal."""
+    """Return the candidates with the values that `optimizer.eval()` gives, or with a refusal."""
     if not placing.is_plain(optimizer) or not (slots := _slots(optimizer)):
         return list(candidates)
     sets = models_among(tensor_sets(checkpoint.root, checkpoint.name))
@@ -85,7 +85,7 @@ def _refusal(why: str) -> Note:
 
 
 def _slots(optimizer: Mapping[Any, Any]) -> dict[int, _Slot]:
-    """By their number among all of the optimizer's parameters."""
+    """Return the parameters that may be in train mode, by their number in the optimizer."""
     pairs = zip(groups_of(optimizer), placing.states_of(optimizer), strict=True)
     found = {}
     for at, (group, state) in enumerate((group, one) for group, own in pairs for one in own):
@@ -116,7 +116,10 @@ def _evaluated(key: str, stored: LazyTensor, slot: _Slot) -> LazyTensor:
 
 
 def _with_values(one: Candidate, values: Mapping[Hashable, LazyTensor], note: Note) -> Candidate:
-    """Tensors go by what they view, since a candidate may be a part of a set, or a mix of two."""
+    """Return the candidate with these new values, and the note if any applies.
+
+    Tensors are found by their view, since a candidate may be a part of a set, or a mix of two.
+    """
     entries = one.weights.entries
     new = {
         k: values[v.view] for k, v in entries.items() if type(v) is LazyTensor and v.view in values

@@ -46,7 +46,10 @@ class Step(abc.ABC):
 
 
 class Edit(NamedTuple):
-    """Some keys became some others. A key that keeps its name is in both; a dropped one in one."""
+    """A record that some keys became some others.
+
+    A key that keeps its name is both a source and a destination. A dropped one is only a source.
+    """
 
     sources: tuple[str, ...]
     destinations: tuple[str, ...]
@@ -99,7 +102,7 @@ def replacing(step: Step, state: StateDict, values: Mapping[str, Any]) -> Applie
 
 
 def one_after_another(state: StateDict, results: Iterable[Applied]) -> Applied:
-    """What several steps did to `state`, each to the result of the one before."""
+    """Combine the results of several steps, each applied to the result of the one before."""
     done = [Applied(state), *results]
     edits = [edit for one in done for edit in one.edits]
     return Applied(done[-1].state, edits, [note for one in done for note in one.notes])

@@ -28,7 +28,7 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 
 @dataclass(frozen=True, eq=False)
 class CarryCounters(Step):
-    """Give an AveragedModel the file's own `n_averaged`, first in order as it has it."""
+    """Give an AveragedModel the file's own `n_averaged`, as its first key."""
 
     name = "carry-counters"
     reasons = ("fitted",)

@@ -109,7 +109,7 @@ class ApplyScales(Step):
 
 
 def stated_block(state: StateDict) -> Shape | None:
-    """The block size in the config, as transformers or compressed-tensors writes it."""
+    """Return the block size in the config, as transformers or compressed-tensors writes it."""
     settings: Any = (state.settings() or {}).get("quantization_config")
     try:
         groups = (group["weights"] for group in settings.get("config_groups", {}).values())
@@ -136,7 +136,7 @@ def _checked(key: str, name: str, entries: Mapping[str, Any]) -> list[LazyTensor
 
 
 def _block(weight: LazyTensor, scale: LazyTensor, stated: Shape | None, key: str) -> Shape:
-    """The rows and columns of the weight that each scale is for."""
+    """Return how many rows and columns of the weight share one scale."""
     sizes, counts = weight.shape[-2:], scale.shape[-2:]
     is_stack = len(scale.shape) == len(weight.shape) and (
         scale.shape[:-2] == weight.shape[:-2] or scale.numel == 1
@@ -154,7 +154,10 @@ def _block(weight: LazyTensor, scale: LazyTensor, stated: Shape | None, key: str
 
 
 def _evident_step(size: int, count: int) -> int:
-    """A block's length along one axis. 0 if in doubt: 96 rows may be 48 and 48, or 64 and 32."""
+    """Return a block's length along one axis, or 0 if that is in doubt.
+
+    For example, 96 rows with two scales may be 48 and 48, or 64 and 32.
+    """
     even = size // count if size % count == 0 else 0
     power = 1 << (-(-size // count) - 1).bit_length()
     if count == 1 or -(-size // power) != count:

@@ -49,7 +49,7 @@ class Exclude(Step):
 
     @classmethod
     def just(cls, keys: Sequence[str], among: Iterable[str]) -> "Exclude":
-        """The step that excludes all of `keys`, and no other key of `among`."""
+        """Return the step that excludes all of `keys`, and no other key of `among`."""
         return cls(tuple(globs_for(keys, among)), spares=True)
 
     def apply(self, state: StateDict) -> Applied:
@@ -121,7 +121,7 @@ def excluded_notes(keys: Sequence[str]) -> list[Note]:
 
 
 def how_to_exclude(keys: Sequence[str], among: Iterable[str]) -> Words:
-    """The options that exclude just these keys, for a hint."""
+    """Return the options that exclude just these keys, for a hint."""
     return spelt(Exclude.just(keys, among).options())
 
 

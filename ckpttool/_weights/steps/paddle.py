@@ -23,7 +23,10 @@ _LINEAR = r"(linear|fc)(_\d+)?\.w_\d+$"
 
 
 def matrices(mapping: Mapping[Any, Any], file_name: str) -> dict[Hashable, bool]:
-    """If Paddle saved this, the views that may be of linear layers, and whether each surely is."""
+    """Find the matrices that may be Paddle's linear layers. It is empty for other files.
+
+    Maps each one's view to whether it surely is such a layer.
+    """
     tensors = {k: v for k, v in mapping.items() if isinstance(k, str) and isinstance(v, LazyTensor)}
     has_statistics = any(key.endswith("._variance") for key in tensors)
     if not (_INNER_NAMES in mapping or has_statistics or file_name.endswith(".pdparams")):
@@ -44,7 +47,7 @@ def matrices(mapping: Mapping[Any, Any], file_name: str) -> dict[Hashable, bool]
 
 
 def untransposed(state: StateDict) -> dict[str, bool]:
-    """The keys that still have such a view, each with whether it is surely a linear layer's."""
+    """Map the keys that are still in Paddle's layout to whether each surely is a linear layer."""
     views = state.origin.in_out if state.origin else {}
     tensors = ((k, v) for k, v in state.entries.items() if isinstance(v, LazyTensor))
     return {key: views[value.view] for key, value in tensors if value.view in views}

@@ -66,7 +66,7 @@ class Average(Step):
         return found
 
     def _mean(self, key: str, blocks: Iterator[Any]) -> Any:
-        """Summed in float64, with one input's block in memory at a time."""
+        """Return the mean of one block, summed in float64 with one input in memory at a time."""
         import numpy as np
 
         total: Any = None
@@ -93,7 +93,7 @@ _VARIANCES = (VARIANCE, "moving_var", "variance")  # torch's, MXNet's, and Keras
 
 @dataclass(frozen=True, eq=False)
 class Cast(Step):
-    """Cast floating tensors. Extra state is the module's own business, as it is to `.to()`."""
+    """Cast floating tensors. Like `Module.to()`, it leaves extra state alone."""
 
     name = "cast"
     mends = False
@@ -102,7 +102,7 @@ class Cast(Step):
     keep: tuple[str, ...] = ()  # globs of keys to spare, with the keys that are tied to them
 
     def keys(self, state: StateDict) -> list[str]:
-        """Those that it changes. Raises if a glob matches no key."""
+        """Return the keys that it casts. Raises if a glob in `keep` matches no key."""
         is_kept, to = GlobSet(self.keep), BY_NAME[self.dtype]
         kept = set(filter(is_kept, state.entries)) if self.keep else set()
         if unmatched := [glob for glob in self.keep if glob not in is_kept.matched]:

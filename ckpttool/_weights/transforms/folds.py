@@ -27,7 +27,7 @@ from ckpttool._weights.transforms.base import (
 
 
 def normalized(parts: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTensor:
-    """The weight as the layer uses it in eval mode. Averaged vectors are found again first."""
+    """Return the weight as the layer uses it in eval mode. Averaged vectors are recomputed."""
     dims = possible_dims(parts, dim)
 
     def weight(blocks: Iterator[Any]) -> Any:
@@ -41,7 +41,7 @@ def normalized(parts: Sequence[LazyTensor], dim: int | None, key: str) -> LazyTe
 
 
 def vectors(parts: Sequence[LazyTensor], key: str) -> list[LazyTensor]:
-    """The `u` and `v` at which training would arrive for this weight."""
+    """Return the `u` and `v` at which training would arrive for this weight."""
     dims = possible_dims(parts)
 
     def vector(side: int, blocks: Iterator[Any]) -> Any:
@@ -55,7 +55,7 @@ def vectors(parts: Sequence[LazyTensor], key: str) -> list[LazyTensor]:
 
 
 def possible_dims(parts: Sequence[LazyTensor], dim: int | None = None) -> list[int]:
-    """The values of torch's `dim` that give these shapes. Raises if there is none."""
+    """Return the values of torch's `dim` that give these shapes. Raises if there is none."""
     need_floats(*parts)
     stored, left, right = parts
     dims = [axis for axis, size in enumerate(stored.shape) if left.shape == (size,)]
@@ -93,14 +93,14 @@ def _matrix(whole: Any, dims: Sequence[int], u: Any, v: Any) -> Any:
 
 
 def _alignment(matrix: Any, u: Any, v: Any) -> float:
-    """1 for a pair of singular vectors, and near 0 by chance."""
+    """Measure how well `u` and `v` suit the matrix: 1 for singular vectors, near 0 by chance."""
     u, v = u / (u @ u) ** 0.5, v / (v @ v) ** 0.5
     forward, back = matrix @ v, u @ matrix
     return float(abs(u @ forward) / max(forward @ forward, back @ back) ** 0.5)
 
 
 def _singular_vectors(matrix: Any, near: Any) -> tuple[Any, Any]:
-    """The pair of the largest singular value. `u` points the way of `near`."""
+    """Return the vectors of the largest singular value, with `u` pointing the way of `near`."""
     import numpy as np
 
     matrix = matrix.astype(np.float64)
@@ -175,7 +175,10 @@ class WeightNorm(Transform):
 
 
 def weight_norm_dim(lengths: Shape, shape: Shape) -> int | None:
-    """The `dim` with which weight norm gives these shapes to g and v: -1 for all, None for none."""
+    """Return the `dim` with which weight norm gives g and v these shapes, or None if none does.
+
+    As in torch, -1 means one norm over all dimensions.
+    """
     if not lengths:
         return -1
     for dim in range(len(shape)):
@@ -185,7 +188,7 @@ def weight_norm_dim(lengths: Shape, shape: Shape) -> int | None:
 
 
 def _norms(block: Any, shape: Shape, dim: int | None) -> tuple[Any, Any]:
-    """The block, and its norm for each index of `dim`, in shapes that broadcast."""
+    """Return the block and its norm for each index of `dim`, in shapes that broadcast."""
     if dim:
         block = block.reshape(shape)
     others = tuple(axis for axis in range(block.ndim) if axis != dim)

@@ -227,7 +227,7 @@ class Unstack(_Stacking):
 
 
 def _own_axis(dim: int, tensor: LazyTensor, key: str) -> int:
-    """A bias has one dimension, which belongs to the outputs, also for an (in, out) weight."""
+    """Return the axis to join or cut. With an (in, out) weight's `dim` 1, a bias uses 0."""
     is_bias = dim == 1 and len(tensor.shape) == 1 and key.endswith("bias")
     return 0 if is_bias else axis_of(dim, len(tensor.shape))
 

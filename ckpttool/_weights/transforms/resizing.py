@@ -121,12 +121,12 @@ class Resample(Transform):
 
 
 def offsets_in(window: Shape) -> Shape:
-    """Along each axis, how many offsets there are between two places in the window."""
+    """Return, for each axis, how many offsets there are between two places in the window."""
     return tuple(2 * size - 1 for size in window)
 
 
 def _antialiased(old: int, new: int) -> Any:
-    """The [new, old] matrix of torch's bicubic with antialiasing, which widens when shrinking."""
+    """Return the [new, old] matrix of torch's bicubic resampling with antialiasing."""
     import numpy as np
 
     scale = old / new
@@ -136,7 +136,7 @@ def _antialiased(old: int, new: int) -> Any:
 
 
 def _plain(old: int, new: int) -> Any:
-    """The same without antialiasing, which has a sharper kernel and repeats the edges."""
+    """Return that matrix without antialiasing, which has a sharper kernel and repeats the edges."""
     import numpy as np
 
     places = np.arange(-2, old + 2)
@@ -145,7 +145,7 @@ def _plain(old: int, new: int) -> Any:
 
 
 def _cubic(distances: Any, a: float) -> Any:
-    """Keys' kernel."""
+    """Evaluate the cubic convolution kernel of Keys (1981) at these distances."""
     x = abs(distances)
     near, far = (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4)
     return near * (x < 1) + far * ((x >= 1) & (x < 2))

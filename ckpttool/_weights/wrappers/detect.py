@@ -42,7 +42,7 @@ class _Tree:
         self._nodes = {"": self.root}
 
     def at(self, prefix: str) -> _Node:
-        """A transparent segment leads back to the node above it."""
+        """Return the node of a module. A transparent wrapper's segment shares its parent's node."""
         node = self._nodes.get(prefix)
         if node is None:
             limits.check_nesting("a key in the checkpoint", prefix.count("."))
@@ -56,7 +56,7 @@ class _Tree:
         return node
 
     def grow(self, names: Iterable[str]) -> list[tuple[_Node, str]]:
-        """For each name, the node of its last wrapper-like segment, and what follows that."""
+        """Add the names, and return for each the node of its last possible wrapper and the rest."""
         places, head, node = [], "", self.root
         segments = "|".join(map(re.escape, (CHILD, *TRANSPARENT)))
         has_wrapper = re.compile(segments).search
@@ -202,7 +202,7 @@ def _is_counter(keys: list[str], entries: Mapping[str, Any]) -> bool:
 
 
 def _renamed(metadata: Metadata, new_paths: Iterable[str]) -> Metadata:
-    """Where a wrapper and its model land on one path, the deeper entry is the model's."""
+    """Return `_metadata` under the new paths. A model's entry wins over its wrapper's."""
     renamed: Metadata = {}
     depths: dict[str, int] = {}
     for (path, entry), new in zip(metadata.items(), new_paths, strict=True):

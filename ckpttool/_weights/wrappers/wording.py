@@ -25,7 +25,7 @@ _SETTLES = either(
 def with_wrapper_notes(
     plan: Plan, *, has_target: bool = False, in_place: bool = False, is_reference: bool = False
 ) -> Plan:
-    """Open the plan's notes with those on its wrappers. A target leaves no doubt to mention."""
+    """Put the notes on wrappers before the plan's others. With a target, no doubts are noted."""
     found, entries = plan.unwrapped, plan.weights.entries
     if found is None:
         return plan
