@@ -88,7 +88,10 @@ class Trial:
         return self.loaded(recipe=recipe)
 
     def every_way(self):
-        """The outcome on which `auto`, the steps and the recipe agree; flags may refuse more."""
+        """The outcome on which `auto`, the steps and the recipe agree.
+
+        The flags must give it too, unless a remedy has a step that no flag can say.
+        """
         ways = (
             self.loaded(auto=True),
             self.fixed(*self.target, "--auto"),
@@ -96,7 +99,9 @@ class Trial:
             self.replayed(),
         )
         assert len(set(ways)) == 1, ways
-        assert self.pasted() in (ways[0], "refused")
+        steps = [s for c in self.causes() if not c["lossy"] and not c["flags"] for s in c["steps"]]
+        needs_a_recipe = any(step.keys().isdisjoint(("rename", "exclude")) for step in steps)
+        assert self.pasted() == ("refused" if needs_a_recipe else ways[0])
         return ways[0]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -78,6 +79,7 @@ def two_sides(seed):
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("REFACTORING_BATCHES", "2"))))
 def test_the_advice_holds_together(save, run_cli, tmp_path, batch):
+    mended = Counter()
     for seed in range(100 * batch, 100 * batch + 100):
         print("seed", seed)
         a, b = two_sides(seed)
@@ -95,7 +97,16 @@ def test_the_advice_holds_together(save, run_cli, tmp_path, batch):
                 ours, saved = (load("a.pth", recipe=one) for one in (steps, "r.toml"))
                 # The recipe also has what a target settles, such as trailing 1s.
                 assert "--like" in target or ckpttool.diff(ours, saved).ok, seed
-        command = "fix", "a.pth", *target, "--force", "--json"
-        if run_cli(*command, "--adapt", "--save-recipe", "r.toml", expect=None).json["ok"]:
+        # Advice that has a remedy for every cause promises a fit, by each way of taking it.
+        causes = [cause for cause in causes if cause["code"] != "dtype"]
+        if causes and all(cause["flags"] for cause in causes):
+            flags = [word for cause in causes for word in cause["flags"]]
+            run_cli("diff", "a.pth", *target, *flags)
+            mended["by flags"] += 1
+        is_promised = all(cause["steps"] and not cause["lossy"] for cause in causes)
+        command = "fix", "a.pth", *target, "--adapt", "--save-recipe", "r.toml", "--force", "--json"
+        if run_cli(*command, expect=0 if is_promised else None).json["ok"]:
             written = stock_load(tmp_path / "a.fixed.pth")
             assert_identical(load("a.pth", recipe="r.toml"), written)
+            mended["by fix"] += bool(causes)
+    assert mended["by flags"] >= 10 and mended["by fix"] >= 5

@@ -75,10 +75,13 @@ def test_a_recipe_from_two_copies(run_cli, save, tmp_path, name, step, dtype):
     for recipe in ("r.toml", [step for cause in causes for step in cause["steps"]]):
         result = ckpttool.load(state_of(tuned, old), recipe=recipe)
         assert_identical(result, state_of(tuned, new), ordered=False)
-    # The flags alone give those weights too, or else keys that do not fit.
-    if flags := [word for cause in causes for word in cause["flags"]]:
-        fits = run_cli(*command, *flags, "--no-values", expect=None).exit_code == 0
-        assert not fits or run_cli(*command, *flags, expect=None).exit_code == 0
+    # Flags can only rename. Where more is needed, they must not make the keys fit.
+    flags = [word for cause in causes for word in cause["flags"]]
+    assert bool(flags) == (name in ("swapped", "transposed and moved", "joined onto a taken name"))
+    if name == "swapped":
+        run_cli(*command, *flags)
+    elif flags:
+        run_cli(*command, *flags, "--no-values", expect=1)
 
 
 def test_other_values_prove_nothing(run_cli, save):
