@@ -10,12 +10,12 @@ from ckpttool._base.options import Option
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.text import ties_text
 from ckpttool._diff.causes import explain
-from ckpttool._diff.changes import Cause, Change, changes_between, would_load
+from ckpttool._diff.changes import Cause, Change, Summaries, changes_between, would_load
 from ckpttool._diff.distances import Tolerance, distances, judge_by_values
 from ckpttool._diff.evidence import Evidence, RuleSpelling
 from ckpttool._diff.result import Diff
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import same_value, summary
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.steps.keys import Unwrap
@@ -97,7 +97,7 @@ def add_value_changes(
         exact = Tolerance() if ours.dtype.kind == "int" else tolerance  # indices have no tolerance
         return alike and not distances({"": (ours, theirs)}, exact, SILENT)
 
-    pairs = {}
+    pairs, summary = {}, Summaries()
     for key, ours in a.items():
         if key in changes and changes[key].kind != "dtype":
             continue

@@ -1,6 +1,7 @@
 """`diff`, `fix --model`, `load_into` and `validate` give one verdict, and it is stock torch's."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -97,3 +98,14 @@ def test_all_four_agree(save, run_cli, tmp_path, seed):
             for m in (twin, model)
         ]
         assert_identical(*weights)
+
+
+def test_a_diff_keeps_its_remedies_through_a_pickle(save):
+    weight = torch.randn(4, 3)
+    a, b = {"old.fc.weight": weight, "out.weight": weight[:2] * 2}, {"new.fc.weight": weight}
+    found = ckpttool.diff(save(a), save(b | {"out.weight": weight[:2].T * 2}, "b.pth"))
+
+    copy = pickle.loads(pickle.dumps(found))
+
+    assert copy.to_dict() == found.to_dict()
+    assert {next(iter(s)) for cause in copy.causes for s in cause.steps} == {"rename", "rearrange"}

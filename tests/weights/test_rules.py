@@ -31,6 +31,13 @@ def test_renames_work_on_whole_segments_and_the_first_wins(rename, expected):
     assert keys_after(rename=rename) == expected
 
 
+def test_braces_are_text_in_the_option_and_placeholders_in_a_recipe():
+    state = {"h.{n}.w": torch.ones(1), "h.0.w": torch.ones(1)}
+    assert list(ckpttool.load(state, rename={"h.{n}": "x.{n}"})) == ["x.{n}.w", "h.0.w"]
+    recipe = [{"rename": "h.{n}", "to": "x.{n}"}]
+    assert list(ckpttool.load(state, recipe=recipe)) == ["x.{n}.w", "x.0.w"]
+
+
 def test_exclude_comes_after_rename_and_takes_a_lone_string():
     assert keys_after(rename={"backbone": "enc"}, exclude="enc.*") == KEYS[2:]
 

@@ -42,7 +42,7 @@ class Transform(abc.ABC):
     @classmethod
     def read(cls, fields: Fields) -> tuple["Transform", JobFinder]:
         """Return the transform that a recipe's step states, and a function that finds its jobs."""
-        raise NotImplementedError
+        raise NotImplementedError  # as for `Fold`, whose verb `FoldAll` reads
 
     def names(self, job: Job) -> Names:
         """Return the names with which a recipe would state this job alone."""
