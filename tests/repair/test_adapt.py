@@ -76,7 +76,7 @@ def test_mel_bins_and_bands_are_no_colours(layer, before, after):
     old, new = (nn.Sequential(layer(count, 8, 3), layer(8, 8, 3)) for count in (before, after))
     with pytest.raises(ckpttool.MismatchError) as caught:
         ckpttool.load_into(new, old.state_dict(), adapt=True)
-    assert [cause.code for cause in caught.value.diff._findings.causes] == ["input-channels"]
+    assert [cause.code for cause in caught.value.diff.causes] == ["input-channels"]
 
 
 def test_only_what_was_not_asked_for_is_unproven():

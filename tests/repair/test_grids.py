@@ -46,7 +46,7 @@ def refused(new, source, **options):
     with pytest.raises(ckpttool.MismatchError) as caught:
         ckpttool.load_into(new, source, adapt=True, **options)
     assert_identical(new.state_dict(), before)
-    return [cause.code for cause in caught.value.diff._findings.causes]
+    return [cause.code for cause in caught.value.diff.causes]
 
 
 @pytest.mark.parametrize(

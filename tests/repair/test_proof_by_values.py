@@ -81,7 +81,10 @@ def test_a_recipe_from_two_copies(run_cli, save, tmp_path, name, step, dtype):
     if name == "swapped":
         run_cli(*command, *flags)
     elif flags:
-        run_cli(*command, *flags, "--no-values", expect=1)
+        # A name that only a recipe's step would have freed is still taken.
+        is_taken = name == "transposed and moved" or step == -1
+        said = run_cli(*command, *flags, "--no-values", "--json", expect=2 if is_taken else 1).json
+        assert not is_taken or said["error"]["code"] == "collision"
 
 
 def test_other_values_prove_nothing(run_cli, save):
