@@ -1,9 +1,6 @@
 """The numbers behind a value change, for one block."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,60 +15,44 @@ Measures = tuple[bool, float, float, float]
 _SAFE_LOW, _SAFE_HIGH = 1e-24, 1e36
 _RUN = 2048
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-def _without_float_warnings(
-    function: Callable[_Arguments, _Result],
-) -> Callable[_Arguments, _Result]:
-    """Before numpy 2, `np.errstate` as a decorator mixes up the settings of different threads."""
-
-    @functools.wraps(function)
-    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-
-    return run
-
-
-@_without_float_warnings
 def gap(
     a_data: Bytes, a_dtype: DType, b_data: Bytes, b_dtype: DType, rtol: float, atol: float
 ) -> Measures:
-    """Whether any element is beyond the tolerance, the largest gap, `||a - b||` and `||b||`."""
+    """Return whether an element exceeds the tolerance, the largest gap, `||a - b||` and `||b||`."""
     a, b = numbers.values(a_data, a_dtype), numbers.values(b_data, b_dtype)
     if a.dtype == b.dtype == np.float32 and not rtol and not atol:
-        difference = a - b
-        squares, reference = _sum_of_squares(difference), _sum_of_squares(b)
+        with np.errstate(all="ignore"):
+            difference = a - b
+            squares, reference = _sum_of_squares(difference), _sum_of_squares(b)
         if _SAFE_LOW < squares < _SAFE_HIGH and _SAFE_LOW < reference < _SAFE_HIGH:
             largest = float(max(difference.max(), -difference.min()))
             return True, largest, math.sqrt(squares), math.sqrt(reference)
     return gaps(a, b, [0], rtol, atol)[0]
 
 
-@_without_float_warnings
 def gaps(a: Array, b: Array, starts: list[int], rtol: float, atol: float) -> list[Measures]:
-    """The same, exactly, for each run of elements from one of `starts` to the next."""
-    sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
-    beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
-    largest = np.maximum.reduceat(sizes, starts)
-    columns = (
-        np.logical_or.reduceat(beyond, starts),
-        largest if sizes.dtype.kind == "u" else largest.astype(np.float64),
-        _norms(sizes.astype(np.float64, copy=False), starts),
-        _norms(reference_sizes, starts),
-    )
+    """Return the measures of `gap`, computed exactly, for each run from one start to the next."""
+    with np.errstate(all="ignore"):
+        sizes, reference_sizes = _exact_gaps(a, b), _finite_sizes(b)
+        beyond = sizes > (atol + rtol * reference_sizes if rtol or atol else 0)
+        largest = np.maximum.reduceat(sizes, starts)
+        columns = (
+            np.logical_or.reduceat(beyond, starts),
+            largest if sizes.dtype.kind == "u" else largest.astype(np.float64),
+            _norms(sizes.astype(np.float64, copy=False), starts),
+            _norms(reference_sizes, starts),
+        )
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-@_without_float_warnings
 def norm_of(data: Bytes, dtype: DType) -> float:
-    return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
+    with np.errstate(all="ignore"):
+        return float(_norms(_finite_sizes(numbers.values(data, dtype)), [0])[0])
 
 
 def _sum_of_squares(values: Array) -> float:
-    """In short float32 runs, which keeps BLAS's speed without its rounding over a whole block."""
+    """Sum the squares in short float32 runs, which has BLAS's speed with little rounding."""
     whole = len(values) - len(values) % _RUN
     rest = values[whole:]
     if not whole:
@@ -81,7 +62,7 @@ def _sum_of_squares(values: Array) -> float:
 
 
 def _exact_gaps(a: Array, b: Array) -> Array:
-    """`|a - b|`: 0 where both are NaN or the same infinity, and infinite where only one is."""
+    """Return `|a - b|`: 0 where both are NaN or the same infinity, and infinite where one is."""
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 would lose a 64-bit integer's end
         return np.asarray(np.maximum(a, b) - np.minimum(a, b)).view(f"u{a.itemsize}")
     wide = np.result_type(a, b, np.float64)
@@ -108,7 +89,7 @@ def _finite_sizes(values: Array) -> Array:
 
 
 def _norms(sizes: Array, starts: list[int]) -> Array:
-    """Scaled by each run's largest, as float64's own extremes cannot be squared."""
+    """Return each run's L2 norm. Runs are scaled first, as float64's extremes cannot be squared."""
     largest = np.maximum.reduceat(sizes, starts)
     scales = np.where((largest > 0) & np.isfinite(largest), largest, 1)
     scaled = sizes / np.repeat(scales, np.diff([*starts, len(sizes)]))

@@ -1,8 +1,8 @@
 """How keys differ, as plain data, and finding that from keys, shapes and dtypes alone."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from ckpttool._base.hints import Words, phrase, said_as_hint
 from ckpttool._base.keys import is_extra_state
@@ -11,9 +11,7 @@ from ckpttool._tensor import tree
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor, Shape
 from ckpttool._tensor.storage import BLOCK
 from ckpttool._tensor.views import packed
-from ckpttool._weights.steps.base import Step
-
-# What a comparison finds, as plain data.
+from ckpttool._weights.steps.base import RecipeStep, Step
 
 Kind = Literal["missing", "unexpected", "shape", "dtype", "value"]
 Certainty = Literal["proven", "likely", "guess"]
@@ -43,6 +41,13 @@ class Change:
     rel_l2: float | None = None
 
 
+class Wording(NamedTuple):
+    """How a user can ask for a remedy. `Evidence` derives it from the remedy's steps."""
+
+    options: Sequence[Option] = ()
+    steps: Sequence[RecipeStep] = ()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cause:
     """One explanation for a group of changes. The remedies of a diff work one after the other."""
@@ -52,30 +57,44 @@ class Cause:
     keys: Sequence[str]
     certainty: Certainty = "likely"
     remedy: Sequence[Step] = ()  # the steps that would mend it; for a guess, its first reading
+    wording: Wording = field(default_factory=Wording)
     lossy: bool = False  # the remedy drops or changes trained values, or leaves a layer untrained
-    adapts: bool = False  # it is lossy in a way that transfer learning means
-    # The remedy as options and as a recipe's steps, where it is no guess and can be said so.
-    options: Sequence[Option] = ()
-    steps: Sequence[Mapping[str, Any]] = ()
+    adapts: bool = False  # the loss is one that transfer learning intends, such as a new head
     alternatives: Sequence[tuple[str, Sequence[Step]]] = ()  # words, and steps after the remedy
     hint: Words | None = None
+
+    @property
+    def options(self) -> Sequence[Option]:
+        """The options that mend it. A guess has none."""
+        return () if self.certainty == "guess" else self.wording.options
+
+    @property
+    def steps(self) -> Sequence[RecipeStep]:
+        """The steps of a recipe that mends it. A guess has none."""
+        return () if self.certainty == "guess" else self.wording.steps
+
+    @property
+    def is_structural(self) -> bool:
+        """Whether it is about more than values or dtypes, and so needs a remedy or a decision."""
+        return self.code not in ("value", "dtype")
 
     @property
     def advice(self) -> str | None:
         """What to do where the steps do not settle it."""
         return said_as_hint(self.hint)
 
+    def without_options(self) -> "Cause":
+        """Return the cause without its options and its hint, for where they would mislead."""
+        return replace(self, wording=self.wording._replace(options=()), hint=None)
+
     def is_taken(self, *, adapt: bool) -> bool:
-        """Whether `auto` takes the remedy, or with `adapt`, whether that does."""
+        """Whether `auto` takes the remedy. With `adapt`, those of transfer learning count too."""
         is_wanted = not self.lossy or (adapt and self.adapts)
         return bool(self.remedy) and self.certainty != "guess" and is_wanted
 
 
-# Matching keys, shapes and dtypes, without reading data.
-
-
 class Summaries:
-    """Gives `tree.summary`, once for each dtype and shape, of which a model has few."""
+    """Calls `tree.summary` once for each dtype and shape, which saves 25 MiB on 50,000 changes."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Mapping[str, Any]] = {}
@@ -90,7 +109,10 @@ class Summaries:
 def changes_between(
     a: Mapping[str, Any], b: Mapping[str, Any], *, loading: bool
 ) -> dict[str, Change]:
-    """Everything that shows without reading data. When `loading`, extra state may be anything."""
+    """Return the changes that show without reading data.
+
+    When `loading`, a module's extra state may differ in any way.
+    """
     changes, summary = {}, Summaries()
     for key, ours in a.items():
         if key not in b:
@@ -118,14 +140,14 @@ def kind_of_change(a: Any, b: Any) -> Kind | None:
 
 
 def form(value: Any) -> str:
-    """Dense, sparse and so on. Unlike a change of dtype, torch cannot copy across these."""
+    """Return `dense`, `sparse` and so on. Torch casts between dtypes, but not between these."""
     if isinstance(value, Composite):
         return value.family
     return "dense" if isinstance(value, AnyTensor) else "not a tensor"
 
 
 def has_numbers(value: object) -> bool:
-    """Only these are measured across dtypes."""
+    """Whether its values can be compared with those of another dtype."""
     return isinstance(value, LazyTensor) and value.dtype.kind != "opaque"
 
 
@@ -137,19 +159,19 @@ def are_codes(value: object) -> bool:
 
 
 def is_zero(value: object) -> bool:
-    """Whether it is a small tensor with no bit set. This one reads data."""
+    """Whether it is a small tensor with no bit set. This reads its data."""
     if not isinstance(value, LazyTensor) or value.nbytes > BLOCK:
         return False
     return bytes(packed(value).read(0, value.nbytes)) == bytes(value.nbytes)
 
 
 def would_load(changes: Mapping[str, Change]) -> bool:
-    """Torch casts as it copies, so of all changes only those of dtype are harmless."""
+    """Whether strict loading would succeed. Torch casts as it copies, so dtypes may differ."""
     return all(change.kind == "dtype" for change in changes.values())
 
 
 def squeezed(shape: Shape) -> Shape:
-    """The shape without its trailing dimensions of size 1."""
+    """Return the shape without its trailing dimensions of size 1."""
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return shape

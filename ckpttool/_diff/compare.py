@@ -15,7 +15,7 @@ from ckpttool._diff.distances import Tolerance, distances, judge_by_values
 from ckpttool._diff.evidence import Evidence, RuleSpelling
 from ckpttool._diff.result import Diff
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import same_value, summary
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import tied_groups
 from ckpttool._weights.steps.keys import Unwrap
@@ -29,7 +29,7 @@ def compare_plans(
     *,
     ignore_dtype: bool = False,
 ) -> Diff:
-    """Values are compared if there is a `tolerance`."""
+    """Compare the weights of two plans. Values are compared only if there is a `tolerance`."""
     a, b = (plan.weights.entries for plan in plans)
     if tolerance is not None:  # a plain value that both keep among their tensors counts too
         shared = [key for key in plans[0].weights.strays if key in plans[1].weights.strays]
@@ -60,7 +60,10 @@ def conclude(
     is_as_stored: bool,
     known: Sequence[Cause] = (),
 ) -> Diff:
-    """Explain the changes that the `known` causes do not, and put them in the keys' order."""
+    """Return the diff, with its changes in the keys' order and a cause for each.
+
+    The `known` causes were found by the caller, and come first.
+    """
     keys, changes = {**evidence.a, **evidence.b, **evidence.changes}, dict(evidence.changes)
     return Diff(
         ok=not changes if evidence.read_values else would_load(changes),
@@ -94,7 +97,7 @@ def add_value_changes(
         exact = Tolerance() if ours.dtype.kind == "int" else tolerance  # indices have no tolerance
         return alike and not distances({"": (ours, theirs)}, exact, SILENT)
 
-    pairs = {}
+    pairs, summary = {}, Summaries()
     for key, ours in a.items():
         if key in changes and changes[key].kind != "dtype":
             continue
@@ -109,14 +112,13 @@ def add_value_changes(
         elif key not in changes and not same_value(ours, theirs, close):
             changes[key] = Change(key=key, kind="value", a=summary(ours), b=summary(theirs))
     progress.start("comparing", sum(ours.nbytes for ours, _ in pairs.values()))
-    shared_summary = Summaries()
     for key, distance in distances(pairs, tolerance, progress).items():
         ours, theirs = pairs[key]
         changes[key] = Change(
             key=key,
             kind="dtype" if key in changes else "value",
-            a=shared_summary(ours),
-            b=shared_summary(theirs),
+            a=summary(ours),
+            b=summary(theirs),
             max_abs=distance.max_abs,
             rel_l2=distance.rel_l2,
         )
@@ -149,10 +151,7 @@ def _tie_notes(a: Mapping[str, Any], b: Mapping[str, Any], names: tuple[str, str
     )
     groups = [{tuple(sorted(group)) for group in side if len(group) > 1} for side in shared]
     return [
-        Note(
-            "ties-differ",
-            f"tied only in {name}: {ties_text(sorted(only))}",
-        )
+        Note("ties-differ", f"tied only in {name}: {ties_text(sorted(only))}")
         for name, only in zip(names, (groups[0] - groups[1], groups[1] - groups[0]), strict=True)
         if only
     ]

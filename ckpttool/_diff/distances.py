@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ckpttool._base.hints import phrase, spelt
@@ -38,7 +39,7 @@ class Gap(NamedTuple):
 
 
 class Distance(NamedTuple):
-    """Both are None for dtypes without arithmetic."""
+    """How far two tensors are apart. Both fields are None for dtypes without arithmetic."""
 
     max_abs: float | None
     rel_l2: float | None
@@ -54,7 +55,7 @@ class _Pair:
         self.blocks = list(spans(a.numel, block_size // max(a.dtype.itemsize, b.dtype.itemsize)))
 
     def gap(self, start: int, count: int, tolerance: Tolerance) -> Gap | None:
-        """None for equal bytes."""
+        """Measure one block. Returns None if its bytes are equal."""
         ours, theirs = self.a.dtype, self.b.dtype
         a = self.packed_a.read(start * ours.itemsize, count * ours.itemsize)
         b = self.packed_b.read(start * theirs.itemsize, count * theirs.itemsize)
@@ -89,61 +90,55 @@ class _Pair:
 def distances(
     pairs: Mapping[str, tuple[LazyTensor, LazyTensor]], tolerance: Tolerance, progress: Progress
 ) -> dict[str, Distance]:
-    """For each pair of one shape that does not agree, by how much."""
+    """Return the distance of each pair whose values disagree. A pair's shapes must be equal."""
     check_expansion(a for a, _ in pairs.values())
-    found: dict[str, Distance] = {}
     large = {
         key: _Pair(a, b)
         for key, (a, b) in pairs.items()
         if a.nbytes > SMALL or "opaque" in (a.dtype.kind, b.dtype.kind)
     }
     small = {key: pair for key, pair in pairs.items() if key not in large}
-    batches: dict[tuple[DType, DType], _Batch] = {}
+    found: dict[str, Distance] = {}
     with expecting((packed(a), packed(b)) for a, b in small.values()):
-        for key, (a, b) in small.items():
-            ours, theirs = packed(a).read_all(), packed(b).read_all()
-            progress.advance(len(ours))
-            if ours and (ours != theirs or a.dtype is not b.dtype):
-                batch = batches.get((a.dtype, b.dtype))
-                if batch is None:
-                    batch = batches[a.dtype, b.dtype] = _Batch(a.dtype, b.dtype, tolerance, found)
-                batch.add(key, ours, theirs)
-    for batch in batches.values():
-        batch.finish()
+        for dtypes, batch in _batches(small, progress):
+            found.update(_measured(batch, dtypes, tolerance))
     return found | _streamed(large, tolerance, progress)
 
 
-class _Batch:
-    """Small tensors, measured together: each on its own would be all call overhead."""
+_Batch = list[tuple[str, bytes, bytes]]  # keys, each with its data in a and in b
 
-    def __init__(
-        self, a: DType, b: DType, tolerance: Tolerance, found: dict[str, Distance]
-    ) -> None:
-        self._dtypes = a, b
-        self._tolerance = tolerance
-        self._found = found
-        self._a, self._b = bytearray(), bytearray()
-        self._starts: dict[str, int] = {}
 
-    def add(self, key: str, a: bytes, b: bytes) -> None:
-        self._starts[key] = len(self._a) // self._dtypes[0].itemsize
-        self._a += a
-        self._b += b
-        if len(self._a) > 8 * SMALL:
-            self.finish()
+def _batches(
+    pairs: Mapping[str, tuple[LazyTensor, LazyTensor]], progress: Progress
+) -> Iterator[tuple[tuple[DType, DType], _Batch]]:
+    """Read small tensors, and group those that differ. One at a time would be all call overhead."""
+    waiting: dict[tuple[DType, DType], _Batch] = {}
+    nbytes = 0
+    for key, (a, b) in pairs.items():
+        ours, theirs = packed(a).read_all(), packed(b).read_all()
+        progress.advance(len(ours))
+        if ours and (ours != theirs or a.dtype is not b.dtype):
+            waiting.setdefault((a.dtype, b.dtype), []).append((key, ours, theirs))
+            nbytes += len(ours)
+        if nbytes > 8 * SMALL:
+            yield from waiting.items()
+            waiting, nbytes = {}, 0
+    yield from waiting.items()
 
-    def finish(self) -> None:
-        from ckpttool._diff import arithmetic
-        from ckpttool._tensor.blocks import numbers
 
-        if not self._starts:
-            return
-        a, b = map(numbers.values, (bytes(self._a), bytes(self._b)), self._dtypes)
-        gaps = arithmetic.gaps(a, b, list(self._starts.values()), *self._tolerance)
-        for key, (exceeds, max_abs, norm, reference) in zip(self._starts, gaps, strict=True):
-            if exceeds:
-                self._found[key] = Distance(max_abs, _relative(norm, reference))
-        self._a, self._b, self._starts = bytearray(), bytearray(), {}
+def _measured(
+    batch: _Batch, dtypes: tuple[DType, DType], tolerance: Tolerance
+) -> Iterator[tuple[str, Distance]]:
+    from ckpttool._diff import arithmetic
+    from ckpttool._tensor.blocks import numbers
+
+    keys, ours, theirs = zip(*batch, strict=True)
+    a, b = map(numbers.values, (b"".join(ours), b"".join(theirs)), dtypes)
+    *starts, _ = accumulate((len(data) // dtypes[0].itemsize for data in ours), initial=0)
+    gaps = arithmetic.gaps(a, b, starts, *tolerance)
+    for key, (exceeds, max_abs, norm, reference) in zip(keys, gaps, strict=True):
+        if exceeds:
+            yield key, Distance(max_abs, _relative(norm, reference))
 
 
 def _relative(norm: float, reference: float) -> float:
@@ -173,8 +168,6 @@ def _streamed(
     return found
 
 
-# `diff --ignore-dtype`: judging tensors of two dtypes by their values alone.
-
 # The most that rounding to each moves a value, widest first.
 _ROUNDING = {
     "float32": Tolerance(6e-8, 1e-45),
@@ -188,7 +181,7 @@ _ROUNDING = {
 def judge_by_values(
     a: Mapping[str, Any], b: Mapping[str, Any], changes: dict[str, Change], given: Tolerance | None
 ) -> list[Note]:
-    """Drop each change of dtype whose values agree, and call the others changes of value."""
+    """Apply `ignore_dtype`: drop changes of dtype whose values agree, and call the rest `value`."""
     others = [
         change
         for key, change in changes.items()
@@ -209,7 +202,7 @@ def judge_by_values(
 
 
 def rounding_options(changes: Iterable[Change]) -> list[Option]:
-    """The tolerances within which a cast between these dtypes stays."""
+    """Return the `rtol` and `atol` that allow for a cast between the dtypes of these changes."""
     names = {(side or {}).get("dtype") for change in changes for side in (change.a, change.b)}
     if not (found := [rounding for name, rounding in _ROUNDING.items() if name in names]):
         return []

@@ -3,56 +3,66 @@
 Each remedy is applied here as it is found, so that later ones build on it and all work together.
 """
 
-import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
-from ckpttool._diff.changes import Cause, Change, Kind, kind_of_change, squeezed
+from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, squeezed
 from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
+from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.keys import Exclude, Move
+from ckpttool._weights.steps.base import Step, Unsuited
+from ckpttool._weights.steps.keys import Exclude, Move, Rename, exclude_steps
 
 if TYPE_CHECKING:
     from ckpttool._diff.pairing.joins import Cutting, FusedLayers
 
-# Saying a remedy in the keys that the user's flags and recipe would see.
-#
-# Those come before a target's prefix and wrappers are settled, and a diff is made after.
-
 
 class RuleSpelling:
-    """Maps a's keys, and b's, to their spelling in a rule, where that differs."""
+    """Spells the keys of a diff as the user's options and recipe would see them.
+
+    Those apply before a target's prefix and wrappers are settled, and a diff is made after. So for
+    a DataParallel target, the diff's `module.fc.bias` is `fc.bias` in a rule.
+    """
 
     def __init__(self, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
         self._ours = dict(ours)
         self._theirs = {key: spelt for key, spelt in theirs.items() if key != spelt}
 
     def of(self, keys: Iterable[str]) -> list[str]:
-        """For keys that a has."""
+        """Return these keys of a as a rule must spell them."""
         return [self._ours.get(key, key) for key in keys]
 
     def in_every_way(self, keys: Collection[str]) -> list[str]:
-        """The keys of either side, in each spelling against which a glob is tried."""
+        """Return the keys, of either side, in each spelling against which a glob is tried."""
         others = (side[key] for side in (self._ours, self._theirs) for key in keys if key in side)
         return [*keys, *others]
 
     def moves(self, moves: Mapping[str, str], b: Collection[str]) -> Mapping[str, str]:
+        """Return the moves with both ends as a rule must spell them."""
         if not self._ours and not self._theirs:
             return moves
         return {self._ours.get(old, old): self._goal(old, new, b) for old, new in moves.items()}
+
+    def undone(self, moves: Mapping[str, str], b: Collection[str]) -> list[str]:
+        """Return the keys that these moves would take back to where the user's own rule found them.
+
+        The first rule that matches a key wins, so no further option can make such a move.
+        """
+        return [old for old, new in self.moves(moves, b).items() if old == new]
 
     def key_in_b(self) -> Mapping[str, str]:
         return {spelt: key for key, spelt in self._theirs.items()}
 
     def _goal(self, old: str, new: str, b: Collection[str]) -> str:
-        """A key that b lacks is spelt like the key that it comes from."""
+        """Return how a rule spells `new`. A key that b lacks is spelt like its source."""
         if new != old and (new in self._theirs or (new in b and old not in self._ours)):
             return self._theirs.get(new, new)
         spelt = self._ours.get(old, old)
@@ -61,42 +71,47 @@ class RuleSpelling:
             return new
         return spelt.removesuffix(old[len(shared) :]) + new[len(shared) :]
 
-    def follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
-        """Take note of keys that a remedy makes, each with a key that it comes from."""
+    def _follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
+        """Remember how to spell new keys, given pairs of an old key and one made from it."""
         if self._ours or self._theirs:
             self._ours.update({new: self._goal(old, new, b) for old, new in moves})
 
-    def worded(self, step: Step, a: Mapping[str, Any], b: Collection[str]) -> list[dict[str, Any]]:
-        """The step as a recipe's steps. Call it before the step is applied to a."""
-        from ckpttool._weights.recipes import wording
-        from ckpttool._weights.steps.rebuild import Job, Rebuild
+    def respelt(self, step: Step, b: Collection[str]) -> Step:
+        """Return the step in the rules' spelling, and remember how its new keys are spelt."""
+        from ckpttool._weights.steps.rebuild import Rebuild
+        from ckpttool._weights.transforms.base import Job
 
-        state = StateDict(entries=dict(zip(self.of(a), a.values(), strict=True)))
         if isinstance(step, Move):
-            spelt: Step = Move(self.moves(step.keys, b))
-            self.follow(step.keys.items(), b)
-        elif isinstance(step, Rebuild):
-            sources = [tuple(self.of(job.sources)) for job in step.jobs]
-            self.follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
-            made = (tuple(self.of(job.destinations)) for job in step.jobs)
-            spelt = dataclasses.replace(step, jobs=list(map(Job, sources, made)))
-        else:
-            spelt = step
-        return wording.worded(spelt, state)
+            spelt = replace(step, keys=self.moves(step.keys, b))
+            self._follow(step.keys.items(), b)
+            return spelt
+        if not isinstance(step, Rebuild):
+            return step
+        sources = [tuple(self.of(job.sources)) for job in step.jobs]
+        self._follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
+        made = (tuple(self.of(job.destinations)) for job in step.jobs)
+        return replace(step, jobs=list(map(Job, sources, made)))
 
-    def excluding(
-        self, step: Exclude, keys: Sequence[str], a: Collection[str]
-    ) -> list[dict[str, Any]]:
-        from ckpttool._weights.recipes import wording
-
+    def excluding(self, step: Exclude, keys: Sequence[str], a: Collection[str]) -> Wording:
+        """Return the wording of a step that leaves these keys out of both sides."""
         own, globs = self.of(a), list(step.globs)
         if any(key in self._ours for key in keys):
             globs += globs_for(self.of(key for key in keys if key in a), own)
-        return wording.excludes(list(dict.fromkeys(globs)), own)
+        return Wording(step.options(), exclude_steps(list(dict.fromkeys(globs)), own))
+
+
+class Compared(NamedTuple):
+    """One of the two sides."""
+
+    kind: Kind  # of the keys that only this side has
+    entries: Mapping[str, Any]
+    name: str
 
 
 @dataclass(slots=True, kw_only=True)
 class Evidence:
+    """What the explainers work on: both sides as the remedies so far leave them, and the causes."""
+
     a: Mapping[str, Any]
     b: Mapping[str, Any]
     changes: dict[str, Change]  # each explanation takes its own away
@@ -128,18 +143,37 @@ class Evidence:
         self._unclaimed, self._first = set(self.changes), (self.a, self.b)
 
     def is_ordered(self, side: int) -> bool:
-        """Whether a (0) or b (1) is in the model's order. A file may come from a sorted one."""
+        """Whether the keys of a (0) or b (1) are in the model's order.
+
+        A format that keeps order is not enough, since the file may have been converted from one
+        that sorts.
+        """
         from ckpttool._diff.pairing.order import looks_ordered
 
         is_live = side == 1 and bool(self.b_classes)
         return self.are_ordered[side] and (is_live or looks_ordered(self._first[side]))
 
     def fused_layers(self) -> tuple["FusedLayers", "FusedLayers"]:
-        """What shows the order within the fused layers of a, and within those of b."""
+        """Return, for a and for b, what tells the order of the parts within a fused layer."""
         from ckpttool._diff.pairing.joins import FusedLayers
 
         a, b = self._first
         return FusedLayers(a, self.a), FusedLayers(b, self.b, self.b_cutting)
+
+    def both_ways(self) -> list[tuple[Compared, Compared]]:
+        """Return (a, b) and (b, a), for an explanation that holds in either direction."""
+        a, b = Compared("unexpected", self.a, self.a_name), Compared("missing", self.b, self.b_name)
+        return [(a, b), (b, a)]
+
+    def tried(self, steps: Iterable[Step]) -> Mapping[str, Any] | None:
+        """Return what a would be after these steps, or None if they do not apply to it."""
+        state = StateDict(entries=dict(self.a), origin=self.origin)
+        try:
+            for step in steps:
+                state = step.apply(state).state
+        except (Unsuited, CheckpointError):
+            return None
+        return state.entries
 
     def keys(self, kind: Kind) -> list[str]:
         return [key for key, change in self.changes.items() if change.kind == kind]
@@ -148,17 +182,18 @@ class Evidence:
         return key in self.changes and self.changes[key].kind == kind
 
     def is_loose_on_both_sides(self) -> bool:
+        """Whether there are both unexpected and missing keys left to explain."""
         changes = self.changes.values()  # those of a come first
         return any(c.kind == "unexpected" for c in changes) and any(
             c.kind == "missing" for c in reversed(changes)
         )
 
     def stored(self, keys: Iterable[str]) -> list[str]:
-        """Keys as they were before any move, which is how the user knows them."""
+        """Return the keys as they were before any move, which is how the user knows them."""
         return [self.origins.get(key, key) for key in keys]
 
     def mostly_matches(self) -> bool:
-        """Whether the two sides are one model, give or take."""
+        """Whether at least half of the smaller side's keys are on both sides."""
         return 2 * sum(key in self.b for key in self.a) >= min(len(self.a), len(self.b))
 
     def explain(self, code: str, message: str, keys: Iterable[str], **fields: Any) -> None:
@@ -173,10 +208,8 @@ class Evidence:
             own = {*keys, *self.stored(keys)}
             others = [key for key in {**self._first[0], **self.a, **self.b} if key not in own]
             step = Exclude.just(keys, self.spelling.in_every_way(others))
-            steps = self.spelling.excluding(step, keys, self.a)
-            self.explain(
-                code, message, keys, remedy=[step], options=step.options(), steps=steps, **fields
-            )
+            wording = self.spelling.excluding(step, keys, self.a)
+            self.explain(code, message, keys, remedy=[step], wording=wording, **fields)
 
     def mend(
         self,
@@ -184,21 +217,23 @@ class Evidence:
         message: str,
         remedy: Sequence[Step],
         *,
-        options: Sequence[Option] = (),
-        steps: Sequence[Mapping[str, Any]] | None = None,
         carried: Collection[str] = (),
+        also: Sequence[str] = (),
         **fields: Any,
     ) -> None:
         """Record a cause, and go on as if its remedy were applied.
 
-        `carried` keys move with the others, but await an explanation of their own. Unless a
-        certainty is given, the remedy is proven if the values then agree.
+        `carried` keys move with the others, but await an explanation of their own. The cause names
+        the keys that the remedy mends, and those in `also`. Unless a certainty is given, the remedy
+        is proven if the values then agree.
         """
-        worded: list[Mapping[str, Any]] = []
-        touched: dict[str, None] = {}
+        wordings, touched = [], dict[str, None]()
         for step in remedy:
-            worded += self.spelling.worded(step, self.a, self.b) if steps is None else ()
+            wordings.append(self._worded(step))
             touched.update(dict.fromkeys(self._apply(step, carried)))
+        has_options = all(one.options for one in wordings)
+        options = [option for one in wordings for option in one.options if has_options]
+        wording = Wording(options, [data for one in wordings for data in one.steps])
         made = [key for key in touched if key in self.a]
         if fields.get("certainty") == "guess":
             self.guessed.update(made)
@@ -207,20 +242,49 @@ class Evidence:
             fields["certainty"] = "proven" if all(agree) else "likely"
         if not options:
             self.flagless.update(made)
-        keys = self._claimed(
-            self._settled(
-                touched.keys(), is_proven=fields.get("certainty") == "proven" and not carried
+        is_proven = fields.get("certainty") == "proven" and not carried
+        keys = self._claimed(self._settled(touched.keys(), is_proven=is_proven))
+        keys = list(dict.fromkeys((*keys, *also))) or made
+        self._record(code, message, keys, remedy=remedy, wording=wording, **fields)
+
+    def rules_for(self, moves: Mapping[str, str], staying: Collection[str]) -> list[RenameRule]:
+        """Return rename rules for the moves. They spare what is `staying`, or already matches b."""
+        from ckpttool._weights.recipes.renaming import prefix_rules
+
+        others = [*(self.a.keys() & self.b.keys() | {*staying}) - moves.keys()]
+        return prefix_rules(self.spelling.moves(moves, self.b), self.spelling.of(others))
+
+    def _worded(self, step: Step) -> Wording:
+        """Derive the options and the recipe's steps for a step that is about to be applied to a."""
+        from ckpttool._weights.steps.folding import FoldParts
+
+        state = StateDict(entries=dict(zip(self.spelling.of(self.a), self.a.values(), strict=True)))
+        if isinstance(step, Move) and step.rules:
+            wording = self._by_rules(step, state.entries)
+            self.spelling.respelt(step, self.b)
+            return wording
+        options = step.options()
+        if isinstance(step, FoldParts):  # `fold` folds everything, which b must then want
+            ours, theirs = (
+                {s.kind for s, _ in reparametrized(x).values()} for x in (self.a, self.b)
             )
-        )
-        if also := fields.pop("also", ()):
-            keys = [*dict.fromkeys((*keys, *also))]
-        steps = worded if steps is None else steps
-        self._record(
-            code, message, keys or made, remedy=remedy, options=options, steps=steps, **fields
-        )
+            options = [Option("fold")] * ours.isdisjoint(theirs)
+        return Wording(options, self.spelling.respelt(step, self.b).in_recipe(state))
+
+    def _by_rules(self, step: Move, keys: Collection[str]) -> Wording:
+        from ckpttool._weights.recipes.renaming import FoldedRules
+
+        rules = for_option = FoldedRules(step.rules, keys)
+        if self.flagless:  # an option can only move what the file itself has
+            own = {old: new for old, new in step.keys.items() if old not in self.flagless}
+            staying = [*(key for key in self.a if key not in self.flagless), *self.held]
+            for_option = FoldedRules(self.rules_for(own, staying) if own else [], keys)
+        if self.spelling.undone(step.keys, self.b):
+            return Wording((), rules.in_recipe())
+        return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 
     def absorb(self, keys: Sequence[str]) -> None:
-        """Count these changes to the last remedy, which mends them without a step of their own."""
+        """Add these changes to the last cause with a remedy, since that mends them too."""
         at = max((at for at, cause in enumerate(self.causes) if cause.remedy), default=None)
         if keys and at is not None:
             for key in keys:
@@ -229,7 +293,7 @@ class Evidence:
             self.causes[at] = replace(self.causes[at], keys=[*self.causes[at].keys, *own])
 
     def conclude(self) -> list[Cause]:
-        """The causes. A change that went unnamed on the way is one that some remedy has mended."""
+        """Return the causes. Changes that a remedy mended on the side go to the last remedy."""
         self.absorb(sorted(self._unclaimed))
         return self.causes
 
@@ -246,12 +310,10 @@ class Evidence:
             self._recheck(key)
 
     def _record(self, code: str, message: str, keys: list[str], **fields: Any) -> None:
-        if fields.get("certainty") == "guess":
-            fields.update(options=(), steps=())
         self.causes.append(Cause(code=code, message=message, keys=keys, **fields))
 
     def _claimed(self, keys: Iterable[str]) -> list[str]:
-        """The first changes that these keys stand for, of those that no cause has yet."""
+        """Claim the original changes that these keys stand for, and return those that were free."""
         if self.stands_for:
             keys = (one for key in keys for one in (*self.stands_for.pop(key, ()), key))
         found = list(dict.fromkeys(filter(self._unclaimed.__contains__, keys)))
@@ -259,7 +321,7 @@ class Evidence:
         return found
 
     def _apply(self, step: Step, carried: Collection[str]) -> list[str]:
-        """Returns the keys that went and those that came."""
+        """Apply the step to a, and return the keys that it removed or made."""
         pairs: Sequence[tuple[Sequence[str], Sequence[str]]]
         if isinstance(step, Move):  # the usual step, which may move every key
             moves = step.keys

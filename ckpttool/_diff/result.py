@@ -29,15 +29,16 @@ from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrappe
 from ckpttool._diff.changes import Cause, Change
 from ckpttool._diff.distances import rounding_options
 
-# Relative change by module, so that frozen and retrained parts stand out.
-
-Row = tuple[str, float]
+Row = tuple[str, float]  # a module, and its relative change
 
 
-def by_module(
+def _by_module(
     changes: Sequence[Change], sizes: Mapping[str, int], most_rows: int | None
 ) -> list[Row]:
-    """Each module's mean relative L2 change, weighted by elements, as deep as the rows allow."""
+    """Return each module's mean relative L2 change, so that frozen and retrained parts stand out.
+
+    The mean is weighted by elements. Modules are listed as deep as `most_rows` allows.
+    """
     relative = {c.key: c.rel_l2 if math.isfinite(c.rel_l2) else 1.0 for c in changes if c.rel_l2}
     if relative.keys().isdisjoint(sizes):
         return []
@@ -64,7 +65,7 @@ def by_module(
 
 
 def scale(largest: float) -> float:
-    """The round number that a full bar stands for."""
+    """Return the round number that a full bar stands for."""
     power = 10.0 ** math.floor(math.log10(largest)) if 1e-300 < largest < 1e300 else largest or 1.0
     return next(step * power for step in (1, 2, 5, 10) if step * power >= largest * (1 - 1e-9))
 
@@ -197,7 +198,7 @@ def _cause_json(cause: Cause) -> dict[str, Any]:
 
 
 def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
-    """The verdict, the causes and the chart; the notes are the caller's to place."""
+    """Return the verdict, the causes and the chart. The caller places the notes."""
     text = wrapped(verdict_of(diff))
     # Python has no way to ask for more, so it gets every cause.
     causes = diff.causes if everything or not reader().is_shell else diff.causes[:_CAUSES]
@@ -206,7 +207,7 @@ def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
     if more := len(diff.causes) - len(causes):
         text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
     text += hint_lines(_next_step(diff)) if diff.has_next_step else []
-    rows = by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
+    rows = _by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
         largest = scale(max(change for _, change in rows))
         cells = [
@@ -242,8 +243,8 @@ def verdict_of(diff: Diff) -> str:
 
 
 def _next_step(diff: Diff) -> Words | None:
-    """What takes all of the advice at once, where flags would not do or would be many."""
-    causes = [cause for cause in diff.causes if cause.code not in ("value", "dtype")]
+    """Return the hint on how to take all of the advice at once, if there is a way."""
+    causes = [cause for cause in diff.causes if cause.is_structural]
     safe, adapted = ([c for c in causes if c.is_taken(adapt=adapt)] for adapt in (False, True))
     if any(cause.code == "several-copies" for cause in causes):
         return None

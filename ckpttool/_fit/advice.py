@@ -7,25 +7,27 @@ from ckpttool._base.hints import Reader, read_by
 from ckpttool._base.keys import GlobSet, folded, globs_for, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
-from ckpttool._diff.changes import Cause
+from ckpttool._diff.changes import Cause, Wording
 from ckpttool._fit.fitting import completed, excluding
 from ckpttool._fit.target import Target
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.files import Section, recipe_text
-from ckpttool._weights.recipes.wording import excludes, worded
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.keys import Exclude, Move, Unwrap
+from ckpttool._weights.steps.keys import Exclude, Move, Unwrap, exclude_steps
 from ckpttool._weights.wrappers.detect import unwrap
 
 _MOST_NAMED = 50  # layers in a note, before they are folded
 
 
 def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
-    """The causes whose remedies `auto` takes, or `adapt`, which hides no other width or depth."""
+    """Return the causes whose remedies `auto` takes, or with `adapt`, those that it takes.
+
+    `adapt` adds nothing where the model has another width or depth, as it would hide that mistake.
+    """
     codes = {cause.code for cause in causes}
     if "several-copies" in codes:  # the others' remedies are for the copy that is yet to be chosen
         return []
@@ -34,7 +36,7 @@ def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
 
 
 def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules) -> Plan:
-    """The plan with these remedies, and a note on each."""
+    """Return the plan with these remedies applied, and a note on each."""
     notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
     if _rests_on_names(causes):
         notes.append(unproven("the result"))
@@ -43,7 +45,10 @@ def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules)
 
 
 def _rests_on_names(taken: Sequence[Cause]) -> bool:
-    """What `adapt` changes was asked for, and so were the constants that follow a new grid."""
+    """Whether any of these remedies is only `likely`, so that the result is unproven.
+
+    Those of `adapt` were asked for, and do not count. Nor do the constants that follow a new grid.
+    """
     has_new_grid = any(cause.code in ("grid-resized", "window-resized") for cause in taken)
     return any(
         cause.certainty == "likely" and not cause.adapts
@@ -53,10 +58,13 @@ def _rests_on_names(taken: Sequence[Cause]) -> bool:
 
 
 def with_doubts_of(first: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
-    """What was a guess stays one, though the remedies around it have hidden its rivals."""
+    """Mark the `later` causes as guesses if their keys were guesses at `first`.
+
+    The remedies in between may have hidden the rival readings, but have not ruled them out.
+    """
     doubted = {key for cause in first if cause.certainty == "guess" for key in cause.keys}
     return [
-        replace(cause, certainty="guess", options=(), steps=())
+        replace(cause, certainty="guess")
         if cause.remedy and not cause.lossy and not doubted.isdisjoint(cause.keys)
         else cause
         for cause in later
@@ -71,21 +79,21 @@ def with_globs_for(
     `embeddings.*` may match just one key that is left over, and all of those that were renamed.
     """
     later = repaired._replace(stored=first.weights, edits=repaired.edits[len(first.edits) :])
-    finals = {key: fate.destination for key, fate in later.fates().items()}
+    finals = later.finals()
     wanted, spellings = target.weights.entries, (first.as_rules_see(), target.bare_keys)
     # A part of a renamed module now looks like a module of its own.
     needed = {key for cause in before if not cause.remedy for key in cause.keys}
 
     def respelt(cause: Cause) -> Cause:
         gone = set(cause.keys)
-        chosen = [key for key in first.weights.entries if finals.get(key, key) in gone]
+        chosen = [key for key, final in finals.items() if final in gone]
         chosen += (key for key in cause.keys if key in wanted)
-        others = [key for key in first.weights.entries if finals.get(key, key) not in gone]
+        others = [key for key, final in finals.items() if final not in gone]
         others += (key for key in (*repaired.weights.entries, *wanted) if key not in gone)
         if not needed.union(others).isdisjoint(chosen):  # or a name passed to another key
-            return replace(cause, options=(), steps=())
+            return replace(cause, wording=Wording())
         others += [side[key] for side in spellings for key in others if key in side]
-        return replace(cause, options=Exclude.just(chosen, others).options())
+        return replace(cause, wording=Wording(Exclude.just(chosen, others).options(), cause.steps))
 
     return [respelt(c) if c.options and isinstance(c.remedy[0], Exclude) else c for c in left]
 
@@ -122,37 +130,42 @@ def as_recipe(
     title: str,
     folder: str = "",
 ) -> str:
-    """The plan after unwrapping, and then each remedy: those that are not taken as comments."""
+    """Return the text of a recipe: the plan's steps after unwrapping, and then each remedy.
+
+    The remedies that are not taken are written as comments.
+    """
     taken = to_take(causes, adapt=rules.repair.adapt)
     state, steps = _after_unwrapping(plan)
     sections = []
     for step in steps:
-        sections.append(Section("", worded(step, state)))
+        sections.append(Section("", step.in_recipe(state)))
         state = step.apply(state).state
     assumed = state  # with every remedy, as it is for someone who removes the comment signs
     for cause in causes:
         is_taken, data = any(cause is one for one in taken), []
         for step in cause.remedy:
             both = state.but(entries={**state.entries, **assumed.entries}) if is_taken else assumed
-            data += worded(step, both)
+            data += step.in_recipe(both)
             assumed = step.apply(assumed).state
             state = step.apply(state).state if is_taken else state
-        if cause.remedy or cause.code not in ("value", "dtype"):
+        if cause.remedy or cause.is_structural:
             sections.append(Section(_comment(cause), data, is_taken))
         for words, others in cause.alternatives:
-            data = [one for step in others for one in worded(step, assumed)]
+            data = [one for step in others for one in step.in_recipe(assumed)]
             sections.append(Section(words + ":" * bool(data), data, False))
     if target:
         rest = excluding(Plan.of(state, plan.selected), target, rules)
         for step in completed(rest, target).steps:
-            sections.append(Section("", worded(step, state)))
+            sections.append(Section("", step.in_recipe(state)))
             state = step.apply(state).state
         spared = GlobSet(
             [*plan.spared, *(g for s in steps if isinstance(s, Exclude) for g in s.globs)]
         )
         if own := [key for key in target.excluded if not spared(key)]:
             globs = globs_for(own, {**state.entries, **target.weights.entries})
-            sections.append(Section("the model keeps its own values here", excludes(globs, ())))
+            sections.append(
+                Section("the model keeps its own values here", exclude_steps(globs, ()))
+            )
     is_unproven = _rests_on_names(taken)
     is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
     is_unproven |= any(note.code == "unproven" for note in plan.notes)
@@ -160,7 +173,7 @@ def as_recipe(
 
 
 def _after_unwrapping(plan: Plan) -> tuple[StateDict, list[Step]]:
-    """The weights as a recipe first sees them, and the plan's steps from there."""
+    """Return the weights as a recipe first sees them, and the plan's steps from there on."""
     found = plan.unwrapped or unwrap(plan.stored)
     steps = [step for step in plan.steps if not isinstance(step, Unwrap)]
     if not plan.unwrapped:  # the plan keeps the wrappers, so the recipe must put them back

@@ -4,7 +4,7 @@ Each alternative is a list of steps from the stored state, and the best is kept.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, folded, is_extra_state, join, leaf, parent
@@ -18,7 +18,7 @@ from ckpttool._tensor.lazy import AnyTensor, LazyTensor, Shape
 from ckpttool._weights.checks import versioned_paths
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules
-from ckpttool._weights.state_dict import Metadata, StateDict, saved_version
+from ckpttool._weights.state_dict import Metadata, StateDict, prefixes_with, saved_version
 from ckpttool._weights.steps.complete import (
     AddVersions,
     AdoptStrays,
@@ -29,10 +29,10 @@ from ckpttool._weights.steps.complete import (
 from ckpttool._weights.steps.keys import Drop, Exclude, Move, Unwrap, excluded_notes
 from ckpttool._weights.wrappers.detect import unwrap, without_transparent
 
-# Finding how a target spells the file's keys: with which wrappers, and under which prefix.
-
 
 class Spelling(NamedTuple):
+    """How a target spells the file's keys: with which wrappers, and under which prefix."""
+
     keys: dict[str, str]  # each key as the target has it; those outside `removed` are absent
     removed: str = ""  # a prefix, with its dot
     added: str = ""
@@ -95,7 +95,7 @@ def rename_goals(plan: Plan, target: Target) -> Mapping[str, str]:
 
 
 def _needs(theirs: Mapping[str, str], target: Target) -> list[list[str]]:
-    """Groups of bare keys; the target needs one key of each."""
+    """Return groups of unwrapped keys, such that the target needs one key of each group."""
     bare_of = {key: bare for bare, key in theirs.items()}
     tied = [[bare_of[key] for key in group if key in bare_of] for group in target.ties]
     optional = {key for group in target.ties for key in group} | target.counters
@@ -111,13 +111,6 @@ def _by_prefix(
     target: Target,
 ) -> Spelling:
     """Look for one constant prefix, on either side, with which every needed key is found."""
-    ends = tuple(f".{key}" for key in needed[0])
-    starts = (bare[: -len(end) + 1] for bare in values for end in ends if bare.endswith(end))
-    prefixes = [
-        prefix
-        for prefix in dict.fromkeys(starts)
-        if all(any(prefix + key in values for key in group) for group in needed)
-    ]
 
     def under(prefix: str) -> dict[str, Any]:
         return {bare: values[prefix + bare] for bare in theirs if prefix + bare in values}
@@ -127,7 +120,7 @@ def _by_prefix(
         return [_fits(value, wanted[theirs[bare]]) for bare, value in under(prefix).items()]
 
     # A replaced head must not hide the prefix, but names alone are no evidence for one.
-    prefixes = [prefix for prefix in prefixes if any(shapes_fit(prefix))]
+    prefixes = [prefix for prefix in prefixes_with(needed, values) if any(shapes_fit(prefix))]
     prefixes = [prefix for prefix in prefixes if not _cuts_off_a_norm(prefix, values)]
     if prefixes := [prefix for prefix in prefixes if all(shapes_fit(prefix))] or prefixes:
         prefix = prefixes[0]
@@ -144,7 +137,10 @@ def _by_prefix(
 
 
 def _cuts_off_a_norm(prefix: str, values: Mapping[str, Any]) -> bool:
-    """With no layer outside the prefix, a norm there is the model's own, as `bn` beside `conv`."""
+    """Whether removing the prefix would drop one of the model's own norms, as `bn` beside `conv`.
+
+    That is so if no layer with a matrix lies outside the prefix.
+    """
     outside = [key for key in values if not key.startswith(prefix)]
     shapes = (getattr(values[key], "shape", None) or () for key in outside)
     trained = (key for key in outside if not re.search(FOR_TRAINING, key))
@@ -172,13 +168,11 @@ def fit(plan: Plan, target: Target, rules: KeyRules) -> Fitted:
     if rules.unwrap:
         # The alternative with the most keys of the target wins, and the earlier one in a draw.
         alternatives = [plan, *_as_stored(plan, target)]
-        if max(_score(one.weights.entries, target) for one in alternatives) < len(
-            target.weights.entries
-        ):
+        if max(_score(one, target) for one in alternatives) < len(target.weights.entries):
             spelling = spelling_for(plan.weights, target)
             alternatives.append(_respelt(plan, spelling, target))
             rivals = spelling.rivals
-        plan = max(alternatives, key=lambda one: _score(one.weights.entries, target))
+        plan = max(alternatives, key=lambda one: _score(one, target))
     plan = excluding(plan, target, rules)
     wanted = target.weights.entries
     plan = plan.then([AdoptStrays(tuple(key for key in plan.weights.strays if key in wanted))])
@@ -197,24 +191,18 @@ def excluding(plan: Plan, target: Target, rules: KeyRules) -> Plan:
 def completed(plan: Plan, target: Target) -> Plan:
     """Add what the target needs beyond the right names: trailing 1s, tied keys and versions."""
     state = plan.weights
-    plan = plan._replace(notes=[note for note in plan.notes if note.code != "version-missing"])
-    plan = plan.then(
-        [
-            Reshape(_shapes(state, target)),
-            FillTies(_ties(state, target)),
-            AddVersions(_versions(state, target)),
-        ]
-    )
+    plan = plan.then([Reshape(_shapes(state, target)), FillTies(_ties(state, target))])
+    plan = plan.then([AddVersions(_versions(state, target))]).withdrawing("version-missing")
     return plan.noting(*_version_notes(plan.weights, target))
 
 
-def _score(keys: Iterable[str], target: Target) -> int:
-    """Keys that the target has, less keys that it has not."""
-    return sum(1 if key in target.weights.entries else -1 for key in keys)
+def _score(plan: Plan, target: Target) -> int:
+    """Count the plan's keys that the target has, less those that it has not."""
+    return sum(1 if key in target.weights.entries else -1 for key in plan.weights.entries)
 
 
 def _as_stored(plan: Plan, target: Target) -> list[Plan]:
-    """The plan that keeps the stored keys, wrappers and all; none if the user changed more."""
+    """Return the plan that keeps the stored keys, wrappers too, unless the user changed more."""
     if not plan.wrappers or not all(isinstance(step, Unwrap | Exclude) for step in plan.steps):
         return []
     excluded = [edit.sources[0] for edit in plan.edits if isinstance(edit.step, Exclude)]
@@ -254,7 +242,7 @@ def _respelt(plan: Plan, spelling: Spelling, target: Target) -> Plan:
 
 
 def _shapes(state: StateDict, target: Target) -> dict[str, Shape]:
-    """The target's shapes, where they differ only by trailing dimensions of size 1."""
+    """Return the target's shapes that differ from ours only in trailing dimensions of size 1."""
     shapes = {}
     for key, value in state.entries.items():
         shape = getattr(target.weights.entries.get(key), "shape", None)
@@ -266,7 +254,7 @@ def _shapes(state: StateDict, target: Target) -> dict[str, Shape]:
 
 
 def _ties(state: StateDict, target: Target) -> dict[str, str]:
-    """For each absent key of a tied group, a key of that group that is present."""
+    """Map each absent key of a tied group to a key of that group that is present."""
     fills = {}
     for group in target.ties:
         source = next((key for key in group if key in state.entries), None)
@@ -276,7 +264,7 @@ def _ties(state: StateDict, target: Target) -> dict[str, str]:
 
 
 def _versions(state: StateDict, target: Target) -> Metadata:
-    """The entries that `_metadata` lacks for the paths of the target's wrappers."""
+    """Return the entries that `_metadata` lacks for the paths of the target's wrappers."""
     saved, wanted, added = state.metadata, target.weights.metadata or {}, {}
     for path, entry in wanted.items():
         if saved is None or path in saved:

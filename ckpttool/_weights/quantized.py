@@ -5,18 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import named, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import LazyTensor
 
-# Finding float8 weights that are right only once multiplied by the scales beside them.
-
-HOW_TO_FOLD = named("fold")
-
 
 def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:
-    """For each scaled weight's key, its scale's: `fc.weight` has `fc.weight_scale_inv`."""
+    """Map each scaled float8 weight to its scale: `fc.weight` to `fc.weight_scale_inv`."""
     found = {}
     for key, value in entries.items():
         if type(value) is LazyTensor and value.dtype.is_float8:
@@ -42,11 +38,9 @@ def refuse_without_scales(
         raise CheckpointError(
             f"{listed(folded(keys), 2)}: float8 with scales, which {how} would ignore",
             code="scaled-fp8",
-            hint=phrase("{} applies the scales first", HOW_TO_FOLD),
+            hint=phrase("{fold} applies the scales first"),
         )
 
-
-# Finding a quantizer's codes and scales, which mean something only together and as they are.
 
 # What follows a layer's path with bitsandbytes, GPTQ, AWQ, compressed-tensors, HQQ and quanto.
 _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_data))$"
@@ -55,7 +49,10 @@ _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_dat
 def refuse_quantized(
     entries: Mapping[str, Any], is_spoilt: Callable[[str], bool], how: str
 ) -> None:
-    """Refuse if a part of a quantized layer `is_spoilt`. Its bias is a plain one."""
+    """Refuse if `is_spoilt` names a part of a quantized layer, other than its plain bias.
+
+    A quantizer's codes and scales mean something only together, and unchanged.
+    """
     layers = {key[: match.start()] for key in entries if (match := re.search(_CODES, key))}
     layers.update(
         parent(key)

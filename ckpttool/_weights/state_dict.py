@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,7 +35,7 @@ class StateDict:
     cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
-        """The JSON file of this name beside the weights, if there is one."""
+        """Return the JSON file of this name beside the weights, if there is one."""
         return self.origin.beside.settings(name) if self.origin else None
 
     def but(self, **fields: Any) -> "StateDict":
@@ -48,7 +48,7 @@ def saved_version(metadata: Metadata | None, path: str) -> int | None:
 
 
 def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
-    """Groups of keys that name one tensor."""
+    """Return the groups of keys that name one and the same tensor."""
     uses = Counter(value.storage for value in entries.values() if type(value) is LazyTensor)
     groups: dict[Hashable, list[str]] = {}
     if len(uses) < len(entries):
@@ -58,11 +58,26 @@ def tied_groups(entries: Mapping[str, Any]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-# Carrying out a map of old keys to new ones, on entries and on `_metadata`.
+def prefixes_with(needed: Sequence[Sequence[str]], keys: Collection[str]) -> list[str]:
+    """Return each prefix under which `keys` has one name of every `needed` group.
+
+    For `[["fc.bias"]]`, the key `model.net.fc.bias` gives `model.net.`, with its dot.
+    """
+    ends = tuple(f".{name}" for name in needed[0])
+    found = (key for key in keys if key.endswith(ends))
+    prefixes = (key.removesuffix(end) + "." for key in found for end in ends if key.endswith(end))
+    return [
+        prefix
+        for prefix in dict.fromkeys(prefixes)
+        if all(any(prefix + name in keys for name in group) for group in needed)
+    ]
 
 
 def moved(entries: Mapping[str, Any], moves: Mapping[str, str]) -> dict[str, Any]:
-    """The entries that `moves` names, in its order and under their new keys."""
+    """Return the entries that `moves` names, in its order, under their new keys.
+
+    Raises if two would get the same key.
+    """
     result = {new: entries[old] for old, new in moves.items()}
     if len(result) < len(moves):
         sources: dict[str, str] = {}

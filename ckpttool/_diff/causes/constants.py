@@ -8,7 +8,6 @@ from ckpttool._base.text import counted, listed
 from ckpttool._conventions.layouts import CONSTANTS, MASKS
 from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._conventions.norms import COUNTER, MEAN
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import BLOCK, spans
@@ -20,7 +19,7 @@ _ENDS = (*CONSTANTS, *MASKS)
 
 
 def among(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
-    """Those that a model computes for itself. A mask counts only if it is a causal one."""
+    """Return the keys whose values a model computes for itself. Only a causal mask counts."""
     return [
         key
         for key in keys
@@ -30,7 +29,10 @@ def among(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
 
 
 def _is_computed(key: str, value: Any) -> bool:
-    """Some models train their rotary frequencies, which then no longer fall steadily from 1."""
+    """Whether it is a known constant. Rotary frequencies are one only if they fall from 1.
+
+    Some models train those frequencies.
+    """
     if leaf(key) != "inv_freq" or not isinstance(value, LazyTensor) or not 2 < value.numel < BLOCK:
         return leaf(key) in CONSTANTS
     from ckpttool._tensor.blocks import numbers
@@ -90,7 +92,7 @@ def explain_counters(evidence: Evidence) -> None:
 
 
 def explain_averaged_target(evidence: Evidence) -> None:
-    """The plain weights fit inside the model's `module`, and only its counter is left."""
+    """Explain the missing `n_averaged` when plain weights are fitted to an AveragedModel."""
     for key in evidence.keys("missing") if evidence.is_target else ():
         inside = join(parent(key), "module.")
         if leaf(key) == AVERAGED_COUNTER and any(other.startswith(inside) for other in evidence.a):
@@ -106,10 +108,7 @@ def explain_dropped_ties(evidence: Evidence) -> None:
     for group in evidence.b_ties:  # fitting fills these in, once a move has given one its value
         if any(key in evidence.a for key in group):
             evidence.absorb([key for key in group if evidence.is_a(key, "missing")])
-    sides: tuple[Kind, ...] = ("missing", "unexpected")
-    for kind, has, lacks in zip(
-        sides, (evidence.b, evidence.a), (evidence.a, evidence.b), strict=True
-    ):
+    for (kind, has, _), (_, lacks, _) in reversed(evidence.both_ways()):
         if evidence.keys(kind) and not has.keys().isdisjoint(lacks):
             groups = [group for group in tied_groups(has) if any(key in lacks for key in group)]
             if keys := [key for group in groups for key in group if evidence.is_a(key, kind)]:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
-from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import FOLDABLE, Scheme
 from ckpttool._diff.causes.renames import mend_by_renaming
@@ -22,12 +21,11 @@ from ckpttool._diff.pairing.joins import (
 from ckpttool._diff.pairing.layers import own_words, place_of, shape_of
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.leftovers import Parts, reparametrized
-from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.base import Step, Unsuited
+from ckpttool._weights.steps.folding import FoldParts
 from ckpttool._weights.steps.keys import Drop
-from ckpttool._weights.steps.rebuild import Job, Rebuild, rebuilds
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.rebuild import Rebuild, rebuilds
+from ckpttool._weights.transforms.base import Job, Transform
 from ckpttool._weights.transforms.folds import Fold, WeightNorm, weight_norm_dim
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
 
@@ -37,7 +35,7 @@ from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Ze
 
 
 def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
-    """The `paired` keys have a partner already."""
+    """Find layers that one side has fused or stacked. The `paired` keys are left alone."""
     shapes = {
         getattr(value, "shape", None) or ()
         for side in (evidence.a, evidence.b)
@@ -63,7 +61,10 @@ def explain_fused(evidence: Evidence, paired: Collection[str]) -> None:
 
 
 def _doubted(one: Join, entries: Mapping[str, Any], ours: FusedLayers, theirs: FusedLayers) -> Join:
-    """The join, with a doubt unless its partner has whole blocks, as must a part such as `kv`."""
+    """Return the join, with a doubt if a fused layer in it may be ordered head by head.
+
+    That may be its partner on the other side, or one of its own parts, such as `kv`.
+    """
     sizes = [entries[key].shape[one.transform.dim] for key in one.parts]
     inner = (key for key in one.parts if fused_parts(leaf(place_of(key)[0])))
     unknown = [key for key in inner if not ours.has_blocks(key)]
@@ -83,14 +84,17 @@ def explain_query_and_value_biases(evidence: Evidence) -> None:
         paths, steps = ours, _joining(ours, a)
     else:
         paths = [path for path in theirs if evidence.is_a(join(path, "qkv.bias"), "unexpected")]
-        steps = _parting(paths, a, b)
-    if steps:
+        steps = _parting(paths, evidence)
+    if steps and evidence.tried(steps):
         message = f"{listed(folded(paths), 3)}: q_bias and v_bias against one bias for q, k and v"
         evidence.mend("regrouped", message, steps)
 
 
 def _with_two_biases(keys: Sequence[str], entries: Mapping[str, Any]) -> list[str]:
-    """It takes a `qkv` beside them: DeBERTa has such biases too, but fuses head by head."""
+    """Return the modules that have `q_bias`, `v_bias`, and a `qkv` without a bias.
+
+    The `qkv` rules out DeBERTa, which has such biases too, but fuses head by head.
+    """
     paths = (parent(key) for key in keys if leaf(key) == "q_bias")
     return [
         path
@@ -101,7 +105,7 @@ def _with_two_biases(keys: Sequence[str], entries: Mapping[str, Any]) -> list[st
 
 
 def _wants_a_bias_for_keys(evidence: Evidence) -> bool:
-    """Otherwise b has just the two biases as well, and they need only other names."""
+    """Whether b needs a bias for k. If not, it has just the two biases, under other names."""
     paths = (path for path, name in map(place_of, evidence.keys("missing")) if name == "bias")
     return any("k" in (*fused_parts(leaf(path)), *own_words(path, evidence.b)) for path in paths)
 
@@ -111,6 +115,7 @@ def _biases(path: str) -> tuple[str, ...]:
 
 
 def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
+    """Return the steps that make `qkv.bias` from `q_bias`, zeros and `v_bias`."""
     zeros, joins = [], []
     for path in paths:
         q, k, v = _biases(path)
@@ -118,23 +123,16 @@ def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
             return []
         zeros += [(Job((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
         joins.append(Job((q, k, v), (join(path, "qkv.bias"),)))
-    steps: list[Step] = [*rebuilds(zeros), Rebuild(Concat(), joins)]
-    try:
-        Plan.of(StateDict(entries=dict(a)), TOP).then(steps)
-    except Unsuited:
-        return []
-    return steps
+    return [*rebuilds(zeros), Rebuild(Concat(), joins)]
 
 
-def _parting(paths: Sequence[str], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Step]:
-    """Nothing is lost only if b has a `k_bias`, or the keys' bias is zero."""
+def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
+    """Return the steps that cut `qkv.bias` in three, if b has a `k_bias` or that part is zero."""
     jobs = [Job((join(path, "qkv.bias"),), _biases(path)) for path in paths]
-    if not jobs or not all(_can(Split(), job, a) for job in jobs):
-        return []
     cut = Rebuild(Split(), jobs)
-    made = cut.apply(StateDict(entries=dict(a))).state.entries
-    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in b]
-    if not all(is_zero(made[key]) for key in spare):
+    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in evidence.b]
+    made = evidence.tried([cut]) if jobs else None
+    if not made or not all(is_zero(made[key]) for key in spare):
         return []
     return [cut, Drop(tuple(spare))] if spare else [cut]
 
@@ -163,8 +161,8 @@ def _explain(evidence: Evidence, joins: Sequence[Join], what: str, *, in_a: bool
 def _undoing(one: Join, entries: Mapping[str, Any]) -> Transform:
     if isinstance(one.transform, Stack):
         return Unstack()
-    sizes = tuple(entries[key].shape[one.transform.dim] for key in one.parts)
-    return Split(one.transform.dim, sizes if len(set(sizes)) > 1 else None)
+    dim = one.transform.dim
+    return Split.into([entries[key].shape[dim] for key in one.parts], dim)
 
 
 def make_last(
@@ -175,7 +173,11 @@ def make_last(
     stand_ins: Mapping[str, Any],
     **fields: Any,
 ) -> None:
-    """Let each job's source stand in b for the keys that it makes, and do the jobs last."""
+    """Put off these jobs until the other remedies are found.
+
+    Meanwhile b seems to have each job's source in place of the keys that the job makes, so that a
+    rename or a transpose can still find it.
+    """
     real = evidence.b
     evidence.pretend({j.destinations: {j.sources[0]: stand_ins[j.sources[0]]} for j, _ in work})
 
@@ -207,7 +209,7 @@ def _can(transform: Transform, job: Job, entries: Mapping[str, Any]) -> bool:
 
 
 def explain_regrouped(evidence: Evidence) -> None:
-    """A module whose unmatched tensors hold equally many values on both sides."""
+    """Find modules whose unmatched tensors hold equally many values on both sides."""
     if not evidence.is_loose_on_both_sides():
         return
     paths = [{path for key in side for path in ancestors(key)} for side in (evidence.a, evidence.b)]
@@ -247,17 +249,13 @@ _ONLY_IN_B = {
 
 
 def explain_other_axis(evidence: Evidence) -> None:
-    """Weight norm along another `dim` is folded, and then made anew as b has it."""
+    """Fold a weight norm that has another `dim` than b's. A later remedy makes b's parts."""
     if not any(end in " ".join(evidence.changes) + " " for end in ("_g ", "original0 ")):
         return
     a, b = evidence.a, evidence.b
     ours, theirs = (
-        {
-            p: keys
-            for p, (scheme, keys) in reparametrized(side).items()
-            if scheme.kind == "weight-norm"
-        }
-        for side in (a, b)
+        {p: keys for p, (scheme, keys) in reparametrized(x).items() if scheme.kind == "weight-norm"}
+        for x in (a, b)
     )
     jobs = [
         Job(keys, (plain,))
@@ -265,7 +263,7 @@ def explain_other_axis(evidence: Evidence) -> None:
         if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
         and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
     ]  # fmt: skip
-    if jobs and _applies(step := Rebuild(Fold("weight-norm"), jobs), evidence):
+    if jobs and evidence.tried([step := FoldParts(Fold("weight-norm"), jobs)]):
         where = listed(folded(parent(job.destinations[0]) for job in jobs), 3)
         evidence.mend("weight-norm", f"{where}: saved under weight norm along another dim", [step])
 
@@ -320,24 +318,13 @@ def _explain_versions(evidence: Evidence, kind: str, ours: Parts, theirs: Parts)
 def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
     name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
     message = f"{_where(parts)}: saved under {name}, so the weight has to be computed"
-    step = Rebuild(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
-    if kind not in FOLDABLE or not _applies(step, evidence):
+    step = FoldParts(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
+    if kind not in FOLDABLE or not evidence.tried([step]):
         keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
         advice = "apply the same to the model, load, and then remove it as torch's docs show"
         evidence.explain(kind, message, keys, hint=advice)
-        return
-    # The flag folds everything, which is right only if b wants none of it.
-    wanted = {scheme.kind for scheme, _ in reparametrized(evidence.b).values()}
-    is_all = wanted.isdisjoint(s.kind for s, _ in reparametrized(evidence.a).values())
-    evidence.mend(kind, message, [step], options=[Option("fold", ())] * is_all)
-
-
-def _applies(step: Rebuild, evidence: Evidence) -> bool:
-    try:
-        is_free = not any(key in evidence.a for job in step.jobs for key in job.destinations)
-        return is_free and bool(step.apply(StateDict(entries=dict(evidence.a))))
-    except Unsuited:
-        return False
+    else:
+        evidence.mend(kind, message, [step])
 
 
 def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:

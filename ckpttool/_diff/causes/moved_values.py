@@ -1,4 +1,7 @@
-"""Between two files with the same weights: what was joined, split or rearranged, by its values."""
+"""Between two files with the same weights: what was joined, split or rearranged, by its values.
+
+Every such move keeps a tensor's first element first, which rules nearly all tensors out unread.
+"""
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -9,18 +12,13 @@ from ckpttool._base.keys import folded
 from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import place_of, without_ones
-from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import first_element, same_tensor
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.steps.rebuild import Job, in_place, rebuilds
-from ckpttool._weights.transforms.base import Transform, Unsuited
+from ckpttool._weights.steps.base import Step, Unsuited
+from ckpttool._weights.steps.rebuild import in_place, rebuilds
+from ckpttool._weights.transforms.base import Job, Transform, transformed
 from ckpttool._weights.transforms.joins import Concat, Split
 from ckpttool._weights.transforms.rearrange import Rearrange
-
-# Proving that tensors hold the same values: transposed, joined, split, or with rows permuted.
-#
-# Every such move keeps the first element first, which rules nearly all tensors out unread.
 
 Tensors = Mapping[str, LazyTensor]
 
@@ -104,7 +102,10 @@ class Finder:
                 yield found
 
     def _arranged(self, key: str, parts: list[tuple[str, int]], axis: int) -> Assembly | None:
-        """The whole's lines along `axis` as those of these parts, each along its own axis."""
+        """Find how the whole's rows (or columns, for `axis` 1) are made from those of the parts.
+
+        Each part is given with the axis along which its own lines lie.
+        """
         import numpy as np
 
         from ckpttool._diff.pairing import lines
@@ -128,13 +129,13 @@ class Finder:
 
 
 def _along(turn: Rearrange, axis: int) -> Rearrange:
-    """A permutation of the first axis, or the same of the last."""
+    """Return a permutation of the first axis as it is, or for `axis` 1, applied to the last."""
     sides = (f"... {side.replace('...', '').strip()}" for side in turn.pattern.split("->"))
     return Rearrange(" -> ".join(sides), turn.axes) if axis else turn
 
 
 def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
-    """Each way to give a tensor that shape by reordering its axes, merging or splitting them."""
+    """Yield the ways to give a part the whole's shape by reordering, merging or splitting axes."""
     old, new = part.shape, whole.shape
     if old != new and without_ones(old) == without_ones(new):
         yield Rearrange.squeezing(old, new)
@@ -149,25 +150,22 @@ def _turns(part: LazyTensor, whole: LazyTensor) -> Iterator[Rearrange]:
 
 
 def is_true(assembly: Assembly, parts: Tensors, whole: LazyTensor) -> bool:
-    def turned(tensor: LazyTensor, turns: Sequence[Rearrange]) -> LazyTensor:
-        for turn in turns:
-            (tensor,) = turn.make([tensor], [assembly.whole])
-        return tensor
-
+    """Whether assembling the parts in this way gives exactly the whole. This reads them."""
+    key = assembly.whole
     try:
-        pieces = list(map(turned, (parts[name] for name in assembly.parts), assembly.before))
-        dim, first = assembly.dim, pieces[0]
-        rest = {
-            (one.dtype, *one.shape[:dim], len(one.shape), *one.shape[dim + 1 :]) for one in pieces
-        }
-        made = joined(pieces, dim) if len(pieces) > 1 and len(rest) == 1 else first
-        return same_tensor(turned(made, assembly.after), whole)
+        turns = zip(assembly.parts, assembly.before, strict=True)
+        pieces = [transformed(parts[name], own, key) for name, own in turns]
+        (made,) = Concat(assembly.dim).make(pieces, [key]) if pieces[1:] else pieces
+        return same_tensor(transformed(made, assembly.after, key), whole)
     except Unsuited:
         return False
 
 
 def for_the_bias(assembly: Assembly, parts: Tensors, wholes: Tensors) -> Assembly | None:
-    """The same for the layers' biases, whose few values could not have shown the way."""
+    """Return the same assembly for the layers' biases, if it holds for them.
+
+    A bias has too few values to find an assembly from.
+    """
     keys = [assembly.whole, *assembly.parts]
     if any(place_of(key)[1] != "weight" for key in keys):
         return None
@@ -226,7 +224,7 @@ def _tensors(
 
 
 def _in_turn(turns: Mapping[str, Sequence[Rearrange]]) -> list[Step]:
-    """Steps that give each key its first rearrangement, then its second."""
+    """Return the steps that give each key its first rearrangement, then its second, and so on."""
     rounds = range(max(map(len, turns.values()), default=0))
     return [s for n in rounds for s in in_place({k: t[n] for k, t in turns.items() if t[n:]})]
 
@@ -244,7 +242,7 @@ def _explain_regrouped(
     moves: dict[str, str] = {}
 
     def free(key: str, own: Collection[str]) -> str:
-        """The key itself, or a name for the time until its holder has moved."""
+        """Return the key, or a temporary name if another tensor still holds it."""
         if key in evidence.a and key not in own:
             names = (f"new{'_' * n}.{key}" for n in count())
             name = next(one for one in names if one not in evidence.a and one not in evidence.b)
@@ -261,14 +259,9 @@ def _explain_regrouped(
         before[one.whole] = _undone(one.after)
         parts = tuple(free(key, [one.whole]) for key in one.parts)
         after.update(zip(parts, map(_undone, one.before), strict=True))
-        sizes = []
-        for key, turns in zip(one.parts, one.before, strict=True):
-            tensor = evidence.b[key]
-            for turn in turns:
-                (tensor,) = turn.make([tensor], [key])
-            sizes.append(tensor.shape[one.dim])
-        cut = Split(one.dim, tuple(sizes) if len(set(sizes)) > 1 else None)
-        work.append((Job((one.whole,), parts), cut))
+        turns = zip(one.parts, one.before, strict=True)
+        sizes = [transformed(evidence.b[key], own, key).shape[one.dim] for key, own in turns]
+        work.append((Job((one.whole,), parts), Split.into(sizes, one.dim)))
     sources = [key for job, _ in work for key in job.sources]
     evidence.held.update(sources)
     message = f"{listed(folded(sources), 3)}: the same values, fused or split"

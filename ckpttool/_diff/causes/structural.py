@@ -1,9 +1,7 @@
 """The explanations for keys and shapes that differ, in the order in which they have their turn."""
 
 from collections.abc import Callable
-from itertools import islice
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, joined_by, option, phrase, spelt
 from ckpttool._base.keys import folded, globs_for
 from ckpttool._base.options import Option
@@ -20,7 +18,6 @@ from ckpttool._diff.causes import (
 )
 from ckpttool._diff.causes.fused import explain_other_axis, explain_reparametrizations
 from ckpttool._diff.causes.moved_values import explain_moved_values
-from ckpttool._diff.changes import Kind
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._weights.doubts import how_to_use
@@ -29,13 +26,10 @@ from ckpttool._weights.finding.passed_over import may_hold_an_average
 from ckpttool._weights.leftovers import HOW_TO_MERGE, how_to_merge_foreign
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spelt_without_name
 from ckpttool._weights.plan import TOP
-from ckpttool._weights.quantized import HOW_TO_FOLD, scale_keys
-from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.quantized import scale_keys
+from ckpttool._weights.state_dict import StateDict, prefixes_with
 from ckpttool._weights.steps.folding import ApplyScales, stated_block
 from ckpttool._weights.steps.keys import Drop, Move
-from ckpttool._weights.transforms.base import Unsuited
-
-# A file that holds the model more than once: beside its average, or as MoCo's two encoders.
 
 
 def _path(evidence: Evidence, prefix: str) -> str:
@@ -43,6 +37,7 @@ def _path(evidence: Evidence, prefix: str) -> str:
 
 
 def explain_averaged_copy(evidence: Evidence) -> None:
+    """Find an averaged copy of the weights that is stored among them."""
     for copy in averaged_copies(evidence.a) if may_hold_an_average(evidence.a) else ():
         keys = [key for key in copy.keys if evidence.is_a(key, "unexpected")]
         is_beside = 2 * sum(raw in evidence.b for raw in copy.names.values()) > len(copy.names)
@@ -66,20 +61,22 @@ def explain_averaged_copy(evidence: Evidence) -> None:
 
 
 def explain_rival_copies(evidence: Evidence) -> None:
-    """Several prefixes have most of b's keys. The other causes are then found for the first."""
+    """Find a model that is stored several times, as MoCo's two encoders are.
+
+    Each copy is a prefix with most of b's keys. The other causes are then found for the first.
+    """
     a, b = evidence.a, evidence.b
     missing = evidence.keys("missing")
     if 2 * len(missing) <= len(b):
         return
-    ends = tuple(f".{key}" for key in islice(missing, 0, None, max(1, len(missing) // 4)))
-    found = (key for key in a if key.endswith(ends))
-    prefixes = dict.fromkeys(key[: -len(end)] for key in found for end in ends if key.endswith(end))
+    sample = missing[:: max(1, len(missing) // 4)]
+    prefixes = [prefix[:-1] for prefix in prefixes_with([sample], a)[:16]]
 
     def fits(prefix: str) -> bool:
         own = ((a.get(f"{prefix}.{key}"), value) for key, value in b.items())
         return 2 * sum(x is not None and shape_of(x) == shape_of(y) for x, y in own) > len(b)
 
-    if len(rivals := list(filter(fits, islice(prefixes, 16)))) < 2:
+    if len(rivals := list(filter(fits, prefixes))) < 2:
         return
     first = f"{rivals[0]}."
     remedy = [
@@ -102,9 +99,6 @@ def explain_rival_copies(evidence: Evidence) -> None:
     evidence.origins.clear()
 
 
-# Weights that are right only together with something beside them: a LoRA, or FP8's scales.
-
-
 def explain_adapter(evidence: Evidence) -> None:
     if foreign := foreign_keys(evidence.keys("unexpected")):
         message = f"{evidence.a_name} has an adapter that is not peft's LoRA"
@@ -115,16 +109,12 @@ def explain_adapter(evidence: Evidence) -> None:
         return
     if is_adapter(evidence.a) and _explain_adapter_name(evidence):
         return
-    sides: tuple[tuple[Kind, Kind, str], ...] = (
-        ("unexpected", "missing", evidence.a_name),
-        ("missing", "unexpected", evidence.b_name),
-    )
-    adapters = [[key for key in evidence.keys(kind) if LORA in key] for kind, _, _ in sides]
-    for adapter, (kind, other, name) in zip(adapters, sides, strict=True):
+    sides = evidence.both_ways()
+    adapters = [[key for key in evidence.keys(own.kind) if LORA in key] for own, _ in sides]
+    for adapter, ((kind, entries, name), (other, _, _)) in zip(adapters, sides, strict=True):
         if not adapter:
             continue
-        is_ours = kind == "unexpected"
-        is_alone = is_adapter(evidence.a if is_ours else evidence.b)
+        is_ours, is_alone = kind == "unexpected", is_adapter(entries)
         what = "is a LoRA adapter, not a full model" if is_alone else "has unmerged LoRA layers"
         if all(adapters):
             advice: Words = "build the model with the LoRA's own config"
@@ -140,7 +130,10 @@ def explain_adapter(evidence: Evidence) -> None:
 
 
 def _explain_adapter_name(evidence: Evidence) -> bool:
-    """An adapter's file has `lora_A.weight` where its model has `lora_A.default.weight`."""
+    """Mend an adapter's file that has `lora_A.weight` for the model's `lora_A.default.weight`.
+
+    Returns whether that explained the keys.
+    """
     theirs = sort_keys(evidence.b)
     places: dict[str, list[str]] = {}
     for key in evidence.b:
@@ -168,33 +161,24 @@ def _explain_adapter_name(evidence: Evidence) -> bool:
 
 
 def explain_scales(evidence: Evidence) -> None:
-    """Leaving the scales out would load, and be wrong by their factor."""
+    """Explain float8 scales that only one side has. Excluding them would load, and be wrong."""
     ours, theirs = scale_keys(evidence.a), scale_keys(evidence.b)
     if lone := {key: scale for key, scale in ours.items() if evidence.is_a(scale, "unexpected")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales, so the weight must be computed"
-        if not theirs and (step := _scaling(evidence)):
-            evidence.mend("scaled-fp8", message, [step], options=[Option("fold", ())])
+        if not theirs and evidence.tried([ApplyScales()]):
+            block = stated_block(StateDict(entries={}, origin=evidence.origin))
+            evidence.mend("scaled-fp8", message, [ApplyScales(block)])
         else:
             evidence.explain("scaled-fp8", message, [*lone, *lone.values()])
     if lone := {key: scale for key, scale in theirs.items() if evidence.is_a(scale, "missing")}:
         message = f"{listed(folded(lone), 3)}: float8 with scales in {evidence.b_name}"
-        advice: Words = phrase("{} applies them, on both sides", HOW_TO_FOLD)
+        advice: Words = phrase("{fold} applies them, on both sides")
         advice = "quantize the weights as that model was" if evidence.is_target else advice
         evidence.explain("scaled-fp8", message, [*lone, *lone.values()], hint=advice)
 
 
-def _scaling(evidence: Evidence) -> ApplyScales | None:
-    state = StateDict(entries=dict(evidence.a), origin=evidence.origin)
-    try:
-        step = ApplyScales(stated_block(state))
-        step.apply(state)
-    except (Unsuited, CheckpointError):
-        return None
-    return step
-
-
 def explain_moves(evidence: Evidence) -> None:
-    """Values speak first. Names then pair the rest, once both sides are fused alike."""
+    """Pair keys by their values first, and the rest by name once both sides are fused alike."""
     equal = renames.equal_bytes(evidence)
     if not {*equal, *equal.values()} >= evidence.changes.keys():
         if evidence.read_values and (moved := explain_moved_values(evidence, equal)):

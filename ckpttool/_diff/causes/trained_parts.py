@@ -4,32 +4,21 @@ Without them the keys would fit, and the outputs would be wrong. So no remedy le
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import names
 from ckpttool._conventions.norms import MEAN
 from ckpttool._diff.changes import Kind, are_codes, is_zero
-from ckpttool._diff.evidence import Evidence
+from ckpttool._diff.evidence import Compared, Evidence
 from ckpttool._diff.pairing.alike import Neighbours
 from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._weights.steps.rebuild import Job, rebuilds
+from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.transforms.base import Job
 from ckpttool._weights.transforms.joins import Zeros
-
-
-class _Side(NamedTuple):
-    kind: Kind  # of the keys that only this side has
-    entries: Mapping[str, Any]
-    name: str
-
-
-def _both_ways(evidence: Evidence) -> Iterator[tuple[_Side, _Side]]:
-    a = _Side("unexpected", evidence.a, evidence.a_name)
-    b = _Side("missing", evidence.b, evidence.b_name)
-    return iter([(a, b), (b, a)])
 
 
 def _is_floating(value: Any) -> bool:
@@ -41,8 +30,11 @@ def _is_matrix(value: Any) -> bool:
 
 
 def explain_quantized(evidence: Evidence) -> None:
-    """Take all keys of such a layer, or it would look like a new head, or like spare scales."""
-    for own, other in _both_ways(evidence):
+    """Explain all keys of the layers that only one side has quantized.
+
+    Otherwise such a layer would look like a new head, or its scales like spare keys.
+    """
+    for own, other in evidence.both_ways():
         if not (layers := _quantized_layers(evidence.keys(own.kind), own.entries)):
             continue
         if theirs := _quantized_layers(list(other.entries), other.entries):
@@ -69,7 +61,7 @@ def _quantized_layers(keys: Sequence[str], entries: Mapping[str, Any]) -> set[st
 def explain_folded_norms(evidence: Evidence) -> None:
     """Find BatchNorm that only one side has, where the other has a bias in its place."""
     are_related = evidence.mostly_matches()
-    for own, other in _both_ways(evidence):
+    for own, other in evidence.both_ways():
         lone = evidence.keys(own.kind)
         if not (paths := {parent(key) for key in lone if leaf(key) == MEAN}):
             continue
@@ -107,7 +99,7 @@ def explain_folded_norms(evidence: Evidence) -> None:
 
 
 def _shared(evidence: Evidence) -> list[str]:
-    """The keys of both sides, but for a head's that is there only as the embedding's other name."""
+    """Return the keys that both sides have, less those that b ties to an earlier key."""
     followers = {key for group in evidence.b_ties for key in group[1:]}
     return [key for key in evidence.a if key in evidence.b and key not in followers]
 
@@ -118,7 +110,7 @@ def _is_for_training(keys: Sequence[str], path: str, evidence: Evidence) -> bool
 
 
 def _lone_parts(evidence: Evidence, kind: Kind) -> dict[str, list[str]]:
-    """The keys that only one side has, by the outermost module or tensor that the other lacks."""
+    """Group the keys of one kind by the outermost module or tensor that the other side lacks."""
     if not (keys := evidence.keys(kind)):
         return {}
     shared = _shared(evidence)
@@ -136,19 +128,19 @@ def explain_trained_parts(evidence: Evidence) -> None:
         return
     _explain_zero_biases(evidence)
     _explain_absent_biases(evidence)
-    sides = {pair[0].kind: _parts_of_layers(evidence, *pair) for pair in _both_ways(evidence)}
+    sides = {pair[0].kind: _parts_of_layers(evidence, *pair) for pair in evidence.both_ways()}
     ours = {shape_of(evidence.a[key]) for key in sides["unexpected"]}
     if any(shape_of(evidence.b[key]) in ours for key in sides["missing"]):
         return  # they may be each other, under other names
-    for own, _ in _both_ways(evidence):
+    for own, _ in evidence.both_ways():
         where = listed(folded(evidence.stored(sides[own.kind])), 3)
         message = f"{where}: trained parts that only {own.name} has, of layers that both have"
         advice = "build the model as the file's was: a norm, a bias or a scale changes the outputs"
         evidence.explain("trained-part", message, sides[own.kind], hint=advice)
 
 
-def _parts_of_layers(evidence: Evidence, own: _Side, other: _Side) -> list[str]:
-    """Trained vectors, and in a whatever else lies beside a weight that stays."""
+def _parts_of_layers(evidence: Evidence, own: Compared, other: Compared) -> list[str]:
+    """Return this side's lone trained vectors; for a, also any tensor beside a weight of b."""
     found = []
     for path, keys in _lone_parts(evidence, own.kind).items():
         values = [own.entries[key] for key in keys]
@@ -160,7 +152,7 @@ def _parts_of_layers(evidence: Evidence, own: _Side, other: _Side) -> list[str]:
 
 
 def _lone_biases(evidence: Evidence, kind: Kind) -> dict[str, str]:
-    """Each bias that only one side has, with its weight, which both have alike."""
+    """Map each bias that only one side has to its weight, if both have that in one shape."""
     weights = {
         key: key.removesuffix("bias") + "weight"
         for key in evidence.keys(kind)
@@ -183,7 +175,7 @@ def _explain_zero_biases(evidence: Evidence) -> None:
 
 
 def _explain_absent_biases(evidence: Evidence) -> None:
-    """Zeros are right if the saved layer had no bias, but the file may as well have lost it."""
+    """Offer zeros for the biases that a lacks, as a guess: the file may have lost them."""
     work = [
         (Job((weight,), (weight, bias)), Zeros(shape[0]))
         for bias, weight in _lone_biases(evidence, "missing").items()
@@ -203,7 +195,7 @@ def _explain_absent_biases(evidence: Evidence) -> None:
 
 
 def spare_keys(evidence: Evidence) -> list[str]:
-    """The lone keys of a that lie beside the model or after it, so that it runs without them."""
+    """Return the lone keys of a that the model runs without, as they lie beside or after it."""
     a, spare = evidence.a, []
     shared = [key for key in _shared(evidence) if _is_matrix(a[key])]
     places = {key: place for place, key in enumerate(a)}

@@ -1,10 +1,10 @@
 """Pairing the weights that the input never reached, such as a pooler or an expert left idle."""
 
 import math
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 from ckpttool._base.keys import join, leaf, parent
+from ckpttool._diff.pairing.layers import template
 from ckpttool._fit import advice, verdict
 from ckpttool._fit.target import Target
 from ckpttool._port.recipe.steps import is_covered
@@ -13,8 +13,7 @@ from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.recipes.names import Rule, families
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.steps.base import Step, Unsuited
 
 Shapes = Mapping[str, Shape]
 Copies = dict[str, list[Copy]]  # by new key
@@ -59,7 +58,7 @@ def _whole(source: str, target: str, shape: Shape) -> Copy:
 
 
 def _in_full(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
-    """The whole of an old weight, if the part that was used lies alike in both."""
+    """Return one copy of the whole old weight, if the part that was used lies alike in both."""
     source, target = copies[0].source, copies[0].target
     is_alike = old[source] == new[target] and all(
         (c.source, c.source_offset, c.source_strides) == (source, c.target_offset, c.target_strides)
@@ -69,7 +68,10 @@ def _in_full(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
 
 
 def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list[Copy]:
-    """Each slice of a stack counts as a weight here, so that experts may be stacked or listed."""
+    """Return copies for unreached weights, made like those of their numbered siblings.
+
+    Each slice of a stack counts as a weight here, so that experts may be stacked or listed.
+    """
     units: Copies = {}
     old_shapes, new_shapes = dict(old), dict(new)
     for copy in copies:
@@ -78,8 +80,8 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
         units.setdefault(target[0], []).append(Copy(*source, *target, *copy[4:]))
     whole = {name.partition(_SLICE)[0] for name in units}
     lacking = [name for name in new_shapes if name not in units and name not in whole]
-    wanted = set(map(_family, lacking))
-    rows = {(n, *(c.source for c in own)): own for n, own in units.items() if _family(n) in wanted}
+    wanted = set(map(template, lacking))
+    rows = {(n, *(c.source for c in own)): own for n, own in units.items() if template(n) in wanted}
     taken, added = {copy.source for own in units.values() for copy in own}, []
     for names, members in families(list(rows)):
         model, rule = rows[members[0]], Rule(names[0], names[1:])
@@ -103,14 +105,13 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
     ]
 
 
-def _family(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
-
-
 def _sliced(
     key: str, offset: int, copy: Copy, strides: Sequence[int], shapes: dict[str, Shape]
 ) -> tuple[str, int]:
-    """The slice that the copy stays within, and its offset there. `shapes` gains all the slices."""
+    """Return the slice of a stack that holds the copy, and the copy's offset there.
+
+    It adds all slices of that stack to `shapes`.
+    """
     count, *rest = shapes[key] or (1,)
     size = math.prod(rest)
     if not rest or count == 1 or offset % size + reach(copy.sizes, strides) > size:
@@ -128,7 +129,7 @@ def _unsliced(name: str, offset: int, shapes: Shapes) -> tuple[str, int]:
 def by_advice(
     old: StateDict, new: StateDict, settled: Collection[str]
 ) -> tuple[list[Step], list[str]]:
-    """What `auto` makes of the keys that are not `settled`: its steps, and the keys they fill."""
+    """Apply `auto` to the keys that are not `settled`. Returns its steps, and the keys filled."""
     if all(key in settled for key in old.entries) or all(key in settled for key in new.entries):
         return [], []
     plan, target = Plan.of(old, TOP), Target(name="the new model", weights=new)

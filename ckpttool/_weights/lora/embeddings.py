@@ -1,4 +1,7 @@
-"""What an adapter means for an embedding that is tied to a head, or that scales its output."""
+"""What an adapter means for an embedding that is tied to a head, or that scales its output.
+
+peft's own merge changes both sides of a tie, though training changed one. This merge unties them.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,10 +14,6 @@ from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like, parts_o
 from ckpttool._tensor.tree import same_value
 from ckpttool._weights.lora.settings import TASK_HEADS, Settings
 from ckpttool._weights.state_dict import tied_groups
-
-# What an adapter's changes mean for a head that is tied to the embedding.
-#
-# peft's own merge changes both, though training changed one side. The merge here unties them.
 
 _USUAL_HEAD = "lm_head.weight"
 # The embeddings of the models whose head has that name.
@@ -84,7 +83,7 @@ def ties_of(
 
 
 def _is_above_a_decoder(embeddings: Collection[str], base: Mapping[str, Any]) -> bool:
-    """As in ProphetNet, whose decoder has the embedding under a second name."""
+    """Whether a decoder lies beside the embedding, and may share it as ProphetNet's does."""
     starts = tuple(join(parent(parent(key)), "decoder.") for key in embeddings)
     return any(key.startswith(starts) and key.count(".") > 2 for key in base)
 
@@ -135,6 +134,7 @@ class Share(NamedTuple):
 def share_of(
     module: str, roles: Collection[str], config: Mapping[str, Any], adapter: Settings
 ) -> Share:
+    """Return the factor for a module's update, which old peft trained without its scale."""
     if not ({"embedding down", "tokens"} & {*roles} and adapter.may_be_before(18)):
         return Share()
     kind, width = str(config.get("model_type")), text_part(config).get("hidden_size")

@@ -1,7 +1,9 @@
-"""Merging one module's LoRA, after checking that it fits the module's weight."""
+"""Merging one module's LoRA, after checking that it fits the module's weight.
+
+The merged tensors are computed a block of rows at a time in float32, and rounded once.
+"""
 
 import functools
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -13,30 +15,13 @@ from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import parts_of
 from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
-from ckpttool._tensor.computed import Computed, cast, elementwise, quietly, unrounded
+from ckpttool._tensor.computed import cast, elementwise, quietly, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
 from ckpttool._tensor.tree import describe
 from ckpttool._weights.lora.keys import weight_key
 from ckpttool._weights.lora.settings import Settings, base_of
-from ckpttool._weights.quantized import HOW_TO_FOLD
-
-# The merged tensors, computed a block of rows at a time in float32, and rounded once.
-
-
-def _by_rows(
-    like: LazyTensor,
-    inputs: Sequence[LazyTensor],
-    shared: Sequence[LazyTensor],
-    work: Any,
-    key: str,
-) -> LazyTensor:
-    storage = Computed(
-        inputs, quietly(work), dtype=like.dtype, shape=like.shape, rows=like.shape[0], key=key,
-        shared=shared,
-    )  # fmt: skip
-    return LazyTensor.dense(like.dtype, like.shape, storage)
+from ckpttool._weights.transforms.base import ColumnSums, computed
 
 
 def _matrix(tensor: LazyTensor, is_transposed: bool) -> LazyTensor:
@@ -53,7 +38,7 @@ def with_update(
     is_transposed: bool,
     key: str,
 ) -> LazyTensor:
-    """W + scale * (B @ A), or plus its transpose."""
+    """Return W + scale * (B @ A), with the product transposed if the weight is stored so."""
     left, right = (_matrix(t, is_transposed) for t in ((down, up) if is_transposed else (up, down)))
 
     def updated(blocks: Iterator[Any]) -> Any:
@@ -64,13 +49,15 @@ def with_update(
         update += rows
         return update
 
-    return _by_rows(weight, [weight, left], [right], updated, key)
+    return computed(
+        [weight, left], updated, weight.shape, key, rows=weight.shape[0], shared=[right]
+    )
 
 
 def with_magnitude(
     weight: LazyTensor, magnitude: LazyTensor, is_transposed: bool, key: str
 ) -> LazyTensor:
-    """DoRA: each output unit's weights get the length that was learnt for it."""
+    """Apply DoRA: scale each output unit's weights to the length that was learnt for it."""
     wide, magnitude = unrounded(weight), reshaped(magnitude, (magnitude.numel,))
 
     def by_row(blocks: Iterator[Any]) -> Any:
@@ -81,41 +68,12 @@ def with_magnitude(
         rows = next(blocks)
         return rows * (next(blocks) / next(blocks)).astype(rows.dtype)
 
+    by_rows = functools.partial(computed, rows=weight.shape[0], dtype=weight.dtype)
     if not is_transposed:
-        return _by_rows(weight, [wide, magnitude], [], by_row, key)
-    norms = LazyTensor.dense(FLOAT64, magnitude.shape, _ColumnNorms(wide))
-    return _by_rows(weight, [wide], [magnitude, norms], by_column, key)
-
-
-class _ColumnNorms(Storage):
-    """The length of each column of a dense matrix, which takes a pass of its own."""
-
-    __slots__ = ("_data", "_lock", "_matrix")
-
-    def __init__(self, matrix: LazyTensor) -> None:
-        self.nbytes = matrix.shape[1] * FLOAT64.itemsize
-        self._matrix, self._lock, self._data = matrix, threading.Lock(), b""
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._matrix.storage,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        import numpy as np
-
-        from ckpttool._tensor.blocks.numbers import values
-
-        matrix = self._matrix
-        with self._lock, np.errstate(all="ignore"):
-            if not self._data:
-                row, squares = matrix.nbytes // matrix.shape[0], np.zeros(matrix.shape[1])
-                for span in spans(matrix.nbytes, row * max(1, BLOCK // row)):
-                    rows = values(matrix.storage.read(*span), matrix.dtype).reshape(
-                        -1, len(squares)
-                    )
-                    squares += (rows * rows).sum(0, np.float64)
-                self._data = np.sqrt(squares).tobytes()
-        return self._data[start : start + size]
+        return by_rows([wide, magnitude], by_row, weight.shape, key)
+    lengths = ColumnSums(wide, lambda x: x * x, lambda total: total**0.5)
+    norms = LazyTensor.dense(FLOAT64, magnitude.shape, lengths)
+    return by_rows([wide], by_column, weight.shape, key, shared=[magnitude, norms])
 
 
 def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> LazyTensor:
@@ -124,7 +82,7 @@ def with_bias(bias: LazyTensor, update: LazyTensor, scale: float, key: str) -> L
 
 
 def with_rows(weight: LazyTensor, rows: Sequence[int], new: LazyTensor, key: str) -> LazyTensor:
-    """The weight with each of these rows replaced by the next row of `new`."""
+    """Return the weight with each of these rows replaced by the next row of `new`."""
     parts: list[LazyTensor] = []
     new, start = cast(new, weight.dtype, key), 0
     for row, place in sorted({row: place for place, row in enumerate(rows)}.items()):
@@ -160,7 +118,7 @@ class Orientation:
         return found
 
     def is_transposed(self, module: str) -> bool:
-        """For a layer with as many inputs as outputs."""
+        """Whether a square layer stores its weight transposed. Raises if nothing shows it."""
         if (stated := self._adapter.stated.transposed) is not None:
             return GlobSet(stated)(module)
         if f"{module}.bias" not in self._base:  # Conv1D always has one
@@ -249,7 +207,7 @@ def _floating(what: str, value: Any) -> LazyTensor:
         return value  # type: ignore[no-any-return]
     hint: Words = "merge into the model as it was before it was quantized, and quantize the result"
     if is_dense and value.dtype.is_float8:
-        hint = phrase("{} applies its scales first; or {}", HOW_TO_FOLD, hint)
+        hint = phrase("{fold} applies its scales first; or {}", hint)
     message = f"{clipped(what, 120)} is {describe(value)}, and a merge needs plain floating values"
     raise CheckpointError(message, code="unsupported-value", hint=getattr(value, "remedy", hint))
 

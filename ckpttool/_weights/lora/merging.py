@@ -23,8 +23,20 @@ from ckpttool._weights.lora.embeddings import share_of
 from ckpttool._weights.lora.layers import Orientation, merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
+from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
-from ckpttool._weights.steps.base import Applied, Edit, Step, moving, one_after_another, replacing
+from ckpttool._weights.steps.base import (
+    Applied,
+    Binder,
+    Bound,
+    Edit,
+    RecipeStep,
+    Step,
+    Unsuited,
+    moving,
+    one_after_another,
+    replacing,
+)
 from ckpttool._weights.steps.keys import Move
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -71,6 +83,9 @@ class MergeOwn(Step):
 
     def saved(self) -> dict[str, Any]:
         return self.stated.fields()
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"fold": "*", "kind": "lora", **self.stated.fields()}]
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,9 +148,19 @@ class MergeAdapters(Step):
         alphas = {"alphas": self.alphas} if self.alphas else {}
         return {"adapters": self.paths, **self.stated.fields(), **alphas}
 
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [{"lora": one.paths[0], **one.stated.fields()} for one in self.one_by_one()]
+
+    @staticmethod
+    def read(fields: Fields) -> Binder:
+        if not (path := fields.text("lora")):
+            raise Unsuited("lora must be the adapter's path")
+        step = MergeAdapters((path,), Stated.read(fields))
+        return lambda state: Bound(step)
+
 
 def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
-    """With the notes on reading them."""
+    """Return the adapter's entries in the file, and the notes on reading them."""
     choices = {one.path: one for one in for_evaluation(select.choices(file, None), file)}
     sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
     own = [path for path in sets if peft.has_adapter(sets[path])]
@@ -160,7 +185,7 @@ def _has_its_own(state: StateDict) -> CheckpointError:
 
 
 def _refuse_what_would_stay(state: StateDict, name: str) -> None:
-    """Folding was asked for, so no adapter may be left in the result."""
+    """Refuse an adapter that folding cannot merge, as it would otherwise stay in the result."""
     if foreign := peft.foreign_keys(state.entries):
         what = f"{name} has an adapter that is not peft's LoRA: {listed(folded(foreign), 2)}"
         raise CheckpointError(what, code="unsupported-format", hint=how_to_merge_foreign(foreign))

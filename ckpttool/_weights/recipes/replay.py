@@ -1,9 +1,10 @@
 """The step that applies a recipe, and the limits on what that may make."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,27 +12,67 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.text import byte_size, clipped, counted, listed
+from ckpttool._base.text import byte_size, clipped, counted, listed, shape_text
 from ckpttool._conventions.names import FOLDABLE, SCHEMES
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
-from ckpttool._weights.recipes.fields import shown
-from ckpttool._weights.recipes.names import FEW, KeyIndex, glob_outline, outline
-from ckpttool._weights.recipes.verbs import VERBS, Binder, binder_for
+from ckpttool._weights.recipes.fields import Fields, shown
+from ckpttool._weights.recipes.names import FEW, KeyIndex, Rule, for_names, glob_outline, outline
 from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict, moved_metadata
-from ckpttool._weights.steps.base import Applied, Edit, Step
-from ckpttool._weights.steps.complete import CarryCounters
-from ckpttool._weights.steps.folding import ApplyScales
+from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
+from ckpttool._weights.steps.complete import CarryCounters, FillTies
+from ckpttool._weights.steps.folding import ApplyScales, FoldAll
 from ckpttool._weights.steps.keys import Exclude, Move
 from ckpttool._weights.steps.rebuild import Rebuild
-from ckpttool._weights.transforms.base import Unsuited
+from ckpttool._weights.transforms.folds import WeightNorm
+from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
+from ckpttool._weights.transforms.rearrange import Rearrange
+from ckpttool._weights.transforms.resizing import Resample, Resize
 
-# The weights while a recipe is replayed. Each step gets only the keys that it could name.
-#
-# A step copies the state dict that it is given, so with all the keys the cost would be steps x
-# keys.
 
+def _read_expect(fields: Fields) -> Binder:
+    """Read `expect`, which only checks shapes, and so has no step of its own."""
+    rules, shape = [Rule(name) for name in fields.texts("expect")], fields.shape("shape")
+
+    def bind(state: StateDict) -> Bound:
+        keys = for_names(len(rules), state.entries)
+        found = {rule.source: [key for key, _ in rule.matches(keys)] for rule in rules}
+        for key in (key for own in found.values() for key in own):
+            if (own := getattr(state.entries[key], "shape", None)) != shape:
+                has = "no shape" if own is None else f"the shape {shape_text(own)}"
+                raise CheckpointError(
+                    f"{clipped(key, 120)} has {has}, but the recipe is for {shape_text(shape)}",
+                    code="bad-recipe",
+                    hint=phrase(
+                        "at another size the same steps can give weights that fit and are wrong; "
+                        "`{port}` makes a recipe for models of this size"
+                    ),
+                )
+        return Bound(Move({}), [name for name, own in found.items() if not own])
+
+    return bind
+
+
+# What reads each kind of step. It checks the fields, as far as that needs no weights.
+VERBS: dict[str, Callable[[Fields], Binder]] = {
+    "expect": _read_expect,
+    "rename": Move.read,
+    "exclude": Exclude.read,
+    "concat": partial(Rebuild.read, Concat),
+    "split": partial(Rebuild.read, Split),
+    "stack": partial(Rebuild.read, Stack),
+    "unstack": partial(Rebuild.read, Unstack),
+    "rearrange": partial(Rebuild.read, Rearrange),
+    "fold": FoldAll.read,
+    "lora": MergeAdapters.read,
+    "weight_norm": partial(Rebuild.read, WeightNorm),
+    "tie": FillTies.read,
+    "zeros": partial(Rebuild.read, Zeros),
+    "restore": CarryCounters.read,
+    "resize": partial(Rebuild.read, Resize),
+    "resample": partial(Rebuild.read, Resample),
+}
 # The steps that read no other keys than those that their first field names.
 _BY_NAME = (
     "expect", "rename", "concat", "split", "stack", "unstack", "rearrange", "weight_norm", "tie",
@@ -44,10 +85,13 @@ _Place = tuple[int, ...]  # in the order of the keys; a tensor's parts lie withi
 
 
 class Working:
-    """Hands out parts of a state dict, and takes back what a step made of each."""
+    """The weights while a recipe is replayed. Each step gets only the keys that it could name.
+
+    A step copies the state dict that it is given, so with all keys the cost would be steps x keys.
+    """
 
     def __init__(self, state: StateDict, steps: int) -> None:
-        """Unless the keys are filed, which pays only for much work, each part is the whole."""
+        """Index the keys if there is enough work for that to pay. If not, steps get all keys."""
         self._is_filed = steps > FEW and steps * len(state.entries) > _LITTLE_WORK
         self._begin(state)
 
@@ -79,7 +123,7 @@ class Working:
         return self._whole
 
     def part_for(self, data: Mapping[str, Any], also: Iterable[str]) -> StateDict:
-        """What a step needs, with the keys `also`."""
+        """Return the part of the weights that a recipe's step could name, and the keys `also`."""
         if not self._is_filed or (keys := self._keys_for(data)) is None:
             return self.whole()
         stray = data.get("restore", "")
@@ -91,7 +135,7 @@ class Working:
         )
 
     def overlooked(self, part: StateDict, done: Applied) -> list[str]:
-        """The keys that a step made without knowing that they exist."""
+        """Return the keys that a step made, but that already exist outside its part."""
         return [k for k in done.state.entries if k in self._entries and k not in part.entries]
 
     def update(self, part: StateDict, done: Applied) -> None:
@@ -114,7 +158,7 @@ class Working:
             self._places[key], self._firsts[key] = place, first
 
     def _made_by(self, edit: Edit) -> list[tuple[str, _Place, str]]:
-        """Each new key with its place, and what it would have been called at the start."""
+        """Return each new key with its place in the order, and the name that `_metadata` knows."""
         sources, keys, step = edit
         if not isinstance(step, Move | Rebuild):
             sign = -1 if isinstance(step, CarryCounters) else 1
@@ -144,7 +188,7 @@ class Working:
 
 
 def _names(field: Any) -> list[str]:
-    """Those of a name, of a list of them, or of the left sides of a list of pairs."""
+    """Return the names that a field looks up: one, a list, or the left sides of a list of pairs."""
     items = [field] if isinstance(field, str) else field
     return [item if isinstance(item, str) else item[0] for item in items]
 
@@ -160,13 +204,15 @@ _HINT = "docs/recipes.md lists the steps and their fields"
 
 
 def checked(recipe: Recipe) -> list[Binder]:
-    """Refuse a recipe with a malformed step, whatever the weights."""
+    """Read each step of a recipe, and refuse a malformed one. This needs no weights."""
     if len(recipe.steps) > limits.RECIPE_STEPS:
         raise limits.exceeded(recipe.name, f"it has more than {limits.RECIPE_STEPS:,} steps")
     binders = []
     for number, data in enumerate(recipe.steps):
         with _naming(recipe, number):
-            binders.append(binder_for(data))
+            fields = Fields(data, list(VERBS))
+            binders.append(VERBS[fields.verb](fields))
+            fields.refuse_the_rest()
     return binders
 
 
@@ -216,11 +262,8 @@ class Replay(Step):
                 growth.check(part, done, len(working))
             edits += done.edits
             spared += done.spared
-            notes += (
-                done.notes
-                if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn)
-                else ()
-            )
+            if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn):
+                notes += done.notes
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
@@ -229,6 +272,9 @@ class Replay(Step):
 
     def saved(self) -> dict[str, Any]:
         return {"steps": self.recipe.steps}
+
+    def in_recipe(self, state: StateDict) -> list[RecipeStep]:
+        return [dict(data) for data in self.recipe.steps]
 
 
 class _Unmatched(Exception):

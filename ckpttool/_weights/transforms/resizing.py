@@ -8,12 +8,19 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.text import shape_text
 from ckpttool._tensor.assembled import joined, narrowed
-from ckpttool._tensor.computed import Computed, cast, unrounded
+from ckpttool._tensor.computed import cast, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import BLOCK, Bytes, Storage, spans
-from ckpttool._tensor.views import packed
-from ckpttool._weights.transforms.base import Transform, Unsuited, need_floats
+from ckpttool._weights.recipes.fields import Fields
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.base import (
+    ColumnSums,
+    JobFinder,
+    Transform,
+    computed,
+    each_key,
+    need_floats,
+)
 
 RESIZE_KINDS = ("rows", "channels")
 
@@ -43,7 +50,7 @@ class Resize(Transform):
             return [narrowed(tensor, 0, 0, self.size)]
         if dim == 0:
             added = self.size - old
-            means = _MeanRows(unrounded(tensor), added)
+            means = ColumnSums(unrounded(tensor), lambda x: x, lambda total: total / old, added)
             rows = LazyTensor.dense(FLOAT64, (added, *shape[1:]), means)
             return [joined([tensor, cast(rows, tensor.dtype, keys[0])], 0)]
 
@@ -54,41 +61,11 @@ class Resize(Transform):
             return kernels.take(range(self.size), 1, mode="wrap") * (old / self.size)
 
         _check_in_memory(math.prod(shape[1:]))
-        storage = Computed(
-            inputs, channels, dtype=tensor.dtype, shape=shape, rows=shape[0], key=keys[0]
-        )
-        return [LazyTensor.dense(tensor.dtype, shape, storage)]
+        return [computed(inputs, channels, shape, keys[0], rows=shape[0])]
 
-
-class _MeanRows(Storage):
-    """Some copies of the mean of a tensor's rows, in float64. It is found a block at a time."""
-
-    __slots__ = ("_row", "_source", "_tensor")
-
-    def __init__(self, tensor: LazyTensor, count: int) -> None:
-        self.nbytes = tensor.numel // tensor.shape[0] * count * FLOAT64.itemsize
-        self._tensor, self._source, self._row = tensor, packed(tensor), b""
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        row = self._row = self._row or self._mean()
-        return (row * (size // len(row) + 2))[start % len(row) :][:size]
-
-    def _mean(self) -> bytes:
-        import numpy as np
-
-        from ckpttool._tensor.blocks import numbers
-
-        dtype, rows = self._tensor.dtype, self._tensor.shape[0]
-        width, total = self._source.nbytes // rows, np.zeros(self._tensor.numel // rows)
-        with np.errstate(all="ignore"):
-            for span in spans(self._source.nbytes, width * max(1, BLOCK // width)):
-                block = numbers.values(self._source.read(*span), dtype)
-                total += block.reshape(-1, len(total)).sum(0, np.float64)
-        return bytes(numbers.rounded(total / rows, FLOAT64))
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        return cls(fields.choice("kind", RESIZE_KINDS), fields.size("size")), each_key(fields)
 
 
 @dataclass(frozen=True)
@@ -135,17 +112,21 @@ class Resample(Transform):
                 grid = matrix @ grid.reshape(-1, old[axis], math.prod(old[axis + 1 :]) * width)
             return np.concatenate([before, grid.reshape(len(rows), -1, width), after], 1)
 
-        storage = Computed(inputs, resampled, dtype=tensor.dtype, shape=shape, rows=1, key=keys[0])
-        return [LazyTensor.dense(tensor.dtype, shape, storage)]
+        return [computed(inputs, resampled, shape, keys[0])]
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+        kind = fields.choice("kind", ("window",)) if fields.has("kind") else None
+        return cls(fields.sizes("grid"), fields.sizes("size"), kind), each_key(fields)
 
 
 def offsets_in(window: Shape) -> Shape:
-    """Along each axis, how many offsets there are between two places in the window."""
+    """Return, for each axis, how many offsets there are between two places in the window."""
     return tuple(2 * size - 1 for size in window)
 
 
 def _antialiased(old: int, new: int) -> Any:
-    """The [new, old] matrix of torch's bicubic with antialiasing, which widens when shrinking."""
+    """Return the [new, old] matrix of torch's bicubic resampling with antialiasing."""
     import numpy as np
 
     scale = old / new
@@ -155,7 +136,7 @@ def _antialiased(old: int, new: int) -> Any:
 
 
 def _plain(old: int, new: int) -> Any:
-    """The same without antialiasing, which has a sharper kernel and repeats the edges."""
+    """Return that matrix without antialiasing, which has a sharper kernel and repeats the edges."""
     import numpy as np
 
     places = np.arange(-2, old + 2)
@@ -164,7 +145,7 @@ def _plain(old: int, new: int) -> Any:
 
 
 def _cubic(distances: Any, a: float) -> Any:
-    """Keys' kernel."""
+    """Evaluate the cubic convolution kernel of Keys (1981) at these distances."""
     x = abs(distances)
     near, far = (a + 2) * x**3 - (a + 3) * x**2 + 1, a * (x**3 - 5 * x**2 + 8 * x - 4)
     return near * (x < 1) + far * ((x >= 1) & (x < 2))
