@@ -43,7 +43,7 @@ REPAIR = "auto=False, adapt=False, grid=None"
 SIGNATURES = {
     "load": f"(source, *, device='cpu', {KEYWORDS})",
     "load_into": f"(model, source, *, strict=True, {REPAIR}, device=None, {KEYWORDS})",
-    "diff": f"(a, b=None, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
+    "diff": f"(a, b, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
     f"ignore_dtype=False, save_recipe=None, progress=False, {KEYWORDS})",
     "inspect": "(source, *, select=None, depth=None, stats=False, verify=True, progress=False)",
     "fix": f"(source, output=None, *, output_dir=None, {TARGET}, {REPAIR}, save_recipe=None, "

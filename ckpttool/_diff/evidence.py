@@ -136,6 +136,7 @@ class Evidence:
     of_squares: set[str] = field(default_factory=set)  # keys of a made from square matrices
     last_steps: list[Callable[[], None]] = field(default_factory=list)  # see `pretend`
     stands_for: dict[str, list[str]] = field(default_factory=dict)  # key -> first changes
+    _not_freed: set[str] = field(default_factory=set)  # names that options alone leave taken
     _unclaimed: set[str] = field(default_factory=set)
     _first: tuple[Mapping[str, Any], ...] = ()  # a and b, before any remedy
 
@@ -242,6 +243,7 @@ class Evidence:
             fields["certainty"] = "proven" if all(agree) else "likely"
         if not options:
             self.flagless.update(made)
+            self._not_freed.update(touched.keys() & self._first[0].keys())
         is_proven = fields.get("certainty") == "proven" and not carried
         keys = self._claimed(self._settled(touched.keys(), is_proven=is_proven))
         keys = list(dict.fromkeys((*keys, *also))) or made
@@ -275,11 +277,12 @@ class Evidence:
         from ckpttool._weights.recipes.renaming import FoldedRules
 
         rules = for_option = FoldedRules(step.rules, keys)
+        own = {old: new for old, new in step.keys.items() if old not in self.flagless}
         if self.flagless:  # an option can only move what the file itself has
-            own = {old: new for old, new in step.keys.items() if old not in self.flagless}
             staying = [*(key for key in self.a if key not in self.flagless), *self.held]
             for_option = FoldedRules(self.rules_for(own, staying) if own else [], keys)
-        if self.spelling.undone(step.keys, self.b):
+        collides = not self._not_freed.isdisjoint(own.values())
+        if collides or self.spelling.undone(step.keys, self.b):
             return Wording((), rules.in_recipe())
         return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 @operation()
 def diff(
     a: Source | nn.Module,
-    b: Source | nn.Module | None = None,
+    b: Source | nn.Module | None,
     *,
     model: nn.Module | Callable[..., nn.Module] | FilePath | None = None,
     model_arg: Arguments = None,
@@ -61,6 +61,7 @@ def diff(
     Args:
         a: A path, a URL, an open binary file, a mapping or a module.
         b: Likewise. A module here is a target, and settles the spelling of a's keys.
+            None goes with `model` or `like`.
         model: In place of `b`, a target as a class or a SPEC.
         model_arg: Keyword arguments for it.
         like: In place of `b`, a checkpoint whose keys and shapes are the target.

@@ -51,7 +51,7 @@ SAME = {
     ),
     "history a.pth b.pth nan.pth": lambda: ckpttool.history(["a.pth", "b.pth", "nan.pth"]),
     "diff a.pth nan.pth --atol 0.1": lambda: ckpttool.diff("a.pth", "nan.pth", atol=0.1),
-    "diff a.pth --like b.pth": lambda: ckpttool.diff("a.pth", like="b.pth"),
+    "diff a.pth --like b.pth": lambda: ckpttool.diff("a.pth", None, like="b.pth"),
 }
 
 
@@ -101,7 +101,7 @@ def test_a_call_gives_what_its_command_gives(files, run_cli, tmp_path, capfd, li
         (lambda: ckpttool.average("a.pth", "c.pth"), "usage"),
         (lambda: ckpttool.average(["a.pth", "b.pth"], "c.pth", weights=["x", 1]), "usage"),
         (lambda: ckpttool.history([]), "usage"),
-        (lambda: ckpttool.diff("a.pth"), "usage"),
+        (lambda: ckpttool.diff("a.pth", None), "usage"),
         (lambda: ckpttool.load("a.pth", lora_alpha=8), "usage"),
         (lambda: ckpttool.validate([], Net(), input_shape=SHAPE), "usage"),
         (lambda: ckpttool.validate("a.pth", Net(), input_shape=SHAPE, device="cpu,cpu"), "usage"),

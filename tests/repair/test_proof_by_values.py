@@ -77,14 +77,10 @@ def test_a_recipe_from_two_copies(run_cli, save, tmp_path, name, step, dtype):
         assert_identical(result, state_of(tuned, new), ordered=False)
     # Flags can only rename. Where more is needed, they must not make the keys fit.
     flags = [word for cause in causes for word in cause["flags"]]
-    assert bool(flags) == (name in ("swapped", "transposed and moved", "joined onto a taken name"))
-    if name == "swapped":
-        run_cli(*command, *flags)
-    elif flags:
-        # A name that only a recipe's step would have freed is still taken.
-        is_taken = name == "transposed and moved" or step == -1
-        said = run_cli(*command, *flags, "--no-values", "--json", expect=2 if is_taken else 1).json
-        assert not is_taken or said["error"]["code"] == "collision"
+    is_partial = name == "joined onto a taken name" and step == 1
+    assert bool(flags) == (name == "swapped" or is_partial)
+    if flags:
+        run_cli(*command, *flags, *["--no-values"] * is_partial, expect=int(is_partial))
 
 
 def test_other_values_prove_nothing(run_cli, save):
