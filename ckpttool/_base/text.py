@@ -1,8 +1,10 @@
 """Wording shared by messages and reports. Text from a file passes through here to stay text."""
 
+import json
 import re
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 
 LONGEST_PATH = 1000  # only a hostile one is cut short where it may have to be typed
@@ -13,6 +15,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """The text of a small file: UTF-8 with or without a byte-order mark, or PowerShell's UTF-16."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def shell_word(word: str) -> str:
@@ -107,11 +114,6 @@ def bar(share: float, width: int = 20) -> str:
 
 def wrapped(text: str, first: str = "", rest: str = "  ", width: int = 80) -> list[str]:
     """Prose as lines. Keys, paths and flags are never broken."""
-    line = first + printable(text)
-    if len(line) <= width and text.strip() == text != "":  # spares most runs the import
-        return [line]
-    import textwrap
-
     return textwrap.wrap(
         printable(text),
         width,
@@ -122,20 +124,16 @@ def wrapped(text: str, first: str = "", rest: str = "  ", width: int = 80) -> li
     )
 
 
-def table(rows: Sequence[Sequence[str]], headers: Sequence[str] = (), align: str = "") -> list[str]:
-    """Lines of a plain table. `align` has `l` or `r` for each column."""
+def table(rows: Sequence[Sequence[str]], headers: Sequence[str], align: str = "") -> list[str]:
+    """The lines of a plain table. `align` has `l` or `r` for each column; the default is `l`."""
     if not rows:
         return []
-    cells = [[printable(cell).strip() for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    if headers:
-        widths = [
-            max(width, len(header) + 2) for width, header in zip(widths, headers, strict=True)
-        ]
-        cells = [list(headers), ["-" * width for width in widths], *cells]
-    pads = [str.rjust if side == "r" else str.ljust for side in align.ljust(len(widths))]
-    lines = (zip(pads, row, widths, strict=True) for row in cells)
-    return ["  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in lines]
+    from tabulate import tabulate  # slow to import, and many runs make no table
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    sides = ["right" if side == "r" else "left" for side in align.ljust(len(headers))]
+    # A key such as `1e5` or `007` must not be taken for a number and spelt another way.
+    return tabulate(cells, headers, colalign=sides, disable_numparse=True).split("\n")
 
 
 def tie_text(group: Sequence[str]) -> str:

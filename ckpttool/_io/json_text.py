@@ -1,5 +1,6 @@
 """JSON objects from untrusted files."""
 
+import json
 from typing import Any
 
 from ckpttool._base import limits
@@ -16,8 +17,6 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
 
 def read(source: Storage, name: str, what: str) -> Any:
     """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
-    import json
-
     if source.nbytes > limits.HEADER_BYTES:
         raise limits.exceeded(name, f"its {what} takes {byte_size(source.nbytes)}")
     if source.nbytes > 2 * limits.TENSORS:

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from ckpttool._base.keys import folded, globs_for
-from ckpttool._base.text import shell_word
+from ckpttool._base.text import shell_word, table
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,15 @@ def test_a_shell_gives_a_quoted_word_back(word):
     assert shell_word(word).isprintable()
     echoed = subprocess.run(["bash", "-c", f"printf %s {shell_word(word)}"], capture_output=True)
     assert echoed.stdout == word.encode()
+
+
+def test_a_cell_stays_the_text_that_it_was():
+    rows = [("1e5", "007"), ("0.10", "1,200"), ("\x01", "nan"), ("a\n\x1b[2J", "")]
+    assert table(rows, ("key", "n"), "lr") == [
+        "key             n",
+        "----------  -----",
+        "1e5           007",
+        "0.10        1,200",
+        r"\x01          nan",
+        r"a\n\x1b[2J",
+    ]

@@ -12,7 +12,7 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed
+from ckpttool._base.text import decoded, listed
 from ckpttool._io import accounting, json_text
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import config, own_code
@@ -221,8 +221,7 @@ def _without_mark(file: Storage, path: str) -> Storage:
     """transformers cannot open JSON that starts with a byte-order mark."""
     if path.endswith(".json") and bytes(file.read(0, min(file.nbytes, 3))).startswith(_MARKS):
         with contextlib.suppress(UnicodeError):
-            data = file.read_all()
-            return MemoryStorage(data.decode(json.detect_encoding(data)).encode())
+            return MemoryStorage(decoded(file.read_all()).encode())
     return file
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.notes import Note
-from ckpttool._base.text import clipped, listed
+from ckpttool._base.text import clipped, decoded, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import DEEPSPEED_FILE, LATEST, has_only
 from ckpttool._io.location import check_inside
@@ -43,8 +43,7 @@ def latest_tag(folder: Source) -> str | None:
         return None
     file = folder.beside.open_in(place, LATEST)
     data = bytes(file.read(0, min(file.nbytes, 512))) if file else b""
-    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell's `>` writes it
-    tag = data.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    tag = decoded(data, "replace").strip()
     check_inside(name, tag)
     inner = place.child(tag).listing() if tag.isprintable() and tag.strip("./") else None
     if not any(re.fullmatch(DEEPSPEED_FILE, one) for one in inner or ()):
