@@ -31,6 +31,10 @@ class Sink:
         if self.position - self._written_back >= _WRITE_BACK_EVERY:
             self._start_write_back()
 
+    def flush(self) -> None:
+        """Make all that was written visible to a reader of `path`."""
+        self._file.flush()
+
     def _start_write_back(self) -> None:
         """Let the disk work while we copy, which leaves the final fsync little to wait for."""
         start, self._written_back = self._written_back, self.position
@@ -45,7 +49,7 @@ class Sink:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                self._file.flush()
+                self.flush()
                 _sync(self._file.fileno())
         finally:
             with contextlib.suppress(OSError):  # a full disk fails again on closing

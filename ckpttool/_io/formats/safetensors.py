@@ -1,11 +1,16 @@
-"""Reading and writing safetensors."""
+"""Reading and writing safetensors.
+
+The library needs every tensor in memory to write a file, and maps a file to read it, which kills
+the process if the file shrinks. So both are done here, and the library checks each output.
+"""
 
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckpttool._base import limits
-from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
+from ckpttool._base.errors import OUR_FAULT, CheckpointError, damaged, truncated, unsupported
 from ckpttool._base.hints import command, phrase, spelt
 from ckpttool._base.keys import globs_for
 from ckpttool._base.notes import Note
@@ -17,15 +22,14 @@ from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._io.pickle.tensors import shape_of
-from ckpttool._io.registry import Contents, Format, Layout, Source
+from ckpttool._io.registry import Contents, Format, Source
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.blocks.parallel import streamed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import Ordered, describe
 from ckpttool._tensor.views import Slice, check_expansion, packed
 
-# Writing safetensors, streamed: the library itself needs every tensor in memory at once.
+_CHECKED_IN_MEMORY = 16 * limits.MIB  # the largest output that the library is given as bytes
 
 
 def check_fits(entries: Mapping[str, Any]) -> None:
@@ -55,6 +59,7 @@ class Safetensors:
     def __init__(self, contents: Contents) -> None:
         tensors, metadata = contents.entries, contents.header
         check_fits(tensors)
+        self._dtype_names = {tensor.dtype.safetensors for tensor in tensors.values()}
         # The data goes widest dtype first, which keeps every tensor aligned.
         self._storages, starts, self.nbytes = [], {}, 0
         for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
@@ -84,14 +89,60 @@ class Safetensors:
             )
 
     def write(self, sink: Sink, progress: Progress) -> None:
+        """Write the file, and have the library open it."""
+        from ckpttool._tensor.blocks.parallel import streamed
+
         sink.write(len(self._header).to_bytes(8, "little") + self._header)
         with streamed(self._storages, progress) as storages:
             for _, blocks in storages:
                 for block in blocks:
                     sink.write(block)
+        sink.flush()
+        _check_with_the_library(sink.path, sink.position, self._dtype_names)
 
 
-# Reading safetensors.
+def _check_with_the_library(path: str, nbytes: int, dtype_names: Collection[str | None]) -> None:
+    """Raise unless the library opens the file. Skipped if it lacks a dtype, or cannot map it."""
+    from safetensors import SafetensorError, deserialize, safe_open
+
+    try:
+        if nbytes <= _CHECKED_IN_MEMORY:  # `safe_open` imports numpy, which a short run would feel
+            with open(path, "rb") as file:
+                deserialize(file.read())
+        elif _has_room_for_numpy(nbytes):
+            with safe_open(path, framework="numpy"):
+                pass
+    except (OSError, MemoryError):  # no room to map it, or a file system that maps nothing
+        return
+    except SafetensorError as error:
+        if all(map(_library_knows, dtype_names)):
+            raise CheckpointError(
+                f"the safetensors library cannot open what was written: {clipped(str(error), 200)}",
+                code="unwritable",
+                hint=f"nothing was replaced; if the disk is sound, {OUR_FAULT}",
+            ) from None
+
+
+def _has_room_for_numpy(mapped_bytes: int) -> bool:
+    """Under a tight `ulimit -v`, numpy's BLAS ends the process as it loads."""
+    if "numpy" in sys.modules or sys.platform == "win32":
+        return True
+    import resource
+
+    most, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return most == resource.RLIM_INFINITY or most > mapped_bytes + 4 * limits.GIB
+
+
+def _library_knows(dtype_name: str | None) -> bool:
+    """Whether the installed version opens a file with one empty tensor of that dtype."""
+    from safetensors import SafetensorError, deserialize
+
+    header = json.dumps({"a": {"dtype": dtype_name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    try:
+        deserialize(len(header).to_bytes(8, "little") + header)
+    except SafetensorError:
+        return False
+    return True
 
 
 def matches(head: bytes) -> bool:
@@ -137,16 +188,9 @@ def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
         return []
     # The record does not say which view of the kept tensor each one was.
     message = f"tied keys were left out when this was saved: {listed(dropped)}"
-    return [
-        Note(
-            "ties-dropped",
-            message,
-            phrase(
-                "load_into, and `{}`, fill in what the model ties",
-                command("fix", options=[Option("model", ("SPEC",))]),
-            ),
-        )
-    ]
+    fix = command("fix", options=[Option("model", ("SPEC",))])
+    hint = phrase("load_into, and `{}`, fill in what the model ties", fix)
+    return [Note("ties-dropped", message, hint)]
 
 
 def _tensor(entry: Any, storage: Storage, name: str) -> LazyTensor:
@@ -176,16 +220,11 @@ def _check_cover(ranges: list[tuple[int, int]], size: int, name: str) -> None:
         raise damaged(name, f"it has {size - covered:,} bytes after its last tensor")
 
 
-def _write(contents: Contents) -> Layout:
-
-    return Safetensors(contents)
-
-
 FORMAT = Format(
     "safetensors",
     "safetensors",
     sniff=lambda source: matches(source.head),
     read=_read,
-    write=_write,
+    write=Safetensors,
     keeps_order=False,
 )

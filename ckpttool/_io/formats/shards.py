@@ -53,7 +53,8 @@ def _read(index: Source) -> Checkpoint:
         whole.root.update(part.root)
         whole.header.update(part.header)
         whole.blockers = sorted({*whole.blockers, *part.blockers})
-        whole.notes += (note for note in part.notes if note.code != "ties-dropped")
+        if part.format != safetensors.FORMAT.name:  # its notes, on ties, are made below for all
+            whole.notes += part.notes
         saved = saved_metadata(part.root)
         versions.update(saved if isinstance(saved, dict) else {})
     if versions:
