@@ -1,6 +1,9 @@
 """What one file may unpack to, shared by all the archives inside it."""
 
+import io
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.text import byte_size
@@ -68,3 +71,31 @@ def _unpacked_behind(storage: Storage) -> Unpacked | None:
             return None
         storage = storage.sources[0]
     return storage
+
+
+class AsFile(io.RawIOBase):
+    """A storage as a file object, for `tarfile` and gzip.
+
+    `tarfile` reads a header of any size whole, so a read of over `most_bytes` raises ValueError.
+    """
+
+    def __init__(self, storage: Storage, most_bytes: float = math.inf) -> None:
+        self._storage, self._most_bytes = storage, most_bytes
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._storage.nbytes)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= self._most_bytes:
+            raise ValueError("an enormous header")
+        size = min(size, self._storage.nbytes - self._position)
+        data = bytes(self._storage.read(self._position, size)) if size > 0 else b""
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

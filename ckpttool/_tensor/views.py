@@ -9,8 +9,8 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.dtypes import DType
-from ckpttool._tensor.lazy import LazyTensor, extent
-from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, Widen, verify_shared
+from ckpttool._tensor.lazy import LazyTensor, Shape, extent, row_major
+from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, Swapped, Widen, verify_shared
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -24,6 +24,16 @@ def packed(tensor: LazyTensor) -> Storage:
     if nbytes == tensor.storage.nbytes:
         return tensor.storage
     return Slice(tensor.storage, tensor.offset * tensor.dtype.itemsize, nbytes)
+
+
+def numpy_layout(
+    dtype: DType, shape: Shape, data: Storage, *, is_big_endian: bool, is_fortran: bool
+) -> LazyTensor:
+    """The tensor for a NumPy array's bytes, which may be big-endian or in column-major order."""
+    if is_big_endian and dtype.component_size > 1:
+        data = Swapped(data, dtype)
+    stride = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
+    return LazyTensor(dtype, shape, stride, 0, data)
 
 
 def check_expansion(tensors: Iterable[LazyTensor]) -> None:

@@ -80,6 +80,22 @@ def test_gzip_in_several_streams(samples, run_cli, fixed, net, tmp_path, name):
     assert "inflated" in run_cli("inspect", "a.gz", "--json").codes
 
 
+@pytest.mark.parametrize(
+    ("spoil", "code"),
+    [
+        (lambda data: data[:5], "truncated"),
+        (lambda data: data[:-3], "truncated"),
+        (lambda data: data + data[:20], "truncated"),
+        (lambda data: data + b"garbage after it", "damaged"),
+        (lambda data: data[:-8] + bytes(4) + data[-4:], "damaged"),
+        (lambda data: data[:3] + b"\x08" + b"a" * (20 << 20), "damaged"),  # an endless name
+    ],
+)
+def test_a_broken_gzip_file_is_refused(samples, refusal, tmp_path, spoil, code):
+    (tmp_path / "a.gz").write_bytes(spoil(gzip.compress(samples["zip"].read_bytes())))
+    assert refusal("inspect", "a.gz") == code
+
+
 def test_gzip_of_long_runs(tmp_path):
     state = {"zeros": torch.zeros(1 << 20), "noise": torch.randn(1 << 16)}
     (tmp_path / "a.gz").write_bytes(gzip.compress(save(state)))
@@ -231,6 +247,7 @@ def test_npz(tmp_path, run_cli, write):
         objects=np.array([{}]),
         words=np.array(["a"]),
         rows=np.ones(2, "i4,f4"),
+        wide_rows=np.ones(2, ",".join(["f4"] * 900)),
     )
     with pytest.warns(ckpttool.CheckpointWarning):
         state = ckpttool.load(tmp_path / "a.npz", allow=["arrays-left-out"])

@@ -1,12 +1,12 @@
 """The members of a tar file, as storages."""
 
-import io
 import posixpath
 import tarfile
 
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, truncated, unsupported
 from ckpttool._base.text import clipped
+from ckpttool._io.inflation import AsFile
 from ckpttool._io.pickle.reader import MALFORMED
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.views import Slice
@@ -25,7 +25,7 @@ def members_of(source: Storage, name: str) -> tuple[dict[str, Storage], int]:
     links: dict[str, str] = {}
     end = 0
     try:
-        with tarfile.open(fileobj=_Headers(source), mode="r:") as archive:
+        with tarfile.open(fileobj=AsFile(source, _LARGEST_HEADER), mode="r:") as archive:
             for count, member in enumerate(archive, 1):
                 if count > limits.ARCHIVE_MEMBERS:
                     raise limits.exceeded(name, f"it has over {limits.ARCHIVE_MEMBERS:,} members")
@@ -46,11 +46,8 @@ def members_of(source: Storage, name: str) -> tuple[dict[str, Storage], int]:
     except (tarfile.TarError, OSError, *MALFORMED) as error:
         raise damaged(name, f"its tar headers are unreadable ({error})") from None
     # `tarfile` stops in silence at a broken header, and the rest may have held other weights.
-    after = (
-        bytes(source.read(end, min(_LAST_ZEROS, source.nbytes - end)))
-        if end < source.nbytes
-        else b""
-    )
+    left = min(_LAST_ZEROS, source.nbytes - end)
+    after = bytes(source.read(end, left)) if left > 0 else b""
     if "storages" not in members:  # torch's oldest format needs all of its members anyway
         if len(after) < tarfile.BLOCKSIZE:
             raise truncated(name, "it lacks the zeros that end a tar, so members may be missing")
@@ -70,23 +67,3 @@ def _followed(links: dict[str, str], members: dict[str, Storage]) -> dict[str, S
         words = MemoryStorage(f"a link to {target!a}".encode())
         found[path] = files.get(posixpath.normpath(target), words)
     return found
-
-
-class _Headers(io.RawIOBase):
-    """A storage as a file object for `tarfile`, which is only ever to read headers from it."""
-
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._storage.nbytes)[whence])
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        if not 0 <= size <= _LARGEST_HEADER:
-            raise ValueError("an enormous header")
-        size = min(size, self._storage.nbytes - self._position)
-        data = bytes(self._storage.read(self._position, size)) if size > 0 else b""
-        self._position += len(data)
-        return data

@@ -9,9 +9,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.lazy import LazyTensor, row_major
-from ckpttool._tensor.storage import MemoryStorage, Storage, Swapped
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import ByteString, Foreign, Instance, Unread, walk
+from ckpttool._tensor.views import numpy_layout
 from ckpttool._weights.finding import parts
 from ckpttool._weights.steps import paddle
 
@@ -41,7 +42,7 @@ def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
 def _tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None:
     """None for anything but an array of numbers."""
     try:
-        code, byte_order, shape, is_fortran, data = _fields(array)
+        code, order, shape, is_fortran, data = _fields(array)
         dtype = dtypes.of_numpy_code(code)
         storage = _storage(data)
         if (
@@ -55,10 +56,7 @@ def _tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None
     shape = tuple(shape)
     if math.prod(shape) * dtype.itemsize != storage.nbytes:
         raise damaged(name, f"the array {key} has not the bytes that its shape needs")
-    if byte_order == ">" and dtype.component_size > 1:
-        storage = Swapped(storage, dtype)
-    stride = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
-    return LazyTensor(dtype, shape, stride, 0, storage)
+    return numpy_layout(dtype, shape, storage, is_big_endian=order == ">", is_fortran=is_fortran)
 
 
 def _fields(array: Instance | Foreign) -> tuple[str, str, Any, Any, Any]:
