@@ -13,33 +13,49 @@ from ckpttool._base import interrupts
 from ckpttool._base.limits import MIB
 from ckpttool._tensor.storage import Bytes, Storage, spans
 
-# Work in a thread that nobody has to wait for, as a request may hang.
-
 Result = TypeVar("Result")
 
 
-class Background(Generic[Result]):
-    def __init__(self, function: Callable[[], Result]) -> None:
-        self._done = threading.Event()
-        self._error: BaseException | None = None
-        try:
-            threading.Thread(target=self._run, args=(function,), daemon=True).start()
-        except RuntimeError:  # Python is exiting, or the process may have no more threads
-            self._run(function)
+class Job(Generic[Result]):
+    """A call that one thread runs, and that others wait for.
 
-    def _run(self, function: Callable[[], Result]) -> None:
+    A `Future` would do, but Ctrl-C can leave its lock held, and then its worker hangs.
+    """
+
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._function = function
+        self._error: BaseException | None = None
+        self._is_done = self._may_hang = False
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
         try:
-            self._value = function()
+            self._value = self._function()
         except BaseException as error:
             self._error = error
-        self._done.set()
+        self._is_done = True
+        self._running.release()
+
+    def start(self) -> "Job[Result]":
+        """Run it in a thread of its own, which nobody has to join, as a request may hang."""
+        self._may_hang = True
+        try:
+            threading.Thread(target=self.run, daemon=True).start()
+        except RuntimeError:  # Python is exiting, or the process may have no more threads
+            self.run()
+        return self
 
     def result(self, seconds: float = math.inf) -> Result:
+        """Wait for the call to end, and return or raise what it did."""
         end = time.monotonic() + seconds
-        while not self._done.wait(0.1):
-            if interrupts.has_arrived():  # only the main thread gets the signal itself
+        while not self._is_done:
+            # A signal that lands on another thread is handled only once the main one wakes.
+            if self._running.acquire(timeout=0.1):
+                self._running.release()
+            elif self._may_hang and interrupts.has_arrived():  # only the main thread is told
                 raise KeyboardInterrupt
-            if time.monotonic() > end:
+            elif time.monotonic() > end:
                 raise TimeoutError("timed out")
         if self._error is not None:
             raise self._error
@@ -71,7 +87,7 @@ class Request:
     def send(self, *, is_read: bool = True) -> Callable[[], Bytes]:
         if self.answer is None:
             fetch, start, size = self.fetcher.fetch, self.start, self.end - self.start
-            self.answer = Background(lambda: fetch(start, size)).result
+            self.answer = Job(lambda: fetch(start, size)).start().result
         self.was_sent = True
         answer = self.answer
         _keep(self, is_read=is_read)

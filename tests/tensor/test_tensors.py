@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpttool
 from ckpttool._tensor import dtypes, strides, views
+from ckpttool._tensor.blocks import numbers
 from tests.oracle import assert_identical, can_save, stock_load
 
 PLAIN = [

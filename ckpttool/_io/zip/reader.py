@@ -178,15 +178,6 @@ class Checksummed(Storage):
         for source in self.sources:
             source.verify()
 
-    def read_all(self) -> bytes:
-        source, origin = self.locate()
-        data = bytes(source.read(origin, self.nbytes))
-        if self._crc is not None and zlib_ng.crc32(data) != self._crc:
-            raise self.mismatch()
-        self._pieces = None
-        self.verify()
-        return data
-
     def mismatch(self) -> DamagedData:
         hint = phrase(
             "download or copy it again; if it was edited in place on purpose, as through mmap, "

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from ckpttool._base.limits import MIB
 from ckpttool._base.progress import Progress
-from ckpttool._tensor.distant import expecting
+from ckpttool._tensor.distant import Job, expecting
 from ckpttool._tensor.storage import SMALL, Bytes, Storage, shared_checks_last, spans
 
 Result = TypeVar("Result")
@@ -56,34 +56,14 @@ def in_order(
         pool.close()
 
 
-class _Job(Generic[Result]):
-    def __init__(self, function: Callable[[], Result]) -> None:
-        self._function = function
-        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-
-    def run(self) -> None:
-        try:
-            self._outcome.put((self._function(), None))
-        except BaseException as error:
-            self._outcome.put((None, error))
-
-    def result(self) -> Result:
-        while True:
-            try:  # a signal that lands on another thread is handled only once this one wakes
-                value, error = self._outcome.get(timeout=0.1)
-                break
-            except queue.Empty:
-                continue
-        if error is not None:
-            raise error
-        return value  # type: ignore[no-any-return]
-
-
 class _Pool:
-    """A few threads. `concurrent.futures` takes no work once the main thread has ended."""
+    """A few threads, which are started as jobs come.
+
+    `ThreadPoolExecutor` takes no work once the main thread has ended, and can hang after Ctrl-C.
+    """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job[Any] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._room = _THREADS
         self._is_closed = False
@@ -100,7 +80,7 @@ class _Pool:
                 self._room = 0
         if not self._threads:
             return function
-        job = _Job(function)
+        job = Job(function)
         self._jobs.put(job)
         return job.result
 
@@ -127,14 +107,14 @@ def _keep_freed_blocks() -> None:
     bytes(_IN_FLIGHT)
 
 
-# Reading many storages from start to end, ahead of their consumer and checked.
-
-
 @contextmanager
 def streamed(
     storages: Sequence[Storage], progress: Progress
 ) -> Iterator[Iterator[tuple[Storage, Iterable[Bytes]]]]:
-    """Each storage with its blocks, which must be consumed in turn. They count once this ends."""
+    """Give each storage with its blocks, which other threads read ahead. Consume them in order.
+
+    Trust the blocks only after the `with` exits, when checksums are verified.
+    """
 
     def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
         for storage in storages:
@@ -154,11 +134,6 @@ def streamed(
             yield block
             progress.advance(len(block))
         storage.verify()
-
-    if all(storage.nbytes <= SMALL for storage in storages):  # spares a small file the threads
-        with expecting(storages):
-            yield ((storage, whole(storage)) for storage in storages)
-        return
 
     with expecting(storages), shared_checks_last(), closing(in_order(jobs())) as results:
         yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)
