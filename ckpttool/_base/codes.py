@@ -316,3 +316,16 @@ ERRORS = {
     "system": "The system refused something, such as writing the report",
     "internal": "A fault in ckpttool",
 }
+
+
+# What the error from reading a file says about that file. Code that goes on after one asks these.
+BROKEN = frozenset({"empty", "truncated", "damaged"})  # a save or a copy went wrong
+UNRECOGNISED = frozenset({"unknown-format", "web-page"})
+OTHER_FORMAT = UNRECOGNISED | {"unsupported-format"}
+NO_CHECKPOINT = UNRECOGNISED | {"bad-index"}  # such as a log, or JSON that is no index
+NO_MODEL = frozenset({"no-weights", "unsupported-format", "no-such-path"})  # though it is sound
+INCOMPLETE = frozenset({"lfs-pointer", "missing-shard", "wrong-shard", "no-values"})
+UNREADABLE = frozenset({"limit", "input-changed", "unreadable"})
+READING_STOPPED = UNREADABLE | {"unreachable", "no-access"}  # for a whole archive, not one member
+# Any other error is about the arguments or the network, and would recur with the next file.
+ABOUT_THE_FILE = BROKEN | NO_CHECKPOINT | NO_MODEL | INCOMPLETE | UNREADABLE

@@ -9,12 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckpttool._base import limits
+from ckpttool._base import codes, limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
-from ckpttool._io import registry
+from ckpttool._io import registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.local import LocalPath
@@ -25,10 +25,9 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, walk
 from ckpttool._tensor.views import Slice
 
-_NO_CHECKPOINT = ("unknown-format", "web-page", "bad-index", "empty")
 # What a published model's folder has beside its weights: those again, or a quantizer's data.
 _SAME_MODEL = (
-    rf"{SHARD_NAME}|\.index\.(\w+\.)?json$|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
+    rf"{SHARD_NAME}|{rules.ANY_INDEX}|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
     r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
 )
 # verl's `lora_adapter` repeats the LoRA that lies inside its model.
@@ -74,8 +73,9 @@ def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
     try:
         root = registry.read(source).root
     except CheckpointError as error:
-        is_foreign = error.code == "unsupported-format"
-        return of_any_format if is_foreign else error.code not in _NO_CHECKPOINT
+        if error.code == "unsupported-format":
+            return of_any_format
+        return error.code not in (*codes.NO_CHECKPOINT, "empty")
     return any(
         (isinstance(value, AnyTensor) and value.shape != ())
         or (isinstance(value, Instance) and value.class_name.endswith("._reconstruct"))  # NumPy's
@@ -89,7 +89,7 @@ def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
     try:
         return _may_be_weights(Source.at(place, files), of_any_format=of_any_format)
     except (FileNotFoundError, CheckpointError):  # a link to nothing, a pipe, no permission
-        return place.basename.endswith(rules.WEIGHTS_SUFFIXES)
+        return place.basename.endswith(suffixes.WEIGHTS)
     finally:
         files.close()
 
@@ -104,7 +104,7 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
         is_adapter = any(name.startswith("adapter_") for name in folder.taken)
         alike = (name for name in others if name.startswith("adapter_") == is_adapter)
         copies = {name for name in alike if re.search(_SAME_MODEL, name)}
-        others = [n for n in others if n not in copies and n.endswith(rules.WEIGHTS_SUFFIXES)]
+        others = [n for n in others if n not in copies and n.endswith(suffixes.WEIGHTS)]
     unread = list(_with_weights(place, others, folder.is_a_guess, 0 if is_evident else _DEEPEST))
     if folder.has_library_config:
         unread = [one for one in unread if _may_be_a_part(one, checkpoint)]
@@ -141,7 +141,7 @@ def _with_weights(
     """Those of a folder's files that may hold weights, and the folders that hold such files."""
     names = [name for name in names if not re.search(rules.NO_WEIGHTS, name)]
     names = [name for name in names if not re.search(_TRAINERS_OWN, name)]
-    names.sort(key=lambda name: not name.endswith(rules.WEIGHTS_SUFFIXES))
+    names.sort(key=lambda name: not name.endswith(suffixes.WEIGHTS))
     for place in map(folder.child, names[:_MOST_LOOKS]):
         try:
             inside = place.listing()

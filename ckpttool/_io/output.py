@@ -13,7 +13,7 @@ from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.urls import hidden, is_url
 from ckpttool._base.values import as_seen_from, working_folder
-from ckpttool._io import atomic, registry
+from ckpttool._io import atomic, registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.formats import torch_zip
@@ -22,36 +22,13 @@ from ckpttool._io.guard import Guard
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import FileSet
 from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
+from ckpttool._io.suffixes import NOT_WRITTEN, last_name_in, names_a_folder
 
 if TYPE_CHECKING:
     from ckpttool._io.folders.companions import Companions
     from ckpttool._io.folders.old_model import Present
 
 SHARD_BYTES = 5 * 1000**3  # the most in one file of a model's folder
-
-# Suffixes that promise a program, or another framework's format, or no weights at all.
-SCRIPTED = (
-    ".torchscript",
-    ".jit",
-    ".script",
-    ".scripted",
-    ".traced",
-    ".ts",
-    ".tjm",
-    ".ptl",
-    ".ptc",
-)
-NOT_WRITTEN = (
-    *SCRIPTED, ".pte", ".ptd", ".pt2", ".ep", ".aoti", ".so", ".mar", ".nemo",
-    ".onnx", ".onnx_data", ".ort", ".engine", ".plan", ".trt", ".xml", ".blob", ".mlir", ".vmfb",
-    ".mlmodel", ".mlmodelc", ".mlpackage", ".coreml", ".tflite", ".lite", ".litert", ".litertlm",
-    ".rknn", ".mnn", ".ncnn", ".dlc", ".hef", ".neff", ".om", ".nnef", ".kmodel", ".openvino",
-    ".gguf", ".ggml", ".llamafile", ".npz", ".npy", ".h5", ".hdf5", ".hdf", ".keras", ".msgpack",
-    ".flax", ".orbax", ".pb", ".pbtxt", ".savedmodel", ".pdparams", ".pdiparams", ".pdmodel",
-    ".caffemodel", ".mindir", ".ot", ".mpk", ".bpk", ".distcp", ".joblib", ".skops", ".mat",
-    ".zarr", ".parquet", ".json", ".yaml", ".yml", ".toml", ".csv", ".txt", ".py",
-    ".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4", ".7z", ".rar",
-)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -164,14 +141,14 @@ def name_notes(destination: Destination, source: Checkpoint) -> list[Note]:
     is_safetensors = bool(re.match(r"\.(safe.?t|sft$|st$)", suffix))
     hint = "end the name in .pth for torch's format, or in exactly .safetensors"
     if destination.is_folder:
-        is_bundle = suffix in (".mlpackage", ".mlmodelc", ".savedmodel", ".zarr", ".orbax")
+        is_bundle = suffix in suffixes.BUNDLES
         is_file = not destination.path.endswith(("/", os.sep)) and suffix in (*NOT_WRITTEN, ".pth")
         is_odd, what = is_safetensors or is_bundle or is_file, "a folder of safetensors files"
         hint = "name it without that suffix"
     elif not suffix and source.beside.is_folder and source.beside.folder_with(CONFIG):
         is_odd, what = True, "one file, without the model's config"
         hint = "end the name in / for a folder, or in .pth or .safetensors for a file"
-    elif stem.endswith(SCRIPTED[:2]):  # as in yolo.torchscript.pt
+    elif stem.endswith(suffixes.SCRIPTED):  # as in yolo.torchscript.pt
         is_odd, what, hint = True, "a state dict, and no TorchScript", "leave that word out"
     else:
         is_odd = is_safetensors or (source.is_archive and suffix == ".zip")
@@ -266,12 +243,6 @@ def _shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:
     return {k: v for k, v in first.items() if all(other.header.get(k) == v for other in inputs)}
 
 
-# The name of an output that the user has not named.
-
-_ARCHIVES = (".zip", ".tar", ".tgz", ".nemo")
-_FILES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pkl", ".th", ".npz", ".gz", *_ARCHIVES)
-
-
 def default_path(source: str, tag: str) -> str:
     """`swa.pth` becomes `swa.<tag>.pth`: beside it, or for a URL in the working folder."""
     if names_a_folder(source):
@@ -286,39 +257,25 @@ def default_path(source: str, tag: str) -> str:
 def kept_name(source: str) -> str:
     """Its own name, as far as that is true of what is written. A folder's ends in a slash."""
     if names_a_folder(source):
-        name = _last_name(source) if is_url(source) else os.path.basename(os.path.abspath(source))
+        name = last_name_in(source) if is_url(source) else os.path.basename(os.path.abspath(source))
         if name.endswith((".json", ".metadata")):
             raise bad_argument(f"{source} is a folder's index", "pass the folder")
         return f"{name}/"
     return os.path.basename("".join(_stem_and_suffix(source)))
 
 
-def names_a_folder(source: str) -> bool:
-    if is_url(source):
-        return not _last_name(source).lower().endswith(_FILES)
-    return os.path.isdir(source) or source.endswith((".json", ".metadata"))
-
-
-def _last_name(url: str) -> str:
-    from urllib.parse import unquote  # slow to import
-
-    path = url.partition("?")[0].rstrip("/")
-    path = unquote(path.partition("#")[0]) if url.lower().startswith("http") else path
-    return path.replace("\\", "/").rpartition("/")[2].replace("\0", "").lstrip(".")
-
-
 def _stem_and_suffix(source: str) -> tuple[str, str]:
     """`.pth.tar` counts as one suffix, and an archive's gives way to torch's."""
-    name = _last_name(source) if is_url(source) else source
+    name = last_name_in(source) if is_url(source) else source
     is_zipped = name.lower().endswith(".gz")
     stem, suffix = os.path.splitext(name[:-3] if is_zipped else name)
     inner_stem, inner = os.path.splitext(stem)
-    if suffix == ".tar" and inner in (".pth", ".pt", ".ckpt"):
+    if suffix == ".tar" and inner in suffixes.TORCH:
         return inner_stem, inner + suffix
-    if inner.lower() in SCRIPTED[:2]:  # yolo.torchscript.pt
+    if inner.lower() in suffixes.SCRIPTED:  # yolo.torchscript.pt
         stem = inner_stem
-    if suffix.lower() in _ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):
-        return (inner_stem if inner in _FILES else stem), ".pth"
+    if suffix.lower() in suffixes.ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):
+        return (inner_stem if inner in suffixes.READ else stem), ".pth"
     return stem, ".pth" if suffix.lower() in NOT_WRITTEN or (is_zipped and not suffix) else suffix
 
 

@@ -1,8 +1,10 @@
 """`inspect`: what a checkpoint holds."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
@@ -17,13 +19,11 @@ from ckpttool._ops.inspection import (
     ModuleTotals,
     Part,
     SetSummary,
-    Statistics,
-    check_everything,
-    statistics_of,
 )
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, name_of, open_source, plan_of, with_doubts
-from ckpttool._tensor.lazy import AnyTensor, Composite
+from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
+from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks
 from ckpttool._weights.finding import parts, passed_over, pickled_modules, select
@@ -33,6 +33,9 @@ from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import tied_groups
+
+if TYPE_CHECKING:
+    from ckpttool._tensor.blocks.statistics import Statistics
 
 _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
@@ -84,7 +87,7 @@ def _inspected(
         notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
     if progress:
         others = other_tensors(value, steps, [one.plan.weights for one in sets])
-        notes += _not_finite_notes(statistics_of({} if prefix else others, progress))
+        notes += _not_finite_notes(_statistics({} if prefix else others, progress))
     if not candidates:
         absence = select.no_weights(checkpoint, selected)
         notes.append(Note("no-weights", absence.phrases[0], level="info"))
@@ -101,7 +104,7 @@ def _inspected(
         blockers=checkpoint.blockers,
         parts=[] if prefix else _parts(value, steps, candidates),
         sets=sets,
-        crcs_checked=check_everything(value, progress) if progress else None,
+        crcs_checked=_verify_all(value, progress) if progress else None,
         notes=notes,
     )
 
@@ -228,7 +231,7 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSu
         dtypes=Counter(map(_type_name, tensors.values())),
         devices=Counter(places),
         ties=ties,
-        statistics=statistics_of(tensors, progress) if progress else None,
+        statistics=_statistics(tensors, progress) if progress else None,
     )
 
 
@@ -247,3 +250,37 @@ def _modules(own: Mapping[str, list[Any]], depth: int) -> list[ModuleTotals]:
 def _type_name(value: AnyTensor) -> str:
     name = value.dtype.name if value.dtype else "unknown"
     return f"{name} ({value.layout})" if isinstance(value, Composite) else name
+
+
+def _statistics(entries: Mapping[str, Any], progress: Progress) -> dict[str, Statistics]:
+    """The range, mean, NaN and infinities of each tensor that has arithmetic."""
+    from ckpttool._tensor.blocks.statistics import Statistics, merged, statistics_of, value_range
+
+    values = {
+        k: v.parts[-1] if isinstance(v, Composite) and v.family == "sparse" else v
+        for k, v in entries.items()
+    }
+    tensors = {
+        k: v for k, v in values.items() if isinstance(v, LazyTensor) and v.dtype.kind != "opaque"
+    }
+    progress.start("reading", sum(tensor.nbytes for tensor in tensors.values()))
+    found = statistics_of({key: [one] for key, one in tensors.items()}, value_range, progress)
+    for key, tensor in tensors.items():
+        if (zeros := entries[key].numel - tensor.numel) > 0:  # a sparse tensor omits them
+            omitted = Statistics(finite=zeros, minimum=0, maximum=0, mean=0.0)
+            found[key] = merged([found[key], omitted])
+    return found
+
+
+def _verify_all(root: Any, progress: Progress) -> int:
+    """Verify every storage under `root`, the optimizer's too. Returns how many have a CRC."""
+    storages = {id(tensor.storage): tensor.storage for tensor in plain_tensors(root)}
+    progress.start("checking", sum(storage.nbytes for storage in storages.values()))
+    for storage in storages.values():
+        storage.verify()
+        progress.advance(storage.nbytes)
+    return sum(map(_has_crc, storages.values()))
+
+
+def _has_crc(storage: Storage) -> bool:
+    return storage.crc is not None or any(map(_has_crc, storage.sources))

@@ -1,17 +1,15 @@
 """The result of `inspect`, as text and as JSON."""
 
+from __future__ import annotations
+
 import functools
-import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.hints import named, said
 from ckpttool._base.notes import Note, lines_of
-from ckpttool._base.progress import Progress
 from ckpttool._base.results import Result
 from ckpttool._base.text import (
     LONGEST_PATH,
@@ -26,111 +24,13 @@ from ckpttool._base.text import (
     wrapped,
 )
 from ckpttool._io.registry import title_of
-from ckpttool._tensor.blocks.parallel import in_order
-from ckpttool._tensor.distant import expecting
-from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
-from ckpttool._tensor.storage import Storage, spans
-from ckpttool._tensor.tree import plain_tensors, summary
-from ckpttool._tensor.views import check_expansion, in_storage_order, packed
+from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.tree import summary
 from ckpttool._weights.finding.select import ambiguous
 from ckpttool._weights.plan import Plan
 
-# Reading a checkpoint's data for `inspect --stats`.
-
-
-class Statistics(NamedTuple):
-    """Range and mean are of the finite values, and of magnitudes for complex numbers."""
-
-    finite: int = 0
-    minimum: float | None = None
-    maximum: float | None = None
-    mean: float | None = None
-    nans: int = 0
-    infinities: int = 0
-
-
-def merged(parts: Iterable[Statistics]) -> Statistics:
-    parts = list(parts)
-    finite = sum(part.finite for part in parts)
-    return Statistics(
-        finite,
-        min((part.minimum for part in parts if part.minimum is not None), default=None),
-        max((part.maximum for part in parts if part.maximum is not None), default=None),
-        math.fsum((part.mean or 0) * (part.finite / finite) for part in parts) if finite else None,
-        sum(part.nans for part in parts),
-        sum(part.infinities for part in parts),
-    )
-
-
-def statistics_of(entries: Mapping[str, Any], progress: Progress) -> dict[str, Statistics]:
-    """For each tensor that has arithmetic."""
-    values = {
-        k: v.parts[-1] if isinstance(v, Composite) and v.family == "sparse" else v
-        for k, v in entries.items()
-    }
-    tensors = {
-        k: v for k, v in values.items() if isinstance(v, LazyTensor) and v.dtype.kind != "opaque"
-    }
-    check_expansion(tensors.values())
-    storages = {key: packed(*in_storage_order(tensor)) for key, tensor in tensors.items()}
-
-    def jobs() -> Iterator[tuple[int, Callable[[], Statistics]]]:
-        for key, storage in storages.items():
-            for start, size in spans(storage.nbytes, storage.block_size):
-                yield size, partial(_of_block, tensors[key], storage, start, size)
-
-    found = {}
-    progress.start("reading", sum(storage.nbytes for storage in storages.values()))
-    with expecting(storages.values()), closing(in_order(jobs())) as results:
-        for key, storage in storages.items():
-            blocks = []
-            for _, size in spans(storage.nbytes, storage.block_size):
-                blocks.append(next(results))
-                progress.advance(size)
-            storage.verify()
-            if (zeros := entries[key].numel - tensors[key].numel) > 0:  # a sparse one omits them
-                blocks.append(Statistics(zeros, 0, 0, 0.0))
-            found[key] = merged(blocks)
-    return found
-
-
-def _of_block(tensor: LazyTensor, storage: Storage, start: int, size: int) -> Statistics:
-    import numpy as np
-
-    from ckpttool._tensor.blocks import numbers
-
-    values = numbers.values(storage.read(start, size), tensor.dtype)
-    with np.errstate(all="ignore"):
-        nans = infinities = 0
-        if not (is_finite := np.isfinite(values)).all():
-            nans = int(np.isnan(values).sum())
-            infinities = values.size - int(is_finite.sum()) - nans
-            values = values[is_finite]
-        if not values.size:
-            return Statistics(nans=nans, infinities=infinities)
-        if tensor.dtype.kind == "complex":
-            values = np.abs(values.astype(np.complex128))
-        mean = float(values.mean(dtype=np.float64))
-        if not math.isfinite(mean):  # the sum overflowed
-            mean = float((values / values.size).sum())
-        return Statistics(
-            values.size, values.min().item(), values.max().item(), mean, nans, infinities
-        )
-
-
-def check_everything(root: Any, progress: Progress) -> int:
-    """Verify every storage under `root`, the optimizer's too. Returns how many have a CRC."""
-    storages = {id(tensor.storage): tensor.storage for tensor in plain_tensors(root)}
-    progress.start("checking", sum(storage.nbytes for storage in storages.values()))
-    for storage in storages.values():
-        storage.verify()
-        progress.advance(storage.nbytes)
-    return sum(map(_has_crc, storages.values()))
-
-
-def _has_crc(storage: Storage) -> bool:
-    return storage.crc is not None or any(map(_has_crc, storage.sources))
-
+if TYPE_CHECKING:
+    from ckpttool._tensor.blocks.statistics import Statistics
 
 _MOST_PARTS, _MOST_SETS, _MOST_MODULES, _MOST_TIES = 20, 3, 24, 2
 _NARROWEST = 60  # columns; below that the rows may wrap
@@ -205,42 +105,48 @@ class Inspection(Result):
         }
 
     def _lines(self) -> list[str]:
-        return _lines(self)
+        lines = [f"{self.name}: {title_of(self.format)}, {byte_size(self.file_bytes)}"]
+        if self.header:
+            lines += wrapped(
+                listed([f"{key}={value}" for key, value in self.header.items()]), "metadata: "
+            )
+        if self.blockers:
+            lines += wrapped(listed(self.blockers, 8), "weights_only=True would stop at: ")
+        if [(part.path, part.is_weights) for part in self.parts] not in ([], [(".", True)]):
+            first = sorted(self.parts, key=lambda part: not part.is_weights)[:_MOST_PARTS]
+            shown = first if len(self.parts) > _MOST_PARTS else self.parts
+            rows = [
+                (
+                    part.path if part.is_weights else clipped(part.path, LONGEST_PATH),
+                    clipped(part.content, 42),
+                )
+                for part in shown
+            ]
+            lines += [
+                "",
+                *table(rows, (said(named("select")), "holds")),
+                *_more(len(self.parts) - len(shown), "json"),
+            ]
+        for weights in self.sets[:_MOST_SETS]:
+            lines += ["", *_set_lines(weights, self.depth)]
+        lines += _more(len(self.sets) - _MOST_SETS, "select")
+        if (count := self.crcs_checked) is not None:
+            lines.append(f"CRCs: all {count:,} match" if count else "CRCs: none was checked")
+        return lines + lines_of(self.notes)
 
     def _json(self) -> dict[str, Any]:
-        return _json(self)
-
-
-def _lines(found: Inspection) -> list[str]:
-    lines = [f"{found.name}: {title_of(found.format)}, {byte_size(found.file_bytes)}"]
-    if found.header:
-        lines += wrapped(
-            listed([f"{key}={value}" for key, value in found.header.items()]), "metadata: "
-        )
-    if found.blockers:
-        lines += wrapped(listed(found.blockers, 8), "weights_only=True would stop at: ")
-    if [(part.path, part.is_weights) for part in found.parts] not in ([], [(".", True)]):
-        first = sorted(found.parts, key=lambda part: not part.is_weights)[:_MOST_PARTS]
-        shown = first if len(found.parts) > _MOST_PARTS else found.parts
-        rows = [
-            (
-                part.path if part.is_weights else clipped(part.path, LONGEST_PATH),
-                clipped(part.content, 42),
-            )
-            for part in shown
-        ]
-        lines += [
-            "",
-            *table(rows, (said(named("select")), "holds")),
-            *_more(len(found.parts) - len(shown), "json"),
-        ]
-    for weights in found.sets[:_MOST_SETS]:
-        lines += ["", *_set_lines(weights, found.depth)]
-    lines += _more(len(found.sets) - _MOST_SETS, "select")
-    if found.crcs_checked is not None:
-        checked = f"all {found.crcs_checked:,} match" if found.crcs_checked else "none was checked"
-        lines.append(f"CRCs: {checked}")
-    return lines + lines_of(found.notes)
+        return {
+            "input": self.name,
+            "format": self.format,
+            "file_bytes": self.file_bytes,
+            "metadata": dict(self.header),
+            "weights_only_blockers": list(self.blockers),
+            "crcs_checked": self.crcs_checked,
+            "parts": [
+                {"path": p.path, "holds": p.content, "is_weights": p.is_weights} for p in self.parts
+            ],
+            "weights": [_set_json(weights) for weights in self.sets],
+        }
 
 
 def _more(count: int, name: str) -> list[str]:
@@ -314,6 +220,8 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 
 def _statistics_row(module: ModuleTotals, weights: SetSummary) -> tuple[str, ...]:
+    from ckpttool._tensor.blocks.statistics import merged
+
     statistics, entries = weights.statistics or {}, weights.plan.weights.entries
     keys = [key for key in module.keys if key in statistics]
     # A step counter would swamp the range of the weights beside it.
@@ -322,21 +230,6 @@ def _statistics_row(module: ModuleTotals, weights: SetSummary) -> tuple[str, ...
     )
     numbers = ("-" if n is None else f"{n:.3g}" for n in (found.minimum, found.maximum, found.mean))
     return module.name, f"{module.elements:,}", *numbers, f"{found.nans:,}", f"{found.infinities:,}"
-
-
-def _json(found: Inspection) -> dict[str, Any]:
-    return {
-        "input": found.name,
-        "format": found.format,
-        "file_bytes": found.file_bytes,
-        "metadata": dict(found.header),
-        "weights_only_blockers": list(found.blockers),
-        "crcs_checked": found.crcs_checked,
-        "parts": [
-            {"path": p.path, "holds": p.content, "is_weights": p.is_weights} for p in found.parts
-        ],
-        "weights": [_set_json(weights) for weights in found.sets],
-    }
 
 
 def _set_json(weights: SetSummary) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ckpttool._base.options import SETTINGS, Option, name_for, showing_options
 from ckpttool._base.results import Result
 from ckpttool._base.spec import import_path
 from ckpttool._base.values import FilePath, bad_value, is_path, need, path_of, several
-from ckpttool._io.output import names_a_folder
+from ckpttool._io.suffixes import names_a_folder
 from ckpttool._weights.rules import KeyRules, RenameRule
 
 _Parameters = ParamSpec("_Parameters")

@@ -11,9 +11,8 @@ from ckpttool._base.urls import is_url
 from ckpttool._base.values import FilePath, path_of, several
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
-from ckpttool._io import atomic
+from ckpttool._io import atomic, suffixes
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders.names import WEIGHTS_SUFFIXES
 from ckpttool._io.output import Destination, check_apart, check_file, check_local
 from ckpttool._ops.operation import operation
 from ckpttool._weights.plan import Plan
@@ -43,7 +42,7 @@ class RecipeOutput:
             raise bad_argument("a recipe cannot name an adapter that is a URL", hint)
         check_apart([weights, destination] if weights else [])
         check_file(destination, inputs, force=True)
-        if path.lower().endswith(WEIGHTS_SUFFIXES):
+        if path.lower().endswith(suffixes.WEIGHTS):
             raise bad_argument(f"{path} is a name for weights, not for a recipe", "end it in .toml")
 
     def compose(self, plan: Plan, causes: Sequence[Cause], target: Target | None, b: str) -> None:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ckpttool._base import limits
+from ckpttool._base import codes, limits
 from ckpttool._base.errors import CheckpointError, restated, unsupported
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.text import byte_size, listed, naturally
-from ckpttool._io import accounting, registry
+from ckpttool._io import accounting, registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import Beside
@@ -106,9 +106,6 @@ class Member(Location):
         return Member(self._members, self.path.rpartition("/")[0])
 
 
-_NOT_OURS = ("unknown-format", "unsupported-format", "web-page")
-_OF_THE_ARCHIVE = ("limit", "input-changed", "unreachable", "unreadable", "no-access")
-_WEIGHTS_NAME = r"\.(pth|pt|ckpt|safetensors|pth\.tar)$"
 _ANY_INDEX = r"\.index(\.[^.]+)?\.json$"
 
 
@@ -140,9 +137,9 @@ def _read(source: Source) -> Checkpoint:
             read[path] = _read_part(Member(members, path), files, source.wanted)
             root[path] = read[path].root
         except CheckpointError as error:
-            if error.code in _NOT_OURS and not re.search(_WEIGHTS_NAME, path):
+            if error.code in codes.OTHER_FORMAT and not path.endswith(suffixes.CHECKPOINTS):
                 refusals.append(error)
-            elif len(wanted) == 1 or error.code in _OF_THE_ARCHIVE:
+            elif len(wanted) == 1 or error.code in codes.READING_STOPPED:
                 raise
             else:  # it may be the model, so taking another would be a guess
                 hint = phrase("{}; {select} reads another member alone", error.phrases[1])
@@ -185,7 +182,7 @@ def _has_several_models(folder: Member, files: FileSet) -> bool:
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:
     """By its first bytes, so that other files are never inflated."""
-    if path not in members or re.search(f"{_ANY_INDEX}|{_WEIGHTS_NAME}", path):
+    if path not in members or path.endswith(suffixes.CHECKPOINTS) or re.search(_ANY_INDEX, path):
         return True
     head = members.head(path)
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b")) or head[257:262] == b"ustar":

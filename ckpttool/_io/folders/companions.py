@@ -13,7 +13,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import decoded, listed
-from ckpttool._io import accounting, json_text
+from ckpttool._io import accounting, json_text, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import config, own_code
 from ckpttool._io.folders import names as rules
@@ -28,7 +28,7 @@ from ckpttool._tensor.storage import MemoryStorage, Storage
 # Which of a folder's files go with the model: all but weights and a trainer's own.
 
 _WEIGHTS = (
-    rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|\.index\.(\w+\.)?json$"
+    rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|{rules.ANY_INDEX}"
     r"|^(diffusion_)?(pytorch|adapter)_model"
 )
 _SECRETS = (
@@ -80,7 +80,7 @@ def sort_files(folder: Location, modules: Collection[str] = (), within: str = ""
 def _is_weights(place: Location) -> bool:
     """A `.bin` may as well be a tokenizer's, or a speech model's n-grams."""
     name = place.basename
-    is_in_doubt = name.endswith(rules.WEIGHTS_SUFFIXES)
+    is_in_doubt = name.endswith(suffixes.WEIGHTS)
     return bool(re.search(_WEIGHTS, name)) or (is_in_doubt and accounting.holds_weights(place))
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool._io import json_text
+from ckpttool._io import json_text, suffixes
 from ckpttool._io.folders.beside import Beside
 from ckpttool._io.location import SHARD_NAME, Location, check_inside
 
@@ -45,11 +45,11 @@ NO_WEIGHTS = (
     r"(?i)^\.|tfevents|\.(log|txt|out|err|[ct]sv|(?<!\.index\.)jsonl?|ya?ml|toml|ini|cfg|md|html"
     r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
 )
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
-# What other frameworks keep the same weights in.
+ANY_INDEX = r"\.index\.(\w+\.)?json$"  # a variant's too
+# Files with the same weights for another framework, and their indexes.
 OTHER_WEIGHTS = (
-    r"\.(h5|msgpack|ot|onnx|onnx_data|ort|gguf|ggml|pb|tflite|keras|mlmodel|pdparams|distcp|nemo)"
-    r"(\.index\.(\w+\.)?json)?$|^(openvino_|ggml|rust_model)"
+    rf"({'|'.join(map(re.escape, suffixes.OTHER_WEIGHTS))})($|{ANY_INDEX})"
+    r"|^(openvino_|ggml|rust_model)"
 )
 _COPIES = r"_fsdp(_[0-9]+)?\.bin$|\.(h5|msgpack)\.index\.json$"  # FSDP's, TensorFlow's, Flax's
 _VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
@@ -60,7 +60,7 @@ def whole_files(names: Sequence[str]) -> list[str]:
     return [
         name
         for name in names
-        if name.endswith((INDEX_SUFFIX, *WEIGHTS_SUFFIXES))
+        if name.endswith((INDEX_SUFFIX, *suffixes.WEIGHTS))
         and not (name[0] == "." or re.search(SHARD_NAME, name) or re.match(TRAINING_STATE, name))
     ] or [name for name in names if re.fullmatch(_VARIANT_INDEX, name)]
 

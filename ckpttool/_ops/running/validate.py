@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base import urls
+from ckpttool._base.codes import BROKEN
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import named, phrase
 from ckpttool._base.keys import parent
@@ -237,7 +238,7 @@ def _open_all(request: Request, stack: contextlib.ExitStack) -> list[Checkpoint 
 
 def _as_a_row(request: Request, error: CheckpointError) -> Check:
     """Among several files, a damaged one fails its own row, and the others go on."""
-    if len(request.subjects) == 1 or error.code not in ("empty", "truncated", "damaged"):
+    if len(request.subjects) == 1 or error.code not in BROKEN:
         raise error
     return Check("load", "failed", error.args[0], hint=error.phrases[1])
 

@@ -8,10 +8,11 @@ import itertools
 import math
 import os
 import re
-import statistics
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
+from ckpttool._base import codes
 from ckpttool._base.errors import CheckpointError, no_such_file, restated
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
@@ -20,13 +21,15 @@ from ckpttool._base.text import listed
 from ckpttool._base.values import FilePath
 from ckpttool._conventions.names import MAY_BE_INFINITE
 from ckpttool._conventions.norms import STATISTICS
+from ckpttool._io import suffixes
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS, WEIGHTS_SUFFIXES
+from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS
 from ckpttool._io.opening import open_path
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
 from ckpttool._ops.runs.order import counters_of, files_of, in_time_order, last_name, time_between
-from ckpttool._ops.runs.row import History, Measured, Row, measure
+from ckpttool._ops.runs.row import History, Row
+from ckpttool._tensor.blocks.statistics import Statistics, norms, statistics_of
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
@@ -67,7 +70,7 @@ def mark_jumps(rows: Sequence[Row]) -> list[Note]:
 
 def _sudden(row: Row, recent: Sequence[tuple[float, float, float]], time: float) -> str | None:
     if row.moved and row.layer_moved and recent:
-        moved, layer_moved, usual = map(statistics.median, zip(*recent, strict=True))
+        moved, layer_moved, usual = map(median, zip(*recent, strict=True))
         most = _JUMP * (max(time / usual, 1) if usual else 1)
         ratios = {"the weights": row.moved / moved, "a layer": row.layer_moved / layer_moved}
         if what := next((what for what in ratios if ratios[what] > most), None):
@@ -84,13 +87,7 @@ def _times(ratio: float) -> str:
     return f"{ratio:,.0f} times" if ratio < 1e6 else f"{ratio:.1g} times"
 
 
-# These say that a file is bad. Any other error is about the arguments, and ends the command.
-_UNSOUND = (
-    "damaged", "truncated", "empty", "unknown-format", "lfs-pointer", "web-page", "limit",
-    "missing-shard", "wrong-shard", "bad-index", "input-changed", "unreadable", "no-values",
-)  # fmt: skip
-_NO_MODEL = ("no-weights", "unsupported-format", "no-such-path")
-_NOT_OURS = ("unknown-format", "bad-index", "web-page")  # as a log is, that run/* took in
+# Doubts about using the weights, which say nothing on when a run went wrong.
 _NOT_ASKED = ("bn-unknown", "bn-never-updated", "never-averaged", "average-left-behind", "adapter")
 
 
@@ -99,7 +96,7 @@ class _Read(NamedTuple):
 
     name: str
     tensors: Mapping[str, LazyTensor]
-    measured: Mapping[str, Measured]
+    measured: Mapping[str, Statistics]
 
 
 @operation()
@@ -136,7 +133,7 @@ def history(
                     raise
                 row.error = no_such_file(error)
             except CheckpointError as error:
-                if error.code not in (*_UNSOUND, *_NO_MODEL):
+                if error.code not in codes.ABOUT_THE_FILE:
                     raise
                 row.error = restated(error)
                 row.is_passed_over = _is_no_checkpoint(error.code, path, rows)
@@ -159,10 +156,10 @@ def _is_no_checkpoint(code: str, path: str, rows: Sequence[Row]) -> bool:
     name = last_name(path)
     if code == "empty":  # as a full disk leaves it, under any name
         return bool(re.search(NO_WEIGHTS, name))
-    suffixes = {os.path.splitext(last_name(row.path))[1] for row in rows if row.is_sound}
-    is_ours = name.endswith((*WEIGHTS_SUFFIXES, INDEX_SUFFIX, ".tar"))
-    is_ours |= os.path.splitext(name)[1] in {"", *suffixes} - {".json"}
-    return code in _NO_MODEL or (code in _NOT_OURS and not is_ours)
+    usual = {os.path.splitext(last_name(row.path))[1] for row in rows if row.is_sound}
+    is_ours = name.endswith((*suffixes.WEIGHTS, INDEX_SUFFIX, ".tar"))
+    is_ours |= os.path.splitext(name)[1] in {"", *usual} - {".json"}
+    return code in codes.NO_MODEL or (code in codes.NO_CHECKPOINT and not is_ours)
 
 
 def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
@@ -193,8 +190,8 @@ def _read(
     }
     others = other_tensors(checkpoint.root, (), [plan.stored, plan.weights])
     progress.start(row.path, sum(one.nbytes for one in (*tensors.values(), *others.values())))
-    measured = measure(tensors, earlier, progress)
-    beside = measure(others, {}, progress) | _optimizer_beside(checkpoint, progress)
+    measured = _measure(tensors, earlier, progress)
+    beside = _measure(others, {}, progress) | _optimizer_beside(checkpoint, progress)
     row.not_finite = {
         key: found for key, found in (measured | beside).items() if _is_unsound(key, found)
     }
@@ -209,14 +206,27 @@ def _read(
     return _Read(row.path, tensors, measured), notes
 
 
-def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, Measured]:
+def _measure(
+    tensors: Mapping[str, LazyTensor], earlier: Mapping[str, LazyTensor], progress: Progress
+) -> dict[str, Statistics]:
+    """Each tensor's norm and distance from the earlier one. Of tied keys, only the first counts."""
+    first_keys: dict[Hashable, str] = {}
+    pairs = {
+        key: [tensor, earlier[key]] if key in earlier else [tensor]
+        for key, tensor in tensors.items()
+        if first_keys.setdefault(tensor.view, key) == key
+    }
+    return statistics_of(pairs, norms, progress)
+
+
+def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, Statistics]:
     if not checkpoint.beside.is_folder or not (path := optimizer_file(checkpoint)):
         return {}
     with open_path(path) as optimizer:
-        return measure(other_tensors(optimizer.root, (path.basename,), []), {}, progress)
+        return _measure(other_tensors(optimizer.root, (path.basename,), []), {}, progress)
 
 
-def _add_movement(row: Row, measured: Mapping[str, Measured], last: _Read) -> None:
+def _add_movement(row: Row, measured: Mapping[str, Statistics], last: _Read) -> None:
     """Running statistics are kept apart: they move with the data, and would win every time."""
     keys = [key for key in measured if key in last.measured]
     if any(_is_unsound(key, side[key]) for key in keys for side in (measured, last.measured)):
@@ -241,5 +251,5 @@ def _add_movement(row: Row, measured: Mapping[str, Measured], last: _Read) -> No
         row.layer, row.layer_moved = most(learnt)
 
 
-def _is_unsound(key: str, found: Measured) -> bool:
+def _is_unsound(key: str, found: Statistics) -> bool:
     return bool(found.nans or (found.infinities and not re.search(MAY_BE_INFINITE, key)))
