@@ -58,11 +58,8 @@ SCHEMES = (
     Scheme("pruning", ("{}_orig", "{}_mask")),
     Scheme("parametrization", ("parametrizations.{}.original",)),
 )
-FOLDABLE = (
-    "pruning",
-    "weight-norm",
-    "spectral-norm",
-)  # pruning first: it may hold the others' parts
+# Pruning comes first, since it may hold the others' parts.
+FOLDABLE = ("pruning", "weight-norm", "spectral-norm")
 # The first key of any scheme: how it ends; and the module's prefix, then the tensor's name.
 FIRST_KEY_ENDS = ("_g", "_orig", "original", "original0")
 FIRST_KEY = r"(.*\.|)(?:parametrizations\.(\w+)\.original0?|(\w+)_(?:g|orig))"

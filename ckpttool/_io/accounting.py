@@ -4,7 +4,6 @@ A format reads what it recognises. Whatever else a file or a folder holds is loo
 is a refusal if it could be the model, or a part of it.
 """
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +17,7 @@ from ckpttool._io import registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.local import LocalPath
-from ckpttool._io.location import SHARD_NAME, FileSet, Location
+from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Source
 from ckpttool._tensor.lazy import AnyTensor
@@ -85,13 +84,11 @@ def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
 
 def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
     """Whether a file may, by its content. `of_any_format` counts those that are not read."""
-    files = FileSet()
     try:
-        return _may_be_weights(Source.at(place, files), of_any_format=of_any_format)
+        with registry.opened(place) as source:
+            return _may_be_weights(source, of_any_format=of_any_format)
     except (FileNotFoundError, CheckpointError):  # a link to nothing, a pipe, no permission
         return place.basename.endswith(suffixes.WEIGHTS)
-    finally:
-        files.close()
 
 
 def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
@@ -120,11 +117,11 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
 
 def _may_be_a_part(place: Location, model: Checkpoint) -> bool:
     """A head that lies beside the model may be. A saved output is not, nor a copy of the model."""
-    with contextlib.closing(FileSet()) as files:
-        try:
-            root = registry.read(Source.at(place, files)).root
-        except (FileNotFoundError, CheckpointError):
-            return True
+    try:
+        with registry.opened(place) as source:
+            root = registry.read(source).root
+    except (FileNotFoundError, CheckpointError):
+        return True
     keys, own = _key_ends(root), _key_ends(model.root)
     return bool(keys) and 2 * len(keys & own) <= len(keys)
 

@@ -11,7 +11,7 @@ from ckpttool._base.urls import is_url
 from ckpttool._base.values import working_folder
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG, Beside
-from ckpttool._io.local import LocalPath
+from ckpttool._io.local import LocalPath, identity_of
 
 
 class Guard:
@@ -57,14 +57,14 @@ class Guard:
         """Raise if an input would be hurt by replacing `path`, or these files `within` it."""
         if not os.path.lexists(path):
             return
-        if not self._folders.isdisjoint(map(_identity, _upwards(path))):
+        if not self._folders.isdisjoint(map(identity_of, _upwards(path))):
             raise CheckpointError(
                 f"{path} is an input's folder, or lies in one, where nothing is ever replaced",
                 code="output-is-input",
                 hint="choose another name for the output, or delete that one yourself",
             )
         for one in (path, *(os.path.join(path, name) for name in within)):
-            if _identity(one) in self._files:
+            if identity_of(one) in self._files:
                 raise CheckpointError(
                     f"{one} is the input, or a part of it, and inputs are never replaced",
                     code="output-is-input",
@@ -72,11 +72,11 @@ class Guard:
                 )
 
     def is_source_folder(self, path: str) -> bool:
-        return _identity(path) in self._folders
+        return identity_of(path) in self._folders
 
     @functools.cached_property
     def _folders(self) -> set[Hashable]:
-        return {_identity(path) for path in self._sources if os.path.isdir(path)}
+        return {identity_of(path) for path in self._sources if os.path.isdir(path)}
 
     @functools.cached_property
     def _files(self) -> set[Hashable]:
@@ -92,7 +92,7 @@ class Guard:
         for folder in self._models:
             with contextlib.suppress(OSError):
                 paths += (os.path.join(folder, name) for name in present_in(folder).model)
-        return {*self._opened, *map(_identity, paths)} - {None}
+        return {*self._opened, *map(identity_of, paths)} - {None}
 
 
 def _file_of(spec: Spec) -> str:
@@ -112,11 +112,3 @@ def _upwards(path: str) -> Iterator[str]:
         yield place
         while place != (place := os.path.dirname(place)):
             yield place
-
-
-def _identity(path: str) -> Hashable:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino

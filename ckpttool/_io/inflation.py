@@ -8,7 +8,7 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.text import byte_size
 from ckpttool._io.location import OpenFile
-from ckpttool._tensor.storage import Bytes, Storage, verify_shared
+from ckpttool._tensor.storage import Alias, Storage, verify_shared
 
 
 class Allowance:
@@ -28,7 +28,7 @@ class Allowance:
         return self._opened <= limits.ARCHIVE_CHECKPOINTS
 
 
-class Unpacked(OpenFile):
+class Unpacked(OpenFile, Alias):
     """A file inside an archive."""
 
     def __init__(self, name: str, data: Storage, archive: Storage, allowance: Allowance) -> None:
@@ -44,16 +44,6 @@ class Unpacked(OpenFile):
     @property
     def sources(self) -> Sequence[Storage]:
         return (self._data,)
-
-    @property
-    def crc(self) -> int | None:
-        return self._data.crc
-
-    def read(self, start: int, size: int) -> Bytes:
-        return self._data.read(start, size)
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        self._data.read_into(start, buffer)
 
     def verify(self) -> None:
         if not self.is_checked_later:

@@ -8,7 +8,7 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, BinaryIO
 
 from ckpttool._base.errors import CheckpointError
@@ -91,6 +91,15 @@ class _OpenStream(OpenFile):
             self._file.seek(self._position)
 
 
+def identity_of(path: str) -> Hashable:
+    """The device and the inode, which are the same under every name. None if nothing is there."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
 def path_behind(file: Any) -> str | None:
     """The path of an ordinary open file, so that the config beside it is found and protected."""
     with contextlib.suppress(OSError, ValueError, TypeError):
@@ -104,14 +113,7 @@ def path_behind(file: Any) -> str | None:
 class File(OpenFile):
     """An open input. It fails its check if it was written to since it was opened."""
 
-    __slots__ = (
-        "_ahead",
-        "_descriptor",
-        "_is_checked",
-        "_last_end",
-        "_lock",
-        "_stamp",
-    )
+    __slots__ = ("_ahead", "_descriptor", "_is_checked", "_last_end", "_lock", "_stamp")
 
     def __init__(self, path: str) -> None:
         with _reading(path):

@@ -9,8 +9,6 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped
 from ckpttool._tensor.storage import Storage
 
-# Where a checkpoint's bytes come from. `opening.locate` picks the kind for a name.
-
 
 class OpenFile(Storage):
     """A file's bytes. `verify` raises if it has changed since it was opened."""
@@ -71,8 +69,6 @@ class Location(abc.ABC):
     def parent(self) -> "Location":
         return type(self)(self.name.rpartition("/")[0])
 
-
-# The files of a checkpoint that is spread over a folder.
 
 SHARD_NAME = r"-\d+-of-\d+\."
 

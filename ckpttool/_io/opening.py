@@ -1,6 +1,5 @@
 """Opening whatever the user named: a file, an index or a folder."""
 
-import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -13,15 +12,16 @@ from ckpttool._base.values import working_folder
 from ckpttool._io import accounting, registry
 from ckpttool._io.checkpoint import Checkpoint, damage_in
 from ckpttool._io.folders.beside import CONFIG
-from ckpttool._io.local import LocalPath
+from ckpttool._io.local import LocalPath, identity_of
 from ckpttool._io.location import FileSet, Location
 from ckpttool._io.ranks.lone_part import flat_notes
 from ckpttool._tensor.storage import DamagedData
 
-# Which kind of place a URL is.
 
-
-def remote_location(name: str) -> Location:
+def locate(path: str) -> Location:
+    """The place that a path or a URL names. The code for remote ones is imported only for those."""
+    if not urls.is_url(name := urls.hidden(path)):
+        return LocalPath(name)
     if urls.has_lost_its_secret(name):
         message = f"{name} has {urls.HIDDEN} where its password or its query was"
         raise bad_argument(message, "reports never show those; put them back")
@@ -40,14 +40,6 @@ def remote_location(name: str) -> Location:
     from ckpttool._io.remote.drivers import DriverPlace
 
     return DriverPlace(name)
-
-
-def locate(path: str) -> Location:
-    path = urls.hidden(path)
-    if not urls.is_url(path):
-        return LocalPath(path)
-
-    return remote_location(path)
 
 
 def open_path(
@@ -94,15 +86,10 @@ def _guard_for(location: Location) -> Callable[[], None] | None:
         return None
     path = os.path.join(working_folder(), location.name)
 
-    def identity() -> tuple[int, int] | None:
-        with contextlib.suppress(OSError, ValueError):
-            return (status := os.stat(path)).st_dev, status.st_ino
-        return None
-
-    first = identity()
+    first = identity_of(path)
 
     def guard() -> None:
-        if identity() != first:
+        if identity_of(path) != first:
             raise changed(location.name)
 
     return guard

@@ -17,12 +17,11 @@ from ckpttool._io import atomic, registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.formats import torch_zip
-from ckpttool._io.formats.torch_zip import TorchZip
 from ckpttool._io.guard import Guard
 from ckpttool._io.local import LocalPath
-from ckpttool._io.location import FileSet
 from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
 from ckpttool._io.suffixes import NOT_WRITTEN, last_name_in, names_a_folder
+from ckpttool._io.zip.writer import TorchZip
 
 if TYPE_CHECKING:
     from ckpttool._io.folders.companions import Companions
@@ -281,7 +280,6 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
 
 def _is_archive(path: str) -> bool:
     """`torch.save` may have been given such a name too."""
-    with contextlib.suppress(CheckpointError, OSError), contextlib.closing(FileSet()) as files:
-        source = registry.Source.at(LocalPath(path), files)
+    with contextlib.suppress(CheckpointError, OSError), registry.opened(LocalPath(path)) as source:
         return registry.format_of(source) in ("zip", "tar", "gzip")
     return False

@@ -1,5 +1,6 @@
 """What a format is, and reading a source with whichever one recognises it."""
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -192,6 +193,13 @@ class Source:
 
         members, self.end = members_of(self.data, self.name)
         return members
+
+
+@contextlib.contextmanager
+def opened(place: Location) -> Iterator[Source]:
+    """Open a file or a folder for a short look, and close it again."""
+    with contextlib.closing(FileSet()) as files:
+        yield Source.at(place, files)
 
 
 class Contents(NamedTuple):

@@ -27,8 +27,7 @@ from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
 from ckpttool._weights import checks
 from ckpttool._weights.finding import parts, passed_over, pickled_modules, select
-from ckpttool._weights.finding.candidates import Candidate, Path, path_text
-from ckpttool._weights.finding.other_tensors import other_tensors
+from ckpttool._weights.finding.candidates import Candidate, Path, other_tensors, path_text
 from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules

@@ -14,8 +14,6 @@ from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Run, Storage, Widen, verify_shared
 from ckpttool._tensor.views import Slice, packed
 
-# Storages that are other storages' bytes, end to end.
-
 
 class _Runs(Storage):
     __slots__ = ("_sources",)
@@ -86,8 +84,6 @@ class Stripes(_Runs):
         for source in self._sources:
             verify_shared(source)
 
-
-# A tensor that is stored in pieces, such as each rank's chunk of it.
 
 _MOST_SPLIT_AXES = 8
 

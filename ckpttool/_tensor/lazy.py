@@ -114,26 +114,24 @@ class Hollow:
         return 0
 
 
-def meta_tensor(dtype: DType, shape: Shape, pickled_as: Any = None) -> Hollow:
+def meta_tensor(dtype: DType, shape: Shape) -> Hollow:
     remedy = "save the model after its weights are loaded or initialised"
-    return Hollow("a meta tensor, which has no values", remedy, dtype, shape, pickled_as)
+    return Hollow("a meta tensor, which has no values", remedy, dtype, shape)
 
 
-def lazy_parameter(pickled_as: Any = None) -> Hollow:
+def lazy_parameter() -> Hollow:
     remedy = "run one batch through the model before saving it"
-    return Hollow("an uninitialized lazy parameter", remedy, pickled_as=pickled_as)
+    return Hollow("an uninitialized lazy parameter", remedy)
 
 
-def partial_tensor(dtype: DType | None, shape: Shape | None, pickled_as: Any = None) -> Hollow:
+def partial_tensor(dtype: DType | None, shape: Shape | None) -> Hollow:
     remedy = "pass the folder that holds every rank's file, and no file of another step"
-    return Hollow("only one rank's part of a sharded tensor", remedy, dtype, shape, pickled_as)
+    return Hollow("only one rank's part of a sharded tensor", remedy, dtype, shape)
 
 
-def subclass_tensor(name: str, dtype: DType, shape: Shape, pickled_as: Any = None) -> Hollow:
+def subclass_tensor(name: str, dtype: DType, shape: Shape) -> Hollow:
     remedy = "turn it into a plain tensor before saving"
-    return Hollow(
-        f"a {name}, whose values only its own code knows", remedy, dtype, shape, pickled_as
-    )
+    return Hollow(f"a {name}, whose values only its own code knows", remedy, dtype, shape)
 
 
 AnyTensor = LazyTensor | Composite | Hollow

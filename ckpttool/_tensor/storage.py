@@ -90,6 +90,36 @@ class MemoryStorage(Storage):
         return self._data[start : start + size]
 
 
+class Derived(Storage):
+    """Bytes that are made from one other storage's."""
+
+    __slots__ = ("_source",)
+
+    def __init__(self, source: Storage) -> None:
+        self.nbytes = source.nbytes
+        self._source = source
+
+    @property
+    def sources(self) -> Sequence[Storage]:
+        return (self._source,)
+
+
+class Alias(Storage):
+    """The very bytes of its one source, which a subclass may find only when it is asked."""
+
+    __slots__ = ()
+
+    @property
+    def crc(self) -> int | None:
+        return self.sources[0].crc
+
+    def read(self, start: int, size: int) -> Bytes:
+        return self.sources[0].read(start, size)
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        self.sources[0].read_into(start, buffer)
+
+
 class DamagedData(CheckpointError):
     """A storage failed its check. The checkpoint that owns it adds the tensor's name."""
 
@@ -145,26 +175,14 @@ def shared_checks_last() -> Iterator[None]:
         raise failure
 
 
-# Storages whose file asks for a change to each element: of byte order, or of sign.
-
-
-class _Elementwise(Storage):
-    __slots__ = ("_dtype", "_source")
-
-    def __init__(self, source: Storage, dtype: DType) -> None:
-        self.nbytes = source.nbytes
-        self._source = source
-        self._dtype = dtype
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
-
-
-class Swapped(_Elementwise):
+class Swapped(Derived):
     """Big-endian elements, made little-endian."""
 
-    __slots__ = ()
+    __slots__ = ("_dtype",)
+
+    def __init__(self, source: Storage, dtype: DType) -> None:
+        super().__init__(source)
+        self._dtype = dtype
 
     def read(self, start: int, size: int) -> Bytes:
         import numpy as np
@@ -174,13 +192,14 @@ class Swapped(_Elementwise):
         return swapped.tobytes() + bytes(data[swapped.nbytes :])
 
 
-class Negated(_Elementwise):
+class Negated(Derived):
     """Elements with a pending negation, or conjugation, carried out."""
 
-    __slots__ = ("_imaginary", "_real")
+    __slots__ = ("_dtype", "_imaginary", "_real")
 
     def __init__(self, source: Storage, dtype: DType, *, neg: bool, conj: bool) -> None:
-        super().__init__(source, dtype)
+        super().__init__(source)
+        self._dtype = dtype
         self._real = neg
         self._imaginary = neg != conj
 

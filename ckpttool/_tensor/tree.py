@@ -1,5 +1,6 @@
 """The objects in a checkpoint: plain Python values, tensor records and inert stand-ins."""
 
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -247,6 +248,15 @@ def first_element(tensor: LazyTensor) -> tuple[str, bytes]:
     """Its dtype and bytes, unverified. The tensor must have one."""
     size = tensor.dtype.itemsize
     return tensor.dtype.name, bytes(tensor.storage.read(tensor.offset * size, size))
+
+
+def number_in(tensor: LazyTensor) -> int | float | None:
+    """The unverified value of a counter, such as a step. None unless it is one number."""
+    code = {"float32": "f", "float64": "d", "int32": "i", "int64": "q"}.get(tensor.dtype.name)
+    if not code or tensor.numel != 1:
+        return None
+    number = struct.unpack(f"<{code}", first_element(tensor)[1])[0]
+    return int(number) if float(number).is_integer() else float(number)
 
 
 def same_value(

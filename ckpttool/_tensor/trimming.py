@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._tensor.lazy import LazyTensor, extent, row_major
-from ckpttool._tensor.storage import Bytes, MemoryStorage, Storage
+from ckpttool._tensor.storage import Bytes, Derived, MemoryStorage, Storage
 from ckpttool._tensor.views import Slice, in_storage_order, packed
 
 # Finding whether strided views interleave or overlap takes memory for each of their runs.
@@ -157,20 +157,15 @@ def _without_gaps(view: LazyTensor) -> LazyTensor:
     return dataclasses.replace(view, storage=storage, offset=0, stride=stride)
 
 
-class _Masked(Storage):
+class _Masked(Derived):
     """A storage with zeros outside some runs, for views that overlap and also leave gaps."""
 
-    __slots__ = ("_ends", "_source", "_starts")
+    __slots__ = ("_ends", "_starts")
 
     def __init__(self, source: Storage, starts: Any, ends: Any) -> None:
-        self.nbytes = source.nbytes
-        self._source = source
+        super().__init__(source)
         is_gap = starts[1:] > ends[:-1]
         self._starts, self._ends = ends[:-1][is_gap], starts[1:][is_gap]  # of the gaps
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
 
     def read(self, start: int, size: int) -> Bytes:
         data = bytearray(self._source.read(start, size))

@@ -10,7 +10,16 @@ from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape, extent, row_major
-from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, Swapped, Widen, verify_shared
+from ckpttool._tensor.storage import (
+    BLOCK,
+    Bytes,
+    Derived,
+    Run,
+    Storage,
+    Swapped,
+    Widen,
+    verify_shared,
+)
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -48,10 +57,10 @@ def check_expansion(tensors: Iterable[LazyTensor]) -> None:
         raise limits.exceeded("the checkpoint", f"its views expand by more than {most}")
 
 
-class Slice(Storage):
+class Slice(Derived):
     """A part of another storage."""
 
-    __slots__ = ("_source", "_start", "is_rounded")
+    __slots__ = ("_start", "is_rounded")
 
     def __init__(self, source: Storage, start: int, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -62,10 +71,6 @@ class Slice(Storage):
     def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
         start, nbytes = (at // dtype.itemsize * to.itemsize for at in (self._start, self.nbytes))
         return Slice(widen(self._source), start, nbytes)
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
         yield self._source, self._start + start, size

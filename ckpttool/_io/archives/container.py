@@ -22,8 +22,6 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import Label, walk
 
-# An archive's members as files and folders, so that every format reads them as on a disk.
-
 
 class Members:
     """The files and folders of a ZIP or a tar, by paths without `./` or a slash in front."""
@@ -81,6 +79,8 @@ def _tidied(paths: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 class Member(Location):
+    """A file or a folder in an archive, which every format can read as if it were on a disk."""
+
     def __init__(self, members: Members, path: str) -> None:
         super().__init__(f"{path} in {members.name}" if path else members.name)
         self.path, self._members = path, members

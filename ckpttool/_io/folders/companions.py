@@ -25,8 +25,6 @@ from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.opening import open_path
 from ckpttool._tensor.storage import MemoryStorage, Storage
 
-# Which of a folder's files go with the model: all but weights and a trainer's own.
-
 _WEIGHTS = (
     rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|{rules.ANY_INDEX}"
     r"|^(diffusion_)?(pytorch|adapter)_model"
@@ -130,7 +128,7 @@ QUANTIZERS = (
     "hf_quant_config.json",
     "quantization_config.json",
 )
-_OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -195,7 +193,7 @@ class _Gathered:
         self.notes: list[Note] = []
 
     def take(self, folder: Location | None, paths: Iterable[str]) -> None:
-        for path in paths if folder else ():
+        for path in paths:
             if folder and path not in self.files and (file := self.beside.open_in(folder, path)):
                 self.files[path], self.places[path] = _without_mark(file, path), folder
 
@@ -276,9 +274,8 @@ def _take_code(gathered: _Gathered) -> None:
         with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
             settings = json_text.read_object(gathered.files[name], name, "text")
             modules += own_code.named_modules(settings)
-    for folder in {
-        one.name: one for one in [*gathered.places.values(), *beside.own_folders]
-    }.values():
+    folders = {one.name: one for one in [*gathered.places.values(), *beside.own_folders]}
+    for folder in folders.values():
         wanted = [one for one in modules if one not in gathered.files]
         gathered.take(folder, own_code.with_imports(beside, folder, wanted))
     if absent := [one for one in dict.fromkeys(modules) if one not in gathered.files]:
@@ -318,12 +315,8 @@ def _take_the_rest(
         gathered.take(
             folder, (p for p in paths if p.removeprefix(within).split("/")[0] not in spared)
         )
-        left += (path for path in paths if path not in gathered.files)
-        if left := [
-            path
-            for path in left
-            if folder.child(path).name not in read and path not in gathered.files
-        ]:
+        untaken = (path for path in (*left, *paths) if path not in gathered.files)
+        if left := [path for path in untaken if folder.child(path).name not in read]:
             message = f"left behind in {folder.name}: {listed(left, 100)}"
             gathered.notes.append(Note("files-left", message))
     return within, parts
@@ -345,7 +338,7 @@ def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str
         gathered.notes.append(Note("other-keys", message, hint))
     others = tuple(f"{module}/" for module in modules if module != first)
     carried = sort_files(adapter, modules).carried
-    gathered.take(adapter, (p for p in carried if p in _OF_MODULES or p.startswith(others)))
+    gathered.take(adapter, (p for p in carried if p in OF_MODULES or p.startswith(others)))
     return parts
 
 

@@ -12,9 +12,7 @@ from ckpttool._io.location import Location
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.tree import same_value
 
-# The ids of a tokenizer's special tokens, which the model's configs repeat.
-
-ROLES = ("bos", "eos", "pad")
+ROLES = ("bos", "eos", "pad")  # of the special tokens whose ids the model's configs repeat
 
 
 def special_tokens(beside: Beside, folder: Location | None) -> dict[str, str]:

@@ -136,25 +136,13 @@ def module_folders(beside: Beside, folder: Location) -> list[str]:
     if not (file := beside.open_in(folder, MODULES)):
         return []
     modules = json_text.read(file, file.name, "text")
-    listed = (
-        (one.get("path") for one in modules if isinstance(one, dict))
-        if type(modules) is list
-        else ()
-    )
-    paths = [path.strip("/") for path in listed if isinstance(path, str)]
+    entries = (one for one in modules if isinstance(one, dict)) if type(modules) is list else ()
+    paths = [one["path"].strip("/") for one in entries if isinstance(one.get("path"), str)]
     for path in paths:
         check_inside(file.name, path)
     for path in paths:  # it grows
-        inside = (
-            (folder.child(path) if path else folder).listing()
-            if path.count("/") < _DEEPEST
-            else None
-        )
-        own = (
-            f"{path}/{name}".lstrip("/")
-            for name in inside or ()
-            if re.fullmatch(_MODULE_FOLDER, name)
-        )
+        names = _names_in(folder, path) if path.count("/") < _DEEPEST else ()
+        own = (f"{path}/{name}".lstrip("/") for name in names if re.fullmatch(_MODULE_FOLDER, name))
         paths += [one for one in own if one not in paths]
     return list(dict.fromkeys(paths))
 
@@ -163,10 +151,14 @@ def weights_files(beside: Beside, folder: Location) -> dict[str, str]:
     """For each module that has weights, their file's name. The first is the main model."""
     found = {}
     for path in module_folders(beside, folder):
-        names = (folder.child(path) if path else folder).listing() or ()
+        names = _names_in(folder, path)
         if name := next((name for name in USUAL_NAMES if name in names), None):
             found[path] = name
     return found
+
+
+def _names_in(folder: Location, path: str) -> Sequence[str]:
+    return (folder.child(path) if path else folder).listing() or ()
 
 
 def prefix_of(path: str) -> str:

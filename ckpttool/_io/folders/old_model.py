@@ -25,9 +25,8 @@ _WEIGHTS = re.compile(
     rf"(?P<index>\.index{_VARIANT}\.json)?"
 )
 SETTINGS = frozenset({
-    CONFIG, ADAPTER_CONFIG, MODULES, *PIPELINES, *companions.TOKENIZER, *companions.TEMPLATES,
-    *companions.SETTINGS, *companions.QUANTIZERS, "sentence_bert_config.json",
-    "config_sentence_transformers.json", "scheduler_config.json",
+    CONFIG, ADAPTER_CONFIG, *PIPELINES, *companions.TOKENIZER, *companions.TEMPLATES,
+    *companions.SETTINGS, *companions.QUANTIZERS, *companions.OF_MODULES, "scheduler_config.json",
 })  # fmt: skip
 _SUB_MODEL = r"[0-9]_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout)"
 

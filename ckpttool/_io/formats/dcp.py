@@ -22,7 +22,7 @@ from ckpttool._io.registry import Format, Source, read_bytes
 from ckpttool._tensor.assembled import assembled, cover_exactly
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.storage import Bytes, Run, Storage
+from ckpttool._tensor.storage import Alias, Run, Storage
 from ckpttool._tensor.tree import Instance
 from ckpttool._tensor.views import Slice, check_expansion, packed
 
@@ -202,7 +202,7 @@ class _Branch(dict[Any, Any]):
         return items
 
 
-class _Chunk(Storage):
+class _Chunk(Alias):
     """A chunk's elements in row-major order. Its own small ZIP is opened on the first use."""
 
     __slots__ = ("_open", "_packed", "_saved")
@@ -222,16 +222,6 @@ class _Chunk(Storage):
     def runs(self, start: int, size: int) -> Iterator[Run]:
         first, end = (at * self._saved.nbytes // self.nbytes for at in (start, start + size))
         yield self._saved, first, end - first
-
-    @property
-    def crc(self) -> int | None:
-        return self.sources[0].crc
-
-    def read(self, start: int, size: int) -> Bytes:
-        return self.sources[0].read(start, size)
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        self.sources[0].read_into(start, buffer)
 
 
 FORMAT = Format("dcp", "distributed checkpoint", _sniff, _read, keeps_order=False)

@@ -14,7 +14,7 @@ from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.distant import is_distant
-from ckpttool._tensor.storage import Bytes, DamagedData, Run, Storage
+from ckpttool._tensor.storage import Alias, DamagedData, Run, Storage
 from ckpttool._tensor.tree import StorageRef
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -68,7 +68,7 @@ def window(root: StorageRef, offset: Any, count: Any) -> StorageRef:
     return StorageRef(root.dtype, root.storage, root.location, root.offset + offset, count)
 
 
-class _Deferred(Storage):
+class _Deferred(Alias):
     """Bytes whose place in the file is learnt only after the tensors that use them."""
 
     __slots__ = ("declared", "source")
@@ -81,12 +81,6 @@ class _Deferred(Storage):
     @property
     def sources(self) -> Sequence[Storage]:
         return () if self.source is None else (self.source,)
-
-    def read(self, start: int, size: int) -> Bytes:
-        return self.sources[0].read(start, size)
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        self.sources[0].read_into(start, buffer)
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
         if self.declared and not start:

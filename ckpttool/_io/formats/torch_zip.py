@@ -1,4 +1,4 @@
-"""Reading and writing the ZIP that `torch.save` makes."""
+"""The ZIP that `torch.save` makes. `zip/writer.py` has the code that writes it."""
 
 import math
 import re
@@ -7,54 +7,17 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import damaged, unsupported
 from ckpttool._base.notes import Note
-from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
-from ckpttool._io.atomic import Sink
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.pickle.fast_path import fetched_slots, refuse_a_flood_of_tensors
 from ckpttool._io.pickle.objects import blockers
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
 from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
-from ckpttool._io.pickle.writer import PickleWriter
-from ckpttool._io.registry import Contents, Format, Source
+from ckpttool._io.registry import PACKAGE, Contents, Format, Layout, Source
 from ckpttool._io.zip.reader import Entries
-from ckpttool._io.zip.writer import ZipWriter
 from ckpttool._tensor import dtypes
-from ckpttool._tensor.blocks.parallel import streamed
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import Ordered, StorageRef
-from ckpttool._tensor.trimming import Trimming
-
-# Writing a tree as `torch.save` would.
-
-
-class TorchZip:
-    """A tree, pickled and ready to be written."""
-
-    def __init__(self, root: Any, *, faithful: bool = False) -> None:
-        writer = PickleWriter(faithful=faithful)
-        self._pickle = writer.dump(root)
-        if trimming := Trimming(writer.tensors):
-            writer = PickleWriter(faithful=faithful, trimming=trimming)
-            self._pickle = writer.dump(root)
-        self._storages = writer.storages
-        self.nbytes = sum(storage.nbytes for storage in writer.storages)
-        self.blockers = blockers(writer.globals) + sorted(writer.oddities)
-
-    def write(self, sink: Sink, progress: Progress) -> None:
-        # There is no `.format_version` entry: with one, torch may compute offsets rather than
-        # read them, and a re-zipped copy would then load wrong values in silence.
-        archive = ZipWriter(sink)
-        archive.add("data.pkl", len(self._pickle), [self._pickle])
-        archive.add("byteorder", 6, [b"little"])
-        with streamed(self._storages, progress) as storages:
-            for key, (storage, blocks) in enumerate(storages):
-                archive.add(f"data/{key}", storage.nbytes, blocks, storage.crc)
-        archive.add("version", 2, [b"3\n"])
-        archive.finish()
-
-
-# The ZIP that `torch.save` writes.
 
 PICKLE = "data.pkl"
 DCP_PART = r"__([0-9]{1,7})_[0-9]+\.distcp"
@@ -101,8 +64,6 @@ def only_folder(archive: Entries) -> str:
     """The folder that holds the checkpoint."""
     folders = find_folders(archive)
     if any(path.endswith("/extern_modules") for path in archive.entries):
-        from ckpttool._io.registry import PACKAGE
-
         raise unsupported(archive.name, f"{PACKAGE[0]}, which ckpttool does not read", PACKAGE[1])
     if len(folders) > 1:
         what = f"a ZIP of several unpacked checkpoints: {listed(folders)}"
@@ -160,7 +121,9 @@ class ZipBuilder(TensorBuilder):
         return StorageRef(dtype, storage, location, 0, count, self._big_endian)
 
 
-def _write(contents: Contents) -> TorchZip:
+def _write(contents: Contents) -> Layout:
+    from ckpttool._io.zip.writer import TorchZip
+
     state = Ordered(contents.entries)
     if contents.metadata is not None:
         state.attributes = {"_metadata": Ordered(contents.metadata)}

@@ -163,9 +163,8 @@ class TensorBuilder(Builder):
         _, shape, element, is_fortran, data = array.state
         if isinstance(data, ByteString):
             data = data.raw
-        code = element.arguments[0]
-        kind = {"f": "float", "i": "int", "u": "uint", "c": "complex"}.get(code[0])
-        stored = dtypes.BY_NAME[f"{kind}{8 * int(code[1:])}" if kind else "bool"]
+        if (stored := dtypes.of_numpy_code(element.arguments[0])) is None:
+            raise TypeError("an array of no numbers")
         source = StorageRef(
             stored, MemoryStorage(data), str(device), 0, len(data) // stored.itemsize
         )
@@ -178,10 +177,8 @@ class TensorBuilder(Builder):
                 return NotImplemented
             from ckpttool._tensor.computed import cast_storage
 
-            tensor.dtype, tensor.storage = (
-                wanted,
-                cast_storage(tensor.storage, stored, wanted, "a tensor"),
-            )
+            tensor.storage = cast_storage(tensor.storage, stored, wanted, "a tensor")
+            tensor.dtype = wanted
         return tensor
 
     def _from_type(self, function: Any, cls: Any, arguments: Any, state: Any) -> Any:

@@ -16,7 +16,7 @@ from ckpttool._io.ranks import joining, zero
 from ckpttool._io.ranks.lone_part import FLAT_GROUPS, STAGE_3_GROUPS, is_model_parallel
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import SCALARS, Ordered, same_value
+from ckpttool._tensor.tree import SCALARS, Ordered, number_in, same_value
 from ckpttool._tensor.views import packed
 
 _MODEL = "mp_rank_00_model_states.pt"
@@ -209,24 +209,14 @@ def _step_of(optimizer: Any) -> Hashable:
     groups = optimizer.get("param_groups") or ()
     for table in (*(optimizer.get("state") or {}).values(), *groups):
         step = table.get("step")
-        if isinstance(step, LazyTensor) and step.numel == 1 and step.dtype.kind in ("int", "float"):
-            step = _number(step)
+        if isinstance(step, LazyTensor):
+            if step.storage.nbytes == step.dtype.itemsize:  # else checking would read far more
+                step.storage.verify()
+            step = number_in(step)
         if isinstance(step, (int, float)):
             return step
     rates = (group.get("lr") for group in groups)
     return next((f"unknown, at lr {rate}" for rate in rates if isinstance(rate, float)), None)
-
-
-def _number(tensor: LazyTensor) -> int | float | None:
-    import struct
-
-    code = {"float32": "f", "float64": "d", "int32": "i", "int64": "q"}.get(tensor.dtype.name)
-    size = tensor.dtype.itemsize
-    data = tensor.storage.read(tensor.offset * size, size)
-    if tensor.storage.nbytes == size:
-        tensor.storage.verify()
-    number: int | float | None = struct.unpack(f"<{code}", data)[0] if code else None
-    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _check_ranks(folder: Source, held: Mapping[int, str], ranks: int, stem: str) -> None:

@@ -12,7 +12,7 @@ from ckpttool._base.text import listed, shell_word
 from ckpttool._io import json_text, registry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import INDEX_SUFFIX, META_FILE
-from ckpttool._io.location import FileSet, Location
+from ckpttool._io.location import Location
 from ckpttool._io.registry import Source
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import Instance, children
@@ -55,7 +55,7 @@ def _is_shard(place: Location) -> bool:
         if name.endswith(INDEX_SUFFIX):
             with (
                 contextlib.suppress(CheckpointError, OSError),
-                _opened(place.parent().child(name)) as index,
+                registry.opened(place.parent().child(name)) as index,
             ):
                 shard_of = json_text.read_object(index.data, index.name, "index").get("weight_map")
                 shards = {*map(str, shard_of.values())} if isinstance(shard_of, dict) else set()
@@ -69,12 +69,6 @@ def _names_beside(place: Location) -> list[str]:
     with contextlib.suppress(CheckpointError, OSError):
         return [] if place.is_distant else place.parent().listing() or []
     return []
-
-
-@contextlib.contextmanager
-def _opened(place: Location) -> Iterator[Source]:
-    with contextlib.closing(FileSet()) as files:
-        yield Source.at(place, files)
 
 
 def _what_part(checkpoint: Checkpoint, place: Location) -> str | None:
@@ -145,7 +139,7 @@ def _differs(checkpoint: Checkpoint, other: Location) -> bool:
         tables = enumerate(_tables(root))
         return {(n, k): v for n, table in tables for k, v in table.items() if k.endswith("weight")}
 
-    with contextlib.suppress(CheckpointError, OSError), _opened(other) as source:
+    with contextlib.suppress(CheckpointError, OSError), registry.opened(other) as source:
         ours, theirs = matrices(checkpoint.root), matrices(registry.read(source).root)
         return ours.keys() != theirs.keys() or any(
             odd_copy({"ours": ours[key], "theirs": theirs[key]}) for key in ours

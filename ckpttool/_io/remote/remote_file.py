@@ -16,8 +16,6 @@ from ckpttool._io.location import OpenFile
 from ckpttool._tensor.distant import Distant, Fetcher
 from ckpttool._tensor.storage import Bytes
 
-# The errors of remote reading, and when to try again.
-
 Result = TypeVar("Result")
 
 TIMEOUT = 20.0  # seconds of silence
@@ -82,10 +80,9 @@ def not_found(name: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
 
 
-# An open file whose bytes are fetched by ranges.
-
-
 class RemoteFile(OpenFile, Distant):
+    """An open file whose bytes are fetched by ranges."""
+
     def __init__(self, name: str, nbytes: int, head: bytes = b"") -> None:
         """`head` is the first bytes, where learning the size has brought them along."""
         super().__init__(name, nbytes, name)

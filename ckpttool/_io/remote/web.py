@@ -75,7 +75,7 @@ class WebPlace(Location):
         found = self.child(name)._look()
         if not isinstance(found, OpenFile):
             return False
-        return not _is_html(bytes(found.read(0, min(found.nbytes, 512))))
+        return not _is_html(found)
 
     def _look(self) -> OpenFile | Page | Exception:
         if self._path not in self._site.found:
@@ -93,7 +93,7 @@ class WebPlace(Location):
         return self._site.found[self._path]
 
     def _as_page(self, file: OpenFile, url: str) -> OpenFile | Page:
-        if not _is_html(bytes(file.read(0, min(file.nbytes, 512)))):
+        if not _is_html(file):
             return file
         text = file.read_all().decode(errors="replace")
         if (page := index_page(text, url)) is None:
@@ -122,7 +122,8 @@ class WebPlace(Location):
         return WebPlace(urls.hidden(self._url._replace(path=path).geturl()), self._site, is_folder)
 
 
-def _is_html(head: bytes) -> bool:
+def _is_html(file: OpenFile) -> bool:
+    head = bytes(file.read(0, min(file.nbytes, 512)))
     return bool(re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|meta|pre|a )", head))
 
 

@@ -120,8 +120,6 @@ def _widened(extra: bytes, numbers: list[int]) -> list[int]:
     return numbers
 
 
-# Checking a declared CRC-32 while the bytes are read for their real purpose.
-
 _SMALLEST_TRACKED_READ = 64 << 10
 
 

@@ -2,11 +2,17 @@
 
 import struct
 from collections.abc import Iterable
+from typing import Any
 
 from zlib_ng import zlib_ng
 
+from ckpttool._base.progress import Progress
 from ckpttool._io.atomic import Sink
+from ckpttool._io.pickle.objects import blockers
+from ckpttool._io.pickle.writer import PickleWriter
+from ckpttool._tensor.blocks.parallel import streamed
 from ckpttool._tensor.storage import Bytes
+from ckpttool._tensor.trimming import Trimming
 
 _ALIGNMENT = 64
 _ZIP64_FROM = 0xFFFFFFFF
@@ -20,7 +26,33 @@ _LOCATOR = struct.Struct("<4sIQI")
 _END = struct.Struct("<4s4H2IH")
 
 
-class ZipWriter:
+class TorchZip:
+    """A tree, pickled and ready to be written."""
+
+    def __init__(self, root: Any, *, faithful: bool = False) -> None:
+        writer = PickleWriter(faithful=faithful)
+        self._pickle = writer.dump(root)
+        if trimming := Trimming(writer.tensors):
+            writer = PickleWriter(faithful=faithful, trimming=trimming)
+            self._pickle = writer.dump(root)
+        self._storages = writer.storages
+        self.nbytes = sum(storage.nbytes for storage in writer.storages)
+        self.blockers = blockers(writer.globals) + sorted(writer.oddities)
+
+    def write(self, sink: Sink, progress: Progress) -> None:
+        # There is no `.format_version` entry: with one, torch may compute offsets rather than
+        # read them, and a re-zipped copy would then load wrong values in silence.
+        archive = _ZipWriter(sink)
+        archive.add("data.pkl", len(self._pickle), [self._pickle])
+        archive.add("byteorder", 6, [b"little"])
+        with streamed(self._storages, progress) as storages:
+            for key, (storage, blocks) in enumerate(storages):
+                archive.add(f"data/{key}", storage.nbytes, blocks, storage.crc)
+        archive.add("version", 2, [b"3\n"])
+        archive.finish()
+
+
+class _ZipWriter:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._directory = bytearray()
@@ -51,20 +83,9 @@ class ZipWriter:
             sink.write(struct.pack(layout, b"PK\x07\x08", crc, size, size))
         extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
         size, offset = min(size, _ZIP64_FROM), min(offset, _ZIP64_FROM)
+        lengths, unused = (len(name), len(extra)), (0, 0, 0, 0)  # comment, disk and attributes
         self._directory += _CENTRAL.pack(
-            b"PK\x01\x02",
-            version,
-            *fields,
-            crc,
-            size,
-            size,
-            len(name),
-            len(extra),
-            0,
-            0,
-            0,
-            0,
-            offset,
+            b"PK\x01\x02", version, *fields, crc, size, size, *lengths, *unused, offset
         )
         self._directory += name + extra
         self._count += 1

@@ -33,15 +33,13 @@ from ckpttool._tensor.blocks.statistics import Statistics, norms, statistics_of
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import plain_tensors
 from ckpttool._weights.checks import refuse_absent_values
-from ckpttool._weights.finding.other_tensors import other_tensors
+from ckpttool._weights.finding.candidates import other_tensors
 from ckpttool._weights.finding.passed_over import optimizer_file
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import KeyRules, Keys
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-# Telling a sudden jump from the usual movement of a run.
 
 _JUMP = 5  # times the usual movement; or times the weights' own size, where none is usual yet
 _RECENT = 5  # files, of whose movements the median is the usual one

@@ -1,8 +1,6 @@
 """Which files a run has, and the order in which they were saved."""
 
-import contextlib
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,17 +10,13 @@ from ckpttool._base.values import path_of, several
 from ckpttool._conventions.names import EPOCH, STEP
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats.model_folder import checkpoints_of_run
-from ckpttool._io.location import FileSet
 from ckpttool._io.opening import locate, open_path
-from ckpttool._io.registry import Source
+from ckpttool._io.registry import opened
 from ckpttool._ops.pipeline import source_of
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.tree import children, first_element
-
-# How far training had come when a checkpoint was saved.
+from ckpttool._tensor.tree import children, number_in
 
 _HOLDERS = ("meta", "metadata", "extra_state", "state", "trainer", "app")
-_LAYOUTS = {"int64": "<q", "int32": "<i", "float32": "<f", "float64": "<d"}
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
 _IN_NAME = {
     EPOCH: r"(?i)(?<![a-z])(?:epoch|ep)[-_= ]?([0-9]{1,15})",
@@ -31,6 +25,8 @@ _IN_NAME = {
 
 
 class Counters(NamedTuple):
+    """How far training had come when a checkpoint was saved."""
+
     epoch: float | None = None
     step: float | None = None
 
@@ -67,8 +63,8 @@ def _fields(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, LazyTensor) and value.numel == 1 and value.dtype.name in _LAYOUTS:
-        (value,) = struct.unpack(_LAYOUTS[value.dtype.name], first_element(value)[1])
+    if isinstance(value, LazyTensor):
+        value = number_in(value)
     if isinstance(value, str) and re.fullmatch(_NUMBER, value):
         value = float(value)
     if type(value) not in (int, float) or not abs(value) < 1e15:
@@ -82,8 +78,8 @@ def files_of(sources: Any) -> Sequence[str]:
         raise bad_argument("no file was given", "check the pattern that lists them")
     if len(paths) > 1 or (place := locate(paths[0])).listing() is None:
         return paths
-    with contextlib.closing(FileSet()) as files:
-        found = checkpoints_of_run(Source.at(place, files))
+    with opened(place) as folder:
+        found = checkpoints_of_run(folder)
     return sorted((one.name for one in found), key=naturally) or paths
 
 

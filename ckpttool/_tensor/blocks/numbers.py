@@ -149,9 +149,6 @@ def _bfloat16_bits(wide: Array) -> Array:
     return upper.astype(np.uint16)
 
 
-# A look at a few of a tensor's values. Importing this costs numpy's import, so do it late.
-
-
 def first_values(tensor: LazyTensor, most: int = 4096) -> Array:
     """In row-major order and double precision. They are unverified, as that would read the rest."""
     data = packed(tensor).read(0, min(most, tensor.numel) * tensor.dtype.itemsize)

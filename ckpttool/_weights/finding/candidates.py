@@ -18,7 +18,7 @@ from ckpttool._conventions.names import (
     EMA_PYTORCH_MODELS,
     PARAMETER,
 )
-from ckpttool._tensor.lazy import AnyTensor
+from ckpttool._tensor.lazy import AnyTensor, LazyTensor
 from ckpttool._tensor.tree import SCALARS, children, name_text
 from ckpttool._weights.finding import parts, pickled_modules
 from ckpttool._weights.plan import TOP
@@ -188,3 +188,24 @@ def under_prefix(candidate: Candidate, prefix: str) -> Candidate | None:
         entries=entries, metadata=within(whole.metadata), wrappers=within(whole.wrappers)
     )
     return dataclasses.replace(candidate, weights=weights, prefix=join(candidate.prefix, prefix))
+
+
+def other_tensors(root: Any, steps: Path, sets: Sequence[StateDict]) -> dict[str, LazyTensor]:
+    """By slash path, the floating tensors that no set of weights lists: the optimizer's, mostly."""
+    found = {}
+    seen = {id(v) for one in sets for v in one.entries.values() if isinstance(v, AnyTensor)}
+    pending = [(path_text(steps) if steps else "", root, False)]
+    while pending:
+        path, value, in_optimizer = pending.pop()
+        if id(value) in seen or isinstance(value, SCALARS):
+            continue
+        seen.add(id(value))
+        if isinstance(value, LazyTensor):
+            # A lone number elsewhere is a score, and the best one so far starts at infinity.
+            if value.dtype.kind in ("float", "complex") and (value.shape or in_optimizer):
+                found[path or TOP] = value
+            continue
+        in_optimizer |= parts.training_state(value) == "optimizer state"
+        above = path and f"{path[-400:]}/"
+        pending += reversed([(above + name_text(k), v, in_optimizer) for k, v in children(value)])
+    return found

@@ -39,14 +39,12 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
     opened: list[str] = []
     failures: list[CheckpointError] = []
     tried: set[Path] = set()
-    tensors = 0
+    tensors, hint = 0, phrase("name one with {select}")
     while wanted := [one for one in _wanted(checkpoint, path) if one.steps not in tried]:
         room = limits.NESTED_CHECKPOINTS - len(tried)
         if len(wanted) > room:
             message = f"{checkpoint.name} has too many checkpoints inside it for all to be read"
-            failures.append(
-                CheckpointError(message, code="limit", hint=phrase("name one with {select}"))
-            )
+            failures.append(CheckpointError(message, code="limit", hint=hint))
             break
         for one in wanted:
             tried.add(one.steps)
@@ -69,9 +67,7 @@ def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
     checkpoint.notes += map(Note.of_error, failures)
     if failures and opened:
         message = f"{checkpoint.name} keeps more as bytes than could be read"
-        checkpoint.notes.append(
-            Note("nested-left-behind", message, phrase("name one with {select}"))
-        )
+        checkpoint.notes.append(Note("nested-left-behind", message, hint))
     checkpoint.unread += failures
 
 
@@ -131,12 +127,10 @@ _SEARCHED = (dict, list, tuple, Instance, bytes, bytearray, Unread)
 
 def _checkpoint_in(value: bytes | bytearray | Unread) -> Storage | None:
     if isinstance(value, Unread):
-        storage = value.storage
-    elif len(value) < 64 or not _may_be_checkpoint(bytes(value[:512])):
-        return None
-    else:
-        storage = MemoryStorage(bytes(value))
-    return storage if _may_be_checkpoint(bytes(storage.read(0, min(512, storage.nbytes)))) else None
+        head = bytes(value.storage.read(0, min(512, value.storage.nbytes)))
+        return value.storage if _may_be_checkpoint(head) else None
+    is_one = len(value) >= 64 and _may_be_checkpoint(bytes(value[:512]))
+    return MemoryStorage(bytes(value)) if is_one else None
 
 
 def _may_be_checkpoint(head: bytes) -> bool:

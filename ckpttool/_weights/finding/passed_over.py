@@ -24,8 +24,6 @@ from ckpttool._weights.finding.candidates import Candidate, path_text
 from ckpttool._weights.finding.select import any_of, choices, follow, sounds_averaged
 from ckpttool._weights.plan import Plan
 
-# Finding a schedule-free optimizer, in a checkpoint or in the trainer's file beside it.
-
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
 _TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin|pth?)$"
 

@@ -43,8 +43,7 @@ def choices(
     steps, value, rest = follow(checkpoint.root, select or TOP)
     if rest:
         return [_by_prefix(checkpoint, steps, value, rest, select_option)]
-    is_list = isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ())
-    if select is not None and is_list:
+    if select is not None and _is_a_list(value):
         from ckpttool._weights.finding import averages
 
         if unnamed := averages.unnamed_list(value, steps):
@@ -60,6 +59,11 @@ def choices(
             return [_as_model(checkpoint, (exact or found)[0])]
     found.sort(key=lambda candidate: candidate.steps == steps)  # loose tensors beside models last
     return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
+
+
+def _is_a_list(value: Any) -> bool:
+    """Whether it is a list, or torch-ema's dict around one."""
+    return isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ())
 
 
 def _as_model(checkpoint: Checkpoint, selected: Candidate) -> Candidate:
@@ -176,7 +180,7 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     elif any(isinstance(item, AnyTensor) and item.shape for item in inside):
         what = f"{'one tensor' if isinstance(value, AnyTensor) else 'tensors'} with no name"
         hint = "weights are a dict of named tensors, as model.state_dict() gives"
-        if isinstance(value, (list, tuple)) or "shadow_params" in (parts.mapping_of(value) or ()):
+        if _is_a_list(value):
             names = "a list takes its names from a target, or a set beside it, with the same shapes"
             path = path_text((*steps, "shadow_params") if isinstance(value, dict) else steps)
             hint = (
@@ -185,10 +189,8 @@ def no_weights(checkpoint: Checkpoint, select: str | None) -> CheckpointError:
     elif any(
         isinstance(item, Instance) and item.class_name.startswith("numpy.") for item in inside
     ):
-        what, hint = (
-            "NumPy values",
-            "only arrays of numbers, in a dict by name, are read as weights",
-        )
+        what = "NumPy values"
+        hint = "only arrays of numbers, in a dict by name, are read as weights"
     else:
         held = listed([name_text(key) for key, _ in children(value)], 8)
         what = held or ("an empty dict" if value == {} else describe(value))
