@@ -1,13 +1,12 @@
-"""Wording shared by messages and reports. Text from a file passes through here to stay text."""
+"""Wording shared by messages and reports. Text from a file is escaped here, to be safe to print."""
 
-import json
 import re
 import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-LONGEST_PATH = 1000  # only a hostile one is cut short where it may have to be typed
+LONGEST_PATH = 1000  # characters; a path that the user may have to type is shown whole up to this
 
 
 def printable(text: str) -> str:
@@ -19,6 +18,8 @@ def printable(text: str) -> str:
 
 def decoded(data: bytes, errors: str = "strict") -> str:
     """The text of a small file: UTF-8 with or without a byte-order mark, or PowerShell's UTF-16."""
+    import json
+
     return data.decode(json.detect_encoding(data), errors)
 
 
@@ -137,7 +138,7 @@ def table(rows: Sequence[Sequence[str]], headers: Sequence[str], align: str = ""
 
 
 def tie_text(group: Sequence[str]) -> str:
-    """Keys that are one tensor: `a = b`. None is cut short."""
+    """Keys that are one tensor, as `a = b`. Each is shown whole, so that it can be pasted."""
     more = f" and {len(group) - 3:,} more" * (len(group) > 3)
     return " = ".join(clipped(key, LONGEST_PATH) for key in group[:3]) + more
 

@@ -1,12 +1,18 @@
-"""JSON objects from untrusted files."""
+"""Reading JSON from untrusted files, and writing it."""
 
-import json
 from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.storage import Storage, spans
+
+
+def compact(value: Any) -> bytes:
+    """`value` as JSON in UTF-8, without spaces."""
+    import json
+
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
 
 
 def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
@@ -17,6 +23,8 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
 
 def read(source: Storage, name: str, what: str) -> Any:
     """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
+    import json  # a run on one of torch's files needs none
+
     if source.nbytes > limits.HEADER_BYTES:
         raise limits.exceeded(name, f"its {what} takes {byte_size(source.nbytes)}")
     if source.nbytes > 2 * limits.TENSORS:

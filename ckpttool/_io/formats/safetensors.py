@@ -4,7 +4,6 @@ The library needs every tensor in memory to write a file, and maps a file to rea
 the process if the file shrinks. So both are done here, and the library checks each output.
 """
 
-import json
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -77,9 +76,7 @@ class Safetensors:
                 "shape": shape,
                 "data_offsets": offsets,
             }
-        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(
-            errors="replace"
-        )
+        text = json_text.compact(header)
         self._header = text + b" " * (-len(text) % 8)
         if len(self._header) > limits.HEADER_BYTES:
             raise CheckpointError(
@@ -137,7 +134,7 @@ def _library_knows(dtype_name: str | None) -> bool:
     """Whether the installed version opens a file with one empty tensor of that dtype."""
     from safetensors import SafetensorError, deserialize
 
-    header = json.dumps({"a": {"dtype": dtype_name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    header = json_text.compact({"a": {"dtype": dtype_name, "shape": [0], "data_offsets": [0, 0]}})
     try:
         deserialize(len(header).to_bytes(8, "little") + header)
     except SafetensorError:
@@ -178,7 +175,7 @@ def _read(given: Source) -> Checkpoint:
 
 
 def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
-    """`save_model` keeps one name per storage, and records the others as `dropped: kept`."""
+    """The note on tied keys that `save_model` left out, and recorded as `dropped: kept`."""
     dropped = [
         key
         for key, kept in metadata.items()
