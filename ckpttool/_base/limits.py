@@ -6,14 +6,14 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 PICKLE_BYTES = 512 * MIB  # tensor data does not count
-HUGE_PICKLE_OPCODE_BYTES = 4 * MIB  # a larger pickle in a ZIP must be long values but for this much
+HUGE_PICKLE_OPCODE_BYTES = 4 * MIB  # what a larger pickle may hold besides its long values
 PICKLE_STACK = 2_000_000  # objects waiting for their container
 HEADER_BYTES = 100_000_000  # safetensors' own bound; also for a shard index
 DIRECTORY_BYTES = 160 * MIB  # a ZIP's central directory
 TENSORS = 1_000_000
 NESTING = 200  # containers in containers, and segments in a key
 NESTED_CHECKPOINTS = 32  # kept as bytes inside another, at any depth
-SAVES = 1000  # that lie end to end in one file
+SAVES = 1000  # appended one after another to one file
 ARCHIVE_DEPTH = 6  # archives in archives; a .tar.gz is two
 ARCHIVE_MEMBERS = 100_000
 ARCHIVE_CHECKPOINTS = 256  # members that are read at once

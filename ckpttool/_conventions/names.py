@@ -68,7 +68,7 @@ LORA = "lora_"  # is in every key of an adapter
 PROFILER_BUFFERS = ("total_ops", "total_params")
 
 
-# What names usually mean. They prove little, so structure has the first word.
+# What names usually mean. They prove little, so they count only where structure does not decide.
 
 # Regular expressions for `re.search`.
 PARAMETER = r"\.|weight$|bias$"

@@ -1,7 +1,7 @@
 """Reading a source so that all of it is accounted for.
 
-A format reads what it recognises. Whatever else a file or a folder holds is looked at here, and
-is a refusal if it could be the model, or a part of it.
+A format reads what it recognises. This module looks at whatever else the file or the folder holds,
+and adds a refusal if that could be the model, or a part of it.
 """
 
 import re
@@ -24,7 +24,7 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, walk
 from ckpttool._tensor.views import Slice
 
-# What a published model's folder has beside its weights: those again, or a quantizer's data.
+# What a published model's folder has beside its weights: copies of them in other forms.
 _SAME_MODEL = (
     rf"{SHARD_NAME}|{rules.ANY_INDEX}|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
     r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
@@ -46,7 +46,7 @@ def read(source: Source) -> Checkpoint:
 
 
 def _later_saves_notes(source: Source) -> list[Note]:
-    """A file that stayed open, or was opened to append, holds one save after another."""
+    """The refusal for a file with several saves, as when it stayed open or was appended to."""
     start, starts = source.end, []
     for _ in range(limits.SAVES):
         if start is None or start >= source.data.nbytes:
@@ -83,7 +83,7 @@ def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
 
 
 def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
-    """Whether a file may, by its content. `of_any_format` counts those that are not read."""
+    """Whether a file's content may be weights. `of_any_format` includes formats such as ONNX."""
     try:
         with registry.opened(place) as source:
             return _may_be_weights(source, of_any_format=of_any_format)
@@ -92,7 +92,11 @@ def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
 
 
 def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
-    """A library's or a trainer's layout says which files are the model. Elsewhere any may be."""
+    """The refusal for a folder with weights that were not read.
+
+    In a library's or a trainer's layout the names say which files are the model. In any other
+    folder, every file and subfolder is looked at.
+    """
     assert folder.location
     names, place = folder.listing or (), folder.location
     is_evident = not folder.is_a_guess
@@ -116,7 +120,7 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
 
 
 def _may_be_a_part(place: Location, model: Checkpoint) -> bool:
-    """A head that lies beside the model may be. A saved output is not, nor a copy of the model."""
+    """Whether a file may be a part of the model, as a head is. A copy or a saved output is not."""
     try:
         with registry.opened(place) as source:
             root = registry.read(source).root

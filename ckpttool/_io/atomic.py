@@ -96,7 +96,7 @@ def exists(path: str) -> CheckpointError:
 
 
 def behind_a_link(link: str) -> CheckpointError:
-    """`latest` leads to another checkpoint each day, so whoever names it may mean the link."""
+    """The error for replacing through a link such as `latest`, whose target changes over time."""
     real = shell_word(os.path.join(os.path.realpath(link), ""))
     hint = phrase("remove the link; or, to replace what is there, name {} with {force}", real)
     message = f"{link} is a link, and nothing is replaced behind one"
@@ -115,7 +115,7 @@ def staging_pattern(path: str) -> re.Pattern[str]:
 
 @contextlib.contextmanager
 def atomic_file(path: str, *, force: bool) -> Iterator[Sink]:
-    """A sink that becomes `path`. Once it is whole, no signal stops the run."""
+    """Give a sink that becomes `path` as the block exits. From then on, signals are ignored."""
     staged = staging_name(path)
     try:
         with writing(path):
@@ -153,7 +153,7 @@ def remove(path: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Make a rename last. Windows and some network file systems cannot, and need not."""
+    """Make a rename survive a crash. Windows and some network file systems cannot, and need not."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder or ".", os.O_RDONLY)
         try:

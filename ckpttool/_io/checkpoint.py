@@ -117,7 +117,7 @@ class Checkpoint:
 def damage_in(
     files: Sequence[OpenFile], error: DamagedData, what: str, name: str
 ) -> CheckpointError:
-    """The error with the name of the file at fault, or else with `name`."""
+    """The error for damage to `what`. It names the file at fault if that is known, else `name`."""
     name = next((file.name for file in files if reads_from(error.storage, file)), name)
     message = f"{name} is damaged: {what} {error.args[0]}"
     return CheckpointError(message, code=error.code, hint=error.phrases[1])

@@ -15,10 +15,11 @@ from ckpttool._io.local import LocalPath, identity_of
 
 
 class Guard:
-    """Knows its inputs by device and inode, so under any name. It looks only once it is asked.
+    """Protects inputs from being replaced. It knows them by device and inode, so under any name.
 
-    A source that is a folder counts with all that is in it; one that is a file, with the config
-    and the tokenizer beside it. Of `models`, folders that lend a config, the model's files count.
+    A source that is a folder is protected with all that is in it, and a file with the config and
+    the tokenizer beside it. `models` are folders that lend a config; their model's files are
+    protected. The disk is not looked at until there is an output to check.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Guard:
 
     @classmethod
     def of_checkpoints(cls, checkpoints: Sequence[Checkpoint], start: str) -> "Guard":
-        """With their adapters and recipes. They were named in the working folder `start`."""
+        """A guard for checkpoints, their adapters and recipes, whose paths start from `start`."""
         every = [*checkpoints, *(a for one in checkpoints for a in one.adapters.values())]
         files = [file.identity for one in checkpoints for file in one.every_file()]
         return cls(

@@ -88,7 +88,7 @@ class FileSet:
     """Every file that one checkpoint has open."""
 
     def __init__(self, *, check_crcs: bool = True, guard: Callable[[], None] | None = None) -> None:
-        self.guard = guard  # raises if a file that was just opened may be of another checkpoint
+        self.guard = guard  # raises if the folder was swapped for another meanwhile
         self._check_crcs = check_crcs
         self.files: list[OpenFile] = []
         self._by_name: dict[str, OpenFile] = {}

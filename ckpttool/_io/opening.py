@@ -81,7 +81,7 @@ def open_path(
 
 
 def _guard_for(location: Location) -> Callable[[], None] | None:
-    """What raises once a folder was swapped for another, so that no files of both are read."""
+    """A check that raises if the folder was swapped for another, so that two are never mixed."""
     if not isinstance(location, LocalPath):
         return None
     path = os.path.join(working_folder(), location.name)

@@ -135,7 +135,7 @@ def _check_name(destination: Destination, inputs: Sequence[Checkpoint]) -> None:
 
 
 def name_notes(destination: Destination, source: Checkpoint) -> list[Note]:
-    """For a name that only suggests another format."""
+    """The refusal for an output whose name suggests another format, such as `a.safetensor`."""
     stem, suffix = os.path.splitext(destination.name.lower())
     is_safetensors = bool(re.match(r"\.(safe.?t|sft$|st$)", suffix))
     hint = "end the name in .pth for torch's format, or in exactly .safetensors"
@@ -254,7 +254,7 @@ def default_path(source: str, tag: str) -> str:
 
 
 def kept_name(source: str) -> str:
-    """Its own name, as far as that is true of what is written. A folder's ends in a slash."""
+    """The source's name for its output in another folder: `a.npz` gives `a.pth`, a folder `a/`."""
     if names_a_folder(source):
         name = last_name_in(source) if is_url(source) else os.path.basename(os.path.abspath(source))
         if name.endswith((".json", ".metadata")):
@@ -264,7 +264,7 @@ def kept_name(source: str) -> str:
 
 
 def _stem_and_suffix(source: str) -> tuple[str, str]:
-    """`.pth.tar` counts as one suffix, and an archive's gives way to torch's."""
+    """Split the output's name. `.pth.tar` is one suffix, and an archive's becomes `.pth`."""
     name = last_name_in(source) if is_url(source) else source
     is_zipped = name.lower().endswith(".gz")
     stem, suffix = os.path.splitext(name[:-3] if is_zipped else name)
@@ -279,7 +279,7 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
 
 
 def _is_archive(path: str) -> bool:
-    """`torch.save` may have been given such a name too."""
+    """Whether a file really is an archive, since `torch.save` may be given any name."""
     with contextlib.suppress(CheckpointError, OSError), registry.opened(LocalPath(path)) as source:
         return registry.format_of(source) in ("zip", "tar", "gzip")
     return False

@@ -141,12 +141,12 @@ class Source:
         # What its format has read. Any other weights that it holds stop an operation.
         self.taken: set[str] = set()  # of a folder's names
         self.end: int | None = None  # of a file's bytes, where the format stops short of them
-        self.is_a_guess = False  # whether only the lack of a rival made that the folder's model
+        self.is_a_guess = False  # whether that was taken only because there was no other
         self.has_library_config = False  # whether a config said which file that is
 
     @classmethod
     def at(cls, location: Location, files: FileSet, **around: Any) -> "Source":
-        """`around` is for its `Beside`."""
+        """Open a file, or list a folder. `around` is passed to its `Beside`."""
         listing = location.listing()
         data = files.open(location) if listing is None else None
         beside = Beside(location, listing is not None, **around)
@@ -172,7 +172,7 @@ class Source:
 
     @functools.cached_property
     def entries(self) -> Entries | None:
-        """Those of a ZIP; or of torch's when it is unzipped, given its folder or its pickle."""
+        """The entries of a ZIP, or of torch's after unzipping, given its folder or `data.pkl`."""
         folder, names = self.location, self.listing
         if folder and names is None and folder.basename == "data.pkl" and not self.archive:
             folder = folder.parent()

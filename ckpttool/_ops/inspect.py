@@ -75,7 +75,7 @@ def _inspected(
     depth: int | None,
     progress: Progress | None,
 ) -> Inspection:
-    """With `progress`, the values are read too."""
+    """Describe an open checkpoint. Its values are read only if there is a `progress`."""
     candidates = select.choices(checkpoint, selected)
     steps, value, prefix = select.follow(checkpoint.root, selected or TOP)
     notes, sets = list(checkpoint.notes), []
@@ -109,7 +109,7 @@ def _inspected(
 
 
 def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note]]:
-    """What would stop `fix` is only a remark here."""
+    """The plan for one set of weights, and notes on it. What would stop `fix` becomes a note."""
     problems = []
     try:
         plan = plan_of(candidate, checkpoint, KeyRules())
@@ -133,7 +133,7 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
 
 
 def _uncounted_notes(plan: Plan) -> list[Note]:
-    """A quantized layer keeps its weight and bias in one tuple, which is no tensor."""
+    """The note on tensors that the counts miss, as in a quantized layer's tuple."""
     inside = {
         key: sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
         for key, value in plan.weights.entries.items()

@@ -139,7 +139,7 @@ def cast_storage(storage: Storage, dtype: DType, to: DType, key: str) -> Storage
 
 
 def cast(tensor: LazyTensor, to: DType, key: str) -> LazyTensor:
-    """In another floating dtype. What is computed is rounded only once, to this one."""
+    """The tensor in another floating dtype. Computed values are rounded only once, to this one."""
     if tensor.dtype is to:
         return tensor
     storage = packed(tensor)
@@ -149,9 +149,9 @@ def cast(tensor: LazyTensor, to: DType, key: str) -> LazyTensor:
 
 
 def unrounded(tensor: LazyTensor, to: DType = FLOAT32) -> LazyTensor:
-    """The tensor in a wider dtype if that holds more of it: if steps computed some of its values.
+    """The tensor in the wider dtype `to` if steps computed some of its values, else as it is.
 
-    It reaches those through any joins, cuts and rearrangements that came after.
+    Those values then skip their rounding, even if they were joined, cut or rearranged since.
     """
     dtype = tensor.dtype
     if not tensor.storage.is_rounded or dtype.kind != "float" or dtype.itemsize >= to.itemsize:
@@ -166,7 +166,7 @@ def unrounded(tensor: LazyTensor, to: DType = FLOAT32) -> LazyTensor:
 
 
 def quietly(compute: Compute) -> Compute:
-    """0 / 0 is NaN, as it is in torch, and no warning."""
+    """`compute` without numpy's warnings, so that 0 / 0 is silently NaN, as in torch."""
 
     def without_warnings(blocks: Iterator[Any]) -> Any:
         import numpy as np

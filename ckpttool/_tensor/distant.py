@@ -64,7 +64,7 @@ class Job(Generic[Result]):
 
 # The ranges of one distant file that were fetched, or soon will be.
 
-SMALLEST, LARGEST = 64 << 10, 8 * MIB  # for a read that nobody foresaw; the latter for any
+SMALLEST, LARGEST = 64 << 10, 8 * MIB  # request sizes; the first only for unforeseen reads
 _AHEAD_BYTES, _AHEAD_REQUESTS = 48 * MIB, 12
 _KEPT_BYTES = 2 * _AHEAD_BYTES + 2 * LARGEST  # for all files together
 
@@ -131,7 +131,7 @@ _read, _unread = _Shelf(), _Shelf()
 
 
 def _keep(request: Request, *, is_read: bool) -> None:
-    """What was read goes first, as what was only sent ahead would surely be fetched again."""
+    """Cache a request's bytes. What was read is evicted first, as the rest is still needed."""
     _read.discard(request)
     _unread.discard(request)
     (_read if is_read else _unread).add(request)
@@ -197,7 +197,7 @@ class Fetcher:
             del self._requests[at]
 
     def lacking(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """The parts of a range that no request covers. A small one in their midst gives way."""
+        """The parts of a range that no request covers. Small requests inside it are dropped."""
         for request in self._requests[max(self._after(start) - 1, 0) : self._after(end - 1)]:
             is_inside = start < request.start and request.end < end
             if is_inside and not request.queue and request.end - request.start <= SMALLEST:
@@ -233,9 +233,10 @@ _GAP = 16 << 10  # fetching this much for nothing is cheaper than another reques
 
 @contextmanager
 def expecting(storages: Iterable[Storage | Sequence[Storage]]) -> Iterator[None]:
-    """Inside, these are read in this order; those in one sequence side by side.
+    """Announce that the block will read these storages in order, so that they are fetched ahead.
 
-    It changes no result, and without a distant file it does not even look at them.
+    Storages in one sequence are read side by side. This changes no result, and does nothing
+    unless a distant file is open.
     """
     if not in_use:
         yield
@@ -289,7 +290,7 @@ def _in_files(storage: Storage, start: int, size: int) -> Iterator[tuple[Distant
 
 
 def _add_requests(batch: dict[Fetcher, list[tuple[int, int]]], queue: list[Request]) -> None:
-    """Files that are read side by side take turns in the queue."""
+    """Queue requests for these ranges. Files that are read side by side take turns."""
     turns: list[tuple[float, Request]] = []
     with lock:
         for fetcher, ranges in batch.items():

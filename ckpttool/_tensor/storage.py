@@ -23,12 +23,12 @@ SMALL = 32 << 10  # up to this size, a storage is best taken whole with `read_al
 
 
 class Storage(abc.ABC):
-    """`nbytes` bytes. What `read` returned counts only once `verify` has passed."""
+    """A run of `nbytes` bytes. Trust what `read` returned only after `verify` has passed."""
 
     __slots__ = ("nbytes",)
 
     nbytes: int
-    is_rounded = False  # whether some of the bytes are computed values, which a wider dtype betters
+    is_rounded = False  # whether some values were computed, and lost precision to their dtype
 
     @abc.abstractmethod
     def read(self, start: int, size: int) -> Bytes:
@@ -47,7 +47,7 @@ class Storage(abc.ABC):
         raise NotImplementedError
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
-        """What reading these bytes reads, for fetching ahead. It may be rough."""
+        """Roughly which ranges of its sources a read would touch, for fetching them ahead."""
         for source in self.sources:
             first, end = (at * source.nbytes // self.nbytes for at in (start, start + size))
             yield source, first, end - first

@@ -245,7 +245,7 @@ def same_tensor(a: LazyTensor, b: LazyTensor) -> bool:
 
 
 def first_element(tensor: LazyTensor) -> tuple[str, bytes]:
-    """Its dtype and bytes, unverified. The tensor must have one."""
+    """The dtype's name and the unverified bytes of the first element, which must exist."""
     size = tensor.dtype.itemsize
     return tensor.dtype.name, bytes(tensor.storage.read(tensor.offset * size, size))
 

@@ -121,7 +121,7 @@ class _Runs(NamedTuple):
 
 
 def _runs(group: Sequence[LazyTensor]) -> _Runs | None:
-    """None if each view is unbroken, so that the group has no gaps, or if that cannot be told."""
+    """The runs of bytes that a group uses. None if it has no gaps, or too many runs to tell."""
     layouts = [_layout(view) for view in group]
     count = sum(math.prod(shape) for _, shape, _ in layouts)
     if count == len(group):

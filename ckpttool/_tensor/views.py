@@ -136,7 +136,7 @@ class _Gathered(Storage):
         )
 
     def _reordered(self) -> Storage | None:
-        """None if the temporary folder has no room, which only makes the reading slow."""
+        """A row-major copy in a temporary file. None if there is no room; reading is then slow."""
         from ckpttool._tensor import strides
 
         copy = Scratch("reorder a transposed tensor")

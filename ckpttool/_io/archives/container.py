@@ -156,7 +156,7 @@ def _read(source: Source) -> Checkpoint:
 
 
 def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str]:
-    """Each file; but where several are one checkpoint, their folder or their index."""
+    """The path of each file. Files that make up one checkpoint give their folder or their index."""
     pending = [Member(members, "")]
     while pending:
         folder = pending.pop()
@@ -175,13 +175,13 @@ def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str
 
 
 def _has_several_models(folder: Member, files: FileSet) -> bool:
-    """As a pipeline has, or sentence-transformers' model with weights in a subfolder."""
+    """Whether it is a diffusers pipeline, or has sentence-transformers' weights in a subfolder."""
     has_parts = any(weights_files(Beside(files=files), folder))
     return has_parts or folder.has_any(rules.PIPELINES)
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:
-    """By its first bytes, so that other files are never inflated."""
+    """Whether a member is worth opening, by its name or first bytes. Others are never inflated."""
     if path not in members or path.endswith(suffixes.CHECKPOINTS) or re.search(_ANY_INDEX, path):
         return True
     head = members.head(path)

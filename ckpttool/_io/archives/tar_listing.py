@@ -17,9 +17,9 @@ _LAST_ZEROS = 2 * tarfile.RECORDSIZE  # more than pad the end of a tar
 
 
 def members_of(source: Storage, name: str) -> tuple[dict[str, Storage], int]:
-    """Its files, and where it ends.
+    """The tar's files by name, and the position at which it ends.
 
-    Of two files with one name the last counts, and a link leads only to another member.
+    If two files have one name, the last is taken. Links are followed only to other members.
     """
     members: dict[str, Storage] = {}
     links: dict[str, str] = {}
@@ -57,7 +57,7 @@ def members_of(source: Storage, name: str) -> tuple[dict[str, Storage], int]:
 
 
 def _followed(links: dict[str, str], members: dict[str, Storage]) -> dict[str, Storage]:
-    """One that leads to no member is kept as text, since it may have been meant as the model."""
+    """The data behind each link. A dead link becomes text, so that it is reported and not lost."""
     files = {posixpath.normpath(path): data for path, data in members.items()}
     further = {posixpath.normpath(path): target for path, target in links.items()}
     found = {}

@@ -16,7 +16,7 @@ _INNER_FOLDER = r"global_step[0-9]+|pytorch_model_fsdp_[0-9]+|sharded"
 
 
 class Beside:
-    """Nothing is looked for until it is asked for. The checkpoint closes the `files`."""
+    """Finds the files beside the weights, only when asked. The checkpoint closes its `files`."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Beside:
         files: FileSet | None = None,
     ) -> None:
         self.is_folder = is_folder  # whether the user named a folder, which these files belong to
-        self.given: Location | None = outer.given if outer else given  # has the first word
+        self.given: Location | None = outer.given if outer else given  # is looked in first
         self.files: FileSet = outer.files if outer else files or FileSet()
         self._place, self._outer = place, outer
         self._archive: Beside | None = None
@@ -48,7 +48,7 @@ class Beside:
 
     @property
     def file_name(self) -> str | None:
-        """That of the weights, without its folder."""
+        """The name of the weights' file, without its folder."""
         return self._place.basename if self._place else None
 
     @property
@@ -73,7 +73,7 @@ class Beside:
             return None
 
     def settings_in(self, folder: Location | None, name: str) -> dict[str, Any]:
-        """The JSON object of that name in that very folder. Empty if there is no sound one."""
+        """The JSON object in the file `name` of this folder. Empty if it is absent or broken."""
         with contextlib.suppress(CheckpointError):
             if folder and (file := self.open_in(folder, name)):
                 return json_text.read_object(file, file.name, "text")
@@ -87,7 +87,7 @@ class Beside:
         return next((f for f in folders if f and f.has_any(names)), None)
 
     def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
-        """The JSON object of that name, if there is one."""
+        """The JSON object in the nearest file `name`, or None. Raises if that file is broken."""
         if name not in self._parsed:
             folder = self.folder_with(name)
             file = folder and self.open_in(folder, name)
@@ -95,7 +95,7 @@ class Beside:
         return self._parsed[name]
 
     def settings_if_sound(self, name: str = CONFIG) -> dict[str, Any] | None:
-        """The same, for a remark that is not worth an error, nor a look beside a remote file."""
+        """As `settings`, but None for a broken file, and with no request beside a remote one."""
         is_lone = self._place and self._place.is_distant and not self.is_folder
         if is_lone and name not in self._parsed:
             return None

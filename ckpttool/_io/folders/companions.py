@@ -52,7 +52,11 @@ class Sorted(NamedTuple):
 
 
 def sort_files(folder: Location, modules: Collection[str] = (), within: str = "") -> Sorted:
-    """A subfolder with weights is another model, and stays, unless it is one of the `modules`."""
+    """Sort a folder's files into those that go with the model and those that stay behind.
+
+    Weights, secrets and a trainer's own files stay. So does a subfolder with weights, which is
+    another model, unless it is one of the `modules`.
+    """
     found, place = Sorted([], []), folder.child(within) if within else folder
     for name in place.listing() or ():
         path, child = f"{within}/{name}".lstrip("/"), place.child(name)
@@ -76,7 +80,7 @@ def sort_files(folder: Location, modules: Collection[str] = (), within: str = ""
 
 
 def _is_weights(place: Location) -> bool:
-    """A `.bin` may as well be a tokenizer's, or a speech model's n-grams."""
+    """Whether a file is weights. A `.bin` is opened to see, as it may be a tokenizer's."""
     name = place.basename
     is_in_doubt = name.endswith(suffixes.WEIGHTS)
     return bool(re.search(_WEIGHTS, name)) or (is_in_doubt and accounting.holds_weights(place))
@@ -88,9 +92,10 @@ def _is_a_model(names: Collection[str]) -> bool:
 
 
 def _leads_away(folder: Location, path: str) -> bool:
-    """A stranger's link may name any file of the user's.
+    """Whether a path is unsafe to copy: a downloaded link could name any file of the user's.
 
-    The Hub's cache links to its `blobs`, and `cp -rs` to the same path beside the real weights.
+    A link is safe if it stays in the folder, leads into the `blobs` of the Hub's cache, or leads
+    to the same path beside the real weights, as `cp -rs` makes it.
     """
     if not isinstance(place := folder.child(path), LocalPath):
         return False
@@ -150,14 +155,14 @@ class Companions(NamedTuple):
 
     @property
     def takes_shards(self) -> bool:
-        """peft and timm open none."""
+        """Whether the folder's library can open shards, which peft and timm cannot."""
         return self.stem != "adapter_model" and not config.is_timms(self.config or {})
 
 
 def companions_of(
     source: Checkpoint, entries: Mapping[str, Any], *, is_adapter: bool
 ) -> Companions:
-    """What lies beside the source, with a config that follows what became of the weights."""
+    """The files to copy from beside the source, with the config updated to suit `entries`."""
     beside, name = source.beside, ADAPTER_CONFIG if is_adapter else CONFIG
     home, settings, gathered = beside.folder_with(name), beside.settings(name), _Gathered(beside)
     gathered.take(home, [name])
@@ -184,7 +189,7 @@ def companions_of(
 
 
 class _Gathered:
-    """The files so far. Of several with one path, the first stays."""
+    """The files that were collected so far. If several have one path, the first is kept."""
 
     def __init__(self, beside: Beside) -> None:
         self.beside = beside
@@ -216,7 +221,7 @@ class _Gathered:
 
 
 def _without_mark(file: Storage, path: str) -> Storage:
-    """transformers cannot open JSON that starts with a byte-order mark."""
+    """The file, but JSON without its byte-order mark, which transformers cannot read."""
     if path.endswith(".json") and bytes(file.read(0, min(file.nbytes, 3))).startswith(_MARKS):
         with contextlib.suppress(UnicodeError):
             return MemoryStorage(decoded(file.read_all()).encode())
@@ -241,7 +246,7 @@ def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoin
 def _take_tokenizer(
     gathered: _Gathered, source: Checkpoint, home: Location | None, *, prefers_given: bool
 ) -> dict[str, int]:
-    """With the templates and settings. Returns the ids in which it differs from `home`'s."""
+    """Take the tokenizer, templates and settings. Returns the token ids that are not `home`'s."""
     beside = source.beside
     own, given = beside.own_folders, [beside.given] if beside.given else []
     # An adapter's tokenizer is the one that it was trained with, and may have more tokens.
@@ -292,7 +297,7 @@ def _take_the_rest(
     *,
     is_adapter: bool,
 ) -> tuple[str, list[str]]:
-    """Every other file of the model's own folders, and a note on what stays behind.
+    """Take every other file of the model's own folders, and add a note on what stays behind.
 
     Returns the subfolder of the main weights, and those of the other modules that have some.
     """
@@ -343,7 +348,7 @@ def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str
 
 
 def _is_its_own(folder: Location, source: Checkpoint) -> bool:
-    """A file that was named alone may lie anywhere, as among a user's downloads."""
+    """Whether all of a folder is the model's. A file that was named alone may lie anywhere."""
     beside = source.beside
     if beside.is_folder or folder is beside.given:
         return True

@@ -25,7 +25,7 @@ def special_tokens(beside: Beside, folder: Location | None) -> dict[str, str]:
 
 
 def new_ids(beside: Beside, new: Location, old: Location | None) -> dict[str, int]:
-    """Such as `eos_token_id`, for the tokens in which the `new` tokenizer differs."""
+    """The ids of the special tokens that the `new` tokenizer changes: `{"eos_token_id": 2}`."""
     before = special_tokens(beside, old)
     changed = {r: text for r, text in special_tokens(beside, new).items() if before.get(r) != text}
     found: dict[str, int] = {}
@@ -39,7 +39,7 @@ def new_ids(beside: Beside, new: Location, old: Location | None) -> dict[str, in
 
 
 def with_ids(settings: Mapping[str, Any], ids: Mapping[str, int]) -> dict[str, Any]:
-    """A generation config with these ids. The old end tokens still end, as under Trainer."""
+    """A generation config with these ids. The old end tokens stay listed, as under Trainer."""
     changed: dict[str, Any] = dict(ids)
     old = settings.get("eos_token_id")
     ends = [old] if type(old) is int else old if type(old) is list else []
@@ -123,7 +123,7 @@ def stated_shapes(config: Mapping[str, Any], keys: Collection[str]) -> dict[str,
 
 
 def embedding_keys(config: Mapping[str, Any], entries: Mapping[str, Any]) -> list[str]:
-    """The tables of words: by their names, or else by having a row for each word."""
+    """The keys of the token embeddings, found by name or else by having `vocab_size` rows."""
     if named := keys_like(EMBEDDING, entries):
         return named
     rows = text_part(config).get("vocab_size")
@@ -142,10 +142,11 @@ def made_true(
     *,
     task: Any = None,
 ) -> tuple[dict[str, Any], list[str]]:
-    """The config for these weights, and words on each change. It may compare two of them.
+    """Return the config updated to suit `entries`, and a phrase for each change.
 
-    It follows only what differs from the weights that were `saved` with it, where there are any.
-    `is_source` says that `entries` were made from those, and `task` is a merged adapter's.
+    If the weights that were `saved` with the config are known, only what differs from them is
+    changed. `is_source` says that `entries` were made from those, and `task` is a merged adapter's.
+    This may read the embedding and the head, to see whether they are still tied.
     """
     true = copy.deepcopy(dict(config))
     tensors, old = (
@@ -222,7 +223,7 @@ def _put(parts: Iterable[Any], name: str, value: Any) -> list[str]:
 def _vocabulary_size(
     config: Mapping[str, Any], new: Mapping[str, LazyTensor], old: Mapping[str, LazyTensor]
 ) -> int | None:
-    """It grows as the tables did, since some models' have more rows than it says."""
+    """The new `vocab_size`. It grows by the rows added, as some embeddings have spare rows."""
     ours, theirs = (_rows(config, one) for one in (new, old))
     size = text_part(config).get("vocab_size")
     if type(size) is not int or not (ours[0] or theirs[1]):

@@ -56,7 +56,7 @@ _VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.j
 
 
 def whole_files(names: Sequence[str]) -> list[str]:
-    """The weights files and indexes among `names`. A variant's index counts if none else does."""
+    """The weights files and indexes among `names`. A variant's index is the last resort."""
     return [
         name
         for name in names
@@ -113,7 +113,7 @@ def has_shards(names: Sequence[str]) -> bool:
 
 
 def holds_a_checkpoint(names: Sequence[str]) -> bool:
-    """Whether a folder does, by the names in it."""
+    """Whether a folder with these names in it holds a checkpoint."""
     return LATEST in names or has_shards(names) or is_unzipped(names) or bool(whole_files(names))
 
 

@@ -49,7 +49,7 @@ def is_a_models_name(path: str) -> bool:
 
 
 def present_in(folder: str) -> Present:
-    """Sort the files, and those of sub-models. No link is followed into another folder."""
+    """Sort the files into the model's, with its sub-models', and the rest. Follows no link."""
     found = Present([], [], [])
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
@@ -88,7 +88,7 @@ def files_under(folder: str, within: str = "") -> Iterator[str]:
 
 
 class _Named:
-    """What the model's own JSON files name. One that cannot be read names nothing."""
+    """The files that the model's own JSON files name. A broken JSON file is ignored."""
 
     def __init__(self, home: Beside, place: LocalPath, names: dict[str, bool]) -> None:
         self._home, self._place, self._names = home, place, names

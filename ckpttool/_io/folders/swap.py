@@ -27,7 +27,7 @@ _NEW, _RECORD, _OLD = "new", "record", "old"
 
 
 def work_folders(folder: str, *, inside: bool) -> list[str]:
-    """Those of the runs that write `folder`, alive or killed."""
+    """The work folders, `inside` or beside `folder`, of runs that write it or were killed."""
     home = folder if inside else os.path.dirname(folder)
     with contextlib.suppress(OSError):
         names = filter(atomic.staging_pattern(folder).fullmatch, os.listdir(home))
@@ -53,7 +53,7 @@ def check_writable(folder: str) -> None:
 
 
 def _first_place(work: str, folder: str) -> str:
-    """Made inside the folder, a work folder takes its group and its access lists."""
+    """Where to make a work folder: inside the folder, to inherit its group and access lists."""
     return os.path.join(folder, os.path.basename(work)) if os.path.isdir(folder) else work
 
 
@@ -78,7 +78,7 @@ class Swap:
                 _clear(self._work, self._folder)
 
     def turn(self) -> contextlib.AbstractContextManager[bool]:
-        """Keeps other runs from changing the folder."""
+        """A lock that keeps other runs from changing the folder."""
         return _locked(os.path.dirname(self._folder), wait=True)
 
     def begin(self) -> None:
@@ -96,7 +96,7 @@ class Swap:
         os.mkdir(self.new)
 
     def clear_killed_runs(self, *, is_done: bool) -> None:
-        """An old model that was moved out stays until a new one `is_done`."""
+        """Delete what killed runs left. One that holds an old model stays until ours `is_done`."""
         for inside in (True, False):
             for work in work_folders(self._folder, inside=inside):
                 if is_done or not os.path.isdir(os.path.join(work, _OLD)):
@@ -105,7 +105,7 @@ class Swap:
                             _clear(work, self._folder)
 
     def replace(self, present: Present, names: Sequence[str]) -> None:
-        """`names` are the new files; the last is the one by which loaders find the weights."""
+        """Put the new files, `names`, in place. Loaders find the weights by the last of them."""
         folder = self._folder
         # With no old model, the folder may be a whole home, which is not worth a link to each file.
         may_swap = bool(present.model or not present.kept) and not work_folders(folder, inside=True)
@@ -116,7 +116,7 @@ class Swap:
         atomic.sync_folder(os.path.dirname(folder))
 
     def _swapped(self, present: Present) -> bool:
-        """False where the system has no hard links or no exchange, as NFS and macOS."""
+        """Exchange the two folders in one step. False if the system cannot, as NFS and macOS."""
         folder, new = self._folder, self.new
         try:
             for path in present.kept:
@@ -137,7 +137,10 @@ class Swap:
         return True
 
     def _move_in(self, present: Present, names: Sequence[str]) -> None:
-        """The old weights go first and the new come last, so none ever has the other's config."""
+        """Replace the model a file at a time, and undo that if a move fails.
+
+        The old weights go first and the new come last, so neither ever has the other's config.
+        """
         folder, old = self._folder, os.path.join(self._work, _OLD)
         moves = [(folder, old, path) for path in sorted(present.weights, key=_is_shard)]
         moves += [(folder, old, path) for path in reversed(present.settings)]
@@ -220,7 +223,7 @@ def _exchanged(first: str, second: str) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: str, *, wait: bool) -> Iterator[bool]:
-    """Gives whether the lock was had: another run may hold it, or the system have none."""
+    """Lock a folder. Gives False if another run holds the lock, or the system has no locks."""
     is_held = False
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):

@@ -63,9 +63,10 @@ def _in_the_way(folder: str, names: Sequence[str], why: str) -> CheckpointError:
 
 
 class Folder:
-    """Tensors dealt into shards, in order. One larger than `most_bytes` gets its own.
+    """A folder that is laid out and ready to be written.
 
-    Where they fit one file and `may_be_whole`, that is `model.safetensors`, with no index.
+    The tensors fill shards of `most_bytes` in order; a larger tensor gets a shard of its own. If
+    they fit one file and `may_be_whole`, that is `model.safetensors`, with no index.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class Folder:
         return [*self._companions, *self._parts, *self.shards, self._main]
 
     def check(self, folder: str, present: Present) -> None:
-        """Raise if what would be kept could not lie beside the new model."""
+        """Raise if a file that must be kept would clash with the new model, or hide it."""
         kept, going = set(present.kept), set(present.model)
         taken = [name for name in self.names if name not in going and _is_taken(folder, name)]
         for name in taken:

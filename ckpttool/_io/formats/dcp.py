@@ -35,7 +35,7 @@ _OPENING = threading.RLock()  # a chunk that two threads opened would have two s
 
 
 def _sniff(source: Source) -> bool:
-    """Its files have no signature of their own, so here names decide."""
+    """Recognise the folder or a file of it by name, as the files have no signature."""
     if source.location is None:
         return False
     if source.listing is None:

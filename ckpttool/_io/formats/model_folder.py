@@ -45,7 +45,7 @@ def _pipeline(place: Location, names: Sequence[str]) -> CheckpointError:
 
 
 def _files_to_read(folder: Source, place: Location, names: Sequence[str]) -> list[str]:
-    """The one file first, and then its rivals. With a library's config, that library decides."""
+    """The file to read, then the other weights files. A library's config decides as it would."""
     assert folder.beside
     found, configs = rules.whole_files(names), {CONFIG, ADAPTER_CONFIG} & set(names)
     has_both = len(configs) == 2 and len({name.startswith("adapter_") for name in found}) == 2
@@ -115,7 +115,7 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
 
 
 def checkpoints_of_run(folder: Source) -> list[Location]:
-    """Those in a folder that holds several, or in the only such folder within it; else none."""
+    """The checkpoints in a run's folder, or in its only such subfolder. Empty for a lone one."""
     place, names = folder.location, folder.listing
     if not place or names is None or registry.is_one_checkpoint(folder):
         return []

@@ -24,7 +24,7 @@ _FEW = 500  # in a block; that is tensor data, or not a flood
 
 
 def refuse_a_flood_of_tensors(source: Storage, name: str) -> None:
-    """Counting is fifty times faster than parsing up to the limit."""
+    """Refuse too many tensors by counting their opcodes, fifty times faster than parsing."""
     if is_distant(source):  # but not than fetching what may be tensor data
         return
     count = 0
@@ -37,7 +37,7 @@ def refuse_a_flood_of_tensors(source: Storage, name: str) -> None:
 
 
 def refuse_a_tower_of_tuples(top: Any, name: str) -> None:
-    """Tuples nest at a byte a level, without growing the stack or opening a mark."""
+    """Refuse tuples that nest too deeply. A level costs one byte, and no other limit sees it."""
     level = [top]
     for depth in range(limits.NESTING + 2):
         limits.check_nesting(name, depth)

@@ -49,7 +49,7 @@ _ALLOWED = frozenset(
 
 
 def blockers(names: Iterable[Global], protocol: int = 2) -> list[str]:
-    """The classes and functions that it does not know, and a protocol that it does not read."""
+    """What `weights_only=True` would stop at: unknown classes and functions, or the protocol."""
     found = {str(name) for name in names if not is_torch_constant(name)} - _ALLOWED
     other_protocol = [] if protocol in (2, 3) else [f"pickle protocol {protocol or '0 or 1'}"]
     return sorted(found) + other_protocol
@@ -144,7 +144,7 @@ class Builder:
         set.update(target, map(self._hashable, items))
 
     def _hashable(self, key: Any) -> Any:
-        """Hashing a deep tuple overflows the C stack, and chosen collisions take forever."""
+        """Return `key` if it is safe to hash: deep tuples crash Python, and collisions stall it."""
         if isinstance(key, str) or (type(key) is int and -1 << 32 < key < 1 << 32):
             return key
         parts = [key]
@@ -160,7 +160,7 @@ class Builder:
         return key
 
     def _copying(self, source: Any) -> Any:
-        """A memoised argument costs two bytes a use, so copies of it must be counted."""
+        """Count a copy of `source` against a limit, as a pickle can ask for one in a few bytes."""
         self._copied += len(source)
         if self._copied > 4 * self._position + limits.MIB:
             raise limits.exceeded(self.name, "its pickle copies the same data over and over")

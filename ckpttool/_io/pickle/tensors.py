@@ -150,7 +150,7 @@ class TensorBuilder(Builder):
         return Composite(scheme.name, dtype, shape, parts, (axis,))
 
     def _from_list(self, values: Any) -> LazyTensor:
-        """Early files hold per-channel settings as lists."""
+        """Per-channel settings as a tensor. Early files hold them as lists."""
         if isinstance(values, LazyTensor):
             return values
         whole = all(type(value) is int for value in self._copying(values))

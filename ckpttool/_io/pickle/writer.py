@@ -179,7 +179,7 @@ class PickleWriter:
         self._remember(value)
 
     def _storage_key(self, storage: Storage, dtype: DType) -> bytes:
-        """Torch allows one dtype per key, and takes an untyped storage for uint8."""
+        """The storage's key in the ZIP. Torch allows one dtype for each; untyped means uint8."""
         key = self._keys.get((id(storage), dtype))
         if key is None:
             key = self._keys[id(storage), dtype] = _unicode(str(len(self.storages)))

@@ -97,7 +97,7 @@ def _whole(
 def _without_repeats(
     key: str, parts: Mapping[str, LazyTensor], settings: Mapping[str, Any], width: int
 ) -> Sequence[LazyTensor]:
-    """With more ranks than key and value heads, neighbouring ranks hold the same head."""
+    """Each head once. With more ranks than key and value heads, neighbours hold the same one."""
     files, pieces = list(parts), list(parts.values())
     if not settings.get("n_kv_heads"):
         return pieces

@@ -103,14 +103,14 @@ def _read(folder: Source) -> Checkpoint:
 
 
 def _has_weights_of(other: Any, state: Mapping[str, Any]) -> bool:
-    """Buffers may differ between ranks, so only the matrices count."""
+    """Whether another rank's file has the same matrices. Its buffers may rightly differ."""
     ours, theirs = state["module"], other.get("module") if isinstance(other, dict) else None
     matrices = (key for key, value in ours.items() if len(getattr(value, "shape", None) or ()) > 1)
     return isinstance(theirs, dict) and all(same_value(ours[k], theirs.get(k)) for k in matrices)
 
 
 def _without_optimizer(checkpoint: Checkpoint) -> Checkpoint:
-    """Stage 0; or stage 1 or 2, whose model file has every weight in the dtype of training."""
+    """Read the model file alone. Up to stage 2 it has every weight, in the dtype of training."""
     state = checkpoint.root
     state.pop("frozen_param_fragments", None)  # `module` has them too
     if is_model_parallel(state):
@@ -227,7 +227,7 @@ def _check_ranks(folder: Source, held: Mapping[int, str], ranks: int, stem: str)
 
 
 def _check_steps(optimizers: Mapping[str, _Optimizer], state: Mapping[str, Any]) -> None:
-    # In a draw, the files that agree with the model file are the usual ones.
+    # If the files split evenly, blame those that disagree with the model file.
     by_trust = sorted(optimizers, key=lambda f: optimizers[f].step != state.get("global_steps"))
     joining.check_agree({file: optimizers[file].step for file in by_trust}, "step")
 
@@ -254,7 +254,7 @@ def _groups(
 def _frozen(
     folder: Source, first: Checkpoint, names: Sequence[str]
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
-    """At stage 3, each rank's model file has its stripe of the frozen parameters."""
+    """Join the frozen parameters of stage 3, of which each rank's model file has a stripe."""
     steps: dict[str, Any] = {}
     fragments: dict[str, dict[str, LazyTensor]] = {}
     shapes = first.root.get("frozen_param_shapes") or {}
@@ -304,7 +304,7 @@ def _absent(placeholder: LazyTensor) -> Hollow:
 
 
 def _frozen_notes(state: Mapping[str, Any], is_stage_3: bool, name: str) -> list[Note]:
-    """`exclude_frozen_parameters` leaves None where stages 2 and 3 list the frozen ones."""
+    """The refusal for `exclude_frozen_parameters`, which saves None as the list of those."""
     settings = state.get("ds_config")
     settings = settings.get("zero_optimization") if isinstance(settings, dict) else None
     has_list = is_stage_3 or (isinstance(settings, dict) and settings.get("stage") == 2)

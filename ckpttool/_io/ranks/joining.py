@@ -107,7 +107,7 @@ def check_copies(key: str, copies: Mapping[str, Any]) -> None:
 
 
 def disputed_notes(keys: Collection[str]) -> list[Note]:
-    """The first rank's copies were taken. For BatchNorm's statistics, DDP does the same."""
+    """The note on keys whose copies differ. Only BatchNorm's statistics may, as under DDP."""
     if not keys:
         return []
     others = [key for key in keys if leaf(key) not in PER_RANK]
@@ -134,7 +134,7 @@ def twice_notes(parts: Mapping[str, Sequence[Storage]]) -> list[Note]:
 
 
 def _mark(data: Storage) -> int | Storage:
-    """Something short that differs if the data does, as a rule: its CRC, or its middle."""
+    """A cheap fingerprint of the data: its CRC, or else some bytes from its middle."""
     middle = data.nbytes // 2
     return Slice(data, middle, min(_MARK_BYTES, middle)) if data.crc is None else data.crc
 

@@ -48,7 +48,7 @@ def part_notes(checkpoint: Checkpoint, source: Source) -> list[Note]:
 
 
 def _is_shard(place: Location) -> bool:
-    """By its name, or else by an index beside it that lists it among others."""
+    """Whether a file is one of several shards, by its name or by an index beside it."""
     if (match := re.search(_ONE_OF, place.basename)) and not re.fullmatch(_COUNTS_TIME, match[1]):
         return int(match[2]) > 1
     for name in _names_beside(place):
@@ -65,14 +65,14 @@ def _is_shard(place: Location) -> bool:
 
 
 def _names_beside(place: Location) -> list[str]:
-    """Nothing beside a remote file is fetched."""
+    """The names in a local file's folder. Empty for a remote file, to spare the request."""
     with contextlib.suppress(CheckpointError, OSError):
         return [] if place.is_distant else place.parent().listing() or []
     return []
 
 
 def _what_part(checkpoint: Checkpoint, place: Location) -> str | None:
-    """For the layouts whose folders are read."""
+    """Which part the file holds, if it is of a layout that can be joined from its folder."""
     root = checkpoint.root
     # torch's writer also records offsets, all zero, in files of whole tensors with this name.
     if SLICE_OFFSETS in checkpoint.header and not re.match(r"model-\d+-of-", place.basename):
@@ -89,7 +89,7 @@ def _what_part(checkpoint: Checkpoint, place: Location) -> str | None:
 
 
 def _cut_notes(checkpoint: Checkpoint, place: Location) -> list[Note]:
-    """For plain tensors that the trainer's own code cut, which leaves no record of how."""
+    """The refusal for plain tensors that a trainer's own code cut, with no record of how."""
     name, sizes = checkpoint.name, _stated_ranks(checkpoint.root)
     if cut := [f"{setting} is {size:,}" for setting, size in sizes.items() if size > 1]:
         message = f"{name} holds only one rank's part of the model: its {listed(cut)}"
@@ -118,7 +118,7 @@ def _stated_ranks(root: Any) -> dict[str, int]:
 
 
 def _other_ranks(place: Location) -> list[Location]:
-    """Those beside it whose names differ in a rank alone. One of them all must be rank 0."""
+    """Its neighbours whose names differ only in the rank. Empty unless there is a rank 0."""
     if not re.search(_RANK, place.basename):
         return []
 

@@ -50,7 +50,7 @@ def is_spread(value: Any) -> bool:
 
 
 def part_of(value: Any, key: str, file: str) -> Part | None:
-    """None for a plain value. Raises one of `MALFORMED` for a state that makes no sense."""
+    """This rank's part of a tensor; None for a plain value. Bad state raises one of `MALFORMED`."""
     if (found := _pickled(value)) is None:
         return None
     if found[0] == "ShardedTensor":
@@ -65,7 +65,7 @@ def _local(value: Any) -> LazyTensor:
 
 
 def _sharded_tensor(state: Any) -> Part:
-    """FSDP1's, whose shards know their own offsets."""
+    """The part in FSDP1's ShardedTensor, whose shards know their own offsets."""
     shards, metadata, group = state[:3]
     pieces = []
     for shard in shards:
@@ -112,7 +112,7 @@ def _dtensor(shape: Shape, fields: dict[Any, Any], key: str, file: str) -> Part:
 
 
 def _sizes(mesh: dict[Any, Any]) -> Shape:
-    """torch 2.4 keeps a tensor of the ranks; 2.9 a layout of nested sizes; 2.13 one per axis."""
+    """A mesh's shape. torch 2.4 keeps a tensor of ranks, 2.9 one layout, and 2.13 one per axis."""
     if "_layout" not in mesh:
         return _local(mesh.get("mesh") or mesh["_mesh"]).shape
     layout = mesh["_layout"].attributes
@@ -283,7 +283,7 @@ class _Joiner:
         self._check_count()
 
     def _check_count(self) -> None:
-        """Every place on every mesh needs a file, and so does every rank that the names count."""
+        """Raise unless each place on each mesh has a file, and each rank that the names count."""
         # The larger mesh first, since its gap names the rank.
         meshes = {part.mesh: path for path, part in self._first.items() if isinstance(part, Part)}
         for mesh, path in sorted(meshes.items(), key=lambda item: -prod(item[0])):

@@ -82,7 +82,10 @@ def check_same_step(
     module: Mapping[str, object],
     model_file: str,
 ) -> None:
-    """At stages 1 and 2, the model file has the masters again, rounded. Compare a few of them."""
+    """Check that the files of stage 1 or 2 come from one step.
+
+    The model file has a rounded copy of the master weights, so a few values of each are compared.
+    """
     agrees: dict[str, list[bool]] = {}
     for group in groups:
         for file, name, start, count in _samples(group):

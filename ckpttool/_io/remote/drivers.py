@@ -83,7 +83,7 @@ class LibraryPlace(Location):
         return _LOGINS.get(_PACKAGES.get(self._scheme, ""), "log in as its fsspec driver expects")
 
     def _explained(self, error: Exception) -> Exception:
-        """Each driver has its own exceptions, and often wraps the telling one."""
+        """Our error for a driver's. Each has its own classes, and often wraps the real cause."""
         causes = list(_causes(error))
         names = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
         status = next(filter(None, map(_status_of, causes)), None)
@@ -108,7 +108,10 @@ class LibraryPlace(Location):
 
 
 class DriverPlace(LibraryPlace):
-    """Its neighbours keep its file system, so a name from a listing is never parsed as a URL."""
+    """A place that fsspec opens.
+
+    Its neighbours share its file system, so a name from a listing is never parsed as a URL.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -148,7 +151,7 @@ class DriverPlace(LibraryPlace):
         return dict(self.ask(stat))
 
     def stamp(self, *, anew: bool) -> tuple[Hashable, ...]:
-        """The size first."""
+        """What changes when the file does, starting with its size. `anew` asks the server again."""
         info = self._info = self._stat() if anew or not self._info else self._info
         return tuple(info.get(name) for name in _STAMPS)
 
@@ -221,7 +224,7 @@ def _status_of(error: BaseException) -> int | None:
 
 
 class _DriverFile(RemoteFile):
-    """A driver's reads do not say which version they are of, so `verify` asks afterwards."""
+    """A file read through fsspec. Reads show no version, so `verify` asks whether it changed."""
 
     def __init__(self, place: DriverPlace) -> None:
         self._place, self._stamp = place, place.stamp(anew=False)

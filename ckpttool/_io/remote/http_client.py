@@ -63,7 +63,7 @@ class Client:
 
     @contextlib.contextmanager
     def get(self, name: str, url: str, span: tuple[int, int] | None = None) -> Iterator[Reply]:
-        """Raises `Passing` if the body breaks off.
+        """GET a URL or a (start, size) `span` of it. Raises `Passing` if the body breaks off.
 
         urllib3 would keep a redirect on the first proxy, so each step is a request of its own.
         """
@@ -120,7 +120,7 @@ class _Response(http.client.HTTPResponse):
 
 
 def answered(body: BaseHTTPResponse) -> str:
-    """In our words, since the server's may repeat the request."""
+    """The status in standard words, since the server's own may repeat a secret of the request."""
     return f"the server answered {body.status} {http.client.responses.get(body.status, '')}".strip()
 
 

@@ -92,7 +92,7 @@ def _span(body: BaseHTTPResponse) -> tuple[int, int, int] | None:
 
 
 def _can_be_joined(body: BaseHTTPResponse) -> bool:
-    """Not with only a weak ETag, which lets two replies differ, nor if they are compressed."""
+    """Whether ranges can be joined: not if they are compressed, or have only a weak ETag."""
     is_weak = body.headers.get("ETag", "").startswith("W/") and "Last-Modified" not in body.headers
     return not is_weak and not _is_encoded(body)
 
@@ -156,7 +156,7 @@ class _RangedFile(RemoteFile):
         return done
 
     def _checked_size(self, reply: Reply, start: int) -> int:
-        """That of the reply's range. A reply with all of the file is kept, and gives 0."""
+        """The size of the reply's range. A reply with the whole file is kept, and gives 0."""
         body = reply.body
         if body.status in (*_GONE, _PAST_THE_END):
             raise self.changed()

@@ -25,7 +25,7 @@ _ADDRESS = (
 
 
 class HubPlace(LibraryPlace):
-    """Its neighbours share its commit, its listings and its connections."""
+    """A file or a folder on the Hub. Its neighbours share its commit, listings and connections."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -64,14 +64,14 @@ class WebPlace(Location):
         return sorted(found)
 
     def has_any(self, names: Sequence[str]) -> bool:
-        """A page may link only some files, so unless it is a server's own index, they are tried."""
+        """Whether one of the files is here. A page may not link them all, so each is asked for."""
         listing = self.listing()
         if listing is not None and (self._path in self._site.whole or set(names) & set(listing)):
             return super().has_any(names)
         return not self._is_guessed and any(map(self._has, names))
 
     def _has(self, name: str) -> bool:
-        """Some servers answer for any name, with a page."""
+        """Whether the file is here. An HTML reply means no, as some servers answer any name."""
         found = self.child(name)._look()
         if not isinstance(found, OpenFile):
             return False
@@ -118,7 +118,7 @@ class WebPlace(Location):
         return self._at(self._path.rpartition("/")[0], True)
 
     def _at(self, path: str, is_folder: bool) -> "WebPlace":
-        """The query stays, as one signature may cover a folder."""
+        """Another path on this server. The query is kept, as one signature may cover a folder."""
         return WebPlace(urls.hidden(self._url._replace(path=path).geturl()), self._site, is_folder)
 
 

@@ -42,7 +42,7 @@ class Listing(NamedTuple):
 
 
 def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
-    """The entries, and where the archive ends. Of several that lie end to end, the first's."""
+    """The entries, and where the archive ends. If several were appended, the first is read."""
     try:
         count, size, start, origin, end = _locate(source, name, source.nbytes)
         for _ in range(limits.SAVES):
@@ -65,8 +65,10 @@ def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
 
 
 def _locate(source: Storage, name: str, limit: int) -> tuple[int, int, int, int, int]:
-    """Of the last archive before `limit`: its directory's number of entries, size and start, and
-    where the archive itself starts and ends."""
+    """Find the last archive that ends before `limit`.
+
+    Returns its directory's number of entries, size and start, then the archive's start and end.
+    """
     # Only a comment can push the end record back, so the short look nearly always suffices.
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
         length = min(limit, reach + _LOCATOR_SIZE + _END64.size)
@@ -227,7 +229,7 @@ class Entries(Protocol):
     def open(self, path: str) -> Storage: ...
 
     def open_document(self, path: str, most_bytes: float = ...) -> Storage:
-        """An entry that is parsed rather than copied, so checked first and limited in size."""
+        """Open an entry that will be parsed. It is verified first, and limited in size."""
 
 
 class Archive:

@@ -112,7 +112,7 @@ def fix_many(
     *,
     force: bool,
 ) -> FixedFiles:
-    """What is wrong with one file does not stop the others. The first of `specs` is the model."""
+    """Fix each file, and go on past those that fail. The first of `specs` is the model."""
     paths, found = files_of(sources), FixedFiles(folder)
     wanted = _destinations(paths, folder, Guard(paths, specs), force=force)
     if specs[0]:
@@ -175,7 +175,7 @@ def _fix_each(
 
 @contextlib.contextmanager
 def _folder(path: str) -> Iterator[None]:
-    """Make it, and take away again whatever part of it stays empty."""
+    """Make a folder and its parents, and afterwards remove those that stayed empty."""
     made, above = [], os.path.normpath(os.path.join(working_folder(), path))
     while not os.path.lexists(above):
         made.append(above)

@@ -47,7 +47,10 @@ _STATISTICS_JUMP = 1000  # times their own size
 
 
 def mark_jumps(rows: Sequence[Row]) -> list[Note]:
-    """Warns of the first of each string of jumps. A longer time allows more, in proportion."""
+    """Mark the rows that moved far more than usual, and warn of the first of each series.
+
+    A file that was saved after a longer time may move further, in proportion.
+    """
     notes = []
     recent: list[tuple[float, float, float]] = []  # all weights, the layer, the time between
     for before, row in itertools.pairwise(row for row in rows if not row.error):
@@ -173,7 +176,7 @@ def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
 def _read(
     row: Row, checkpoint: Checkpoint, plan: Plan, last: _Read | None, progress: Progress
 ) -> tuple[_Read, list[Note]]:
-    """Fill the row in."""
+    """Measure one file, and fill in its row. Returns what the next needs, and any doubts."""
     refuse_absent_values(plan.weights.entries, checkpoint.name)
     row.counters = counters_of(row.path, checkpoint)
     tensors = {
@@ -225,7 +228,7 @@ def _optimizer_beside(checkpoint: Checkpoint, progress: Progress) -> dict[str, S
 
 
 def _add_movement(row: Row, measured: Mapping[str, Statistics], last: _Read) -> None:
-    """Running statistics are kept apart: they move with the data, and would win every time."""
+    """Fill in how far the weights moved. Running statistics are apart, as they always move most."""
     keys = [key for key in measured if key in last.measured]
     if any(_is_unsound(key, side[key]) for key in keys for side in (measured, last.measured)):
         return

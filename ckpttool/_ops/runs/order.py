@@ -32,7 +32,7 @@ class Counters(NamedTuple):
 
 
 def counters_of(path: str, checkpoint: Checkpoint | None) -> Counters:
-    """What the file records; or else what its name says."""
+    """The epoch and the step that the file records, or else those in its name."""
     fields = list(_fields(checkpoint)) if checkpoint else []
 
     def recorded(pattern: str) -> float | None:
@@ -73,7 +73,7 @@ def _number(value: Any) -> float | None:
 
 
 def files_of(sources: Any) -> Sequence[str]:
-    """A run's folder, if it is given alone, stands for its checkpoints."""
+    """The sources' paths. A run's folder that is given alone stands for its checkpoints."""
     if not (paths := [path_of(source_of(one)) for one in several(sources)]):
         raise bad_argument("no file was given", "check the pattern that lists them")
     if len(paths) > 1 or (place := locate(paths[0])).listing() is None:
@@ -84,7 +84,7 @@ def files_of(sources: Any) -> Sequence[str]:
 
 
 def in_time_order(paths: Sequence[str]) -> list[str]:
-    """Natural order; but a name without a number, such as `best.pth`, goes by what it records."""
+    """Sort by name. One without a number, such as `best.pth`, is placed by the step it records."""
     paths = sorted(dict.fromkeys(paths), key=naturally)
     series = [path for path in paths if re.search("[0-9]", last_name(path))]
     named = {path: counters_of(path, None) for path in series}
@@ -116,7 +116,7 @@ def _recorded(path: str) -> Counters:
 
 
 def time_between(before: Counters, after: Counters) -> float | None:
-    """In steps, or else in epochs."""
+    """The steps between two files, or else the epochs. None if they have no counter in common."""
     for a, b in zip(before[::-1], after[::-1], strict=True):
         if a is not None and b is not None:
             return b - a

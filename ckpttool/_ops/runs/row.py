@@ -88,7 +88,7 @@ def _last_sound(rows: Sequence[Row]) -> str | None:
 
 
 def _table(found: History) -> list[str]:
-    """The bars leave out the jumps and what is unsound, beside which all else would vanish."""
+    """A line for each file. The bars are scaled to the usual moves, not to jumps or bad files."""
     rows = found.rows
     shared = os.path.commonprefix([row.path.rstrip("/") for row in rows])  # noqa: RUF071
     folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]

@@ -150,6 +150,6 @@ def _bfloat16_bits(wide: Array) -> Array:
 
 
 def first_values(tensor: LazyTensor, most: int = 4096) -> Array:
-    """In row-major order and double precision. They are unverified, as that would read the rest."""
+    """The first values in row-major order, as float64. Unverified, as that would read them all."""
     data = packed(tensor).read(0, min(most, tensor.numel) * tensor.dtype.itemsize)
     return values(data, tensor.dtype).real.astype(np.float64)

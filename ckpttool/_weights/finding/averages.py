@@ -207,7 +207,7 @@ def counterparts(
 
 
 def with_values(entries: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that is tied to one with a new value gets that too."""
+    """`entries` with some new `values`. A key that is tied to one of those gets its value too."""
     tied = {key: values[g[0]] for g in tied_groups(entries) if g[0] in values for key in g}
     return {**entries, **tied, **values}
 
@@ -222,7 +222,7 @@ def named_note(count: int, weights: StateDict, source: str) -> Note:
 
 
 def likeliest_sources(paths: Sequence[str], average: str) -> Sequence[str]:
-    """Of sets that an average fits: those it is named after, or else those called `model`."""
+    """The sets that an average most likely came from: `net` for `net_ema`, or else `model`."""
     stems = {re.sub(AVERAGE, "", name).strip("_") for name in re.split("[/.]", average)} - {""}
     names = {path: re.split("[/.]", path)[-1] for path in paths}
     named = [path for path in paths if names[path] in stems]
@@ -296,7 +296,7 @@ def named_list(
 def _by_order_or_values(
     tensors: Sequence[LazyTensor], raw: Mapping[str, LazyTensor], steps: Path
 ) -> list[list[str]]:
-    """The keys that the list may have. One written by hand shows by its nearness to the weights."""
+    """Each list of keys that the tensors may have: by order, checked against the nearest values."""
     wanted, shapes = [one.shape for one in tensors], {key: one.shape for key, one in raw.items()}
     ways = placings(wanted, shapes)
     matrices = {at: one for at, one in enumerate(tensors) if len(one.shape) > 1}

@@ -38,7 +38,7 @@ class Candidate:
     weights: StateDict
     prefix: str = ""  # for a part of a flat dict; the keys are already without it
     notes: Sequence[Note] = ()
-    readings: Sequence["Candidate"] = ()  # what a target may show that its path meant instead
+    readings: Sequence["Candidate"] = ()  # other meanings of its path, for a target to choose
     helper: "Candidate | None" = None  # all that was selected, if this is just the average in it
 
     @property

@@ -1,6 +1,6 @@
 """Opening checkpoints that lie as bytes inside another, as skorch keeps its module.
 
-They count only where the selected path leads into one, or where nothing else holds weights. So a
+They are opened only if the selected path leads into one, or if nothing else holds weights. So a
 file with weights of its own never becomes ambiguous.
 """
 
@@ -35,7 +35,7 @@ class _Nested(NamedTuple):
 
 
 def open_nested(checkpoint: Checkpoint, path: str | None) -> None:
-    """Replace, in the checkpoint's tree, the bytes that count by what they hold."""
+    """Read the nested checkpoints that are needed, and put each in the place of its bytes."""
     opened: list[str] = []
     failures: list[CheckpointError] = []
     tried: set[Path] = set()

@@ -40,7 +40,7 @@ def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
 
 
 def _tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None:
-    """None for anything but an array of numbers."""
+    """The array as a tensor. None for anything but an array of numbers."""
     try:
         code, order, shape, is_fortran, data = _fields(array)
         dtype = dtypes.of_numpy_code(code)

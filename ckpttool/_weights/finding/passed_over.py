@@ -29,7 +29,7 @@ _TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin|pth?)
 
 
 def for_evaluation(candidates: list[Candidate], checkpoint: Checkpoint) -> list[Candidate]:
-    """The candidates as `optimizer.eval()` leaves them. Other optimizers change nothing."""
+    """The candidates as a schedule-free optimizer's `eval()` leaves them, if there is one."""
     is_bare = not any(one.steps or one.prefix or one.weights.strays for one in candidates)
     inside = [] if is_bare else _schedule_free(checkpoint.root)
     for optimizer in inside or _beside(checkpoint):
@@ -82,7 +82,7 @@ _SWA = "/average_model_state"
 def passed_over_averages(
     checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str], select_option: str
 ) -> list[Note]:
-    """An EMA that lacks the buffers, or the names, is no candidate, yet may be the one meant."""
+    """Warn of an EMA that was no candidate, for lack of buffers or names, but may be wanted."""
 
     def size(path: str) -> int:
         _, value, rest = follow(checkpoint.root, path)
@@ -107,7 +107,7 @@ def _gives_as_much(checkpoint: Checkpoint, path: str, chosen: Candidate) -> bool
 
 
 def may_hold_an_average(keys: Iterable[str]) -> bool:
-    """A quick test, which spares nearly every file the search."""
+    """Whether any key sounds like an average's. This spares nearly every file the real search."""
     text = " ".join(keys).lower()
     return any(word in text for word in ("ema", "swa", "averag", "shadow"))
 
@@ -136,7 +136,7 @@ def copy_notes(chosen: Candidate, plan: Plan, select_option: str) -> list[Note]:
 def lightning_notes(
     checkpoint: Checkpoint, chosen: Candidate, keys: Collection[str], select_option: str
 ) -> list[Note]:
-    """Lightning saves its own module, in which the user's network is usually one attribute."""
+    """The note on the network's prefix: Lightning saves its own module, with the network inside."""
     if "pytorch-lightning_version" not in (parts.mapping_of(checkpoint.root) or ()):
         return []
     nested = Counter(key.partition(".")[0] for key in keys if key.count(".") > 1)
@@ -183,7 +183,7 @@ def swa_notes(checkpoint: Checkpoint, chosen: Candidate, select_option: str) -> 
 
 
 def _has_finished(checkpoint: Checkpoint, path: str) -> bool:
-    """At the end the callback copies its parameters into the model.
+    """Whether Lightning's SWA has ended, at which point it copies its average into the model.
 
     With BatchNorm one more epoch then renews the statistics, and takes one step of the optimizer.
     """

@@ -94,7 +94,7 @@ def _lists_a_tensor(archive: bytes) -> bool:
 
 
 def _size(module: Instance, known: dict[int, int | None], name: str, depth: int) -> int:
-    """Count before flattening: shared children multiply, and a few bytes can stand for billions."""
+    """Count the keys before making them: with shared children, a few bytes can mean billions."""
     limits.check_nesting(name, depth)
     if id(module) not in known:
         known[id(module)] = None
@@ -143,7 +143,7 @@ def _own_saving_code(module: Instance) -> list[Any]:
 
 
 def _may_change_tensors(code: Any) -> bool:
-    """Spectral norm's hook only records a version, and a traced graph may hold no tensor."""
+    """Whether saving code could change the tensors. Spectral norm's hook only adds a version."""
     name = code.class_name if isinstance(code, Instance) else ""
     if name.startswith("torch.fx."):
         return any(isinstance(value, AnyTensor) for value in walk(code))

@@ -67,7 +67,7 @@ def _is_a_list(value: Any) -> bool:
 
 
 def _as_model(checkpoint: Checkpoint, selected: Candidate) -> Candidate:
-    """A selected average loses its helper, and gains what it lacks."""
+    """The selected set. An average loses its helper's keys, and gains those that it lacks."""
     if not re.search(AVERAGE, selected.path) and not inner_models(selected):
         return selected
     from ckpttool._weights.finding import selected_average
@@ -156,7 +156,7 @@ def left_behind(checkpoint: Checkpoint, chosen: Candidate, strays: Iterable[str]
 
 
 def sounds_averaged(path: str) -> bool:
-    """Names prove little, so this never chooses a set."""
+    """Whether the last name is like `ema` or `swa`. Names prove little, so this chooses no set."""
     return bool(re.search(AVERAGE, path.rpartition("/")[2]))
 
 
