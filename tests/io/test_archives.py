@@ -88,12 +88,16 @@ def test_gzip_in_several_streams(samples, run_cli, fixed, net, tmp_path, name):
         (lambda data: data + data[:20], "truncated"),
         (lambda data: data + b"garbage after it", "damaged"),
         (lambda data: data[:-8] + bytes(4) + data[-4:], "damaged"),
-        (lambda data: data[:3] + b"\x08" + b"a" * (20 << 20), "damaged"),  # an endless name
     ],
 )
 def test_a_broken_gzip_file_is_refused(samples, refusal, tmp_path, spoil, code):
     (tmp_path / "a.gz").write_bytes(spoil(gzip.compress(samples["zip"].read_bytes())))
     assert refusal("inspect", "a.gz") == code
+
+
+def test_a_gzip_header_with_an_endless_name_is_refused(refusal, tmp_path):
+    (tmp_path / "a.gz").write_bytes(b"\x1f\x8b\x08\x08" + b"a" * (20 << 20))
+    assert refusal("inspect", "a.gz") in ("damaged", "truncated")  # by zlib-ng's version
 
 
 def test_gzip_of_long_runs(tmp_path):
