@@ -1,7 +1,9 @@
 """The pickle reader's shortcuts for protocol 2, which files of many tensors need for their speed.
 
-One regular expression matches all the opcodes of a tensor. And a pickler stores ten objects in its
-memo for each tensor but fetches almost none again, so only the slots that it does fetch are filled.
+One regular expression matches all the opcodes of a tensor, and another those of a module's version.
+And a pickler stores ten objects in its memo for each tensor but fetches almost none again, so only
+the slots that it does fetch are filled.
+
 Each shortcut does exactly what the opcodes would, and leaves anything unusual to the reader.
 """
 
@@ -70,6 +72,7 @@ _TENSOR = re.compile(
     ),
     re.DOTALL,
 ).match
+_VERSION = re.compile(rb"\}r(....)" + _GET + rb"K(.)s", re.DOTALL).match
 _EACH_INT = re.compile(_INT, re.DOTALL).findall
 
 
@@ -132,6 +135,20 @@ def read_call(
     if arguments_put:
         memo[number(arguments_put, "little")] = arguments
     stack[-1] = builder.call(stack[-1], arguments)
+    return match.end()
+
+
+def read_version(data: bytes, at: int, stack: list[Any], memo: dict[int, Any]) -> int | None:
+    """If a dict such as `{"version": 1}` starts at `at`, push it; return the end."""
+    match = _VERSION(data, at)
+    if match is None:
+        return None
+    put, get, version = match.groups()
+    index, name_index = int.from_bytes(put, "little"), _index(get)
+    if index == name_index or type(name := memo.get(name_index)) is not str:
+        return None
+    memo[index] = entry = {name: version[0]}
+    stack.append(entry)
     return match.end()
 
 

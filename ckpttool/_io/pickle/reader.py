@@ -14,7 +14,7 @@ from typing import Any
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged
 from ckpttool._base.notes import ignoring_warnings
-from ckpttool._io.pickle.fast_path import Slots, read_call, refuse_a_tower_of_tuples
+from ckpttool._io.pickle.fast_path import Slots, read_call, read_version, refuse_a_tower_of_tuples
 from ckpttool._io.pickle.objects import Builder
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import ByteString, Global, Unread
@@ -128,6 +128,8 @@ class PickleReader:
                 ):
                     stack.append(data[at + 4 : end].decode("utf-8", "surrogatepass"))  # BINUNICODE
                     at = end
+                elif opcode == 0x7D and (after := read_version(data, at - 1, stack, memo)):
+                    at = after  # EMPTY_DICT, and its one entry
                 elif opcode == 0x2E:  # STOP
                     self._at = at
                     return stack.pop()

@@ -178,6 +178,16 @@ class Checksummed(Storage):
         for source in self.sources:
             source.verify()
 
+    def read_all(self) -> bytes:
+        """Check the CRC in one step, which is quicker for a file of many small tensors."""
+        source, origin = self.locate()
+        data = bytes(source.read(origin, self.nbytes))
+        if self._crc is not None and zlib_ng.crc32(data) != self._crc:
+            raise self.mismatch()
+        self._pieces = None
+        self.verify()
+        return data
+
     def mismatch(self) -> DamagedData:
         hint = phrase(
             "download or copy it again; if it was edited in place on purpose, as through mmap, "
