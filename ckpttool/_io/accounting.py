@@ -1,34 +1,32 @@
 """Reading a source so that all of it is accounted for.
 
-A format reads what it recognises. Whatever else a file or a folder holds is looked at here, and
-is a refusal if it could be the model, or a part of it.
+A format reads what it recognises. This module looks at whatever else the file or the folder holds,
+and adds a refusal if that could be the model, or a part of it.
 """
 
-import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckpttool._base import limits
+from ckpttool._base import codes, limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, shell_word
-from ckpttool._io import registry
+from ckpttool._io import registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.local import LocalPath
-from ckpttool._io.location import SHARD_NAME, FileSet, Location
+from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.ranks.lone_part import part_notes
 from ckpttool._io.registry import Source
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, walk
 from ckpttool._tensor.views import Slice
 
-_NO_CHECKPOINT = ("unknown-format", "web-page", "bad-index", "empty")
-# What a published model's folder has beside its weights: those again, or a quantizer's data.
+# What a published model's folder has beside its weights: copies of them in other forms.
 _SAME_MODEL = (
-    rf"{SHARD_NAME}|\.index\.(\w+\.)?json$|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
+    rf"{SHARD_NAME}|{rules.ANY_INDEX}|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
     r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
 )
 # verl's `lora_adapter` repeats the LoRA that lies inside its model.
@@ -48,7 +46,7 @@ def read(source: Source) -> Checkpoint:
 
 
 def _later_saves_notes(source: Source) -> list[Note]:
-    """A file that stayed open, or was opened to append, holds one save after another."""
+    """The refusal for a file with several saves, as when it stayed open or was appended to."""
     start, starts = source.end, []
     for _ in range(limits.SAVES):
         if start is None or start >= source.data.nbytes:
@@ -74,8 +72,9 @@ def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
     try:
         root = registry.read(source).root
     except CheckpointError as error:
-        is_foreign = error.code == "unsupported-format"
-        return of_any_format if is_foreign else error.code not in _NO_CHECKPOINT
+        if error.code == "unsupported-format":
+            return of_any_format
+        return error.code not in (*codes.NO_CHECKPOINT, "empty")
     return any(
         (isinstance(value, AnyTensor) and value.shape != ())
         or (isinstance(value, Instance) and value.class_name.endswith("._reconstruct"))  # NumPy's
@@ -84,18 +83,20 @@ def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
 
 
 def holds_weights(place: Location, *, of_any_format: bool = True) -> bool:
-    """Whether a file may, by its content. `of_any_format` counts those that are not read."""
-    files = FileSet()
+    """Whether a file's content may be weights. `of_any_format` includes formats such as ONNX."""
     try:
-        return _may_be_weights(Source.at(place, files), of_any_format=of_any_format)
+        with registry.opened(place) as source:
+            return _may_be_weights(source, of_any_format=of_any_format)
     except (FileNotFoundError, CheckpointError):  # a link to nothing, a pipe, no permission
-        return place.basename.endswith(rules.WEIGHTS_SUFFIXES)
-    finally:
-        files.close()
+        return place.basename.endswith(suffixes.WEIGHTS)
 
 
 def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
-    """A library's or a trainer's layout says which files are the model. Elsewhere any may be."""
+    """The refusal for a folder with weights that were not read.
+
+    In a library's or a trainer's layout the names say which files are the model. In any other
+    folder, every file and subfolder is looked at.
+    """
     assert folder.location
     names, place = folder.listing or (), folder.location
     is_evident = not folder.is_a_guess
@@ -104,7 +105,7 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
         is_adapter = any(name.startswith("adapter_") for name in folder.taken)
         alike = (name for name in others if name.startswith("adapter_") == is_adapter)
         copies = {name for name in alike if re.search(_SAME_MODEL, name)}
-        others = [n for n in others if n not in copies and n.endswith(rules.WEIGHTS_SUFFIXES)]
+        others = [n for n in others if n not in copies and n.endswith(suffixes.WEIGHTS)]
     unread = list(_with_weights(place, others, folder.is_a_guess, 0 if is_evident else _DEEPEST))
     if folder.has_library_config:
         unread = [one for one in unread if _may_be_a_part(one, checkpoint)]
@@ -119,12 +120,12 @@ def _unread_notes(folder: Source, checkpoint: Checkpoint) -> list[Note]:
 
 
 def _may_be_a_part(place: Location, model: Checkpoint) -> bool:
-    """A head that lies beside the model may be. A saved output is not, nor a copy of the model."""
-    with contextlib.closing(FileSet()) as files:
-        try:
-            root = registry.read(Source.at(place, files)).root
-        except (FileNotFoundError, CheckpointError):
-            return True
+    """Whether a file may be a part of the model, as a head is. A copy or a saved output is not."""
+    try:
+        with registry.opened(place) as source:
+            root = registry.read(source).root
+    except (FileNotFoundError, CheckpointError):
+        return True
     keys, own = _key_ends(root), _key_ends(model.root)
     return bool(keys) and 2 * len(keys & own) <= len(keys)
 
@@ -141,7 +142,7 @@ def _with_weights(
     """Those of a folder's files that may hold weights, and the folders that hold such files."""
     names = [name for name in names if not re.search(rules.NO_WEIGHTS, name)]
     names = [name for name in names if not re.search(_TRAINERS_OWN, name)]
-    names.sort(key=lambda name: not name.endswith(rules.WEIGHTS_SUFFIXES))
+    names.sort(key=lambda name: not name.endswith(suffixes.WEIGHTS))
     for place in map(folder.child, names[:_MOST_LOOKS]):
         try:
             inside = place.listing()

@@ -31,6 +31,10 @@ class Sink:
         if self.position - self._written_back >= _WRITE_BACK_EVERY:
             self._start_write_back()
 
+    def flush(self) -> None:
+        """Make all that was written visible to a reader of `path`."""
+        self._file.flush()
+
     def _start_write_back(self) -> None:
         """Let the disk work while we copy, which leaves the final fsync little to wait for."""
         start, self._written_back = self._written_back, self.position
@@ -45,7 +49,7 @@ class Sink:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                self._file.flush()
+                self.flush()
                 _sync(self._file.fileno())
         finally:
             with contextlib.suppress(OSError):  # a full disk fails again on closing
@@ -92,7 +96,7 @@ def exists(path: str) -> CheckpointError:
 
 
 def behind_a_link(link: str) -> CheckpointError:
-    """`latest` leads to another checkpoint each day, so whoever names it may mean the link."""
+    """The error for replacing through a link such as `latest`, whose target changes over time."""
     real = shell_word(os.path.join(os.path.realpath(link), ""))
     hint = phrase("remove the link; or, to replace what is there, name {} with {force}", real)
     message = f"{link} is a link, and nothing is replaced behind one"
@@ -111,7 +115,7 @@ def staging_pattern(path: str) -> re.Pattern[str]:
 
 @contextlib.contextmanager
 def atomic_file(path: str, *, force: bool) -> Iterator[Sink]:
-    """A sink that becomes `path`. Once it is whole, no signal stops the run."""
+    """Give a sink that becomes `path` as the block exits. From then on, signals are ignored."""
     staged = staging_name(path)
     try:
         with writing(path):
@@ -149,7 +153,7 @@ def remove(path: str) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    """Make a rename last. Windows and some network file systems cannot, and need not."""
+    """Make a rename survive a crash. Windows and some network file systems cannot, and need not."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder or ".", os.O_RDONLY)
         try:

@@ -11,14 +11,15 @@ from ckpttool._base.urls import is_url
 from ckpttool._base.values import working_folder
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import CONFIG, Beside
-from ckpttool._io.local import LocalPath
+from ckpttool._io.local import LocalPath, identity_of
 
 
 class Guard:
-    """Knows its inputs by device and inode, so under any name. It looks only once it is asked.
+    """Protects inputs from being replaced. It knows them by device and inode, so under any name.
 
-    A source that is a folder counts with all that is in it; one that is a file, with the config
-    and the tokenizer beside it. Of `models`, folders that lend a config, the model's files count.
+    A source that is a folder is protected with all that is in it, and a file with the config and
+    the tokenizer beside it. `models` are folders that lend a config; their model's files are
+    protected. The disk is not looked at until there is an output to check.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Guard:
 
     @classmethod
     def of_checkpoints(cls, checkpoints: Sequence[Checkpoint], start: str) -> "Guard":
-        """With their adapters and recipes. They were named in the working folder `start`."""
+        """A guard for checkpoints, their adapters and recipes, whose paths start from `start`."""
         every = [*checkpoints, *(a for one in checkpoints for a in one.adapters.values())]
         files = [file.identity for one in checkpoints for file in one.every_file()]
         return cls(
@@ -57,14 +58,14 @@ class Guard:
         """Raise if an input would be hurt by replacing `path`, or these files `within` it."""
         if not os.path.lexists(path):
             return
-        if not self._folders.isdisjoint(map(_identity, _upwards(path))):
+        if not self._folders.isdisjoint(map(identity_of, _upwards(path))):
             raise CheckpointError(
                 f"{path} is an input's folder, or lies in one, where nothing is ever replaced",
                 code="output-is-input",
                 hint="choose another name for the output, or delete that one yourself",
             )
         for one in (path, *(os.path.join(path, name) for name in within)):
-            if _identity(one) in self._files:
+            if identity_of(one) in self._files:
                 raise CheckpointError(
                     f"{one} is the input, or a part of it, and inputs are never replaced",
                     code="output-is-input",
@@ -72,11 +73,11 @@ class Guard:
                 )
 
     def is_source_folder(self, path: str) -> bool:
-        return _identity(path) in self._folders
+        return identity_of(path) in self._folders
 
     @functools.cached_property
     def _folders(self) -> set[Hashable]:
-        return {_identity(path) for path in self._sources if os.path.isdir(path)}
+        return {identity_of(path) for path in self._sources if os.path.isdir(path)}
 
     @functools.cached_property
     def _files(self) -> set[Hashable]:
@@ -92,7 +93,7 @@ class Guard:
         for folder in self._models:
             with contextlib.suppress(OSError):
                 paths += (os.path.join(folder, name) for name in present_in(folder).model)
-        return {*self._opened, *map(_identity, paths)} - {None}
+        return {*self._opened, *map(identity_of, paths)} - {None}
 
 
 def _file_of(spec: Spec) -> str:
@@ -112,11 +113,3 @@ def _upwards(path: str) -> Iterator[str]:
         yield place
         while place != (place := os.path.dirname(place)):
             yield place
-
-
-def _identity(path: str) -> Hashable:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino

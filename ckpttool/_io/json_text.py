@@ -1,4 +1,4 @@
-"""JSON objects from untrusted files."""
+"""Reading JSON from untrusted files, and writing it."""
 
 from typing import Any
 
@@ -6,6 +6,13 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.storage import Storage, spans
+
+
+def compact(value: Any) -> bytes:
+    """`value` as JSON in UTF-8, without spaces."""
+    import json
+
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
 
 
 def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
@@ -16,7 +23,7 @@ def read_object(source: Storage, name: str, what: str) -> dict[str, Any]:
 
 def read(source: Storage, name: str, what: str) -> Any:
     """Parse all of `source`. Byte-order marks and UTF-16, as editors save them, are fine."""
-    import json
+    import json  # a run on one of torch's files needs none
 
     if source.nbytes > limits.HEADER_BYTES:
         raise limits.exceeded(name, f"its {what} takes {byte_size(source.nbytes)}")

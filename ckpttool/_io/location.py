@@ -9,8 +9,6 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped
 from ckpttool._tensor.storage import Storage
 
-# Where a checkpoint's bytes come from. `opening.locate` picks the kind for a name.
-
 
 class OpenFile(Storage):
     """A file's bytes. `verify` raises if it has changed since it was opened."""
@@ -72,8 +70,6 @@ class Location(abc.ABC):
         return type(self)(self.name.rpartition("/")[0])
 
 
-# The files of a checkpoint that is spread over a folder.
-
 SHARD_NAME = r"-\d+-of-\d+\."
 
 
@@ -92,7 +88,7 @@ class FileSet:
     """Every file that one checkpoint has open."""
 
     def __init__(self, *, check_crcs: bool = True, guard: Callable[[], None] | None = None) -> None:
-        self.guard = guard  # raises if a file that was just opened may be of another checkpoint
+        self.guard = guard  # raises if the folder was swapped for another meanwhile
         self._check_crcs = check_crcs
         self.files: list[OpenFile] = []
         self._by_name: dict[str, OpenFile] = {}

@@ -13,33 +13,49 @@ from ckpttool._base import interrupts
 from ckpttool._base.limits import MIB
 from ckpttool._tensor.storage import Bytes, Storage, spans
 
-# Work in a thread that nobody has to wait for, as a request may hang.
-
 Result = TypeVar("Result")
 
 
-class Background(Generic[Result]):
-    def __init__(self, function: Callable[[], Result]) -> None:
-        self._done = threading.Event()
-        self._error: BaseException | None = None
-        try:
-            threading.Thread(target=self._run, args=(function,), daemon=True).start()
-        except RuntimeError:  # Python is exiting, or the process may have no more threads
-            self._run(function)
+class Job(Generic[Result]):
+    """A call that one thread runs, and that others wait for.
 
-    def _run(self, function: Callable[[], Result]) -> None:
+    A `Future` would do, but Ctrl-C can leave its lock held, and then its worker hangs.
+    """
+
+    def __init__(self, function: Callable[[], Result]) -> None:
+        self._function = function
+        self._error: BaseException | None = None
+        self._is_done = self._may_hang = False
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
         try:
-            self._value = function()
+            self._value = self._function()
         except BaseException as error:
             self._error = error
-        self._done.set()
+        self._is_done = True
+        self._running.release()
+
+    def start(self) -> "Job[Result]":
+        """Run it in a thread of its own, which nobody has to join, as a request may hang."""
+        self._may_hang = True
+        try:
+            threading.Thread(target=self.run, daemon=True).start()
+        except RuntimeError:  # Python is exiting, or the process may have no more threads
+            self.run()
+        return self
 
     def result(self, seconds: float = math.inf) -> Result:
+        """Wait for the call to end, and return or raise what it did."""
         end = time.monotonic() + seconds
-        while not self._done.wait(0.1):
-            if interrupts.has_arrived():  # only the main thread gets the signal itself
+        while not self._is_done:
+            # A signal that lands on another thread is handled only once the main one wakes.
+            if self._running.acquire(timeout=0.1):
+                self._running.release()
+            elif self._may_hang and interrupts.has_arrived():  # only the main thread is told
                 raise KeyboardInterrupt
-            if time.monotonic() > end:
+            elif time.monotonic() > end:
                 raise TimeoutError("timed out")
         if self._error is not None:
             raise self._error
@@ -48,7 +64,7 @@ class Background(Generic[Result]):
 
 # The ranges of one distant file that were fetched, or soon will be.
 
-SMALLEST, LARGEST = 64 << 10, 8 * MIB  # for a read that nobody foresaw; the latter for any
+SMALLEST, LARGEST = 64 << 10, 8 * MIB  # request sizes; the first only for unforeseen reads
 _AHEAD_BYTES, _AHEAD_REQUESTS = 48 * MIB, 12
 _KEPT_BYTES = 2 * _AHEAD_BYTES + 2 * LARGEST  # for all files together
 
@@ -71,7 +87,7 @@ class Request:
     def send(self, *, is_read: bool = True) -> Callable[[], Bytes]:
         if self.answer is None:
             fetch, start, size = self.fetcher.fetch, self.start, self.end - self.start
-            self.answer = Background(lambda: fetch(start, size)).result
+            self.answer = Job(lambda: fetch(start, size)).start().result
         self.was_sent = True
         answer = self.answer
         _keep(self, is_read=is_read)
@@ -115,7 +131,7 @@ _read, _unread = _Shelf(), _Shelf()
 
 
 def _keep(request: Request, *, is_read: bool) -> None:
-    """What was read goes first, as what was only sent ahead would surely be fetched again."""
+    """Cache a request's bytes. What was read is evicted first, as the rest is still needed."""
     _read.discard(request)
     _unread.discard(request)
     (_read if is_read else _unread).add(request)
@@ -181,7 +197,7 @@ class Fetcher:
             del self._requests[at]
 
     def lacking(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """The parts of a range that no request covers. A small one in their midst gives way."""
+        """The parts of a range that no request covers. Small requests inside it are dropped."""
         for request in self._requests[max(self._after(start) - 1, 0) : self._after(end - 1)]:
             is_inside = start < request.start and request.end < end
             if is_inside and not request.queue and request.end - request.start <= SMALLEST:
@@ -217,9 +233,10 @@ _GAP = 16 << 10  # fetching this much for nothing is cheaper than another reques
 
 @contextmanager
 def expecting(storages: Iterable[Storage | Sequence[Storage]]) -> Iterator[None]:
-    """Inside, these are read in this order; those in one sequence side by side.
+    """Announce that the block will read these storages in order, so that they are fetched ahead.
 
-    It changes no result, and without a distant file it does not even look at them.
+    Storages in one sequence are read side by side. This changes no result, and does nothing
+    unless a distant file is open.
     """
     if not in_use:
         yield
@@ -273,7 +290,7 @@ def _in_files(storage: Storage, start: int, size: int) -> Iterator[tuple[Distant
 
 
 def _add_requests(batch: dict[Fetcher, list[tuple[int, int]]], queue: list[Request]) -> None:
-    """Files that are read side by side take turns in the queue."""
+    """Queue requests for these ranges. Files that are read side by side take turns."""
     turns: list[tuple[float, Request]] = []
     with lock:
         for fetcher, ranges in batch.items():

@@ -9,8 +9,17 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.dtypes import DType
-from ckpttool._tensor.lazy import LazyTensor, extent
-from ckpttool._tensor.storage import BLOCK, Bytes, Run, Storage, Widen, verify_shared
+from ckpttool._tensor.lazy import LazyTensor, Shape, extent, row_major
+from ckpttool._tensor.storage import (
+    BLOCK,
+    Bytes,
+    Derived,
+    Run,
+    Storage,
+    Swapped,
+    Widen,
+    verify_shared,
+)
 
 _WHOLE_UP_TO = 8 * limits.MIB  # a strided view of this size is gathered in one read
 
@@ -26,6 +35,16 @@ def packed(tensor: LazyTensor) -> Storage:
     return Slice(tensor.storage, tensor.offset * tensor.dtype.itemsize, nbytes)
 
 
+def numpy_layout(
+    dtype: DType, shape: Shape, data: Storage, *, is_big_endian: bool, is_fortran: bool
+) -> LazyTensor:
+    """The tensor for a NumPy array's bytes, which may be big-endian or in column-major order."""
+    if is_big_endian and dtype.component_size > 1:
+        data = Swapped(data, dtype)
+    stride = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
+    return LazyTensor(dtype, shape, stride, 0, data)
+
+
 def check_expansion(tensors: Iterable[LazyTensor]) -> None:
     """Refuse views that repeat a few stored bytes into a flood, as zero strides can."""
     added = sum(
@@ -38,10 +57,10 @@ def check_expansion(tensors: Iterable[LazyTensor]) -> None:
         raise limits.exceeded("the checkpoint", f"its views expand by more than {most}")
 
 
-class Slice(Storage):
+class Slice(Derived):
     """A part of another storage."""
 
-    __slots__ = ("_source", "_start", "is_rounded")
+    __slots__ = ("_start", "is_rounded")
 
     def __init__(self, source: Storage, start: int, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -52,10 +71,6 @@ class Slice(Storage):
     def widened(self, dtype: DType, to: DType, widen: Widen) -> Storage:
         start, nbytes = (at // dtype.itemsize * to.itemsize for at in (self._start, self.nbytes))
         return Slice(widen(self._source), start, nbytes)
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return (self._source,)
 
     def runs(self, start: int, size: int) -> Iterator[Run]:
         yield self._source, self._start + start, size
@@ -121,7 +136,7 @@ class _Gathered(Storage):
         )
 
     def _reordered(self) -> Storage | None:
-        """None if the temporary folder has no room, which only makes the reading slow."""
+        """A row-major copy in a temporary file. None if there is no room; reading is then slow."""
         from ckpttool._tensor import strides
 
         copy = Scratch("reorder a transposed tensor")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ckpttool._base import limits
+from ckpttool._base import codes, limits
 from ckpttool._base.errors import CheckpointError, restated, unsupported
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.text import byte_size, listed, naturally
-from ckpttool._io import accounting, registry
+from ckpttool._io import accounting, registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import Beside
@@ -21,8 +21,6 @@ from ckpttool._io.zip.reader import SIGNATURE
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.storage import MemoryStorage, Storage
 from ckpttool._tensor.tree import Label, walk
-
-# An archive's members as files and folders, so that every format reads them as on a disk.
 
 
 class Members:
@@ -81,6 +79,8 @@ def _tidied(paths: Iterable[str]) -> Iterable[tuple[str, str]]:
 
 
 class Member(Location):
+    """A file or a folder in an archive, which every format can read as if it were on a disk."""
+
     def __init__(self, members: Members, path: str) -> None:
         super().__init__(f"{path} in {members.name}" if path else members.name)
         self.path, self._members = path, members
@@ -106,9 +106,6 @@ class Member(Location):
         return Member(self._members, self.path.rpartition("/")[0])
 
 
-_NOT_OURS = ("unknown-format", "unsupported-format", "web-page")
-_OF_THE_ARCHIVE = ("limit", "input-changed", "unreachable", "unreadable", "no-access")
-_WEIGHTS_NAME = r"\.(pth|pt|ckpt|safetensors|pth\.tar)$"
 _ANY_INDEX = r"\.index(\.[^.]+)?\.json$"
 
 
@@ -140,9 +137,9 @@ def _read(source: Source) -> Checkpoint:
             read[path] = _read_part(Member(members, path), files, source.wanted)
             root[path] = read[path].root
         except CheckpointError as error:
-            if error.code in _NOT_OURS and not re.search(_WEIGHTS_NAME, path):
+            if error.code in codes.OTHER_FORMAT and not path.endswith(suffixes.CHECKPOINTS):
                 refusals.append(error)
-            elif len(wanted) == 1 or error.code in _OF_THE_ARCHIVE:
+            elif len(wanted) == 1 or error.code in codes.READING_STOPPED:
                 raise
             else:  # it may be the model, so taking another would be a guess
                 hint = phrase("{}; {select} reads another member alone", error.phrases[1])
@@ -159,7 +156,7 @@ def _read(source: Source) -> Checkpoint:
 
 
 def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str]:
-    """Each file; but where several are one checkpoint, their folder or their index."""
+    """The path of each file. Files that make up one checkpoint give their folder or their index."""
     pending = [Member(members, "")]
     while pending:
         folder = pending.pop()
@@ -178,14 +175,14 @@ def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str
 
 
 def _has_several_models(folder: Member, files: FileSet) -> bool:
-    """As a pipeline has, or sentence-transformers' model with weights in a subfolder."""
+    """Whether it is a diffusers pipeline, or has sentence-transformers' weights in a subfolder."""
     has_parts = any(weights_files(Beside(files=files), folder))
     return has_parts or folder.has_any(rules.PIPELINES)
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:
-    """By its first bytes, so that other files are never inflated."""
-    if path not in members or re.search(f"{_ANY_INDEX}|{_WEIGHTS_NAME}", path):
+    """Whether a member is worth opening, by its name or first bytes. Others are never inflated."""
+    if path not in members or path.endswith(suffixes.CHECKPOINTS) or re.search(_ANY_INDEX, path):
         return True
     head = members.head(path)
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b")) or head[257:262] == b"ustar":

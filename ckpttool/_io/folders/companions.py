@@ -12,8 +12,8 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
-from ckpttool._base.text import listed
-from ckpttool._io import accounting, json_text
+from ckpttool._base.text import decoded, listed
+from ckpttool._io import accounting, json_text, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import config, own_code
 from ckpttool._io.folders import names as rules
@@ -25,10 +25,8 @@ from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.opening import open_path
 from ckpttool._tensor.storage import MemoryStorage, Storage
 
-# Which of a folder's files go with the model: all but weights and a trainer's own.
-
 _WEIGHTS = (
-    rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|\.index\.(\w+\.)?json$"
+    rf"{rules.OTHER_WEIGHTS}|{SHARD_NAME}|\.safetensors$|{rules.ANY_INDEX}"
     r"|^(diffusion_)?(pytorch|adapter)_model"
 )
 _SECRETS = (
@@ -54,7 +52,11 @@ class Sorted(NamedTuple):
 
 
 def sort_files(folder: Location, modules: Collection[str] = (), within: str = "") -> Sorted:
-    """A subfolder with weights is another model, and stays, unless it is one of the `modules`."""
+    """Sort a folder's files into those that go with the model and those that stay behind.
+
+    Weights, secrets and a trainer's own files stay. So does a subfolder with weights, which is
+    another model, unless it is one of the `modules`.
+    """
     found, place = Sorted([], []), folder.child(within) if within else folder
     for name in place.listing() or ():
         path, child = f"{within}/{name}".lstrip("/"), place.child(name)
@@ -78,9 +80,9 @@ def sort_files(folder: Location, modules: Collection[str] = (), within: str = ""
 
 
 def _is_weights(place: Location) -> bool:
-    """A `.bin` may as well be a tokenizer's, or a speech model's n-grams."""
+    """Whether a file is weights. A `.bin` is opened to see, as it may be a tokenizer's."""
     name = place.basename
-    is_in_doubt = name.endswith(rules.WEIGHTS_SUFFIXES)
+    is_in_doubt = name.endswith(suffixes.WEIGHTS)
     return bool(re.search(_WEIGHTS, name)) or (is_in_doubt and accounting.holds_weights(place))
 
 
@@ -90,9 +92,10 @@ def _is_a_model(names: Collection[str]) -> bool:
 
 
 def _leads_away(folder: Location, path: str) -> bool:
-    """A stranger's link may name any file of the user's.
+    """Whether a path is unsafe to copy: a downloaded link could name any file of the user's.
 
-    The Hub's cache links to its `blobs`, and `cp -rs` to the same path beside the real weights.
+    A link is safe if it stays in the folder, leads into the `blobs` of the Hub's cache, or leads
+    to the same path beside the real weights, as `cp -rs` makes it.
     """
     if not isinstance(place := folder.child(path), LocalPath):
         return False
@@ -130,7 +133,7 @@ QUANTIZERS = (
     "hf_quant_config.json",
     "quantization_config.json",
 )
-_OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -152,14 +155,14 @@ class Companions(NamedTuple):
 
     @property
     def takes_shards(self) -> bool:
-        """peft and timm open none."""
+        """Whether the folder's library can open shards, which peft and timm cannot."""
         return self.stem != "adapter_model" and not config.is_timms(self.config or {})
 
 
 def companions_of(
     source: Checkpoint, entries: Mapping[str, Any], *, is_adapter: bool
 ) -> Companions:
-    """What lies beside the source, with a config that follows what became of the weights."""
+    """The files to copy from beside the source, with the config updated to suit `entries`."""
     beside, name = source.beside, ADAPTER_CONFIG if is_adapter else CONFIG
     home, settings, gathered = beside.folder_with(name), beside.settings(name), _Gathered(beside)
     gathered.take(home, [name])
@@ -186,7 +189,7 @@ def companions_of(
 
 
 class _Gathered:
-    """The files so far. Of several with one path, the first stays."""
+    """The files that were collected so far. If several have one path, the first is kept."""
 
     def __init__(self, beside: Beside) -> None:
         self.beside = beside
@@ -195,7 +198,7 @@ class _Gathered:
         self.notes: list[Note] = []
 
     def take(self, folder: Location | None, paths: Iterable[str]) -> None:
-        for path in paths if folder else ():
+        for path in paths:
             if folder and path not in self.files and (file := self.beside.open_in(folder, path)):
                 self.files[path], self.places[path] = _without_mark(file, path), folder
 
@@ -218,11 +221,10 @@ class _Gathered:
 
 
 def _without_mark(file: Storage, path: str) -> Storage:
-    """transformers cannot open JSON that starts with a byte-order mark."""
+    """The file, but JSON without its byte-order mark, which transformers cannot read."""
     if path.endswith(".json") and bytes(file.read(0, min(file.nbytes, 3))).startswith(_MARKS):
         with contextlib.suppress(UnicodeError):
-            data = file.read_all()
-            return MemoryStorage(data.decode(json.detect_encoding(data)).encode())
+            return MemoryStorage(decoded(file.read_all()).encode())
     return file
 
 
@@ -244,7 +246,7 @@ def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoin
 def _take_tokenizer(
     gathered: _Gathered, source: Checkpoint, home: Location | None, *, prefers_given: bool
 ) -> dict[str, int]:
-    """With the templates and settings. Returns the ids in which it differs from `home`'s."""
+    """Take the tokenizer, templates and settings. Returns the token ids that are not `home`'s."""
     beside = source.beside
     own, given = beside.own_folders, [beside.given] if beside.given else []
     # An adapter's tokenizer is the one that it was trained with, and may have more tokens.
@@ -277,9 +279,8 @@ def _take_code(gathered: _Gathered) -> None:
         with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
             settings = json_text.read_object(gathered.files[name], name, "text")
             modules += own_code.named_modules(settings)
-    for folder in {
-        one.name: one for one in [*gathered.places.values(), *beside.own_folders]
-    }.values():
+    folders = {one.name: one for one in [*gathered.places.values(), *beside.own_folders]}
+    for folder in folders.values():
         wanted = [one for one in modules if one not in gathered.files]
         gathered.take(folder, own_code.with_imports(beside, folder, wanted))
     if absent := [one for one in dict.fromkeys(modules) if one not in gathered.files]:
@@ -296,7 +297,7 @@ def _take_the_rest(
     *,
     is_adapter: bool,
 ) -> tuple[str, list[str]]:
-    """Every other file of the model's own folders, and a note on what stays behind.
+    """Take every other file of the model's own folders, and add a note on what stays behind.
 
     Returns the subfolder of the main weights, and those of the other modules that have some.
     """
@@ -319,12 +320,8 @@ def _take_the_rest(
         gathered.take(
             folder, (p for p in paths if p.removeprefix(within).split("/")[0] not in spared)
         )
-        left += (path for path in paths if path not in gathered.files)
-        if left := [
-            path
-            for path in left
-            if folder.child(path).name not in read and path not in gathered.files
-        ]:
+        untaken = (path for path in (*left, *paths) if path not in gathered.files)
+        if left := [path for path in untaken if folder.child(path).name not in read]:
             message = f"left behind in {folder.name}: {listed(left, 100)}"
             gathered.notes.append(Note("files-left", message))
     return within, parts
@@ -346,12 +343,12 @@ def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str
         gathered.notes.append(Note("other-keys", message, hint))
     others = tuple(f"{module}/" for module in modules if module != first)
     carried = sort_files(adapter, modules).carried
-    gathered.take(adapter, (p for p in carried if p in _OF_MODULES or p.startswith(others)))
+    gathered.take(adapter, (p for p in carried if p in OF_MODULES or p.startswith(others)))
     return parts
 
 
 def _is_its_own(folder: Location, source: Checkpoint) -> bool:
-    """A file that was named alone may lie anywhere, as among a user's downloads."""
+    """Whether all of a folder is the model's. A file that was named alone may lie anywhere."""
     beside = source.beside
     if beside.is_folder or folder is beside.given:
         return True

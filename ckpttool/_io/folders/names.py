@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool._io import json_text
+from ckpttool._io import json_text, suffixes
 from ckpttool._io.folders.beside import Beside
 from ckpttool._io.location import SHARD_NAME, Location, check_inside
 
@@ -45,22 +45,22 @@ NO_WEIGHTS = (
     r"(?i)^\.|tfevents|\.(log|txt|out|err|[ct]sv|(?<!\.index\.)jsonl?|ya?ml|toml|ini|cfg|md|html"
     r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
 )
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".pth.tar")
-# What other frameworks keep the same weights in.
+ANY_INDEX = r"\.index\.(\w+\.)?json$"  # a variant's too
+# Files with the same weights for another framework, and their indexes.
 OTHER_WEIGHTS = (
-    r"\.(h5|msgpack|ot|onnx|onnx_data|ort|gguf|ggml|pb|tflite|keras|mlmodel|pdparams|distcp|nemo)"
-    r"(\.index\.(\w+\.)?json)?$|^(openvino_|ggml|rust_model)"
+    rf"({'|'.join(map(re.escape, suffixes.OTHER_WEIGHTS))})($|{ANY_INDEX})"
+    r"|^(openvino_|ggml|rust_model)"
 )
 _COPIES = r"_fsdp(_[0-9]+)?\.bin$|\.(h5|msgpack)\.index\.json$"  # FSDP's, TensorFlow's, Flax's
 _VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
 
 
 def whole_files(names: Sequence[str]) -> list[str]:
-    """The weights files and indexes among `names`. A variant's index counts if none else does."""
+    """The weights files and indexes among `names`. A variant's index is the last resort."""
     return [
         name
         for name in names
-        if name.endswith((INDEX_SUFFIX, *WEIGHTS_SUFFIXES))
+        if name.endswith((INDEX_SUFFIX, *suffixes.WEIGHTS))
         and not (name[0] == "." or re.search(SHARD_NAME, name) or re.match(TRAINING_STATE, name))
     ] or [name for name in names if re.fullmatch(_VARIANT_INDEX, name)]
 
@@ -113,7 +113,7 @@ def has_shards(names: Sequence[str]) -> bool:
 
 
 def holds_a_checkpoint(names: Sequence[str]) -> bool:
-    """Whether a folder does, by the names in it."""
+    """Whether a folder with these names in it holds a checkpoint."""
     return LATEST in names or has_shards(names) or is_unzipped(names) or bool(whole_files(names))
 
 
@@ -136,25 +136,13 @@ def module_folders(beside: Beside, folder: Location) -> list[str]:
     if not (file := beside.open_in(folder, MODULES)):
         return []
     modules = json_text.read(file, file.name, "text")
-    listed = (
-        (one.get("path") for one in modules if isinstance(one, dict))
-        if type(modules) is list
-        else ()
-    )
-    paths = [path.strip("/") for path in listed if isinstance(path, str)]
+    entries = (one for one in modules if isinstance(one, dict)) if type(modules) is list else ()
+    paths = [one["path"].strip("/") for one in entries if isinstance(one.get("path"), str)]
     for path in paths:
         check_inside(file.name, path)
     for path in paths:  # it grows
-        inside = (
-            (folder.child(path) if path else folder).listing()
-            if path.count("/") < _DEEPEST
-            else None
-        )
-        own = (
-            f"{path}/{name}".lstrip("/")
-            for name in inside or ()
-            if re.fullmatch(_MODULE_FOLDER, name)
-        )
+        names = _names_in(folder, path) if path.count("/") < _DEEPEST else ()
+        own = (f"{path}/{name}".lstrip("/") for name in names if re.fullmatch(_MODULE_FOLDER, name))
         paths += [one for one in own if one not in paths]
     return list(dict.fromkeys(paths))
 
@@ -163,10 +151,14 @@ def weights_files(beside: Beside, folder: Location) -> dict[str, str]:
     """For each module that has weights, their file's name. The first is the main model."""
     found = {}
     for path in module_folders(beside, folder):
-        names = (folder.child(path) if path else folder).listing() or ()
+        names = _names_in(folder, path)
         if name := next((name for name in USUAL_NAMES if name in names), None):
             found[path] = name
     return found
+
+
+def _names_in(folder: Location, path: str) -> Sequence[str]:
+    return (folder.child(path) if path else folder).listing() or ()
 
 
 def prefix_of(path: str) -> str:

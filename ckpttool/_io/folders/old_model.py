@@ -25,9 +25,8 @@ _WEIGHTS = re.compile(
     rf"(?P<index>\.index{_VARIANT}\.json)?"
 )
 SETTINGS = frozenset({
-    CONFIG, ADAPTER_CONFIG, MODULES, *PIPELINES, *companions.TOKENIZER, *companions.TEMPLATES,
-    *companions.SETTINGS, *companions.QUANTIZERS, "sentence_bert_config.json",
-    "config_sentence_transformers.json", "scheduler_config.json",
+    CONFIG, ADAPTER_CONFIG, *PIPELINES, *companions.TOKENIZER, *companions.TEMPLATES,
+    *companions.SETTINGS, *companions.QUANTIZERS, *companions.OF_MODULES, "scheduler_config.json",
 })  # fmt: skip
 _SUB_MODEL = r"[0-9]_(Transformer|Pooling|Dense|Normalize|LayerNorm|Dropout)"
 
@@ -50,7 +49,7 @@ def is_a_models_name(path: str) -> bool:
 
 
 def present_in(folder: str) -> Present:
-    """Sort the files, and those of sub-models. No link is followed into another folder."""
+    """Sort the files into the model's, with its sub-models', and the rest. Follows no link."""
     found = Present([], [], [])
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
@@ -89,7 +88,7 @@ def files_under(folder: str, within: str = "") -> Iterator[str]:
 
 
 class _Named:
-    """What the model's own JSON files name. One that cannot be read names nothing."""
+    """The files that the model's own JSON files name. A broken JSON file is ignored."""
 
     def __init__(self, home: Beside, place: LocalPath, names: dict[str, bool]) -> None:
         self._home, self._place, self._names = home, place, names

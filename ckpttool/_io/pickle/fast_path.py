@@ -1,9 +1,10 @@
 """The pickle reader's shortcuts for protocol 2, which files of many tensors need for their speed.
 
-One match stands for all the opcodes of a tensor, or of a module's version. And a pickler stores ten
-objects in its memo for each tensor but fetches next to none again, so only the slots that it does
-fetch are filled. Each shortcut does exactly what the opcodes would, and leaves anything else to
-them. The reader is right without this file.
+One regular expression matches all the opcodes of a tensor, and another those of a module's version.
+And a pickler stores ten objects in its memo for each tensor but fetches almost none again, so only
+the slots that it does fetch are filled.
+
+Each shortcut does exactly what the opcodes would, and leaves anything unusual to the reader.
 """
 
 import functools
@@ -25,7 +26,7 @@ _FEW = 500  # in a block; that is tensor data, or not a flood
 
 
 def refuse_a_flood_of_tensors(source: Storage, name: str) -> None:
-    """Counting is fifty times faster than parsing up to the limit."""
+    """Refuse too many tensors by counting their opcodes, fifty times faster than parsing."""
     if is_distant(source):  # but not than fetching what may be tensor data
         return
     count = 0
@@ -38,7 +39,7 @@ def refuse_a_flood_of_tensors(source: Storage, name: str) -> None:
 
 
 def refuse_a_tower_of_tuples(top: Any, name: str) -> None:
-    """Tuples nest at a byte a level, without growing the stack or opening a mark."""
+    """Refuse tuples that nest too deeply. A level costs one byte, and no other limit sees it."""
     level = [top]
     for depth in range(limits.NESTING + 2):
         limits.check_nesting(name, depth)

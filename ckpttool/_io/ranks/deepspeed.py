@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.notes import Note
-from ckpttool._base.text import clipped, listed
+from ckpttool._base.text import clipped, decoded, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.names import DEEPSPEED_FILE, LATEST, has_only
 from ckpttool._io.location import check_inside
@@ -16,7 +16,7 @@ from ckpttool._io.ranks import joining, zero
 from ckpttool._io.ranks.lone_part import FLAT_GROUPS, STAGE_3_GROUPS, is_model_parallel
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor.lazy import Hollow, LazyTensor
-from ckpttool._tensor.tree import SCALARS, Ordered, same_value
+from ckpttool._tensor.tree import SCALARS, Ordered, number_in, same_value
 from ckpttool._tensor.views import packed
 
 _MODEL = "mp_rank_00_model_states.pt"
@@ -43,8 +43,7 @@ def latest_tag(folder: Source) -> str | None:
         return None
     file = folder.beside.open_in(place, LATEST)
     data = bytes(file.read(0, min(file.nbytes, 512))) if file else b""
-    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")  # as PowerShell's `>` writes it
-    tag = data.decode("utf-16" if is_wide else "utf-8-sig", "replace").strip()
+    tag = decoded(data, "replace").strip()
     check_inside(name, tag)
     inner = place.child(tag).listing() if tag.isprintable() and tag.strip("./") else None
     if not any(re.fullmatch(DEEPSPEED_FILE, one) for one in inner or ()):
@@ -104,14 +103,14 @@ def _read(folder: Source) -> Checkpoint:
 
 
 def _has_weights_of(other: Any, state: Mapping[str, Any]) -> bool:
-    """Buffers may differ between ranks, so only the matrices count."""
+    """Whether another rank's file has the same matrices. Its buffers may rightly differ."""
     ours, theirs = state["module"], other.get("module") if isinstance(other, dict) else None
     matrices = (key for key, value in ours.items() if len(getattr(value, "shape", None) or ()) > 1)
     return isinstance(theirs, dict) and all(same_value(ours[k], theirs.get(k)) for k in matrices)
 
 
 def _without_optimizer(checkpoint: Checkpoint) -> Checkpoint:
-    """Stage 0; or stage 1 or 2, whose model file has every weight in the dtype of training."""
+    """Read the model file alone. Up to stage 2 it has every weight, in the dtype of training."""
     state = checkpoint.root
     state.pop("frozen_param_fragments", None)  # `module` has them too
     if is_model_parallel(state):
@@ -210,24 +209,14 @@ def _step_of(optimizer: Any) -> Hashable:
     groups = optimizer.get("param_groups") or ()
     for table in (*(optimizer.get("state") or {}).values(), *groups):
         step = table.get("step")
-        if isinstance(step, LazyTensor) and step.numel == 1 and step.dtype.kind in ("int", "float"):
-            step = _number(step)
+        if isinstance(step, LazyTensor):
+            if step.storage.nbytes == step.dtype.itemsize:  # else checking would read far more
+                step.storage.verify()
+            step = number_in(step)
         if isinstance(step, (int, float)):
             return step
     rates = (group.get("lr") for group in groups)
     return next((f"unknown, at lr {rate}" for rate in rates if isinstance(rate, float)), None)
-
-
-def _number(tensor: LazyTensor) -> int | float | None:
-    import struct
-
-    code = {"float32": "f", "float64": "d", "int32": "i", "int64": "q"}.get(tensor.dtype.name)
-    size = tensor.dtype.itemsize
-    data = tensor.storage.read(tensor.offset * size, size)
-    if tensor.storage.nbytes == size:
-        tensor.storage.verify()
-    number: int | float | None = struct.unpack(f"<{code}", data)[0] if code else None
-    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _check_ranks(folder: Source, held: Mapping[int, str], ranks: int, stem: str) -> None:
@@ -238,7 +227,7 @@ def _check_ranks(folder: Source, held: Mapping[int, str], ranks: int, stem: str)
 
 
 def _check_steps(optimizers: Mapping[str, _Optimizer], state: Mapping[str, Any]) -> None:
-    # In a draw, the files that agree with the model file are the usual ones.
+    # If the files split evenly, blame those that disagree with the model file.
     by_trust = sorted(optimizers, key=lambda f: optimizers[f].step != state.get("global_steps"))
     joining.check_agree({file: optimizers[file].step for file in by_trust}, "step")
 
@@ -265,7 +254,7 @@ def _groups(
 def _frozen(
     folder: Source, first: Checkpoint, names: Sequence[str]
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
-    """At stage 3, each rank's model file has its stripe of the frozen parameters."""
+    """Join the frozen parameters of stage 3, of which each rank's model file has a stripe."""
     steps: dict[str, Any] = {}
     fragments: dict[str, dict[str, LazyTensor]] = {}
     shapes = first.root.get("frozen_param_shapes") or {}
@@ -315,7 +304,7 @@ def _absent(placeholder: LazyTensor) -> Hollow:
 
 
 def _frozen_notes(state: Mapping[str, Any], is_stage_3: bool, name: str) -> list[Note]:
-    """`exclude_frozen_parameters` leaves None where stages 2 and 3 list the frozen ones."""
+    """The refusal for `exclude_frozen_parameters`, which saves None as the list of those."""
     settings = state.get("ds_config")
     settings = settings.get("zero_optimization") if isinstance(settings, dict) else None
     has_list = is_stage_3 or (isinstance(settings, dict) and settings.get("stage") == 2)

@@ -42,7 +42,7 @@ class Listing(NamedTuple):
 
 
 def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
-    """The entries, and where the archive ends. Of several that lie end to end, the first's."""
+    """The entries, and where the archive ends. If several were appended, the first is read."""
     try:
         count, size, start, origin, end = _locate(source, name, source.nbytes)
         for _ in range(limits.SAVES):
@@ -65,8 +65,10 @@ def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
 
 
 def _locate(source: Storage, name: str, limit: int) -> tuple[int, int, int, int, int]:
-    """Of the last archive before `limit`: its directory's number of entries, size and start, and
-    where the archive itself starts and ends."""
+    """Find the last archive that ends before `limit`.
+
+    Returns its directory's number of entries, size and start, then the archive's start and end.
+    """
     # Only a comment can push the end record back, so the short look nearly always suffices.
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
         length = min(limit, reach + _LOCATOR_SIZE + _END64.size)
@@ -119,8 +121,6 @@ def _widened(extra: bytes, numbers: list[int]) -> list[int]:
         numbers[index] = number
     return numbers
 
-
-# Checking a declared CRC-32 while the bytes are read for their real purpose.
 
 _SMALLEST_TRACKED_READ = 64 << 10
 
@@ -179,6 +179,7 @@ class Checksummed(Storage):
             source.verify()
 
     def read_all(self) -> bytes:
+        """Check the CRC in one step, which is quicker for a file of many small tensors."""
         source, origin = self.locate()
         data = bytes(source.read(origin, self.nbytes))
         if self._crc is not None and zlib_ng.crc32(data) != self._crc:
@@ -238,7 +239,7 @@ class Entries(Protocol):
     def open(self, path: str) -> Storage: ...
 
     def open_document(self, path: str, most_bytes: float = ...) -> Storage:
-        """An entry that is parsed rather than copied, so checked first and limited in size."""
+        """Open an entry that will be parsed. It is verified first, and limited in size."""
 
 
 class Archive:
