@@ -80,3 +80,9 @@ def test_a_command_imports_only_what_it_needs(net, save, command):
     )
     arguments = [sys.executable, "-c", code, command, save(net.state_dict()), "--quiet"]
     assert subprocess.check_output(arguments, text=True).split() == []
+
+
+def test_no_public_class_name_means_two_things():
+    classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
+    names = [node.name for node in classes if not node.name.startswith("_")]
+    assert {name for name in names if names.count(name) > 1} == set()

@@ -102,7 +102,7 @@ def _classes(kept: Sequence[Tensor]) -> list[Tensor]:
 NOTHING_TO_UPDATE = Note("no-batchnorm", str(BatchNormReport(method="")))
 
 
-class Layer(NamedTuple):
+class NormLayer(NamedTuple):
     name: str
     module: _BatchNorm
 
@@ -128,7 +128,7 @@ class Update:
     statistics: Mapping[str, NewBuffers]  # by layer name
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
+def find_layers(model: nn.Module) -> list[NormLayer]:
     """The BatchNorm layers that keep running statistics."""
     layers = []
     for name, module in model.named_modules():
@@ -149,7 +149,7 @@ def find_layers(model: nn.Module) -> list[Layer]:
                     code="unsupported-model",
                     hint="load the model's weights first",
                 )
-            layers.append(Layer(name, module))
+            layers.append(NormLayer(name, module))
     return layers
 
 
@@ -264,7 +264,7 @@ class Recalibration:
             if (buffer := getattr(layer.module, name)) is not None
         ]
 
-    def _packed(self, layer: Layer, meter: Meter | None) -> Tensor:
+    def _packed(self, layer: NormLayer, meter: Meter | None) -> Tensor:
         """Return all sums as one vector, which adds across workers.
 
         It holds whether the layer's own values must be taken, their weight, the tally, and then
@@ -288,7 +288,7 @@ class Recalibration:
             )
         return torch.cat([part.flatten() for part in parts])
 
-    def _unpacked(self, layer: Layer, flat: Tensor) -> NewBuffers:
+    def _unpacked(self, layer: NormLayer, flat: Tensor) -> NewBuffers:
         """The layer's new buffers, checked. There are none if it was never updated."""
         buffers, old = own_buffers(layer.module), _old(layer)
         sizes = [1, 1, len(Sums._fields) * old[0].numel(), *(b.numel() for b in buffers.values())]
@@ -318,7 +318,7 @@ class Recalibration:
         return new
 
 
-def _old(layer: Layer) -> list[Tensor]:
+def _old(layer: NormLayer) -> list[Tensor]:
     """The layer's present mean and variance, in float64 on the CPU."""
     buffers: Any = layer.module.running_mean, layer.module.running_var
     return [buffer.detach().cpu().double().flatten() for buffer in buffers]
@@ -343,7 +343,7 @@ def _check_range(layer: str, value: Tensor, buffer: Tensor | None) -> None:
         )
 
 
-def _drift(layer: Layer, new: NewBuffers) -> Drift:
+def _drift(layer: NormLayer, new: NewBuffers) -> Drift:
     old = _old(layer)
     mean, variance = (
         new.get(name, before).flatten() for name, before in zip((MEAN, VARIANCE), old, strict=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ckpttool._run.inputs.batches import tensors_in
 from ckpttool._run.passes.layer_watch import LayerWatch
+from ckpttool._tensor.lazy import without_ones
 from ckpttool._torch.operations import (
     EagerDispatchMode,
     memory_id,
@@ -69,11 +70,11 @@ class Samples:
     def add(self, tensor: Tensor, values: Any) -> None:
         """`values` is the tensor's sample."""
         shapes = self._known.setdefault(tensor.numel(), {})
-        shapes.setdefault(_squeezed(tensor.shape), []).append(_tamed(values))
+        shapes.setdefault(without_ones(tensor.shape), []).append(_tamed(values))
 
     def least_gap(self, tensor: Tensor, values: Any) -> float:
         """To the nearest known one, with the tensor's axes in any order that suits."""
-        own, shapes = _squeezed(tensor.shape), self._known.get(tensor.numel(), {})
+        own, shapes = without_ones(tensor.shape), self._known.get(tensor.numel(), {})
         best, samples = math.inf, {tuple(range(len(own))): _tamed(values)}
         for shape in sorted(shapes, key=own.__ne__):
             if shape not in self._glances:
@@ -120,10 +121,6 @@ def _tamed(values: Any) -> Any:
 def _relative(a: Any, b: Any) -> float:
     gap = a - b
     return math.sqrt(size / max(a @ a, b @ b)) if (size := gap @ gap) else 0.0
-
-
-def _squeezed(shape: Sequence[int]) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -170,7 +170,7 @@ def would_load(changes: Mapping[str, Change]) -> bool:
     return all(change.kind == "dtype" for change in changes.values())
 
 
-def squeezed(shape: Shape) -> Shape:
+def without_last_ones(shape: Shape) -> Shape:
     """Return the shape without its trailing dimensions of size 1."""
     while shape and shape[-1] == 1:
         shape = shape[:-1]

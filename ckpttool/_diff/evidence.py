@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
-from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, squeezed
+from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, without_last_ones
 from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
@@ -79,7 +79,7 @@ class RuleSpelling:
     def respelt(self, step: Step, b: Collection[str]) -> Step:
         """Return the step in the rules' spelling, and remember how its new keys are spelt."""
         from ckpttool._weights.steps.rebuild import Rebuild
-        from ckpttool._weights.transforms.base import Job
+        from ckpttool._weights.transforms.base import Task
 
         if isinstance(step, Move):
             spelt = replace(step, keys=self.moves(step.keys, b))
@@ -90,7 +90,7 @@ class RuleSpelling:
         sources = [tuple(self.of(job.sources)) for job in step.jobs]
         self._follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
         made = (tuple(self.of(job.destinations)) for job in step.jobs)
-        return replace(step, jobs=list(map(Job, sources, made)))
+        return replace(step, jobs=list(map(Task, sources, made)))
 
     def excluding(self, step: Exclude, keys: Sequence[str], a: Collection[str]) -> Wording:
         """Return the wording of a step that leaves these keys out of both sides."""
@@ -362,7 +362,11 @@ class Evidence:
             kind = "unexpected"
         elif (kind := kind_of_change(ours := self.a[key], self.b[key])) == "shape":
             fits = self.is_target and isinstance(ours, LazyTensor)  # fitting mends trailing 1s
-            kind = None if fits and squeezed(ours.shape) == squeezed(self.b[key].shape) else kind
+            kind = (
+                None
+                if fits and without_last_ones(ours.shape) == without_last_ones(self.b[key].shape)
+                else kind
+            )
         if kind in (None, "dtype"):
             self.changes.pop(key, None)
             return False

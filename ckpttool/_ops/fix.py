@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ckpttool._fit.target import Target
-    from ckpttool._ops.goal import Goal, Judged
+    from ckpttool._ops.goal import Assessed, Goal
     from ckpttool._ops.runs.fix_many import FixedFiles
     from ckpttool._weights.resuming.container import EditedSet
     from ckpttool._weights.resuming.placing import Model
@@ -105,12 +105,12 @@ def fix_container(
 
 def _fitted_sets(
     checkpoint: Checkpoint, rules: KeyRules, goal: Goal, optimizer: Spec | None
-) -> tuple[list[EditedSet], Judged]:
+) -> tuple[list[EditedSet], Assessed]:
     """Fit each set that is of this model. Returns the verdict that decides, too."""
     from ckpttool._ops.goal import judged
     from ckpttool._weights.resuming import container
 
-    def judge(candidate: Candidate) -> Judged:
+    def judge(candidate: Candidate) -> Assessed:
         plan = plan_of(candidate, checkpoint, rules, goal)
         plan = plan._replace(is_ordered=keeps_order(checkpoint.weights_format))
         return judged(plan, goal, rules, checkpoint.name)

@@ -91,7 +91,7 @@ class Goal(NamedTuple):
         return found
 
 
-class Judged(NamedTuple):
+class Assessed(NamedTuple):
     plan: Plan  # with the advice that was taken
     target: Target  # without the keys that keep their own values
     diff: Diff  # on that plan
@@ -106,7 +106,7 @@ def judged(
     *,
     load_follows: bool = False,
     keeps_versions: bool = True,
-) -> Judged:
+) -> Assessed:
     """Judge whether the weights would load, after taking the advice if the rules ask for that.
 
     Without `keeps_versions`, they are judged as an output without `_metadata` would be.
@@ -135,7 +135,7 @@ def judged(
             left = advice.with_globs_for(first, plan, target, causes, found.causes)
         left = advice.with_doubts_of(causes, left)
         found = dataclasses.replace(found, causes=left, is_repaired=True)
-    return Judged(plan, goal.target.after(plan), found, causes)
+    return Assessed(plan, goal.target.after(plan), found, causes)
 
 
 def refuse_unscaled(plan: Plan, target: Target) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from ckpttool._run.verdict.outputs import SCORES, outputs_of, squeezed
+from ckpttool._run.verdict.outputs import SCORES, outputs_of
+from ckpttool._tensor.lazy import without_ones
 from ckpttool._torch.recording import is_plain
 
 # The ways in which an output may be read as class scores, and a batch as their labels.
@@ -96,7 +97,7 @@ def _read(
 ) -> Iterator[tuple[float | None, Guesses | None]]:
     """Beyond two dimensions, only the labels can show along which axis the classes lie."""
     axes = (2, 1) if is_named and scores.ndim == 3 else (1, scores.ndim - 1)  # as in transformers
-    is_alike = squeezed(labels.shape) == squeezed(scores.shape)
+    is_alike = without_ones(labels.shape) == without_ones(scores.shape)
     if is_alike and (scores.ndim == 1 or any(scores.shape[axis] == 1 for axis in axes)):
         yield from _binary(scores.flatten().cpu(), labels.flatten())
         return
@@ -104,7 +105,9 @@ def _read(
     for axis in (axis for axis in axes if scores.ndim > 1 and scores.shape[axis] > 1):
         if is_alike:
             truth, used = from_one_hot(labels.reshape(scores.shape), axis), axis
-        elif squeezed(labels.shape) == squeezed(scores.shape[:axis] + scores.shape[axis + 1 :]):
+        elif without_ones(labels.shape) == without_ones(
+            scores.shape[:axis] + scores.shape[axis + 1 :]
+        ):
             truth, used = whole_numbers(labels), axis
         if truth is not None:
             classes, truth = scores.shape[axis], truth.flatten()

@@ -72,7 +72,7 @@ in_use: "weakref.WeakSet[Fetcher]" = weakref.WeakSet()
 lock = threading.RLock()
 
 
-class Request:
+class RangeRequest:
     """A range of a file. It is in `queue` at `place` if it was foreseen."""
 
     __slots__ = ("answer", "end", "fetcher", "place", "queue", "start", "was_sent")
@@ -80,7 +80,7 @@ class Request:
     def __init__(self, fetcher: "Fetcher", start: int, end: int) -> None:
         self.fetcher, self.start, self.end = fetcher, start, end
         self.answer: Callable[[], Bytes] | None = None
-        self.queue: Sequence[Request] = ()
+        self.queue: Sequence[RangeRequest] = ()
         self.place = 0
         self.was_sent = False
 
@@ -114,14 +114,14 @@ class _Shelf:
     """Requests whose bytes are held, the least recently used first."""
 
     def __init__(self) -> None:
-        self.requests: dict[Request, None] = {}
+        self.requests: dict[RangeRequest, None] = {}
         self.nbytes = 0
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RangeRequest) -> None:
         self.requests[request] = None
         self.nbytes += request.end - request.start
 
-    def discard(self, request: Request) -> None:
+    def discard(self, request: RangeRequest) -> None:
         if request in self.requests:
             del self.requests[request]
             self.nbytes -= request.end - request.start
@@ -130,7 +130,7 @@ class _Shelf:
 _read, _unread = _Shelf(), _Shelf()
 
 
-def _keep(request: Request, *, is_read: bool) -> None:
+def _keep(request: RangeRequest, *, is_read: bool) -> None:
     """Cache a request's bytes. What was read is evicted first, as the rest is still needed."""
     _read.discard(request)
     _unread.discard(request)
@@ -146,7 +146,7 @@ class Fetcher:
     def __init__(self, nbytes: int, fetch: Callable[[int, int], Bytes], head: bytes = b"") -> None:
         self.nbytes, self.fetch = nbytes, fetch
         self.schedules = 0  # how many are under way
-        self._requests: list[Request] = []  # by start
+        self._requests: list[RangeRequest] = []  # by start
         with lock:
             in_use.add(self)
             if head:
@@ -167,7 +167,7 @@ class Fetcher:
         # A small view would keep all of its request in memory.
         return parts[0].toreadonly() if len(parts) == 1 and size >= SMALLEST else b"".join(parts)
 
-    def _request_for(self, start: int, end: int) -> Request:
+    def _request_for(self, start: int, end: int) -> RangeRequest:
         at = self._after(start)
         before = self._requests[at - 1] if at else None
         if before and start < before.end:
@@ -186,12 +186,12 @@ class Fetcher:
     def _after(self, position: int) -> int:
         return bisect.bisect(self._requests, position, key=lambda request: request.start)
 
-    def add(self, start: int, end: int) -> Request:
-        request = Request(self, start, end)
+    def add(self, start: int, end: int) -> RangeRequest:
+        request = RangeRequest(self, start, end)
         self._requests.insert(self._after(start), request)
         return request
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RangeRequest) -> None:
         at = self._after(request.start) - 1
         if at >= 0 and self._requests[at] is request:
             del self._requests[at]
@@ -241,7 +241,7 @@ def expecting(storages: Iterable[Storage | Sequence[Storage]]) -> Iterator[None]
     if not in_use:
         yield
         return
-    queue: list[Request] = []
+    queue: list[RangeRequest] = []
     files: dict[Fetcher, Distant] = {}
     batch: dict[Fetcher, list[tuple[int, int]]] = {}
     load = 0
@@ -289,9 +289,9 @@ def _in_files(storage: Storage, start: int, size: int) -> Iterator[tuple[Distant
             yield from _in_files(*run)
 
 
-def _add_requests(batch: dict[Fetcher, list[tuple[int, int]]], queue: list[Request]) -> None:
+def _add_requests(batch: dict[Fetcher, list[tuple[int, int]]], queue: list[RangeRequest]) -> None:
     """Queue requests for these ranges. Files that are read side by side take turns."""
-    turns: list[tuple[float, Request]] = []
+    turns: list[tuple[float, RangeRequest]] = []
     with lock:
         for fetcher, ranges in batch.items():
             wanted = [gap for joined in _joined(ranges) for gap in fetcher.lacking(*joined)]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,6 +138,11 @@ AnyTensor = LazyTensor | Composite | Hollow
 
 
 @functools.lru_cache(maxsize=4096)
+def without_ones(shape: Iterable[int] | None) -> Shape:
+    """Return the shape without its axes of length 1."""
+    return tuple(size for size in shape or () if size != 1)
+
+
 def row_major(shape: Shape) -> Shape:
     stride, step = [], 1
     for size in reversed(shape):

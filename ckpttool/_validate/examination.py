@@ -29,10 +29,10 @@ from ckpttool._torch.model_copy import apart_from
 from ckpttool._torch.usercode import specs
 from ckpttool._torch.usercode.specs import build_model
 from ckpttool._validate.checks import agreement, memory
-from ckpttool._validate.checks.agreement import Reference
+from ckpttool._validate.checks.agreement import CpuPass
 from ckpttool._validate.checks.data_pass import DataPass
 from ckpttool._validate.checks.soundness import (
-    Trace,
+    ForwardPass,
     check_finite,
     check_response,
     check_saved,
@@ -147,13 +147,13 @@ class Examination:
     def _forward_checks(self, runner: Runner, first: list[Numbered]) -> list[Check]:
         """The forward and agreement checks. `first` is replaced if other noise suits the model."""
 
-        def traced(number: int, batch: Any) -> Trace:
+        def traced(number: int, batch: Any) -> ForwardPass:
             reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
             return trace(runner, batch)
 
         model = runner.model
         why = "no batch was left for this worker" if self._job.data else _NO_INPUT
-        found = traced(*first[0]) if first else Trace(check=Check("forward", "skipped", why))
+        found = traced(*first[0]) if first else ForwardPass(check=Check("forward", "skipped", why))
         # Image models may take logarithms or roots of pixels, which are never negative.
         uniform = self._made_up(model, uniform=True) if found.overflowed else []
         if uniform and (again := traced(*uniform[0])).check.status == "passed":
@@ -195,9 +195,9 @@ class Examination:
             check = check_response(self._repeatable(runner), first[0][1])
         return self._peers.gather(check)[0]
 
-    def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> Reference | Check:
+    def _reference(self, model: nn.Module, first: Sequence[Numbered]) -> CpuPass | Check:
         """The CPU's pass. Rank 0 makes it, if any worker has a GPU, and every worker gets it."""
-        reference: Reference | Check = Check(
+        reference: CpuPass | Check = Check(
             "agreement", "skipped", phrase("{no_agreement} was given")
         )
         if not self._job.agreement or not any(self._peers.gather(self._target != HOST)):

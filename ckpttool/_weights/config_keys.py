@@ -13,7 +13,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.text import clipped, shape_text
 from ckpttool._conventions.names import CHILD, LIBRARY_PREFIXES, TRANSPARENT
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders.companions import Companions, Saved
+from ckpttool._io.folders.companions import Companions, SavedWeights
 from ckpttool._io.folders.config import EMBEDDING, HEAD, keys_like, parts_of, text_part
 from ckpttool._io.folders.names import prefix_of
 from ckpttool._io.local import LocalPath
@@ -354,7 +354,9 @@ def _against_peft(shapes: Shapes) -> Iterator[str]:
             yield f"peft would pass over {key}"
 
 
-def _doubts(shapes: Shapes, config: Config, saved: Saved, source: Checkpoint) -> Iterator[str]:
+def _doubts(
+    shapes: Shapes, config: Config, saved: SavedWeights, source: Checkpoint
+) -> Iterator[str]:
     yield from _evident_doubts(shapes, config)
     reference, is_source = _shapes(saved.entries), saved.is_source
     if is_source and reference == shapes:

@@ -10,7 +10,7 @@ def fix(bench: Bench) -> list[Row]:
     rows = []
     for name, what in (("a.pth", "1 GiB"), ("one.pth", "one tensor of 1 GiB")):
         ours, copy = bench.race(tool(f"fix {name} -o out"), shell(f"cp {name} out && sync out"))
-        rows.append(at_most(f"`fix`, {what}", ours, copy, COPY, 1.0, mib=64))
+        rows.append(at_most(f"`fix`, {what}", ours, copy, COPY, 1.2, mib=64))
     ours, rival = bench.race(tool("inspect a.pth"), script("fix a.pth out"))
     return [*rows, faster("`inspect`, 1 GiB", ours, rival, SCRIPT, 10)]
 

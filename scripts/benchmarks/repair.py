@@ -1,5 +1,6 @@
 """The targets for recipes, folding and advice."""
 
+from benchmarks import releases
 from benchmarks.files import COPY, SCRIPT
 from benchmarks.measuring import Bench, Row, at_most, faster, script, shell, tool
 from benchmarks.startup import beside_the_release
@@ -30,7 +31,10 @@ def advice(bench: Bench) -> list[Row]:
         ("shifted keys, by names", "many-shifted.pth", "diff many.pth --like {}"),
     ):
         command = arguments.format(name)
-        work, pair = f"Advice for 50,000 {what}", beside_the_release(bench, command, 1)
+        work, pair = (
+            f"Advice for 50,000 {what}",
+            beside_the_release(bench, releases.FIRST, command, 1),
+        )
         if rows:
             ours, old = bench.race(*pair)
         else:  # a script gives no advice, so once is enough

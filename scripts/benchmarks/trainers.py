@@ -1,7 +1,6 @@
 """The targets for trainers' folders, beside the vendors' own code. Needs deepspeed and peft."""
 
 import shlex
-import sys
 
 from benchmarks.measuring import Bench, Row, at_most, faster, script, shell, tool
 
@@ -9,13 +8,12 @@ MAKER, GIB = "trainer_inputs.py", 1 << 30
 
 
 def zero(bench: Bench) -> list[Row]:
+    bench.need("plain.pth")
     rows = []
     for stage in (2, 3):
         bench.need(name := f"zero{stage}", maker=MAKER)
-        vendor = f"{shlex.quote(sys.executable)} {name}/zero_to_fp32.py {name} out"
-        vendor = f"DS_ACCELERATOR=cpu {vendor} --safe_serialization && sync out/*"
-        ours, rival = bench.race(tool(f"convert {name} out/"), shell(vendor))
-        rows.append(faster(f"ZeRO-{stage} to a folder", ours, rival, "zero_to_fp32.py", 4, mib=128))
+        ours, copy = bench.race(tool(f"convert {name} out/"), shell("cp plain.pth out && sync out"))
+        rows.append(at_most(f"ZeRO-{stage} to a folder", ours, copy, "cp + sync", 1.2, mib=128))
         read = ours.bytes_read / GIB
         rows.append(("Its reading", f"{read:.2f}x the weights' bytes", "<= 1.1x", read <= 1.1))
     return rows

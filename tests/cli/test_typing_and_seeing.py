@@ -68,7 +68,7 @@ def test_a_file_with_two_classes_needs_a_name(run_cli, tmp_path, save, net):
 
 def test_a_bare_number_is_a_card(monkeypatch):
     cards = [Device(f"cuda:{n}", f"GPU-{n}") for n in range(3)]
-    monkeypatch.setattr(devices, "survey", lambda: devices.Survey(cards))
+    monkeypatch.setattr(devices, "survey", lambda: devices.FoundGpus(cards))
     assert list(devices.choose("2, 0", None)[0]) == [cards[2], cards[0]]
 
 

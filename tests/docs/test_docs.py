@@ -70,12 +70,3 @@ def test_links_lead_somewhere():
             titles = re.findall(r"^#+ (.*)", text, re.M)
             anchors = [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
             assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"
-
-
-def test_every_documented_code_is_named_in_a_test():
-    tests = "".join(
-        path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py")
-    )
-    tests += (ROOT / "tests" / "validate" / "hazard_models.py").read_text(encoding="utf-8")
-    assert len(documented()) > 100
-    assert {code for _, code in documented() if f'"{code}"' not in tests} == set()

@@ -66,7 +66,7 @@ def machine(monkeypatch):
     def install(cards):
         listed = cuda_driver.list_cards(Driver(list(cards)))
         gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(listed)]
-        monkeypatch.setattr(devices, "survey", lambda: devices.Survey(gpus, "none is visible"))
+        monkeypatch.setattr(devices, "survey", lambda: devices.FoundGpus(gpus, "none is visible"))
         monkeypatch.setitem(sys.modules, "pynvml", nvml := Nvml())
         return nvml
 

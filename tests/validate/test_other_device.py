@@ -44,7 +44,7 @@ def validate_there(device, validate, monkeypatch):
     """`validate` on the device. The lazy one stands in for the lone worker's, in this process."""
     if device.type == "cuda":
         return functools.partial(validate, device="cuda:0")
-    monkeypatch.setattr(devices, "choose", lambda *_: devices.Choice([CPU]))
+    monkeypatch.setattr(devices, "choose", lambda *_: devices.ChosenDevices([CPU]))
     monkeypatch.setattr(examination, "_open", lambda _: device)
     return validate
 

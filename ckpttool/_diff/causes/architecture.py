@@ -13,7 +13,8 @@ from ckpttool._conventions.words import EXCLUSIVE
 from ckpttool._diff.causes.sizes import is_a_head
 from ckpttool._diff.causes.trained_parts import spare_keys
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
+from ckpttool._diff.pairing.layers import layers_of, shape_of, template
+from ckpttool._tensor.lazy import without_ones
 
 _CONTESTED = phrase(
     "they may be the missing ones in another form, so do not drop them; "

@@ -25,7 +25,7 @@ from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.folding import FoldParts
 from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.steps.rebuild import Rebuild, rebuilds
-from ckpttool._weights.transforms.base import Job, Transform
+from ckpttool._weights.transforms.base import Task, Transform
 from ckpttool._weights.transforms.folds import Fold, WeightNorm, weight_norm_dim
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
 
@@ -121,14 +121,14 @@ def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
         q, k, v = _biases(path)
         if not all(isinstance(a[key], LazyTensor) and len(a[key].shape) == 1 for key in (q, v)):
             return []
-        zeros += [(Job((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
-        joins.append(Job((q, k, v), (join(path, "qkv.bias"),)))
+        zeros += [(Task((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
+        joins.append(Task((q, k, v), (join(path, "qkv.bias"),)))
     return [*rebuilds(zeros), Rebuild(Concat(), joins)]
 
 
 def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
     """Return the steps that cut `qkv.bias` in three, if b has a `k_bias` or that part is zero."""
-    jobs = [Job((join(path, "qkv.bias"),), _biases(path)) for path in paths]
+    jobs = [Task((join(path, "qkv.bias"),), _biases(path)) for path in paths]
     cut = Rebuild(Split(), jobs)
     spare = [job.destinations[1] for job in jobs if job.destinations[1] not in evidence.b]
     made = evidence.tried([cut]) if jobs else None
@@ -149,11 +149,11 @@ def _explain(evidence: Evidence, joins: Sequence[Join], what: str, *, in_a: bool
     if in_a:
         if not all(isinstance(own[key], LazyTensor) for one in joins for key in one.parts):
             return
-        steps = rebuilds((Job(one.parts, (one.whole,)), one.transform) for one in joins)
+        steps = rebuilds((Task(one.parts, (one.whole,)), one.transform) for one in joins)
         evidence.mend("regrouped", message, steps, **fields)
         evidence.of_squares.update(squares)
         return
-    work = [(Job((one.whole,), one.parts), _undoing(one, own)) for one in joins]
+    work = [(Task((one.whole,), one.parts), _undoing(one, own)) for one in joins]
     evidence.of_squares.update(squares)
     make_last(evidence, "regrouped", message, work, {j.whole: j.value for j in joins}, **fields)
 
@@ -169,7 +169,7 @@ def make_last(
     evidence: Evidence,
     code: str,
     message: str,
-    work: Sequence[tuple[Job, Transform]],
+    work: Sequence[tuple[Task, Transform]],
     stand_ins: Mapping[str, Any],
     **fields: Any,
 ) -> None:
@@ -198,7 +198,7 @@ def make_last(
     evidence.last_steps.append(finish)
 
 
-def _can(transform: Transform, job: Job, entries: Mapping[str, Any]) -> bool:
+def _can(transform: Transform, job: Task, entries: Mapping[str, Any]) -> bool:
     value = entries.get(job.sources[0])
     if any(key in entries for key in job.destinations if key not in job.sources):
         return False
@@ -258,7 +258,7 @@ def explain_other_axis(evidence: Evidence) -> None:
         for x in (a, b)
     )
     jobs = [
-        Job(keys, (plain,))
+        Task(keys, (plain,))
         for plain, keys in ours.items()
         if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
         and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
@@ -318,7 +318,7 @@ def _explain_versions(evidence: Evidence, kind: str, ours: Parts, theirs: Parts)
 def _explain_only_in_a(evidence: Evidence, kind: str, parts: Parts) -> None:
     name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
     message = f"{_where(parts)}: saved under {name}, so the weight has to be computed"
-    step = FoldParts(Fold(kind), [Job(keys, (plain,)) for plain, (_, keys) in parts.items()])
+    step = FoldParts(Fold(kind), [Task(keys, (plain,)) for plain, (_, keys) in parts.items()])
     if kind not in FOLDABLE or not evidence.tried([step]):
         keys = [key for plain, (_, own) in parts.items() for key in (*own, plain)]
         advice = "apply the same to the model, load, and then remove it as torch's docs show"
@@ -331,10 +331,10 @@ def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:
     name = kind.replace("-", " ") if kind in FOLDABLE else "a parametrization"
     message = f"{_where(parts)}: {evidence.b_name} uses {name}, and the saved weight is plain"
     b = evidence.b
-    work: list[tuple[Job, Transform]] = []
+    work: list[tuple[Task, Transform]] = []
     for plain, (_, keys) in parts.items() if kind == "weight-norm" else ():
         dim = weight_norm_dim(shape_of(b[keys[0]]) or (), shape_of(b[keys[1]]) or ())
-        work += [] if dim is None else [(Job((plain,), keys), WeightNorm(dim))]
+        work += [] if dim is None else [(Task((plain,), keys), WeightNorm(dim))]
     if work:
         make_last(
             evidence, kind, message, work, {j.sources[0]: b[j.destinations[1]] for j, _ in work}

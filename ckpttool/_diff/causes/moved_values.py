@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from ckpttool._base.keys import folded
 from ckpttool._base.text import listed
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.layers import place_of, without_ones
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._diff.pairing.layers import place_of
+from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._tensor.tree import first_element, same_tensor
 from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.rebuild import in_place, rebuilds
-from ckpttool._weights.transforms.base import Job, Transform, transformed
+from ckpttool._weights.transforms.base import Task, Transform, transformed
 from ckpttool._weights.transforms.joins import Concat, Split
 from ckpttool._weights.transforms.rearrange import Rearrange
 
@@ -238,7 +238,7 @@ def _explain_regrouped(
 ) -> dict[str, str]:
     before: dict[str, Sequence[Rearrange]] = {}
     after: dict[str, Sequence[Rearrange]] = {}
-    work: list[tuple[Job, Transform]] = []
+    work: list[tuple[Task, Transform]] = []
     moves: dict[str, str] = {}
 
     def free(key: str, own: Collection[str]) -> str:
@@ -254,14 +254,14 @@ def _explain_regrouped(
     for one in joins:
         before.update(zip(one.parts, one.before, strict=True))
         after[whole := free(one.whole, one.parts)] = one.after
-        work.append((Job(tuple(one.parts), (whole,)), Concat(one.dim)))
+        work.append((Task(tuple(one.parts), (whole,)), Concat(one.dim)))
     for one in splits:
         before[one.whole] = _undone(one.after)
         parts = tuple(free(key, [one.whole]) for key in one.parts)
         after.update(zip(parts, map(_undone, one.before), strict=True))
         turns = zip(one.parts, one.before, strict=True)
         sizes = [transformed(evidence.b[key], own, key).shape[one.dim] for key, own in turns]
-        work.append((Job((one.whole,), parts), Split.into(sizes, one.dim)))
+        work.append((Task((one.whole,), parts), Split.into(sizes, one.dim)))
     sources = [key for job, _ in work for key in job.sources]
     evidence.held.update(sources)
     message = f"{listed(folded(sources), 3)}: the same values, fused or split"

@@ -12,8 +12,8 @@ from ckpttool._conventions.names import EMBEDDING, POSITIONS
 from ckpttool._diff.causes import constants
 from ckpttool._diff.changes import SETTLE
 from ckpttool._diff.evidence import Evidence
-from ckpttool._diff.pairing.layers import place_of, shape_of, template, without_ones
-from ckpttool._tensor.lazy import LazyTensor, Shape
+from ckpttool._diff.pairing.layers import place_of, shape_of, template
+from ckpttool._tensor.lazy import LazyTensor, Shape, without_ones
 from ckpttool._tensor.tree import same_value
 from ckpttool._weights.steps.rebuild import in_place
 from ckpttool._weights.transforms.rearrange import Rearrange

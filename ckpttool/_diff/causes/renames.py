@@ -17,7 +17,7 @@ from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.by_names import Pairing, pair_by_names
 from ckpttool._diff.pairing.joins import FusedLayers, fused_parts, may_be_fused
 from ckpttool._diff.pairing.layers import place_of, shape_of
-from ckpttool._diff.pairing.shortcuts import Side, companions, equal_tensors
+from ckpttool._diff.pairing.shortcuts import LooseKeys, companions, equal_tensors
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
 from ckpttool._weights.recipes.names import moves_by
@@ -166,13 +166,13 @@ def _by_names(evidence: Evidence, sure: Mapping[str, str]) -> Pairing:
             entries = {key: value for key, value in entries.items() if key not in fixed[-1]}
             loose = [key for key in loose if key in entries]
         spare = {key for group in groups for key in group[1:]}
-        sides.append(Side(entries, loose, partial(evidence.is_ordered, at), spare))
+        sides.append(LooseKeys(entries, loose, partial(evidence.is_ordered, at), spare))
     if not all(side.loose for side in sides):
         return Pairing({}, {}, [])
     equal = _equal_layers(evidence) if evidence.read_values else ()
     found = pair_by_names(sides[0], sides[1], equal=equal)
     if all(fixed):
-        more = pair_by_names(*(Side(own, list(own), bool) for own in fixed))
+        more = pair_by_names(*(LooseKeys(own, list(own), bool) for own in fixed))
         found.likely.update((o, n) for o, n in more.likely.items() if leaf(o) == leaf(n))
     return found
 

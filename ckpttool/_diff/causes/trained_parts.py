@@ -14,10 +14,10 @@ from ckpttool._conventions.norms import MEAN
 from ckpttool._diff.changes import Kind, are_codes, is_zero
 from ckpttool._diff.evidence import Compared, Evidence
 from ckpttool._diff.pairing.alike import Neighbours
-from ckpttool._diff.pairing.layers import layers_of, shape_of, template, without_ones
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._diff.pairing.layers import layers_of, shape_of, template
+from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._weights.steps.rebuild import rebuilds
-from ckpttool._weights.transforms.base import Job
+from ckpttool._weights.transforms.base import Task
 from ckpttool._weights.transforms.joins import Zeros
 
 
@@ -177,7 +177,7 @@ def _explain_zero_biases(evidence: Evidence) -> None:
 def _explain_absent_biases(evidence: Evidence) -> None:
     """Offer zeros for the biases that a lacks, as a guess: the file may have lost them."""
     work = [
-        (Job((weight,), (weight, bias)), Zeros(shape[0]))
+        (Task((weight,), (weight, bias)), Zeros(shape[0]))
         for bias, weight in _lone_biases(evidence, "missing").items()
         if len(shape := shape_of(evidence.b[bias]) or ()) == 1
         and _is_floating(evidence.a[weight]) and evidence.a[weight].numel

@@ -23,7 +23,7 @@ from ckpttool._diff.pairing.layers import (
 )
 from ckpttool._diff.pairing.order import Pairs, by_order_alone, levels_in_doubt
 from ckpttool._diff.pairing.shortcuts import (
-    Side,
+    LooseKeys,
     has_namesakes,
     share_keys,
     under_another_prefix,
@@ -42,7 +42,7 @@ class Pairing(NamedTuple):
     by_order: bool = False  # some likely pair rests on no name
 
 
-def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
+def pair_by_names(a: LooseKeys, b: LooseKeys, *, equal: Collection[str] = ()) -> Pairing:
     """Pair the loose keys of a with those of b.
 
     A key that both sides have may move too, as in a shift, unless its values are `equal`.
@@ -60,7 +60,7 @@ def pair_by_names(a: Side, b: Side, *, equal: Collection[str] = ()) -> Pairing:
     return _Search(a, b, unsettled).run()
 
 
-def _shiftable(a: Side, b: Side) -> set[str]:
+def _shiftable(a: LooseKeys, b: LooseKeys) -> set[str]:
     """The numbered families whose members may have other numbers in b.
 
     Those have a member on one side only, or lie in a list of small blocks that may have gained
@@ -82,7 +82,7 @@ def _shiftable(a: Side, b: Side) -> set[str]:
 class _Search:
     """Pairs whole layers by their shapes, then by sizes in any order, and then single tensors."""
 
-    def __init__(self, a: Side, b: Side, unsettled: set[str]) -> None:
+    def __init__(self, a: LooseKeys, b: LooseKeys, unsettled: set[str]) -> None:
         self._sides = a, b
         self._open = [{*side.loose, *unsettled} for side in self._sides]
         self._all = [layers_of(side.entries, side.entries) for side in self._sides]

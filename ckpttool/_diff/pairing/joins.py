@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.keys import ancestors, is_index, join, leaf, parent
 from ckpttool._conventions import layouts, words
-from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template, without_ones
-from ckpttool._tensor.lazy import Hollow, LazyTensor, Shape
+from ckpttool._diff.pairing.layers import own_words, place_of, shape_of, template
+from ckpttool._tensor.lazy import Hollow, LazyTensor, Shape, without_ones
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.base import Transform

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.keys import is_index, join, leaf, parent
 from ckpttool._conventions import norms, words
-from ckpttool._tensor.lazy import Shape
+from ckpttool._tensor.lazy import Shape, without_ones
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _PARTS = ("weight_g", "weight_v", "weight_u", "weight_orig", "weight_mask")
@@ -79,10 +79,6 @@ def own_words(path: str, entries: Mapping[str, Any]) -> frozenset[str]:
 
 def shape_of(value: Any) -> Shape | None:
     return getattr(value, "shape", None)
-
-
-def without_ones(shape: Shape | None) -> Shape:
-    return tuple(size for size in shape or () if size != 1)
 
 
 class Layer:

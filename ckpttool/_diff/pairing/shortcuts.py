@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from ckpttool._base.keys import ancestors, is_index, join, leaf, parent
-from ckpttool._diff.pairing.layers import are_opposed, layers_of, place_of, shape_of, without_ones
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._diff.pairing.layers import are_opposed, layers_of, place_of, shape_of
+from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import same_tensor
 from ckpttool._tensor.views import packed
@@ -65,14 +65,14 @@ def _fingerprint(tensor: LazyTensor) -> Hashable:
     return tensor.shape, tensor.dtype.name, crc
 
 
-class Side(NamedTuple):
+class LooseKeys(NamedTuple):
     entries: Mapping[str, Any]  # without those that have a partner already
     loose: Sequence[str]  # the keys that the other side lacks
     is_ordered: Callable[[], bool]  # whether the order of the entries is the model's
     spare: Collection[str] = ()  # keys that are tied to an earlier one
 
 
-def has_namesakes(a: Side, b: Side) -> bool:
+def has_namesakes(a: LooseKeys, b: LooseKeys) -> bool:
     """Whether one renamed layer has a sibling of its shape that keeps its name."""
     if not share_keys(a, b) or len(paths := {place_of(key)[0] for key in a.loose}) > 1:
         return False
@@ -81,11 +81,11 @@ def has_namesakes(a: Side, b: Side) -> bool:
     return any(parent(place_of(key)[0]) == above for key in kept)
 
 
-def share_keys(a: Side, b: Side) -> bool:
+def share_keys(a: LooseKeys, b: LooseKeys) -> bool:
     return len(a.loose) < len(a.entries) and len(b.loose) < len(b.entries)
 
 
-def under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
+def under_other_indices(a: LooseKeys, b: LooseKeys) -> dict[str, str] | None:
     """Return the moves if the sides are the same, key for key, except for rising indices."""
     if len(a.entries) != len(b.entries) or not share_keys(a, b):
         return None
@@ -109,7 +109,7 @@ def under_other_indices(a: Side, b: Side) -> dict[str, str] | None:
     return moves
 
 
-def under_another_prefix(a: Side, b: Side) -> dict[str, str] | None:
+def under_another_prefix(a: LooseKeys, b: LooseKeys) -> dict[str, str] | None:
     """Return the moves if the loose keys differ only in a prefix, as `old.` and `new.` do."""
     if len(a.loose) != len(b.loose):
         return None

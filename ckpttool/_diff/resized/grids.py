@@ -12,7 +12,7 @@ from ckpttool._base.keys import ancestors, join, leaf, parent
 from ckpttool._conventions.names import EMBEDDING, POSITIONS
 from ckpttool._diff.pairing.layers import shape_of
 from ckpttool._diff.resized.readings import (
-    Reading,
+    Resizing,
     Sides,
     asking,
     grid_axes,
@@ -30,7 +30,7 @@ _NOWHERE = (math.inf, 0)  # the distance to a layer that the model lacks
 _INPUT_SIZES = ("image_size", "img_size", "input_size")  # in transformers' and timm's configs
 
 
-def read_grid(key: str, sides: Sides) -> Reading | None:
+def read_grid(key: str, sides: Sides) -> Resizing | None:
     """Interpret the key's two shapes, if it holds a position embedding for each patch."""
     old, new = sides.a[key].shape, sides.b[key].shape
     is_named, given = re.search(POSITIONS, key), sides.geometry.given
@@ -62,7 +62,9 @@ def read_grid(key: str, sides: Sides) -> Reading | None:
             words = (
                 f"the positions before the grid, as for a class token, are {lead} against {others}"
             )
-            return Reading(_CODE, words, advice="build the model with the file's leading positions")
+            return Resizing(
+                _CODE, words, advice="build the model with the file's leading positions"
+            )
     if to_patches == _NOWHERE or not is_named:
         return None
     if not given and to_patches < to_words and _sees_square_pictures(home, said, sides):

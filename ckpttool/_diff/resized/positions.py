@@ -14,7 +14,7 @@ from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.resized.grids import read_grid
 from ckpttool._diff.resized.readings import (
     Geometry,
-    Reading,
+    Resizing,
     Sides,
     asking,
     resampled,
@@ -39,7 +39,7 @@ _OTHER_TABLE = r"(rel(ative)?_?(pos|att|emb)|distance_emb)\w*(\.weight)?$"
 _LAST_ROWS = (0, 3)
 
 
-def read_window(key: str, sides: Sides) -> Reading | None:
+def read_window(key: str, sides: Sides) -> Resizing | None:
     """Interpret the key's two shapes, if it is a table of relative positions."""
     old, new = sides.a[key].shape, sides.b[key].shape
     is_table = re.search(_TABLE, key)
@@ -50,7 +50,7 @@ def read_window(key: str, sides: Sides) -> Reading | None:
     if len(old) != 2 or old[1] != new[1] or not re.search(_OTHER_TABLE, key):
         return None
     if not is_table:
-        return Reading(_CODE, f"{old[0]:,} relative positions against {new[0]:,}")
+        return Resizing(_CODE, f"{old[0]:,} relative positions against {new[0]:,}")
     counts, given, windows = (old[0], new[0]), sides.geometry.given, sides.geometry.windows
     said = next((windows[path] for path in ancestors(key) if path in windows), None)
     stated = [said] if said and counts[1] - _rows(said) in _LAST_ROWS else []
@@ -82,7 +82,7 @@ def _evident_windows(
     return (old, new) if new[0] == new[1] or (is_prime and min(new) > 1) else None
 
 
-Readings = dict[Reading, list[str]]
+Readings = dict[Resizing, list[str]]
 
 
 def is_floating(value: Any) -> bool:
@@ -103,12 +103,12 @@ def _readings(sides: Sides, keys: Iterable[str]) -> Readings:
     return found
 
 
-def _tried(reading: Reading, tensor: LazyTensor, key: str) -> Reading:
+def _tried(reading: Resizing, tensor: LazyTensor, key: str) -> Resizing:
     """Return the reading, without its remedy if that would exceed a limit."""
     try:
         transformed(tensor, reading.turns, key)
     except Unsuited as error:
-        return Reading(reading.code, f"{reading.words}; {error}")
+        return Resizing(reading.code, f"{reading.words}; {error}")
     return reading
 
 
@@ -156,12 +156,12 @@ def with_given_grids(
     return found
 
 
-def _message(reading: Reading, keys: Sequence[str]) -> str:
+def _message(reading: Resizing, keys: Sequence[str]) -> str:
     return f"{listed(folded(keys), 3)}: {reading.words}"
 
 
 def _remedy(
-    reading: Reading, keys: Sequence[str], entries: Mapping[str, Any]
+    reading: Resizing, keys: Sequence[str], entries: Mapping[str, Any]
 ) -> tuple[list[Step], list[str]]:
     """Return the steps that resample these keys, and the index tables that those exclude.
 

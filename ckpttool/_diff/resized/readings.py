@@ -48,7 +48,7 @@ class Sides:
         return {key: shape for key, shape in shapes if len(shape) > 2 and leaf(key) == "weight"}
 
 
-class Reading(NamedTuple):
+class Resizing(NamedTuple):
     """What a change in a tensor of positions means. Keys with equal readings share one cause."""
 
     code: str
@@ -57,7 +57,7 @@ class Reading(NamedTuple):
     turns: tuple[Transform, ...] = ()  # none, if there is no remedy
 
 
-def resampled(code: str, subject: str, step: Resample, image: Sequence[str] = ()) -> Reading:
+def resampled(code: str, subject: str, step: Resample, image: Sequence[str] = ()) -> Resizing:
     """The reading with this step. `image` names the axes of a tensor that is kept as one.
 
     Those are `c` for the channels, `b` for a batch, and `grid_axes` for the grid.
@@ -70,7 +70,7 @@ def resampled(code: str, subject: str, step: Resample, image: Sequence[str] = ()
         flat = f"{'b ' * ('b' in image)}({' '.join(axes)}) c"
         sizes = tuple(zip(axes[:-1], step.rows[1], strict=False))
         turns = Rearrange(f"{stored} -> {flat}"), step, Rearrange(f"{flat} -> {stored}", sizes)
-    return Reading(code, f"{subject} of {old} against {new}", advice, turns)
+    return Resizing(code, f"{subject} of {old} against {new}", advice, turns)
 
 
 def grid_axes(count: int) -> list[str]:
@@ -79,7 +79,7 @@ def grid_axes(count: int) -> list[str]:
 
 def asking(
     code: str, subject: str, counts: Sequence[int], given: Grids | None, stated: Iterable[Shape]
-) -> Reading:
+) -> Resizing:
     """Return the reading that asks the user for the grids. `stated` are the model's that fit."""
     own = "x".join(map(str, next(iter(stated), "HW")))
     theirs = "x".join("THW"[-1 - own.count("x") :])
@@ -90,7 +90,7 @@ def asking(
         option("grid", f"{theirs}:{own}"),
         " (a volume has three)" * (own == theirs),
     )
-    return Reading(code, f"{subject}, {counts[0]:,} against {counts[1]:,}, {why}", advice)
+    return Resizing(code, f"{subject}, {counts[0]:,} against {counts[1]:,}, {why}", advice)
 
 
 def side_of_square(count: int) -> int:

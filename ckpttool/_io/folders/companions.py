@@ -137,7 +137,7 @@ OF_MODULES = (MODULES, "config_sentence_transformers.json", "sentence_bert_confi
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-class Saved(NamedTuple):
+class SavedWeights(NamedTuple):
     """The weights that lie with a config, which it describes. Their data may not be readable."""
 
     entries: Mapping[str, Any] = {}
@@ -150,7 +150,7 @@ class Companions(NamedTuple):
     notes: Sequence[Note] = ()
     config: Mapping[str, Any] | None = None  # as it is written
     config_folder: Location | None = None  # from which that comes
-    saved: Saved = Saved()
+    saved: SavedWeights = SavedWeights()
     parts: Sequence[str] = ()  # the subfolders of the modules that have weights of their own
 
     @property
@@ -166,7 +166,7 @@ def companions_of(
     beside, name = source.beside, ADAPTER_CONFIG if is_adapter else CONFIG
     home, settings, gathered = beside.folder_with(name), beside.settings(name), _Gathered(beside)
     gathered.take(home, [name])
-    saved, changes = Saved(), list[str]()
+    saved, changes = SavedWeights(), list[str]()
     if settings is None:
         gathered.notes.append(_no_config(source.name, name))
     elif home and not is_adapter:
@@ -228,19 +228,19 @@ def _without_mark(file: Storage, path: str) -> Storage:
     return file
 
 
-def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoint) -> Saved:
+def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoint) -> SavedWeights:
     own = [str(settings.get("transformers_weights") or ""), *USUAL_NAMES]
     places = [folder.child(name) for name in own if name and not name.startswith("adapter")]
     opened, identities = {f.name for f in source.files}, {f.identity for f in source.files}
-    itself = Saved(source.root if isinstance(source.root, dict) else {}, is_source=True)
+    itself = SavedWeights(source.root if isinstance(source.root, dict) else {}, is_source=True)
     if any(place.name in opened for place in places):
         return itself
     for place in () if folder.is_distant else places:  # no download for a look
         with contextlib.suppress(CheckpointError, FileNotFoundError), open_path(place) as saved:
             if any(file.identity in identities for file in saved.files):
                 return itself
-            return Saved(saved.root if isinstance(saved.root, dict) else {})
-    return Saved()
+            return SavedWeights(saved.root if isinstance(saved.root, dict) else {})
+    return SavedWeights()
 
 
 def _take_tokenizer(

@@ -26,7 +26,7 @@ Spans = list[tuple[int, int]]  # the (start, size) runs of one dimension that a 
 _MOST_PIECES = 1 << 12  # of one tensor in one file
 
 
-class Part(NamedTuple):
+class RankPart(NamedTuple):
     shape: Shape  # of the whole
     pieces: Sequence[tuple[Shape, LazyTensor]]  # each with its origin
     mesh: Shape  # the size of each axis
@@ -49,7 +49,7 @@ def is_spread(value: Any) -> bool:
     return _pickled(value) is not None
 
 
-def part_of(value: Any, key: str, file: str) -> Part | None:
+def part_of(value: Any, key: str, file: str) -> RankPart | None:
     """This rank's part of a tensor; None for a plain value. Bad state raises one of `MALFORMED`."""
     if (found := _pickled(value)) is None:
         return None
@@ -64,7 +64,7 @@ def _local(value: Any) -> LazyTensor:
     return value
 
 
-def _sharded_tensor(state: Any) -> Part:
+def _sharded_tensor(state: Any) -> RankPart:
     """The part in FSDP1's ShardedTensor, whose shards know their own offsets."""
     shards, metadata, group = state[:3]
     pieces = []
@@ -74,15 +74,15 @@ def _sharded_tensor(state: Any) -> Part:
             raise ValueError("a shard of another size")
         pieces.append((shape_of(box["shard_offsets"]), tensor))
     ranks, rank = (shape_of([group.attributes[n]]) for n in ("local_world_size", "local_rank"))
-    return Part(shape_of(metadata.attributes["size"]), pieces, ranks, rank)
+    return RankPart(shape_of(metadata.attributes["size"]), pieces, ranks, rank)
 
 
-def _dtensor(shape: Shape, fields: dict[Any, Any], key: str, file: str) -> Part:
+def _dtensor(shape: Shape, fields: dict[Any, Any], key: str, file: str) -> RankPart:
     local, spec = _local(fields["_local_tensor"]), fields["_spec"].attributes
     mesh, placements = spec["mesh"].attributes, spec["placements"]
     sizes = _sizes(mesh)
     if mesh["_coordinate_on_dim"] is None:
-        return Part(shape, [], sizes, None)
+        return RankPart(shape, [], sizes, None)
     coordinate = shape_of(mesh["_coordinate_on_dim"])
     cuts: dict[int, list[tuple[int, int]]] = {}  # by dimension: (mesh axis, split factor)
     for axis, (placement, size, place) in enumerate(
@@ -108,7 +108,9 @@ def _dtensor(shape: Shape, fields: dict[Any, Any], key: str, file: str) -> Part:
         if held != sum(size for _, size in spans) or len(pieces) * len(spans) > _MOST_PIECES:
             raise ValueError("a part of another size than its placements give")
         pieces = [cut for piece in pieces for cut in _cut(piece, dim, spans)]
-    return Part(shape, pieces if local.numel else [((0,) * len(shape), local)], sizes, coordinate)
+    return RankPart(
+        shape, pieces if local.numel else [((0,) * len(shape), local)], sizes, coordinate
+    )
 
 
 def _sizes(mesh: dict[Any, Any]) -> Shape:
@@ -269,7 +271,7 @@ def _values(file: Checkpoint) -> dict[Path, Any]:
 
 def _place(values: Mapping[Path, Any]) -> Shape:
     """A rank's coordinate on the largest of its meshes."""
-    parts = (part for part in values.values() if isinstance(part, Part))
+    parts = (part for part in values.values() if isinstance(part, RankPart))
     largest = max(parts, key=lambda part: prod(part.mesh), default=None)
     return (largest and largest.coordinate) or ()
 
@@ -285,7 +287,9 @@ class _Joiner:
     def _check_count(self) -> None:
         """Raise unless each place on each mesh has a file, and each rank that the names count."""
         # The larger mesh first, since its gap names the rank.
-        meshes = {part.mesh: path for path, part in self._first.items() if isinstance(part, Part)}
+        meshes = {
+            part.mesh: path for path, part in self._first.items() if isinstance(part, RankPart)
+        }
         for mesh, path in sorted(meshes.items(), key=lambda item: -prod(item[0])):
             parts = self._parts(path)
             limits.check_tensor_count(self._folder, prod(mesh))
@@ -298,7 +302,7 @@ class _Joiner:
             raise self._lack([], int(stated[1]), {})
 
     def _lack(
-        self, absent: Sequence[int], count: int, parts: Mapping[str, Part]
+        self, absent: Sequence[int], count: int, parts: Mapping[str, RankPart]
     ) -> CheckpointError:
         evidence = f"{count:,} ranks saved this checkpoint"
         if len(self._names) >= count:
@@ -310,9 +314,11 @@ class _Joiner:
         names = _absent_names(self._names, count) or [f"the file of rank {r}" for r in absent]
         return joining.missing(self._folder, names or ["some ranks' files"], evidence)
 
-    def _parts(self, path: Path) -> dict[str, Part]:
+    def _parts(self, path: Path) -> dict[str, RankPart]:
         values = {file: own[path] for file, own in self._ranks.items()}
-        kinds = {f: (v.shape, v.mesh) if isinstance(v, Part) else None for f, v in values.items()}
+        kinds = {
+            f: (v.shape, v.mesh) if isinstance(v, RankPart) else None for f, v in values.items()
+        }
         joining.check_agree(kinds, f"{clipped(_text(path), 120)}", _layout_text)
         return values
 
@@ -321,7 +327,7 @@ class _Joiner:
         if path not in self._first:
             return own
         key, values = _text(path), self._parts(path)
-        if isinstance(part := self._first[path], Part):
+        if isinstance(part := self._first[path], RankPart):
             pieces = [joining.Piece(f, *piece) for f, one in values.items() for piece in one.pieces]
             views = tuple((at, tensor.view) for _, at, tensor in pieces if tensor.numel)
             if not views or views not in self._made:

@@ -17,7 +17,7 @@ from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.keys import exclude_steps
 from ckpttool._weights.steps.rebuild import rebuilds
-from ckpttool._weights.transforms.base import Job
+from ckpttool._weights.transforms.base import Task
 from ckpttool._weights.transforms.joins import Zeros
 
 _FEW_TIES = 6
@@ -98,7 +98,7 @@ def _with_zero_biases(found: Copies, writing: "_Writing") -> Copies:
         while names[key] in taken:
             names[key] = f"{key[:-1]}_{leaf(names[key])}"
         taken.add(names[key])
-    jobs = ((Job((k[:-1],), (k[:-1], names[k])), Zeros(size)) for k, size in sizes.items())
+    jobs = ((Task((k[:-1],), (k[:-1], names[k])), Zeros(size)) for k, size in sizes.items())
     writing.take(rebuilds(jobs))
     return {
         key: [copy._replace(source=names.get(copy.source, copy.source)) for copy in own]

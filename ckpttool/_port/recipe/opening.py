@@ -33,13 +33,13 @@ from ckpttool._weights.steps.keys import Move
 _Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-class Saved(NamedTuple):
+class SavedLayout(NamedTuple):
     state: StateDict  # its keys and shapes, without values
     kept: dict[str, str]  # saved key -> the model's own, for the tensors that are saved as they are
     copies: list[Copy]  # from the other saved keys to the model's own
 
 
-def as_saved(old: Weights) -> Saved | None:
+def as_saved(old: Weights) -> SavedLayout | None:
     """Learn how `save_pretrained` lays out the model. Returns None if it changes nothing.
 
     Raises `Unsuited` if it does more than move values.
@@ -68,7 +68,9 @@ def as_saved(old: Weights) -> Saved | None:
         blocks.setdefault(tuple(re.findall(r"\.\d+\.", key)[:1]), {})[key] = shapes[key]
     copies = [copy for block in blocks.values() for copy in _copies(block, convert)]
     zeros = {key: torch.zeros(()).expand(tensor.shape) for key, tensor in saved.items()}
-    return Saved(StateDict(entries=dict(Recorder("the saved model").record(zeros))), kept, copies)
+    return SavedLayout(
+        StateDict(entries=dict(Recorder("the saved model").record(zeros))), kept, copies
+    )
 
 
 def _copies(shapes: Mapping[str, Shape], convert: _Convert) -> Iterator[Copy]:
@@ -130,7 +132,7 @@ def opening(old: Weights) -> Opening:
     return Opening(telltales=telltales, is_misread=not telltales)
 
 
-def _steps_back(saved: Saved, own: StateDict, spare: str) -> list[RecipeStep]:
+def _steps_back(saved: SavedLayout, own: StateDict, spare: str) -> list[RecipeStep]:
     """Return optional steps that turn the saved layout into the model's own.
 
     Tensors are first made under the prefix `spare`, so that no step matches one of the model's own

@@ -13,7 +13,7 @@ from ckpttool._weights.steps.base import Step, Unsuited
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.keys import Drop, Move
 from ckpttool._weights.steps.rebuild import rebuilds
-from ckpttool._weights.transforms.base import Job, Transform
+from ckpttool._weights.transforms.base import Task, Transform
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack
 from ckpttool._weights.transforms.rearrange import Rearrange, axis_names
 
@@ -30,7 +30,7 @@ class Box(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Piece(NamedTuple):
+class CopiedTensor(NamedTuple):
     """A tensor that is just what one copy covers."""
 
     shape: Shape
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     strides: tuple[int, ...]  # of the copy, within the piece
 
 
-class Cut(NamedTuple):
+class Splitting(NamedTuple):
     """A tensor is rearranged, and then split. A part that no copy covers is None."""
 
     first: list[Rearrange]
@@ -46,10 +46,10 @@ class Cut(NamedTuple):
     dim: int
     sizes: tuple[int, ...]
     is_stack: bool  # the parts lose the dimension
-    parts: list["Cut | Piece | None"]
+    parts: list["Splitting | CopiedTensor | None"]
 
 
-def cut(shape: Shape, boxes: Mapping[int, Box]) -> Cut | Piece | None:
+def cut(shape: Shape, boxes: Mapping[int, Box]) -> Splitting | CopiedTensor | None:
     """Return how to cut a tensor into these boxes.
 
     Returns None if they overlap, or cross each other in a way that no splits can part.
@@ -57,7 +57,7 @@ def cut(shape: Shape, boxes: Mapping[int, Box]) -> Cut | Piece | None:
     numel = math.prod(shape)
     (number, box), *others = boxes.items()
     if not others and math.prod(box.sizes) == numel:
-        return Piece(shape, number, box.strides)
+        return CopiedTensor(shape, number, box.strides)
     periods = {numel, *(stride for box in boxes.values() for stride in box.strides)}
     for period in sorted((one for one in periods if numel % one == 0), reverse=True):
         if len(bounds := _bounds(boxes, period)) > 2:
@@ -88,7 +88,9 @@ def _bounds(boxes: Mapping[int, Box], period: int) -> list[int]:
     return sorted({*bounds, far})
 
 
-def _cut_at(shape: Shape, boxes: Mapping[int, Box], period: int, bounds: list[int]) -> Cut | None:
+def _cut_at(
+    shape: Shape, boxes: Mapping[int, Box], period: int, bounds: list[int]
+) -> Splitting | None:
     spans, units = list(itertools.pairwise(bounds)), row_major(shape)
     numel = math.prod(shape)
     fitting = (
@@ -112,7 +114,7 @@ def _cut_at(shape: Shape, boxes: Mapping[int, Box], period: int, bounds: list[in
             dim, scale = dim + 1, 1
     sizes = tuple((end - start) // unit * scale for start, end in spans)
     is_stack = dim == 0 and len(spread) > 1 and len(sizes) >= _STACKED and max(sizes) == 1
-    parts: list[Cut | Piece | None] = []
+    parts: list[Splitting | CopiedTensor | None] = []
     for (start, end), size in zip(spans, sizes, strict=True):
         own = {
             number: _within(box, period, start, end - start)
@@ -125,7 +127,7 @@ def _cut_at(shape: Shape, boxes: Mapping[int, Box], period: int, bounds: list[in
             return None
     back = [(size, new, old) for size, old, new in steps]
     first, undone = rearranging(shape, spread, steps), rearranging(spread, shape, back)
-    return Cut(first, undone, dim, sizes, is_stack, parts)
+    return Splitting(first, undone, dim, sizes, is_stack, parts)
 
 
 def _within(box: Box, period: int, start: int, width: int) -> Box:
@@ -134,8 +136,8 @@ def _within(box: Box, period: int, start: int, width: int) -> Box:
     return Box(box.offset // period * width + box.offset % period - start, box.sizes, strides)
 
 
-def pieces(tree: Cut | Piece | None) -> Iterator[Piece | None]:
-    if isinstance(tree, Cut):
+def pieces(tree: Splitting | CopiedTensor | None) -> Iterator[CopiedTensor | None]:
+    if isinstance(tree, Splitting):
         for part in tree.parts:
             yield from pieces(part)
     else:
@@ -197,7 +199,7 @@ def _grouped(
     return [[axis for axis in ranked if unit <= axis[field] < unit * size] for size, unit in spans]
 
 
-_Work = defaultdict[int, list[tuple[Job, Transform]]]  # by the round in which it is done
+_Work = defaultdict[int, list[tuple[Task, Transform]]]  # by the round in which it is done
 
 
 def is_covered(shape: Shape, copies: Sequence[Copy]) -> bool:
@@ -243,10 +245,10 @@ class _Writer:
         self._names = {*by_source, *others}  # every name that is, or has been, in use
         self._targets = {key: cut(new[key], _new_boxes(own)) for key, own in by_target.items()}
         self._twins: dict[str, str] = {}
-        self._sources: dict[str, Cut | Piece] = {}
+        self._sources: dict[str, Splitting | CopiedTensor] = {}
         for key, own in by_source.items():
             self._add_source(key, old[key], own)
-        self._pieces: dict[int, tuple[str, Piece]] = {}  # for each copy, as it is once cut
+        self._pieces: dict[int, tuple[str, CopiedTensor]] = {}  # for each copy, as it is once cut
         self._unwanted: list[str] = []
         self._numbered: dict[str, str] = {}  # pieces that must be named as a stack's parts
         self._cuts, self._turns, self._joins = (_Work(list) for _ in range(3))
@@ -267,7 +269,7 @@ class _Writer:
     def steps(self) -> list[Step]:
         for key, tree in self._sources.items():
             self._cut(key, tree, 0)
-        self._names -= {key for key, tree in self._sources.items() if isinstance(tree, Cut)}
+        self._names -= {key for key, tree in self._sources.items() if isinstance(tree, Splitting)}
         moves = {self._built(key, tree, 0): key for key, tree in self._targets.items() if tree}
         moves = {old: new for old, new in {**moves, **self._others}.items() if old != new}
         steps: list[Step] = [FillTies(self._twins)]
@@ -287,50 +289,52 @@ class _Writer:
     def _wanted(self, number: int) -> str | None:
         """Return the copy's new key, if the copy is all of that weight."""
         target = self._copies[number].target
-        return target if isinstance(self._targets[target], Piece) else None
+        return target if isinstance(self._targets[target], CopiedTensor) else None
 
-    def _cut(self, name: str, tree: Cut | Piece | None, depth: int) -> None:
-        if not isinstance(tree, Cut):
+    def _cut(self, name: str, tree: Splitting | CopiedTensor | None, depth: int) -> None:
+        if not isinstance(tree, Splitting):
             self._pieces.update({tree.number: (name, tree)} if tree else {})
             self._unwanted += [] if tree else [name]
             return
         for turn, transform in enumerate(tree.first):
-            self._cuts[4 * depth + turn].append((Job((name,), (name,)), transform))
-        wanted = [self._wanted(p.number) if isinstance(p, Piece) else None for p in tree.parts]
+            self._cuts[4 * depth + turn].append((Task((name,), (name,)), transform))
+        wanted = [
+            self._wanted(p.number) if isinstance(p, CopiedTensor) else None for p in tree.parts
+        ]
         names = [w or own for w, own in zip(wanted, _part_names(name, tree), strict=True)]
         if tree.is_stack and not (_are_numbered(names) and self._names.isdisjoint(names)):
             names = _part_names(self._free(join("parts", name)), tree)
         names = list(map(self._free, names))
         parting = Unstack(tree.dim) if tree.is_stack else Split.into(tree.sizes, tree.dim)
-        self._cuts[4 * depth + 3].append((Job((name,), tuple(names)), parting))
+        self._cuts[4 * depth + 3].append((Task((name,), tuple(names)), parting))
         for own, part in zip(names, tree.parts, strict=True):
             self._cut(own, part, depth + 1)
 
-    def _built(self, wanted: str, tree: Cut | Piece | None, depth: int) -> str:
+    def _built(self, wanted: str, tree: Splitting | CopiedTensor | None, depth: int) -> str:
         """Plan the work that makes this part of a new weight. Returns the name that it then has."""
         assert tree, "only weights that are covered get here"
-        if isinstance(tree, Piece):
+        if isinstance(tree, CopiedTensor):
             (name, piece), sizes = self._pieces[tree.number], self._copies[tree.number].sizes
             steps = list(zip(sizes, piece.strides, tree.strides, strict=True))
             for turn, transform in enumerate(rearranging(piece.shape, tree.shape, steps)):
-                self._turns[turn].append((Job((name,), (name,)), transform))
+                self._turns[turn].append((Task((name,), (name,)), transform))
             return name
         own = _part_names(join("parts", wanted) if tree.is_stack else wanted, tree)
         names = [self._built(n, part, depth + 1) for n, part in zip(own, tree.parts, strict=True)]
         if tree.is_stack and not _are_numbered(names):
             for place, part in enumerate(tree.parts):
-                if isinstance(part, Piece):
+                if isinstance(part, CopiedTensor):
                     old_name, names[place] = names[place], self._free(own[place])
                     self._numbered[old_name] = names[place]
         name = self._free(wanted)
         joining = Stack(tree.dim) if tree.is_stack else Concat(tree.dim)
-        self._joins[-4 * depth].append((Job(tuple(names), (name,)), joining))
+        self._joins[-4 * depth].append((Task(tuple(names), (name,)), joining))
         for turn, transform in enumerate(tree.undone, 1):
-            self._joins[turn - 4 * depth].append((Job((name,), (name,)), transform))
+            self._joins[turn - 4 * depth].append((Task((name,), (name,)), transform))
         return name
 
 
-def _part_names(key: str, tree: Cut) -> list[str]:
+def _part_names(key: str, tree: Splitting) -> list[str]:
     """Name the parts of a key: `qkv.weight` has `qkv.part_a.weight`, `qkv.part_b.weight`.
 
     With the leaf last, one step serves both the weight and the bias.

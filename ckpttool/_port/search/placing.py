@@ -14,7 +14,7 @@ from ckpttool._port.search.survey import Matrix, Survey, is_same_input
 from ckpttool._port.search.watching import Held
 from ckpttool._port.search.whole_tensors import Need, candidates, in_stacks
 from ckpttool._port.search.wiring import (
-    Part,
+    MatrixPart,
     Rotary,
     Wiring,
     copies_of,
@@ -219,7 +219,7 @@ class Placer:
             yield from wirings(olds, news, is_alone=is_alone)
             yield 2.5, _NONE
 
-        def realised(wiring: Wiring | str) -> tuple[list[Part], list[Copy]] | None:
+        def realised(wiring: Wiring | str) -> tuple[list[MatrixPart], list[Copy]] | None:
             if isinstance(wiring, str):
                 return [], []
             parts, copies = parts_of(wiring, olds, news), []
@@ -254,7 +254,7 @@ class Placer:
             self.placed.marks[weight.key] |= mark
             self._wired[weight.key, weight.offset] = set()
 
-    def _allow_zeros(self, part: Part) -> None:
+    def _allow_zeros(self, part: MatrixPart) -> None:
         old, bias = part.old.weight, part.new.bias
         if bias and not part.old.bias and math.prod(old.shape) == self._old.values[old.key].numel():
             zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
@@ -311,7 +311,7 @@ class _SameInput:
 
     def __init__(self, profile: Any) -> None:
         self.profile = profile
-        self.parts: list[Part] = []
+        self.parts: list[MatrixPart] = []
         self.rotary: Rotary | None = None
         self.mark = 0
 

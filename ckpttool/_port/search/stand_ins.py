@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._conventions.words import SYNONYMS
-from ckpttool._tensor.lazy import row_major
+from ckpttool._tensor.lazy import row_major, without_ones
 from ckpttool._torch.recording import is_plain
 from ckpttool._torch.targets import target_of
 from ckpttool._weights.wrappers.detect import unwrap
@@ -117,16 +117,12 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize == 2 else dtype
 
 
-def _sizes(tensor: Tensor) -> list[int]:
-    return [size for size in tensor.shape if size != 1]
-
-
 def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _is_vector(tensor: Tensor) -> bool:
-    return _is_float(tensor) and len(_sizes(tensor)) <= 1
+    return _is_float(tensor) and len(without_ones(tensor.shape)) <= 1
 
 
 def real_values(weights: Weights) -> dict[str, Tensor]:
@@ -188,7 +184,7 @@ def _is_learnt(key: str, buffer: Tensor) -> bool:
 
 def _pool_of(matrix: Tensor) -> tuple[float, torch.dtype, torch.device]:
     """Its scale, to a power of two in the variance, and where it lies."""
-    sizes = _sizes(matrix)
+    sizes = without_ones(matrix.shape)
     is_stack = len(sizes) == 3 and matrix.ndim == 3 and sizes[-1] > 31  # no kernel is so wide
     inputs = sizes[-1] if is_stack else math.prod(sizes[1:])
     return _GAIN * 2 ** (-round(math.log2(inputs)) / 2), _wide(matrix.dtype), matrix.device

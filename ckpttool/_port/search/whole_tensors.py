@@ -17,7 +17,7 @@ from ckpttool._port.search.regions import Axis, simplified
 from ckpttool._port.search.stand_ins import Weights, numbered, unlikeness
 from ckpttool._port.search.survey import Survey, Use
 from ckpttool._port.search.watching import Role
-from ckpttool._tensor.lazy import Shape, row_major
+from ckpttool._tensor.lazy import Shape, row_major, without_ones
 
 _NEARBY = 12  # uses on either side of the old model's present place
 _MOST = 8
@@ -34,7 +34,7 @@ class Pick(NamedTuple):
     rank: int = 0  # among the candidates of that family
 
 
-class Candidate(NamedTuple):
+class WholeTensorWay(NamedTuple):
     cost: float
     parts: Sequence[tuple[str, int]] = ()  # old keys and offsets, to be put one after the other
     orders: Sequence[Axis] = ()  # in which each part's elements may go; the likeliest first
@@ -57,13 +57,13 @@ def candidates(
     place: int,
     taken: Mapping[str, Collection[int]],
     limit: float,
-) -> dict[Pick, Candidate]:
+) -> dict[Pick, WholeTensorWay]:
     """The cheapest first. The old model has come as far as the turn `place`."""
     nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
     parted = (*in_stacks(need.key, new, old, place), *_slices(need, new, old, place))
     free = (one for one in parted if one.parts[0][1] not in taken.get(one.parts[0][0], ()))
     found, ranks = {}, Counter[str]()
-    everyone = Candidate(nothing), *_wholes(need, new, old, place, taken, limit), *free
+    everyone = WholeTensorWay(nothing), *_wholes(need, new, old, place, taken, limit), *free
     for one in sorted(everyone, key=lambda one: one.cost):
         family = pattern(one.parts[0][0]) if one.parts else ""
         if one.orders or not one.parts:
@@ -74,7 +74,7 @@ def candidates(
 
 def _wholes(
     need: Need, new: Weights, old: Survey, place: int, taken: Collection[str], limit: float
-) -> Iterator[Candidate]:
+) -> Iterator[WholeTensorWay]:
     own = new.real[need.key]
 
     def is_same(use: Use) -> bool:
@@ -107,10 +107,10 @@ def _wholes(
     costs = {key: cost + unlikeness(pattern(key), pattern(need.key)) for key, cost in costs.items()}
     for key in sorted(costs, key=costs.__getitem__)[:_MOST]:
         more, orders = _orders(tuple(old.weights.real[key].shape), tuple(own.shape))
-        yield Candidate(costs[key] + more, [(key, 0)], orders, turns.get(key))
+        yield WholeTensorWay(costs[key] + more, [(key, 0)], orders, turns.get(key))
 
 
-def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[Candidate]:
+def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[WholeTensorWay]:
     """For a stack of experts, old lists of them; for one of a list, its slice of an old stack."""
     shape, numel, real = tuple(new.real[key].shape), new.real[key].numel(), old.weights.real
     # The old parts with their offsets, the shape of one, and the shape that it must take.
@@ -130,10 +130,10 @@ def in_stacks(key: str, new: Weights, old: Survey, place: int) -> Iterator[Candi
     for rank, (parts, own, wanted) in enumerate(found[:_MOST]):
         more, orders = _orders(own, wanted)
         cost = _STACKED + 0.1 * rank + more + unlikeness(pattern(parts[0][0]), pattern(key))
-        yield from [Candidate(cost, parts, orders)] * bool(orders)
+        yield from [WholeTensorWay(cost, parts, orders)] * bool(orders)
 
 
-def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[Candidate]:
+def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[WholeTensorWay]:
     """Vectors that the model joins into one bias, against the parts of an old, fused one."""
     size = new.real[need.key].numel()
     for count in (2, 3) if need.role[0] == "cat" and new.real[need.key].ndim == 1 else ():
@@ -141,7 +141,7 @@ def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[Candi
         for key in itertools.islice((key for key in keys if old.values[key].ndim == 1), 1):
             for part in range(count):
                 cost = 0.1 + 0.3 * (part != need.role[1])
-                yield Candidate(cost, [(key, part * size)], [((size, 1),)])
+                yield WholeTensorWay(cost, [(key, part * size)], [((size, 1),)])
 
 
 def _nearest(old: Survey, numel: int, place: int) -> list[Use]:
@@ -158,7 +158,7 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _orders(old: Shape, new: Shape) -> tuple[float, list[Axis]]:
     """A cost, and the orders of the old axes that give the new shape, or else reshape to it."""
     factors = [factor for factor in zip(old, row_major(old), strict=True) if factor[0] != 1]
-    wanted = [size for size in new if size != 1]
+    wanted = list(without_ones(new))
     orders = list(itertools.islice(itertools.permutations(factors), 120))
     exact = [order for order in orders if [size for size, _ in order] == wanted]
     if exact:

@@ -53,7 +53,7 @@ class Rotary(NamedTuple):
         return [turned, (rest, rest)] if self.width < self.head else [turned]
 
 
-class Part(NamedTuple):
+class MatrixPart(NamedTuple):
     old: Matrix
     new: Matrix
     old_rows: Rows
@@ -143,7 +143,9 @@ def _recuts(rank: int, old: Habits, new: Habits) -> Iterator[tuple[float, Wiring
             yield _UNSEEN, Wiring((rank,), transposed=size)
 
 
-def parts_of(wiring: Wiring, old: Sequence[Matrix], new: Sequence[Matrix]) -> list[Part] | None:
+def parts_of(
+    wiring: Wiring, old: Sequence[Matrix], new: Sequence[Matrix]
+) -> list[MatrixPart] | None:
     """The wiring's parts in the new order. None if it does not suit these matrices."""
     if max(wiring.old) >= len(old) or max(wiring.new) >= len(new):
         return None
@@ -161,7 +163,7 @@ def parts_of(wiring: Wiring, old: Sequence[Matrix], new: Sequence[Matrix]) -> li
         before = [(olds[0], [(0, [(total // count, 1), (count, total // count)])])]
     after = _cut(news, [sizes[number] for number in order], wiring.new_groups)
     return [
-        Part(before[number][0], matrix, before[number][1], rows, sizes[number])
+        MatrixPart(before[number][0], matrix, before[number][1], rows, sizes[number])
         for number, (matrix, rows) in zip(order, after, strict=True)
     ]
 
@@ -178,7 +180,7 @@ def _cut(
     ]
 
 
-def rotaries(parts: Sequence[Part]) -> Iterator[tuple[float, Rotary]]:
+def rotaries(parts: Sequence[MatrixPart]) -> Iterator[tuple[float, Rotary]]:
     """The pairings of channels that could differ, among the parts that share one input."""
     if len(parts) not in (2, 3):
         return
@@ -199,7 +201,7 @@ def rotaries(parts: Sequence[Part]) -> Iterator[tuple[float, Rotary]]:
 
 
 def copies_of(
-    part: Part, old: View | None, new: View | None, rotary: Rotary | None
+    part: MatrixPart, old: View | None, new: View | None, rotary: Rotary | None
 ) -> list[Copy] | None:
     """The copies for a part's weight or bias. None if strides cannot say them."""
     copies = []

@@ -46,7 +46,7 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 _WITHOUT_GENERATOR = ("native_dropout", "rand_like", "randn_like", "randint_like")  # in some torch
 
 
-class Guard(EagerDispatchMode):
+class WeightKeeper(EagerDispatchMode):
     """Watches this thread's operations, and copies a weight just before one writes to it."""
 
     supports_higher_order_operators = True
@@ -174,7 +174,9 @@ class Runner:
         given = copied(needed_by(self.call, batch), self.device)
         given = given if self._as_in_use else self._in_own_dtype(given)
         is_spared = self._is_tame and (is_repeat or self._as_in_use)
-        guard = None if is_spared else Guard(self._parameters, own_numbers=not self._as_in_use)
+        guard = (
+            None if is_spared else WeightKeeper(self._parameters, own_numbers=not self._as_in_use)
+        )
         if self._seed is not None:
             reseed(self._seed, "forward")
         torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]

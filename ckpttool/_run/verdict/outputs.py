@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ckpttool._base.keys import join
 from ckpttool._run.verdict.records import Fault, OutputGap
+from ckpttool._tensor.lazy import without_ones
 
 # What a model returns, and which tensors of two models belong together.
 
@@ -83,7 +84,9 @@ def partners(a: Outputs, b: Outputs) -> dict[str, str]:
     pairs = {n: n for n in a if n in b and (by_place or not n.partition(".")[0].isdigit())}
     for name, tensor in a.items():
         free = (other for other in b if other not in pairs.values())
-        alike = (other for other in free if squeezed(b[other].shape) == squeezed(tensor.shape))
+        alike = (
+            other for other in free if without_ones(b[other].shape) == without_ones(tensor.shape)
+        )
         if name not in pairs and (found := next(alike, None)) is not None:
             pairs[name] = found
     rest = [n for n in a if n not in pairs], [n for n in b if n not in pairs.values()]
@@ -95,13 +98,9 @@ def partners(a: Outputs, b: Outputs) -> dict[str, str]:
 def by_order(a: Outputs, b: Outputs) -> list[tuple[str, str]]:
     """The pairs that only their order tells from another pair of the same shape."""
     pairs = [(one, other) for one, other in partners(a, b).items() if one != other]
-    shapes = Counter(tuple(squeezed(a[one].shape)) for one, _ in pairs)
-    found = (pair for pair in pairs if shapes[tuple(squeezed(a[pair[0]].shape))] > 1)
+    shapes = Counter(tuple(without_ones(a[one].shape)) for one, _ in pairs)
+    found = (pair for pair in pairs if shapes[tuple(without_ones(a[pair[0]].shape))] > 1)
     return [pair for pair in found if any(map(str.isalpha, "".join(pair)))]
-
-
-def squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 # How far apart two outputs are: at the worst element, and in every slice along every axis.
@@ -123,7 +122,7 @@ def is_discrete(*tensors: Tensor) -> bool:
 
 def _gap(name_a: str, name_b: str, a: Tensor, b: Tensor) -> OutputGap:
     found = OutputGap(name_a, name_b, tuple(a.shape), tuple(b.shape), math.inf, math.inf)
-    if squeezed(a.shape) != squeezed(b.shape):
+    if without_ones(a.shape) != without_ones(b.shape):
         return found
     if not a.numel():
         return found._replace(max_abs=0.0, relative=0.0)

@@ -26,35 +26,37 @@ _THE_CPU = option("device", "cpu")
 _SURVEY_SECONDS = 120  # a driver without persistence mode takes seconds for each card
 
 
-class Survey(NamedTuple):
+class FoundGpus(NamedTuple):
     gpus: Sequence[Device]  # in CUDA's order, within CUDA_VISIBLE_DEVICES
     why_none: str = ""
 
 
-class Choice(NamedTuple):
+class ChosenDevices(NamedTuple):
     devices: Sequence[Device]  # one for each worker
     notes: Sequence[Note] = ()
 
 
-def choose(device: str, gpus: int | None) -> Choice:
+def choose(device: str, gpus: int | None) -> ChosenDevices:
     """The devices for `--device` or `--gpus`."""
     if gpus is None and device not in ("auto", "all"):
-        return Choice(_named(device))
+        return ChosenDevices(_named(device))
     found = survey()
     if gpus is None and device == "auto" and not found.gpus:
         return _cpu_instead(found)
     if len(found.gpus) < (gpus or 1):
         raise _absent(option("gpus", str(gpus)) if gpus else option("device", "all"), found)
     if device == "all" or len(found.gpus) == (gpus or 1):
-        return Choice(found.gpus)
+        return ChosenDevices(found.gpus)
     free = free_memory(found.gpus)
     freest = sorted(found.gpus, key=lambda gpu: -free[gpu])[: gpus or 1]
     chosen = [gpu for gpu in found.gpus if gpu in freest]
     text = ", ".join(f"{gpu.label} ({byte_size(free[gpu])})" for gpu in chosen)
-    return Choice(chosen, [Note("device-chosen", f"chose by free memory: {text}")])
+    return ChosenDevices(chosen, [Note("device-chosen", f"chose by free memory: {text}")])
 
 
-def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: int) -> Choice:
+def choose_for_rank(
+    device: str, gpus: int | None, local_rank: int, local_size: int
+) -> ChosenDevices:
     """The one device of a process that torchrun started."""
     if gpus is not None:
         # Each rank would read the free memory at another moment, and two might take one card.
@@ -70,7 +72,7 @@ def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: 
             return _cpu_instead(found)
         if len(found.gpus) < local_size:
             raise _absent(f"a GPU for each of {counted(local_size, 'process', 'processes')}", found)
-        return Choice([found.gpus[local_rank]])
+        return ChosenDevices([found.gpus[local_rank]])
     named = _named(device)
     if len(named) not in (1, local_size):
         raise bad_argument(
@@ -81,7 +83,7 @@ def choose_for_rank(device: str, gpus: int | None, local_rank: int, local_size: 
             ),
             "name one device for each, or one for all",
         )
-    return Choice([named[local_rank % len(named)]])
+    return ChosenDevices([named[local_rank % len(named)]])
 
 
 def _named(text: str) -> list[Device]:
@@ -93,7 +95,7 @@ def _named(text: str) -> list[Device]:
                 phrase("{device} cannot use {}", repr(word)),
                 "give auto, all, or a list of cpu and cuda:N, such as cuda:5,cuda:6",
             )
-    found = Survey([]) if set(words) == {"cpu"} else survey()
+    found = FoundGpus([]) if set(words) == {"cpu"} else survey()
     known = {"cpu": CPU, **{gpu.label: gpu for gpu in found.gpus}}
     if found.gpus:
         known["cuda"] = found.gpus[0]
@@ -103,12 +105,12 @@ def _named(text: str) -> list[Device]:
     return [known[word] for word in words]
 
 
-def survey() -> Survey:
+def survey() -> FoundGpus:
     """List the GPUs from a child process, so that this one never starts CUDA."""
     try:
         ctypes.CDLL(cuda_driver.LIBRARY)
     except OSError:
-        return Survey([], "this machine has no NVIDIA driver")
+        return FoundGpus([], "this machine has no NVIDIA driver")
     try:
         done = subprocess.run(
             [sys.executable, "-c", _BOOT, cuda_driver.__file__, *_libraries()],
@@ -126,7 +128,7 @@ def survey() -> Survey:
             hint=phrase("see whether nvidia-smi works, or use {}", _THE_CPU),
         ) from None
     gpus = [Device(f"cuda:{index}", *card) for index, card in enumerate(answer["cards"])]
-    return Survey(gpus, answer["why"])
+    return FoundGpus(gpus, answer["why"])
 
 
 def _libraries() -> list[str]:
@@ -154,7 +156,7 @@ def free_memory(gpus: Sequence[Device]) -> dict[Device, int]:
             pynvml.nvmlShutdown()
 
 
-def _why_none(found: Survey) -> str:
+def _why_none(found: FoundGpus) -> str:
     return f"{found.why_none}{_visibility()}"
 
 
@@ -163,11 +165,11 @@ def _visibility() -> str:
     return "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible!r})"
 
 
-def _cpu_instead(found: Survey) -> Choice:
-    return Choice([CPU], [Note("using-cpu", f"ran on the CPU, since {_why_none(found)}")])
+def _cpu_instead(found: FoundGpus) -> ChosenDevices:
+    return ChosenDevices([CPU], [Note("using-cpu", f"ran on the CPU, since {_why_none(found)}")])
 
 
-def _absent(wanted: Words, found: Survey) -> CheckpointError:
+def _absent(wanted: Words, found: FoundGpus) -> CheckpointError:
     if not found.gpus:
         evidence, hint = _why_none(found), phrase("use {} to run without a GPU", _THE_CPU)
     else:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ckpttool._base.limits import MIB
 from ckpttool._base.progress import Progress
-from ckpttool._tensor.distant import Job, expecting
+from ckpttool._tensor.distant import Pending, expecting
 from ckpttool._tensor.storage import SMALL, Bytes, Storage, shared_checks_last, spans
 
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class _Pool:
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Pending[Any] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._room = _THREADS
         self._is_closed = False
@@ -80,7 +80,7 @@ class _Pool:
                 self._room = 0
         if not self._threads:
             return function
-        job = Job(function)
+        job = Pending(function)
         self._jobs.put(job)
         return job.result
 

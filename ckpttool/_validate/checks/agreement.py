@@ -15,7 +15,7 @@ from ckpttool._run.verdict.outputs import Outputs, gaps_of, is_discrete, outputs
 from ckpttool._run.verdict.rounding import NARROW, step_of
 from ckpttool._torch.recording import is_plain
 from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks.soundness import Step, Trace, trace
+from ckpttool._validate.checks.soundness import ForwardPass, LayerCall, trace
 from ckpttool._validate.results import Check
 
 SAMPLES = 2  # of the first batch
@@ -23,14 +23,14 @@ _COMPARED = 1 << 20  # elements of each output
 _STEPS = 16  # of rounding, from which on a layer is named as the first that differs
 
 
-class Reference(NamedTuple):
+class CpuPass(NamedTuple):
     """A few samples, and what the CPU makes of them."""
 
     batch: Any
-    trace: Trace
+    trace: ForwardPass
 
 
-def reference_of(model: nn.Module, batch: Any, call: Forward) -> Reference | Check:
+def reference_of(model: nn.Module, batch: Any, call: Forward) -> CpuPass | Check:
     """Run a model that is the CPU's alone. The result is a skipped check if that cannot be done.
 
     It runs in float32 where it can, since a CPU takes minutes over 16-bit convolutions.
@@ -45,12 +45,12 @@ def reference_of(model: nn.Module, batch: Any, call: Forward) -> Reference | Che
             with prepared(runner := _runner(model, call, HOST)):
                 found = trace(runner, mapped(given, _widened) if is_widened else given)
             if found.check.status == "passed":
-                return _shareable(Reference(given, found))
+                return _shareable(CpuPass(given, found))
     return _skipped("on the CPU, " + found.check.detail)
 
 
 def check_against(
-    reference: Reference | Check, model: nn.Module, call: Forward, device: torch.device
+    reference: CpuPass | Check, model: nn.Module, call: Forward, device: torch.device
 ) -> Check:
     """Compare the model's pass, on the device, with the CPU's over the same batch."""
     if isinstance(reference, Check):
@@ -82,7 +82,7 @@ def check_against(
     return Check("agreement", "failed", detail, layer, hint=hint)
 
 
-def _are_apart(a: Step, b: Step, limit: float) -> bool:
+def _are_apart(a: LayerCall, b: LayerCall, limit: float) -> bool:
     if a.layer != b.layer or len(a.sample) != len(b.sample):
         return True
     pairs = (pair for pair in zip(a.sample, b.sample, strict=True) if not is_discrete(*pair))
@@ -120,7 +120,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if _is_16_bit(tensor) else tensor
 
 
-def _shareable(reference: Reference) -> Reference | Check:
+def _shareable(reference: CpuPass) -> CpuPass | Check:
     try:
         pickle.dumps(reference.batch)
     except Exception as error:

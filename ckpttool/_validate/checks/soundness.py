@@ -109,19 +109,19 @@ def _others(count: int) -> str:
 _SAMPLED = 1024  # elements kept of each layer's output
 
 
-class Step(NamedTuple):
+class LayerCall(NamedTuple):
     layer: str
     sample: Sequence[Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Trace:
+class ForwardPass:
     """One forward pass in eval mode."""
 
     check: Check
     outputs: Outputs = field(default_factory=dict)  # on the CPU
     dtype: torch.dtype = torch.float32  # in which it ran
-    steps: Sequence[Step] = ()  # in the order in which the layers returned
+    steps: Sequence[LayerCall] = ()  # in the order in which the layers returned
     random: bool = False  # whether it drew from the CPU's generator
     overflowed: bool = False  # it ran, but gave NaN or infinity
 
@@ -129,12 +129,14 @@ class Trace:
 class _Tracer(LayerWatch):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self.steps: list[Step] = []
+        self.steps: list[LayerCall] = []
         self.spoiled: str | None = None  # where the values that are not finite began
 
     def left(self, name: str, args: Any, output: Any) -> None:
         tensors = list(tensors_in(output))
-        self.steps.append(Step(name, [_sample(tensor) for tensor in tensors if is_plain(tensor)]))
+        self.steps.append(
+            LayerCall(name, [_sample(tensor) for tensor in tensors if is_plain(tensor)])
+        )
         if not all(map(is_finite, tensors)):
             self.spoiled = name if self.spoiled is None else self.spoiled
         elif self.spoiled is not None and not all(map(is_finite, tensors_in(args))):
@@ -147,7 +149,7 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1)[::step].to("cpu", copy=True)
 
 
-def trace(runner: Runner, batch: Any) -> Trace:
+def trace(runner: Runner, batch: Any) -> ForwardPass:
     """Run one batch in eval mode. Give its outputs, or the layer that raised or made a NaN."""
     tracer, generator = _Tracer(runner.model), torch.get_rng_state()
     try:
@@ -159,20 +161,20 @@ def trace(runner: Runner, batch: Any) -> Trace:
         where = "the call" if layer is None else layer_text(layer)
         hint = input_hint(batch)
         detail = f"{where} raised {describe(error)}"
-        return Trace(check=Check("forward", "failed", detail, layer, hint=hint))
+        return ForwardPass(check=Check("forward", "failed", detail, layer, hint=hint))
     outputs = list(tensors_in(output))
     if not all(map(is_finite, outputs)):
         detail = f"NaN or infinity in the output, first from {layer_text(tracer.spoiled or '')}"
         hint = "look at that layer's weights, and at the range of its input"
         if not all(map(is_finite, tensors_in(batch))):
             hint = "the input itself holds NaN or infinity"
-        return Trace(
+        return ForwardPass(
             check=Check("forward", "failed", detail, tracer.spoiled, hint=hint), overflowed=True
         )
     shapes = [shape_text(None if tensor.is_nested else tensor.shape) for tensor in outputs]
     detail = f"finite output {listed(shapes, 3)}" if outputs else "ran, and returned no tensor"
     side = Side.just_run(runner, {name: one.cpu() for name, one in outputs_of(output).items()})
-    return Trace(
+    return ForwardPass(
         check=Check("forward", "passed", detail),
         outputs=side.outputs,
         dtype=side.dtype,

@@ -22,8 +22,8 @@ from ckpttool._torch.usercode.specs import current_line, forward_line, one_line,
 from ckpttool._validate.data_parallel.simulation import (
     Inheritance,
     Key,
-    Place,
     Places,
+    PretendDevice,
     Simulation,
     storage_key,
 )
@@ -82,11 +82,13 @@ class ReplicaRun:
     def _run(self, replica: nn.Module, inputs: Any) -> None:
         places = self._places
         given = {name: dict(module._buffers) for name, module in replica.named_modules()}
-        places.put([*self._model.parameters(), *self._model.buffers()], Place.ELSEWHERE)
+        places.put([*self._model.parameters(), *self._model.buffers()], PretendDevice.ELSEWHERE)
         for module in replica.modules():
             weights = getattr(module, "_former_parameters", module._parameters)
-            places.put([*dict(weights).values(), *dict(module._buffers).values()], Place.REPLICA)
-        places.put(inputs, Place.REPLICA)
+            places.put(
+                [*dict(weights).values(), *dict(module._buffers).values()], PretendDevice.REPLICA
+            )
+        places.put(inputs, PretendDevice.REPLICA)
         self._watch = LayerWatch(replica)
         with contextlib.ExitStack() as stack:
             stack.enter_context(wrappers_bypassed(replica))
@@ -114,7 +116,7 @@ class ReplicaRun:
     def _review_output(self, output: Any) -> None:
         source = forward_line(self._model)
         for tensor in tensors_in(output):
-            if self._places.of(tensor) is Place.HOST:
+            if self._places.of(tensor) is PretendDevice.HOST:
                 code, evidence = "host-tensor", "returns a CPU tensor, which cannot be gathered"
             elif tensor.ndim == 0:
                 code, evidence = "scalar-output", "returns a tensor with no dimensions"

@@ -17,7 +17,7 @@ from ckpttool._torch.operations import EagerDispatchMode
 # Pretend devices: a label on each storage says where it would be under `nn.DataParallel`.
 
 
-class Place(enum.Enum):
+class PretendDevice(enum.Enum):
     HOST = enum.auto()
     ELSEWHERE = enum.auto()  # another GPU: that of the wrapped model, or of an earlier replica
     REPLICA = enum.auto()
@@ -37,31 +37,31 @@ class Places:
     """The label of each storage. One without a label is on the host."""
 
     def __init__(self) -> None:
-        self._labels: dict[StorageWeakRef | None, Place] = {}
+        self._labels: dict[StorageWeakRef | None, PretendDevice] = {}
         self._replica_index = _FIRST_INDEX
 
     def next_replica(self) -> None:
         """Move on to a new device. What the last replica left in shared caches stays behind."""
         self._replica_index += 1
         for key, place in self._labels.items():
-            if place is Place.REPLICA:
-                self._labels[key] = Place.ELSEWHERE
+            if place is PretendDevice.REPLICA:
+                self._labels[key] = PretendDevice.ELSEWHERE
 
-    def index(self, place: Place) -> int:
-        return self._replica_index if place is Place.REPLICA else _FIRST_INDEX
+    def index(self, place: PretendDevice) -> int:
+        return self._replica_index if place is PretendDevice.REPLICA else _FIRST_INDEX
 
-    def at(self, index: int | None) -> Place | None:
+    def at(self, index: int | None) -> PretendDevice | None:
         """The place that a device index stands for, if it is one of ours."""
         if index is None or index < _FIRST_INDEX:
             return None
-        return Place.REPLICA if index == self._replica_index else Place.ELSEWHERE
+        return PretendDevice.REPLICA if index == self._replica_index else PretendDevice.ELSEWHERE
 
-    def of(self, tensor: Tensor) -> Place:
+    def of(self, tensor: Tensor) -> PretendDevice:
         key = storage_key(tensor)
         # What cannot carry a label is given the benefit of the doubt.
-        return Place.REPLICA if key is None else self._labels.get(key, Place.HOST)
+        return PretendDevice.REPLICA if key is None else self._labels.get(key, PretendDevice.HOST)
 
-    def put(self, value: Any, place: Place) -> None:
+    def put(self, value: Any, place: PretendDevice) -> None:
         for tensor in tensors_in(value):
             self._labels[storage_key(tensor)] = place
 
@@ -69,7 +69,9 @@ class Places:
         """New storages among `outputs` lie where their inputs do."""
         sources = list(tensors_in(inputs))
         found = {self.of(tensor) for tensor in sources}
-        place = next((p for p in (Place.REPLICA, Place.ELSEWHERE) if p in found), None)
+        place = next(
+            (p for p in (PretendDevice.REPLICA, PretendDevice.ELSEWHERE) if p in found), None
+        )
         if place is not None:
             old = {storage_key(tensor) for tensor in sources}
             for tensor in tensors_in(outputs):
@@ -117,7 +119,7 @@ _PLACEMENT = frozenset({"device", "is_cuda", "is_cpu"})
 class _OwnType(str):
     """What `tensor.type()` returned for a tensor on a GPU."""
 
-    place: Place
+    place: PretendDevice
 
 
 class Simulation(TorchFunctionMode):
@@ -159,9 +161,9 @@ class Simulation(TorchFunctionMode):
             return func(*args)
         if args and isinstance(args[0], Tensor):
             here = self._places.of(args[0])
-            if name == "get_device" and here is not Place.HOST:
+            if name == "get_device" and here is not PretendDevice.HOST:
                 return self._places.index(here)
-            if name == "type" and len(args) == 1 and not kwargs and here is not Place.HOST:
+            if name == "type" and len(args) == 1 and not kwargs and here is not PretendDevice.HOST:
                 own = _OwnType(func(*args))
                 own.place = here
                 return own
@@ -174,13 +176,13 @@ class Simulation(TorchFunctionMode):
         result = func(*args, **kwargs)
         self._places.inherit((args, kwargs), result)
         if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
-            self._places.put(result[1], Place.HOST)
+            self._places.put(result[1], PretendDevice.HOST)
         self._note_origin(result)
         return result
 
     def _answer(self, attribute: str, tensor: Tensor) -> Any:
         place = self._places.of(tensor)
-        if place is Place.HOST:
+        if place is PretendDevice.HOST:
             return getattr(tensor, attribute)
         if attribute == "device":
             return torch.device("cpu", self._places.index(place))
@@ -190,10 +192,10 @@ class Simulation(TorchFunctionMode):
     def _move(self, name: str, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Answer `to`, `cuda`, `cpu` and `type`: change a tensor's pretended place, not its own."""
         tensor = args[0]
-        place: Place | None = None
+        place: PretendDevice | None = None
         target = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)
         if name == "cpu":
-            return self._placed(func(*args, **kwargs), Place.HOST, args)
+            return self._placed(func(*args, **kwargs), PretendDevice.HOST, args)
         if name == "cuda":
             device = args[1] if len(args) > 1 else kwargs.get("device")
             return self._placed(
@@ -205,7 +207,7 @@ class Simulation(TorchFunctionMode):
             place = target.place
         elif name == "type" and isinstance(target, str | type):
             text = target if isinstance(target, str) else f"{target.__module__}.{target.__name__}"
-            place = self._destination("cuda")[0] if ".cuda." in text else Place.HOST
+            place = self._destination("cuda")[0] if ".cuda." in text else PretendDevice.HOST
             args, kwargs = [tensor, text.replace(".cuda.", ".")], {}
         elif kwargs.get("device") is not None:
             place, kwargs["device"] = self._destination(kwargs["device"])
@@ -213,7 +215,7 @@ class Simulation(TorchFunctionMode):
             place, args[1] = self._destination(target)
         return self._placed(func(*args, **kwargs), place or self._places.of(tensor), args)
 
-    def _destination(self, device: torch.device | str | int) -> tuple[Place, torch.device]:
+    def _destination(self, device: torch.device | str | int) -> tuple[PretendDevice, torch.device]:
         """Where a tensor sent to `device` would be, and the real device to use instead."""
         if isinstance(device, int):
             device = torch.device("cuda", device) if device >= 0 else "cpu"
@@ -221,14 +223,14 @@ class Simulation(TorchFunctionMode):
         if place := self._places.at(device.index):
             return place, cpu
         if device.type != "cuda":
-            return Place.HOST, device
+            return PretendDevice.HOST, device
         if device.index is not None:
             self._report("fixed-device", f"sends a tensor to {device} in every replica")
         elif not self.asked_is_cuda:
             self._report("needs-cuda", "sends a tensor to CUDA whatever device the model is on")
-        return Place.REPLICA, cpu  # so that one mistake gives one finding
+        return PretendDevice.REPLICA, cpu  # so that one mistake gives one finding
 
-    def _placed(self, result: Any, place: Place, sources: Any) -> Any:
+    def _placed(self, result: Any, place: PretendDevice, sources: Any) -> Any:
         if isinstance(result, Tensor) and self._places.of(result) is not place:
             if storage_key(result) in {storage_key(source) for source in tensors_in(sources)}:
                 result = result.clone()  # a real move copies
@@ -239,7 +241,7 @@ class Simulation(TorchFunctionMode):
     def _note_origin(self, result: Any) -> None:
         for tensor in tensors_in(result):
             key = storage_key(tensor)
-            if self._places.of(tensor) is Place.HOST and key not in self._made_at:
+            if self._places.of(tensor) is PretendDevice.HOST and key not in self._made_at:
                 self._made_at[key] = self._where()
 
     def _inspect(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -259,22 +261,24 @@ class Simulation(TorchFunctionMode):
             rest = list(tensors_in(args[1]))
         if name in _HOST_INTEGERS or name == "__setitem__":
             rest = [
-                t for t in rest if t.is_floating_point() or self._places.of(t) is not Place.HOST
+                t
+                for t in rest
+                if t.is_floating_point() or self._places.of(t) is not PretendDevice.HOST
             ]
         self._compare([first, *rest], name.strip("_"))
 
     def _compare(self, tensors: Sequence[Tensor], operation: str) -> None:
         placed = [(tensor, self._places.of(tensor)) for tensor in tensors]
-        if all(place is not Place.REPLICA for _, place in placed):
+        if all(place is not PretendDevice.REPLICA for _, place in placed):
             return
         for tensor, place in placed:
             name = self._names.get(storage_key(tensor))
-            if place is Place.ELSEWHERE:
+            if place is PretendDevice.ELSEWHERE:
                 what = f"the original {name}" if name else "a tensor from another copy of the model"
                 self._report("stale-reference", f"passes {what} to {operation} in a replica")
-            elif place is Place.HOST and isinstance(tensor, nn.Parameter):
+            elif place is PretendDevice.HOST and isinstance(tensor, nn.Parameter):
                 self._report("stale-reference", f"passes an unregistered Parameter to {operation}")
-            elif place is Place.HOST and tensor.ndim:  # CUDA takes a host scalar anywhere
+            elif place is PretendDevice.HOST and tensor.ndim:  # CUDA takes a host scalar anywhere
                 self._report("host-tensor", f"passes {self.host_text(tensor)} to {operation}")
             else:
                 continue

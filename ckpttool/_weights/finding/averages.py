@@ -132,7 +132,7 @@ _MOST_ROOTS = 32
 _USUAL_NAME = r"(?i)(model|net|network|module)?_?(state_dict|state)?"
 
 
-class Copy(NamedTuple):
+class InnerAverage(NamedTuple):
     """An average that lies in one flat dict with the raw weights."""
 
     prefix: str  # by which it is selected
@@ -142,7 +142,7 @@ class Copy(NamedTuple):
     glob: str  # that matches just its keys, or "" if that is not known
 
 
-def averaged_copies(entries: Mapping[str, Any]) -> list[Copy]:
+def averaged_copies(entries: Mapping[str, Any]) -> list[InnerAverage]:
     """Keys under a name such as `ema` that repeat the names and shapes of other keys."""
     starts: dict[str, None] = {}
     for key in filter(re.compile(AVERAGE).search, entries):
@@ -162,14 +162,16 @@ def _bare(key: str) -> str:
     return key.removeprefix(f"{CHILD}.").replace(".", "").replace("_", "")
 
 
-def _copy_under(start: str, entries: Mapping[str, Any]) -> Copy | None:
+def _copy_under(start: str, entries: Mapping[str, Any]) -> InnerAverage | None:
     own = {key[len(start) :]: value for key, value in entries.items() if key.startswith(start)}
     others = {key: value for key, value in entries.items() if not key.startswith(start)}
     for root, names in counterparts(own, others):
         if 4 * len(names) > sum(key.startswith(root) for key in others):
             glob = "" if re.search(r"[*?[]", start) else f"{start}*"
             keys = [start + key for key in own]
-            return Copy(start[:-1], keys, {start + k: raw for k, raw in names.items()}, root, glob)
+            return InnerAverage(
+                start[:-1], keys, {start + k: raw for k, raw in names.items()}, root, glob
+            )
     return None
 
 

@@ -46,7 +46,7 @@ _MOST_PARTS = 12  # of one layer's adapter
 _WORDS = ("lora", "tokens_delta", "lycoris_", *_METHODS)
 
 
-class Keys(NamedTuple):
+class AdapterKeys(NamedTuple):
     """The keys of an adapter or of a whole `PeftModel`, sorted. Paths lack peft's segments."""
 
     layers: dict[str, dict[str, str]]  # a module's path -> each role -> its key
@@ -61,8 +61,8 @@ class Keys(NamedTuple):
         return {*self.stale, *(key for key, new in self.plain.items() if new not in self.copies)}
 
 
-def sort_keys(keys: Collection[str]) -> Keys:
-    found = Keys({}, {}, set(), [], set(), [])
+def sort_keys(keys: Collection[str]) -> AdapterKeys:
+    found = AdapterKeys({}, {}, set(), [], set(), [])
     for key in keys:
         bare = re.sub(PREFIX, "", key, count=1)
         if match := re.fullmatch(_PART, bare):

@@ -194,7 +194,7 @@ def _refuse_what_would_stay(state: StateDict, name: str) -> None:
         raise CheckpointError(message, code="usage", hint=how_to_use(state))
 
 
-def _refuse_other_keys(found: peft.Keys, name: str) -> None:
+def _refuse_other_keys(found: peft.AdapterKeys, name: str) -> None:
     if len(found.names) > 1:
         first, *_, last = names = sorted(found.names)
         raise CheckpointError(
@@ -208,7 +208,7 @@ def _refuse_other_keys(found: peft.Keys, name: str) -> None:
         raise unsupported(name, what, "merge it with the library that trained it")
 
 
-def _notes(adapter: Settings, found: peft.Keys) -> list[Note]:
+def _notes(adapter: Settings, found: peft.AdapterKeys) -> list[Note]:
     layers = f"{counted(len(found.layers), 'layer')} ({listed(folded(found.layers), 2)})"
     message = f"merged the LoRA of {adapter.name} into {layers}, scaled by {adapter.formula()}"
     return [Note("merged", message), *adapter.notes()]

@@ -16,7 +16,7 @@ from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.lora.embeddings import share_of, ties_of
-from ckpttool._weights.lora.keys import Keys, weight_key, weight_keys
+from ckpttool._weights.lora.keys import AdapterKeys, weight_key, weight_keys
 from ckpttool._weights.lora.layers import Orientation, does_not_fit, merged_layer
 from ckpttool._weights.lora.settings import Settings
 from ckpttool._weights.state_dict import StateDict, prefixes_with
@@ -26,26 +26,26 @@ _POOLER = r"pooler|pre_classifier|^(head\.)?dense\."
 _NEW_END = r"pooler|head|classifier|score"  # which may hang on the network itself
 
 
-class Spelling(NamedTuple):
+class PrefixGap(NamedTuple):
     """A leading segment that only one side has. GPT-2's file has `h.0` for `transformer.h.0`."""
 
     lacking: str = ""  # in the base
     added: str = ""  # in the base, to the adapter's paths
 
 
-def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
+def spelling_for(state: StateDict, found: AdapterKeys, adapter: Settings) -> PrefixGap:
     base = state.entries
     # A head may be tied, and so in no file.
     modules = [module for module in found.layers if not keys_like(HEAD, [f"{module}.weight"])]
     if not (absent := [module for module in modules if not weight_key(module, base)]):
-        return Spelling()
+        return PrefixGap()
     ours = first_segments(modules)
     if len(ours) == 1 and all(weight_key(module.partition(".")[2], base) for module in modules):
-        return Spelling(lacking=ours[0])
+        return PrefixGap(lacking=ours[0])
     prefixes = prefixes_with(list(map(weight_keys, modules)), base)
     starts = [prefix[:-1] for prefix in prefixes if prefix.count(".") == 1]
     if len(starts) == 1:
-        return Spelling(added=starts[0])
+        return PrefixGap(added=starts[0])
     advice: Words = ", and a recipe can rename it"
     if state.origin and state.origin.beside.is_folder and "model_type" in (state.settings() or ()):
         folder = state.origin.beside.named or ""
@@ -62,7 +62,7 @@ def spelling_for(state: StateDict, found: Keys, adapter: Settings) -> Spelling:
     raise _lacks(adapter, absent, advice)
 
 
-def head_as_trained(base: Mapping[str, Any], found: Keys, prefix: str) -> dict[str, str]:
+def head_as_trained(base: Mapping[str, Any], found: AdapterKeys, prefix: str) -> dict[str, str]:
     """Return moves that give the base's head the adapter's name for it.
 
     GPT-NeoX's file, for example, calls it `embed_out`.
@@ -90,7 +90,7 @@ class Merge:
         self._apart: set[str] = set()  # keys that training changed without those tied to them
 
     def run(
-        self, entries: Mapping[str, Any], found: Keys, prefix: str
+        self, entries: Mapping[str, Any], found: AdapterKeys, prefix: str
     ) -> tuple[dict[str, Any], list[Note]]:
         """Return the merged entries, and notes. `prefix` goes before the adapter's paths."""
         adapter, result = self._adapter, self._result

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits, urls
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import Words, phrase
-from ckpttool._base.text import byte_size, clipped, wrapped
+from ckpttool._base.text import byte_size, clipped, decoded, wrapped
 from ckpttool._weights.recipes.fields import shown
 from ckpttool._weights.recipes.replay import checked
 from ckpttool._weights.rules import Recipe
@@ -73,8 +73,7 @@ def _read(path: str) -> Recipe:
     if len(data) > limits.RECIPE_BYTES:
         raise bad(f"is larger than {byte_size(limits.RECIPE_BYTES)}, which no recipe is")
     try:
-        # PowerShell's `>` writes UTF-16, and Notepad a mark before UTF-8.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
         document = _parsed(text)
     except UnicodeDecodeError:
         raise bad("is not text in UTF-8") from None

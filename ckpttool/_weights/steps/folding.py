@@ -38,7 +38,7 @@ from ckpttool._weights.steps.base import (
     one_or_list,
 )
 from ckpttool._weights.steps.rebuild import Rebuild
-from ckpttool._weights.transforms.base import Job, computed
+from ckpttool._weights.transforms.base import Task, computed
 from ckpttool._weights.transforms.folds import Fold
 
 _KINDS = (*FOLDABLE, "fp8", "lora")
@@ -60,10 +60,10 @@ class FoldParts(Rebuild):
         return [{"fold": one_or_list(globs), **self.transform.settings()}]
 
 
-def _jobs(state: StateDict, kind: str) -> list[Job]:
+def _jobs(state: StateDict, kind: str) -> list[Task]:
     """Return a job for each weight that is stored under this kind of reparametrization."""
     found = reparametrized(state.entries).items()
-    return [Job(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]
+    return [Task(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]
 
 
 @dataclass(frozen=True, eq=False)

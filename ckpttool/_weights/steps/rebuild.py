@@ -15,9 +15,9 @@ from ckpttool._weights.recipes.names import Family, Names, as_is, families
 from ckpttool._weights.recipes.renaming import exactly, replacement
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
-from ckpttool._weights.transforms.base import Job, Transform
+from ckpttool._weights.transforms.base import Task, Transform
 
-_Rows = Mapping[Names, list[Job]]  # the jobs that each row of a recipe's names stands for
+_Rows = Mapping[Names, list[Task]]  # the jobs that each row of a recipe's names stands for
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Rebuild(Step):
     name = "rebuild"
 
     transform: Transform
-    jobs: Sequence[Job]
+    jobs: Sequence[Task]
 
     @property
     def reasons(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -70,7 +70,7 @@ class Rebuild(Step):
 
     def in_recipe(self, state: StateDict) -> list[RecipeStep]:
         """State the jobs with patterns, and by their modules, wherever that finds no other job."""
-        by_row: dict[Names, list[Job]] = {}
+        by_row: dict[Names, list[Task]] = {}
         for job in self.jobs:
             row = self.transform.names(job)
             are_alike = len(set(map(leaf, row))) == 1 and all(map(parent, row))
@@ -114,12 +114,12 @@ def _plain(key: str, value: Any) -> LazyTensor:
 
 def in_place(transforms: Mapping[str, Transform]) -> list[Rebuild]:
     """Return the steps that give each key its transform."""
-    return rebuilds((Job((key,), (key,)), transform) for key, transform in transforms.items())
+    return rebuilds((Task((key,), (key,)), transform) for key, transform in transforms.items())
 
 
-def rebuilds(work: Iterable[tuple[Job, Transform]]) -> list[Rebuild]:
+def rebuilds(work: Iterable[tuple[Task, Transform]]) -> list[Rebuild]:
     """Return one step for each distinct transform, with all of its jobs."""
-    jobs: dict[Transform, list[Job]] = {}
+    jobs: dict[Transform, list[Task]] = {}
     for job, transform in work:
         jobs.setdefault(transform, []).append(job)
     return [Rebuild(*pair) for pair in jobs.items()]

@@ -17,14 +17,14 @@ from ckpttool._weights.recipes.names import Names, Rule
 from ckpttool._weights.steps.base import RecipeStep, Unsuited, one_or_list
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     """The keys that one use of a transform takes away, and those that it makes."""
 
     sources: tuple[str, ...]
     destinations: tuple[str, ...]
 
 
-JobFinder = Callable[[Mapping[str, Any]], list[Job]]  # from the entries of a state dict
+JobFinder = Callable[[Mapping[str, Any]], list[Task]]  # from the entries of a state dict
 _Maths = Callable[[Any], Any]  # from one numpy array to another
 
 
@@ -44,7 +44,7 @@ class Transform(abc.ABC):
         """Return the transform that a recipe's step states, and a function that finds its jobs."""
         raise NotImplementedError  # as for `Fold`, whose verb `FoldAll` reads
 
-    def names(self, job: Job) -> Names:
+    def names(self, job: Task) -> Names:
         """Return the names with which a recipe would state this job alone."""
         is_in_place = job.sources == job.destinations
         return job.sources if is_in_place else (*job.sources, *job.destinations)
@@ -76,7 +76,7 @@ def each_key(fields: Fields, to: Sequence[str] = ()) -> JobFinder:
     """Find a job for each key that the step names. Without names in `to`, the key stays."""
     rule = Rule(fields.text(fields.verb), to)
     return lambda entries: [
-        Job((key,), rule.new_keys(key, found) or (key,)) for key, found in rule.matches(entries)
+        Task((key,), rule.new_keys(key, found) or (key,)) for key, found in rule.matches(entries)
     ]
 
 

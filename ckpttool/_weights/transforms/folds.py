@@ -11,8 +11,8 @@ from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import Rule
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.base import (
-    Job,
     JobFinder,
+    Task,
     Transform,
     axis_of,
     computed,
@@ -166,7 +166,7 @@ class WeightNorm(Transform):
             raise Unsuited("`to` has two names: that of the length g, and that of the direction v")
         each, rule = each_key(fields, names), Rule(fields.text("weight_norm"))
 
-        def find(entries: Mapping[str, Any]) -> list[Job]:
+        def find(entries: Mapping[str, Any]) -> list[Task]:
             if any(found.get("") for _, found in rule.matches(entries)):
                 raise Unsuited(f"{rule.source} is a module; name its weight")
             return each(entries)

@@ -13,8 +13,8 @@ from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import REGEX, Names, Rule, for_names, placeholders
 from ckpttool._weights.steps.base import RecipeStep, Unsuited
 from ckpttool._weights.transforms.base import (
-    Job,
     JobFinder,
+    Task,
     Transform,
     axis_of,
     each_key,
@@ -45,10 +45,10 @@ class Zeros(Transform):
     def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
         find = each_key(fields, [fields.text("to")])
         return cls(fields.size("size")), lambda entries: [
-            Job(old, old + new) for old, new in find(entries)
+            Task(old, old + new) for old, new in find(entries)
         ]
 
-    def names(self, job: Job) -> Names:
+    def names(self, job: Task) -> Names:
         return job.destinations
 
 
@@ -83,14 +83,14 @@ class Concat(Transform):
         to, transform = fields.text("to"), cls(fields.integer("dim"))
         rules = [Rule(source, [to]) for source in fields.several("concat")]
 
-        def find(entries: Mapping[str, Any]) -> list[Job]:
+        def find(entries: Mapping[str, Any]) -> list[Task]:
             filed = for_names(len(rules), entries)
             columns, jobs = [rule.by_new_key(filed) for rule in rules], []
             for new in {key: None for column in columns for key in column}:
                 for rule, column in zip(rules, columns, strict=True):
                     if (count := len(column.get(new, ()))) != 1:
                         raise Unsuited(f"{rule.source} has {count} keys for {new}, and needs one")
-                jobs.append(Job(tuple(column[new][0] for column in columns), (new,)))
+                jobs.append(Task(tuple(column[new][0] for column in columns), (new,)))
             return jobs
 
         return transform, find
@@ -179,18 +179,18 @@ class Stack(_Stacking):
     def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
         rule, counter = _counting_rule(fields)
 
-        def find(entries: Mapping[str, Any]) -> list[Job]:
+        def find(entries: Mapping[str, Any]) -> list[Task]:
             jobs = []
             for new, keys in rule.by_new_key(entries).items():
                 numbered = sorted((int(found[counter]), key) for key, found in rule.matches(keys))
                 if [number for number, _ in numbered] != list(range(len(keys))):
                     raise Unsuited(f"the parts of {new} are not numbered 0 to {len(keys) - 1}")
-                jobs.append(Job(tuple(key for _, key in numbered), (new,)))
+                jobs.append(Task(tuple(key for _, key in numbered), (new,)))
             return jobs
 
         return cls(fields.integer("dim")), find
 
-    def names(self, job: Job) -> Names:
+    def names(self, job: Task) -> Names:
         return _with_part(job.sources), *job.destinations
 
 
@@ -210,19 +210,19 @@ class Unstack(_Stacking):
     def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
         (rule, counter), dim = _counting_rule(fields), fields.integer("dim")
 
-        def find(entries: Mapping[str, Any]) -> list[Job]:
+        def find(entries: Mapping[str, Any]) -> list[Task]:
             jobs, total = [], 0
             for key, found in rule.matches(entries):
                 shape = getattr(entries[key], "shape", None) or ()
                 count = shape[axis_of(dim, len(shape))]
                 limits.check_tensor_count("its result", total := total + count)
                 numbered = ({**found, counter: str(number)} for number in range(count))
-                jobs.append(Job((key,), tuple(rule.new_keys(key, one)[0] for one in numbered)))
+                jobs.append(Task((key,), tuple(rule.new_keys(key, one)[0] for one in numbered)))
             return jobs
 
         return cls(dim), find
 
-    def names(self, job: Job) -> Names:
+    def names(self, job: Task) -> Names:
         return *job.sources, _with_part(job.destinations)
 
 
