@@ -16,7 +16,7 @@ from ckpttool._tensor.storage import Bytes, Storage, spans
 Result = TypeVar("Result")
 
 
-class Job(Generic[Result]):
+class Pending(Generic[Result]):
     """A call that one thread runs, and that others wait for.
 
     A `Future` would do, but Ctrl-C can leave its lock held, and then its worker hangs.
@@ -37,7 +37,7 @@ class Job(Generic[Result]):
         self._is_done = True
         self._running.release()
 
-    def start(self) -> "Job[Result]":
+    def start(self) -> "Pending[Result]":
         """Run it in a thread of its own, which nobody has to join, as a request may hang."""
         self._may_hang = True
         try:
@@ -87,7 +87,7 @@ class RangeRequest:
     def send(self, *, is_read: bool = True) -> Callable[[], Bytes]:
         if self.answer is None:
             fetch, start, size = self.fetcher.fetch, self.start, self.end - self.start
-            self.answer = Job(lambda: fetch(start, size)).start().result
+            self.answer = Pending(lambda: fetch(start, size)).start().result
         self.was_sent = True
         answer = self.answer
         _keep(self, is_read=is_read)

@@ -21,7 +21,7 @@ from ckpttool._io.remote.remote_file import (
     unreachable,
     with_retries,
 )
-from ckpttool._tensor.distant import Job
+from ckpttool._tensor.distant import Pending
 from ckpttool._tensor.storage import Bytes
 
 Result = TypeVar("Result")
@@ -72,7 +72,7 @@ class LibraryPlace(Location):
 
         def attempt() -> Result:
             try:
-                return Job(call).start().result(2 * TIMEOUT) if is_quick else call()
+                return Pending(call).start().result(2 * TIMEOUT) if is_quick else call()
             except Exception as error:
                 raise self._explained(error) from None
 
