@@ -3,12 +3,21 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ckpttool._base.hints import Text, named, option, phrase
 from ckpttool._base.options import Option
-from ckpttool._base.values import bad_value, is_path, need, path_of, several, working_folder
+from ckpttool._base.values import (
+    bad_value,
+    is_module,
+    is_path,
+    need,
+    path_of,
+    several,
+    working_folder,
+)
 
 Arguments = Mapping[str, Any] | Iterable[str] | None
 
@@ -28,6 +37,8 @@ class Spec:
         self.text = text
         self.arguments = arguments or {}
         self.live = live
+        # The modules of a live model, by their ids, once it has been copied.
+        self.originals: MutableMapping[int, Any] = {} if live is None else WeakValueDictionary()
         self.named_in = working_folder()  # what a relative path starts from
 
     @classmethod
@@ -40,6 +51,8 @@ class Spec:
             return None
         if is_path(given):
             return cls(name, path_of(given), arguments)
+        is_built = is_module(given) or not callable(given)
+        need("a class, a function or a SPEC", not is_built, **{f"{name}_arg": arguments or None})
         return cls(name, getattr(given, "__name__", type(given).__name__), arguments, given)
 
     @property

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -110,6 +111,10 @@ def average(
     """
     rules, given = key_rules(**keys), several(sources)
     paths = [name_of(one, f"input {number}") for number, one in enumerate(given, 1)]
+    if isinstance(sources, AbstractSet) and weights is not None:
+        raise bad_argument(
+            phrase("{weights} needs the sources in a list, since a set has no order")
+        )
     shares = _checked_weights(weights, len(paths))
     destination = Destination(path=path_of(output, "output"), force=force)
     with ExitStack() as stack:
@@ -176,6 +181,8 @@ def _checked_weights(given: Iterable[float] | str | None, count: int) -> list[fl
     if given is None:
         return [1.0] * count
     try:
+        if isinstance(given, Mapping | AbstractSet):  # which has no order, or gives its keys
+            raise TypeError
         weights = list(map(float, given.split(",") if isinstance(given, str) else given))
     except (TypeError, ValueError):
         raise bad_value("weights", given, "numbers such as 1,1,2") from None

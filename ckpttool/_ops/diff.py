@@ -80,10 +80,8 @@ def diff(
         raise bad_argument(
             phrase("name something to compare with: a checkpoint B, {model} or {like}")
         )
-    spec, is_file = (
-        Spec.of("model", b) if is_module(b) else spec,
-        b is not None and not is_module(b),
-    )
+    is_model = is_module(b) or isinstance(b, type)
+    spec, is_file = Spec.of("model", b) if is_model else spec, b is not None and not is_model
     need("a checkpoint B", is_file, ignore_dtype=ignore_dtype)
     need(phrase("a checkpoint B, or {like}"), not spec, select_b=select_b)
     compares = is_file and not is_module(a) if values is None else values

@@ -35,11 +35,17 @@ def operation(
     def decorate(function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
         @functools.wraps(function)
         def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Returned:
-            call = call_of(function, signature.bind(*args, **kwargs).arguments)
+            try:
+                arguments = signature.bind(*args, **kwargs).arguments
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}(): {error}") from None
+            call = call_of(function, arguments)
             with read_by(Reader(False, call)), import_path.restored():
                 try:
                     result = function(*args, **kwargs)
-                except CheckpointError:
+                except CheckpointError as error:
+                    if (diff := getattr(error, "diff", None)) is not None:
+                        vars(diff)["_call"] = call
                     raise
                 except (FileNotFoundError, RecursionError) as error:
                     raise as_our_error(error) from None

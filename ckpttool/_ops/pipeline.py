@@ -79,7 +79,10 @@ def open_source(
         message = (
             f"a checkpoint is a path, a binary file or a mapping, not a {type(source).__name__}"
         )
-        raise bad_argument(message, "pass the file's path, or what torch.load returned")
+        raise bad_argument(
+            message,
+            'pass its path, open(path, "rb"), io.BytesIO(data), or what torch.load returned',
+        )
     checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
     checkpoint.allowed = rules.allow
     with ExitStack() as on_failure:

@@ -1,14 +1,14 @@
 """Saving the steps and the advice as a recipe."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.urls import is_url
-from ckpttool._base.values import FilePath, path_of, several
+from ckpttool._base.values import FilePath, is_path, path_of, several
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
 from ckpttool._io import atomic, suffixes
@@ -93,6 +93,8 @@ def save_recipe(steps: Sequence[Mapping[str, Any]], path: FilePath, *, force: bo
     """
     from ckpttool._weights.recipes.files import Section, recipe_from, recipe_text
 
+    if is_path(steps) or not isinstance(steps, Iterable):
+        raise bad_argument("save_recipe takes a list of steps first, and then the path")
     recipe = recipe_from(several(steps))
     output = RecipeOutput(Destination(path=path_of(path), force=force), [], KeyRules(recipe=recipe))
     title, sections = "A recipe for ckpttool.", [Section("", recipe.steps)]

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Collection, Iterator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -54,7 +54,8 @@ def copy_of(module: nn.Module, *, within: Collection[int] = (), hollow: bool = F
 
     def is_ours(value: Any) -> bool:
         items = value[:64] if type(value) in (list, tuple) else [value]
-        return any(id(item) in known or id(item) in within for item in items)
+        owners = (item.__self__ if isinstance(item, MethodType) else item for item in items)
+        return any(id(owner) in known or id(owner) in within for owner in owners)
 
     def look_at(value: Any) -> None:
         if id(value) not in seen:

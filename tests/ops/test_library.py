@@ -1,6 +1,8 @@
 """Each command is one library call, and both give the same result."""
 
 import contextlib
+import functools
+import inspect
 import io
 import json
 import os
@@ -10,6 +12,7 @@ import re
 import subprocess
 import sys
 import warnings
+import weakref
 import zipfile
 
 import numpy as np
@@ -100,6 +103,12 @@ def test_a_call_gives_what_its_command_gives(files, run_cli, tmp_path, capfd, li
         (lambda: ckpttool.inspect(io.StringIO("text")), "usage"),
         (lambda: ckpttool.average("a.pth", "c.pth"), "usage"),
         (lambda: ckpttool.average(["a.pth", "b.pth"], "c.pth", weights=["x", 1]), "usage"),
+        (lambda: ckpttool.average(["a.pth", "b.pth"], "c.pth", weights={0: 3, 1: 1}), "usage"),
+        (lambda: ckpttool.average({"a.pth", "b.pth"}, "c.pth", weights=[3, 1]), "usage"),
+        (lambda: ckpttool.fix("a.pth", model=Net(), model_arg={"classes": 5}), "usage"),
+        (lambda: ckpttool.validate(Net(), "a.pth"), "usage"),
+        (lambda: ckpttool.validate("a.pth", Net().to("meta"), device="cpu"), "meta-model"),
+        (lambda: ckpttool.save_recipe("r.toml", []), "usage"),
         (lambda: ckpttool.history([]), "usage"),
         (lambda: ckpttool.diff("a.pth", None), "usage"),
         (lambda: ckpttool.load("a.pth", lora_alpha=8), "usage"),
@@ -265,3 +274,56 @@ def test_file_work_imports_no_torch(files):
         [sys.executable, "-W", "ignore", "-c", f"import json; {code}"]
     )
     assert printed.split() == [json.dumps(len(Net().state_dict())).encode(), b"False"]
+
+
+class Calling:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, x):
+        return self.function(x)
+
+
+def behind_a_weak_reference(forward):
+    reference = weakref.WeakMethod(forward)
+    return lambda x: reference()(x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.autocast("cpu", enabled=False),
+        lambda forward: torch.compile(forward, backend="eager"),
+        functools.partial,
+        Calling,
+        behind_a_weak_reference,
+    ],
+    ids=["autocast", "compile", "partial", "object", "weak"],
+)
+@pytest.mark.parametrize("is_returned", [False, True], ids=["module", "function"])
+def test_validate_runs_the_files_weights_and_never_the_callers(files, wrap, is_returned):
+    model, images = trained(7), torch.randn(64, *SHAPE[1:]) * torch.randn(64, 3, 1, 1) * 9
+    data = [(images, trained(1).eval()(images).argmax(1))]
+    assert not model.eval()(images).argmax(1).equal(data[0][1])
+    model.train().forward, before = wrap(model.forward), snapshot(model)
+    given = (lambda: model) if is_returned else model
+    if wrap is behind_a_weak_reference:
+        with pytest.raises(ckpttool.CheckpointError) as raised:
+            ckpttool.validate("b.pth", given, data=data, device="cpu")
+        assert raised.value.code == "bad-model"
+    else:
+        assert ckpttool.validate("b.pth", given, data=data, device="cpu", min_accuracy=1).ok
+    assert_identical(model.state_dict(), before)
+
+
+def test_a_function_or_a_class_is_a_target(files):
+    model = Net()
+    assert ckpttool.fix("a.pth", model=lambda: model).ok and ckpttool.diff("a.pth", Net).ok
+    assert not ckpttool.diff("a.pth", None, model=lambda n: Net(n), model_arg={"n": 5}).ok
+
+
+def test_a_mismatch_names_only_keywords_that_the_call_has(files):
+    with pytest.raises(ckpttool.MismatchError) as raised:
+        ckpttool.load_into(Net(classes=5), "a.pth")
+    keywords = set(re.findall(r"(\w+)=", str(raised.value)))
+    assert "adapt" in keywords <= inspect.signature(ckpttool.load_into).parameters.keys()

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
@@ -67,8 +68,8 @@ def load_strictly(model: nn.Module, spec: Spec, file: Checkpoint, rules: KeyRule
 
 
 def check_tolerance(tolerance: Any) -> None:
-    is_number = isinstance(tolerance, int | float) and not isinstance(tolerance, bool)
-    if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+    is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 <= float(tolerance) < math.inf):
         raise bad_argument(phrase("{tolerance} is a number from 0 up, not {}", repr(tolerance)))
 
 

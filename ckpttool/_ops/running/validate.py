@@ -115,7 +115,7 @@ def validate(
     >>> ckpttool.validate("swa.pth", Net(), input_shape=(2, 3, 32, 32)).ok
     True
 
-    The caller's model, environment variables and random numbers are left as they were.
+    The caller's model, environment variables and global random generators are left as they were.
 
     Args:
         source: A path, a URL, an open binary file or a mapping; or several; or None, to check the
@@ -149,7 +149,9 @@ def validate(
         **keys: As for `load`.
     """
     rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
-    sources = [source_of(one) for one in ([source] if is_module(source) else several(source))]
+    if is_module(source):
+        raise bad_argument("validate takes the source first, and then the model")
+    sources = list(map(source_of, several(source)))
     sources = list({one if is_path(one) else id(one): one for one in sources}.values())
     if not (spec := Spec.of("model", model, model_arg)):
         raise bad_argument(phrase("name the model with {model}"))
@@ -281,10 +283,12 @@ def _work(
     """One worker's part. Each opens the files itself, since under torchrun no parent does."""
     from ckpttool._run.passes.failures import explaining_failures
     from ckpttool._run.passes.restoring import buffers_kept
+    from ckpttool._torch.usercode.specs import only_copies_running
     from ckpttool._validate.examination import Examination
 
     urls.learn(secrets)
     with contextlib.ExitStack() as closing, explaining_failures(request.job, device):
+        closing.enter_context(only_copies_running(request.job.model))
         files = _open_all(request, closing)  # before the user's code can change the directory
         examination = Examination(request.job, device, peers)
         results: list[CheckedFile] = []

@@ -44,7 +44,10 @@ def default_forward(model: nn.Module, batch: Any) -> Any:
     raise CheckpointError(
         f"a batch is {what} {type(batch).__name__}, not a tensor, a tuple or a mapping",
         code="bad-batch",
-        hint=phrase("give one loader, or say how to call the model with {forward}"),
+        hint=phrase(
+            "data is one loader, and a batch one item of it, with tensors and no numpy arrays; "
+            "or say how to call the model with {forward}"
+        ),
     )
 
 

@@ -181,7 +181,7 @@ def _batched(source: Any, spec: Spec, batch_size: int | None) -> Any:
             return DataLoader(source, batch_size or BATCH_SIZE, shuffle=len(source) > 0)
     if batch_size is not None:
         raise bad_argument(
-            phrase("{batch_size} is for a bare Dataset, but {} returned a {}", spec.text, kind),
-            phrase("leave it out, and pass your function a size with {data_arg}"),
+            phrase("{batch_size} is for a bare Dataset, but {} gives a {}", spec.label, kind),
+            "leave it out, and set the size where the batches are made",
         )
     return source

@@ -8,6 +8,7 @@ import os
 import symtable
 import sys
 import sysconfig
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +18,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_forward_pre_hook,
+    register_module_parameter_registration_hook,
+)
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Text, Words, named, option, phrase
@@ -25,7 +29,7 @@ from ckpttool._base.notes import ignoring_warnings
 from ckpttool._base.options import SETTINGS
 from ckpttool._base.spec import Spec, import_path
 from ckpttool._base.text import listed
-from ckpttool._torch.model_copy import copy_of
+from ckpttool._torch.model_copy import copy_of, own_tensors
 from ckpttool._torch.usercode import files, libraries
 
 # Finding the user's line among stack frames.
@@ -98,15 +102,39 @@ def resolve(spec: Spec) -> Callable[..., Any]:
 
 
 def _live(spec: Spec) -> Callable[..., Any]:
-    """A module is copied for each use, so that the caller's own stays as it is."""
+    """Return what builds a live object. Only a class is sure to give a model that is not in use."""
     live = spec.live
-    if spec.kind == "model" and isinstance(live, torch.nn.Module):
-        return lambda: copy_of(live)
+
+    def copied(**arguments: Any) -> Any:
+        model = live if isinstance(live, nn.Module) else live(**arguments)
+        if not isinstance(model, nn.Module) or any(one.is_meta for one in own_tensors(model)):
+            return model  # a copy would make up the values that it lacks
+        spec.originals.update((id(one), one) for one in model.modules())
+        return copy_of(model)
+
+    if spec.kind == "model" and callable(live) and not isinstance(live, type):
+        return copied
     if spec.kind == "data" and not callable(live):
         return lambda: live
     if not callable(live):
         raise _bad(spec, "is not callable", "give a function, a class or a SPEC")
     return live  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def only_copies_running(spec: Spec) -> Iterator[None]:
+    """Refuse a copy that still calls the caller's own layers, whose weights are not the file's."""
+    thread = threading.get_ident()
+
+    def refuse(module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == thread and id(module) in spec.originals:
+            hint = "give the model's class or its SPEC, so that a new one is built"
+            raise _bad(spec, "cannot be copied: the copy calls the original's layers", hint)
+
+    with contextlib.ExitStack() as stack:
+        if spec.live is not None and not isinstance(spec.live, type):
+            stack.enter_context(register_module_forward_pre_hook(refuse))
+        yield
 
 
 def _location_and_name(spec: Spec) -> tuple[str, str]:
