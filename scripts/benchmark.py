@@ -22,6 +22,7 @@ def batchnorm(bench: Bench) -> list[Row]:
 
 GROUPS = {
     "startup": startup.against_the_release,
+    "release": startup.no_slower,
     "fix": files.fix,
     "many": files.many,
     "load": files.load,

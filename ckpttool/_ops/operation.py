@@ -68,7 +68,7 @@ def as_our_error(error: FileNotFoundError | RecursionError) -> CheckpointError:
 
 @functools.cache
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Its own, with `**keys` spelt out."""
+    """Return the function's signature, with `**keys` spelt out."""
     signature = inspect.signature(function)
     parameters = dict(signature.parameters)
     if parameters.pop("keys", None):
@@ -77,7 +77,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def call_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Call:
-    """What hints may repeat of a call. Refuses a number of the wrong kind."""
+    """Record what hints may repeat of a call, and refuse a bad number or switch."""
     parameters = signature_of(function).parameters
     names = {parameter: name for parameter in parameters if (name := name_for(parameter))}
     given = [
@@ -96,9 +96,11 @@ def call_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Call:
 
 
 def _options(name: str, value: Any) -> Iterator[Option]:
-    """Leaves out what no flag could say, such as a live model."""
+    """Yield an argument as uses of its option, if a flag could say it, unlike a live model."""
     setting = SETTINGS[name]
     if not setting.metavar:
+        if isinstance(value, str):  # "false" would be true
+            raise bad_value(name, value, "True or False")
         yield from [Option(name)] * (bool(value) != name.startswith("no_"))
         return
     if isinstance(value, Mapping) and setting.kind in ("pair", "argument"):

@@ -109,6 +109,7 @@ def test_a_call_gives_what_its_command_gives(files, run_cli, tmp_path, capfd, li
         (lambda: ckpttool.validate(Net(), "a.pth"), "usage"),
         (lambda: ckpttool.validate("a.pth", Net().to("meta"), device="cpu"), "meta-model"),
         (lambda: ckpttool.save_recipe("r.toml", []), "usage"),
+        (lambda: ckpttool.fix("a.pth", "b.pth", force="false"), "usage"),
         (lambda: ckpttool.history([]), "usage"),
         (lambda: ckpttool.diff("a.pth", None), "usage"),
         (lambda: ckpttool.load("a.pth", lora_alpha=8), "usage"),
