@@ -119,3 +119,18 @@ def test_a_batch_without_tensors_is_judged_by_its_outputs_alone():
     found = ckpttool.compare(model, model, None, forward=lambda model, _: model(x))
     assert found.ok and [note.code for note in found.notes] == ["one-input"]
     assert not ckpttool.compare(model, model, None, forward=lambda model, _: 0 * model(x)).ok
+
+
+@pytest.mark.parametrize("tuned", [slice(None), slice(1)], ids=["all layers", "one"])
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_a_slight_fine_tune_is_not_taken_for_the_rounding_of_its_base(tuned, is_rounded):
+    torch.manual_seed(0)
+    base = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))).bfloat16().float()
+    merged, in_16_bits, x = copy.deepcopy(base), copy.deepcopy(base), torch.randn(16, 64)
+    for exact, coarse in list(zip(merged, in_16_bits, strict=True))[tuned]:
+        update = 0.006 * exact.weight.std() * torch.randn(64, 64)
+        exact.weight.data += update.detach()
+        coarse.weight.data = (coarse.weight.bfloat16() + update.bfloat16()).float().detach()
+
+    assert ckpttool.compare(in_16_bits, merged, x).ok
+    assert not ckpttool.compare(base, in_16_bits if is_rounded else merged, x).ok

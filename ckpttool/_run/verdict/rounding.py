@@ -25,6 +25,8 @@ NARROW = (torch.bfloat16, torch.float16)  # the coarser first
 _FLOAT32_ROOM = 16  # for other kernels, which lose a few bits more
 _JITTER = 0.6  # of a step, at most
 _SAMPLED = 256  # elements of each weight
+_NEAR = 0.1  # of a matrix's values; one that is further off may only be in another order
+_MOST_BEYOND = 0.15  # of its elements that merging in a narrow dtype moves by over a step
 _POOL = 262_139  # random numbers: a prime, so that no two rows of a matrix get the same
 
 
@@ -39,15 +41,16 @@ def step_of(dtype: torch.dtype) -> float:
 
 
 def stored_in(a: nn.Module, b: nn.Module) -> torch.dtype:
-    """The coarsest dtype to which weights were rounded, as by a cast and back.
+    """Return the coarsest dtype to which weights were rounded, as by a cast and back.
 
     It holds all matrices of a model, or far more of one model's than of the other's. Two models
-    with the very same values have no such rounding between them.
+    with the very same values have no such rounding between them, nor has a model and its fine-tune.
     """
-    for dtype, *shares in zip(NARROW, _shares_held(a), _shares_held(b), strict=True):
-        low, high = sorted(shares)
+    ours, theirs = _Sample(a), _Sample(b)
+    for dtype in NARROW:
+        low, high = sorted(sample.share_held(dtype) for sample in (ours, theirs))
         if high - low > 0.5 or (high == 1 and _digest(a) != _digest(b)):
-            return dtype
+            return torch.float32 if ours.is_tuned_from(theirs, dtype) else dtype
     return torch.float32
 
 
@@ -56,23 +59,38 @@ def _is_float(tensor: Tensor) -> bool:
     return is_wide and has_plain_storage(tensor) and tensor.numel() > 0
 
 
-def _shares_held(model: nn.Module) -> list[float]:
-    """For each narrow dtype, the share of the matrices that it holds, by a few values of each."""
-    weights = [one for one in model.parameters() if _is_float(one)]
-    weights = [one for one in weights if one.ndim > 1] or weights
-    if not weights:
-        return [0.0] * len(NARROW)
-    samples = [one.detach().reshape(-1)[:: one.numel() // _SAMPLED | 1].cpu() for one in weights]
-    values = torch.cat(samples).float()
-    starts = [0, *itertools.accumulate(map(len, samples[:-1]))]
+class _Sample:
+    """A few values of each of a model's matrices, end to end."""
 
-    def in_each(is_so: Tensor) -> Any:
-        return np.logical_and.reduceat(is_so.numpy(), starts)
+    def __init__(self, model: nn.Module) -> None:
+        weights = [one for one in model.parameters() if _is_float(one)]
+        weights = [one for one in weights if one.ndim > 1] or weights
+        parts = [one.detach().reshape(-1)[:: one.numel() // _SAMPLED | 1].cpu() for one in weights]
+        self._shapes = [one.shape for one in weights]
+        self._values = torch.cat(parts).float() if parts else torch.zeros(0, device="cpu")
+        self._counts = np.array([len(part) for part in parts], dtype=int)
 
-    # Any dtype holds zeros and whole numbers.
-    sizes = np.array([one.numel() for one in weights]) * ~in_each((values * 8).frac() == 0)
-    held = (sizes[in_each(values.to(dtype).float() == values)].sum() for dtype in NARROW)
-    return [float(size / max(sizes.sum(), 1)) for size in held]
+    def _mean_in_each(self, values: Tensor) -> Any:
+        starts = self._counts.cumsum() - self._counts
+        return np.add.reduceat(values.double().numpy(), starts) / self._counts
+
+    def share_held(self, dtype: torch.dtype) -> float:
+        """Return the share of the matrices, by size, whose values this dtype holds exactly."""
+        values = self._values
+        is_telling = self._mean_in_each((values * 8).frac() == 0) < 1  # any dtype holds the others
+        sizes = np.array([shape.numel() for shape in self._shapes]) * is_telling
+        is_held = self._mean_in_each(values.to(dtype).float() == values) == 1
+        return float(sizes[is_held].sum() / max(sizes.sum(), 1))
+
+    def is_tuned_from(self, other: "_Sample", dtype: torch.dtype) -> bool:
+        """Whether most matrices that differ a little do so by more than a cast could move them."""
+        if self._shapes != other._shapes:
+            return False
+        gaps, sizes = (self._values - other._values).abs(), self._values.abs()
+        mean_gaps, info = self._mean_in_each(gaps), torch.finfo(dtype)
+        is_near = (mean_gaps > 0) & (mean_gaps < _NEAR * self._mean_in_each(sizes))
+        beyond = self._mean_in_each(gaps > info.eps * sizes.clamp(min=info.tiny))
+        return bool(2 * (beyond[is_near] > _MOST_BEYOND).sum() > is_near.sum())
 
 
 def _digest(model: nn.Module) -> int:
