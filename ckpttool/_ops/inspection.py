@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -182,9 +183,8 @@ def _set_lines(weights: SetSummary, depth: int | None) -> list[str]:
 
 def _shapes(module: ModuleTotals, plan: Plan) -> list[str]:
     """The different shapes of its tensors, the largest first: `64x3x7x7`."""
-    sizes = {(one := plan.weights.entries[key]).shape: one.numel for key in module.keys}
-    ordered = sorted(sizes, key=lambda shape: -sizes[shape])
-    return ["x".join(map(str, shape)) for shape in ordered if shape]
+    shapes = filter(None, dict.fromkeys(plan.weights.entries[key].shape for key in module.keys))
+    return ["x".join(map(str, shape)) for shape in sorted(shapes, key=math.prod, reverse=True)]
 
 
 def _fitted_table(

@@ -137,12 +137,12 @@ def subclass_tensor(name: str, dtype: DType, shape: Shape) -> Hollow:
 AnyTensor = LazyTensor | Composite | Hollow
 
 
-@functools.lru_cache(maxsize=4096)
 def without_ones(shape: Iterable[int] | None) -> Shape:
     """Return the shape without its axes of length 1."""
     return tuple(size for size in shape or () if size != 1)
 
 
+@functools.lru_cache(maxsize=4096)
 def row_major(shape: Shape) -> Shape:
     stride, step = [], 1
     for size in reversed(shape):
