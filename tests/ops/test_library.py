@@ -328,3 +328,12 @@ def test_a_mismatch_names_only_keywords_that_the_call_has(files):
         ckpttool.load_into(Net(classes=5), "a.pth")
     keywords = set(re.findall(r"(\w+)=", str(raised.value)))
     assert "adapt" in keywords <= inspect.signature(ckpttool.load_into).parameters.keys()
+
+
+def test_a_model_that_cannot_be_copied_is_refused_and_not_loaded_into(files):
+    model = trained(7)
+    model.spare, before = torch.empty(2, device="meta"), snapshot(model)
+    with pytest.raises(ckpttool.CheckpointError) as raised:
+        ckpttool.validate("b.pth", model, input_shape=SHAPE, device="cpu")
+    assert raised.value.code == "bad-model"
+    assert_identical(model.state_dict(), before)

@@ -107,8 +107,12 @@ def _live(spec: Spec) -> Callable[..., Any]:
 
     def copied(**arguments: Any) -> Any:
         model = live if isinstance(live, nn.Module) else live(**arguments)
-        if not isinstance(model, nn.Module) or any(one.is_meta for one in own_tensors(model)):
-            return model  # a copy would make up the values that it lacks
+        if not isinstance(model, nn.Module):
+            return model
+        if any(one.is_meta for one in (*model.parameters(), *model.buffers())):
+            return model  # nothing loads into it, and a copy would make up its values
+        if any(one.is_meta for one in own_tensors(model)):
+            raise ValueError("it cannot be copied, as an attribute is on the meta device")
         spec.originals.update((id(one), one) for one in model.modules())
         return copy_of(model)
 
