@@ -14,10 +14,6 @@ from ckpttool._base.options import KEYS, SETTINGS, Option, flag, keyword_argumen
 from ckpttool._base.options import keyword as keyword_of
 from ckpttool._base.text import printable, shell_line, wrapped
 
-OPERATIONS = (
-    "inspect", "fix", "diff", "compare", "port", "validate", "convert", "average", "history"
-)  # fmt: skip
-
 # What a suggested command says where the user has named no model or data.
 _EXAMPLES = {"model": "your_model.py:Net", "data": "your_data.py:loader"}
 
@@ -188,7 +184,7 @@ def phrase(template: str, *parts: object) -> Text:
     for prose, field, _, _ in string.Formatter().parse(template):
         found.append(prose)
         if field:
-            found.append(command(field) if field in OPERATIONS else named(field))
+            found.append(named(field) if field in SETTINGS else command(field))
         elif field is not None:
             found.append(part if isinstance(part := next(left), Text) else str(part))
     return Text(*found)

@@ -115,6 +115,11 @@ class Note:
         )
 
 
+def withdrawn(notes: Iterable[Note], *codes: str) -> list[Note]:
+    """Return the notes without those of these codes, which later work has made untrue or moot."""
+    return [note for note in notes if note.code not in codes]
+
+
 def warn_about(notes: Iterable[Note], depth: int = 1) -> None:
     """Raise each doubt as a warning, attributed to whoever called the public function.
 

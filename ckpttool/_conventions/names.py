@@ -84,8 +84,8 @@ FOR_TRAINING = (
     r"|decoder_(norm|pos_embed)"  # of a masked autoencoder
 )
 # What follows a layer's path where torch, bitsandbytes, GPTQ, AWQ, quanto or HQQ quantized it.
-QUANTIZED = (
-    r"(^|\.)(_packed_params|\w*zero_point|qweight|qzeros|SCB|W_q|weight_packed|weight_fake_quant"
+QUANTIZED = (  # in a key with a dot put before it
+    r"\.(_packed_params|\w*zero_point|qweight|qzeros|SCB|W_q|weight_packed|weight_fake_quant"
     r"|activation_post_process|weight\.(absmax|quant_state|_data))(\.|$)"
 )
 POSITIONS = r"(?i)(?<!relative_)(pos(ition(al|s)?)?_?(emb|enc)|wpe|embed_positions)"

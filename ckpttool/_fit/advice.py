@@ -168,7 +168,7 @@ def as_recipe(
             )
     is_unproven = _rests_on_names(taken)
     is_unproven |= any(cause.certainty == "guess" for cause in causes)  # someone may take it
-    is_unproven |= any(note.code == "unproven" for note in plan.notes)
+    is_unproven |= bool(rules.recipe and rules.recipe.is_unproven)
     return recipe_text(title, sections, is_unproven=is_unproven, folder=folder)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.hints import Words, command, phrase
 from ckpttool._base.keys import folded
-from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed
+from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed, withdrawn
 from ckpttool._base.options import Option
 from ckpttool._base.progress import progress_bar
 from ckpttool._base.results import Result
@@ -227,8 +227,7 @@ def _input_notes(paths: Sequence[str], plans: Sequence[Plan]) -> list[Note]:
     """Return the inputs' notes, each once, naming the inputs that it is about."""
     about: dict[Note, list[str]] = {}
     for path, plan in zip(paths, plans, strict=True):
-        for note in plan.notes:
-            # The result needs update_bn in any case, and has new vectors.
-            if note.code not in ("bn-unknown", "spectral-norm-stale"):
-                about.setdefault(note, []).append(path)
+        # The result needs update_bn in any case, and has new vectors.
+        for note in withdrawn(plan.notes, "bn-unknown", "spectral-norm-stale"):
+            about.setdefault(note, []).append(path)
     return [note.about(listed(who, 2)) for note, who in about.items()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import fold, folded, parent
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, withdrawn
 from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
@@ -124,7 +124,7 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
         problems.append(error)
     # The report has a line of its own for the wrappers.
     rules = KeyRules().selecting(plan.selected)
-    doubts = [note for note in with_doubts(plan, rules).notes if note.code != "unwrapped"]
+    doubts = withdrawn(with_doubts(plan, rules).notes, "unwrapped")
     doubts += leftover_notes(plan.weights.entries) + passed_over.copy_notes(
         candidate, plan, "select"
     )

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckpttool._base.notes import Note, refuse_unless_allowed
+from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
 from ckpttool._base.text import listed
 from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._diff.result import Diff, MismatchError
@@ -115,7 +115,7 @@ def load_checkpoint(
     if is_adapter(entries):  # it goes into its own kind of model
         from ckpttool._torch.loading import scale_notes
 
-        notes = [note for note in notes if note.code != "adapter"] + scale_notes(model, weights)
+        notes = withdrawn(notes, "adapter") + scale_notes(model, weights)
         needed -= sort_keys(wanted).of_the_base()
     refuse_unless_allowed(notes, rules.allow)
 

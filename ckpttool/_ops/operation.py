@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from ckpttool._base.errors import CheckpointError, bad_argument, no_such_file
-from ckpttool._base.hints import Call, Reader, phrase, read_by
-from ckpttool._base.notes import allowed_codes, warn_about
+from ckpttool._base.errors import CheckpointError, no_such_file
+from ckpttool._base.hints import Call, Reader, read_by
+from ckpttool._base.notes import warn_about
 from ckpttool._base.options import SETTINGS, Option, name_for, showing_options
 from ckpttool._base.results import Result
 from ckpttool._base.spec import import_path
-from ckpttool._base.values import FilePath, bad_value, is_path, need, path_of, several
+from ckpttool._base.values import bad_value, is_path, path_of
 from ckpttool._io.suffixes import names_a_folder
-from ckpttool._weights.rules import KeyRules, RenameRule
+from ckpttool._weights.rules import KeyRules, Keys, checked_keys
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _Parameters = ParamSpec("_Parameters")
 _Returned = TypeVar("_Returned")
@@ -28,8 +31,8 @@ def operation(
 ) -> Callable[[Callable[_Parameters, _Returned]], Callable[_Parameters, _Returned]]:
     """Check the arguments, and let hints repeat them. One that `warns` does so for each doubt.
 
-    The function's `**keys` become the keywords of `key_rules`. A command calls the bare function,
-    `__wrapped__`, since it words errors and doubts for itself.
+    The function's `**keys` become the keywords of `checked_keys`. A command calls the bare
+    function, `__wrapped__`, since it words errors and doubts for itself.
     """
 
     def decorate(function: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
@@ -72,7 +75,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     signature = inspect.signature(function)
     parameters = dict(signature.parameters)
     if parameters.pop("keys", None):
-        parameters.update(inspect.signature(key_rules).parameters)
+        parameters.update(inspect.signature(checked_keys).parameters)
     return signature.replace(parameters=list(parameters.values()))
 
 
@@ -128,55 +131,12 @@ def _check_number(name: str, value: Any) -> None:
         raise bad_value(name, value, wanted.get(kind, "a finite number"))
 
 
-def key_rules(
-    *,
-    select: str | None = None,
-    rename: Mapping[str, str] | Iterable[RenameRule] | None = None,
-    exclude: str | Iterable[str] = (),
-    recipe: Any = None,
-    fold: bool = False,
-    lora: FilePath | Iterable[FilePath] = (),
-    lora_alpha: float | Iterable[float] | None = None,
-    unwrap: bool = True,
-    allow: str | Iterable[str] = (),
-    verify: bool = True,
-) -> KeyRules:
+def key_rules(**keys: Unpack[Keys]) -> KeyRules:
     """Check the `Keys`, and read the recipe."""
-    try:
-        pairs = rename.items() if isinstance(rename, Mapping) else rename or ()
-        renames = [(_segment(old), _segment(new)) for old, new in pairs]
-    except (TypeError, ValueError):
-        raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
-    try:
-        globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
-    except TypeError:
-        raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
-    adapters, alphas = [path_of(one, "lora") for one in several(lora)], several(lora_alpha)
-    need(phrase("{lora} or {fold}"), adapters or fold, lora_alpha=alphas or None)
-    if alphas[1:] and len(alphas) != len(adapters):
-        raise bad_argument(phrase("give {lora_alpha} once for all, or once for each {lora}"))
-    if "" in adapters:
-        raise bad_value("lora", "", "a path")
-    if recipe is not None:
-        from ckpttool._weights.recipes.files import recipe_from
+    rules, recipe = checked_keys(**keys), keys.get("recipe")
+    if recipe is None:
+        return rules
+    from ckpttool._weights.recipes.files import recipe_from
 
-        recipe = recipe_from(path_of(recipe) if is_path(recipe) else recipe)
-    return KeyRules(
-        select=None if select is None else str(select),
-        unwrap=unwrap,
-        renames=tuple(renames),
-        excludes=tuple(globs),
-        recipe=recipe,
-        fold=fold,
-        adapters=tuple(adapters),
-        lora_alphas=tuple(map(float, alphas)),
-        allow=allowed_codes(allow),
-        verify=verify,
-    )
-
-
-def _segment(value: object) -> str:
-    """A number stands for its text, as an index in a `Sequential` does."""
-    if not isinstance(value, str) and type(value) is not int:
-        raise TypeError
-    return str(value)
+    named: Any = recipe
+    return rules._replace(recipe=recipe_from(path_of(named) if is_path(named) else named))

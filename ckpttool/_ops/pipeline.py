@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import Words
 from ckpttool._base.keys import join
-from ckpttool._base.notes import Note, refuse_unless_allowed
+from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
 from ckpttool._base.text import listed
 from ckpttool._base.values import FilePath, is_module, is_path, path_of
 from ckpttool._io.checkpoint import Checkpoint
@@ -43,7 +43,10 @@ def source_of(given: Any) -> Any:
 
 def name_of(source: Any, name: str | None = None) -> str:
     """What messages call it. `name` is for one without a path."""
-    source = source_of(source)
+    return _name(source_of(source), name)
+
+
+def _name(source: Any, name: str | None) -> str:
     if is_path(source):
         return str(source)
     return name or (
@@ -64,7 +67,7 @@ def open_source(
     `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted. The files in
     `config_from` stand in for those beside the weights.
     """
-    source, name = source_of(source), name_of(source, name)
+    name = _name(source := source_of(source), name)
     if isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.recording import checkpoint_of
 
@@ -188,9 +191,8 @@ def _without_settled(notes: list[Note], plan: Plan, goal: "Goal | None") -> list
     if goal and goal.model is not None:  # another file could be just as incomplete
         settled |= {"one-shard", "frozen-left-out", "scripted-part", "packed-weights"}
         settled.add("shaped-by-code")
-    if goal and any(note.code in settled for note in notes) and goal.accepts(plan):
-        return [note for note in notes if note.code not in settled]
-    return notes
+    rest = withdrawn(notes, *settled)
+    return rest if goal and len(rest) < len(notes) and goal.accepts(plan) else notes
 
 
 def without_a_target(plan: Plan, rules: KeyRules) -> Plan:

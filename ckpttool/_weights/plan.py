@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ckpttool._base.errors import OUR_FAULT, CheckpointError
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, withdrawn
 from ckpttool._base.text import listed
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
     def withdrawing(self, code: str) -> "Plan":
         """Return the plan without the notes of this code, which a later step has made untrue."""
-        return self._replace(notes=[note for note in self.notes if note.code != code])
+        return self._replace(notes=withdrawn(self.notes, code))
 
     def then(self, steps: Iterable[Step]) -> "Plan":
         """Return a new plan with these steps applied after this one's."""

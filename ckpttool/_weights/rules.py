@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, TypedDict
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import named, option, phrase
+from ckpttool._base.notes import allowed_codes
 from ckpttool._base.options import Option
-from ckpttool._base.values import FilePath, need, sizes_in
+from ckpttool._base.values import FilePath, bad_value, need, path_of, several, sizes_in
 
 RenameRule = tuple[str, str]
 GridSizes = str | Iterable[Iterable[int]]
@@ -65,7 +66,7 @@ class Repair(NamedTuple):
 
 
 class Keys(TypedDict, total=False):
-    """The keywords that choose and change a checkpoint's keys. `key_rules` has their defaults."""
+    """The keywords that choose and change a checkpoint's keys. `checked_keys` has the defaults."""
 
     select: str | None
     rename: Mapping[str, str] | Iterable[RenameRule] | None
@@ -134,3 +135,52 @@ class KeyRules(NamedTuple):
             *(Option("allow", (code,)) for code in self.allow),
             *[Option("no_verify")] * (not self.verify),
         ]
+
+
+def checked_keys(
+    *,
+    select: str | None = None,
+    rename: Mapping[str, str] | Iterable[RenameRule] | None = None,
+    exclude: str | Iterable[str] = (),
+    recipe: Any = None,
+    fold: bool = False,
+    lora: FilePath | Iterable[FilePath] = (),
+    lora_alpha: float | Iterable[float] | None = None,
+    unwrap: bool = True,
+    allow: str | Iterable[str] = (),
+    verify: bool = True,
+) -> KeyRules:
+    """Return the rules that the `Keys` ask for, all but the recipe, which is yet to be read."""
+    try:
+        pairs = rename.items() if isinstance(rename, Mapping) else rename or ()
+        renames = [(_segment(old), _segment(new)) for old, new in pairs]
+    except (TypeError, ValueError):
+        raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
+    try:
+        globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
+    except TypeError:
+        raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
+    adapters, alphas = [path_of(one, "lora") for one in several(lora)], several(lora_alpha)
+    need(phrase("{lora} or {fold}"), adapters or fold, lora_alpha=alphas or None)
+    if alphas[1:] and len(alphas) != len(adapters):
+        raise bad_argument(phrase("give {lora_alpha} once for all, or once for each {lora}"))
+    if "" in adapters:
+        raise bad_value("lora", "", "a path")
+    return KeyRules(
+        select=None if select is None else str(select),
+        unwrap=unwrap,
+        renames=tuple(renames),
+        excludes=tuple(globs),
+        fold=fold,
+        adapters=tuple(adapters),
+        lora_alphas=tuple(map(float, alphas)),
+        allow=allowed_codes(allow),
+        verify=verify,
+    )
+
+
+def _segment(value: object) -> str:
+    """A number stands for its text, as an index in a `Sequential` does."""
+    if not isinstance(value, str) and type(value) is not int:
+        raise TypeError
+    return str(value)

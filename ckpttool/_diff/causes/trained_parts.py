@@ -52,9 +52,9 @@ def explain_quantized(evidence: Evidence) -> None:
 
 
 def _quantized_layers(keys: Sequence[str], entries: Mapping[str, Any]) -> set[str]:
-    found = (re.search(names.QUANTIZED, key) for key in keys)
-    marked = {match.string[: match.start()] for match in found if match}
-    scaled = (parent(key) for key in keys if "scale" in leaf(key))
+    found = map(re.compile(names.QUANTIZED).search, (f".{key}" for key in keys))
+    marked = {match.string[1 : match.start()] for match in found if match}
+    scaled = (parent(key) for key in keys if "scale" in key and "scale" in leaf(key))
     return marked | {path for path in scaled if are_codes(entries.get(join(path, "weight")))}
 
 

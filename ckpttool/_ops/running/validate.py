@@ -14,7 +14,7 @@ from ckpttool._base.codes import BROKEN
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import named, phrase
 from ckpttool._base.keys import parent
-from ckpttool._base.notes import Note, refuse_unless_allowed
+from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
 from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.text import counted
@@ -252,7 +252,7 @@ def _settled(done: CheckedFile, request: Request, *, is_written: bool) -> Checke
     """Drop the doubts that the run has settled, and add the `strict` check of the others."""
     notes, found = done.notes, done.validation
     if found.batchnorm:  # the data has shown what the file could not
-        notes = [note for note in notes if note.code != "bn-unknown"]
+        notes = withdrawn(notes, "bn-unknown")
     if is_written:  # what was wrong with the statistics is mended
         notes, found = _mended(notes), dataclasses.replace(found, notes=_mended(found.notes))
     elif request.job.must_update:  # the hint would be this very command, and a check says why not

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpttool._base import codes
 from ckpttool._base.errors import CheckpointError, no_such_file, restated
 from ckpttool._base.keys import folded, leaf, parent
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, withdrawn
 from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.text import listed
 from ckpttool._base.values import FilePath
@@ -141,8 +141,8 @@ def history(
             else:
                 last, first_plan = read, first_plan or plan
                 matched |= plan.matched
-                for note in (*plan.notes, *doubts):
-                    if note.level != "info" and note.code not in _NOT_ASKED:
+                for note in withdrawn([*plan.notes, *doubts], *_NOT_ASKED):
+                    if note.level != "info":
                         notes.setdefault(note.code, note.about(path))
             gc.collect(0)  # the command line has switched the collector off
     if first_plan:

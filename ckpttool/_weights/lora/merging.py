@@ -7,7 +7,7 @@ from typing import Any
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.hints import command, phrase
 from ckpttool._base.keys import folded, join
-from ckpttool._base.notes import Note
+from ckpttool._base.notes import Note, withdrawn
 from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
@@ -166,7 +166,7 @@ def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], li
     own = [path for path in sets if peft.has_adapter(sets[path])]
     if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
         file.turn_to(own[0])
-        notes = [note for note in file.notes if note.code != "frozen-left-out"]  # in the base
+        notes = withdrawn(file.notes, "frozen-left-out")  # in the base
         return sets[own[0]], [*notes, *choices[own[0]].notes]
     if own:
         line = command("convert", name, "adapter/", options=[Option("select", (own[0],))])

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ckpttool._weights.recipes.names import Rule
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Exclude(Step):
     """Leave out the keys that any glob matches, such as `head.*`."""
 
@@ -75,7 +75,7 @@ class Exclude(Step):
         return lambda state: Bound(step, _unmatched(step.globs, state.entries))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Drop(Step):
     """Leave out exactly these keys, where a target settles which they are."""
 
@@ -125,7 +125,7 @@ def how_to_exclude(keys: Sequence[str], among: Iterable[str]) -> Words:
     return spelt(Exclude.just(keys, among).options())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Rename(Step):
     """Rename by rules: with `("old", "new")`, `old.0.bias` becomes `new.0.bias`."""
 
@@ -178,7 +178,7 @@ def _checked(rule: RenameRule) -> "Rule":
         ) from None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Move(Step):
     """Rename many keys at once, each to the name that a target has for it."""
 
@@ -215,7 +215,7 @@ class Move(Step):
         return bind
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Unwrap(Step):
     """Remove the wrappers that the keys give evidence of: `module.fc.bias` becomes `fc.bias`.
 
