@@ -206,6 +206,7 @@ def diff_lines(diff: Diff, *, everything: bool = False) -> list[str]:
         text += _cause_lines(cause, everything)
     if more := len(diff.causes) - len(causes):
         text.append(f"- {counted(more, 'more cause')}; {_lists_all()} lists them")
+    text += hint_lines(_together(causes))
     text += hint_lines(_next_step(diff)) if diff.has_next_step else []
     rows = _by_module(diff.changes, diff.sizes, None if everything else _CHART_ROWS)
     if len(rows) > 1:
@@ -240,6 +241,22 @@ def verdict_of(diff: Diff) -> str:
         once = " once normalized" if not diff.is_as_stored else ""
         return f"fits: {diff.a} loads into {diff.b}{once} ({keys}; values not compared)"
     return f"does not fit: {diff.a} into {diff.b}, in {share}"
+
+
+def _together(causes: Sequence[Cause]) -> Words | None:
+    """Return all options as one, where pasting them after the user's own would not do.
+
+    The first rename that matches wins, and Python takes each keyword only once.
+    """
+    who, options = reader(), [option for cause in causes for option in cause.options]
+    uses = Counter(name for cause in causes for name in {one.name for one in cause.options})
+    names = [name for name in uses if name == "rename" or not who.is_shell]
+    own = who.call.options(*names) if who.call else []
+    is_needed = own or (not who.is_shell and max(uses.values(), default=0) > 1)
+    if not is_needed or len(said(spelt(options))) > _LONGEST_FLAGS:
+        return None
+    replaced = ", in place of your own" * bool(own)
+    return phrase("all together{}: {}", replaced, spelt([*options, *own]))
 
 
 def _next_step(diff: Diff) -> Words | None:

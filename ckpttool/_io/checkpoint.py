@@ -41,6 +41,8 @@ class Checkpoint:
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
     # The views of matrices that lie as (in, out), each with whether that is certain.
     in_out: dict[Hashable, bool] = field(default_factory=dict)
+    # Of a live peft model: the scale of each LoRA, by the view of its A. It is 0 once merged.
+    lora_scales: dict[Hashable, float] = field(default_factory=dict)
 
     @property
     def weights_format(self) -> str:

@@ -74,7 +74,7 @@ class _OpenStream(OpenFile):
         with _reading(name):
             self._file, self._lock, self._position = file, threading.Lock(), file.tell()
             file.seek(0, os.SEEK_END)
-            super().__init__(name, file.tell(), id(file))
+            super().__init__(name, file.tell(), _identity_behind(file) or id(file))
 
     def read(self, start: int, size: int) -> Bytes:
         with self._lock, _reading(self.name):
@@ -98,6 +98,15 @@ def identity_of(path: str) -> Hashable:
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino
+
+
+def _identity_behind(file: Any) -> Hashable:
+    """That of the file on disk which an open file reads, also through a ZIP's or a tar's member."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        status = os.stat(file.fileno())
+        return status.st_dev, status.st_ino
+    inner = (getattr(file, name, None) for name in ("_fileobj", "_file", "raw", "fileobj"))
+    return next((_identity_behind(one) for one in inner if one not in (None, file)), None)
 
 
 def path_behind(file: Any) -> str | None:

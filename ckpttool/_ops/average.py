@@ -18,7 +18,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.progress import progress_bar
 from ckpttool._base.results import Result
 from ckpttool._base.text import counted, listed, wrapped
-from ckpttool._base.values import FilePath, bad_value, path_of, several
+from ckpttool._base.values import FilePath, bad_value, is_path, path_of, several
 from ckpttool._conventions import norms
 from ckpttool._diff import compare
 from ckpttool._diff.changes import Wording, changes_between
@@ -123,9 +123,9 @@ def average(
         check_destination(destination, inputs)
         plans = [_plan(checkpoint, rules) for checkpoint in inputs]
         check_rules(rules, plans)
-        for path, plan in zip(paths, plans, strict=True):
+        for source, path, plan in zip(given, paths, plans, strict=True):
             admit(plan, path, rules)
-            _refuse_mismatch((plan, plans[0]), (path, paths[0]))
+            _refuse_mismatch((plan, plans[0]), (path, paths[0]), has_path=is_path(source))
         # An input whose share is 0 is left out, or its infinities would become NaN.
         used = [at for at, share in enumerate(shares) if share]
         states, names = [plans[at].weights for at in used], [paths[at] for at in used]
@@ -205,7 +205,7 @@ def _plan(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
         raise restated(error, hint=hint) from None
 
 
-def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
+def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str], *, has_path: bool) -> None:
     if not changes_between(*(plan.weights.entries for plan in plans), loading=True):
         return
     found = compare.compare_plans(plans, names, None)
@@ -214,7 +214,8 @@ def _refuse_mismatch(plans: tuple[Plan, Plan], names: tuple[str, str]) -> None:
         hint += phrase("; `{}` casts one", command("convert", options=[Option("dtype", ("D",))]))
     renames = [o for cause in found.causes for o in cause.options if o.name == "rename"]
     if renames:  # here a rename would apply to every input, and move the other side's keys too
-        hint = phrase("rename one input first: {}", command("fix", names[0], options=renames))
+        line = command("fix", *names[:has_path], options=renames)
+        hint = phrase("rename {} first: {}", "one input" if has_path else names[0], line)
     causes = [
         dataclasses.replace(cause, remedy=(), wording=Wording(() if renames else cause.options))
         for cause in found.causes

@@ -29,7 +29,17 @@ STORAGE_DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")  # where a tensor is a v
 
 
 def checkpoint_of(source: Mapping[str, Any] | nn.Module, name: str) -> Checkpoint:
-    return Checkpoint(name=name, format="memory", root=Recorder(name).record(source))
+    recorder = Recorder(name)
+    checkpoint = Checkpoint(name=name, format="memory", root=recorder.record(source))
+    for layer in source.modules() if isinstance(source, nn.Module) else ():
+        scales = getattr(layer, "scaling", None)
+        for path, factor in layer.named_parameters() if isinstance(scales, dict) else ():
+            role, _, adapter = path.removesuffix(".weight").partition(".")
+            record = recorder.record(factor) if role.endswith("_A") else None
+            if isinstance(record, LazyTensor) and scales and adapter in scales:
+                is_merged = adapter in getattr(layer, "merged_adapters", ())
+                checkpoint.lora_scales[record.view] = 0 if is_merged else scales[adapter]
+    return checkpoint
 
 
 def bare_name(constant: object) -> str:

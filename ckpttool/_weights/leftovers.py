@@ -23,7 +23,8 @@ from ckpttool._weights.plan import Plan
 from ckpttool._weights.steps.keys import Drop, Move
 
 HOW_TO_MERGE = phrase(
-    "{} merges them, with the lora_alpha of their training for ALPHA",
+    "{} merges them, with the lora_alpha of their training for ALPHA (for rsLoRA, times the root "
+    "of the rank)",
     spelt([Option("fold"), Option("lora_alpha", ("ALPHA",))]),
 )
 

@@ -153,7 +153,8 @@ def checked_keys(
     """Return the rules that the `Keys` ask for, all but the recipe, which is yet to be read."""
     try:
         pairs = rename.items() if isinstance(rename, Mapping) else rename or ()
-        renames = [(_segment(old), _segment(new)) for old, new in pairs]
+        listed = (() if isinstance(pair, str) else pair for pair in pairs)  # "fc" is no pair
+        renames = [(_segment(old), _segment(new)) for old, new in listed]
     except (TypeError, ValueError):
         raise bad_argument("rename maps OLD to NEW", 'write rename={"old": "new"}') from None
     try:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.keys import join
 from ckpttool._base.text import listed
+from ckpttool._base.values import bad_value
 from ckpttool._run.inputs.batches import (
     HOST,
     Forward,
@@ -149,10 +150,14 @@ class Runner:
         every run. `as_in_use`, it gets the batch as it is, and draws from the global generators.
         In a process of ours, a `seed` sets numpy's and Python's generators before each run.
         """
+        if call is not None and not callable(call):
+            raise bad_value("forward", call, "a function here")
         self.model, self.call, self.name = model, call or default_forward, name
         self._explain, self._as_in_use, self._seed = explain, as_in_use, seed
         self._snapshot: Snapshot | None = None
         self._parameters = list(model.parameters())
+        held = (value for module in model.modules() for value in vars(module).values())
+        self._watched = [*self._parameters, *filter(torch.is_tensor, held)]
         own = (one.device for one in itertools.chain(self._parameters, model.buffers()))
         self.device = device or next(own, HOST)
         self.computed_in: set[torch.dtype] = set()  # in the last run
@@ -174,9 +179,7 @@ class Runner:
         given = copied(needed_by(self.call, batch), self.device)
         given = given if self._as_in_use else self._in_own_dtype(given)
         is_spared = self._is_tame and (is_repeat or self._as_in_use)
-        guard = (
-            None if is_spared else WeightKeeper(self._parameters, own_numbers=not self._as_in_use)
-        )
+        guard = None if is_spared else WeightKeeper(self._watched, own_numbers=not self._as_in_use)
         if self._seed is not None:
             reseed(self._seed, "forward")
         torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]

@@ -1,5 +1,6 @@
 """The steps that merge a LoRA: one from its own files, or the one inside a `PeftModel`'s state."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +66,7 @@ class MergeOwn(Step):
         _refuse_other_keys(found, name)
         base = moved(entries, found.plain)
         orientation, made = Orientation(base, state.settings() or {}, adapter), {}
-        notes = _notes(adapter, found)
+        notes = _notes(adapter, found) + _live_scale_notes(state, found, adapter)
         stored = {plain: key for key, plain in found.plain.items()}
         sources = {plain: [key] for plain, key in stored.items()}
         for module, layer in found.layers.items():
@@ -206,6 +207,19 @@ def _refuse_other_keys(found: peft.AdapterKeys, name: str) -> None:
     if found.unknown or not found.layers:
         what = f"no LoRA in peft's usual form, with keys such as {listed(found.unknown, 2)}"
         raise unsupported(name, what, "merge it with the library that trained it")
+
+
+def _live_scale_notes(state: StateDict, found: peft.AdapterKeys, adapter: Settings) -> list[Note]:
+    """Refuse a scale that is not the one which the live model's own layers have."""
+    scales, odd = state.origin.lora_scales if state.origin else {}, []
+    for module, layer in found.layers.items() if scales else ():
+        down = state.entries.get(layer.get("down") or layer.get("embedding down") or "")
+        own = scales.get(getattr(down, "view", None))
+        if down and own is not None and not math.isclose(own, adapter.scale(module, down.shape[0])):
+            odd.append(module)
+    message = f"the model has merged {listed(folded(odd), 2)} already, or scales it another way"
+    hint = "give copy.deepcopy(model).merge_and_unload() as the source, with nothing to fold"
+    return [Note("adapter-setting", message, hint)] * bool(odd)
 
 
 def _notes(adapter: Settings, found: peft.AdapterKeys) -> list[Note]:
