@@ -143,6 +143,12 @@ class Evidence:
     def __post_init__(self) -> None:
         self._unclaimed, self._first = set(self.changes), (self.a, self.b)
 
+    def start_afresh(self) -> None:
+        """Go on as if a had been stored as it is now, which is how rules see it after `select`."""
+        self._first = self.a, self._first[1]
+        for marks in (self.origins, self.guessed, self.flagless, self._not_freed):
+            marks.clear()
+
     def is_ordered(self, side: int) -> bool:
         """Whether the keys of a (0) or b (1) are in the model's order.
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -146,6 +147,21 @@ def test_one_run_gives_all_of_the_advice_for_moco(trial):
     flags = *pasted(copies["advice"], "--select", 1), *head["flags"]
     case.run_cli("fix", case.path, *case.target, *flags, "-o", "out.pth")
     assert torch.equal(ckpttool.load("out.pth")["stem.weight"], encoders[0].stem.weight)
+
+
+def test_a_name_outside_the_chosen_copy_is_free_for_a_rename(trial):
+    def encoder(last):
+        layers = {"stem": nn.Linear(4, 5), "mix": nn.Linear(5, 6), last: nn.Linear(6, 3)}
+        return nn.Sequential(OrderedDict(layers))
+
+    both = Holder(enc_q=encoder("head"), enc_k=encoder("head"), fc=nn.Linear(6, 3))
+    case = trial(both.enc_q, encoder("fc"), torch.randn(8, 4), state=both.state_dict())
+
+    copies, renamed = case.causes()
+
+    assert (copies["code"], renamed["code"]) == ("several-copies", "renamed")
+    flags = *pasted(copies["advice"], "--select", 1), *renamed["flags"]
+    assert case.fixed(*case.target, *flags) == "right"
 
 
 def test_rules_for_many_blocks_are_patterns(trial):

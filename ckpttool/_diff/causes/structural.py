@@ -94,9 +94,7 @@ def explain_rival_copies(evidence: Evidence) -> None:
         lossy=True,
         hint=phrase("choose one with {}", choices),
     )
-    evidence.guessed.clear()  # what follows holds for whichever is chosen
-    evidence.flagless.clear()
-    evidence.origins.clear()
+    evidence.start_afresh()  # what follows holds for whichever is chosen
 
 
 def explain_adapter(evidence: Evidence) -> None:
