@@ -15,7 +15,6 @@ from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
-from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step, Unsuited
@@ -264,20 +263,21 @@ class Evidence:
 
     def _worded(self, step: Step) -> Wording:
         """Derive the options and the recipe's steps for a step that is about to be applied to a."""
-        from ckpttool._weights.steps.folding import FoldParts
-
         state = StateDict(entries=dict(zip(self.spelling.of(self.a), self.a.values(), strict=True)))
         if isinstance(step, Move) and step.rules:
             wording = self._by_rules(step, state.entries)
             self.spelling.respelt(step, self.b)
             return wording
         options = step.options()
-        if isinstance(step, FoldParts):  # `fold` folds everything, which b must then want
-            ours, theirs = (
-                {s.kind for s, _ in reparametrized(x).values()} for x in (self.a, self.b)
-            )
-            options = [Option("fold")] * ours.isdisjoint(theirs)
+        if Option("fold") in options and not self._may_fold_all():
+            options = []
         return Wording(options, self.spelling.respelt(step, self.b).in_recipe(state))
+
+    def _may_fold_all(self) -> bool:
+        """Whether b keeps none of the kinds of parts that a has, since `fold` folds them all."""
+        from ckpttool._weights.steps.folding import kinds_in_parts
+
+        return kinds_in_parts(self.a).isdisjoint(kinds_in_parts(self.b))
 
     def _by_rules(self, step: Move, keys: Collection[str]) -> Wording:
         from ckpttool._weights.recipes.renaming import FoldedRules

@@ -98,6 +98,34 @@ def test_the_advice_is_to_fold_and_gives_the_right_weights(folder, run_cli, save
     assert_identical(fixed(save(state, "alone.pth"), "--recipe", "r.toml"), {"0.weight": wanted})
 
 
+@pytest.mark.parametrize(
+    ("folded", "kept"),
+    [("fp8", None), ("fp8", "norm"), ("fp8", "lora"), ("norm", None), ("norm", "fp8")],
+)
+def test_fold_is_advised_only_if_the_target_keeps_no_parts(folded, kept, run_cli, save, fixed):
+    scaled, weight = quantized((6, 5), (6, 5))
+    g, v = torch.rand(3, 1) + 0.5, torch.randn(3, 6)
+    shapes = {"base_layer": (2, 3), "lora_A.default": (1, 3), "lora_B.default": (2, 1)}
+    stored = {
+        "fp8": scaled,
+        "norm": {"1.weight_g": g, "1.weight_v": v},
+        "lora": {f"2.{name}.weight": torch.randn(shape) for name, shape in shapes.items()},
+        None: {},
+    }
+    plain = {"fp8": {"0.weight": weight}, "norm": {"1.weight": g * v / v.norm(dim=1, keepdim=True)}}
+    source, wanted = save(stored[folded] | stored[kept]), plain[folded] | stored[kept]
+    like = "--like", save(wanted, "b.pth")
+
+    said = run_cli("diff", source, *like, "--save-recipe", "r.toml", "--json", expect=1).json
+
+    (cause,) = said["result"]["causes"]
+    written = fixed(source, *like, *(cause["flags"] or ["--recipe", "r.toml"]))
+    torch.testing.assert_close(
+        *({key: value.float() for key, value in one.items()} for one in (written, wanted))
+    )
+    assert cause["flags"] == ([] if kept else ["--fold"])
+
+
 def test_scales_that_do_not_cover_the_weight_are_refused(folder, refusal):
     source = folder(quantized((200, 200), (100, 100))[0], [64, 64])
     assert refusal("convert", source, "out.pth", "--fold") == "unsupported-value"

@@ -52,6 +52,9 @@ class FoldParts(Rebuild):
 
     transform: Fold
 
+    def options(self) -> list[Option]:
+        return [Option("fold")]
+
     def in_recipe(self, state: StateDict) -> list[RecipeStep]:
         own = dict.fromkeys(job.destinations[0] for job in self.jobs)
         others = [j for j in _jobs(state, self.transform.kind) if j.destinations[0] not in own]
@@ -181,6 +184,13 @@ def _multiplied(weight: LazyTensor, scale: LazyTensor, block: Shape, key: str) -
         return values * (factors.repeat(block[1], 1)[:, :columns] if wide > 1 else factors)
 
     return computed([weight, by_row], product, weight.shape, key, rows=count * rows, dtype=FLOAT32)
+
+
+def kinds_in_parts(entries: Mapping[str, Any]) -> set[str]:
+    """Return the ways in which these weights are stored in parts, such as `pruning` and `fp8`."""
+    others = {"fp8": scale_keys(entries), "lora": is_unmerged(entries)}
+    kinds = {scheme.kind for scheme, _ in reparametrized(entries).values()}
+    return kinds | {kind for kind, is_there in others.items() if is_there}
 
 
 @dataclass(frozen=True, eq=False)
