@@ -106,9 +106,6 @@ class Member(Location):
         return Member(self._members, self.path.rpartition("/")[0])
 
 
-_ANY_INDEX = r"\.index(\.[^.]+)?\.json$"
-
-
 def _sniff(source: Source) -> bool:
     return source.may_be_archive and (source.archive is not None or source.tar is not None)
 
@@ -161,7 +158,7 @@ def _parts(members: Members, files: FileSet, wanted: str | None) -> Iterator[str
     while pending:
         folder = pending.pop()
         names = sorted(folder.listing() or [], key=naturally)
-        has_index = any(re.search(_ANY_INDEX, name) for name in names)
+        has_index = any(re.search(rules.ANY_INDEX, name) for name in names)
         lacks_index = rules.has_shards(names) and not has_index and not rules.whole_files(names)
         if rules.is_hub_cache(names) and not wanted:
             names.remove("blobs")  # the same files, without their names
@@ -182,7 +179,11 @@ def _has_several_models(folder: Member, files: FileSet) -> bool:
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:
     """Whether a member is worth opening, by its name or first bytes. Others are never inflated."""
-    if path not in members or path.endswith(suffixes.CHECKPOINTS) or re.search(_ANY_INDEX, path):
+    if (
+        path not in members
+        or path.endswith(suffixes.CHECKPOINTS)
+        or re.search(rules.ANY_INDEX, path)
+    ):
         return True
     head = members.head(path)
     if head.startswith((b"PK\x03\x04", b"\x1f\x8b")) or head[257:262] == b"ustar":

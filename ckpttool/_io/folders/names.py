@@ -45,14 +45,13 @@ NO_WEIGHTS = (
     r"(?i)^\.|tfevents|\.(log|txt|out|err|[ct]sv|(?<!\.index\.)jsonl?|ya?ml|toml|ini|cfg|md|html"
     r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
 )
-ANY_INDEX = r"\.index\.(\w+\.)?json$"  # a variant's too
+ANY_INDEX = r"\.index(\.[^.]+)?\.json$"  # a variant's too: model.safetensors.index.fp16.json
 # Files with the same weights for another framework, and their indexes.
 OTHER_WEIGHTS = (
     rf"({'|'.join(map(re.escape, suffixes.OTHER_WEIGHTS))})($|{ANY_INDEX})"
     r"|^(openvino_|ggml|rust_model)"
 )
 _COPIES = r"_fsdp(_[0-9]+)?\.bin$|\.(h5|msgpack)\.index\.json$"  # FSDP's, TensorFlow's, Flax's
-_VARIANT_INDEX = r"[^.].*\.index\.[^.]+\.json"  # model.safetensors.index.fp16.json
 
 
 def whole_files(names: Sequence[str]) -> list[str]:
@@ -62,7 +61,11 @@ def whole_files(names: Sequence[str]) -> list[str]:
         for name in names
         if name.endswith((INDEX_SUFFIX, *suffixes.WEIGHTS))
         and not (name[0] == "." or re.search(SHARD_NAME, name) or re.match(TRAINING_STATE, name))
-    ] or [name for name in names if re.fullmatch(_VARIANT_INDEX, name)]
+    ] or [name for name in names if name[0] != "." and _is_variant_index(name)]
+
+
+def _is_variant_index(name: str) -> bool:
+    return bool(re.search(ANY_INDEX, name)) and not name.endswith(INDEX_SUFFIX)
 
 
 def evident_files(names: Sequence[str]) -> list[str]:
