@@ -82,6 +82,15 @@ def test_a_command_imports_only_what_it_needs(net, save, command):
     assert subprocess.check_output(arguments, text=True).split() == []
 
 
+def test_a_diff_imports_no_writer(net, save):
+    code = (
+        "import sys, ckpttool; ckpttool.diff(sys.argv[1], sys.argv[1]); "
+        "print(*(name for name in sys.modules if name.endswith('.writer')))"
+    )
+    arguments = [sys.executable, "-c", code, save(net.state_dict())]
+    assert subprocess.check_output(arguments, text=True).split() == []
+
+
 def test_no_public_class_name_means_two_things():
     classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
     names = [node.name for node in classes if not node.name.startswith("_")]

@@ -21,7 +21,6 @@ from ckpttool._io.guard import Guard
 from ckpttool._io.local import LocalPath
 from ckpttool._io.registry import Contents, Format, Layout, Listed, format_for
 from ckpttool._io.suffixes import NOT_WRITTEN, last_name_in, names_a_folder
-from ckpttool._io.zip.writer import TorchZip
 
 if TYPE_CHECKING:
     from ckpttool._io.folders.companions import Companions
@@ -212,6 +211,8 @@ def write_container(
     root: Any, destination: Destination, source: Checkpoint, progress: Progress, *, dry_run: bool
 ) -> Output:
     """Write a whole tree as a torch ZIP, with every object as it was pickled."""
+    from ckpttool._io.zip.writer import TorchZip
+
     return _write_file(TorchZip(root, faithful=True), destination, [source], progress, dry_run)
 
 
@@ -222,6 +223,8 @@ def _write_file(
     progress: Progress,
     dry_run: bool,
 ) -> Output:
+    from ckpttool._io.zip.writer import TorchZip
+
     check_destination(destination, inputs)
     if not dry_run:
         progress.start("writing", file.nbytes)
