@@ -79,6 +79,11 @@ class Cause:
         return self.code not in ("value", "dtype")
 
     @property
+    def is_about_positions(self) -> bool:
+        """Whether it is about positions that were trained on another grid or window."""
+        return self.code in ("grid-resized", "window-resized")
+
+    @property
     def advice(self) -> str | None:
         """What to do where the steps do not settle it."""
         return said_as_hint(self.hint)
@@ -170,8 +175,12 @@ def would_load(changes: Mapping[str, Change]) -> bool:
     return all(change.kind == "dtype" for change in changes.values())
 
 
-def without_last_ones(shape: Shape) -> Shape:
-    """Return the shape without its trailing dimensions of size 1."""
+def fits_but_for_last_ones(ours: Shape, theirs: Shape) -> bool:
+    """Whether the shapes are equal, apart from any trailing dimensions of size 1."""
+    return _without_last_ones(ours) == _without_last_ones(theirs)
+
+
+def _without_last_ones(shape: Shape) -> Shape:
     while shape and shape[-1] == 1:
         shape = shape[:-1]
     return shape

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
-from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, without_last_ones
+from ckpttool._diff.changes import (
+    Cause,
+    Change,
+    Kind,
+    Wording,
+    fits_but_for_last_ones,
+    kind_of_change,
+)
 from ckpttool._diff.resized.readings import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
@@ -368,11 +375,7 @@ class Evidence:
             kind = "unexpected"
         elif (kind := kind_of_change(ours := self.a[key], self.b[key])) == "shape":
             fits = self.is_target and isinstance(ours, LazyTensor)  # fitting mends trailing 1s
-            kind = (
-                None
-                if fits and without_last_ones(ours.shape) == without_last_ones(self.b[key].shape)
-                else kind
-            )
+            kind = None if fits and fits_but_for_last_ones(ours.shape, self.b[key].shape) else kind
         if kind in (None, "dtype"):
             self.changes.pop(key, None)
             return False

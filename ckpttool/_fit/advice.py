@@ -49,7 +49,7 @@ def _rests_on_names(taken: Sequence[Cause]) -> bool:
 
     Those of `adapt` were asked for, and do not count. Nor do the constants that follow a new grid.
     """
-    has_new_grid = any(cause.code in ("grid-resized", "window-resized") for cause in taken)
+    has_new_grid = any(cause.is_about_positions for cause in taken)
     return any(
         cause.certainty == "likely" and not cause.adapts
         for cause in taken

@@ -12,7 +12,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.names import CHILD, COMPILED, FOR_TRAINING
 from ckpttool._conventions.norms import MEAN
-from ckpttool._diff.changes import without_last_ones
+from ckpttool._diff.changes import fits_but_for_last_ones
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import AnyTensor, LazyTensor, Shape
 from ckpttool._weights.checks import versioned_paths
@@ -152,9 +152,7 @@ def _cuts_off_a_norm(prefix: str, values: Mapping[str, Any]) -> bool:
 def _fits(value: Any, wanted: Any) -> bool:
     if not isinstance(value, AnyTensor) or not isinstance(wanted, AnyTensor):
         return True
-    return wanted.shape is None or without_last_ones(value.shape or ()) == without_last_ones(
-        wanted.shape
-    )
+    return wanted.shape is None or fits_but_for_last_ones(value.shape or (), wanted.shape)
 
 
 class Fitted(NamedTuple):
@@ -250,7 +248,7 @@ def _shapes(state: StateDict, target: Target) -> dict[str, Shape]:
         shape = getattr(target.weights.entries.get(key), "shape", None)
         if not isinstance(value, LazyTensor) or shape is None or shape == value.shape:
             continue
-        if without_last_ones(shape) == without_last_ones(value.shape) and not is_extra_state(key):
+        if fits_but_for_last_ones(value.shape, shape) and not is_extra_state(key):
             shapes[key] = shape
     return shapes
 

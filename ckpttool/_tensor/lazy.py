@@ -151,6 +151,11 @@ def row_major(shape: Shape) -> Shape:
     return tuple(reversed(stride))
 
 
+def column_major(shape: Shape) -> Shape:
+    """Return the strides of an array in Fortran's order."""
+    return row_major(shape[::-1])[::-1]
+
+
 def extent(shape: Sequence[int], stride: Sequence[int]) -> int:
     """How many elements of storage a view spans, from its first to its last."""
     last = 0

@@ -9,7 +9,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.text import byte_size
 from ckpttool._tensor.blocks.scratch import Scratch
 from ckpttool._tensor.dtypes import DType
-from ckpttool._tensor.lazy import LazyTensor, Shape, extent, row_major
+from ckpttool._tensor.lazy import LazyTensor, Shape, column_major, extent, row_major
 from ckpttool._tensor.storage import (
     BLOCK,
     Bytes,
@@ -41,7 +41,7 @@ def numpy_layout(
     """The tensor for a NumPy array's bytes, which may be big-endian or in column-major order."""
     if is_big_endian and dtype.component_size > 1:
         data = Swapped(data, dtype)
-    stride = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
+    stride = column_major(shape) if is_fortran else row_major(shape)
     return LazyTensor(dtype, shape, stride, 0, data)
 
 

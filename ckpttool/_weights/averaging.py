@@ -18,7 +18,7 @@ from ckpttool._tensor.views import in_storage_order, packed
 from ckpttool._weights.doubts import merging_command, spectral_norms, with_averaged_vectors
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
-from ckpttool._weights.quantized import refuse_quantized, scale_keys
+from ckpttool._weights.quantized import HOW_TO_APPLY_SCALES, refuse_quantized, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.keys import how_to_exclude
@@ -74,8 +74,7 @@ def refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
         raise CheckpointError(message, code="unmerged-lora", hint=_how_to_merge(states[0], names))
     if keys := [key for key, scale in scale_keys(first).items() if differs(key) or differs(scale)]:
         message = f"{listed(folded(keys), 2)}: float8 with scales, which cannot be averaged apart"
-        hint = phrase("{fold} applies the scales first")
-        raise CheckpointError(message, code="scaled-fp8", hint=hint)
+        raise CheckpointError(message, code="scaled-fp8", hint=HOW_TO_APPLY_SCALES)
 
 
 def _how_to_merge(state: StateDict, names: Sequence[str]) -> Words:

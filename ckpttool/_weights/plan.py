@@ -90,8 +90,7 @@ class Plan(NamedTuple):
 
     def finals(self) -> dict[str, str | None]:
         """Return each stored key with the key that it ends up as, or None if it is dropped."""
-        fates = _fates(self.edits)
-        return {key: fates[key].destination if key in fates else key for key in self.stored.entries}
+        return _finals(self.stored.entries, self.edits)
 
     def as_rules_see(self) -> dict[str, str]:
         """Map each final key to the key that a rename must match to move it, where they differ."""
@@ -99,10 +98,9 @@ class Plan(NamedTuple):
         if early and len(early) == len(self.steps):
             return {}
         seen = Plan.of(self.stored, self.selected).then(early)
-        fates = _fates(self.edits[len(seen.edits) :])
+        finals = _finals(seen.weights.entries, self.edits[len(seen.edits) :])
         spelt = {} if seen.unwrapped else self.rule_keys  # the stored keys may have been kept
-        finals = ((k, fates[k].destination if k in fates else k) for k in seen.weights.entries)
-        pairs = ((final, spelt.get(key, key)) for key, final in finals if final is not None)
+        pairs = ((final, spelt.get(key, key)) for key, final in finals.items() if final is not None)
         return {final: key for final, key in pairs if final != key}
 
 
@@ -113,6 +111,11 @@ def _check_accounted_for(step: Step, before: StateDict, done: Applied) -> None:
         if lost := gone.difference(*(edit.sources for edit in done.edits)):
             message = f"the step {step.name} lost {listed(sorted(lost))} without a record"
             raise CheckpointError(message, code="internal", hint=OUR_FAULT)
+
+
+def _finals(keys: Iterable[str], edits: Iterable[Edit]) -> dict[str, str | None]:
+    fates = _fates(edits)
+    return {key: fates[key].destination if key in fates else key for key in keys}
 
 
 def _fates(edits: Iterable[Edit]) -> dict[str, Fate]:

@@ -10,6 +10,8 @@ from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import LazyTensor
 
+HOW_TO_APPLY_SCALES = phrase("{fold} applies the scales first")
+
 
 def scale_keys(entries: Mapping[str, Any]) -> dict[str, str]:
     """Map each scaled float8 weight to its scale: `fc.weight` to `fc.weight_scale_inv`."""
@@ -38,7 +40,7 @@ def refuse_without_scales(
         raise CheckpointError(
             f"{listed(folded(keys), 2)}: float8 with scales, which {how} would ignore",
             code="scaled-fp8",
-            hint=phrase("{fold} applies the scales first"),
+            hint=HOW_TO_APPLY_SCALES,
         )
 
 

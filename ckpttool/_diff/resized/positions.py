@@ -145,7 +145,7 @@ def with_given_grids(
     ]  # fmt: skip
     found, given = [*unseen, *causes], geometry.given
     would_pass = all(cause.is_taken(adapt=True) or cause.code == "dtype" for cause in found)
-    is_used = any(cause.code in ("grid-resized", "window-resized") for cause in found)
+    is_used = any(cause.is_about_positions for cause in found)
     if given and given.old != given.new and would_pass and not is_used:
         raise CheckpointError(
             phrase("{} matches no position embeddings", option("grid", str(given))),

@@ -18,6 +18,7 @@ from ckpttool._tensor.lazy import (
     Hollow,
     LazyTensor,
     Shape,
+    column_major,
     extent,
     lazy_parameter,
     meta_tensor,
@@ -170,7 +171,7 @@ class TensorBuilder(Builder):
         )
         source.big_endian = element.state[1] == ">"
         shape = shape_of(shape)
-        stride = row_major(shape[::-1])[::-1] if is_fortran else row_major(shape)
+        stride = column_major(shape) if is_fortran else row_major(shape)
         tensor, wanted = self.view(source, 0, shape, stride), dtype_of(dtype)
         if wanted is not stored:  # bfloat16 travels as float32
             if not stored.kind == wanted.kind == "float":

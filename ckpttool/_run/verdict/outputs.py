@@ -98,8 +98,8 @@ def partners(a: Outputs, b: Outputs) -> dict[str, str]:
 def by_order(a: Outputs, b: Outputs) -> list[tuple[str, str]]:
     """The pairs that only their order tells from another pair of the same shape."""
     pairs = [(one, other) for one, other in partners(a, b).items() if one != other]
-    shapes = Counter(tuple(without_ones(a[one].shape)) for one, _ in pairs)
-    found = (pair for pair in pairs if shapes[tuple(without_ones(a[pair[0]].shape))] > 1)
+    shapes = Counter(without_ones(a[one].shape) for one, _ in pairs)
+    found = (pair for pair in pairs if shapes[without_ones(a[pair[0]].shape)] > 1)
     return [pair for pair in found if any(map(str.isalpha, "".join(pair)))]
 
 
