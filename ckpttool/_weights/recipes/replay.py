@@ -54,30 +54,20 @@ def _read_expect(fields: Fields) -> Binder:
     return bind
 
 
+_TRANSFORMS = (Concat, Split, Stack, Unstack, Rearrange, WeightNorm, Zeros, Resize, Resample)
 # What reads each kind of step. It checks the fields, as far as that needs no weights.
 VERBS: dict[str, Callable[[Fields], Binder]] = {
     "expect": _read_expect,
     "rename": Move.read,
     "exclude": Exclude.read,
-    "concat": partial(Rebuild.read, Concat),
-    "split": partial(Rebuild.read, Split),
-    "stack": partial(Rebuild.read, Stack),
-    "unstack": partial(Rebuild.read, Unstack),
-    "rearrange": partial(Rebuild.read, Rearrange),
+    **{kind.verb: partial(Rebuild.read, kind) for kind in _TRANSFORMS},
     "fold": FoldAll.read,
     "lora": MergeAdapters.read,
-    "weight_norm": partial(Rebuild.read, WeightNorm),
     "tie": FillTies.read,
-    "zeros": partial(Rebuild.read, Zeros),
     "restore": CarryCounters.read,
-    "resize": partial(Rebuild.read, Resize),
-    "resample": partial(Rebuild.read, Resample),
 }
 # The steps that read no other keys than those that their first field names.
-_BY_NAME = (
-    "expect", "rename", "concat", "split", "stack", "unstack", "rearrange", "weight_norm", "tie",
-    "zeros", "resize", "resample",
-)  # fmt: skip
+_BY_NAME = ("expect", "rename", "tie", *(kind.verb for kind in _TRANSFORMS))
 _LITTLE_WORK = 50_000  # steps times keys
 _PART_ENDS = {key.partition("{}")[2] for scheme in SCHEMES for key in scheme.keys}
 
