@@ -260,7 +260,7 @@ def kept_name(source: str) -> str:
     """The source's name for its output in another folder: `a.npz` gives `a.pth`, a folder `a/`."""
     if names_a_folder(source):
         name = last_name_in(source) if is_url(source) else os.path.basename(os.path.abspath(source))
-        if name.endswith((".json", ".metadata")):
+        if name.endswith(suffixes.INDEXES):
             raise bad_argument(f"{source} is a folder's index", "pass the folder")
         return f"{name}/"
     return os.path.basename("".join(_stem_and_suffix(source)))

@@ -1,6 +1,8 @@
 """What the end of a file's name suggests. Content decides how a file is read, not this."""
 
 import os
+import re
+from collections.abc import Iterable
 
 from ckpttool._base.urls import is_url
 
@@ -9,6 +11,17 @@ CHECKPOINTS = (*TORCH, ".pth.tar", ".safetensors")
 WEIGHTS = (*CHECKPOINTS, ".bin")  # a `.bin` may as well be a tokenizer's
 ARCHIVES = (".zip", ".tar", ".tgz", ".nemo")
 READ = (*WEIGHTS, *ARCHIVES, ".pkl", ".th", ".npz", ".gz")  # a URL with another may be a folder
+INDEXES = (".json", ".metadata")  # a source with one of these stands for its folder
+OF_TRAINING_STATE = (".pt", ".pth", ".bin", ".pkl")  # after a name such as `optimizer`
+OF_A_MODEL = (".ckpt", ".pth", ".mlpackage")  # under any name, these make a subfolder a model's
+
+LOGS = (".log", ".out", ".err")
+# Logs, settings, code and pictures. JSON is not among them, as it may be an index.
+NO_WEIGHTS = (
+    *LOGS, ".txt", ".csv", ".tsv", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".md", ".html",
+    ".jinja", ".py", ".sh", ".ipynb", ".lock", ".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf",
+    ".mp3", ".mp4", ".wav", ".wandb",
+)  # fmt: skip
 
 SCRIPTED = (".torchscript", ".jit")  # also before another suffix, as in `yolo.torchscript.pt`
 BUNDLES = (".mlpackage", ".mlmodelc", ".savedmodel", ".zarr", ".orbax")  # other tools' folders
@@ -29,11 +42,16 @@ NOT_WRITTEN = (
 )  # fmt: skip
 
 
+def any_of(suffixes: Iterable[str]) -> str:
+    """A regular expression that matches each of these suffixes."""
+    return f"({'|'.join(map(re.escape, suffixes))})"
+
+
 def names_a_folder(source: str) -> bool:
     """Whether a source is a folder or its index. Of a URL, only the name is looked at."""
     if is_url(source):
         return not last_name_in(source).lower().endswith(READ)
-    return os.path.isdir(source) or source.endswith((".json", ".metadata"))
+    return os.path.isdir(source) or source.endswith(INDEXES)
 
 
 def last_name_in(url: str) -> str:

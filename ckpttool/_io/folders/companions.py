@@ -36,8 +36,9 @@ _SECRETS = (
 )
 # What may be a secret; and a run's state, logs and results.
 _NOT_THE_MODELS = (
-    rf"{_SECRETS}|^({rules.TRAINING_STATE}).*\.(pt|pth|bin|pkl)$|^({rules.TRAINING_STATE})(_[0-9]+)?$"
-    rf"|^{rules.DEEPSPEED_FILE}$|tfevents|\.(log|out|err)$|^(trainer_(state|log)|fsdp_config)\.json"
+    rf"{_SECRETS}|^({rules.TRAINING_STATE}).*{suffixes.any_of(suffixes.OF_TRAINING_STATE)}$"
+    rf"|^({rules.TRAINING_STATE})(_[0-9]+)?$|^{rules.DEEPSPEED_FILE}$"
+    rf"|tfevents|{suffixes.any_of(suffixes.LOGS)}$|^(trainer_(state|log)|fsdp_config)\.json"
     r"|^(all|train|eval|predict)_results\.json$|^(checkpoint-|global_step)[0-9]+$"
     rf"|^({rules.LATEST}|zero_to_fp32\.py|__pycache__|runs|logs|wandb|mlruns|lightning_logs)$"
 )
@@ -87,7 +88,7 @@ def _is_weights(place: Location) -> bool:
 
 
 def _is_a_model(names: Collection[str]) -> bool:
-    pattern = rf"{_WEIGHTS}|\.(ckpt|pth|mlpackage)$|^{rules.DEEPSPEED_FILE}$"
+    pattern = rf"{_WEIGHTS}|{suffixes.any_of(suffixes.OF_A_MODEL)}$|^{rules.DEEPSPEED_FILE}$"
     return any(re.search(pattern, name) for name in names)
 
 

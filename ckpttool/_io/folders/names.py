@@ -41,14 +41,11 @@ NOT_THE_MODEL = (  # anywhere in the name of a rank's file
     r"(?i:(?<![a-z])(optim(izer)?|extra_state|rng|data(loader)?|scheduler)(?![a-z]))"
 )
 # Logs, settings, code and pictures, which hold no weights even when they are empty.
-NO_WEIGHTS = (
-    r"(?i)^\.|tfevents|\.(log|txt|out|err|[ct]sv|(?<!\.index\.)jsonl?|ya?ml|toml|ini|cfg|md|html"
-    r"|jinja|py|sh|ipynb|lock|png|jpe?g|gif|svg|pdf|mp[34]|wav|wandb)$"
-)
+NO_WEIGHTS = rf"(?i)^\.|tfevents|{suffixes.any_of(suffixes.NO_WEIGHTS)}$|(?<!\.index)\.jsonl?$"
 ANY_INDEX = r"\.index(\.[^.]+)?\.json$"  # a variant's too: model.safetensors.index.fp16.json
 # Files with the same weights for another framework, and their indexes.
 OTHER_WEIGHTS = (
-    rf"({'|'.join(map(re.escape, suffixes.OTHER_WEIGHTS))})($|{ANY_INDEX})"
+    rf"{suffixes.any_of(suffixes.OTHER_WEIGHTS)}($|{ANY_INDEX})"
     r"|^(openvino_|ggml|rust_model)"
 )
 _COPIES = r"_fsdp(_[0-9]+)?\.bin$|\.(h5|msgpack)\.index\.json$"  # FSDP's, TensorFlow's, Flax's
