@@ -77,7 +77,7 @@ class RuleSpelling:
             return new
         return spelt.removesuffix(old[len(shared) :]) + new[len(shared) :]
 
-    def _follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
+    def follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
         """Remember how to spell new keys, given pairs of an old key and one made from it."""
         if self._ours or self._theirs:
             self._ours.update({new: self._goal(old, new, b) for old, new in moves})
@@ -89,12 +89,12 @@ class RuleSpelling:
 
         if isinstance(step, Move):
             spelt = replace(step, keys=self.moves(step.keys, b))
-            self._follow(step.keys.items(), b)
+            self.follow(step.keys.items(), b)
             return spelt
         if not isinstance(step, Rebuild):
             return step
         sources = [tuple(self.of(job.sources)) for job in step.jobs]
-        self._follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
+        self.follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
         made = (tuple(self.of(job.destinations)) for job in step.jobs)
         return replace(step, jobs=list(map(Task, sources, made)))
 
@@ -232,19 +232,20 @@ class Evidence:
         *,
         carried: Collection[str] = (),
         also: Sequence[str] = (),
+        with_options: bool = True,
         **fields: Any,
     ) -> None:
         """Record a cause, and go on as if its remedy were applied.
 
         `carried` keys move with the others, but await an explanation of their own. The cause names
         the keys that the remedy mends, and those in `also`. Unless a certainty is given, the remedy
-        is proven if the values then agree.
+        is proven if the values then agree. Without `with_options`, only a recipe can ask for it.
         """
         wordings, touched = [], dict[str, None]()
         for step in remedy:
             wordings.append(self._worded(step))
             touched.update(dict.fromkeys(self._apply(step, carried)))
-        has_options = all(one.options for one in wordings)
+        has_options = with_options and all(one.options for one in wordings)
         options = [option for one in wordings for option in one.options if has_options]
         wording = Wording(options, [data for one in wordings for data in one.steps])
         made = [key for key in touched if key in self.a]
@@ -273,7 +274,7 @@ class Evidence:
         state = StateDict(entries=dict(zip(self.spelling.of(self.a), self.a.values(), strict=True)))
         if isinstance(step, Move) and step.rules:
             wording = self._by_rules(step, state.entries)
-            self.spelling.respelt(step, self.b)
+            self.spelling.follow(step.keys.items(), self.b)
             return wording
         options = step.options()
         if Option("fold") in options and not self._may_fold_all():
@@ -294,8 +295,7 @@ class Evidence:
         if self.flagless:  # an option can only move what the file itself has
             staying = [*(key for key in self.a if key not in self.flagless), *self.held]
             for_option = FoldedRules(self.rules_for(own, staying) if own else [], keys)
-        collides = not self._not_freed.isdisjoint(own.values())
-        if collides or self.spelling.undone(step.keys, self.b):
+        if not self._not_freed.isdisjoint(own.values()):  # the option would make two keys collide
             return Wording((), rules.in_recipe())
         return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 

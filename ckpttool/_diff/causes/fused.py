@@ -81,11 +81,11 @@ def explain_query_and_value_biases(evidence: Evidence) -> None:
     ours = _with_two_biases(evidence.keys("unexpected"), a)
     theirs = _with_two_biases(evidence.keys("missing"), b)
     if ours and not theirs and _wants_a_bias_for_keys(evidence):
-        paths, steps = ours, _joining(ours, a)
+        paths, steps = ours, _joining(ours, evidence)
     else:
         paths = [path for path in theirs if evidence.is_a(join(path, "qkv.bias"), "unexpected")]
         steps = _parting(paths, evidence)
-    if steps and evidence.tried(steps):
+    if steps:
         message = f"{listed(folded(paths), 3)}: q_bias and v_bias against one bias for q, k and v"
         evidence.mend("regrouped", message, steps)
 
@@ -114,16 +114,17 @@ def _biases(path: str) -> tuple[str, ...]:
     return tuple(join(path, f"{role}_bias") for role in "qkv")
 
 
-def _joining(paths: Sequence[str], a: Mapping[str, Any]) -> list[Step]:
-    """Return the steps that make `qkv.bias` from `q_bias`, zeros and `v_bias`."""
-    zeros, joins = [], []
+def _joining(paths: Sequence[str], evidence: Evidence) -> list[Step]:
+    """Return the steps that make `qkv.bias` from `q_bias`, zeros and `v_bias`, if they apply."""
+    a, zeros, joins = evidence.a, [], []
     for path in paths:
         q, k, v = _biases(path)
         if not all(isinstance(a[key], LazyTensor) and len(a[key].shape) == 1 for key in (q, v)):
             return []
         zeros += [(Task((v,), (v, k)), Zeros(a[v].numel))] * (k not in a)
         joins.append(Task((q, k, v), (join(path, "qkv.bias"),)))
-    return [*rebuilds(zeros), Rebuild(Concat(), joins)]
+    steps: list[Step] = [*rebuilds(zeros), Rebuild(Concat(), joins)]
+    return steps if evidence.tried(steps) else []
 
 
 def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
@@ -199,6 +200,10 @@ def make_last(
 
 
 def _can(transform: Transform, job: Task, entries: Mapping[str, Any]) -> bool:
+    """Whether the transform applies to this task's source, which may be absent.
+
+    `Evidence.tried` copies all of a, so asking it of each task would cost tasks x keys.
+    """
     value = entries.get(job.sources[0])
     if any(key in entries for key in job.destinations if key not in job.sources):
         return False

@@ -254,7 +254,7 @@ def mend_by_renaming(
             "one of your {rename} rules moves {}, which was right as it was; remove that rule",
             undone[0],
         )
-    evidence.mend(code, message, [step], **fields)
+    evidence.mend(code, message, [step], with_options=not undone, **fields)
 
 
 def _carried_along(
