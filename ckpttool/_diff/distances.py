@@ -148,14 +148,14 @@ def _relative(norm: float, reference: float) -> float:
 def _streamed(
     work: Mapping[str, _Pair], tolerance: Tolerance, progress: Progress
 ) -> dict[str, Distance]:
-    def jobs() -> Iterator[tuple[int, Callable[[], Gap | None]]]:
+    def calls() -> Iterator[tuple[int, Callable[[], Gap | None]]]:
         for pair in work.values():
             for start, count in pair.blocks:
                 yield count * pair.a.dtype.itemsize, partial(pair.gap, start, count, tolerance)
 
     found = {}
     both = ((pair.packed_a, pair.packed_b) for pair in work.values())
-    with expecting(both), closing(in_order(jobs())) as results:
+    with expecting(both), closing(in_order(calls())) as results:
         for key, pair in work.items():
             gaps = []
             for _, count in pair.blocks:

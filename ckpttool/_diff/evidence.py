@@ -18,7 +18,7 @@ from ckpttool._diff.changes import (
     fits_but_for_last_ones,
     kind_of_change,
 )
-from ckpttool._diff.resized.readings import Geometry
+from ckpttool._diff.resized.resizing import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
@@ -93,10 +93,10 @@ class RuleSpelling:
             return spelt
         if not isinstance(step, Rebuild):
             return step
-        sources = [tuple(self.of(job.sources)) for job in step.jobs]
-        self.follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
-        made = (tuple(self.of(job.destinations)) for job in step.jobs)
-        return replace(step, jobs=list(map(Task, sources, made)))
+        sources = [tuple(self.of(task.sources)) for task in step.tasks]
+        self.follow(((t.sources[0], new) for t in step.tasks for new in t.destinations), b)
+        made = (tuple(self.of(task.destinations)) for task in step.tasks)
+        return replace(step, tasks=list(map(Task, sources, made)))
 
     def excluding(self, step: Exclude, keys: Sequence[str], a: Collection[str]) -> Wording:
         """Return the wording of a step that leaves these keys out of both sides."""

@@ -11,7 +11,7 @@ from ckpttool._base.keys import GlobSet, leaf
 from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
-from ckpttool._diff.resized.readings import Geometry
+from ckpttool._diff.resized.resizing import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.registry import keeps_order
 from ckpttool._weights.finding import select

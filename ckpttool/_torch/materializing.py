@@ -90,20 +90,20 @@ class _Builder:
         self._trimmed = Trimming(tensors)
         storages = [self._trimmed(tensor).storage for tensor in tensors]
 
-        def jobs() -> Iterator[tuple[int, Callable[[], Any]]]:
+        def calls() -> Iterator[tuple[int, Callable[[], Any]]]:
             for storage in {id(storage): storage for storage in storages}.values():
                 memory = torch.empty(storage.nbytes, dtype=torch.uint8, device="cpu")
                 _ask_for_large_pages(memory)
                 buffer = memory.numpy().data
                 for start, size in spans(storage.nbytes, 2 * storage.block_size):
                     yield size, partial(storage.read_into, start, buffer[start : start + size])
-                yield 0, partial(finish, storage, memory)  # small jobs wait for all before them
+                yield 0, partial(finish, storage, memory)  # small calls wait for all before them
 
         def finish(storage: Storage, memory: torch.Tensor) -> None:
             storage.verify()
             self._memory[id(storage)] = memory.to(self._home).untyped_storage()
 
-        results = in_order(jobs(), in_flight=64 * limits.MIB)
+        results = in_order(calls(), in_flight=64 * limits.MIB)
         with expecting(storages), shared_checks_last(), closing(results) as done:
             collections.deque(done, maxlen=0)
 

@@ -13,7 +13,7 @@ from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
 from ckpttool._conventions.names import CHECKPOINTED
 from ckpttool._conventions.norms import COUNTER
-from ckpttool._diff.resized.readings import Geometry
+from ckpttool._diff.resized.resizing import Geometry
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import Shape
 from ckpttool._tensor.tree import saved_metadata

@@ -129,10 +129,10 @@ def _joining(paths: Sequence[str], evidence: Evidence) -> list[Step]:
 
 def _parting(paths: Sequence[str], evidence: Evidence) -> list[Step]:
     """Return the steps that cut `qkv.bias` in three, if b has a `k_bias` or that part is zero."""
-    jobs = [Task((join(path, "qkv.bias"),), _biases(path)) for path in paths]
-    cut = Rebuild(Split(), jobs)
-    spare = [job.destinations[1] for job in jobs if job.destinations[1] not in evidence.b]
-    made = evidence.tried([cut]) if jobs else None
+    tasks = [Task((join(path, "qkv.bias"),), _biases(path)) for path in paths]
+    cut = Rebuild(Split(), tasks)
+    spare = [task.destinations[1] for task in tasks if task.destinations[1] not in evidence.b]
+    made = evidence.tried([cut]) if tasks else None
     if not made or not all(is_zero(made[key]) for key in spare):
         return []
     return [cut, Drop(tuple(spare))] if spare else [cut]
@@ -174,41 +174,41 @@ def make_last(
     stand_ins: Mapping[str, Any],
     **fields: Any,
 ) -> None:
-    """Put off these jobs until the other remedies are found.
+    """Put off these tasks until the other remedies are found.
 
-    Meanwhile b seems to have each job's source in place of the keys that the job makes, so that a
+    Meanwhile b seems to have each task's source in place of the keys that the task makes, so that a
     rename or a transpose can still find it.
     """
     real = evidence.b
-    evidence.pretend({j.destinations: {j.sources[0]: stand_ins[j.sources[0]]} for j, _ in work})
+    evidence.pretend({t.destinations: {t.sources[0]: stand_ins[t.sources[0]]} for t, _ in work})
 
     def finish() -> None:
         a = evidence.a
         # One of another size stays as it is, for the causes that explain sizes.
-        own = [(job, how) for job, how in work if not evidence.is_a(job.sources[0], "shape")]
-        for (key,), parts in (job for job, _ in work if evidence.is_a(job.sources[0], "shape")):
+        own = [(task, how) for task, how in work if not evidence.is_a(task.sources[0], "shape")]
+        for (key,), parts in (task for task, _ in work if evidence.is_a(task.sources[0], "shape")):
             evidence.stands_for.setdefault(key, []).extend(parts)
-        evidence.pretend({j.sources: {key: real[key] for key in j.destinations} for j, _ in own})
-        own = [(job, how) for job, how in own if _can(how, job, a)]
+        evidence.pretend({t.sources: {key: real[key] for key in t.destinations} for t, _ in own})
+        own = [(task, how) for task, how in own if _can(how, task, a)]
         for is_guess in (False, True):
-            jobs = [pair for pair in own if (pair[0].sources[0] in evidence.guessed) == is_guess]
-            if jobs:
+            tasks = [pair for pair in own if (pair[0].sources[0] in evidence.guessed) == is_guess]
+            if tasks:
                 more = {**fields, "certainty": "guess"} if is_guess else fields
-                evidence.mend(code, message, rebuilds(jobs), **more)
+                evidence.mend(code, message, rebuilds(tasks), **more)
 
     evidence.last_steps.append(finish)
 
 
-def _can(transform: Transform, job: Task, entries: Mapping[str, Any]) -> bool:
+def _can(transform: Transform, task: Task, entries: Mapping[str, Any]) -> bool:
     """Whether the transform applies to this task's source, which may be absent.
 
     `Evidence.tried` copies all of a, so asking it of each task would cost tasks x keys.
     """
-    value = entries.get(job.sources[0])
-    if any(key in entries for key in job.destinations if key not in job.sources):
+    value = entries.get(task.sources[0])
+    if any(key in entries for key in task.destinations if key not in task.sources):
         return False
     try:
-        return isinstance(value, LazyTensor) and bool(transform.make([value], job.destinations))
+        return isinstance(value, LazyTensor) and bool(transform.make([value], task.destinations))
     except Unsuited:
         return False
 
@@ -262,14 +262,14 @@ def explain_other_axis(evidence: Evidence) -> None:
         {p: keys for p, (scheme, keys) in reparametrized(x).items() if scheme.kind == "weight-norm"}
         for x in (a, b)
     )
-    jobs = [
+    tasks = [
         Task(keys, (plain,))
         for plain, keys in ours.items()
         if plain in theirs and shape_of(a[keys[1]]) == shape_of(b[theirs[plain][1]])
         and shape_of(a[keys[0]]) != shape_of(b[theirs[plain][0]])
     ]  # fmt: skip
-    if jobs and evidence.tried([step := FoldParts(Fold("weight-norm"), jobs)]):
-        where = listed(folded(parent(job.destinations[0]) for job in jobs), 3)
+    if tasks and evidence.tried([step := FoldParts(Fold("weight-norm"), tasks)]):
+        where = listed(folded(parent(task.destinations[0]) for task in tasks), 3)
         evidence.mend("weight-norm", f"{where}: saved under weight norm along another dim", [step])
 
 
@@ -342,7 +342,7 @@ def _explain_only_in_b(evidence: Evidence, kind: str, parts: Parts) -> None:
         work += [] if dim is None else [(Task((plain,), keys), WeightNorm(dim))]
     if work:
         make_last(
-            evidence, kind, message, work, {j.sources[0]: b[j.destinations[1]] for j, _ in work}
+            evidence, kind, message, work, {t.sources[0]: b[t.destinations[1]] for t, _ in work}
         )
         return
 

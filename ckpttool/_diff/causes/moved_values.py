@@ -262,7 +262,7 @@ def _explain_regrouped(
         turns = zip(one.parts, one.before, strict=True)
         sizes = [transformed(evidence.b[key], own, key).shape[one.dim] for key, own in turns]
         work.append((Task((one.whole,), parts), Split.into(sizes, one.dim)))
-    sources = [key for job, _ in work for key in job.sources]
+    sources = [key for task, _ in work for key in task.sources]
     evidence.held.update(sources)
     message = f"{listed(folded(sources), 3)}: the same values, fused or split"
     steps = [*_in_turn(before), *rebuilds(work), *_in_turn(after)]

@@ -53,7 +53,7 @@ def explain_sizes(evidence: Evidence) -> None:
 def _adapt(
     evidence: Evidence, code: str, message: str, steps: Sequence[Step], advice: Words
 ) -> None:
-    keys = (key for step in steps for job in getattr(step, "jobs", ()) for key in job.sources)
+    keys = (key for step in steps for task in getattr(step, "tasks", ()) for key in task.sources)
     fields: dict[str, Any] = {"certainty": "guess"} if not evidence.guessed.isdisjoint(keys) else {}
     evidence.mend(code, message, steps, lossy=True, adapts=True, hint=advice, **fields)
 

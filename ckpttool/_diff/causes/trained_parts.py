@@ -183,7 +183,7 @@ def _explain_absent_biases(evidence: Evidence) -> None:
         and _is_floating(evidence.a[weight]) and evidence.a[weight].numel
     ]  # fmt: skip
     if work:
-        where = listed(folded(job.destinations[1] for job, _ in work), 3)
+        where = listed(folded(task.destinations[1] for task, _ in work), 3)
         evidence.mend(
             "trained-part",
             f"{where}: biases that only {evidence.b_name} has, of layers that both have",

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from ckpttool._base.keys import ancestors, join, leaf, parent
 from ckpttool._conventions.names import EMBEDDING, POSITIONS
 from ckpttool._diff.pairing.layers import shape_of
-from ckpttool._diff.resized.readings import (
+from ckpttool._diff.resized.resizing import (
     Resizing,
     Sides,
     asking,

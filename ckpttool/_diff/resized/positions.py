@@ -12,7 +12,7 @@ from ckpttool._base.text import listed
 from ckpttool._diff.changes import Cause
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.resized.grids import read_grid
-from ckpttool._diff.resized.readings import (
+from ckpttool._diff.resized.resizing import (
     Geometry,
     Resizing,
     Sides,
@@ -82,47 +82,47 @@ def _evident_windows(
     return (old, new) if new[0] == new[1] or (is_prime and min(new) > 1) else None
 
 
-Readings = dict[Resizing, list[str]]
+Resizings = dict[Resizing, list[str]]
 
 
 def is_floating(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.dtype.kind == "float" and value.numel > 0
 
 
-def read_positions(evidence: Evidence, keys: Iterable[str]) -> Readings:
+def read_positions(evidence: Evidence, keys: Iterable[str]) -> Resizings:
     """Group the keys that hold positions by what their change of shape means."""
-    return _readings(Sides(evidence.a, evidence.b, evidence.geometry, evidence.origin), keys)
+    return _resizings(Sides(evidence.a, evidence.b, evidence.geometry, evidence.origin), keys)
 
 
-def _readings(sides: Sides, keys: Iterable[str]) -> Readings:
-    found: Readings = {}
+def _resizings(sides: Sides, keys: Iterable[str]) -> Resizings:
+    found: Resizings = {}
     for key in keys:
         is_sound = is_floating(sides.a[key]) and 0 not in sides.b[key].shape
-        if is_sound and (reading := read_window(key, sides) or read_grid(key, sides)):
-            found.setdefault(_tried(reading, sides.a[key], key), []).append(key)
+        if is_sound and (resizing := read_window(key, sides) or read_grid(key, sides)):
+            found.setdefault(_tried(resizing, sides.a[key], key), []).append(key)
     return found
 
 
-def _tried(reading: Resizing, tensor: LazyTensor, key: str) -> Resizing:
-    """Return the reading, without its remedy if that would exceed a limit."""
+def _tried(resizing: Resizing, tensor: LazyTensor, key: str) -> Resizing:
+    """Return the resizing, without its remedy if that would exceed a limit."""
     try:
-        transformed(tensor, reading.turns, key)
+        transformed(tensor, resizing.turns, key)
     except Unsuited as error:
-        return Resizing(reading.code, f"{reading.words}; {error}")
-    return reading
+        return Resizing(resizing.code, f"{resizing.words}; {error}")
+    return resizing
 
 
-def explain_positions(evidence: Evidence, readings: Readings) -> None:
-    for reading, keys in readings.items():
-        message = _message(reading, keys)
-        if not reading.turns:
-            evidence.explain(reading.code, message, keys, hint=reading.advice)
+def explain_positions(evidence: Evidence, resizings: Resizings) -> None:
+    for resizing, keys in resizings.items():
+        message = _message(resizing, keys)
+        if not resizing.turns:
+            evidence.explain(resizing.code, message, keys, hint=resizing.advice)
             continue
-        steps, indices = _remedy(reading, keys, evidence.a)
+        steps, indices = _remedy(resizing, keys, evidence.a)
         certainty = "likely" if evidence.guessed.isdisjoint(keys) else "guess"
         evidence.mend(
-            reading.code, message, steps, certainty=certainty, lossy=True, adapts=True,
-            hint=reading.advice,
+            resizing.code, message, steps, certainty=certainty, lossy=True, adapts=True,
+            hint=resizing.advice,
         )  # fmt: skip
         evidence.absorb(indices)
 
@@ -134,14 +134,14 @@ def with_given_grids(
 
     Raises if nothing has those grids, as the weights would otherwise pass for resampled.
     """
-    readings = _readings(Sides(entries, entries, geometry), entries)
+    resizings = _resizings(Sides(entries, entries, geometry), entries)
     unseen = [
         Cause(
-            code=reading.code, message=_message(reading, keys), keys=keys, lossy=True, adapts=True,
-            remedy=_remedy(reading, keys, entries)[0],
+            code=resizing.code, message=_message(resizing, keys), keys=keys, lossy=True,
+            adapts=True, remedy=_remedy(resizing, keys, entries)[0],
         )
-        for reading, keys in readings.items()
-        if any(isinstance(turn, Resample) and turn.grid != turn.size for turn in reading.turns)
+        for resizing, keys in resizings.items()
+        if any(isinstance(turn, Resample) and turn.grid != turn.size for turn in resizing.turns)
     ]  # fmt: skip
     found, given = [*unseen, *causes], geometry.given
     would_pass = all(cause.is_taken(adapt=True) or cause.code == "dtype" for cause in found)
@@ -156,18 +156,18 @@ def with_given_grids(
     return found
 
 
-def _message(reading: Resizing, keys: Sequence[str]) -> str:
-    return f"{listed(folded(keys), 3)}: {reading.words}"
+def _message(resizing: Resizing, keys: Sequence[str]) -> str:
+    return f"{listed(folded(keys), 3)}: {resizing.words}"
 
 
 def _remedy(
-    reading: Resizing, keys: Sequence[str], entries: Mapping[str, Any]
+    resizing: Resizing, keys: Sequence[str], entries: Mapping[str, Any]
 ) -> tuple[list[Step], list[str]]:
     """Return the steps that resample these keys, and the index tables that those exclude.
 
     The index of the old window may have the right shape, but its values are wrong.
     """
-    steps: list[Step] = [s for turn in reading.turns for s in in_place(dict.fromkeys(keys, turn))]
+    steps: list[Step] = [s for turn in resizing.turns for s in in_place(dict.fromkeys(keys, turn))]
     beside = (join(parent(key), "relative_position_index") for key in keys)
     if indices := [key for key in beside if key in entries]:
         steps.append(Exclude.just(indices, entries))

@@ -98,8 +98,8 @@ def _with_zero_biases(found: Copies, writing: "_Writing") -> Copies:
         while names[key] in taken:
             names[key] = f"{key[:-1]}_{leaf(names[key])}"
         taken.add(names[key])
-    jobs = ((Task((k[:-1],), (k[:-1], names[k])), Zeros(size)) for k, size in sizes.items())
-    writing.take(rebuilds(jobs))
+    tasks = ((Task((k[:-1],), (k[:-1], names[k])), Zeros(size)) for k, size in sizes.items())
+    writing.take(rebuilds(tasks))
     return {
         key: [copy._replace(source=names.get(copy.source, copy.source)) for copy in own]
         for key, own in found.items()

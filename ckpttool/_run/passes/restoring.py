@@ -188,7 +188,7 @@ class Snapshot:
     """What a pass may change: buffers, every module's attributes, dicts, lists and generators.
 
     A layer may keep what it computed from its weights, and the next pass may have other weights.
-    What is written into a parameter is left to a `Guard`, which needs no copy of the model.
+    What is written into a parameter is left to a `WeightKeeper`, which needs no copy of the model.
     """
 
     def __init__(self, model: nn.Module, *, only_buffers: bool = False) -> None:

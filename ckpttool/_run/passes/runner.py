@@ -167,14 +167,14 @@ class Runner:
     def run(self, batch: Any, watchers: Watchers = (), *, is_repeat: bool = False) -> Any:
         """The output. What the model writes to its weights, buffers and attributes is undone.
 
-        Guarding the weights takes time. So a model that has not needed it goes without in a pass
+        A `WeightKeeper` takes time. So a model that has not needed it goes without in a pass
         that `is_repeat`, and over a whole data set.
         """
         assert self._snapshot, "the runner is not prepared"
         given = copied(needed_by(self.call, batch), self.device)
         given = given if self._as_in_use else self._in_own_dtype(given)
         is_spared = self._is_tame and (is_repeat or self._as_in_use)
-        guard = (
+        keeper = (
             None if is_spared else WeightKeeper(self._parameters, own_numbers=not self._as_in_use)
         )
         if self._seed is not None:
@@ -183,9 +183,9 @@ class Runner:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._snapshot.kept())
             stack.enter_context(lengths_on_host(self.model, self.device))
-            if guard:
-                stack.callback(guard.put_back)
-            for watcher in (*watchers, *filter(None, [guard])):  # it need not see their own work
+            if keeper:
+                stack.callback(keeper.put_back)
+            for watcher in (*watchers, *filter(None, [keeper])):  # it need not see their own work
                 stack.enter_context(watcher)
             try:
                 output = self.call(self.model, given)
@@ -194,9 +194,9 @@ class Runner:
                     raise
                 raise_unless_the_models_fault(error)
                 raise self._explain(self.name, given, error) from error
-        if guard:
-            self.computed_in = guard.dtypes
-            self._is_tame = self._is_tame is not False and not guard.was_needed
+        if keeper:
+            self.computed_in = keeper.dtypes
+            self._is_tame = self._is_tame is not False and not keeper.was_needed
         return output
 
     def _in_own_dtype(self, batch: Any) -> Any:

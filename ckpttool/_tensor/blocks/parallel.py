@@ -19,16 +19,16 @@ Result = TypeVar("Result")
 
 # Reads, CRCs and numpy release the GIL. Past a few threads, memory bandwidth is the limit.
 _THREADS = min(4, os.cpu_count() or 1)
-_INLINE_BELOW = 128 << 10  # a hand-over between threads costs more than such a job
+_INLINE_BELOW = 128 << 10  # a hand-over between threads costs more than such a call
 _IN_FLIGHT = 12 * MIB
 
 
 def in_order(
-    jobs: Iterable[tuple[int, Callable[[], Result]]], *, in_flight: int = _IN_FLIGHT
+    calls: Iterable[tuple[int, Callable[[], Result]]], *, in_flight: int = _IN_FLIGHT
 ) -> Generator[Result, None, None]:
-    """Run each (bytes, function) job, and yield the results in the order of the jobs.
+    """Run each (bytes, function) call, and yield the results in the order of the calls.
 
-    No job is still running once the generator is exhausted or closed.
+    No call is still running once the generator is exhausted or closed.
     """
     _keep_freed_blocks()
     pool = _Pool()
@@ -42,7 +42,7 @@ def in_order(
         return result()
 
     try:
-        for size, function in jobs:
+        for size, function in calls:
             if size < _INLINE_BELOW and not pending:
                 yield function()
                 continue
@@ -57,13 +57,13 @@ def in_order(
 
 
 class _Pool:
-    """A few threads, which are started as jobs come.
+    """A few threads, which are started as calls come.
 
     `ThreadPoolExecutor` takes no work once the main thread has ended, and can hang after Ctrl-C.
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Pending[Any] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Pending[Any] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._room = _THREADS
         self._is_closed = False
@@ -80,19 +80,19 @@ class _Pool:
                 self._room = 0
         if not self._threads:
             return function
-        job = Pending(function)
-        self._jobs.put(job)
-        return job.result
+        call = Pending(function)
+        self._calls.put(call)
+        return call.result
 
     def _work(self) -> None:
-        while (job := self._jobs.get()) and not self._is_closed:
-            job.run()
-            del job  # its result must not outlive its use
+        while (call := self._calls.get()) and not self._is_closed:
+            call.run()
+            del call  # its result must not outlive its use
 
     def close(self) -> None:
         self._is_closed = True
         for _ in range(_THREADS):
-            self._jobs.put(None)
+            self._calls.put(None)
         for thread in self._threads:
             thread.join()
 
@@ -116,7 +116,7 @@ def streamed(
     Trust the blocks only after the `with` exits, when checksums are verified.
     """
 
-    def jobs() -> Iterable[tuple[int, Callable[[], Bytes]]]:
+    def calls() -> Iterable[tuple[int, Callable[[], Bytes]]]:
         for storage in storages:
             if storage.nbytes > SMALL:
                 for start, size in spans(storage.nbytes, storage.block_size):
@@ -135,5 +135,5 @@ def streamed(
             progress.advance(len(block))
         storage.verify()
 
-    with expecting(storages), shared_checks_last(), closing(in_order(jobs())) as results:
+    with expecting(storages), shared_checks_last(), closing(in_order(calls())) as results:
         yield ((s, blocks_of(s) if s.nbytes > SMALL else whole(s)) for s in storages)

@@ -123,14 +123,14 @@ def statistics_of(
     check_expansion(own[0] for own in tensors.values())
     work = {key: _Blocks(own) for key, own in tensors.items()}
 
-    def jobs() -> Iterator[tuple[int, Callable[[], Statistics]]]:
+    def calls() -> Iterator[tuple[int, Callable[[], Statistics]]]:
         for one in work.values():
             for start, count in one.spans:
                 yield count * one.dtypes[0].itemsize, partial(one.measured, measure, start, count)
 
     found = {}
     read = (one.storages for one in work.values())
-    with expecting(read), shared_checks_last(), closing(in_order(jobs())) as results:
+    with expecting(read), shared_checks_last(), closing(in_order(calls())) as results:
         for key, one in work.items():
             blocks = []
             for _, count in one.spans:

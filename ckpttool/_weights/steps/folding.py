@@ -56,15 +56,15 @@ class FoldParts(Rebuild):
         return [Option("fold")]
 
     def in_recipe(self, state: StateDict) -> list[RecipeStep]:
-        own = dict.fromkeys(job.destinations[0] for job in self.jobs)
-        others = [j for j in _jobs(state, self.transform.kind) if j.destinations[0] not in own]
-        names = [k for j in others for k in (*j.sources, *j.destinations, parent(j.sources[0]))]
+        own = dict.fromkeys(task.destinations[0] for task in self.tasks)
+        others = [t for t in _tasks(state, self.transform.kind) if t.destinations[0] not in own]
+        names = [k for t in others for k in (*t.sources, *t.destinations, parent(t.sources[0]))]
         globs = globs_for(list(own), names) if others else ["*"]
         return [{"fold": one_or_list(globs), **self.transform.settings()}]
 
 
-def _jobs(state: StateDict, kind: str) -> list[Task]:
-    """Return a job for each weight that is stored under this kind of reparametrization."""
+def _tasks(state: StateDict, kind: str) -> list[Task]:
+    """Return a task for each weight that is stored under this kind of reparametrization."""
     found = reparametrized(state.entries).items()
     return [Task(keys, (plain,)) for plain, (scheme, keys) in found if scheme.kind == kind]
 
@@ -233,12 +233,16 @@ class FoldAll(Step):
 
         def bind(state: StateDict) -> Bound:
             matcher = GlobSet(globs)
-            jobs = [
-                job
-                for job in _jobs(state, kind)
-                if sum(map(matcher, (*job.destinations, parent(job.destinations[0]), *job.sources)))
+            tasks = [
+                task
+                for task in _tasks(state, kind)
+                if sum(
+                    map(matcher, (*task.destinations, parent(task.destinations[0]), *task.sources))
+                )
             ]
-            return Bound(FoldParts(transform, jobs), [g for g in globs if g not in matcher.matched])
+            return Bound(
+                FoldParts(transform, tasks), [g for g in globs if g not in matcher.matched]
+            )
 
         return bind
 
@@ -252,7 +256,7 @@ class FoldAll(Step):
                 message = phrase("{fold} cannot fold {}: {}", kind, error)
                 raise CheckpointError(message, code="unsupported-value") from None
             if isinstance(step, Rebuild):
-                where = listed(folded(job.destinations[0] for job in step.jobs), 3)
+                where = listed(folded(task.destinations[0] for task in step.tasks), 3)
                 note = Note("folded", f"folded {kind.replace('-', ' ')} into {where}")
                 done = done._replace(notes=[note])
             if done.edits:
@@ -261,5 +265,5 @@ class FoldAll(Step):
 
     def _step(self, kind: str, state: StateDict) -> Step:
         if kind in FOLDABLE:
-            return FoldParts(Fold(kind), _jobs(state, kind))
+            return FoldParts(Fold(kind), _tasks(state, kind))
         return ApplyScales() if kind == "fp8" else MergeOwn(Stated(self.lora_alpha))

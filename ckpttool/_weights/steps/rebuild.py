@@ -17,28 +17,28 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
 from ckpttool._weights.transforms.base import Task, Transform
 
-_Rows = Mapping[Names, list[Task]]  # the jobs that each row of a recipe's names stands for
+_Rows = Mapping[Names, list[Task]]  # the tasks that each row of a recipe's names stands for
 
 
 @dataclass(frozen=True, eq=False)
 class Rebuild(Step):
-    """Do all the jobs at once. New keys take the place of a job's first source, and ties stay."""
+    """Do all the tasks at once. New keys take the place of a task's first source, and ties stay."""
 
     name = "rebuild"
 
     transform: Transform
-    jobs: Sequence[Task]
+    tasks: Sequence[Task]
 
     @property
     def reasons(self) -> tuple[str, ...]:  # type: ignore[override]
         return (self.transform.reason,)
 
     def apply(self, state: StateDict) -> Applied:
-        if not self.jobs:
+        if not self.tasks:
             return Applied(state)
         made: dict[Hashable, list[LazyTensor]] = {}
-        new: dict[str, list[tuple[str, Any]]] = {k: [] for job in self.jobs for k in job.sources}
-        for sources, destinations in self.jobs:
+        new: dict[str, list[tuple[str, Any]]] = {k: [] for task in self.tasks for k in task.sources}
+        for sources, destinations in self.tasks:
             inputs = [_plain(key, state.entries[key]) for key in sources]
             views = tuple(tensor.view for tensor in inputs)
             try:
@@ -53,7 +53,7 @@ class Rebuild(Step):
                     message = f"two tensors would both become {clipped(key, 120)}"
                     raise CheckpointError(message, code="collision")
                 entries[key] = result
-        return Applied(state.but(entries=entries), [Edit(*job, self) for job in self.jobs])
+        return Applied(state.but(entries=entries), [Edit(*task, self) for task in self.tasks])
 
     def saved(self) -> dict[str, Any]:
         return {"verb": self.transform.verb, **self.transform.settings()}
@@ -63,19 +63,19 @@ class Rebuild(Step):
         transform, find = kind.read(fields)
 
         def bind(state: StateDict) -> Bound:
-            jobs = find(state.entries)
-            return Bound(Rebuild(transform, jobs), [] if jobs else fields.texts(kind.verb)[:1])
+            tasks = find(state.entries)
+            return Bound(Rebuild(transform, tasks), [] if tasks else fields.texts(kind.verb)[:1])
 
         return bind
 
     def in_recipe(self, state: StateDict) -> list[RecipeStep]:
-        """State the jobs with patterns, and by their modules, wherever that finds no other job."""
+        """State the tasks with patterns, and by their modules, where that finds no other task."""
         by_row: dict[Names, list[Task]] = {}
-        for job in self.jobs:
-            row = self.transform.names(job)
+        for task in self.tasks:
+            row = self.transform.names(task)
             are_alike = len(set(map(leaf, row))) == 1 and all(map(parent, row))
             row = tuple(map(parent, row)) if are_alike and self.transform.takes_modules else row
-            by_row.setdefault(row, []).append(job)
+            by_row.setdefault(row, []).append(task)
         return list(self._by_families(by_row, state))
 
     def _by_families(self, by_row: _Rows, state: StateDict) -> Iterator[RecipeStep]:
@@ -87,21 +87,21 @@ class Rebuild(Step):
                 yield from self._exact(family, by_row, state)
 
     def _exact(self, family: Family, by_row: _Rows, state: StateDict) -> Iterator[RecipeStep]:
-        """Yield one step for the family, or narrower ones if its pattern finds other jobs too."""
-        transform, jobs = self.transform, [job for row in family.rows for job in by_row[row]]
+        """Yield one step for the family, or narrower ones if its pattern finds other tasks too."""
+        transform, tasks = self.transform, [task for row in family.rows for task in by_row[row]]
         data = transform.written(family.pattern)
         with contextlib.suppress(Unsuited):
             _, find = transform.read(Fields(data, [transform.verb]))
-            if sorted(find(state.entries)) == sorted(jobs):
+            if sorted(find(state.entries)) == sorted(tasks):
                 yield data
                 return
-        rows = {transform.names(job): [job] for job in jobs}
+        rows = {transform.names(task): [task] for task in tasks}
         if list(rows) != family.rows:  # it named modules, so try their keys
             yield from self._by_families(rows, state)
-        elif len(jobs) > 1:
+        elif len(tasks) > 1:
             yield from (one for row in rows for one in self._exact(as_is(row), rows, state))
         else:
-            (row,), count = rows, len(jobs[0].sources)
+            (row,), count = rows, len(tasks[0].sources)
             spelt = (*map(exactly, row[:count]), *map(replacement, row[count:]))
             yield transform.written(as_is(row).pattern if "stack" in transform.verb else spelt)
 
@@ -118,8 +118,8 @@ def in_place(transforms: Mapping[str, Transform]) -> list[Rebuild]:
 
 
 def rebuilds(work: Iterable[tuple[Task, Transform]]) -> list[Rebuild]:
-    """Return one step for each distinct transform, with all of its jobs."""
-    jobs: dict[Transform, list[Task]] = {}
-    for job, transform in work:
-        jobs.setdefault(transform, []).append(job)
-    return [Rebuild(*pair) for pair in jobs.items()]
+    """Return one step for each distinct transform, with all of its tasks."""
+    tasks: dict[Transform, list[Task]] = {}
+    for task, transform in work:
+        tasks.setdefault(transform, []).append(task)
+    return [Rebuild(*pair) for pair in tasks.items()]

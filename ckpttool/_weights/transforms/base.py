@@ -24,7 +24,7 @@ class Task(NamedTuple):
     destinations: tuple[str, ...]
 
 
-JobFinder = Callable[[Mapping[str, Any]], list[Task]]  # from the entries of a state dict
+TaskFinder = Callable[[Mapping[str, Any]], list[Task]]  # from the entries of a state dict
 _Maths = Callable[[Any], Any]  # from one numpy array to another
 
 
@@ -40,14 +40,14 @@ class Transform(abc.ABC):
         """Return a tensor for each of the new `keys`, without reading data. Raises `Unsuited`."""
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple["Transform", JobFinder]:
-        """Return the transform that a recipe's step states, and a function that finds its jobs."""
+    def read(cls, fields: Fields) -> tuple["Transform", TaskFinder]:
+        """Return the transform that a recipe's step states, and a function that finds its tasks."""
         raise NotImplementedError  # as for `Fold`, whose verb `FoldAll` reads
 
-    def names(self, job: Task) -> Names:
-        """Return the names with which a recipe would state this job alone."""
-        is_in_place = job.sources == job.destinations
-        return job.sources if is_in_place else (*job.sources, *job.destinations)
+    def names(self, task: Task) -> Names:
+        """Return the names with which a recipe would state this task alone."""
+        is_in_place = task.sources == task.destinations
+        return task.sources if is_in_place else (*task.sources, *task.destinations)
 
     def written(self, names: Names) -> RecipeStep:
         """Return the recipe's step for these `names`, which may be patterns."""
@@ -72,8 +72,8 @@ def transformed(tensor: LazyTensor, transforms: Iterable[Transform], key: str) -
     return tensor
 
 
-def each_key(fields: Fields, to: Sequence[str] = ()) -> JobFinder:
-    """Find a job for each key that the step names. Without names in `to`, the key stays."""
+def each_key(fields: Fields, to: Sequence[str] = ()) -> TaskFinder:
+    """Find a task for each key that the step names. Without names in `to`, the key stays."""
     rule = Rule(fields.text(fields.verb), to)
     return lambda entries: [
         Task((key,), rule.new_keys(key, found) or (key,)) for key, found in rule.matches(entries)

@@ -11,8 +11,8 @@ from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import Rule
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.base import (
-    JobFinder,
     Task,
+    TaskFinder,
     Transform,
     axis_of,
     computed,
@@ -161,7 +161,7 @@ class WeightNorm(Transform):
         ]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         if len(names := fields.several("to")) != 2:
             raise Unsuited("`to` has two names: that of the length g, and that of the direction v")
         each, rule = each_key(fields, names), Rule(fields.text("weight_norm"))

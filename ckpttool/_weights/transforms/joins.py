@@ -13,8 +13,8 @@ from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import REGEX, Names, Rule, for_names, placeholders
 from ckpttool._weights.steps.base import RecipeStep, Unsuited
 from ckpttool._weights.transforms.base import (
-    JobFinder,
     Task,
+    TaskFinder,
     Transform,
     axis_of,
     each_key,
@@ -42,14 +42,14 @@ class Zeros(Transform):
         ]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         find = each_key(fields, [fields.text("to")])
         return cls(fields.size("size")), lambda entries: [
             Task(old, old + new) for old, new in find(entries)
         ]
 
-    def names(self, job: Task) -> Names:
-        return job.destinations
+    def names(self, task: Task) -> Names:
+        return task.destinations
 
 
 class _Zeros(Storage):
@@ -79,19 +79,19 @@ class Concat(Transform):
         return [joined(inputs, dim)]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         to, transform = fields.text("to"), cls(fields.integer("dim"))
         rules = [Rule(source, [to]) for source in fields.several("concat")]
 
         def find(entries: Mapping[str, Any]) -> list[Task]:
             filed = for_names(len(rules), entries)
-            columns, jobs = [rule.by_new_key(filed) for rule in rules], []
+            columns, tasks = [rule.by_new_key(filed) for rule in rules], []
             for new in {key: None for column in columns for key in column}:
                 for rule, column in zip(rules, columns, strict=True):
                     if (count := len(column.get(new, ()))) != 1:
                         raise Unsuited(f"{rule.source} has {count} keys for {new}, and needs one")
-                jobs.append(Task(tuple(column[new][0] for column in columns), (new,)))
-            return jobs
+                tasks.append(Task(tuple(column[new][0] for column in columns), (new,)))
+            return tasks
 
         return transform, find
 
@@ -123,7 +123,7 @@ class Split(Transform):
         return [narrowed(whole, dim, *span) for span in zip(starts, sizes, strict=False)]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         find = each_key(fields, fields.several("to"))
         sizes = fields.sizes("sizes") if fields.has("sizes") else None
         return cls(fields.integer("dim"), sizes), find
@@ -176,22 +176,22 @@ class Stack(_Stacking):
         return [joined([reshaped(one, (*shape[:dim], 1, *shape[dim:])) for one in inputs], dim)]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         rule, counter = _counting_rule(fields)
 
         def find(entries: Mapping[str, Any]) -> list[Task]:
-            jobs = []
+            tasks = []
             for new, keys in rule.by_new_key(entries).items():
                 numbered = sorted((int(found[counter]), key) for key, found in rule.matches(keys))
                 if [number for number, _ in numbered] != list(range(len(keys))):
                     raise Unsuited(f"the parts of {new} are not numbered 0 to {len(keys) - 1}")
-                jobs.append(Task(tuple(key for _, key in numbered), (new,)))
-            return jobs
+                tasks.append(Task(tuple(key for _, key in numbered), (new,)))
+            return tasks
 
         return cls(fields.integer("dim")), find
 
-    def names(self, job: Task) -> Names:
-        return _with_part(job.sources), *job.destinations
+    def names(self, task: Task) -> Names:
+        return _with_part(task.sources), *task.destinations
 
 
 @dataclass(frozen=True)
@@ -207,23 +207,23 @@ class Unstack(_Stacking):
         return [reshaped(narrowed(whole, dim, index, 1), shape) for index in range(len(keys))]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         (rule, counter), dim = _counting_rule(fields), fields.integer("dim")
 
         def find(entries: Mapping[str, Any]) -> list[Task]:
-            jobs, total = [], 0
+            tasks, total = [], 0
             for key, found in rule.matches(entries):
                 shape = getattr(entries[key], "shape", None) or ()
                 count = shape[axis_of(dim, len(shape))]
                 limits.check_tensor_count("its result", total := total + count)
                 numbered = ({**found, counter: str(number)} for number in range(count))
-                jobs.append(Task((key,), tuple(rule.new_keys(key, one)[0] for one in numbered)))
-            return jobs
+                tasks.append(Task((key,), tuple(rule.new_keys(key, one)[0] for one in numbered)))
+            return tasks
 
         return cls(dim), find
 
-    def names(self, job: Task) -> Names:
-        return *job.sources, _with_part(job.destinations)
+    def names(self, task: Task) -> Names:
+        return *task.sources, _with_part(task.destinations)
 
 
 def _own_axis(dim: int, tensor: LazyTensor, key: str) -> int:

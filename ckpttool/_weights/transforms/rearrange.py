@@ -13,7 +13,7 @@ from ckpttool._tensor.assembled import permuted, reshaped
 from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.steps.base import Unsuited
-from ckpttool._weights.transforms.base import JobFinder, Transform, each_key
+from ckpttool._weights.transforms.base import TaskFinder, Transform, each_key
 
 _Side = list[list[str] | str]  # the names in each dimension, or the ellipsis
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"  # as einops' parser spells it
@@ -50,7 +50,7 @@ class Rearrange(Transform):
         return Rearrange(f"{right.strip()} -> {left.strip()}", self.axes)
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         pattern, axes = fields.text("pattern"), fields.sizes_by_name("axes")
         left, _ = _parsed(pattern)
         if unused := [name for name, _ in axes if name not in _flat(left)]:

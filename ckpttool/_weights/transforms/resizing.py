@@ -15,7 +15,7 @@ from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.base import (
     ColumnSums,
-    JobFinder,
+    TaskFinder,
     Transform,
     computed,
     each_key,
@@ -64,7 +64,7 @@ class Resize(Transform):
         return [computed(inputs, channels, shape, keys[0], rows=shape[0])]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         return cls(fields.choice("kind", RESIZE_KINDS), fields.size("size")), each_key(fields)
 
 
@@ -115,7 +115,7 @@ class Resample(Transform):
         return [computed(inputs, resampled, shape, keys[0])]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, JobFinder]:
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
         kind = fields.choice("kind", ("window",)) if fields.has("kind") else None
         return cls(fields.sizes("grid"), fields.sizes("size"), kind), each_key(fields)
 

@@ -49,7 +49,7 @@ class Sides:
 
 
 class Resizing(NamedTuple):
-    """What a change in a tensor of positions means. Keys with equal readings share one cause."""
+    """What a change in a tensor of positions means. Keys with equal resizings share one cause."""
 
     code: str
     words: str
@@ -58,7 +58,7 @@ class Resizing(NamedTuple):
 
 
 def resampled(code: str, subject: str, step: Resample, image: Sequence[str] = ()) -> Resizing:
-    """The reading with this step. `image` names the axes of a tensor that is kept as one.
+    """The resizing with this step. `image` names the axes of a tensor that is kept as one.
 
     Those are `c` for the channels, `b` for a batch, and `grid_axes` for the grid.
     """
@@ -80,7 +80,7 @@ def grid_axes(count: int) -> list[str]:
 def asking(
     code: str, subject: str, counts: Sequence[int], given: Grids | None, stated: Iterable[Shape]
 ) -> Resizing:
-    """Return the reading that asks the user for the grids. `stated` are the model's that fit."""
+    """Return the resizing that asks the user for the grids. `stated` are the model's that fit."""
     own = "x".join(map(str, next(iter(stated), "HW")))
     theirs = "x".join("THW"[-1 - own.count("x") :])
     why = f"which does not suit {given}" if given else "which does not show their rows and columns"
