@@ -63,7 +63,7 @@ def _read_own(folder: Source, place: Location, names: Sequence[str]) -> Checkpoi
     if not (files := _files_to_read(folder, place, names)):
         return _read_further_in(folder, place, names)
     checkpoint = _take(folder, files[0])
-    is_usual = files[0] in rules.USUAL_NAMES or ".index." in files[0]
+    is_usual = files[0] in rules.USUAL_NAMES or re.search(rules.ANY_INDEX, files[0])
     folder.is_a_guess = not (is_usual or folder.has_library_config)
     start = f"read {files[0]} from {folder.name}, which also holds"
     if others := files[1:]:
@@ -129,7 +129,7 @@ def checkpoints_of_run(folder: Source) -> list[Location]:
     if inner and not inner[1:] and not files:  # as Lightning's `checkpoints`
         return checkpoints_of_run(folder.inner(inner[0]))
     evident = rules.evident_files(names)
-    if evident and (evident[0] in rules.USUAL_NAMES or ".index." in evident[0]):
+    if evident and (evident[0] in rules.USUAL_NAMES or re.search(rules.ANY_INDEX, evident[0])):
         files = []
     if len(inner) > len(files) or not files[1:]:
         files = [*inner, *files] if inner[1:] else []
