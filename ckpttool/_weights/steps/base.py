@@ -19,8 +19,9 @@ class Unsuited(Exception):
 class Step(abc.ABC):
     """One change to a state dict, as a frozen dataclass. Applying it reads no tensor data.
 
-    A step that recipes can state writes that form with `in_recipe`, and has a static method `read`
-    that takes the `Fields` of such a form and returns a `Binder`.
+    A step that recipes can state writes that form with `in_recipe`, perhaps in another step's verb.
+    Those listed in `VERBS` also have a static method `read`, which takes the `Fields` of such a
+    form and returns a `Binder`.
     """
 
     name: ClassVar[str]  # in JSON
