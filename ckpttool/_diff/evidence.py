@@ -10,12 +10,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import ancestors, globs_for
 from ckpttool._base.options import Option
-from ckpttool._diff.changes import Cause, Change, Kind, Wording, kind_of_change, without_last_ones
-from ckpttool._diff.resized.readings import Geometry
+from ckpttool._diff.changes import (
+    Cause,
+    Change,
+    Kind,
+    Wording,
+    fits_but_for_last_ones,
+    kind_of_change,
+)
+from ckpttool._diff.resized.resizing import Geometry
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import same_value
-from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.rules import RenameRule
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step, Unsuited
@@ -71,7 +77,7 @@ class RuleSpelling:
             return new
         return spelt.removesuffix(old[len(shared) :]) + new[len(shared) :]
 
-    def _follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
+    def follow(self, moves: Iterable[tuple[str, str]], b: Collection[str]) -> None:
         """Remember how to spell new keys, given pairs of an old key and one made from it."""
         if self._ours or self._theirs:
             self._ours.update({new: self._goal(old, new, b) for old, new in moves})
@@ -83,14 +89,14 @@ class RuleSpelling:
 
         if isinstance(step, Move):
             spelt = replace(step, keys=self.moves(step.keys, b))
-            self._follow(step.keys.items(), b)
+            self.follow(step.keys.items(), b)
             return spelt
         if not isinstance(step, Rebuild):
             return step
-        sources = [tuple(self.of(job.sources)) for job in step.jobs]
-        self._follow(((j.sources[0], new) for j in step.jobs for new in j.destinations), b)
-        made = (tuple(self.of(job.destinations)) for job in step.jobs)
-        return replace(step, jobs=list(map(Task, sources, made)))
+        sources = [tuple(self.of(task.sources)) for task in step.tasks]
+        self.follow(((t.sources[0], new) for t in step.tasks for new in t.destinations), b)
+        made = (tuple(self.of(task.destinations)) for task in step.tasks)
+        return replace(step, tasks=list(map(Task, sources, made)))
 
     def excluding(self, step: Exclude, keys: Sequence[str], a: Collection[str]) -> Wording:
         """Return the wording of a step that leaves these keys out of both sides."""
@@ -142,6 +148,12 @@ class Evidence:
 
     def __post_init__(self) -> None:
         self._unclaimed, self._first = set(self.changes), (self.a, self.b)
+
+    def start_afresh(self) -> None:
+        """Go on as if a had been stored as it is now, which is how rules see it after `select`."""
+        self._first = self.a, self._first[1]
+        for marks in (self.origins, self.guessed, self.flagless, self._not_freed):
+            marks.clear()
 
     def is_ordered(self, side: int) -> bool:
         """Whether the keys of a (0) or b (1) are in the model's order.
@@ -220,19 +232,20 @@ class Evidence:
         *,
         carried: Collection[str] = (),
         also: Sequence[str] = (),
+        with_options: bool = True,
         **fields: Any,
     ) -> None:
         """Record a cause, and go on as if its remedy were applied.
 
         `carried` keys move with the others, but await an explanation of their own. The cause names
         the keys that the remedy mends, and those in `also`. Unless a certainty is given, the remedy
-        is proven if the values then agree.
+        is proven if the values then agree. Without `with_options`, only a recipe can ask for it.
         """
         wordings, touched = [], dict[str, None]()
         for step in remedy:
             wordings.append(self._worded(step))
             touched.update(dict.fromkeys(self._apply(step, carried)))
-        has_options = all(one.options for one in wordings)
+        has_options = with_options and all(one.options for one in wordings)
         options = [option for one in wordings for option in one.options if has_options]
         wording = Wording(options, [data for one in wordings for data in one.steps])
         made = [key for key in touched if key in self.a]
@@ -258,20 +271,21 @@ class Evidence:
 
     def _worded(self, step: Step) -> Wording:
         """Derive the options and the recipe's steps for a step that is about to be applied to a."""
-        from ckpttool._weights.steps.folding import FoldParts
-
         state = StateDict(entries=dict(zip(self.spelling.of(self.a), self.a.values(), strict=True)))
         if isinstance(step, Move) and step.rules:
             wording = self._by_rules(step, state.entries)
-            self.spelling.respelt(step, self.b)
+            self.spelling.follow(step.keys.items(), self.b)
             return wording
         options = step.options()
-        if isinstance(step, FoldParts):  # `fold` folds everything, which b must then want
-            ours, theirs = (
-                {s.kind for s, _ in reparametrized(x).values()} for x in (self.a, self.b)
-            )
-            options = [Option("fold")] * ours.isdisjoint(theirs)
+        if Option("fold") in options and not self._may_fold_all():
+            options = []
         return Wording(options, self.spelling.respelt(step, self.b).in_recipe(state))
+
+    def _may_fold_all(self) -> bool:
+        """Whether b keeps none of the kinds of parts that a has, since `fold` folds them all."""
+        from ckpttool._weights.steps.folding import kinds_in_parts
+
+        return kinds_in_parts(self.a).isdisjoint(kinds_in_parts(self.b))
 
     def _by_rules(self, step: Move, keys: Collection[str]) -> Wording:
         from ckpttool._weights.recipes.renaming import FoldedRules
@@ -281,8 +295,7 @@ class Evidence:
         if self.flagless:  # an option can only move what the file itself has
             staying = [*(key for key in self.a if key not in self.flagless), *self.held]
             for_option = FoldedRules(self.rules_for(own, staying) if own else [], keys)
-        collides = not self._not_freed.isdisjoint(own.values())
-        if collides or self.spelling.undone(step.keys, self.b):
+        if not self._not_freed.isdisjoint(own.values()):  # the option would make two keys collide
             return Wording((), rules.in_recipe())
         return Wording(Rename(tuple(for_option.for_option())).options(), rules.in_recipe())
 
@@ -362,11 +375,7 @@ class Evidence:
             kind = "unexpected"
         elif (kind := kind_of_change(ours := self.a[key], self.b[key])) == "shape":
             fits = self.is_target and isinstance(ours, LazyTensor)  # fitting mends trailing 1s
-            kind = (
-                None
-                if fits and without_last_ones(ours.shape) == without_last_ones(self.b[key].shape)
-                else kind
-            )
+            kind = None if fits and fits_but_for_last_ones(ours.shape, self.b[key].shape) else kind
         if kind in (None, "dtype"):
             self.changes.pop(key, None)
             return False
