@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from ckpttool._compare.result import Comparison
     from ckpttool._diff.changes import Change
     from ckpttool._diff.result import Diff, MismatchError
-    from ckpttool._ops.average import average
     from ckpttool._ops.convert import convert
     from ckpttool._ops.diff import diff
     from ckpttool._ops.fix import fix
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from ckpttool._ops.running.port import port
     from ckpttool._ops.running.update_bn import update_bn
     from ckpttool._ops.running.validate import validate
+    from ckpttool._ops.runs.average import average
     from ckpttool._ops.runs.history import history
 del TYPE_CHECKING
 
@@ -63,7 +63,7 @@ _HOMES = {
     "Diff": "_diff.result",
     "MismatchError": "_diff.result",
     "Note": "_base.notes",
-    "average": "_ops.average",
+    "average": "_ops.runs.average",
     "compare": "_ops.running.compare",
     "convert": "_ops.convert",
     "diff": "_ops.diff",

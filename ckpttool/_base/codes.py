@@ -95,6 +95,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "not-verified": ("warning", "CRCs were not checked, as was asked"),
     "ties-dropped": ("info", "Tied keys were left out when the safetensors file was saved"),
     "nested-checkpoint": ("info", "A checkpoint that lay as bytes inside the file was read"),
+    "salvaged": ("info", "The weights were taken from a file that is cut short, and what is lost"),
     "pickled-module": ("info", "A module was read without its code, extra state or versions"),
     # Selecting
     "selected": ("info", "Where the weights were found, or why that set was taken"),
@@ -181,6 +182,9 @@ NOTES: dict[str, tuple[Level, str]] = {
         "info",
         "An optimizer's state, or an EMA's list, was put in the model's order",
     ),
+    "optimizer-resumed": ("info", "An optimizer's parameters got their saved state"),
+    "fresh-state": ("info", "New or replaced parameters start without an optimizer's state"),
+    "initial-weights": ("info", "New layers were written with the model's initial weights"),
     "needs-pickle": ("warning", "The kept container needs `weights_only=False`"),
     "average-unwrapped": ("warning", "An EMA lost a `module` that may have been its helper's own"),
     "keys-restored": (
@@ -282,6 +286,7 @@ ERRORS = {
     "alpha-unknown": "A LoRA's alpha is in no config, and was not given",
     "ambiguous-adapter": "Nothing says which adapter, which tokens or which orientation is meant",
     "optimizer-unplaced": "An optimizer's state cannot be put in the model's order",
+    "no-optimizer": "The file holds no state for the optimizer that is to resume",
     "some-failed": "Of several files, some could not be fixed",
     # Loading
     "mismatch": "The weights do not fit the model, or the inputs of `average` each other",

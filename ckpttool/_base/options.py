@@ -92,7 +92,17 @@ SETTINGS = {
         "For --adapt, the file's and the model's grids of patches, such as 12x101:12x50.",
         "OLD:NEW",
     ),
-    "keep_container": Setting("Unwrap in place and keep all else, for resuming."),
+    "salvage": Setting(
+        "Take the weights from a save that was cut short, if all of them are sound."
+    ),
+    "keep_container": Setting(
+        "Keep the last input's other entries, and its spelling of the keys, for resuming.",
+        other_helps={
+            "fix": "Unwrap in place and keep all else, for resuming.",
+            "validate": "With --update-bn, keep the file's other entries, for resuming.",
+            "best": "Keep the other entries of the winner's last file, for resuming.",
+        },
+    ),
     "optimizer": Setting(
         "With --keep-container and --model: a function that builds the optimizer from the model, "
         "or an optimizer's class.",

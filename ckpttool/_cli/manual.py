@@ -142,6 +142,6 @@ COMMANDS = {
     "port": Command("ckpttool._ops.running.port:port_file", "FILE", _PORT),
     "validate": Command("ckpttool._ops.running.validate:validate", "[FILE]...", _VALIDATE),
     "convert": Command("ckpttool._ops.convert:convert", "FILE [OUT]", _CONVERT),
-    "average": Command("ckpttool._ops.average:average", "FILE...", _AVERAGE),
+    "average": Command("ckpttool._ops.runs.average:average", "FILE...", _AVERAGE),
     "history": Command("ckpttool._ops.runs.history:history", "FILE...", _HISTORY),
 }

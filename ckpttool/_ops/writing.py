@@ -19,6 +19,7 @@ from ckpttool._base.text import byte_size, counted, listed, ties_text, wrapped
 from ckpttool._base.values import FilePath, is_path, path_of
 from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
+from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import Destination, Output, default_path, name_notes, write_weights
 from ckpttool._weights.checks import dropped_version_notes
 from ckpttool._weights.lora.keys import is_adapter
@@ -196,6 +197,23 @@ def write(
         message = f"with the old model, {output.path} loses {listed(output.removed, 100)}"
         notes.append(Note("files-removed", message))
     return output, notes
+
+
+def check_container(destination: Destination, source: Checkpoint) -> None:
+    """Refuse to keep a container that the output could not hold."""
+    if destination.format is not torch_zip.FORMAT:
+        why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
+        raise bad_argument(why, phrase("name a .pth file with {output}"))
+    if source.is_archive:
+        why = phrase("{keep_container} writes one file, and {} is an archive", source.name)
+        raise bad_argument(why, "unpack it, and pass the checkpoint inside")
+
+
+def blocker_notes(output: Output) -> list[Note]:
+    """Warn of a kept container that torch loads only with `weights_only=False`."""
+    names = listed(output.blockers)
+    message = f"the result needs weights_only=False, as its input did, for {names}"
+    return [Note("needs-pickle", message)] * bool(names)
 
 
 def config_folder(model: Spec | None, destination: Destination | None) -> str | None:
