@@ -92,9 +92,7 @@ SETTINGS = {
         "For --adapt, the file's and the model's grids of patches, such as 12x101:12x50.",
         "OLD:NEW",
     ),
-    "salvage": Setting(
-        "Take the weights from a save that was cut short, if all of them are sound."
-    ),
+    "salvage": Setting("Take the weights from a save that was cut short, if they are all sound."),
     "keep_container": Setting(
         "Keep the last input's other entries, and its spelling of the keys, for resuming.",
         other_helps={

@@ -34,6 +34,7 @@ PAGES = [
     "docs/runs.md",
     "docs/repair.md",
     "docs/averages.md",
+    "docs/resuming.md",
     "docs/validation.md",
     "docs/library.md",
     "docs/json.md",
