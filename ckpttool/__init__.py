@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckpttool._compare.result import Comparison
     from ckpttool._diff.changes import Change
     from ckpttool._diff.result import Diff, MismatchError
+    from ckpttool._ops.best.best import best
     from ckpttool._ops.convert import convert
     from ckpttool._ops.diff import diff
     from ckpttool._ops.fix import fix
@@ -40,6 +41,7 @@ __all__ = [
     "Note",
     "__version__",
     "average",
+    "best",
     "compare",
     "convert",
     "diff",
@@ -64,6 +66,7 @@ _HOMES = {
     "MismatchError": "_diff.result",
     "Note": "_base.notes",
     "average": "_ops.runs.average",
+    "best": "_ops.best.best",
     "compare": "_ops.running.compare",
     "convert": "_ops.convert",
     "diff": "_ops.diff",

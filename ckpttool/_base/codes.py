@@ -81,6 +81,7 @@ REFUSALS = {
     "masks-differ": "Masks or tables of indices differ between the inputs of `average`",
     "train-mode-weights": "The weights may be a schedule-free optimizer's, not those to evaluate",
     "single-samples": "New BatchNorm statistics would come from batches of one sample",
+    "metric-direction": "A scrambled model beats every candidate, so less must be better",
     "foreign-layout": "The matrices lie as another framework keeps them, as Paddle's (in, out)",
 }
 
@@ -185,6 +186,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "optimizer-resumed": ("info", "An optimizer's parameters got their saved state"),
     "fresh-state": ("info", "New or replaced parameters start without an optimizer's state"),
     "initial-weights": ("info", "New layers were written with the model's initial weights"),
+    "container-kept": ("info", "Whose other entries were kept, and where the weights went"),
     "needs-pickle": ("warning", "The kept container needs `weights_only=False`"),
     "average-unwrapped": ("warning", "An EMA lost a `module` that may have been its helper's own"),
     "keys-restored": (
@@ -208,7 +210,12 @@ NOTES: dict[str, tuple[Level, str]] = {
     "labels-beyond": ("warning", "Some labels are past the model's last class, and count as wrong"),
     "several-scores": ("info", "Several outputs or labels could be scored, and which were"),
     "not-written": ("warning", "No file with new statistics was written, and why"),
+    "wider-model": ("info", "The file's weights are narrower than the dtype in which they ran"),
     "probe-inconclusive": ("warning", "The DataParallel probe could not run"),
+    # Choosing the best
+    "file-left-out": ("warning", "A file is damaged, holds NaN or does not fit, so it cannot win"),
+    "candidate-left-out": ("info", "A set does not fit, repeats another, or has no finite score"),
+    "untried": ("warning", "New statistics or means could not be tried; `info` for the budget"),
     # Comparing outputs, and porting
     "sudden-gap": ("info", "Two models part in one step, at the layer that is named"),
     "gradual-gap": ("info", "The gap between two models grows slowly, with no step"),
@@ -252,6 +259,7 @@ ERRORS = {
     "bad-model": "The model could not be imported or built",
     "bad-data": "The data could not be imported, raised, or gave the wrong thing",
     "bad-optimizer": "The optimizer could not be imported or built",
+    "bad-metric": "The metric could not be imported, raised, or gave the wrong thing",
     "bad-forward": "The forward function could not be imported",
     # Inputs
     "not-found": "There is no such file",
@@ -301,8 +309,10 @@ ERRORS = {
     # Validating
     "no-gpu": "A GPU that was asked for is absent or unusable",
     "no-data": "There are no batches",
+    "no-score": "No labels fit the model's output, or nothing shows which are meant",
+    "no-winner": "No candidate of `best` is sound",
     "bad-batch": "A batch has no known form",
-    "batch-failed": "The model raised during the BatchNorm pass",
+    "batch-failed": "The model raised during a pass over the data",
     "batch-too-small": "A layer mostly got one value per channel; a failed check in `validate`",
     "non-finite": "A layer received NaN or infinity; a failed check in `validate`",
     "sorted-batches": "The labels show that the batches are sorted; a check in `validate`",
@@ -318,6 +328,7 @@ ERRORS = {
     "interrupted": "Ctrl-C, SIGTERM or SIGHUP",
     "out-of-memory": "The process or a device ran out of memory",
     "device-failed": "A GPU had an error after which it can run nothing",
+    "missing-extra": "A package that this feature needs is not installed",
     "system": "The system refused something, such as writing the report",
     "internal": "A fault in ckpttool",
 }

@@ -14,6 +14,8 @@ from ckpttool._base.options import KEYS, SETTINGS, Option, flag, keyword_argumen
 from ckpttool._base.options import keyword as keyword_of
 from ckpttool._base.text import printable, shell_line, wrapped
 
+_OF_MANY = ("average", "history", "best")  # whose sources are one list in Python
+
 # What a suggested command says where the user has named no model or data.
 _EXAMPLES = {"model": "your_model.py:Net", "data": "your_data.py:loader"}
 
@@ -127,7 +129,7 @@ class _Command(NamedTuple):
             return shell_line(["ckpttool", self.operation, *self.paths, *words(self.options)])
         if not self.paths and not self.options:
             return f"ckpttool.{self.operation}"
-        paths = [list(self.paths)] if self.operation in ("average", "history") else self.paths
+        paths = [list(self.paths)] if self.operation in _OF_MANY else self.paths
         arguments = [*(list(map(repr, paths)) or ["..."]), *keyword_arguments(self.options)]
         return f"ckpttool.{self.operation}({', '.join(arguments)})"
 

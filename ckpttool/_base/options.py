@@ -115,6 +115,7 @@ SETTINGS = {
         other_helps={
             "fix": "Where to write.  [default: NAME.fixed.SUFFIX]",
             "convert": "The same as OUT.",
+            "best": "Where to write the winner.  [default: nowhere]",
             "port": "Where to write.  [default: NAME.ported.SUFFIX, unless a recipe is saved]",
             "validate": "Where to write.  [default: NAME.bn.SUFFIX]",
         },
@@ -133,6 +134,10 @@ SETTINGS = {
         f"Cast floating tensors: {', '.join(CAST_DTYPES)}.",
         "D",
         home="convert",
+        other_helps={
+            "validate": "Run the model in this dtype, such as float16.  [default: as it is built]",
+            "compare": "Run A's model in this dtype, such as float16.  [default: as it is built]",
+        },
         completions=CAST_DTYPES,
     ),
     "keep_dtype": Setting(
@@ -164,6 +169,16 @@ SETTINGS = {
         "A callable that returns a DataLoader, a Dataset or any iterable of batches.",
         "validate",
     ),
+    **_spec("bn_data", "Training data, from which new BatchNorm statistics come.", "validate"),
+    **_spec("test_data", "Scores the winner and the last epoch, and never chooses.", "best"),
+    "metric": Setting(
+        "accuracy, loss, a function metric(output, batch) that gives a batch's mean, or a "
+        "torchmetrics class or factory.",
+        "accuracy|loss|SPEC",
+        "spec",
+        home="validate",
+    ),
+    "lower_is_better": Setting("For a metric that measures an error.", home="validate"),
     "batch_size": Setting("For a bare Dataset.  [default: 32]", "N", "count", home="validate"),
     "input_shape": Setting(
         "Run one random batch of this shape, instead of --data. It may have a name and a dtype "
@@ -189,9 +204,10 @@ SETTINGS = {
         "auto, cpu or cuda:N.  [default: auto]",
         "DEVICE",
         home="validate",
-        other_helps={
-            "validate": "auto, all, or a list such as cuda:5,cuda:6 or cpu.  [default: auto]"
-        },
+        other_helps=dict.fromkeys(
+            ("validate", "best"),
+            "auto, all, or a list such as cuda:5,cuda:6 or cpu.  [default: auto]",
+        ),
     ),
     "gpus": Setting("Use the N GPUs with the most free memory.", "N", "count", home="validate"),
     "batches": Setting("Read no more than N batches.", "N", "count", home="validate"),
@@ -212,7 +228,19 @@ SETTINGS = {
     "memory": Setting("Show the activation memory saved for backward.", home="validate"),
     "seed": Setting("Fixes all randomness.  [default: 0]", "N", "integer", home="validate"),
     # Showing a result
-    "all": Setting("List every change, not only one screen.", home="diff", in_python=".changes"),
+    "all": Setting(
+        "List every change, not only one screen.",
+        home="diff",
+        other_helps={"best": "List every candidate, not only one screen."},
+        in_python=".changes",
+    ),
+    "plot": Setting(
+        "Also draw the result, as .png, .svg or .pdf.",
+        "FILE",
+        "path",
+        home="diff",
+        in_python="plot()",
+    ),
     "json": Setting("Print one JSON object instead of text.", in_python="to_dict()"),
     "quiet": Setting("Print only errors; the exit code tells the rest.", in_python=".ok"),
 }
@@ -220,7 +248,7 @@ SETTINGS = {
 
 def showing_options(operation: str) -> list[str]:
     """Those that only change how a command shows its result."""
-    return ["all"] * (operation == SETTINGS["all"].home) + ["json", "quiet"]
+    return ["all"] * (operation in ("diff", "best")) + ["json", "quiet"]
 
 
 def name_for(parameter: str) -> str | None:

@@ -57,8 +57,14 @@ class Spec:
 
     @property
     def kind(self) -> str:
-        """`model`, `data`, `forward` or `optimizer`."""
-        return self.name if self.name in ("data", "forward", "optimizer") else "model"
+        """`model`, `data`, `forward`, `metric` or `optimizer`."""
+        last = self.name.rpartition("_")[2]
+        return last if last in ("data", "forward", "metric", "optimizer") else "model"
+
+    def is_same_as(self, other: "Spec | None") -> bool:
+        """Whether both name one thing, with the same arguments."""
+        is_one = other is not None and (self.live is other.live and self.text == other.text)
+        return bool(is_one and other and repr(self.arguments) == repr(other.arguments))
 
     @property
     def label(self) -> Text:

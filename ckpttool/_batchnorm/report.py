@@ -8,6 +8,7 @@ from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.results import Result
 from ckpttool._base.text import counted, listed
+from ckpttool._base.values import bad_value
 
 METHODS = ("pooled", "torch")
 
@@ -71,3 +72,10 @@ class BatchNormReport(Result):
 
 def largest_drift(report: BatchNormReport) -> float:
     return max((drift.mean for drift in report.updated.values()), default=0.0)
+
+
+def method_of(given: str | None) -> str:
+    """From the value of the option `bn_method`."""
+    if given not in (None, *METHODS):
+        raise bad_value("bn_method", given, " or ".join(METHODS))
+    return given or METHODS[0]

@@ -14,7 +14,7 @@ def main() -> None:
     interrupts.take_over()  # before the imports, which are most of a short run
     _mend_streams()
     sys.setrecursionlimit(max(_FRAMES, sys.getrecursionlimit()))
-    if sys.argv[1:2] != ["validate"]:  # a large file's records are many, and none is garbage
+    if sys.argv[1:2] not in (["validate"], ["best"]):  # a file's many records are no garbage
         gc.disable()
     if not any(word.startswith("--model") for word in sys.argv):  # so none of the user's code runs
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would fight with ours

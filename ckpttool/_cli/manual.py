@@ -82,9 +82,9 @@ _PORT = """Find the mapping to another implementation, by running both.
 _VALIDATE = """Reload the weights into the real model, and run it.
 
     Checks the values and a forward pass on each device. With --data, it also measures accuracy,
-    recomputes the BatchNorm statistics and says how stale the file's are. Several files give a row
-    each; with none, the model is checked as built. Exits 1 if a check fails. Under torchrun it
-    joins that job.
+    recomputes the BatchNorm statistics and says how stale the file's are. Several files, or a run's
+    folder, give a row each; with none, the model is checked as built. Exits 1 if a check fails.
+    Under torchrun it joins that job.
 
     \b
     Examples:
@@ -114,7 +114,7 @@ _CONVERT = """Write the weights in another format or dtype, in constant memory.
 _AVERAGE = """Average the weights of several checkpoints.
 
     Floating tensors are summed in float64 and keep their dtype; everything else comes from the
-    last input. The inputs may be wrapped differently.
+    last input. The inputs may be wrapped differently, and a run's folder stands for its files.
 
     \b
     Examples:
@@ -124,14 +124,28 @@ _AVERAGE = """Average the weights of several checkpoints.
 
 _HISTORY = """Find when a training run went wrong.
 
-    Gives a row for each file, in natural order: how far its weights moved, the layer that moved
-    most, and any NaN or infinity, in the optimizer's state too. Ends with the last sound file.
-    Exits 1 if a file is damaged or not finite.
+    Gives a row for each file, in natural order: the scores that it records, how far its weights
+    moved, the layer that moved most, and any NaN or infinity, in the optimizer's state too. Ends
+    with the last sound file. Exits 1 if a file is damaged or not finite.
 
     \b
     Examples:
       ckpttool history run/*.pth
       ckpttool history run/ --select ema
+    """
+
+_BEST = """Find the best model that a run holds: an epoch, an EMA, or a mean of files.
+
+    Scores each set of weights in each file, means of the last and the best files, and a greedy
+    soup, on --data. A mean or an EMA gets new BatchNorm statistics from --bn-data. A file that is
+    damaged or holds NaN is named, and never wins.
+
+    \b
+    Examples:
+      ckpttool best run/ --model net.py:Net --data data.py:val \\
+          --bn-data data.py:train -o best.pth --device all
+      ckpttool best run/*.ckpt --model net.py:Net --data data.py:val \\
+          --metric loss --test-data data.py:test --keep-container -o best.ckpt
     """
 
 COMMANDS = {
@@ -144,4 +158,5 @@ COMMANDS = {
     "convert": Command("ckpttool._ops.convert:convert", "FILE [OUT]", _CONVERT),
     "average": Command("ckpttool._ops.runs.average:average", "FILE...", _AVERAGE),
     "history": Command("ckpttool._ops.runs.history:history", "FILE...", _HISTORY),
+    "best": Command("ckpttool._ops.best.best:best", "FILE...", _BEST),
 }

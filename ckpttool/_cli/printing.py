@@ -101,6 +101,7 @@ _COLOURS = {
     "inconclusive:": "red",
     "warning:": "yellow",
     "wrote ": "green", "same:": "green", "fits:": "green", "passed:": "green", "ported:": "green",
+    "winner:": "green",
     "hint:": "cyan", "  hint:": "cyan", "  try:": "cyan",
 }  # fmt: skip
 

@@ -9,6 +9,7 @@ from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.results import Result
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
+from ckpttool._run.metrics.score import TwoScores
 from ckpttool._run.verdict.records import Judged
 
 Growth = Literal["sudden", "gradual"]
@@ -51,6 +52,7 @@ class Comparison(Result):
     on_outputs: Sequence[Note] = ()
     on_loading: Sequence[Note] = ()  # of the command, on its files and its input
     paths: tuple[str, str] | None = None  # of those files
+    scores: TwoScores | None = None  # a's and b's, if a metric was given
 
     @property
     def ok(self) -> bool:
@@ -74,7 +76,8 @@ class Comparison(Result):
 
     def _lines(self) -> list[str]:
         chart = _chart(self) if self.judged.verdict != "inconclusive" else []
-        text = [*lines_of(self.on_loading), *_verdict_lines(self), *lines_of(self.on_outputs)]
+        text = [*lines_of(self.on_loading), *_verdict_lines(self), *_score_lines(self)]
+        text += lines_of(self.on_outputs)
         return [*text, "", *chart] if chart else text
 
     def _json(self) -> dict[str, Any]:
@@ -94,6 +97,7 @@ class Comparison(Result):
                 for one in judged.outputs
             ],
             "layers": [{"name": one.layer, "gap": one.gap} for one in self.layers],
+            "scores": self.scores and self.scores.fields("a", "b"),
         }
 
     def __repr__(self) -> str:
@@ -139,6 +143,14 @@ def _verdict_lines(compared: Comparison) -> list[str]:
             f"- {scores.changed:,} of {counted(scores.predictions, 'top prediction')} change"
         )
     return text
+
+
+def _score_lines(compared: Comparison) -> list[str]:
+    if (found := compared.scores) is None:
+        return []
+    a, b = (found.scale.with_error(one) for one in (found.first, found.second))
+    text = f"{found.scale.name}: {a} for {compared.a}, and {b} for {compared.b}"
+    return wrapped(f"{text}; the first gains {found.gain_text()}", "- ")
 
 
 def _chart(found: Comparison) -> list[str]:

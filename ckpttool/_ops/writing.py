@@ -20,7 +20,14 @@ from ckpttool._base.values import FilePath, is_path, path_of
 from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.formats import torch_zip
-from ckpttool._io.output import Destination, Output, default_path, name_notes, write_weights
+from ckpttool._io.output import (
+    Destination,
+    Output,
+    default_path,
+    name_notes,
+    write_container,
+    write_weights,
+)
 from ckpttool._weights.checks import dropped_version_notes
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import TOP, Plan
@@ -197,6 +204,23 @@ def write(
         message = f"with the old model, {output.path} loses {listed(output.removed, 100)}"
         notes.append(Note("files-removed", message))
     return output, notes
+
+
+def write_in_place(
+    plan: Plan, place: Plan, destination: Destination, source: Checkpoint, progress: Progress
+) -> tuple[Output, list[Note]]:
+    """Write all of `source` again, with the plan's weights where those of `place` lie in it."""
+    from ckpttool._weights.resuming.container import restore_numbers
+    from ckpttool._weights.resuming.in_place import put_in_place
+
+    check_container(destination, source)
+    put_in_place(source, place, plan.weights.entries)
+    notes = restore_numbers(source.root) if source.format == "dcp" else []
+    refuse_unless_allowed([*plan.notes, *notes], source.allowed)
+    output = write_container(source.root, destination, source, progress, dry_run=False)
+    where = "" if place.selected == TOP else f" at {place.selected}"
+    kept = Note("container-kept", f"put the weights{where} among the entries of {source.name}")
+    return output, [kept, *notes, *blocker_notes(output)]
 
 
 def check_container(destination: Destination, source: Checkpoint) -> None:

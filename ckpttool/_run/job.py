@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import named, option, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.values import at_most_one, bad_value, dtype_name, need, several, sizes_in
+from ckpttool._run.metrics.score import MetricChoice
 
+_MODEL_DTYPES = ("float64", "float32", "float16", "bfloat16")
 _INPUT_DTYPES = (
     "float32", "float64", "float16", "bfloat16", "complex64",
     "int64", "int32", "int16", "int8", "uint8", "bool",
@@ -30,7 +32,11 @@ class InputShape(NamedTuple):
 class Job:
     model: Spec
     data: Spec | None = None
+    bn_data: Spec | None = None  # for new statistics, in place of `data`
+    test_data: Spec | None = None
     forward: Spec | None = None
+    metric: MetricChoice = field(default_factory=MetricChoice)
+    dtype: str | None = None  # in which the model runs, if not as it is built
     batches: int | None = None  # the most to read, by all workers together
     batch_size: int | None = None
     inputs: tuple[InputShape, ...] = ()
@@ -44,7 +50,13 @@ class Job:
 
     @property
     def specs(self) -> list[Spec]:
-        return [spec for spec in (self.model, self.data, self.forward) if spec]
+        data = self.data, self.bn_data, self.test_data
+        return [spec for spec in (self.model, *data, self.forward, self.metric.spec) if spec]
+
+    @property
+    def live(self) -> str | None:
+        """The name of a part that only this process has."""
+        return next((spec.name for spec in self.specs if spec.live is not None), None)
 
     def need_input(self) -> None:
         if not self.data and not self.inputs:
@@ -67,6 +79,18 @@ def job_of(
     need(phrase("{data} or {input_shape}"), data or inputs, forward=forward)
     call = Spec.of("forward", forward)
     return Job(model=model, data=data, batch_size=batch_size, inputs=inputs, forward=call)
+
+
+def refuse_iterators(*data: Any) -> None:
+    """For data that is read more than once."""
+    if any(isinstance(one, Iterator) for one in data):
+        hint = "give a DataLoader, a list, or a function that makes the iterator"
+        raise bad_argument("the data is read more than once, which an iterator cannot be", hint)
+
+
+def model_dtype(given: object) -> str | None:
+    """From the value of the option `dtype`."""
+    return None if given is None else dtype_name("dtype", given, _MODEL_DTYPES)
 
 
 def _input_shapes(given: Any, dtype: object) -> tuple[InputShape, ...]:

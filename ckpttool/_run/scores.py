@@ -34,12 +34,16 @@ class Reading(NamedTuple):
 
 
 class Guesses(NamedTuple):
-    """Flat, and on the CPU."""
+    """A batch's predictions under one reading. The first two are flat, and on the CPU."""
 
     predicted: Tensor
     truth: Tensor  # -1 is to be ignored
     classes: int
-    has_nan: bool
+    scores: Tensor  # with the samples first, and the classes last unless there is a single score
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(self.scores.isnan().any())
 
 
 def labels_in(batch: Any) -> dict[str, Tensor]:
@@ -66,7 +70,7 @@ def scores_in(output: Any) -> dict[str, Tensor]:
 
 def readings_of(output: Any, batch: Any) -> dict[Reading, Guesses | None]:
     """Return each pairing of scores and labels whose shapes fit, with its guesses if it has any."""
-    truths = {name: _as_meant(one, batch).cpu() for name, one in labels_in(batch).items()}
+    truths = {name: as_meant(one, batch).cpu() for name, one in labels_in(batch).items()}
     return {
         Reading(path, name, threshold): guesses
         for path, scores in scores_in(output).items()
@@ -82,14 +86,14 @@ def top_classes(output: Any) -> Tensor | None:
     return scores.argmax(1).cpu() if scores is not None and is_matrix else None
 
 
-def _as_meant(labels: Tensor, batch: Any) -> Tensor:
+def as_meant(labels: Tensor, batch: Any) -> Tensor:
     """Shift labels that repeat the input, as a causal language model's mean the next token."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, Tensor) or ids.shape != labels.shape or ids.ndim < 2:
         return labels
     if not ((labels == ids) | (labels < 0)).all():
         return labels
-    return functional.pad(labels[..., 1:].long(), (0, 1), value=-1)
+    return functional.pad(labels[..., 1:].long(), (0, 1), value=-100)
 
 
 def _read(
@@ -99,7 +103,7 @@ def _read(
     axes = (2, 1) if is_named and scores.ndim == 3 else (1, scores.ndim - 1)  # as in transformers
     is_alike = without_ones(labels.shape) == without_ones(scores.shape)
     if is_alike and (scores.ndim == 1 or any(scores.shape[axis] == 1 for axis in axes)):
-        yield from _binary(scores.flatten().cpu(), labels.flatten())
+        yield from _binary(scores.cpu(), labels.flatten())
         return
     truth, used = None, None
     for axis in (axis for axis in axes if scores.ndim > 1 and scores.shape[axis] > 1):
@@ -112,8 +116,11 @@ def _read(
         if truth is not None:
             classes, truth = scores.shape[axis], truth.flatten()
             is_ignored = (truth < 0) | ((truth == _VOID) & (classes <= _VOID))
-            predicted, has_nan = scores.argmax(axis).flatten().cpu(), bool(scores.isnan().any())
-            yield None, Guesses(predicted, truth.masked_fill(is_ignored, -1), classes, has_nan)
+            predicted, truth = (
+                scores.argmax(axis).flatten().cpu(),
+                truth.masked_fill(is_ignored, -1),
+            )
+            yield None, Guesses(predicted, truth, classes, scores.movedim(axis, -1))
             return
     if used is not None:
         yield None, None
@@ -129,10 +136,7 @@ def _binary(scores: Tensor, labels: Tensor) -> Iterator[tuple[float, Guesses | N
         if truth is None or (threshold and ((scores < 0) | (scores > 1)).any()):
             yield threshold, None
         else:
-            yield (
-                threshold,
-                Guesses((scores > threshold).long(), truth, 2, bool(scores.isnan().any())),
-            )
+            yield (threshold, Guesses((scores > threshold).long().flatten(), truth, 2, scores))
 
 
 def whole_numbers(labels: Tensor) -> Tensor | None:

@@ -16,11 +16,15 @@ from ckpttool._run.inputs.batches import HOST, Forward, default_forward, no_batc
 from ckpttool._run.inputs.made_up import random_batch
 from ckpttool._run.inputs.sharding import Shard, reseed
 from ckpttool._run.job import Job
+from ckpttool._run.metrics.metric import Metric
+from ckpttool._run.metrics.score import TwoScores
 from ckpttool._run.passes.failures import explaining_failures, input_hint
 from ckpttool._run.passes.runner import Runner, prepared, runnable
+from ckpttool._run.passes.worker import Worker
 from ckpttool._run.unsaved import unsaved_note
 from ckpttool._run.verdict.outputs import has_nan, outputs_of
 from ckpttool._run.workers import devices
+from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.loading import check_model
 from ckpttool._torch.materializing import usable_device
 from ckpttool._torch.model_copy import apart_from
@@ -71,6 +75,13 @@ class TwoModels(NamedTuple):
         notes = (unsaved_note(spec, self.job.seed, runner, batch) for spec, runner in own)
         return [note for note in notes if note]
 
+    def scores(self, runners: Sequence[Runner]) -> TwoScores:
+        """Both models' scores on all of the data."""
+        assert self.job.data
+        worker, metric = Worker(self.job, self.device, WorkerGroup()), Metric(self.job.metric)
+        ours, theirs = (worker.score(runner, self.job.data, metric) for runner in runners)
+        return ours.against(theirs, metric.scale)
+
     def _made_up(self, call: Forward, *, uniform: bool) -> tuple[Any, Any]:
         reseed(self.job.seed, "input")
         first, second = (
@@ -86,7 +97,7 @@ def two_models(job: Job, other: Spec, device: str) -> Iterator[TwoModels]:
     if len(chosen) > 1:
         raise bad_argument(phrase("{device} takes one device here"), "give auto, cpu or cuda:N")
     where = usable_device(chosen[0].label) if chosen[0].uuid else HOST
-    for spec in filter(None, (job.model, other, job.data, job.forward)):
+    for spec in (*job.specs, other):
         specs.resolve(spec)  # a misspelt name should not wait for the weights
     with explaining_failures(job, chosen[0]), contextlib.ExitStack() as stack:
         if where != HOST:

@@ -12,33 +12,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import option, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
-from ckpttool._run.inputs.batches import HOST, Forward, copied, default_forward, no_batches
+from ckpttool._run.inputs.batches import HOST, copied, no_batches
 from ckpttool._run.inputs.made_up import random_batch
-from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
+from ckpttool._run.inputs.sharding import Numbered, reseed
 from ckpttool._run.job import Device, Job
-from ckpttool._run.passes.failures import is_out_of_memory
 from ckpttool._run.passes.runner import Runner
+from ckpttool._run.passes.worker import Worker, opened_device
 from ckpttool._run.unsaved import unsaved_note
 from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._torch.loading import copy_into
 from ckpttool._torch.model_copy import apart_from
-from ckpttool._torch.usercode import specs
-from ckpttool._torch.usercode.specs import build_model
 from ckpttool._validate.checks import agreement, memory
 from ckpttool._validate.checks.agreement import CpuPass
 from ckpttool._validate.checks.data_pass import DataPass
 from ckpttool._validate.checks.soundness import (
     ForwardPass,
     check_finite,
+    check_recomputed,
     check_response,
     check_saved,
     check_variances,
     check_weights,
     infinite_by_design,
+    reset_broken_statistics,
     trace,
 )
 from ckpttool._validate.data_parallel import fence
@@ -56,11 +55,10 @@ class Examination:
 
     def __init__(self, job: Job, device: Device, peers: WorkerGroup) -> None:
         self._job, self._device, self._peers = job, device, peers
-        self._target = _open(device)
-        self._call: Forward = specs.resolve(job.forward) if job.forward else default_forward
+        self._worker = Worker(job, opened_device(device), peers)
+        self._target, self._call = self._worker.device, self._worker.call
         self._forget()
-        if job.data:
-            specs.resolve(job.data)  # a misspelt name should not wait for the weights
+        self.build = self._worker.build
         self.model = self.build()
         self._masks = infinite_by_design(self.model)
 
@@ -83,13 +81,15 @@ class Examination:
         if not self._agree([load]):
             later = ["finite", "variances", "forward", "agreement", "response", "batchnorm"]
             later += ["accuracy"] * (job.min_accuracy is not None)
+            later += ["score"] * bool(job.metric.name)
             later += ["data-parallel"] * job.data_parallel + ["memory"] * job.memory
             self._checks += [Check(name, "skipped", "the weights did not load") for name in later]
             return Examined(self._result(), {})
+        broken = reset_broken_statistics(model) if job.must_update else []
         sound = self._agree([check_finite(model, masks), check_variances(model)])
 
-        shard = job.data and Shard(job, job.data, peers.rank, peers.size)
-        batches = iter(shard or self._made_up(model))
+        shard = job.data and self._worker.shard(job.data)
+        batches = self._worker.batches(shard) if shard else iter(self._made_up(model))
         first = list(itertools.islice(batches, 1))
         if shard and peers.rank == 0 and not first:
             raise no_batches()
@@ -97,19 +97,20 @@ class Examination:
         sound &= self._agree(self._forward_checks(runner, first), by_device=True)
         response, place = self._signs_of_life(runner, first if sound else [])
 
-        data_pass = DataPass(job, runner, self._target, peers)
+        data_pass = DataPass(self._worker, runner, was_reset=bool(broken))
         if shard and sound:
             data_pass.run(itertools.chain(_cloned(first), batches), shard, progress)
         else:
             data_pass.skip("an earlier check failed" if shard else None)
         if response.status == "failed" and job.must_update and data_pass.buffers:
             self._checks[place] = self._response(runner, first)  # stale statistics can do that
-        self._checks += data_pass.checks
+        self._checks += [*data_pass.checks, *check_recomputed(broken, data_pass.buffers)]
         self._notes += data_pass.notes
         self._found.update(
             batchnorm=data_pass.report,
             predictions=data_pass.predictions,
             accuracy=data_pass.accuracy,
+            score=data_pass.score,
         )
         self._batches = data_pass.batches
         buffers = data_pass.buffers
@@ -125,11 +126,6 @@ class Examination:
             if job.data_parallel:
                 self._probe(first)
         return Examined(self._result(), buffers)
-
-    def build(self) -> nn.Module:
-        # Excluded keys must be alike in every worker.
-        reseed(self._job.seed, "model", cuda=self._target.type == "cuda")
-        return build_model(self._job.model)
 
     def _second_model(self, first: nn.Module | None = None) -> nn.Module:
         """A new one on the CPU. A model that has run may hold cached tensors that never move."""
@@ -148,7 +144,7 @@ class Examination:
         """The forward and agreement checks. `first` is replaced if other noise suits the model."""
 
         def traced(number: int, batch: Any) -> ForwardPass:
-            reseed(self._job.seed, "forward", number, cuda=self._target.type == "cuda")
+            self._worker.reseed("forward", number)
             return trace(runner, batch)
 
         model = runner.model
@@ -210,7 +206,7 @@ class Examination:
         return self._peers.gather(reference if self._peers.rank == 0 else None)[0] or reference
 
     def _measure_memory(self, model: nn.Module, first: Sequence[Numbered]) -> None:
-        reseed(self._job.seed, "memory", cuda=self._target.type == "cuda")
+        self._worker.reseed("memory")
         check, found = memory.measure(model, first[0][1], self._call, self._target)
         self._checks.append(check)
         self._found["activations"] = found
@@ -255,22 +251,6 @@ _NO_INPUT = phrase("it needs {data} or {input_shape}")
 def _cloned(batches: Iterable[Numbered]) -> Iterator[Numbered]:
     """The first batch is used again later, and a model may overwrite its input."""
     return ((number, copied(batch, HOST)) for number, batch in batches)
-
-
-def _open(device: Device) -> torch.device:
-    if device.uuid is None:
-        return HOST
-    try:
-        torch.zeros(1, device=device.inside)
-    except (RuntimeError, AssertionError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise CheckpointError(
-            f"torch cannot use {device.label}: {specs.describe(error)}",
-            code="no-gpu",
-            hint=phrase("choose another card with {device}, or use {}", option("device", "cpu")),
-        ) from None
-    return torch.device(device.inside)
 
 
 def _peak_bytes(device: torch.device) -> int | None:

@@ -7,6 +7,7 @@ from typing import Literal
 from ckpttool._base.hints import Words
 from ckpttool._base.notes import Note
 from ckpttool._batchnorm.report import BatchNormReport
+from ckpttool._run.metrics.score import Estimate, Scale
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -107,6 +108,7 @@ class Validation:
     batchnorm: BatchNormReport | None = None
     predictions: Predictions | None = None
     accuracy: Accuracy | None = None
+    score: tuple[Scale, Estimate] | None = None
     hazards: Sequence[Hazard] = ()
     activations: Activations | None = None
     notes: Sequence[Note] = ()

@@ -1,7 +1,7 @@
-"""The checks around an average that need to read values."""
+"""Planning an average, with the checks around it that need to read values."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,20 @@ from ckpttool._tensor.lazy import Composite, LazyTensor
 from ckpttool._tensor.storage import spans
 from ckpttool._tensor.tree import describe, same_value, walk
 from ckpttool._tensor.views import in_storage_order, packed
-from ckpttool._weights.doubts import merging_command, spectral_norms, with_averaged_vectors
+from ckpttool._weights.doubts import (
+    merging_command,
+    spectral_norms,
+    vectors_found,
+    with_averaged_vectors,
+)
 from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import factor_pairs, is_adapter
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.quantized import HOW_TO_APPLY_SCALES, refuse_quantized, scale_keys
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.steps.keys import how_to_exclude
+from ckpttool._weights.steps.values import Average
 from ckpttool._weights.transforms.folds import possible_dims
 
 _INDICES = r"(?i)mask|idx|ind(ex|ices)|perm|zero_?point"
@@ -29,11 +36,26 @@ _VECTOR = r"\bparametrizations\..*\._u$"  # spectral norm's
 _SAMPLED = 16  # matrices that are compared to tell a common start
 
 
+def mean_of(
+    states: Sequence[StateDict],
+    names: Sequence[str],
+    shares: Sequence[float],
+    on_not_finite: Callable[[str], object],
+) -> Plan:
+    """Return the plan that averages the states, or raise if they have no mean."""
+    _refuse_factors(states, names)
+    _refuse_packed_weights(states)
+    masks, vectors = _differing_masks(states), _vectors_to_find(states)
+    step = Average(states[1:], shares, set(masks), list(vectors.values()), on_not_finite)
+    notes = _mask_notes(masks) + ([vectors_found(vectors)] if vectors else [])
+    return Plan.of(states[0], TOP).then([step]).noting(*notes)
+
+
 def _differs(states: Sequence[StateDict], key: str) -> bool:
     return not all(same_value(states[0].entries[key], one.entries[key]) for one in states[1:])
 
 
-def refuse_packed_weights(states: Sequence[StateDict]) -> None:
+def _refuse_packed_weights(states: Sequence[StateDict]) -> None:
     """Refuse quantized and sparse tensors that differ, since they have no mean."""
     refuse_quantized(states[0].entries, partial(_differs, states), "a mean")
     for key, first in states[0].entries.items():
@@ -63,7 +85,7 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.dtype.kind in ("int", "bool")
 
 
-def refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
+def _refuse_factors(states: Sequence[StateDict], names: Sequence[str]) -> None:
     """Refuse weights that are products, as the mean of a product is not the product of means."""
     first, differs = states[0].entries, partial(_differs, states)
     # If one factor is the same throughout, as in LoRA-FA, the means are exact. Not so with DoRA.
@@ -91,7 +113,7 @@ def _how_to_merge(state: StateDict, names: Sequence[str]) -> Words:
     return phrase("merge each into its base model, then average: `{}`{}", line, base_of(config))
 
 
-def differing_masks(states: Sequence[StateDict]) -> list[str]:
+def _differing_masks(states: Sequence[StateDict]) -> list[str]:
     """Return the masks and tables of integers that differ between the inputs, but no counters."""
 
     def is_mask(key: str, value: LazyTensor) -> bool:
@@ -109,7 +131,7 @@ def differing_masks(states: Sequence[StateDict]) -> list[str]:
     return [key for key, value in plain if not is_extra_state(key) and is_mask(key, value)]
 
 
-def mask_notes(keys: Sequence[str]) -> list[Note]:
+def _mask_notes(keys: Sequence[str]) -> list[Note]:
     if not keys:
         return []
     message = (
@@ -128,7 +150,7 @@ def _is_zeros_and_ones(tensor: LazyTensor) -> bool:
     return all(((block == 0) | (block == 1)).all() for block in blocks)
 
 
-def vectors_to_find(states: Sequence[StateDict]) -> dict[str, tuple[str, ...]]:
+def _vectors_to_find(states: Sequence[StateDict]) -> dict[str, tuple[str, ...]]:
     """Return the spectral norms whose vectors must be computed again for the mean.
 
     Raises for one whose weight is not stored as the layer uses it.

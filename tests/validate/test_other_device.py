@@ -45,7 +45,7 @@ def validate_there(device, validate, monkeypatch):
     if device.type == "cuda":
         return functools.partial(validate, device="cuda:0")
     monkeypatch.setattr(devices, "choose", lambda *_: devices.ChosenDevices([CPU]))
-    monkeypatch.setattr(examination, "_open", lambda _: device)
+    monkeypatch.setattr(examination, "opened_device", lambda _: device)
     return validate
 
 

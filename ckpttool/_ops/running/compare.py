@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.options import Option
 from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.text import listed
-from ckpttool._base.values import path_of
+from ckpttool._base.values import need, path_of
 from ckpttool._compare.result import Comparison
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError
@@ -28,7 +27,8 @@ from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source, plan_for
-from ckpttool._run.job import job_of
+from ckpttool._run.job import job_of, model_dtype
+from ckpttool._run.metrics.score import MetricChoice
 from ckpttool._weights.rules import KeyRules, Keys
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ def compare(
     *,
     forward: Callable[[Any, Any], Any] | None = None,
     tolerance: float | None = None,
+    metric: Any = None,
+    lower_is_better: bool | None = None,
 ) -> Comparison:
     """Run two models on one input, and find the first layer at which they diverge.
 
@@ -93,6 +95,8 @@ def compare(
         forward: ``forward(model, batch)``, to replace that rule. It is called for both models.
         tolerance: The largest gap that passes, as a share of the largest output. By default
             each channel's gap is held against the models' own rounding, which is measured.
+        metric: Also score both on the batch, as for `validate`. It has no say in ``ok``.
+        lower_is_better: For a metric that measures an error.
 
     Raises:
         CheckpointError: A model cannot be run, or returns no tensor. An exception from a model
@@ -106,12 +110,19 @@ def compare(
         '1'
     """
     from ckpttool._compare.comparing import compare_models
+    from ckpttool._run.metrics.metric import Metric
     from ckpttool._run.passes.runner import Runner, prepared, runnable
+    from ckpttool._run.workers.group import WorkerGroup
 
     check_tolerance(tolerance)
+    choice = MetricChoice.of(metric, lower_is_better)
     first, second = (Runner(runnable(*one), forward, one[1]) for one in ((a, "a"), (b, "b")))
     with prepared(first, second):
         found = compare_models(first, second, batch, tolerance=tolerance)
+        if choice.name:
+            own, alone = Metric(choice), WorkerGroup().gather
+            ours, theirs = (own.over([(0, x.run(batch), batch)], alone) for x in (first, second))
+            found = replace(found, scores=ours.against(theirs, own.scale))
     warn_about(note for note in found.notes if note.level == "warning")
     return found
 
@@ -149,6 +160,9 @@ def compare_files(
     input_shape: Any = None,
     input_dtype: str | None = None,
     forward: str | None = None,
+    dtype: str | None = None,
+    metric: str | None = None,
+    lower_is_better: bool | None = None,
     tolerance: float | None = None,
     device: str = "auto",
     select_b: str | None = None,
@@ -161,14 +175,18 @@ def compare_files(
     batches = Spec.of("data", data, data_arg)
     job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward)
     job.need_input()
+    need(named("data"), batches, metric=metric)
+    job, cast = replace(job, metric=MetricChoice.of(metric, lower_is_better)), model_dtype(dtype)
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
         from ckpttool._compare.comparing import compare_models, unproven
         from ckpttool._run.passes.runner import prepared
+        from ckpttool._run.passes.worker import in_dtype
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
         both = stack.enter_context(two_models(job, specs[1], device))
+        in_dtype(both.models[0], cast)
         sides = list(zip(both.models, files, rules, strict=True))
         matched = [_matching_globs(*side) for side in sides]
         notes: list[Note] = []
@@ -191,7 +209,8 @@ def compare_files(
             )
         if unsaved := both.unsaved(runners, batch):
             found = unproven(found, unsaved)
-    return dataclasses.replace(found, on_loading=[*notes, *both.notes], paths=paths)
+        scores = both.scores(runners) if job.metric.name else None
+    return replace(found, on_loading=[*notes, *both.notes], paths=paths, scores=scores)
 
 
 def _matching_globs(model: nn.Module, file: Checkpoint, rules: KeyRules) -> set[str]:

@@ -1,6 +1,6 @@
 """Putting recomputed BatchNorm statistics among the weights that are to be written."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
@@ -8,20 +8,20 @@ from ckpttool._base.hints import command, phrase
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._base.options import Option
 from ckpttool._conventions import norms
-from ckpttool._ops.load_into import Loaded
 from ckpttool._tensor.dtypes import INT64
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.steps.values import ReplaceBuffers
 
 
-def new_buffers(loaded: Loaded, buffers: Mapping[str, Any]) -> ReplaceBuffers:
+def new_buffers(plan: Plan, left_out: Iterable[str], buffers: Mapping[str, Any]) -> ReplaceBuffers:
     """The step that puts these float64 arrays, rounded to the file's dtypes, in their places."""
     import numpy as np
 
     from ckpttool._tensor.blocks import numbers
 
-    entries, excluded, new_values = loaded.plan.weights.entries, set(loaded.target.excluded), {}
+    entries, excluded, new_values = plan.weights.entries, set(left_out), {}
     records: dict[int, LazyTensor] = {}  # a layer under two names stays one
     for key, values in buffers.items():
         old, is_counter = entries.get(key), leaf(key) == norms.COUNTER

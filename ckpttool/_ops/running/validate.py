@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base import urls
 from ckpttool._base.codes import BROKEN
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.hints import named, phrase
+from ckpttool._base.hints import named, option, phrase
 from ckpttool._base.keys import parent
 from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
 from ckpttool._base.progress import Progress, progress_bar
@@ -25,22 +25,25 @@ from ckpttool._base.values import (
     is_module,
     is_path,
     need,
-    several,
 )
-from ckpttool._batchnorm.report import METHODS
+from ckpttool._batchnorm.report import method_of
 from ckpttool._diff.result import Diff, MismatchError
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_apart, check_destination
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules, operation
-from ckpttool._ops.pipeline import Source, name_of, open_source, source_of
+from ckpttool._ops.pipeline import Source, name_of, open_source
 from ckpttool._ops.running.new_statistics import new_buffers
 from ckpttool._ops.running.validated import CheckedFile, Validated
-from ckpttool._ops.writing import default_output, destination_of, write
-from ckpttool._run.job import Device, Job, job_of
+from ckpttool._ops.runs.order import sources_of
+from ckpttool._ops.writing import default_output, destination_of, write, write_in_place
+from ckpttool._run.job import Device, Job, job_of, model_dtype, refuse_iterators
+from ckpttool._run.metrics.score import MetricChoice
 from ckpttool._run.workers.launch import cleaning_up, dispatch
+from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._validate.results import Check
+from ckpttool._weights.resuming.in_place import refuse_changed_keys
 from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
 
 if TYPE_CHECKING:
@@ -69,13 +72,14 @@ class Request:
     rules: KeyRules
     job: Job
     is_strict: bool = False  # whether a warning fails
+    keeps_container: bool = False
 
     @property
     def live(self) -> str | None:
         """The name of a part that only this process has."""
         if any(source is not None and not is_path(source) for source, _ in self.subjects):
             return "source"
-        return next((spec.name for spec in self.job.specs if spec.live is not None), None)
+        return self.job.live
 
 
 @operation()
@@ -89,11 +93,16 @@ def validate(
     grid: GridSizes | None = None,
     data: Any = None,
     data_arg: Arguments = None,
+    bn_data: Any = None,
+    bn_data_arg: Arguments = None,
     batch_size: int | None = None,
     batches: int | None = None,
     input_shape: Any = None,
     input_dtype: str | torch.dtype | None = None,
     forward: Callable[[Any, Any], Any] | str | None = None,
+    dtype: str | torch.dtype | None = None,
+    metric: Any = None,
+    lower_is_better: bool | None = None,
     min_accuracy: float | None = None,
     strict: bool = False,
     device: str | torch.device | None = None,
@@ -101,6 +110,7 @@ def validate(
     agreement: bool = True,
     update_bn: bool = False,
     output: FilePath | None = None,
+    keep_container: bool = False,
     force: bool = False,
     bn_method: str | None = None,
     data_parallel: bool = False,
@@ -118,20 +128,26 @@ def validate(
     The caller's model, environment variables and global random generators are left as they were.
 
     Args:
-        source: A path, a URL, an open binary file or a mapping; or several; or None, to check the
-            model as it is.
+        source: A path, a URL, an open binary file or a mapping; or several, or a run's folder; or
+            None, to check the model as it is.
         model: A module, which is copied; or its class or SPEC. Several devices need a SPEC.
         model_arg: Keyword arguments for that class or SPEC.
         auto: As for `load_into`, like `adapt` and `grid`.
         data: A DataLoader, a Dataset or any iterable of batches; or what returns one, as a
             function or a SPEC. It gives an accuracy, and new BatchNorm statistics.
         data_arg: Keyword arguments for that function or SPEC.
+        bn_data: Likewise, the training data, if the statistics are not to come from `data`.
+        bn_data_arg: Keyword arguments for its function or SPEC.
         batch_size: For a bare Dataset. The default is 32.
         batches: The most batches to read.
         input_shape: In place of `data`, the shape of a random input; or several, or a mapping
             from the arguments' names to shapes.
         input_dtype: Its dtype, if it is not the model's.
         forward: ``forward(model, batch)``, for unusual batches.
+        dtype: Cast the model and its input to this, as ``model.half()`` does.
+        metric: ``"accuracy"``, ``"loss"``, ``metric(output, batch)`` for a batch's mean, or a
+            torchmetrics metric.
+        lower_is_better: For a metric that measures an error.
         min_accuracy: Fail below this share of right predictions.
         strict: Fail on any warning.
         device: ``"auto"``, which is the default, ``"all"``, or a list such as ``"cuda:5,cuda:6"``.
@@ -139,6 +155,7 @@ def validate(
         agreement: Whether to compare each GPU's output with the CPU's.
         update_bn: Write the weights with the new statistics.
         output: Where to write them. The default is ``NAME.bn.SUFFIX``.
+        keep_container: Write the whole file again, with the statistics in place.
         force: Replace the output if it exists.
         bn_method: ``"pooled"`` or ``"torch"``, as for `update_bn`.
         data_parallel: Find what ``nn.DataParallel`` would break or lose.
@@ -151,17 +168,18 @@ def validate(
     rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
     if is_module(source):
         raise bad_argument("validate takes the source first, and then the model")
-    sources = list(map(source_of, several(source)))
+    sources = sources_of(source)
     sources = list({one if is_path(one) else id(one): one for one in sources}.values())
     if not (spec := Spec.of("model", model, model_arg)):
         raise bad_argument(phrase("name the model with {model}"))
-    job = job_of(
-        spec, Spec.of("data", data, data_arg), batch_size, input_shape, input_dtype, forward
-    )
+    scored, training = Spec.of("data", data, data_arg), Spec.of("bn_data", bn_data, bn_data_arg)
+    at_most_one(bn_data=training, input_shape=input_shape)
+    job = job_of(spec, scored or training, batch_size, input_shape, input_dtype, forward)
     at_most_one(device=device, gpus=gpus)
     need(phrase("{data}: random input never recalibrates"), job.data, update_bn=update_bn)
-    need(named("data"), job.data, batches=batches, bn_method=bn_method, min_accuracy=min_accuracy)
-    need(named("update_bn"), update_bn, output=output, force=force)
+    need(named("data"), job.data, batches=batches, bn_method=bn_method)
+    need(named("data"), scored, min_accuracy=min_accuracy, metric=metric)
+    need(named("update_bn"), update_bn, output=output, force=force, keep_container=keep_container)
     has_input = job.data or job.inputs
     need(phrase("{data} or {input_shape}"), has_input, data_parallel=data_parallel, memory=memory)
     need("a file", sources, update_bn=update_bn)
@@ -172,17 +190,17 @@ def validate(
         raise bad_argument("options that choose or change keys need a file")
     if not sources and source is not None:
         raise bad_argument("no file was given", "check the pattern that lists them")
-    if isinstance(data, Iterator) and (sources[1:] or (update_bn and min_accuracy is not None)):
-        hint = "give a DataLoader, a list, or a function that makes the iterator"
-        raise bad_argument("the data is read more than once, which an iterator cannot be", hint)
+    is_rescored = update_bn and any(one is not None for one in (min_accuracy, metric, training))
+    refuse_iterators(data if sources[1:] or is_rescored else None, bn_data if sources[1:] else None)
+    if keep_container:
+        refuse_changed_keys(rules)
     if min_accuracy is not None and not 0 <= min_accuracy <= 1:
         raise bad_value("min_accuracy", min_accuracy, "a share from 0 to 1, such as 0.95")
-    if bn_method not in (None, *METHODS):
-        raise bad_value("bn_method", bn_method, " or ".join(METHODS))
     job = dataclasses.replace(
-        job, batches=batches, min_accuracy=min_accuracy, method=bn_method or "pooled",
+        job, batches=batches, min_accuracy=min_accuracy, method=method_of(bn_method),
         must_update=update_bn, agreement=agreement, data_parallel=data_parallel, memory=memory,
-        seed=seed,
+        seed=seed, bn_data=training if scored else None, dtype=model_dtype(dtype),
+        metric=MetricChoice.of(metric, lower_is_better),
     )  # fmt: skip
     guard = Guard(filter(is_path, sources), job.specs)
 
@@ -192,14 +210,14 @@ def validate(
         path = default_output(one, "bn") if output is None else output
         return Subject(one, destination_of(path, "output", force=force, guard=guard))
 
-    request = Request([*map(subject, sources)] or [Subject(None)], rules, job, strict)
+    subjects = [*map(subject, sources)] or [Subject(None)]
+    request = Request(subjects, rules, job, strict, keep_container)
     with progress_bar(progress) as bar:
-        where = "auto" if device is None else ",".join(map(str, several(device)))
-        return Validated(_dispatched(request, where, gpus, bar, distributed=distributed))
+        return Validated(_dispatched(request, device, gpus, bar, distributed=distributed))
 
 
 def _dispatched(
-    request: Request, device: str, gpus: int | None, progress: Progress, *, distributed: bool
+    request: Request, device: Any, gpus: int | None, progress: Progress, *, distributed: bool
 ) -> list[CheckedFile]:
     """Run the job's checks on the chosen devices, for each subject in turn."""
     check_apart(output for _, output in request.subjects if output)
@@ -232,10 +250,12 @@ def _open_all(request: Request, stack: contextlib.ExitStack) -> list[Checkpoint 
     """Open each subject's file, or give the `load` check that says why that failed."""
     files: list[Checkpoint | Check] = []
     for path, _ in request.subjects:
+        if path is None:
+            files.append(_AS_BUILT)
+            continue
         try:
-            files.append(
-                _AS_BUILT if path is None else stack.enter_context(open_source(path, request.rules))
-            )
+            opened = open_source(path, request.rules, nested=not request.keeps_container)
+            files.append(stack.enter_context(opened))
         except CheckpointError as error:
             files.append(_as_a_row(request, error))
     return files
@@ -302,7 +322,8 @@ def _work(
                 check, loaded, findings, _ = opened
                 state = loaded and loaded.plan.weights
                 found, buffers = examination.run(check, state, progress, is_last=is_last)
-                notes = [] if findings is None else findings.notes
+                notes = [] if findings is None else [*findings.notes]
+                notes += _wider_model_notes(loaded) if loaded and not request.job.dtype else []
                 done = CheckedFile(
                     path=None if subject.source is None else name_of(subject.source),
                     validation=found,
@@ -316,6 +337,23 @@ def _work(
                 else:
                     results.append(_settled(done, request, is_written=False))
     return results
+
+
+def _wider_model_notes(loaded: Loaded) -> list[Note]:
+    """Say that 16-bit weights ran in a wider dtype, in which less overflows."""
+    ours, theirs = (
+        max(
+            (one for one in state.entries.values() if isinstance(one, LazyTensor)),
+            key=lambda one: one.numel,
+            default=None,
+        )
+        for state in (loaded.plan.weights, loaded.target.weights)
+    )
+    if not (ours and theirs and ours.dtype.name in ("float16", "bfloat16")):
+        return []
+    message = f"the file's {ours.dtype.name} weights ran in the model's {theirs.dtype.name}"
+    hint = phrase("{} checks them as they are stored", option("dtype", ours.dtype.name))
+    return [Note("wider-model", message, hint)] * (theirs.dtype.itemsize > ours.dtype.itemsize)
 
 
 class _Opened(NamedTuple):
@@ -372,9 +410,12 @@ def _written(
         peers.gather(None)  # so as to fail if the writing does
         done = dataclasses.replace(done, output=Output(destination.path, "", 0, True))
         return _settled(done, request, is_written=True)
-    plan = loaded.plan.then([new_buffers(loaded, buffers)])
+    plan = loaded.plan.then([new_buffers(loaded.plan, loaded.target.excluded, buffers)])
     with cleaning_up():
-        output, more = write(plan, destination, [checkpoint], progress)
+        if request.keeps_container:
+            output, more = write_in_place(plan, loaded.plan, destination, checkpoint, progress)
+        else:
+            output, more = write(plan, destination, [checkpoint], progress)
     with contextlib.suppress(CheckpointError):  # the file is there, and it stands
         peers.gather(None)
     notes = [*done.notes, *more]

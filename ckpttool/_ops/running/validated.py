@@ -1,5 +1,6 @@
 """The result of `validate`, as text and as JSON."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from ckpttool._base.text import (
     counted,
     first_that_fit,
     naturally,
+    printable,
     table,
     wrapped,
 )
@@ -22,6 +24,7 @@ from ckpttool._batchnorm.report import BatchNormReport, largest_drift
 from ckpttool._diff.result import Diff, diff_lines
 from ckpttool._io.output import Output
 from ckpttool._ops.writing import output_json, output_line
+from ckpttool._run.metrics.score import ACCURACY_SCALE
 from ckpttool._validate.results import (
     Accuracy,
     Activations,
@@ -84,12 +87,15 @@ class Validated(Result):
 def _table_lines(results: Sequence[CheckedFile], notes: Sequence[Note]) -> list[str]:
     """A row for each file, and below it what failed."""
     found = [done.validation for done in results]
-    best = max((one.accuracy.share for one in found if one.accuracy), default=None)
+    scale = next((one.score[0] for one in found if one.score), ACCURACY_SCALE)
+    scores = [one.score[1].value if one.score else math.nan for one in found]
+    best = max(filter(math.isfinite, scores), key=scale.merit, default=None)
     columns = {
         "file": [done.path or "" for done in results],
         "result": ["passed" if one.ok else "FAILED" for one in found],
         "accuracy": [f"{one.accuracy.share:.2%}" if one.accuracy else "" for one in found],
-        "": ["best" * bool(one.accuracy and one.accuracy.share == best) for one in found],
+        printable(scale.name): [scale.text(one) * math.isfinite(one) for one in scores],
+        "": ["best" * (one == best) for one in scores],
         "BN drift": [f"{largest_drift(o.batchnorm):.2g} sd" if o.batchnorm else "" for o in found],
         "with new BN": [_sampled_accuracy(one.predictions) for one in found],
     }
@@ -265,6 +271,9 @@ def _json(done: CheckedFile) -> dict[str, Any]:
         "batchnorm": found.batchnorm and found.batchnorm._json(),
         "predictions": found.predictions and _predictions_json(found.predictions),
         "accuracy": found.accuracy and _accuracy_json(found.accuracy),
+        "metric": found.score and found.score[0].fields(),
+        "score": found.score and found.score[1].value,
+        "score_error": found.score and found.score[1].error,
         "hazards": [
             {"code": hazard.code, "module": hazard.module, "source": hazard.source}
             for hazard in found.hazards

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.progress import progress_bar
 from ckpttool._base.results import Result
 from ckpttool._base.text import counted, listed, wrapped
-from ckpttool._base.values import FilePath, bad_value, is_path, path_of, several
+from ckpttool._base.values import FilePath, bad_value, is_path, path_of
 from ckpttool._conventions import norms
 from ckpttool._diff import compare
 from ckpttool._diff.changes import Wording, changes_between
@@ -28,13 +28,13 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, admit, check_rules, name_of, open_source, plan_for
-from ckpttool._ops.writing import output_json, output_line, write
+from ckpttool._ops.runs.order import sources_of
+from ckpttool._ops.writing import output_json, output_line, write, write_in_place
 from ckpttool._weights import averaging
-from ckpttool._weights.doubts import update_bn_hint, vectors_found
-from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.doubts import update_bn_hint
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.resuming.in_place import refuse_changed_keys
 from ckpttool._weights.rules import KeyRules, Keys
-from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.values import Average
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -86,10 +86,11 @@ class Averaged(Result):
 
 @operation(warns=True)
 def average(
-    sources: Iterable[Source],
+    sources: FilePath | Iterable[Source],
     output: FilePath,
     *,
     weights: Iterable[float] | str | None = None,
+    keep_container: bool = False,
     force: bool = False,
     progress: bool = False,
     **keys: Unpack[Keys],
@@ -99,9 +100,10 @@ def average(
     >>> ckpttool.average(["epoch8.pth", "epoch9.pth"], "swa.pth")
 
     Args:
-        sources: Two or more paths, URLs, open binary files or mappings.
+        sources: Two or more paths, URLs, open binary files or mappings; or a run's folder.
         output: Where to write.
         weights: Each source's relative weight.
+        keep_container: Write the last source again, with the mean in place of its weights.
         force: Replace the output if it exists.
         progress: Show a progress bar.
         **keys: As for `load`. They apply to every source.
@@ -109,7 +111,9 @@ def average(
     Raises:
         MismatchError: The sources have other keys, shapes or dtypes.
     """
-    rules, given = key_rules(**keys), several(sources)
+    rules, given = key_rules(**keys), sources_of(sources)
+    if keep_container:
+        refuse_changed_keys(rules)
     paths = [name_of(one, f"input {number}") for number, one in enumerate(given, 1)]
     if isinstance(sources, AbstractSet) and weights is not None:
         raise bad_argument(
@@ -119,7 +123,8 @@ def average(
     destination = Destination(path=path_of(output, "output"), force=force)
     with ExitStack() as stack:
         bar, pairs = stack.enter_context(progress_bar(progress)), zip(given, paths, strict=True)
-        inputs = [stack.enter_context(open_source(one, rules, name)) for one, name in pairs]
+        opened = (open_source(one, rules, name, nested=not keep_container) for one, name in pairs)
+        inputs = list(map(stack.enter_context, opened))
         check_destination(destination, inputs)
         plans = [_plan(checkpoint, rules) for checkpoint in inputs]
         check_rules(rules, plans)
@@ -137,14 +142,20 @@ def average(
                 spoiled[key] = averaging.not_finite_notes(states, names, key)
             refuse_unless_allowed(spoiled[key], rules.allow)
 
-        mean = _mean(states, names, [shares[at] for at in used], on_not_finite)
+        mean = averaging.mean_of(states, names, [shares[at] for at in used], on_not_finite)
+        mean = mean.noting(*averaging.unrelated_notes(states, names))
         for other, path in zip(inputs[1:], paths[1:], strict=True):  # the first one's is written
             mean = mean.noting(*config_notes(other, inputs[0], (path, paths[0])))
-        written, format_notes = write(mean, destination, inputs, bar)
+        if keep_container:
+            last = used[-1]
+            written, more = write_in_place(mean, plans[last], destination, inputs[last], bar)
+        else:
+            written, more = write(mean, destination, inputs, bar)
     entries = mean.weights.entries
     means = {key for edit in mean.edits for key in edit.destinations}
     notes = [*mean.notes, *[note for key in entries for note in spoiled.get(key, ())][:3]]
-    hint = update_bn_hint(written.path)
+    place = [Option("select", (plans[used[-1]].selected,)), Option("keep_container")]
+    hint = update_bn_hint(written.path, place * keep_container)
     stale = Note("bn-stale", "averaged weights need new BatchNorm statistics", hint)
     return Averaged(
         inputs=paths,
@@ -153,30 +164,14 @@ def average(
         averaged=len(means),
         copied=[key for key in entries if key not in means],
         copied_from=names[-1],
-        on_inputs=_input_notes(paths, plans) + notes + format_notes,
+        on_inputs=_input_notes(paths, plans) + notes + more,
         next_steps=[stale] * any(key.endswith(norms.MEAN) for key in entries),
     )
 
 
-def _mean(
-    states: Sequence[StateDict],
-    names: Sequence[str],
-    shares: Sequence[float],
-    on_not_finite: Callable[[str], None],
-) -> Plan:
-    """Return the plan that averages the states, with notes on what would make the mean poor."""
-    averaging.refuse_factors(states, names)
-    averaging.refuse_packed_weights(states)
-    masks, vectors = averaging.differing_masks(states), averaging.vectors_to_find(states)
-    step = Average(states[1:], shares, set(masks), list(vectors.values()), on_not_finite)
-    notes = averaging.mask_notes(masks) + averaging.unrelated_notes(states, names)
-    notes += [vectors_found(vectors)] if vectors else []
-    return Plan.of(states[0], TOP).then([step]).noting(*notes)
-
-
 def _checked_weights(given: Iterable[float] | str | None, count: int) -> list[float]:
     if count < 2:
-        hint = phrase("name each file, as in run/epoch*.pth; `{convert}` takes a single one")
+        hint = phrase("name each file, or their folder; `{convert}` takes a single one")
         raise bad_argument("averaging needs at least two inputs", hint)
     if given is None:
         return [1.0] * count

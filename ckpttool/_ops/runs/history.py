@@ -27,7 +27,14 @@ from ckpttool._io.folders.names import INDEX_SUFFIX, NO_WEIGHTS
 from ckpttool._io.opening import open_path
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import check_rules, open_source, plan_for
-from ckpttool._ops.runs.order import counters_of, files_of, in_time_order, last_name, time_between
+from ckpttool._ops.runs.order import (
+    counters_of,
+    files_of,
+    in_time_order,
+    last_name,
+    scores_of,
+    time_between,
+)
 from ckpttool._ops.runs.row import History, Row
 from ckpttool._tensor.blocks.statistics import Statistics, norms, statistics_of
 from ckpttool._tensor.lazy import LazyTensor
@@ -178,7 +185,7 @@ def _read(
 ) -> tuple[_Read, list[Note]]:
     """Measure one file, and fill in its row. Returns what the next needs, and any doubts."""
     refuse_absent_values(plan.weights.entries, checkpoint.name)
-    row.counters = counters_of(row.path, checkpoint)
+    row.counters, row.scores = counters_of(row.path, checkpoint), scores_of(row.path, checkpoint)
     tensors = {
         key: part
         for key, value in plan.weights.entries.items()

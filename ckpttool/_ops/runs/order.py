@@ -1,12 +1,13 @@
-"""Which files a run has, and the order in which they were saved."""
+"""Which files a run has, the order in which they were saved, and what they record of it."""
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.text import naturally
-from ckpttool._base.values import path_of, several
+from ckpttool._base.values import is_path, path_of, several
 from ckpttool._conventions.names import EPOCH, STEP
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.formats.model_folder import checkpoints_of_run
@@ -18,6 +19,11 @@ from ckpttool._tensor.tree import children, number_in
 
 _HOLDERS = ("meta", "metadata", "extra_state", "state", "trainer", "app")
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
+_SCORE_TABLES = ("metrics", "scores", "results", "stats", "logs", "train_metrics")
+_SCORE = (
+    r"(?i)(^|[_/ -])(loss|acc(uracy)?|prec|top|score|metric|f1|auc|auroc|m?ap|m?iou|dice|psnr|ssim"
+    r"|bleu|wer|cer|ppl|perplexity|r?mse|mae|err(or)?|fitness|reward|fid)[0-9@_-]*$"
+)
 _IN_NAME = {
     EPOCH: r"(?i)(?<![a-z])(?:epoch|ep)[-_= ]?([0-9]{1,15})",
     STEP: r"(?i)(?:(?<![a-z])(?:steps?|iter(?:ation)?s?)[-_= ]?|^checkpoint-)([0-9]{1,15})",
@@ -47,29 +53,62 @@ def counters_of(path: str, checkpoint: Checkpoint | None) -> Counters:
     return Counters(named(EPOCH), named(STEP)) if found == Counters() else found
 
 
+def scores_of(path: str, checkpoint: Checkpoint) -> dict[str, float]:
+    """The scores that the file records, or else those in its name, as `val_loss=0.12`."""
+    fields = [*_fields(checkpoint, longest=40)]
+    tables = [value for key, value in fields if key in _SCORE_TABLES]
+    fields += (item for table in tables for item in children(table))
+    found: list[tuple[Any, Any]] = [one for one in fields if re.search(_SCORE, str(one[0]))]
+    callbacks = (one for key, value in fields if key == "callbacks" for _, one in children(value))
+    monitored = (dict(children(one)) for one in callbacks)  # Lightning's ModelCheckpoint
+    found += ((one.get("monitor"), one.get("current_score")) for one in monitored)
+    found += _last_logged(dict(fields))
+    numbers = {key: _plain_number(value) for key, value in found if isinstance(key, str)}
+    named = re.findall(rf"([A-Za-z][\w/]*)=(-?{_NUMBER})", last_name(path))
+    in_name = {key: float(value) for key, value in named if re.search(_SCORE, key)}
+    return in_name | {key: number for key, number in numbers.items() if number is not None}
+
+
+def _last_logged(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The losses and metrics that transformers' Trainer logged at the step of its save."""
+    for _, entry in children(state.get("log_history")):
+        if isinstance(entry, dict) and entry.get("step") == state.get("global_step"):
+            yield from (item for item in entry.items() if re.search(_SCORE, str(item[0])))
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """The names without the folder that all of them share."""
+    shared = os.path.commonprefix([name.rstrip("/") for name in names])  # noqa: RUF071
+    return [name[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :] for name in names]
+
+
 def last_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
 
 
-def _fields(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+def _fields(checkpoint: Checkpoint, longest: int = 20) -> Iterator[tuple[str, Any]]:
     holders = [checkpoint.root, checkpoint.header]
     holders += (value for key, value in children(checkpoint.root) if key in _HOLDERS)
     if checkpoint.beside.is_folder:
         holders.append(checkpoint.beside.settings_if_sound("trainer_state.json"))
     for holder in holders:
         yield from (
-            item for item in children(holder) if isinstance(item[0], str) and not item[0][20:]
+            item for item in children(holder) if isinstance(item[0], str) and not item[0][longest:]
         )
 
 
-def _number(value: Any) -> float | None:
+def _plain_number(value: Any) -> float | None:
     if isinstance(value, LazyTensor):
         value = number_in(value)
     if isinstance(value, str) and re.fullmatch(_NUMBER, value):
         value = float(value)
-    if type(value) not in (int, float) or not abs(value) < 1e15:
+    return float(value) if type(value) in (int, float) and abs(value) < 1e15 else None
+
+
+def _number(value: Any) -> float | None:
+    if (number := _plain_number(value)) is None:
         return None
-    return int(value) if value == int(value) else round(float(value), 2)
+    return int(number) if number.is_integer() else round(number, 2)
 
 
 def files_of(sources: Any) -> Sequence[str]:
@@ -81,6 +120,13 @@ def files_of(sources: Any) -> Sequence[str]:
     with opened(place) as folder:
         found = checkpoints_of_run(folder)
     return sorted((one.name for one in found), key=naturally) or paths
+
+
+def sources_of(given: Any) -> list[Any]:
+    """The sources as they are given; or the checkpoints of a lone run's folder, oldest first."""
+    sources = list(map(source_of, several(given)))
+    is_lone = len(sources) == 1 and is_path(sources[0])
+    return [*in_time_order(files)] if is_lone and (files := files_of(sources))[1:] else sources
 
 
 def in_time_order(paths: Sequence[str]) -> list[str]:

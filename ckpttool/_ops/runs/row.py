@@ -1,6 +1,5 @@
 """The result of `history`: a row for each file, as text and as JSON."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from glob import escape
@@ -10,16 +9,19 @@ from ckpttool._base.errors import CheckpointError, error_json
 from ckpttool._base.hints import hint_lines, option, phrase, said
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.results import Result
-from ckpttool._base.text import bar, clipped, counted, table, wrapped
+from ckpttool._base.text import bar, clipped, counted, printable, table, wrapped
 from ckpttool._diff.result import scale
-from ckpttool._ops.runs.order import Counters
+from ckpttool._ops.runs.order import Counters, short_names
 from ckpttool._tensor.blocks.statistics import Statistics
+
+_MOST_SCORES = 2  # in the table; the JSON has all
 
 
 @dataclass(slots=True, kw_only=True)
 class Row:
     path: str
     counters: Counters
+    scores: Mapping[str, float] = field(default_factory=dict)  # as the file records them
     error: CheckpointError | None = None
     is_passed_over: bool = False  # the error only says that it holds no such weights
     moved: float | None = None  # since the last file that could be read, as a share of its norm
@@ -57,6 +59,12 @@ class History(Result):
         return _last_sound(self.rows)
 
     @property
+    def _score_names(self) -> list[str]:
+        """The few that are shown. A best score so far says least about its own file."""
+        names = dict.fromkeys(name for row in self.rows for name in row.scores)
+        return sorted(names, key=lambda name: "best" in name.lower())[:_MOST_SCORES]
+
+    @property
     def _first_unsound(self) -> Row | None:
         return next((row for row in self.rows if row.is_sound is False), None)
 
@@ -90,8 +98,6 @@ def _last_sound(rows: Sequence[Row]) -> str | None:
 def _table(found: History) -> list[str]:
     """A line for each file. The bars are scaled to the usual moves, not to jumps or bad files."""
     rows = found.rows
-    shared = os.path.commonprefix([row.path.rstrip("/") for row in rows])  # noqa: RUF071
-    folder = shared[: max(shared.rfind("/"), shared.rfind(os.sep)) + 1]
     usual = [row.moved for row in rows if row.moved and row.is_sound and not row.is_jump]
     full = scale(max(usual, default=0))
     counters = [
@@ -99,19 +105,22 @@ def _table(found: History) -> list[str]:
         for place, name in enumerate(("epoch", "step"))
         if any(row.counters[place] is not None for row in rows)
     ]
+    scores = found._score_names
     cells = [
         (
-            row.path[len(folder) :],
+            name,
             *("" if row.counters[at] is None else f"{row.counters[at]}" for at, _ in counters),
+            *(f"{row.scores[name]:.4g}" if name in row.scores else "" for name in scores),
             "" if row.moved is None else f"{row.moved:.2g}",
             bar((row.moved or 0) / full, 10) + ">" * ((row.moved or 0) > full),
             clipped(row.layer or "", 36),
             _remark(row),
         )
-        for row in rows
+        for row, name in zip(rows, short_names([row.path for row in rows]), strict=True)
     ]
-    headers = "file", *(name for _, name in counters), "moved", f"0 to {full:g}", "most in", "state"
-    return table(cells, headers, "l" + "r" * (len(counters) + 1) + "lll")
+    numbers = *(name for _, name in counters), *map(printable, scores), "moved"
+    headers = "file", *numbers, f"0 to {full:g}", "most in", "state"
+    return table(cells, headers, "l" + "r" * len(numbers) + "lll")
 
 
 def _remark(row: Row) -> str:
@@ -148,6 +157,7 @@ def _row_json(row: Row) -> dict[str, Any]:
         "sound": row.is_sound,
         "epoch": row.counters.epoch,
         "step": row.counters.step,
+        "scores": dict(row.scores),
         "moved": row.moved,
         "layer": row.layer,
         "layer_moved": row.layer_moved,

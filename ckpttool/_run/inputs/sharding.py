@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.hints import phrase
+from ckpttool._base.hints import Text, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._run.job import Job
 from ckpttool._torch.usercode import specs
@@ -51,7 +51,7 @@ def generators_kept(gpu: str | None) -> Iterator[None]:
 
 
 class Shard:
-    """One worker's batches, each with its number in the whole sequence. It is read once."""
+    """One worker's batches, each with its number in the whole sequence."""
 
     def __init__(self, job: Job, spec: Spec, rank: int, workers: int) -> None:
         self._job, self._spec, self._rank, self._workers = job, spec, rank, workers
@@ -59,6 +59,15 @@ class Shard:
         self._indices = hashlib.blake2b()
         reseed(job.seed, "data")
         self._source = _batched(specs.call(spec), spec, job.batch_size)
+
+    @property
+    def label(self) -> Text:
+        return self._spec.label
+
+    @property
+    def is_single_use(self) -> bool:
+        """Whether another pass needs the user's callable to be called again."""
+        return not isinstance(self._source, Sized) or isinstance(self._source, Iterator)
 
     @property
     def expected(self) -> int | None:
@@ -75,6 +84,7 @@ class Shard:
         return self._length, self._indices.hexdigest()
 
     def __iter__(self) -> Iterator[Numbered]:
+        self._length, self._indices = 0, hashlib.blake2b()
         with specs.blamed(self._spec):
             if _is_indexed(self._source):
                 yield from self._fetched(self._source)

@@ -21,6 +21,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from ckpttool._base.errors import CheckpointError, bad_argument, restated
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
+from ckpttool._base.values import several
 from ckpttool._run.job import CPU, Device, Membership
 from ckpttool._run.workers import devices
 
@@ -226,7 +227,7 @@ def dispatch(
     task: Callable[[Device, WorkerGroup, Progress], T],
     *,
     precheck: Callable[[], None],
-    device: str,
+    device: Any,
     gpus: int | None,
     progress: Progress,
     joins_torchrun: bool,
@@ -237,6 +238,7 @@ def dispatch(
     `precheck` runs first, on the machine that will write, to refuse what is quick to refuse.
     `live` names a part of the task that cannot be sent to another process, if it has one.
     """
+    device = "auto" if device is None else ",".join(map(str, several(device)))
     if joins_torchrun and (member := torchrun_rank()):
         from ckpttool._run.workers.group import join_torchrun
 

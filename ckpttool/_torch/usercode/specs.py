@@ -150,9 +150,8 @@ def _location_and_name(spec: Spec) -> tuple[str, str]:
     location, _, name = text.rpartition("." if is_dotted else ":")
     if not location or not name:
         hint = "write package.module:callable or file.py:callable"
-        raise _bad(
-            spec, "is not a SPEC", hint + ", timm:NAME or hf:FOLDER" * (spec.kind == "model")
-        )
+        others = {"model": ", timm:NAME or hf:FOLDER", "metric": ", accuracy or loss"}
+        raise _bad(spec, "is not a SPEC", hint + others.get(spec.kind, ""))
     if "(" in name:
         advice = phrase("give each argument as {}", _an_argument(spec))
         raise _bad(spec, "has a call in it", advice if _has_arguments(spec) else "leave it out")
@@ -239,6 +238,11 @@ def blamed(spec: Spec) -> Iterator[None]:
             hint = 'put argument parsing and training under `if __name__ == "__main__":`'
         elif spec.kind == "optimizer" and not raising_line(error):
             hint = "name an optimizer's class, or a function that builds one from the model"
+        elif spec.kind == "metric" and not raising_line(error):
+            hint = (
+                "name a function metric(output, batch), which gets the whole batch; or one "
+                "without arguments that returns a torchmetrics metric"
+            )
         elif _has_arguments(spec) and not raising_line(error):
             hint = phrase("check the name, and the arguments given with {}", _an_argument(spec))
         raise _bad(spec, f"failed: {describe(error)}", hint) from error

@@ -1,7 +1,8 @@
-"""The accuracy check: how many labelled predictions are right, on all of the batches."""
+"""The checks of the accuracy and of the user's metric, on all of the batches."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,8 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
+from ckpttool._run.metrics.meters import AccuracyMeter, Gather
+from ckpttool._run.metrics.metric import Metric
+from ckpttool._run.metrics.score import ACCURACY_SCALE, Estimate, Scale
 from ckpttool._run.passes.runner import Runner, prepared
-from ckpttool._run.scores import Counts, Reading, meant, pooled, readings_of
+from ckpttool._run.scores import Reading, meant, pooled
 from ckpttool._validate.results import Accuracy, Check, Status
 
 
@@ -19,14 +23,16 @@ class Scored(NamedTuple):
     accuracy: Accuracy | None = None
     reading: Reading | None = None
     rivals: Sequence[Reading] = ()  # all that fit, if there are several
+    score: tuple[Scale, Estimate] | None = None
 
 
 class Scorer:
     """Counts in eval mode with the statistics that the model has now, also while they change."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._counts: dict[Reading, Counts] = {}
+    def __init__(self, runner: Runner, metric: Metric | None) -> None:
+        self._runner, self._metric, self._accuracy = runner, metric, AccuracyMeter(None)
+        if metric:
+            metric.begin()
         self._batches = 0
         self._layers: list[tuple[nn.Module, dict[str, Any]]] = []
         for layer in runner.model.modules():
@@ -34,25 +40,39 @@ class Scorer:
                 own = {name: b if b is None else b.clone() for name, b in layer._buffers.items()}
                 self._layers.append((layer, {**vars(layer), "_buffers": own}))
 
-    def add(self, batch: Any) -> None:
+    def add(self, number: int, batch: Any) -> None:
         with contextlib.ExitStack() as undo:
             for layer, attributes in self._layers:
                 undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
             with prepared(self._runner, is_exact=False):
                 output = self._runner.run(batch)
-        for reading, guesses in readings_of(output, batch).items():
-            self._counts.setdefault(reading, Counts()).add(guesses)
+        self._accuracy.add(number, output, batch)
+        if self._metric:
+            self._metric.add(number, output, batch)
         self._batches += 1
 
-    def conclude(self, gather: Callable[[Any], Sequence[Any]]) -> Scored:
+    def conclude(self, gather: Gather) -> Scored:
         """Add up the counts of all workers."""
-        counts, batches = zip(*gather((self._counts, self._batches)), strict=True)
-        found = pooled(counts)
+        found, batches = pooled(gather(self._accuracy.counts)), sum(gather(self._batches))
         rivals = list(found) if len(found) > 1 else []
+        metric = self._metric
+        score = (metric.scale, metric.conclude(gather).estimate) if metric else None
         if (reading := meant(found)) is None:
-            return Scored(rivals=rivals)
-        return Scored(Accuracy(**found[reading].sums, batches=sum(batches)), reading, rivals)
+            return Scored(rivals=rivals, score=score)
+        score = score or (ACCURACY_SCALE, self._accuracy.conclude(gather).estimate)
+        return Scored(Accuracy(**found[reading].sums, batches=batches), reading, rivals, score)
+
+
+def score_check(score: tuple[Scale, Estimate] | None, is_updated: bool) -> Check:
+    if score is None:
+        return Check("score", "skipped", "an earlier check failed")
+    scale, found = score
+    if not math.isfinite(found.value):
+        hint = "look for NaN or infinity in the data, and in the outputs"
+        return Check("score", "failed", f"{scale.name} is {found.value}", hint=hint)
+    detail = f"{scale.name} {scale.with_error(found)}"
+    return Check("score", "passed", detail + ", with the new statistics" * is_updated)
 
 
 def accuracy_check(scored: Scored, least: float | None, is_updated: bool) -> Check:

@@ -5,19 +5,18 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import option, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
+from ckpttool._batchnorm.on_workers import StatisticsPass
 from ckpttool._batchnorm.recalibration import (
     NOTHING_TO_UPDATE,
     BadStatistics,
-    Recalibration,
     SortedBatches,
     find_layers,
 )
@@ -25,20 +24,21 @@ from ckpttool._batchnorm.report import BatchNormReport, Drift
 from ckpttool._run.inputs.batches import (
     HOST,
     copied,
-    lengths_on_host,
-    moved,
-    needed_by,
     no_batches,
-    tensors_in,
 )
-from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
-from ckpttool._run.job import Job
-from ckpttool._run.passes.failures import raise_unless_the_models_fault
+from ckpttool._run.inputs.sharding import Numbered, Shard
+from ckpttool._run.metrics.metric import Metric
+from ckpttool._run.metrics.score import Estimate, Scale
 from ckpttool._run.passes.runner import Runner, prepared
+from ckpttool._run.passes.worker import Worker
 from ckpttool._run.scores import labels_in, readings_of, top_classes
-from ckpttool._run.workers.group import WorkerGroup
-from ckpttool._torch.usercode.specs import describe
-from ckpttool._validate.checks.accuracy import Scored, Scorer, accuracy_check, label_notes
+from ckpttool._validate.checks.accuracy import (
+    Scored,
+    Scorer,
+    accuracy_check,
+    label_notes,
+    score_check,
+)
 from ckpttool._validate.results import Accuracy, Check, Predictions, Status
 
 # Saying where BatchNorm statistics stop matching the data, and what that points to.
@@ -55,12 +55,9 @@ def _share_of_bound(drift: Drift) -> float:
 
 
 def staleness_notes(
-    report: BatchNormReport, order: Sequence[str], *, is_one_by_one: bool
+    report: BatchNormReport, order: Sequence[str], distortions: Sequence[Note]
 ) -> list[Note]:
-    """Warn of the first layer whose statistics drift. `order` has the layers as they ran.
-
-    Samples that come one by one are each normalized by themselves, which moves all later layers.
-    """
+    """Warn of the first layer whose statistics drift. `order` has the layers as they ran."""
     shares = [_share_of_bound(report.updated[name]) for name in order]
     first = next((place for place, share in enumerate(shares) if share > 1), None)
     if first is None:
@@ -73,13 +70,8 @@ def staleness_notes(
         "the file's BatchNorm statistics do not match this data: "
         f"the first layer that drifts is {name}, where {evidence}"
     )
-    if is_one_by_one and order[1:]:
-        doubt = "each batch has one sample, which distorts new statistics unless it was trained so"
-        advice = "give batches of about the training size; a DataLoader's default size is 1"
-        return [
-            Note("single-samples", doubt, advice),
-            *[Note("stale-statistics", message)] * (not first),
-        ]
+    if distortions and order[1:]:
+        return [*distortions, *[Note("stale-statistics", message)] * (not first)]
     agreeing = next(place for place, share in enumerate(shares) if share > _AGREES)
     if not agreeing:
         hint = phrase("if this is the training data, {update_bn} writes the new ones")
@@ -105,9 +97,11 @@ SAMPLE_BATCHES = 16  # the first of the whole sequence, so that the workers' num
 class DataPass:
     """Call `run` or `skip` in every worker, then read the attributes."""
 
-    def __init__(self, job: Job, runner: Runner, device: torch.device, peers: WorkerGroup) -> None:
-        self._job, self._runner, self._model = job, runner, runner.model
-        self._device, self._peers = device, peers
+    def __init__(self, worker: Worker, runner: Runner, *, was_reset: bool) -> None:
+        """If the model's statistics `was_reset`, since they were NaN, only the new ones count."""
+        self._worker, self._runner, self._model = worker, runner, runner.model
+        self._job, self._peers, self._was_reset = worker.job, worker.peers, was_reset
+        self._metric = Metric(self._job.metric) if self._job.metric.name else None
         self.check = Check("batchnorm", "skipped", phrase("only {data} can show stale statistics"))
         self.notes: list[Note] = []
         self.report: BatchNormReport | None = None
@@ -122,19 +116,31 @@ class DataPass:
         return self._scored.accuracy
 
     @property
+    def score(self) -> tuple[Scale, Estimate] | None:
+        """By the metric that was asked for, or else the accuracy."""
+        return self._scored.score
+
+    @property
     def checks(self) -> list[Check]:
-        """The BatchNorm check, and the accuracy check if there are labels or a least accuracy."""
-        job = self._job
-        if not (self.accuracy or self._scored.rivals) and job.min_accuracy is None:
-            return [self.check]
-        if not self._has_run or (self.accuracy is None and self.check.status == "failed"):
-            return [self.check, Check("accuracy", "skipped", "an earlier check failed")]
-        return [self.check, accuracy_check(self._scored, job.min_accuracy, self._is_rescored)]
+        """The BatchNorm check, and those of the accuracy and the metric where there are any."""
+        job, scored, checks = self._job, self._scored, [self.check]
+        is_stopped = not self._has_run or (self.check.status == "failed" and not scored.score)
+        if self.accuracy or scored.rivals or job.min_accuracy is not None:
+            checks.append(
+                Check("accuracy", "skipped", "an earlier check failed")
+                if is_stopped
+                else accuracy_check(scored, job.min_accuracy, self._is_rescored)
+            )
+        if self._metric:
+            checks.append(score_check(None if is_stopped else scored.score, self._is_rescored))
+        return checks
 
     @property
     def _is_rescored(self) -> bool:
-        """The bar is for the file that gets written, so it is held against the new statistics."""
-        return self._job.must_update and self._job.min_accuracy is not None and bool(self.buffers)
+        """Whether the score is that of the file that gets written, with the new statistics."""
+        job = self._job
+        is_wanted = job.min_accuracy is not None or job.bn_data or self._metric or self._was_reset
+        return bool(job.must_update and is_wanted and self.buffers)
 
     def skip(self, why: str | None) -> None:
         with contextlib.suppress(CheckpointError):  # layers that only an update would stumble on
@@ -145,25 +151,26 @@ class DataPass:
     def run(self, batches: Iterable[Numbered], shard: Shard, progress: Progress) -> None:
         """Score this worker's batches and recompute the statistics, pooled with the others'."""
         self._has_run = True
-        recalibration, rest = self._recalibration(), iter(batches)
+        job, recalibration, rest = self._job, self._recalibration(), iter(batches)
         first = list(itertools.islice(rest, 1))
-        scorer = self._scorer(first)
-        if recalibration is None and scorer is None:
-            return
-        if self._peers.rank == 0:
-            progress.start("BatchNorm" if recalibration else "accuracy", shard.expected, "batch")
-        sample = self._measure(recalibration, scorer, itertools.chain(first, rest), progress)
-        self._check_sequence(shard)
-        self._scored = scorer.conclude(self._peers.gather) if scorer else Scored()
+        scorer, batches = self._scorer(first), itertools.chain(first, rest)
+        if recalibration and job.bn_data:
+            if scorer and not job.must_update:
+                self._read(None, scorer, shard, progress, batches)
+            sample = self._read(recalibration, None, self._worker.shard(job.bn_data), progress)
+        elif recalibration or scorer:
+            sample = self._read(recalibration, scorer, shard, progress, batches)
         if recalibration:
             self._update(recalibration, sample)
-        if scorer and self._is_rescored:
-            self._score_again(progress)
+        is_put_off = recalibration and job.bn_data and job.must_update
+        if scorer and job.data and (self._is_rescored or is_put_off):
+            scorer = Scorer(self._runner, self._metric)
+            self._read(None, scorer, self._worker.shard(job.data), progress)
         self.notes += label_notes(self._scored)
 
-    def _recalibration(self) -> Recalibration | None:
+    def _recalibration(self) -> StatisticsPass | None:
         try:
-            recalibration = Recalibration(self._model, self._job.method)
+            recalibration = StatisticsPass(self._worker, self._model)
         except CheckpointError as error:
             if self._job.must_update:
                 raise
@@ -175,42 +182,20 @@ class DataPass:
         return recalibration if recalibration.layers else None
 
     def _scorer(self, first: Sequence[Numbered]) -> Scorer | None:
-        """Return a scorer if the first batch of any worker has labels that fit the scores."""
+        """Return a scorer for a metric, or if a worker's first batch has labels that fit."""
         outputs = self._outputs([pair for pair in first if labels_in(pair[1])])
         fits = any(any(readings_of(*pair).values()) for pair in outputs)
-        if any(self._peers.gather(fits)):
-            return Scorer(self._runner)
+        if any(self._peers.gather(fits)) or self._metric:
+            return Scorer(self._runner, self._metric)
         if any(_has_targets(batch) for _, batch in first):
             message = "accuracy was not measured, since no labels fit the model's scores"
             self.notes.append(Note("no-accuracy", message))
         return None
 
-    def _score_again(self, progress: Progress) -> None:
-        job, peers, scorer, batches = self._job, self._peers, Scorer(self._runner), self.batches
-        assert job.data
-        shard = Shard(job, job.data, peers.rank, peers.size)
-        if peers.rank == 0:
-            progress.start("accuracy", shard.expected, "batch")
-        self._measure(None, scorer, shard, progress)
-        if not sum(peers.gather(self.batches - batches)):
-            raise no_batches()
-        self.batches, self._scored = batches, scorer.conclude(peers.gather)
-
-    def _check_sequence(self, shard: Shard) -> None:
-        if len(set(self._peers.gather(shard.fingerprint))) > 1:
-            raise CheckpointError(
-                phrase("the workers did not get the same sequence of batches from {data}"),
-                code="bad-data",
-                hint=phrase(
-                    "return all of the data in every worker, with no sampler that goes by rank, "
-                    "and shuffle with the global generators, which {seed} fixes"
-                ),
-            )
-
-    def _update(self, recalibration: Recalibration, sample: Sequence[Numbered]) -> None:
+    def _update(self, recalibration: StatisticsPass, sample: Sequence[Numbered]) -> None:
         try:
             labels = self._scored.reading.labels if self._scored.reading else None
-            update = recalibration.conclude(self.batches, self._peers.total, labels)
+            update = recalibration.conclude(recalibration.batches, self._peers.total, labels)
         except SortedBatches as error:
             status: Status = "failed" if self._job.must_update else "skipped"
             self.check = Check("batchnorm", status, error.args[0], hint=error.hint)
@@ -230,43 +215,42 @@ class DataPass:
         self.predictions = total if total.total else None
         self.buffers = recalibration.by_key(update)
         self.notes += recalibration.notes(update.report)
-        self._describe(update.report, list(update.statistics), self._is_one_by_one(sample))
+        self._describe(update.report, list(update.statistics), recalibration.distortions())
 
-    def _is_one_by_one(self, sample: Sequence[Numbered]) -> bool:
-        inputs = (tensors_in(needed_by(self._runner.call, batch)) for _, batch in sample)
-        sizes = {one.shape[:1] for own in inputs for one in own}
-        return set().union(*self._peers.gather(sizes)) == {(1,)}
-
-    def _measure(
+    def _read(
         self,
-        recalibration: Recalibration | None,
+        recalibration: StatisticsPass | None,
         scorer: Scorer | None,
-        batches: Iterable[Numbered],
+        shard: Shard,
         progress: Progress,
+        begun: Iterable[Numbered] | None = None,
     ) -> list[Numbered]:
-        """Read the batches once, for both. Returns the first few."""
-        sample = []
+        """Read the shard once, for both, and return its first batches. It may have been `begun`."""
+        if self._peers.rank == 0:
+            progress.start("BatchNorm" if recalibration else "scoring", shard.expected, "batch")
+        sample, count = [], 0
         with recalibration.measuring() if recalibration else contextlib.nullcontext() as collector:
-            for number, batch in batches:
+            for number, batch in begun or self._worker.batches(shard):
                 if collector and number < SAMPLE_BATCHES:
                     sample.append((number, copied(batch, HOST)))
                 if scorer:
-                    with self._running(number):
-                        scorer.add(batch)
+                    with self._worker.running(number):
+                        scorer.add(number, batch)
                 if recalibration and collector:
-                    recalibration.mixing.see(batch)
-                    with self._running(number), lengths_on_host(self._model, self._device):
-                        placed = moved(needed_by(self._runner.call, batch), self._device)
-                        with collector:
-                            self._runner.call(self._model, placed)
-                self.batches += 1
+                    recalibration.feed(collector, number, batch)
+                count += 1
                 progress.advance(1)
+        self._worker.check_sequence(shard)
+        if not sum(self._peers.gather(count)):
+            raise no_batches()
+        self.batches = count if recalibration else self.batches or count
+        self._scored = scorer.conclude(self._peers.gather) if scorer else self._scored
         return sample
 
     def _outputs(self, sample: Sequence[Numbered]) -> Iterator[tuple[Any, Any]]:
         """Each batch's output, with the batch."""
         for number, batch in sample:
-            with self._running(number), prepared(self._runner, is_exact=False):
+            with self._worker.running(number), prepared(self._runner, is_exact=False):
                 output = self._runner.run(batch)
             yield output, batch
 
@@ -286,28 +270,9 @@ class DataPass:
                 return [None] * len(sample)
         return found
 
-    @contextlib.contextmanager
-    def _running(self, number: int) -> Iterator[None]:
-        self._peers.watch()
-        reseed(self._job.seed, "forward", number, cuda=self._device.type == "cuda")
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise_unless_the_models_fault(error)
-            raise CheckpointError(
-                f"the model failed on batch {number}: {describe(error)}",
-                code="batch-failed",
-                hint=phrase(
-                    "see how that batch differs; {} stops before it", option("batches", str(number))
-                )
-                if number
-                else phrase(
-                    "the pass needs batch statistics, and {} training mode too",
-                    option("bn_method", "torch"),
-                ),
-            ) from error
-
-    def _describe(self, report: BatchNormReport, order: Sequence[str], is_one_by_one: bool) -> None:
+    def _describe(
+        self, report: BatchNormReport, order: Sequence[str], distortions: Sequence[Note]
+    ) -> None:
         self.report = report
         if not report.updated:
             self.check = Check("batchnorm", "skipped", "no batch reached a layer that can change")
@@ -317,7 +282,9 @@ class DataPass:
             f"{counted(report.batches, 'batch', 'batches')} ({report.method})"
         )
         self.check = Check("batchnorm", "passed", detail)
-        self.notes += staleness_notes(report, order, is_one_by_one=is_one_by_one)
+        self.notes += (
+            distortions if self._was_reset else staleness_notes(report, order, distortions)
+        )
 
 
 def _changes(before: Tensor, after: Tensor, truth: Tensor | None) -> Predictions:

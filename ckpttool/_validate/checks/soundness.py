@@ -1,12 +1,13 @@
 """The checks that weights are finite, that the model runs, and that it computes something."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import layer_text, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
@@ -19,7 +20,7 @@ from ckpttool._run.passes.layer_watch import LayerWatch
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import Outputs, differ_at_all, outputs_of
-from ckpttool._torch.recording import is_plain
+from ckpttool._torch.recording import is_plain, overwrite
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._validate.results import Check
 
@@ -78,7 +79,7 @@ def check_finite(model: nn.Module, may_be_infinite: frozenset[str]) -> Check:
     if not faults:
         return Check("finite", "passed", f"no NaN or infinity in {counted(len(tensors), 'tensor')}")
     first = next(iter(faults))
-    hint = "training diverged, or a value overflowed this dtype; try an earlier checkpoint"
+    hint: Words = "training diverged, or a value overflowed this dtype; try an earlier checkpoint"
     if all(leaf(key) in (MEAN, VARIANCE) for key in faults):
         hint = _RECOMPUTE
     detail = f"{first} holds {faults[first]}{_others(len(faults))}"
@@ -97,7 +98,30 @@ def check_variances(model: nn.Module) -> Check:
     return Check("variances", "failed", detail, parent(negative[0]), hint=_RECOMPUTE)
 
 
-_RECOMPUTE = "running statistics can be recomputed: see ckpttool.update_bn in Python"
+_RECOMPUTE = phrase("{update_bn} recomputes running statistics, from {data}")
+
+
+def reset_broken_statistics(model: nn.Module) -> list[str]:
+    """Give a harmless value to each statistic that cannot be one, and return their keys."""
+    broken = {}
+    for key, tensor in _tensors(model).items():
+        if leaf(key) in (MEAN, VARIANCE) and is_plain(tensor):
+            is_variance = leaf(key) == VARIANCE
+            is_wrong = ~tensor.isfinite() | ((tensor < 0) & is_variance)
+            if is_wrong.any():
+                broken[key] = tensor, tensor.masked_fill(is_wrong, int(is_variance))
+    for tensor, values in broken.values():  # only now, as a layer may have two names
+        overwrite(tensor, values)
+    return list(broken)
+
+
+def check_recomputed(broken: Sequence[str], renewed: Collection[str]) -> list[Check]:
+    """Nothing, unless some statistics were reset. All of those must have been recomputed."""
+    if left := [key for key in broken if key not in renewed]:
+        detail = f"{left[0]} is negative or not finite, and was not recomputed{_others(len(left))}"
+        return [Check("statistics", "failed", detail, parent(left[0]))]
+    detail = f"{listed(broken, 2)}: was negative or not finite, and is recomputed"
+    return [Check("statistics", "passed", detail)] * bool(broken)
 
 
 def _others(count: int) -> str:

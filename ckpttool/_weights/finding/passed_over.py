@@ -21,8 +21,9 @@ from ckpttool._tensor.tree import same_value, walk
 from ckpttool._weights.doubts import update_bn_hint
 from ckpttool._weights.finding import parts
 from ckpttool._weights.finding.candidates import Candidate, path_text
-from ckpttool._weights.finding.select import any_of, choices, follow, sounds_averaged
+from ckpttool._weights.finding.select import any_of, choices, follow, left_behind, sounds_averaged
 from ckpttool._weights.plan import Plan
+from ckpttool._weights.wrappers.detect import unwrap
 
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
 _TRAINERS_WEIGHTS = r"(^|[/\\])(pytorch_|adapter_)?model\.(safetensors|bin|pth?)$"
@@ -83,13 +84,9 @@ def passed_over_averages(
     checkpoint: Checkpoint, chosen: Candidate, left: Sequence[str], select_option: str
 ) -> list[Note]:
     """Warn of an EMA that was no candidate, for lack of buffers or names, but may be wanted."""
-
-    def size(path: str) -> int:
-        _, value, rest = follow(checkpoint.root, path)
-        return 0 if rest else sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
-
     named = [path for path in left if sounds_averaged(path)][:8]
-    if not (averages := [path for path in named if 2 * size(path) >= chosen.numel]):
+    averages = [path for path in named if 2 * _size_at(checkpoint, path) >= chosen.numel]
+    if not averages:
         return []
     message = f"{listed(averages)} may hold averaged weights, though not as a state dict that fits"
     hint = phrase("{} confirms the raw weights", option(select_option, chosen.path))
@@ -104,6 +101,29 @@ def _gives_as_much(checkpoint: Checkpoint, path: str, chosen: Candidate) -> bool
         return any(x.numel == chosen.numel for one in found for x in (one, *one.readings))
     except CheckpointError:
         return False
+
+
+def every_set(checkpoint: Checkpoint, selected: str | None) -> list[str]:
+    """The paths of all that may be a model: each set, and the averages in it or beside it."""
+    from ckpttool._weights.finding.averages import averaged_copies
+
+    candidates = choices(checkpoint, selected)
+    if selected is not None:
+        return [one.path for one in candidates] if candidates[1:] else [selected]
+    paths = [one.path for one in candidates]
+    for one in candidates:
+        bare = unwrap(one.weights).weights.entries
+        for copy in averaged_copies(bare) if may_hold_an_average(bare) else ():
+            prefixes = (join(one.prefix, own) for own in (copy.root[:-1], copy.prefix) if own)
+            paths += (path_text((*one.steps, prefix)) for prefix in prefixes)
+        beside = filter(sounds_averaged, left_behind(checkpoint, one, one.weights.strays))
+        new = [path for path in beside if not any(f"{p}/".startswith(f"{path}/") for p in paths)]
+        paths += (path for path in new[:8] if 2 * _size_at(checkpoint, path) >= one.numel)
+    return list(dict.fromkeys(paths))
+
+
+def _size_at(checkpoint: Checkpoint, path: str) -> int:
+    return sum(one.numel for one in walk(_at(checkpoint, path)) if isinstance(one, AnyTensor))
 
 
 def may_hold_an_average(keys: Iterable[str]) -> bool:

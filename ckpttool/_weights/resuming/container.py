@@ -30,7 +30,7 @@ from ckpttool._weights.wrappers.wording import with_wrapper_notes
 # Optimizers and MultiStepLR accept such a state, and then ignore it in silence.
 
 
-def _restore_numbers(root: Any) -> list[Note]:
+def restore_numbers(root: Any) -> list[Note]:
     """Edit the tree where the structure proves that keys were numbers, and name the other cases."""
     restored: dict[str, None] = {}
     doubtful: list[str] = []
@@ -203,7 +203,7 @@ def rewrite(
     plans = [own.plan for own in shown]
     # An average's keys can spell the trained model's names, but no optimizer trains it.
     trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
-    notes = _restore_numbers(checkpoint.root) if checkpoint.format == "dcp" else []
+    notes = restore_numbers(checkpoint.root) if checkpoint.format == "dcp" else []
     notes += optimizers.follow(checkpoint.root, [(own.plan, own.model) for own in trained])
     return plans, _helper_notes(plans) + notes
 

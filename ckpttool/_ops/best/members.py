@@ -1,0 +1,99 @@
+"""The sets of weights that a run's files hold, from which candidates are made."""
+
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ckpttool._base import codes
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import phrase
+from ckpttool._base.keys import first_segments
+from ckpttool._base.notes import Note
+from ckpttool._conventions.names import AVERAGE, EMA_PYTORCH_MODELS
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.best.trials import NotFinite, Trials
+from ckpttool._ops.runs.order import last_name
+from ckpttool._weights.finding import select
+from ckpttool._weights.finding.averages import likeliest_sources
+from ckpttool._weights.finding.candidates import path_text
+from ckpttool._weights.finding.passed_over import every_set
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.wrappers.detect import unwrap
+
+# These errors say nothing about one file, so they end the search.
+_OF_THE_RUN = codes.READING_STOPPED - codes.UNREADABLE | {"missing-driver", "meta-model", "usage"}
+_MOST_PREFIXES = 8
+
+
+class Member(NamedTuple):
+    """One set of weights in one file, which fits the model and is finite."""
+
+    name: str  # the file's short name, with the set's path if it has several
+    time: int  # the file's place in the run
+    file: Checkpoint
+    plan: Plan
+    is_average: bool  # by its name or its counter, so its statistics are probably stale
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for the sets that `average` takes together."""
+        entries = unwrap(self.plan.stored).weights.entries.items()
+        return hash(frozenset((key, getattr(value, "dtype", None)) for key, value in entries))
+
+
+class Sets(NamedTuple):
+    members: list[Member]  # the one that a trainer would load comes first
+    notes: list[Note]
+    is_plain: bool  # whether the file has just one set, which needs no selecting
+
+
+def sets_of(file: Checkpoint, name: str, time: int, trials: Trials) -> Sets:
+    """Try each set of the file in the model. Raises if none fits, or if any is unsound."""
+    paths = every_set(file, trials.rules.select)
+    if not paths:
+        raise select.no_weights(file, trials.rules.select)
+    plans, misfits = {}, {}
+    for path in paths:  # which may grow
+        try:
+            plans[path] = trials.fit(file, path)
+        except CheckpointError as error:
+            if isinstance(error, NotFinite) or error.code in codes.BROKEN or is_of_the_run(error):
+                raise
+            misfits[path] = error
+            if error.code == "ambiguous-weights":
+                paths += (one for one in _parts_of(file, path) if one not in paths)
+    if not plans:
+        raise next(iter(misfits.values()))
+    usual = likeliest_sources(list(plans), "")
+    members = [
+        Member(f"{name} ({path})" if len(plans) > 1 else name, time, file, plan, _is_average(plan))
+        for path, plan in plans.items()
+    ]
+    members.sort(key=lambda one: (one.is_average, one.plan.selected not in usual))
+    notes = [
+        Note("candidate-left-out", phrase("{} was not tried: {}", path, error.phrases[0]))
+        for path, error in misfits.items()
+        if not any(one.startswith(path.removesuffix(".") + "/" * (path != ".")) for one in plans)
+    ]
+    return Sets(members, notes, len(paths) == 1 and trials.rules.select is None)
+
+
+def is_of_the_run(error: CheckpointError) -> bool:
+    return error.code in _OF_THE_RUN
+
+
+def _parts_of(file: Checkpoint, path: str) -> list[str]:
+    """The paths of the first segments of a set that holds the model several times."""
+    whole = [one for one in select.choices(file, path) if not one.prefix][:1]
+    return [
+        path_text((*one.steps, segment))
+        for one in whole
+        for segment in first_segments(unwrap(one.weights).weights.entries)[:_MOST_PREFIXES]
+    ]
+
+
+def _is_average(plan: Plan) -> bool:
+    file = last_name(plan.stored.origin.name) if plan.stored.origin else ""
+    is_named = re.search(AVERAGE, f"{file}/{plan.selected}")
+    is_raw = plan.selected.endswith(EMA_PYTORCH_MODELS[0])
+    return bool((is_named and not is_raw) or unwrap(plan.stored).counters)

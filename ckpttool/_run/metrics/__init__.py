@@ -1,0 +1,1 @@
+"""Scoring a model on data: exactly, over uneven batches and several workers."""

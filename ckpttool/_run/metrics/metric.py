@@ -1,0 +1,94 @@
+"""The metric that the user chose, ready to score one pass after another."""
+
+import inspect
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ckpttool._run.inputs.batches import no_batches
+from ckpttool._run.metrics.meters import (
+    AccuracyMeter,
+    FunctionMeter,
+    Gather,
+    LossMeter,
+    Measured,
+    Meter,
+)
+from ckpttool._run.metrics.score import ACCURACY, LOSS, MetricChoice, Scale
+from ckpttool._run.metrics.stateful import StatefulMeter, is_stateful
+from ckpttool._run.scores import Reading, scores_in
+from ckpttool._run.verdict.outputs import has_nan
+from ckpttool._torch.usercode import specs
+
+NOT_A_NUMBER = Measured(math.nan, np.zeros(0), np.zeros(0))
+
+
+class Metric:
+    """Call `begin`, `add` each batch, and `conclude`. All passes score the same labels."""
+
+    def __init__(self, choice: MetricChoice) -> None:
+        self._spec = choice.spec
+        self._reading: Reading | None = None
+        self._own: Any = None
+        if self._spec:
+            self._own = specs.resolve(self._spec)
+            if _is_factory(self._own):
+                with specs.blamed(self._spec):
+                    self._own = self._own()
+        name, is_lower_better = choice.name or ACCURACY, choice.is_lower_better
+        is_higher_better = getattr(self._own, "higher_is_better", None) if self._spec else None
+        if is_lower_better is None and not self._spec:
+            is_lower_better = name == LOSS
+        elif is_lower_better is None and is_higher_better is not None:
+            is_lower_better = not is_higher_better
+        self.has_direction = is_lower_better is not None  # else more is only assumed to be better
+        self.scale = Scale(name, bool(is_lower_better), not self._spec and name == ACCURACY)
+        self.has_scored = False
+        self.begin()
+
+    def begin(self) -> None:
+        self._batches, self._is_spoiled = 0, False
+        self._meter = self._new_meter(self._reading)
+
+    def _new_meter(self, reading: Reading | None) -> Meter:
+        if self._spec:
+            kind = StatefulMeter if is_stateful(self._own) else FunctionMeter
+            return kind(self._own, self._spec)
+        return AccuracyMeter(reading) if self.scale.name == ACCURACY else LossMeter(reading)
+
+    def add(self, number: int, output: Any, batch: Any) -> None:
+        self._batches += 1
+        self._is_spoiled = self._is_spoiled or has_nan(scores_in(output))
+        if not self._is_spoiled:
+            self._meter.add(number, output, batch)
+
+    def conclude(self, gather: Gather) -> Measured:
+        """The score over all workers' batches. It is NaN if an output held NaN or infinity."""
+        batches, spoiled = zip(*gather((self._batches, self._is_spoiled)), strict=True)
+        if not any(batches):
+            raise no_batches()
+        if any(spoiled):
+            return NOT_A_NUMBER
+        found = self._meter.conclude(gather)
+        self._reading, self.has_scored = getattr(self._meter, "reading", None), True
+        return found
+
+    def over(self, outputs: Iterable[tuple[int, Any, Any]], gather: Gather) -> Measured:
+        """Score one pass, given as each batch's number, its output, and the batch."""
+        self.begin()
+        for one in outputs:
+            self.add(*one)
+        return self.conclude(gather)
+
+
+def _is_factory(given: Any) -> bool:
+    """Whether it is a class, or a function that needs no arguments."""
+    if isinstance(given, type) or is_stateful(given):
+        return isinstance(given, type)
+    try:
+        parameters = inspect.signature(given).parameters.values()
+    except ValueError:  # one of torch's own, written in C
+        return False
+    return all(one.default is not one.empty for one in parameters)
