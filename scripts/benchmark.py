@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import files, limits, ports, reach, recipes, repair, startup, trainers
+from benchmarks import best, files, limits, ports, reach, recipes, repair, startup, trainers
 from benchmarks.measuring import Bench, Row
 
 
@@ -41,6 +41,7 @@ GROUPS = {
     "scaling": limits.scaling,
     "transposed": limits.transposed,
     "globs": limits.globs,
+    "best": lambda bench: best.rows(bench.folder),
     "ports": lambda bench: ports.rows(),
     "batchnorm": batchnorm,  # last, as a child inherits the peak memory of a parent with torch
 }

@@ -1,6 +1,6 @@
 """The demo's model, data and training. It uses stock torch only, as your own code would.
 
-python digits.py train            writes swa_model.pth and last_epoch_model.pth
+python digits.py train            writes swa_model.pth, last_epoch_model.pth and epochs/
 python digits.py score FILE...    loads each strictly, and prints its test accuracy
 """
 
@@ -34,15 +34,23 @@ class Net(nn.Sequential):
         super().__init__(layers)
 
 
-def _digits(*, held_out: bool) -> TensorDataset:
+def _digits(*eighths: int) -> TensorDataset:
     pixels, labels = load_digits(return_X_y=True)
-    chosen = (torch.arange(len(labels)) % 4 == 0) == held_out
+    chosen = torch.isin(torch.arange(len(labels)) % 8, torch.tensor(eighths))
     images = torch.from_numpy(pixels).float().view(-1, 1, 8, 8) / 16
     return TensorDataset(images[chosen], torch.from_numpy(labels)[chosen])
 
 
 def training_set() -> TensorDataset:
-    return _digits(held_out=False)
+    return _digits(1, 2, 3, 5, 6, 7)
+
+
+def validation_set() -> TensorDataset:
+    return _digits(0)
+
+
+def test_set() -> TensorDataset:
+    return _digits(4)
 
 
 def _train_rank(rank: int, store: str) -> None:
@@ -63,23 +71,26 @@ def _train_rank(rank: int, store: str) -> None:
             optimizer.step()
         if epoch >= FIRST_AVERAGED_EPOCH:
             swa_model.update_parameters(model)
+        if rank == 0:
+            torch.save(model.state_dict(), f"epochs/epoch{epoch + 1}.pth")
     if rank == 0:
         torch.save(model.module.state_dict(), "last_epoch_model.pth")
         # The same line, but AveragedModel's `.module` is still the DDP wrapper.
         torch.save(swa_model.module.state_dict(), "swa_model.pth")
-        print("saved swa_model.pth and last_epoch_model.pth")
+        print("saved swa_model.pth, last_epoch_model.pth, and each epoch in epochs/")
     dist.barrier()
     dist.destroy_process_group()
 
 
 def train() -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.makedirs("epochs", exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_train_rank, ((Path(folder) / "store").as_uri(),), RANKS)
 
 
 def score(paths: list[str]) -> None:
-    images, labels = _digits(held_out=True).tensors
+    images, labels = test_set().tensors
     for path in paths:
         model = Net().eval()
         try:

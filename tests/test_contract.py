@@ -18,21 +18,26 @@ KEYS = (
 )
 MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
+METRIC = "--metric --lower-is-better"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --grid --optimizer --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype",
-    "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance",
+    "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
+    f"--dtype {METRIC}",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
     "--bn-method --data-parallel --memory --seed --no-agreement --auto --adapt --min-accuracy "
-    "--strict --grid",
+    f"--strict --grid --bn-data --bn-data-arg --dtype --keep-container {METRIC}",
+    "best": f"{KEYS} {MODEL} {METRIC} --data --data-arg --bn-data --bn-data-arg --test-data "
+    "--test-data-arg --batch-size --batches --forward --bn-method --device --gpus -o --output "
+    "--keep-container --force --seed --all",
     "history": KEYS,
     "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
-    "average": f"-o --output {KEYS} --weights --force",
+    "average": f"-o --output {KEYS} --weights --keep-container --force",
 }
 KEYWORDS = (
     "select=None, rename=None, exclude=(), recipe=None, fold=False, lora=(), lora_alpha=None, "
@@ -51,15 +56,23 @@ SIGNATURES = {
     f"{KEYWORDS})",
     "convert": "(source, output, *, dtype=None, keep_dtype=(), config_from=None, "
     f"max_shard_size=None, force=False, progress=False, {KEYWORDS})",
-    "average": f"(sources, output, *, weights=None, force=False, progress=False, {KEYWORDS})",
+    "average": f"(sources, output, *, weights=None, keep_container=False, force=False, "
+    f"progress=False, {KEYWORDS})",
+    "best": "(sources, model, data, *, model_arg=None, data_arg=None, bn_data=None, "
+    "bn_data_arg=None, test_data=None, test_data_arg=None, batch_size=None, batches=None, "
+    "forward=None, metric=None, lower_is_better=None, bn_method=None, device=None, gpus=None, "
+    "output=None, keep_container=False, force=False, seed=0, distributed=False, progress=False, "
+    f"{KEYWORDS})",
     "history": f"(sources, *, progress=False, {KEYWORDS})",
     "validate": f"(source, model, *, model_arg=None, {REPAIR}, data=None, data_arg=None, "
-    "batch_size=None, batches=None, input_shape=None, input_dtype=None, forward=None, "
+    "bn_data=None, bn_data_arg=None, batch_size=None, batches=None, input_shape=None, "
+    "input_dtype=None, forward=None, dtype=None, metric=None, lower_is_better=None, "
     "min_accuracy=None, strict=False, device=None, gpus=None, agreement=True, update_bn=False, "
-    "output=None, force=False, bn_method=None, data_parallel=False, memory=False, seed=0, "
+    "output=None, keep_container=False, force=False, bn_method=None, data_parallel=False, "
+    "memory=False, seed=0, "
     f"distributed=False, progress=False, {KEYWORDS})",
     "save_recipe": "(steps, path, *, force=False)",
-    "compare": "(a, b, batch, *, forward=None, tolerance=None)",
+    "compare": "(a, b, batch, *, forward=None, tolerance=None, metric=None, lower_is_better=None)",
     "port": "(source_model, model, batch, *, forward=None, tolerance=None)",
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
@@ -78,14 +91,18 @@ WRITTEN = {
     "weights": "path keys wrappers edits steps left_behind",
     "weights.edits": "from to reasons",
 }
-VALIDATED = "input output checks diff devices batchnorm predictions accuracy hazards memory"
+VALIDATED = (
+    "input output checks diff devices batchnorm predictions accuracy hazards memory metric score "
+    "score_error"
+)
+CANDIDATE = "name members path new_statistics score score_error gain gain_error clear"
 RUN = "--model tests.models:Net --input-shape 2,3,8,8 --device cpu"
 RESULTS = {
     "history a.pth b.pth": (
         0,
         {
             "": "files first_unsound first_layer before_jump last_sound",
-            "files": "path sound epoch step moved layer layer_moved jump not_finite error",
+            "files": "path sound epoch step scores moved layer layer_moved jump not_finite error",
         },
     ),
     "fix a.pth --output-dir all": (0, {"": "files", "files": f"{WRITTEN['']} ok error notes"}),
@@ -93,7 +110,7 @@ RESULTS = {
         1,
         {
             "": "a b verdict max_abs relative tolerance first_layer growth predictions outputs "
-            "layers dtypes rounding fault",
+            "layers dtypes rounding fault scores",
             "fault": "output axis channel share",
             "predictions": "total changed",
             "outputs": "a b max_abs relative",
@@ -106,6 +123,14 @@ RESULTS = {
             "": "input output first_layer matched total max_abs relative tolerance steps unproven "
             "kept dropped dtypes rounding",
             "output": OUTPUT,
+        },
+    ),
+    "best a.pth b.pth --model tests.models:Net --data tests.test_contract:batches --device cpu": (
+        0,
+        {
+            "": "inputs metric candidates winner last_epoch test commands passes output",
+            "metric": "name lower_is_better",
+            **dict.fromkeys(("candidates", "winner", "last_epoch"), CANDIDATE),
         },
     ),
     "fix a.pth": (0, WRITTEN),

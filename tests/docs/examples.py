@@ -32,6 +32,7 @@ PAGES = [
     "docs/recipes.md",
     "docs/proof.md",
     "docs/runs.md",
+    "docs/best.md",
     "docs/repair.md",
     "docs/averages.md",
     "docs/resuming.md",
