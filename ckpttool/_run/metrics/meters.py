@@ -48,7 +48,9 @@ class Measured(NamedTuple):
 
     @property
     def estimate(self) -> Estimate:
-        return Estimate(self.value, _standard_error(self.sums, self.weights))
+        error = _standard_error(self.sums, self.weights)
+        is_certain = error == 0 and self.value in (0, 1)  # the next sample could still go wrong
+        return Estimate(self.value, 1 / float(self.weights.sum()) if is_certain else error)
 
     def against(self, other: "Measured", scale: Scale) -> TwoScores:
         """Both met the same samples, so the error of the gain comes from the units' differences."""
