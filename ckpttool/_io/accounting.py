@@ -37,7 +37,11 @@ _MOST_LOOKS = 64  # at names of no known kind in one folder, which may be a data
 
 def read(source: Source) -> Checkpoint:
     """The checkpoint, with a note for each sign that it is not the whole of its source."""
-    checkpoint = registry.read(source)
+    return accounted_for(registry.read(source), source)
+
+
+def accounted_for(checkpoint: Checkpoint, source: Source) -> Checkpoint:
+    """Add those notes to a checkpoint that was read from `source`."""
     if source.listing is not None:
         checkpoint.notes += _unread_notes(source, checkpoint)
     else:

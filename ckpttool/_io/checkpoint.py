@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.notes import Note
@@ -17,6 +17,14 @@ from ckpttool._tensor.storage import DamagedData, MemoryStorage, Storage, reads_
 from ckpttool._tensor.tree import children, name_text, plain_tensors
 
 ADAPTER_HEADER = "lora_adapter_metadata"
+
+
+class Breakage(NamedTuple):
+    """What is wrong with a file of which only the remains were read."""
+
+    error: CheckpointError  # with which the file is refused, unless it is salvaged
+    lost: int  # how many storages are not all there
+    is_certain: bool = True  # else the file opens, and only zeros at its end speak against it
 
 
 @dataclass(kw_only=True)
@@ -39,6 +47,7 @@ class Checkpoint:
     notes: list[Note] = field(default_factory=list)
     allowed: Sequence[str] = ()  # the codes of the refusals that the user turned into warnings
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
+    breakage: Breakage | None = None
     # The views of matrices that lie as (in, out), each with whether that is certain.
     in_out: dict[Hashable, bool] = field(default_factory=dict)
     # Of a live peft model: the scale of each LoRA, by the view of its A. It is 0 once merged.

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from typing import Literal
 
 from ckpttool._base import urls
 from ckpttool._base.errors import CheckpointError, bad_argument, changed
@@ -16,6 +17,10 @@ from ckpttool._io.local import LocalPath, identity_of
 from ckpttool._io.location import FileSet, Location
 from ckpttool._io.ranks.lone_part import flat_notes
 from ckpttool._tensor.storage import DamagedData
+
+# What becomes of a file that is cut short. A `glance` gives its remains too, but reads little, and
+# serves only to word the error.
+IfBroken = Literal["refuse", "glance", "salvage"]
 
 
 def locate(path: str) -> Location:
@@ -48,6 +53,7 @@ def open_path(
     check_crcs: bool = True,
     config_from: str | None = None,
     wanted: str | None = None,
+    if_broken: IfBroken = "refuse",
 ) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
     location, source = locate(path) if isinstance(path, str) else path, None
@@ -57,7 +63,7 @@ def open_path(
         source = registry.Source.at(location, files, given=given)
         assert source.beside
         source.wanted, source.beside.files.guard = wanted, files.guard
-        checkpoint = accounting.read(source)
+        checkpoint = _read(source, if_broken)
     except BaseException as error:
         try:
             if isinstance(error, CheckpointError):
@@ -78,6 +84,22 @@ def open_path(
         message = f"the CRCs of {path} were not checked, so damage would go unnoticed"
         checkpoint.notes.append(Note("not-verified", message))
     return checkpoint
+
+
+def _read(source: registry.Source, if_broken: IfBroken) -> Checkpoint:
+    try:
+        checkpoint = accounting.read(source)
+    except CheckpointError as error:
+        if if_broken == "refuse" or error.code not in ("truncated", "damaged"):
+            raise
+        from ckpttool._io.salvage.remains import remains_of
+
+        return remains_of(source, error, is_a_glance=if_broken == "glance")
+    if if_broken != "salvage":
+        return checkpoint
+    from ckpttool._io.salvage.remains import without_a_zero_tail
+
+    return without_a_zero_tail(checkpoint, source)
 
 
 def _guard_for(location: Location) -> Callable[[], None] | None:

@@ -1,12 +1,12 @@
 """Reading the format before torch 1.6: five pickles, then the storages."""
 
 import struct
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ckpttool._base.errors import damaged, truncated
+from ckpttool._base.errors import CheckpointError, damaged, truncated
 from ckpttool._base.text import byte_size
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.deferred import Deferred
 from ckpttool._io.pickle import objects
 from ckpttool._io.pickle.fast_path import refuse_a_flood_of_tensors
 from ckpttool._io.pickle.reader import EndOfData, PickleReader
@@ -14,7 +14,6 @@ from ckpttool._io.pickle.tensors import TensorBuilder, storage_dtype
 from ckpttool._io.registry import Format, Source
 from ckpttool._tensor import dtypes
 from ckpttool._tensor.distant import is_distant
-from ckpttool._tensor.storage import Alias, DamagedData, Run, Storage
 from ckpttool._tensor.tree import StorageRef
 
 _MAGIC = 0x1950A86A20F9469CFC6C
@@ -29,6 +28,29 @@ def matches(head: bytes) -> bool:
 
 def read(given: Source) -> Checkpoint:
     """Read the five pickles at the start of the file, then note where each storage lies."""
+    checkpoint, reader, storages = read_pickles(given)
+    checks_later = is_distant(given.data)  # or looking at it would take a request for each
+    try:
+        for key, (storage, size_field) in storages.items():
+            if checks_later:
+                storage.declared = reader.skip(8), size_field
+            elif reader.take(8) != size_field:
+                evidence = f"its storage {key[:40]} is not the size that it should be"
+                raise damaged(given.name, evidence)
+            storage.source = reader.skip(storage.nbytes)
+    except EndOfData:
+        raise _ends_early(given) from None
+    given.end = reader.position
+    return checkpoint
+
+
+def read_pickles(
+    given: Source,
+) -> tuple[Checkpoint, PickleReader, dict[str, tuple[Deferred, bytes]]]:
+    """Return the checkpoint, a reader at its first storage, and the storages, yet to be placed.
+
+    They are in the file's order, each with the size field that must precede it.
+    """
     source, name = given.data, given.name
     refuse_a_flood_of_tensors(source, name)
     builder = _LegacyBuilder(name)
@@ -38,23 +60,19 @@ def read(given: Source) -> Checkpoint:
             reader.load()
         root = reader.load()
         keys = reader.load()
-        if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
-            raise damaged(name, "its list of storages is unreadable")
-        if sorted(keys) != sorted(builder.storages):
-            raise damaged(name, "its list of storages does not match its tensors")
-        checks_later = is_distant(source)  # or looking at it would take a request for each
-        for key in keys:
-            storage, count = builder.storages[key]
-            if checks_later:
-                storage.declared = reader.skip(8), struct.pack("<q", count)
-            elif struct.unpack("<q", reader.take(8))[0] != count:
-                raise damaged(name, f"its storage {key[:40]} is not the size that it should be")
-            storage.source = reader.skip(storage.nbytes)
     except EndOfData:
-        raise truncated(name, f"it ends early, after {byte_size(source.nbytes)}") from None
-    given.end = reader.position
+        raise _ends_early(given) from None
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        raise damaged(name, "its list of storages is unreadable")
+    if sorted(keys) != sorted(builder.storages):
+        raise damaged(name, "its list of storages does not match its tensors")
     blockers = objects.blockers(builder.globals.values(), reader.protocol)
-    return Checkpoint(name=name, format="torch-legacy", root=root, blockers=blockers)
+    checkpoint = Checkpoint(name=name, format="torch-legacy", root=root, blockers=blockers)
+    return checkpoint, reader, {key: builder.storages[key] for key in keys}
+
+
+def _ends_early(given: Source) -> CheckpointError:
+    return truncated(given.name, f"it ends early, after {byte_size(given.data.nbytes)}")
 
 
 def window(root: StorageRef, offset: Any, count: Any) -> StorageRef:
@@ -68,36 +86,10 @@ def window(root: StorageRef, offset: Any, count: Any) -> StorageRef:
     return StorageRef(root.dtype, root.storage, root.location, root.offset + offset, count)
 
 
-class _Deferred(Alias):
-    """Bytes whose place in the file is learnt only after the tensors that use them."""
-
-    __slots__ = ("declared", "source")
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.source: Storage | None = None
-        self.declared: tuple[Storage, bytes] | None = None  # its size field, and the right value
-
-    @property
-    def sources(self) -> Sequence[Storage]:
-        return () if self.source is None else (self.source,)
-
-    def runs(self, start: int, size: int) -> Iterator[Run]:
-        if self.declared and not start:
-            yield self.declared[0], 0, 8
-        yield from super().runs(start, size)
-
-    def verify(self) -> None:
-        if self.declared and bytes(self.declared[0].read(0, 8)) != self.declared[1]:
-            raise DamagedData(self, "is not the size that it should be")
-        self.declared = None
-        super().verify()
-
-
 class _LegacyBuilder(TensorBuilder):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.storages: dict[str, tuple[_Deferred, int]] = {}
+        self.storages: dict[str, tuple[Deferred, bytes]] = {}
 
     def persistent(self, identifier: Any) -> Any:
         if identifier[0] == "module":  # a class, with its source text
@@ -109,7 +101,7 @@ class _LegacyBuilder(TensorBuilder):
             raise ValueError("an impossible storage size")
         dtype = storage_dtype(cls)
         nbytes = count * (dtype or dtypes.UINT8).itemsize
-        storage, _ = self.storages.setdefault(key, (_Deferred(nbytes), count))
+        storage, _ = self.storages.setdefault(key, (Deferred(nbytes), struct.pack("<q", count)))
         if storage.nbytes != nbytes:
             raise ValueError("one storage with two sizes")
         root = StorageRef(dtype, storage, location, 0, count)

@@ -147,6 +147,17 @@ def matches(head: bytes) -> bool:
 
 
 def _read(given: Source) -> Checkpoint:
+    checkpoint, origin, ranges = read_header(given)
+    covered, size = max(ranges.values(), default=(0, 0))[1], given.data.nbytes - origin
+    if covered > size:
+        raise truncated(given.name, f"it has {size:,} of its {covered:,} bytes of data")
+    if covered < size:
+        raise damaged(given.name, f"it has {size - covered:,} bytes after its last tensor")
+    return checkpoint
+
+
+def read_header(given: Source) -> tuple[Checkpoint, int, dict[str, tuple[int, int]]]:
+    """Return the checkpoint, where its data starts, and each key's range within that data."""
     source, name = given.data, given.name
     header_size = int.from_bytes(source.read(0, 8), "little")
     if header_size > limits.HEADER_BYTES:
@@ -159,7 +170,7 @@ def _read(given: Source) -> Checkpoint:
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise damaged(name, "its __metadata__ holds more than text")
     limits.check_tensor_count(name, len(header))
-    state, ranges = Ordered(), []
+    state, ranges = Ordered(), {}
     for key, entry in header.items():
         try:
             start, end = entry["data_offsets"]
@@ -168,10 +179,11 @@ def _read(given: Source) -> Checkpoint:
             state[key] = _tensor(entry, Slice(source, origin + start, end - start), name)
         except MALFORMED:
             raise damaged(name, f"its header entry for {clipped(key, 120)} is wrong") from None
-        ranges.append((start, end))
-    _check_cover(ranges, source.nbytes - origin, name)
+        ranges[key] = start, end
+    _check_cover(ranges.values(), name)
     notes = dropped_ties(metadata, state)
-    return Checkpoint(name=name, format="safetensors", root=state, header=metadata, notes=notes)
+    found = Checkpoint(name=name, format="safetensors", root=state, header=metadata, notes=notes)
+    return found, origin, ranges
 
 
 def dropped_ties(metadata: dict[str, Any], state: dict[str, Any]) -> list[Note]:
@@ -205,16 +217,12 @@ def _tensor(entry: Any, storage: Storage, name: str) -> LazyTensor:
     return tensor
 
 
-def _check_cover(ranges: list[tuple[int, int]], size: int, name: str) -> None:
+def _check_cover(ranges: Collection[tuple[int, int]], name: str) -> None:
     covered = 0
     for start, end in sorted(ranges):
         if start != covered:
             raise damaged(name, "its tensors overlap or leave a hole")
         covered = end
-    if covered > size:
-        raise truncated(name, f"it has {size:,} of its {covered:,} bytes of data")
-    if covered < size:
-        raise damaged(name, f"it has {size - covered:,} bytes after its last tensor")
 
 
 FORMAT = Format(

@@ -112,13 +112,20 @@ class ZipBuilder(TensorBuilder):
             raise ValueError("a storage view in a ZIP")
         if kind != "storage" or not isinstance(key, str) or not isinstance(location, str):
             raise ValueError("a persistent id that is no storage")
+        if type(count) is not int or count < 0:
+            raise ValueError("an impossible storage size")
+        dtype = storage_dtype(cls)
+        nbytes = count * (dtype or dtypes.UINT8).itemsize
         storage = self._storages.get(key)
         if storage is None:
-            storage = self._storages[key] = self._archive.open(f"{self._folder}data/{key}")
-        dtype = storage_dtype(cls)
-        if type(count) is not int or count * (dtype or dtypes.UINT8).itemsize != storage.nbytes:
+            storage = self._storages[key] = self.open(f"{self._folder}data/{key}", nbytes)
+        if storage.nbytes != nbytes:
             raise damaged(self.name, f"its entry data/{key[:40]} is not the size that it should be")
         return StorageRef(dtype, storage, location, 0, count, self._big_endian)
+
+    def open(self, path: str, nbytes: int) -> Storage:
+        """Return the storage in an entry, to which the pickle gives this size."""
+        return self._archive.open(path)
 
 
 def _write(contents: Contents) -> Layout:

@@ -28,7 +28,7 @@ _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_SIZE = 20
 _ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LONGEST_COMMENT = 0xFFFF
-_IN_ZIP64_FIELD = 0xFFFFFFFF
+IN_ZIP64_FIELD = 0xFFFFFFFF
 _OTHER_ENTRIES = 10_000  # room for entries that hold no tensor
 
 
@@ -62,6 +62,15 @@ def read(source: Storage, name: str) -> tuple[dict[str, Listing], int]:
         return _entries(bytes(source.read(start, size)), count), end
     except (struct.error, ValueError):
         raise damaged(name, "its ZIP directory is unreadable") from None
+
+
+def last_save(source: Storage, name: str) -> int | None:
+    """Return where the archive starts with which the bytes end, if they end with one."""
+    try:
+        *_, origin, end = _locate(source, name, source.nbytes)
+    except (CheckpointError, ValueError):
+        return None
+    return origin if end == source.nbytes else None
 
 
 def _locate(source: Storage, name: str, limit: int) -> tuple[int, int, int, int, int]:
@@ -99,8 +108,8 @@ def _entries(data: bytes, count: int) -> dict[str, Listing]:
         if signature != b"PK\x01\x02":
             raise ValueError
         at += _ENTRY.size + name
-        if _IN_ZIP64_FIELD in (size, stored, offset):
-            size, stored, offset = _widened(data[at : at + extra], [size, stored, offset])
+        if IN_ZIP64_FIELD in (size, stored, offset):
+            size, stored, offset = widened(data[at : at + extra], [size, stored, offset])
         path = data[at - name : at].decode("utf-8", "surrogateescape")
         entries[path] = Listing(flags, method, crc, stored, size, offset)
         at += extra + comment
@@ -109,12 +118,12 @@ def _entries(data: bytes, count: int) -> dict[str, Listing]:
     return entries
 
 
-def _widened(extra: bytes, numbers: list[int]) -> list[int]:
+def widened(extra: bytes, numbers: list[int]) -> list[int]:
     """Replace each saturated number with the next one from the ZIP64 field."""
     at = 0
     while (field := struct.unpack_from("<HH", extra, at))[0] != 1:
         at += 4 + field[1]
-    wide = [index for index, number in enumerate(numbers) if number == _IN_ZIP64_FIELD]
+    wide = [index for index, number in enumerate(numbers) if number == IN_ZIP64_FIELD]
     for index, number in zip(
         wide, struct.unpack_from(f"<{len(wide)}Q", extra, at + 4), strict=True
     ):
@@ -245,11 +254,14 @@ class Entries(Protocol):
 class Archive:
     """A ZIP's directory. No entry is read until its bytes are asked for."""
 
-    def __init__(self, source: Storage, name: str) -> None:
+    def __init__(
+        self, source: Storage, name: str, found: tuple[dict[str, Listing], int] | None = None
+    ) -> None:
+        """`found` stands in for a directory that is lost: the entries, and where they end."""
         self.source = source
         self.name = name
         self.spill = Scratch("inflate a compressed checkpoint")
-        self.entries, self.end = read(source, name)
+        self.entries, self.end = found or read(source, name)
         # `set_crc32_options(False)` writes zero for every entry.
         self.has_crcs = any(entry.crc for entry in self.entries.values())
         self.checks_crcs = self.has_crcs and source.wants_crcs

@@ -1,0 +1,1 @@
+"""Reading what remains of a save that was cut short."""
