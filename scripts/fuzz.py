@@ -27,6 +27,7 @@ TARGETS = {
     "torchscript": (["script"], "data.pkl"),
     "zip": (["zip", "deflated", "script"], None),
     "legacy": (["legacy", "pickle"], None),
+    "salvage": (["cut-zip", "cut-deflated", "cut-legacy", "cut-safetensors"], None),
     "tar": (["tar"], None),
     "safetensors": (["safetensors"], None),
     "index": (["shards"], "model.safetensors.index.json"),
@@ -63,6 +64,8 @@ def write_samples(folder: Path) -> None:
 
     warnings.simplefilter("ignore")
     write_archives(folder, write_all(folder))
+    for name in ("zip", "deflated", "legacy", "safetensors"):
+        (folder / f"cut-{name}").write_bytes((folder / name).read_bytes()[:-40] + bytes(8))
     (folder / "page").write_text(
         "<title>Index of /a</title><a href=\"b/\">b</a><a href='/a/c%20.pt?x'>"
     )
@@ -163,7 +166,7 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
 
     with atheris.instrument_imports(include=["ckpttool"]):
         importlib.import_module("tests.safety.mutation")
-        for name in ("remote.web", "archives.tar_listing"):
+        for name in ("remote.web", "archives.tar_listing", "salvage.remains"):
             importlib.import_module(f"ckpttool._io.{name}")
         for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
             listed.load()

@@ -16,6 +16,7 @@ from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, check_destination
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import (
+    Salvaged,
     Source,
     name_of,
     open_source,
@@ -50,6 +51,7 @@ def fix(
     save_recipe: FilePath | None = None,
     keep_container: bool = False,
     optimizer: Callable[..., Any] | str | None = None,
+    salvage: bool = False,
     dry_run: bool = False,
     force: bool = False,
     progress: bool = False,
@@ -73,6 +75,7 @@ def fix(
         save_recipe: Where to write the steps and the advice, for review.
         keep_container: Edit the weights where they stand and keep all else, for resuming.
         optimizer: With `keep_container`, what builds the optimizer from the model, or its class.
+        salvage: Take the weights from a save that was cut short, if they are all there and sound.
         dry_run: Write nothing.
         force: Replace the output if it exists.
         progress: Show a progress bar.
@@ -101,6 +104,8 @@ def fix(
             recipe = destination_of(save_recipe, "save_recipe", force=force, guard=guard)
             fix_one = partial(_fix_weights, like=like, save_recipe=recipe)
         fix_one = partial(fix_one, rules=rules, model=spec, dry_run=dry_run, progress=bar)
+        if salvage:
+            fix_one = partial(_salvaging, fix_one, keep_container)
         if output_dir is not None:
             from ckpttool._ops.runs.fix_many import fix_many
 
@@ -111,6 +116,16 @@ def fix(
             raise bad_argument(phrase("got {} files, and no {output_dir}", len(sources)), hint)
         path = default_output(sources[0], "fixed") if output is None else path_of(output, "output")
         return fix_one(sources[0], Destination(path=path, force=force, guard=guard))
+
+
+def _salvaging(
+    fix_one: Callable[..., Written],
+    is_all_needed: bool,
+    source: Any,
+    destination: Destination,
+    built: Goal | None = None,
+) -> Written:
+    return fix_one(Salvaged(source, is_all_needed), destination, built=built)
 
 
 def _fix_weights(

@@ -6,7 +6,7 @@ Planning reads no tensor data. The few choices that need values are made here, a
 import io
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import Words
@@ -36,6 +36,13 @@ if TYPE_CHECKING:
 Source = FilePath | Mapping[str, Any] | BinaryIO
 
 
+class Salvaged(NamedTuple):
+    """A source that is read as far as it goes, should it be cut short."""
+
+    source: Any
+    is_all_needed: bool  # or else just the weights that are chosen
+
+
 def source_of(given: Any) -> Any:
     """A path in the form that messages show, also for an ordinary file that is open."""
     return path_of(given) if is_path(given) else path_behind(given) or given
@@ -43,7 +50,7 @@ def source_of(given: Any) -> Any:
 
 def name_of(source: Any, name: str | None = None) -> str:
     """What messages call it. `name` is for one without a path."""
-    return _name(source_of(source), name)
+    return _name(source_of(source.source if isinstance(source, Salvaged) else source), name)
 
 
 def _name(source: Any, name: str | None) -> str:
@@ -67,7 +74,8 @@ def open_source(
     `rules` say whether CRCs are checked, and which `nested` checkpoint is wanted. The files in
     `config_from` stand in for those beside the weights.
     """
-    name = _name(source := source_of(source), name)
+    salvaged = source if isinstance(source, Salvaged) else None
+    name = _name(source := source_of(salvaged.source if salvaged else source), name)
     if isinstance(source, Mapping) or is_module(source):
         from ckpttool._torch.recording import checkpoint_of
 
@@ -76,7 +84,11 @@ def open_source(
     elif is_path(source) or (hasattr(source, "seek") and not isinstance(source, io.TextIOBase)):
         place = source if is_path(source) else Stream(name, source)
         checkpoint = open_path(
-            place, check_crcs=rules.verify, config_from=config_from, wanted=rules.select
+            place,
+            check_crcs=rules.verify,
+            config_from=config_from,
+            wanted=rules.select,
+            if_broken="salvage" if salvaged else "glance",
         )
     else:
         message = (
@@ -90,17 +102,31 @@ def open_source(
     checkpoint.allowed = rules.allow
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
+        if checkpoint.breakage:
+            from ckpttool._weights.finding import lost
+
+            if not salvaged:
+                paths = [name] if is_path(source) else []
+                raise lost.error_with_advice(checkpoint, rules, paths, _rehearse)
+            lost.account_for_loss(checkpoint, rules.select, is_all_needed=salvaged.is_all_needed)
         for path in rules.every_adapter:
             checkpoint.adapters[path] = open_path(path, check_crcs=rules.verify)
             checkpoint.adapters[path].allowed = rules.allow
         if nested:
-            open_nested(checkpoint, rules.select)
-            _open_arrays(checkpoint, rules.select)
+            _open_inner(checkpoint, rules.select)
         on_failure.pop_all()
     return checkpoint
 
 
-def _open_arrays(checkpoint: Checkpoint, path: str | None) -> None:
+def _rehearse(checkpoint: Checkpoint, rules: KeyRules) -> Plan:
+    """Return the plan that `fix` would write, or raise what it would."""
+    _open_inner(checkpoint, rules.select)
+    return prepare(checkpoint, rules)
+
+
+def _open_inner(checkpoint: Checkpoint, path: str | None) -> None:
+    """Read the nested checkpoints and the NumPy arrays, where the weights may be among them."""
+    open_nested(checkpoint, path)
     _, value, _ = select.follow(checkpoint.root, path or TOP)
     if not parts.holds_tensors(value) and not any(isinstance(x, AnyTensor) for x in walk(value)):
         from ckpttool._weights.finding.numpy_arrays import read_arrays
@@ -139,7 +165,12 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         raise select.no_weights(checkpoint, rules.select)
     if goal and (rules.select is None or len(candidates) > 1):  # unless the user split it
         candidates = _whole_that_fits(candidates, checkpoint.name, goal) or candidates
-    candidates = for_evaluation(candidates, checkpoint)
+    if checkpoint.breakage:
+        from ckpttool._weights.finding import lost
+
+        candidates = lost.for_evaluation_or_refused(candidates, checkpoint)
+    else:
+        candidates = for_evaluation(candidates, checkpoint)
     if goal and (candidates[0].readings or candidates[0].helper):
         candidates = [_reading_that_fits(candidates[0], checkpoint, rules, goal)]
     plans = {candidate: plan_of(candidate, checkpoint, rules, goal) for candidate in candidates}
@@ -148,13 +179,16 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
     if len(candidates) > 1:
         suitable, detail, note = _suitable(plans, goal)
         chosen, paths = suitable[0], [candidate.path for candidate in suitable]
-        advice = passed_over.which_to_ship(checkpoint, paths, rules.select_option)
         sets = [plans[one].weights.entries for one in suitable]
+        _refuse_lost(sets, paths, checkpoint)
+        advice = passed_over.which_to_ship(checkpoint, paths, rules.select_option)
         _refuse_unless_equal(sets, paths, checkpoint.name, rules, detail, advice)
         is_unanimous = len(suitable) > 1
         notes.append(
             Note("identical", f"{listed(paths)} hold identical weights") if is_unanimous else note
         )
+    else:
+        _refuse_lost([plans[chosen].weights.entries], [chosen.path], checkpoint)
     checkpoint.turn_to(chosen.path)
     plan = with_doubts(plans[chosen], rules, goal)
     left = select.left_behind(checkpoint, chosen, plan.weights.strays)
@@ -168,7 +202,8 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
             checkpoint, chosen, plan.weights.entries, rules.select_option
         )
     if rules.select is None and not is_unanimous:
-        notes += passed_over.passed_over_averages(checkpoint, chosen, left, rules.select_option)
+        there = lost.whole_among(left, checkpoint) if checkpoint.breakage else left
+        notes += passed_over.passed_over_averages(checkpoint, chosen, there, rules.select_option)
     if rules.select is None and not goal:
         notes += doubt_notes(chosen, rules.select_option)
     if not (goal and goal.target.weights.entries.keys() == plan.stored.entries.keys()):
@@ -217,6 +252,8 @@ def plan_of(
         plan, rivals = goal.fit(plan, rules)
         paths = [path_text((*candidate.steps, join(candidate.prefix, prefix))) for prefix in rivals]
         detail = f" with the keys of {goal.target.name}"
+        if rivals:
+            _refuse_lost(list(rivals.values()), paths, checkpoint)
         _refuse_unless_equal(list(rivals.values()), paths, checkpoint.name, rules, detail)
     return with_wrapper_notes(plan, has_target=goal is not None, is_reference=rules.is_reference)
 
@@ -229,11 +266,23 @@ def with_doubts(plan: Plan, rules: KeyRules, goal: "Goal | None" = None) -> Plan
     options = [*rules.options(), *rules.repair.options()]
     hint = doubts.update_bn_hint(origin.name if origin else "", options)
     is_plain = rules.repair.auto and goal and not doubts.spectral_norms(goal.target.weights.entries)
+    if origin and origin.breakage and origin.breakage.is_certain:
+        plan = plan._replace(is_doubtful=True)  # such a file is not clean, whatever its keys
     return plan.noting(
         *doubts.statistics_notes(entries, counters, hint),
         *doubts.spectral_norm_notes(plan, folds_later=bool(is_plain)),
         *doubts.adapter_notes(plan.weights),
     )
+
+
+def _refuse_lost(
+    sets: Sequence[Mapping[str, Any]], paths: Sequence[str], checkpoint: Checkpoint
+) -> None:
+    """Of a file that is cut short, every set that could be meant must be whole."""
+    if checkpoint.breakage:
+        from ckpttool._weights.finding.lost import refuse_lost
+
+        refuse_lost(dict(zip(paths, sets, strict=True)), checkpoint)
 
 
 def _refuse_unless_equal(

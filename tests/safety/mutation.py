@@ -10,15 +10,17 @@ from tests.oracle import rezip
 
 def exercise(path, scratch, reference):
     """Every operation must end in a result or a CheckpointError."""
+    zipped, safe = f"{scratch}/out.pth", f"{scratch}/out.safetensors"
     try:
         str(inspect(path))
     except CheckpointError:
+        with contextlib.suppress(CheckpointError), ignoring_warnings():
+            str(fix(path, zipped, salvage=True, force=True))
         return
-    zipped, safe = f"{scratch}/out.pth", f"{scratch}/out.safetensors"
     for operation in (
         lambda: inspect(path, stats=True),
         lambda: fix(path, zipped, force=True),
-        lambda: fix(path, safe, like=reference, dry_run=True),
+        lambda: fix(path, safe, like=reference, salvage=True, dry_run=True),
         lambda: fix(path, zipped, like=reference, adapt=True, fold=True, dry_run=True, force=True),
         lambda: fix(path, zipped, keep_container=True, dry_run=True, force=True),
         lambda: diff(path, reference),

@@ -96,6 +96,22 @@ def test_mutated_files_end_in_a_result_or_an_error(samples, tmp_path, name):
     assert outcomes == {"loaded", "refused"}
 
 
+@pytest.mark.parametrize("name", ["zip", "deflated"])
+def test_a_mutated_zip_without_its_directory_is_right_or_refused(samples, tmp_path, name):
+    rng, output, outcomes = random.Random(name), tmp_path / "out.pth", set()
+    data, want = samples[name].read_bytes(), ckpttool.load(samples[name])
+    for _ in range(200):
+        (tmp_path / "a").write_bytes(mutated(data[: -rng.randrange(30, 1500)], rng))
+        try:
+            ckpttool.fix(tmp_path / "a", output, salvage=True, force=True)
+        except ckpttool.CheckpointError:
+            outcomes.add("refused")
+        else:
+            assert_identical(stock_load(output), want)
+            outcomes.add("salvaged")
+    assert outcomes == {"salvaged", "refused"}
+
+
 def in_a_zip(body):
     def write(path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -1,5 +1,6 @@
 """Past the ZIP format's 32-bit and 16-bit fields. Run with `scripts/test -m slow`."""
 
+import os
 import zipfile
 
 import pytest
@@ -33,6 +34,18 @@ def test_a_tensor_and_a_file_over_4_gib(save, run_cli, tmp_path):
     finally:
         for path in tmp_path.iterdir():
             path.unlink()
+
+
+def test_salvaging_past_4_gib(save, fixed):
+    state = {"fc.weight": torch.randn(3, 3)}
+    moments = [torch.empty((1 << 32) + 8, dtype=torch.uint8), torch.randn(9999)]
+    first, last = ({"state": {0: {"exp_avg": one}}, "param_groups": []} for one in moments)
+    source = save({"first": first, "model": state, "last": last})
+    try:
+        os.truncate(source, source.stat().st_size - 9999)
+        assert torch.equal(fixed(source, "--salvage")["fc.weight"], state["fc.weight"])
+    finally:
+        source.unlink()
 
 
 def test_more_than_65535_storages(save, fixed):
