@@ -111,12 +111,14 @@ class Diff(Result):
         notes: What was done to either side first, and doubts.
         causes: What explains the changes. Each has a ``code``, a ``message``, its ``keys``, a
             ``certainty``, and the ``steps`` of a recipe that mends it.
+        extras: From `load_into`, the checkpoint's plain values, such as ``"epoch"``.
     """
 
     ok: bool
     changes: Sequence[Change]
     notes: Sequence[Note]
     causes: Sequence[Cause] = ()
+    extras: dict[Any, Any] = field(default_factory=dict)
     a: str
     b: str
     keys: int  # on either side

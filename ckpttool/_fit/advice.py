@@ -1,6 +1,6 @@
 """Taking a diff's advice: as steps of a plan, and as a recipe for a person to review."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ckpttool._base.hints import Reader, read_by
@@ -33,6 +33,17 @@ def to_take(causes: Sequence[Cause], *, adapt: bool) -> list[Cause]:
         return []
     adapt &= codes.isdisjoint(("other-size", "block-count"))
     return [cause for cause in causes if cause.is_taken(adapt=adapt)]
+
+
+def with_new_layers(causes: Sequence[Cause], stored: Iterable[str]) -> list[Cause]:
+    """Let `adapt` take the whole layers that only the model has, as it takes a new head."""
+    layers = set(map(parent, stored))
+    return [
+        replace(cause, adapts=True)
+        if cause.code == "missing" and cause.remedy and layers.isdisjoint(map(parent, cause.keys))
+        else cause
+        for cause in causes
+    ]
 
 
 def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules) -> Plan:

@@ -106,10 +106,12 @@ def judged(
     *,
     load_follows: bool = False,
     keeps_versions: bool = True,
+    adds_layers: bool = False,
 ) -> Assessed:
     """Judge whether the weights would load, after taking the advice if the rules ask for that.
 
     Without `keeps_versions`, they are judged as an output without `_metadata` would be.
+    If the caller `adds_layers`, `adapt` takes any new layer, and not only a head.
     """
     geometry = goal.target.geometry._replace(given=rules.repair.grid)
     goal = goal._replace(target=dataclasses.replace(goal.target, geometry=geometry))
@@ -128,6 +130,8 @@ def judged(
         from ckpttool._fit import advice
 
         left = found.causes
+        if adds_layers:
+            causes = advice.with_new_layers(causes, plan.weights.entries)
         if taken := advice.to_take(causes, adapt=rules.repair.adapt):
             target = goal.with_versions_tried(plan).target
             first, plan = plan, advice.taking(plan, taken, target, rules)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
@@ -15,6 +16,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal, judged, refuse_unscaled
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, open_source, prepare
+from ckpttool._ops.resuming import model_of
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
     from typing_extensions import Unpack
+
+_TRAIN_MODE = "train-mode-weights"
 
 
 @operation(warns=True)
@@ -37,12 +41,14 @@ def load_into(
     adapt: bool = False,
     grid: GridSizes | None = None,
     device: str | int | torch.device | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
     **keys: Unpack[Keys],
 ) -> Diff:
     """Load a checkpoint into a model, however either is wrapped, or leave the model as it was.
 
     >>> ckpttool.load_into(model, "swa_model.pth")
     >>> ckpttool.load_into(model, "imagenet.pth", exclude=["classifier.6.*"])
+    >>> epoch = ckpttool.load_into(model, "last.pth", optimizer=optimizer).extras["epoch"]
 
     Args:
         model: Any module on any device, wrapped or compiled too.
@@ -53,19 +59,34 @@ def load_into(
         grid: For `adapt`, the file's and the model's grids of patches: ``"12x101:12x50"``.
         device: Where the model is to be. One on the meta device is filled there, a tensor at a
             time, in its own dtypes and with its ties.
+        optimizer: One that was built from the model. Each of its parameters gets its saved state,
+            and each group that is one of the saved groups gets that one's settings.
         **keys: As for `load`. ``exclude`` leaves keys out of the source and the model alike.
 
     Returns:
-        What was done on the way (``notes``), and what did not fit (``changes``).
+        What was done on the way (``notes``), what did not fit (``changes``), and the checkpoint's
+        plain values (``extras``).
 
     Raises:
         MismatchError: The weights do not fit; without `strict`, none of them does.
-        CheckpointError: The source is damaged or ambiguous, or loading would corrupt a value.
+        CheckpointError: The source is damaged or ambiguous, loading would corrupt a value, or
+            the optimizer's state cannot be placed.
         FileNotFoundError: There is no such file.
     """
+    from ckpttool._weights.resuming.container import restore_numbers
+    from ckpttool._weights.resuming.extras import extras_of
+
     rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
+    if optimizer is not None:  # a schedule-free one goes on from the weights as they were saved
+        rules = rules._replace(allow=(*rules.allow, _TRAIN_MODE))
     with open_source(source, rules) as checkpoint:
-        return load_checkpoint(model, checkpoint, rules, strict=strict, device=device).diff
+        if checkpoint.format == "dcp":
+            restore_numbers(checkpoint.root)
+        extras = extras_of(checkpoint)
+        loaded = load_checkpoint(
+            model, checkpoint, rules, strict=strict, device=device, optimizer=optimizer
+        )
+    return dataclasses.replace(loaded.diff, extras=extras)
 
 
 class Loaded(NamedTuple):
@@ -81,6 +102,7 @@ def load_checkpoint(
     *,
     strict: bool = True,
     device: Any = None,
+    optimizer: Any = None,
 ) -> Loaded:
     """`load_into` for a checkpoint that is open."""
     from ckpttool._torch import filling, loading, materializing
@@ -123,13 +145,42 @@ def load_checkpoint(
         if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
             raise loading.partly_loaded(f"it did not accept {listed(surprises)}")
 
-    if place is None:
-        check(*loading.copy_into(model, weights))
-    else:
-        filling.fill(model, weights, place, unfit | set(target.excluded) - target.followers, check)
+    with contextlib.ExitStack() as stack:
+        if optimizer is not None:
+            resuming = _resuming(optimizer, model, checkpoint, plan, target, unfit, rules)
+            notes = [*withdrawn(notes, _TRAIN_MODE, "left-behind"), *stack.enter_context(resuming)]
+        if place is None:
+            check(*loading.copy_into(model, weights))
+        else:
+            unloaded = unfit | set(target.excluded) - target.followers
+            filling.fill(model, weights, place, unloaded, check)
     notes += _counter_notes(absent, raised) + _unloaded_notes(needed, unfit)
     notes += underflow_notes(entries, target.weights.entries)
     return Loaded(plan, target, dataclasses.replace(found, notes=notes))
+
+
+@contextlib.contextmanager
+def _resuming(
+    optimizer: Any,
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    target: Target,
+    unfit: Collection[str],
+    rules: KeyRules,
+) -> Iterator[Sequence[Note]]:
+    """Give the optimizer its state, unless the block, which loads the model, raises."""
+    from ckpttool._torch import materializing, resuming
+    from ckpttool._torch.usercode.optimizers import described
+    from ckpttool._weights.resuming.live import saved_state
+
+    resuming.check_optimizer(optimizer)
+    built = described(optimizer, model)
+    known = model_of(target, built)._replace(trained={key for own in built.groups for key in own})
+    with saved_state(checkpoint, plan, known, unfit, verify=rules.verify) as saved:
+        state = materializing.state_dict_of(saved.state)
+    with resuming.resumed(optimizer, state, model, built.groups):
+        yield saved.notes
 
 
 def _raised_counters(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from ckpttool._fit.target import Target
     from ckpttool._ops.goal import Assessed, Goal
     from ckpttool._weights.resuming.container import EditedSet
-    from ckpttool._weights.resuming.placing import Model
+    from ckpttool._weights.resuming.placing import Built, Initial, Model
 
 
 def fix_container(
@@ -61,7 +62,7 @@ def fix_container(
             from ckpttool._ops.goal import Goal
 
             goal = built or Goal.of_spec(model, rules)
-            sets, best = _fitted_sets(checkpoint, rules, goal, optimizer)
+            sets, best = _fitted_sets(checkpoint, rules, goal, model, optimizer)
             if not best.diff.ok:
                 return Written(path, [best.plan], best.diff.notes, None, best.target, best.diff)
         else:
@@ -83,45 +84,74 @@ def fix_container(
 
 
 def _fitted_sets(
-    checkpoint: Checkpoint, rules: KeyRules, goal: Goal, optimizer: Spec | None
+    checkpoint: Checkpoint, rules: KeyRules, goal: Goal, model: Spec, optimizer: Spec | None
 ) -> tuple[list[EditedSet], Assessed]:
     """Fit each set that is of this model. Returns the verdict that decides, too."""
     from ckpttool._ops.goal import judged
+    from ckpttool._torch.usercode.optimizers import described_spec
     from ckpttool._weights.resuming import container
+    from ckpttool._weights.resuming.initial import with_initial_weights
 
     def judge(candidate: Candidate) -> Assessed:
         plan = plan_of(candidate, checkpoint, rules, goal)
         plan = plan._replace(is_ordered=keeps_order(checkpoint.weights_format))
-        return judged(plan, goal, rules, checkpoint.name)
+        return judged(plan, goal, rules, checkpoint.name, adds_layers=True)
 
-    sets: list[EditedSet] = []
-    verdicts, misfits = [], []
-    for own in container.planned_sets(checkpoint, rules, check=False):
-        inner = inner_models(own.candidate)  # ema-pytorch keeps two in one dict
-        found = [judge(candidate) for candidate in inner or [own.candidate] * own.is_model]
-        verdicts += found
-        if found and not all(one.diff.ok for one in found):
-            misfits.append(len(sets))
-        elif inner:
-            own = container.with_parts(
-                own, {c.prefix: one.plan for c, one in zip(inner, found, strict=True)}
-            )
-        elif found:
-            own = container.fitted(own, found[0].plan, _model_of(found[0].target, goal, optimizer))
-        sets.append(own)
-    for at in misfits:
-        sets[at] = container.not_fitted(sets[at], sets, goal.target.name)
+    sets = container.planned_sets(checkpoint, rules, check=False)
+    inner = [inner_models(own.candidate) for own in sets]  # ema-pytorch keeps two in one dict
+    found = [
+        [judge(candidate) for candidate in parts or [own.candidate] * own.is_model]
+        for own, parts in zip(sets, inner, strict=True)
+    ]
+    verdicts = [one for own in found for one in own]
     best = min(verdicts, key=lambda one: (not one.diff.ok, len(one.diff.changes)))
     plans = [own.plan for own in sets] + [one.plan for one in verdicts]
     matched = {rule for plan in plans for rule in plan.matched}
     planning.check_rules(rules, matched | goal.target.excluded_by, best.plan)
+    fitting = [at for at, own in enumerate(found) if own and all(one.diff.ok for one in own)]
+    built = described_spec(optimizer, goal.model) if optimizer and fitting else None
+    initial = _initial_of(model) if rules.repair.adapt else None
+    pairs = [
+        (one.plan, model_of(one.target, built, initial)) for at in fitting for one in found[at]
+    ]
+    if initial:
+        filled = with_initial_weights(pairs, checkpoint.name)
+        pairs = [(plan, own) for plan, (_, own) in zip(filled, pairs, strict=True)]
+        best = best._replace(target=dataclasses.replace(best.target, excluded=()))  # none lacks
+    fitted = iter(pairs)
+    for at in fitting:
+        if inner[at]:
+            parts = {candidate.prefix: next(fitted)[0] for candidate in inner[at]}
+            sets[at] = container.with_parts(sets[at], parts)
+        else:
+            sets[at] = container.fitted(sets[at], *next(fitted))
+    for at, own in enumerate(found):
+        if own and at not in fitting:
+            sets[at] = container.not_fitted(sets[at], sets, goal.target.name)
     return sets, best
 
 
-def _model_of(target: Target, goal: Goal, optimizer: Spec | None) -> Model:
-    from ckpttool._torch.usercode.optimizers import groups_in
+def _initial_of(model: Spec) -> Callable[[], Initial]:
+    from ckpttool._torch.targets import real_targets
+    from ckpttool._weights.resuming.placing import Initial
+
+    targets = real_targets(model)
+
+    def initial() -> Initial:
+        target = targets()
+        return Initial(target.weights, target.ties)
+
+    return initial
+
+
+def model_of(
+    target: Target, optimizer: Built | None, initial: Callable[[], Initial] | None = None
+) -> Model:
+    """Return what resuming needs to know of a target."""
     from ckpttool._weights.resuming.placing import Model
 
-    keys = [*target.weights.entries, *target.excluded]
-    groups = partial(groups_in, optimizer, goal.model) if optimizer else None
-    return Model(target.parameters, keys, target.ties, target.bare_keys, target.trained, groups)
+    places = {key: at for at, key in enumerate(target.bare_keys)}  # which has the excluded too
+    keys = sorted([*target.weights.entries, *target.excluded], key=lambda key: places.get(key, -1))
+    return Model(
+        target.parameters, keys, target.ties, target.bare_keys, target.trained, optimizer, initial
+    )

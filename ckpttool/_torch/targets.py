@@ -1,6 +1,7 @@
 """A live model as a target: its keys, its ties, and the hooks that bend the rules of loading."""
 
-from collections.abc import Hashable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
+from ckpttool._base.values import is_module
 from ckpttool._conventions.names import CHECKPOINTED
 from ckpttool._conventions.norms import COUNTER
 from ckpttool._diff.resized.resizing import Geometry
@@ -36,6 +38,12 @@ def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
         with specs.blamed(spec):
             model = build_model(spec)
             return target_of(model, "the model"), model
+
+
+def real_targets(spec: Spec) -> Callable[[], Target]:
+    """Return a function that records the model anew, with its values. The first call builds it."""
+    model = functools.cache(lambda: spec.live if is_module(spec.live) else build_model(spec))
+    return lambda: target_of(model(), "the model")
 
 
 def target_of(model: nn.Module, name: str) -> Target:

@@ -298,10 +298,99 @@ def test_a_spec_places_a_lost_layer_and_a_new_one(resume):
         (lambda model: 1 / 0, "bad-optimizer"),
         (lambda model: model, "bad-optimizer"),
         (lambda model: torch.optim.Adam(build("enc").parameters()), "bad-optimizer"),
-        (lambda model: torch.optim.Adam(model.mid.parameters()), "optimizer-unplaced"),
-        (adam(GROUPS["matrices"]), "optimizer-unplaced"),
+        (lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9), "optimizer-unplaced"),
+        (adam(lambda m: [{"params": p, "x": print} for p in m.parameters()]), "optimizer-unplaced"),
     ],
 )
 def test_a_spec_that_is_not_the_files_optimizer_is_refused(resume, make, code):
     content = trained_run(build("enc"))[0]
     assert resume(content, new_model(), *RENAME, optimizer=make, expect=2)[0].error == code
+
+
+def trainable(groups):
+    def kept(model):
+        own = ([p for p in one["params"] if p.requires_grad] for one in groups(model))
+        return [one | {"params": rest} for one, rest in zip(groups(model), own, strict=True)]
+
+    return adam(kept)
+
+
+@pytest.mark.parametrize("name", ["", "weight", "mid"])
+def test_a_layer_was_frozen_since(resume, name):
+    make = trainable(by(lambda key, p: name in key))
+    old, new = (filled(linears("enc", "mid", "head")) for _ in range(2))
+    train(old, optimizer := make(old))
+    content = {"model": old.state_dict(), "opt": optimizer.state_dict()}
+    old.enc.requires_grad_(False), new.enc.requires_grad_(False)
+    fixed = resume(content, new, optimizer=make)[1]
+    assert_goes_on_alike(old, optimizer, new, make(new), fixed)
+
+
+def test_new_groups_get_the_settings_of_a_function_and_need_a_new_scheduler(resume):
+    old, new, make = build("enc"), new_model(), adam(GROUPS["matrices"])
+    content, optimizer = trained_run(old)
+    fixed = resume(content, new, *RENAME, optimizer=make)[1]
+    (regrouped := make(old)).state.update(optimizer.state)
+    scheduled = content | {"lr": torch.optim.lr_scheduler.StepLR(optimizer, 1).state_dict()}
+    assert resume(scheduled, new, *RENAME, optimizer=make, expect=2)[0].error == "optimizer-order"
+    assert_goes_on_alike(old, regrouped, new, make(new), fixed)
+
+    content = trained_run(build("enc"), GROUPS["matrices"])[0]
+    said, _ = resume(content, new, *RENAME, optimizer=torch.optim.Adam, expect=2)
+    assert said.error == "optimizer-unplaced"  # a class has no settings to give
+    said, _ = resume({"model": content["model"]}, new, *RENAME, optimizer=make, expect=2)
+    assert said.error == "no-optimizer"
+
+
+def test_adapt_gives_every_set_the_same_initial_weights(save, run_cli, tmp_path):
+    old, average = build("enc"), filled(build("enc"), 5)
+    content, optimizer = trained_run(old)
+    both = Holder(online_model=old, ema_model=average).state_dict()
+    content |= {
+        "ema": nn.DataParallel(average).state_dict(),
+        "swa": AveragedModel(average).state_dict(),
+        "both": both | {"initted": torch.tensor(True), "step": torch.tensor(9)},
+        "shadow_params": [one.detach() for one in average.parameters()],
+    }
+    command = "fix", save(content), "--keep-container", "--model", f"{__name__}:grown", "--adapt"
+
+    assert {"initial-weights", "fresh-state"} <= {*run_cli(*command, "--dry-run", "--json").codes}
+    assert "strict" not in run_cli(*command).said
+
+    fixed, new, ema = stock_load(tmp_path / "a.fixed.pth"), grown(), grown()
+    new.load_state_dict(fixed["model"]), ema.load_state_dict(fixed["ema"])
+    assert list(fixed["model"]) == list(new.state_dict())
+    assert torch.equal(new.mid.weight, old.mid.weight)
+    assert torch.equal(ema.mid.weight, average.mid.weight)
+    assert_identical(ema.head.state_dict(), new.head.state_dict())
+    assert_identical(ema.extra.state_dict(), new.extra.state_dict())
+    assert new.head.weight.std() > 0 and new.extra[1].running_var.eq(1).all()
+    assert fixed["ema"]["head.bias"].data_ptr() != fixed["model"]["head.bias"].data_ptr()
+    assert_identical(fixed["swa"], AveragedModel(ema).state_dict())
+    both = Holder(online_model=new, ema_model=ema).state_dict()
+    assert_identical({key: fixed["both"][key] for key in both}, both)
+    assert [*map(torch.equal, fixed["shadow_params"], ema.parameters())] == [True] * 12
+    (resumed := torch.optim.Adam(new.parameters())).load_state_dict(fixed["opt"])
+    wanted = {key: value for key, value in moments(old, optimizer).items() if "head" not in key}
+    assert_identical(moments(new, resumed), wanted)
+
+
+def grown():
+    extra = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    return Holder(extra=extra, **dict(build("enc", classes=2).named_children()))
+
+
+def test_adapt_leaves_a_part_a_part_and_refuses_another_model(resume):
+    old, new = filled(build("enc")), build("enc", classes=2)
+    trunk = {key: value for key, value in old.state_dict().items() if "head" not in key}
+    fixed = resume({"model": old.state_dict(), "teacher": trunk}, new, "--adapt")[1]
+    assert_identical(fixed["teacher"], trunk)
+    assert_identical(fixed["model"], trunk | Holder(head=new.head).state_dict())
+
+    content = {"actor": old.state_dict(), "critic": build("enc", classes=1).state_dict()}
+    assert resume(content, new, "--adapt", expect=2)[0].error == "ambiguous-weights"
+    fixed = resume(content, new, "--adapt", "--select", "actor")[1]
+    assert_identical(fixed["critic"], content["critic"])
+    assert resume(content, new.to("meta"), "--adapt", "--select", "actor", expect=2)[0].error == (
+        "meta-model"
+    )

@@ -5,30 +5,30 @@ group must be put in that order, or one layer gets another's moments. An optimiz
 given its list by hand, so state moves only on evidence of the old order and of the new one.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.tree import walk
+from ckpttool._tensor.tree import Foreign, walk
 from ckpttool._weights.finding import parts
 from ckpttool._weights.finding.averages import placings
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.resuming import placing
-from ckpttool._weights.resuming.placing import Destinations, Groups, Model, flat, groups_of
-
-
-def cannot_place(why: Words, remedy: Words = "") -> CheckpointError:
-    hint = phrase("drop {keep_container}, and resume with a new optimizer")
-    message = phrase("the optimizer's state cannot be put in the model's order: {}", why)
-    hint = phrase("{}; or {}", remedy, hint) if remedy else hint
-    return CheckpointError(message, code="optimizer-unplaced", hint=hint)
+from ckpttool._weights.resuming import matching, placing
+from ckpttool._weights.resuming.moving import move_state
+from ckpttool._weights.resuming.placing import (
+    Destinations,
+    Groups,
+    Model,
+    Settings,
+    cannot_place,
+    flat,
+    groups_of,
+)
 
 
 def may_reorder(plan: Plan) -> bool:
@@ -58,68 +58,29 @@ def in_the_models_order(keys: Groups, mapping: Destinations, remedy: Words) -> G
     return [sorted(own, key=places.__getitem__) for own in groups]
 
 
-def reorder(
+def _reorder(
     optimizer: dict[Any, Any],
     keys: Groups,
     mapping: Destinations,
     wanted: Groups,
+    settings: Sequence[Settings] = (),
     *,
     has_scheduler: bool = False,
 ) -> list[Note]:
-    """Give the state of the stored `keys` to the model's keys, listed as in `wanted`."""
-    _refuse_changed(flat(keys), mapping)
-    old, state = groups_of(optimizer), optimizer["state"]
-    homes = _homes(keys, mapping, wanted)
-    ids = dict(zip(flat(keys), flat([group["params"] for group in old]), strict=True))
-    dropped = [key for key in ids if key in mapping.fresh or not mapping.new[key]]
-    pasts = {mapping.new[key]: state.get(ids[key]) for key in ids.keys() - dropped}
-    is_by_name = any(type(one) is str for one in ids.values())
-    is_moved = dropped or [[mapping.new[key] for key in own] for own in keys] != wanted
-    if is_moved and any(_is_by_number(value) for x, value in optimizer.items() if x != "state"):
-        raise cannot_place("it keeps more by position than its state")
-    numbers = itertools.count()
-    state.clear()
-    optimizer["param_groups"] = [old[at] for at in homes]
-    for group, names in zip(optimizer["param_groups"], wanted, strict=True):
-        group["params"] = list(names) if is_by_name else [next(numbers) for _ in names]
-        pairs = zip(group["params"], map(pasts.get, names), strict=True)
-        state.update((number, past) for number, past in pairs if past is not None)
-        if "param_names" in group:
-            group["param_names"] = list(names)
+    """Move the state as `move_state` does, and say so."""
+    moved = move_state(optimizer, keys, mapping, wanted, settings)
     message = f"put the optimizer's {counted(len(flat(wanted)), 'parameter')} in the new order"
-    if dropped:
-        message += f"; dropped the state of {listed(folded(dropped), 3)}"
-    notes = [Note("optimizer-reordered", message)]
-    if has_scheduler and homes != sorted(homes):
-        message = "the optimizer's groups change places, and the scheduler's rates for them do not"
+    if own := [settings[at] for at, home in enumerate(moved.homes) if home is None]:
+        if any(isinstance(value, Foreign) for value in walk(own)):
+            raise cannot_place("a new group has a setting that is no plain value")
+        message += f"; {counted(len(own), 'new group')} got the settings of your optimizer"
+    if moved.dropped:
+        message += f"; dropped the state of {listed(folded(moved.dropped), 3)}"
+    notes = [Note("optimizer-reordered", message), *moved.fresh_notes()]
+    if has_scheduler and moved.homes != list(range(len(keys))):
+        message = "the optimizer's groups change, and the scheduler's rates for them do not"
         notes.append(Note("optimizer-order", message))
     return notes
-
-
-def _is_by_number(value: Any) -> bool:
-    """Whether it is a second table of state, such as Lookahead's `slow_state`."""
-    return isinstance(value, dict) and bool(value) and all(type(name) is int for name in value)
-
-
-def _refuse_changed(keys: Sequence[str], mapping: Destinations) -> None:
-    altered = mapping.changed - mapping.fresh
-    if changed := [key for key in keys if key in altered]:
-        raise cannot_place(
-            f"the values of {listed(folded(changed), 3)} are changed, not only moved"
-        )
-    new = Counter(filter(None, map(mapping.new.get, keys)))
-    if merged := [key for key, count in new.items() if count > 1]:
-        raise cannot_place(f"several of its parameters are one in the model: {listed(merged, 3)}")
-
-
-def _homes(keys: Groups, mapping: Destinations, wanted: Groups) -> list[int]:
-    """Return, for each new group, the number of the old group whose settings it keeps."""
-    places = {mapping.new[key]: at for at, own in enumerate(keys) for key in own}
-    sources = [{places[key] for key in own if key in places} for own in wanted]
-    homes = [min(own, default=at) for at, own in enumerate(sources)]
-    if any(len(own) > 1 for own in sources) or sorted(homes) != list(range(len(keys))):
-        raise cannot_place(phrase("{optimizer} groups the parameters in another way"))
-    return homes
 
 
 def follow_in_lists(values: Sequence[Any], mappings: Sequence[Destinations]) -> list[Note]:
@@ -148,9 +109,15 @@ def _follow_in_list(tensors: Any, mapping: Destinations | None) -> Note:
         ways = placings([tensor.shape for tensor in tensors], mapping.shapes(len(tensors)))
         pairs = zip(ways[0], tensors, strict=True) if len(ways) == 1 else ()
         own = {new: (key, tensor) for key, tensor in pairs if (new := mapping.new[key])}
-        is_plain = (mapping.fresh | mapping.changed).isdisjoint(key for key, _ in own.values())
-        if own and is_plain and own.keys() >= set(mapping.model.trained):
-            tensors[:] = [own[key][1] for key in mapping.model.parameters if key in own]
+        values = {new: tensor for new, (key, tensor) in own.items() if key not in mapping.fresh}
+        needed, stored = {*own, *mapping.model.trained}, set(mapping.new.values())
+        lacking = (own.keys() | (needed - stored)) - values.keys()  # replaced, or new
+        if lacking and mapping.model.initial:
+            initial = mapping.model.initial()
+            values |= {key: initial.value(key) for key in lacking}
+        is_plain = mapping.changed.isdisjoint(key for key, _ in own.values())
+        if own and is_plain and values.keys() >= needed:
+            tensors[:] = [values[key] for key in mapping.model.parameters if key in values]
             return Note("optimizer-reordered", "put an EMA's list of tensors in the model's order")
     message = "an EMA's list of tensors is loaded by position, and would not be in the new order"
     hint = "start a new average from the model" if mapping else phrase("add {model} to reorder it")
@@ -161,27 +128,23 @@ Sets = Sequence[tuple[Plan, Model | None]]  # a set has a model if its plan fits
 
 _NAME_IT = phrase(
     "with {optimizer}, name a function that builds the optimizer from the model, "
-    "or a class such as torch.optim:Adam if it simply got parameters()"
+    "or its class, such as torch.optim:Adam, if it simply got parameters()"
 )
 
 
 def follow(root: Any, sets: Sets) -> list[Note]:
     """Edit each optimizer's state, and each list in the order of the parameters, under `root`."""
     values = list(walk(root))
-    tables = (
-        parts.mapping_of(value) or value.attributes
-        for value in values
-        if parts.training_state(value) == "optimizer state"
-    )
-    optimizers = [fields for fields in tables if "param_groups" in fields]
+    optimizers = matching.optimizers_among(values)
     plans, notes = [plan for plan, _ in sets], []
     mappings = [Destinations(*pair) for pair in sets]
     if any(mapping.model for mapping in mappings):
-        stated = _stated(optimizers, mappings)
+        ours = [mapping for mapping in mappings if mapping.model]
+        stated = {id(match.optimizer): match for match in _stated(optimizers, ours)}
         has_scheduler = any(parts.training_state(value) == "scheduler state" for value in values)
-        for at, optimizer in enumerate(optimizers):
-            if at in stated:
-                notes += reorder(optimizer, *stated[at], has_scheduler=has_scheduler)
+        for optimizer in optimizers:
+            if match := stated.get(id(optimizer)):
+                notes += _as_built(match, has_scheduler=has_scheduler)
             else:
                 notes += _on_evidence(optimizer, mappings)
     else:
@@ -217,70 +180,27 @@ def _rename(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:
 
 def _stated(
     optimizers: Sequence[dict[Any, Any]], mappings: Sequence[Destinations]
-) -> dict[int, tuple[Groups, Destinations, Groups]]:
-    """Match the file's optimizers to the one that the user's SPEC builds.
-
-    Returns, by each matching optimizer's number, its stored keys, their set of weights, and its new
-    keys.
-    """
-    ours = [mapping for mapping in mappings if mapping.model]
-    model = ours[0].model
-    if not (model and model.groups_in):
-        return {}
-    wanted = model.groups_in(list(model.parameters))
-    found = {}
-    for at, optimizer in enumerate(optimizers):
-        for mapping in ours if placing.is_plain(optimizer) else ():
-            if keys := _keys_by_spec(optimizer, mapping, wanted):
-                found[at] = keys, mapping, wanted
-                break
-    if optimizers and not found:
-        sizes = ", ".join(str(len(group)) for group in wanted)
-        raise CheckpointError(
-            phrase(
-                "{optimizer} builds groups of {} parameters, which no optimizer in the file "
-                "has in number and shapes",
-                sizes,
-            ),
-            code="optimizer-unplaced",
-            hint=phrase(
-                "name the function that built it in training; `{inspect}` shows its groups"
-            ),
-        )
-    is_part = not set(flat(wanted)) >= set(model.trained)
-    if len(found) > len(ours) and is_part:
+) -> list[matching.Match]:
+    """Return the file's optimizers that are the one which the user's SPEC builds."""
+    model = mappings[0].model
+    if not (model and model.optimizer):
+        return []
+    found = matching.matches(optimizers, mappings, model.optimizer)
+    is_part = not set(flat(model.optimizer.groups)) >= set(model.trained)
+    if (len(found) > len(mappings) and is_part) or (found[1:] and not found[0].is_exact):
         raise cannot_place(phrase("{optimizer} fits several of the file's optimizers"))
     return found
 
 
-def _keys_by_spec(
-    optimizer: Mapping[Any, Any], mapping: Destinations, wanted: Groups
-) -> Groups | None:
-    """Return the stored keys of an optimizer's slots, if it trains what the SPEC's groups have."""
-    assert mapping.model and mapping.model.groups_in
-    slots, plan = placing.slots_of(optimizer), mapping.plan
-    old = {new: key for key in reversed(mapping.old) if (new := mapping.new[key])}
-
-    def kept(keys: Groups) -> Groups:
-        return [[key for key in own if mapping.new.get(key)] for own in keys]
-
-    def is_same_set(keys: Groups) -> bool:
-        return {mapping.new[key] for key in flat(kept(keys))} == old.keys() & set(flat(wanted))
-
-    if named := placing.by_names(optimizer, plan):
-        return named if is_same_set(named) else None
-    shapes = mapping.shapes(len(flat(slots)))
-    if plan.is_ordered:
-        order = list(dict.fromkeys(filter(None, map(mapping.new.get, mapping.old))))
-        built = [[old[key] for key in own if key in old] for own in mapping.model.groups_in(order)]
-        # The model cannot show where parameters stood that it has lost.
-        others = (keys for keys in placing.in_order(slots, shapes) if kept(keys) == built)
-        if placing.agrees(slots, built, plan.stored.entries):
-            return built
-        if len(ways := list(others)) == 1:
-            return ways[0]
-    keys = placing.in_any_order(slots, shapes, {})
-    return keys if keys and all(flat(keys)) and is_same_set(keys) else None
+def _as_built(match: matching.Match, *, has_scheduler: bool) -> list[Note]:
+    """Give a saved optimizer the groups of the one that the SPEC builds."""
+    built = match.mapping.model and match.mapping.model.optimizer
+    assert built
+    settings = built.settings if built.has_own_settings else ()
+    return _reorder(
+        match.optimizer, match.keys, match.mapping, built.groups, settings,
+        has_scheduler=has_scheduler,
+    )  # fmt: skip
 
 
 def _on_evidence(optimizer: dict[Any, Any], mappings: Sequence[Destinations]) -> list[Note]:
@@ -317,7 +237,7 @@ def _on_evidence(optimizer: dict[Any, Any], mappings: Sequence[Destinations]) ->
     wanted = in_the_models_order(keys, mapping, _NAME_IT)
     if not is_by_name and _groups_may_move(optimizer, keys, wanted, mapping):
         raise cannot_place("its groups may follow the order of the layers, or not", _NAME_IT)
-    return reorder(optimizer, keys, mapping, wanted)
+    return _reorder(optimizer, keys, mapping, wanted)
 
 
 def _readings(optimizer: Mapping[Any, Any], mapping: Destinations) -> list[Groups]:

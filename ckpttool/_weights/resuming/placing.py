@@ -5,22 +5,66 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Words, is_available, phrase
 from ckpttool._base.keys import parent
 from ckpttool._conventions.names import OPTIMIZER_SLOTS
-from ckpttool._tensor.lazy import AnyTensor, Shape
+from ckpttool._tensor.lazy import AnyTensor, Hollow, Shape
 from ckpttool._tensor.tree import walk
 from ckpttool._weights.finding import averages
 from ckpttool._weights.finding.averages import averaged_copies, placings, possible_parameters
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.state_dict import prefixes_with
+from ckpttool._weights.state_dict import StateDict, prefixes_with, tied_groups
 from ckpttool._weights.wrappers.detect import without_transparent
 
 Groups = list[list[str]]  # the stored key of each parameter, for each group
 Slots = list[list[Shape | None]]  # likewise the shape of each, where its state shows one
+Settings = Mapping[Any, Any]  # of one group, such as its `lr`
 Item = TypeVar("Item")
 
 _FULL_SLOTS = OPTIMIZER_SLOTS | {"sum", "z"}  # with a value for each of the parameter's
 _ONLY_NAMES = {"unwrapped", "renamed", "fitted", "excluded"}  # the reasons that keep values
+
+
+def cannot_place(why: Words, remedy: Words = "") -> CheckpointError:
+    message = phrase("the optimizer's state cannot be put in the model's order: {}", why)
+    return CheckpointError(message, code="optimizer-unplaced", hint=or_without(remedy))
+
+
+def or_without(remedy: Words) -> Words:
+    """Return the hint that ends with the way to do without the optimizer's state."""
+    name = "{keep_container}" if is_available("keep_container") else "{optimizer}"
+    hint = phrase(f"drop {name}, and resume with a new optimizer")
+    return phrase("{}; or {}", remedy, hint) if remedy else hint
+
+
+class Built(NamedTuple):
+    """What is known of the optimizer with which training goes on."""
+
+    kind: str  # the name of its class
+    groups: Groups  # of the model's keys
+    settings: Sequence[Settings]  # for each group, as records
+    defaults: Collection[str]  # the names of the settings that its class has
+    # Of one that a SPEC builds: its groups, were the model to list its parameters in a given order,
+    # and, given True, were none of them frozen.
+    groups_in: Callable[[Sequence[str], bool], Groups] | None = None
+    has_own_settings: bool = True  # unlike a bare class, which has only its defaults
+
+
+class Initial(NamedTuple):
+    """The values with which the model is built."""
+
+    weights: StateDict
+    ties: Sequence[Sequence[str]]
+
+    def value(self, key: str) -> Any:
+        if isinstance(value := self.weights.entries[key], Hollow):
+            raise CheckpointError(
+                f"the model has no initial weights for {key}, which is {value.reason}",
+                code="meta-model",
+                hint="build the model with memory, and run one batch through any lazy layers",
+            )
+        return value
 
 
 class Model(NamedTuple):
@@ -31,8 +75,9 @@ class Model(NamedTuple):
     ties: Sequence[Sequence[str]]
     bare_keys: Mapping[str, str]
     trained: Collection[str]  # the parameters that are not frozen
-    # The groups of the user's optimizer, were the model to list its parameters in a given order.
-    groups_in: Callable[[Sequence[str]], Groups] | None = None
+    optimizer: Built | None = None
+    # Where new layers are to get values. Each call gives new records, so no two sets share memory.
+    initial: Callable[[], Initial] | None = None
 
 
 def groups_of(optimizer: Mapping[Any, Any]) -> list[dict[Any, Any]]:
@@ -46,7 +91,7 @@ class Destinations:
     def __init__(self, plan: Plan, model: Model | None) -> None:
         self.plan, self.model = plan, model
         self.new: dict[str, str | None] = {}  # None for a parameter that the model lacks
-        self.fresh: set[str] = set()  # excluded, so that the model's own starts without a past
+        self.fresh: set[str] = set()  # excluded or resized, so that it starts without a past
         self.changed: set[str] = set()
         known: dict[str, bool] = {}
         if model:
@@ -60,11 +105,35 @@ class Destinations:
                 name = name if name in keys else spelt.get(name, name)
                 self.new[key] = new if (new := tied.get(name, name)) in own else None
                 reasons = fates[key].reasons if key in fates else ()
-                self.fresh.update([key] * (key in fates and fates[key].destination is None))
+                is_gone = key in fates and fates[key].destination is None
+                self.fresh.update([key] * (is_gone or "resized" in reasons))
                 self.changed.update([key] * (not _ONLY_NAMES.issuperset(reasons)))
                 if name in keys and key not in self.changed:
                     known[key] = self.new[key] is not None
         self.old = possible_parameters(plan.stored.entries, known)
+        if model:
+            self._follow_ties()
+
+    def _follow_ties(self) -> None:
+        """Leave each of the model's parameters one old key, which is one whose values it gets."""
+        for first, *others in tied_groups(self.plan.stored.entries):
+            kept = next((key for key in others if key not in self.fresh and self.new[key]), None)
+            if kept and first in self.fresh:
+                self.new[first] = self.new[kept]
+                self.fresh.remove(first)
+        firsts: dict[str | None, str] = {}
+        for key in self.old:
+            if self.new[key] and key not in self.fresh:
+                firsts.setdefault(self.new[key], key)
+        # A dropped key may have the name that another one takes.
+        taken = [key for key in self.fresh - self.changed if self.new[key] in firsts]
+        self.new.update(dict.fromkeys(taken))
+        # Copying a state dict, as to the CPU, makes two tensors of a tied one.
+        self.old = [
+            key
+            for key in self.old
+            if firsts.get(self.new[key], key) == key or key in self.changed or key in self.fresh
+        ]
 
     def shapes(self, count: int) -> dict[str, Shape]:
         """Return the shapes of the old parameters that an optimizer or EMA of `count` may cover."""
@@ -115,6 +184,9 @@ def by_names(optimizer: Mapping[Any, Any], plan: Plan) -> Groups | None:
         return None
     stored = {bare: key for key, bare in plan.rule_keys.items()}
     stored |= {key: key for key in plan.stored.entries}
+    if "/" in plan.selected:  # they may start with the prefix that was selected
+        start = f"{plan.selected.rpartition('/')[2]}."
+        stored = {start + name: key for name, key in stored.items()} | stored
 
     def key_of(name: str) -> str:
         bare = without_transparent(name)
@@ -140,9 +212,17 @@ def has_values(state: Mapping[Any, Any]) -> bool:
     return any(isinstance(one, AnyTensor) for one in walk(rest))
 
 
+def joint_size(optimizer: Mapping[Any, Any]) -> int | None:
+    """Return the size of all parameters together, if they share one state, as in LBFGS."""
+    vectors = (state.get("prev_flat_grad") for state in flat(states_of(optimizer)))
+    return next((one.numel for one in vectors if isinstance(one, AnyTensor)), None)
+
+
 def _shape(state: Mapping[Any, Any]) -> Shape | None:
     """Return the shape of a parameter, if its optimizer state shows it."""
     shapes = {name: one.shape for name, one in state.items() if isinstance(one, AnyTensor)}
+    if "prev_flat_grad" in shapes:
+        return None
     if known := [shape for name, shape in shapes.items() if name in _FULL_SLOTS]:
         return known[0]
     # Adafactor keeps a mean over the rows and one over the columns, with or without that axis.
