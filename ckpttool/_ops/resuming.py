@@ -121,7 +121,7 @@ def _fitted_sets(
     fitted = iter(pairs)
     for at in fitting:
         if inner[at]:
-            parts = {candidate.prefix: next(fitted)[0] for candidate in inner[at]}
+            parts = {candidate.prefix: next(fitted) for candidate in inner[at]}
             sets[at] = container.with_parts(sets[at], parts)
         else:
             sets[at] = container.fitted(sets[at], *next(fitted))

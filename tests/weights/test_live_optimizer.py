@@ -276,6 +276,12 @@ def test_shapes_place_a_list_by_hand_but_no_bias_before_its_matrix():
     assert refused(new, content, resumed) == "optimizer-unplaced"
 
 
+def test_a_list_by_hand_does_not_show_where_a_frozen_layer_was():
+    old, new = (linears("a", "b", "c", "d", widths=[6, 5, 5, 5, 4]) for _ in range(2))
+    assert refused(new, run_of(old, adam("dcba"))[2], adam("dca")(new)) == "optimizer-unplaced"
+    assert refused(new, run_of(old, adam("dcba"))[2], adam("dba")(new)) == "optimizer-unplaced"
+
+
 @needs_names
 def test_names_settle_any_order(save):
     def named(model):

@@ -394,3 +394,14 @@ def test_adapt_leaves_a_part_a_part_and_refuses_another_model(resume):
     assert resume(content, new.to("meta"), "--adapt", "--select", "actor", expect=2)[0].error == (
         "meta-model"
     )
+
+
+def test_the_optimizer_follows_a_model_that_lies_only_in_its_ema_helper(resume):
+    old, new = build("enc"), new_model(classes=2)
+    content, optimizer = trained_run(old)
+    content["model"] = Holder(online_model=old, ema_model=build("enc")).state_dict()
+    content["model"] |= {"initted": torch.tensor(True), "step": torch.tensor(9)}
+    resumed = torch.optim.Adam(new.parameters())
+    resumed.load_state_dict(resume(content, new, "--adapt")[1]["opt"])
+    wanted = {key: value for key, value in moments(old, optimizer).items() if "head" not in key}
+    assert_identical(moments(new, resumed), wanted, ordered=False)

@@ -89,6 +89,7 @@ class EditedSet(NamedTuple):
     plan: Plan
     is_model: bool  # unlike a callback's best score
     model: Model | None = None  # the one that the plan fits
+    inner: optimizers.Sets = ()  # the models in it, where those were fitted and not the whole
 
 
 def planned_sets(checkpoint: Checkpoint, rules: KeyRules, *, check: bool = True) -> list[EditedSet]:
@@ -167,9 +168,9 @@ def not_fitted(own: EditedSet, sets: Sequence[EditedSet], target: str) -> Edited
     return own._replace(plan=own.plan.noting(Note("set-not-fitted", message, level="info")))
 
 
-def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
+def with_parts(own: EditedSet, inner: Mapping[str, tuple[Plan, Model]]) -> EditedSet:
     """Return the set with the models in it replaced by their plans, which are given by prefix."""
-    stored = own.candidate.weights
+    stored, plans = own.candidate.weights, {prefix: plan for prefix, (plan, _) in inner.items()}
     starts = tuple(f"{prefix}." for prefix in plans)
     entries = {key: value for key, value in stored.entries.items() if not key.startswith(starts)}
     metadata = {k: v for k, v in (stored.metadata or {}).items() if not k.startswith(starts)}
@@ -178,9 +179,8 @@ def with_parts(own: EditedSet, plans: Mapping[str, Plan]) -> EditedSet:
         metadata.update((join(prefix, k), v) for k, v in (plan.weights.metadata or {}).items())
     whole = stored.but(entries=entries, metadata=stored.metadata and metadata)
     notes = [note.about(prefix) for prefix, plan in plans.items() for note in plan.notes]
-    return own._replace(
-        plan=Plan.of(stored, own.plan.selected)._replace(weights=whole, notes=notes)
-    )
+    plan = Plan.of(stored, own.plan.selected)._replace(weights=whole, notes=notes)
+    return own._replace(plan=plan, inner=list(inner.values()))
 
 
 def rewrite(
@@ -204,7 +204,8 @@ def rewrite(
     # An average's keys can spell the trained model's names, but no optimizer trains it.
     trained = sorted(shown, key=lambda own: AVERAGED_COUNTER in own.plan.weights.entries)
     notes = restore_numbers(checkpoint.root) if checkpoint.format == "dcp" else []
-    notes += optimizers.follow(checkpoint.root, [(own.plan, own.model) for own in trained])
+    pairs = [pair for own in trained for pair in own.inner or [(own.plan, own.model)]]
+    notes += optimizers.follow(checkpoint.root, pairs)
     return plans, _helper_notes(plans) + notes
 
 

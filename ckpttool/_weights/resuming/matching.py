@@ -45,7 +45,7 @@ class Match(NamedTuple):
     optimizer: dict[Any, Any]
     mapping: Destinations
     keys: Groups  # the stored key of each slot; "" for one without state that cannot be placed
-    is_exact: bool  # whether it has just the parameters that the user's has, and none else
+    is_exact: bool  # whether names, or groups like the user's, show that it is that optimizer
     doubt: CheckpointError | None = None  # why `keys` are not to be trusted
 
 
@@ -117,9 +117,7 @@ def _match(optimizer: dict[Any, Any], mapping: Destinations, built: Built) -> Ma
     order = _file_order(mapping, built)
     alike = _listed_alike(mapping, built, order)
     if named := placing.by_names(optimizer, mapping.plan):
-        is_exact = {mapping.new[key] for key in flat(named)} == set(
-            map(mapping.new.get, flat(alike))
-        )
+        is_exact = set(_as_new(flat(named), mapping)) == set(_as_new(flat(alike), mapping))
         fits = placing.agrees(slots, named, entries)
         return Match(optimizer, mapping, named, is_exact) if fits else None
     if (size := placing.joint_size(optimizer)) is not None:
@@ -241,7 +239,9 @@ def _match_by_shapes(
     slots, entries = placing.slots_of(optimizer), mapping.plan.stored.entries
     readings = _in_order(slots, mapping, order)
     if order and (other := _as_listed(order, alike)) != order:
-        readings += _in_order(slots, mapping, other)
+        # A list by hand does not show where it had the keys that it lacks now.
+        others, present = _in_order(slots, mapping, other), set(flat(alike))
+        readings += [one for one in others if readings or present.issuperset(flat(one))]
     else:  # the model cannot show where parameters stood that it has lost
         kept = ([[key for key in own if mapping.new[key]] for own in one] for one in readings)
         same = [one for one, own in zip(readings, kept, strict=True) if own == alike]
