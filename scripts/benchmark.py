@@ -10,7 +10,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import best, files, limits, ports, reach, recipes, repair, startup, trainers
+from benchmarks import (
+    best,
+    files,
+    limits,
+    ports,
+    reach,
+    recipes,
+    repair,
+    salvage,
+    startup,
+    trainers,
+)
 from benchmarks.measuring import Bench, Row
 
 
@@ -24,6 +35,7 @@ GROUPS = {
     "startup": startup.against_the_release,
     "release": startup.no_slower,
     "fix": files.fix,
+    "salvage": salvage.salvage,
     "many": files.many,
     "load": files.load,
     "diff": files.diff,

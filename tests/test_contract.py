@@ -22,7 +22,7 @@ METRIC = "--metric --lower-is-better"
 FLAGS = {
     "inspect": "--select --depth --stats --no-verify",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
-    "--auto --adapt --grid --optimizer --save-recipe",
+    "--auto --adapt --grid --optimizer --salvage --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
@@ -47,13 +47,14 @@ TARGET = "model=None, model_arg=None, like=None"
 REPAIR = "auto=False, adapt=False, grid=None"
 SIGNATURES = {
     "load": f"(source, *, device='cpu', {KEYWORDS})",
-    "load_into": f"(model, source, *, strict=True, {REPAIR}, device=None, {KEYWORDS})",
+    "load_into": f"(model, source, *, strict=True, {REPAIR}, device=None, optimizer=None, "
+    f"{KEYWORDS})",
     "diff": f"(a, b, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
     f"ignore_dtype=False, save_recipe=None, progress=False, {KEYWORDS})",
     "inspect": "(source, *, select=None, depth=None, stats=False, verify=True, progress=False)",
     "fix": f"(source, output=None, *, output_dir=None, {TARGET}, {REPAIR}, save_recipe=None, "
-    "keep_container=False, optimizer=None, dry_run=False, force=False, progress=False, "
-    f"{KEYWORDS})",
+    "keep_container=False, optimizer=None, salvage=False, dry_run=False, force=False, "
+    f"progress=False, {KEYWORDS})",
     "convert": "(source, output, *, dtype=None, keep_dtype=(), config_from=None, "
     f"max_shard_size=None, force=False, progress=False, {KEYWORDS})",
     "average": f"(sources, output, *, weights=None, keep_container=False, force=False, "
@@ -77,7 +78,7 @@ SIGNATURES = {
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
 RECORDS = {
-    "Diff": "ok changes notes causes to_dict",
+    "Diff": "ok changes notes causes extras to_dict",
     "Change": "key kind a b max_abs rel_l2",
     "Comparison": "ok max_abs relative first_layer notes to_dict",
     "BatchNormReport": "ok method batches updated kept notes to_dict",

@@ -34,6 +34,7 @@ _FIX = """Write bare weights that load_state_dict accepts.
       ckpttool fix old.pth --model net.py:build --exclude 'head.*'
       ckpttool fix old.pth --model net.py:Net --auto
       ckpttool fix last.pth --keep-container --model net.py:Net --rename enc stem
+      ckpttool fix last.pth --salvage
     """
 
 _DIFF = """Say what differs, why, and which flags would mend it.

@@ -26,6 +26,7 @@ USES = [
     "convert part.pth out.pth",
     "average whole.pth part.pth -o out.pth",
     f"validate part.pth {RUN}",
+    f"best part.pth {MODEL} --data tests.test_contract:batches --device cpu -o out.pth",
     f"compare whole.pth part.pth {RUN}",
     f"port part.pth --from tests.models:Net {RUN} -o out.pth",
 ]

@@ -139,6 +139,7 @@ def make_files(folder):
     for name, content in files.items():
         torch.save(content, folder / name)
     (folder / "download.pth").write_bytes((folder / "old.pth").read_bytes()[:2048])
+    (folder / "full-disk.pth").write_bytes((folder / "adam.pth").read_bytes()[:3584])
     make_a_run(folder / "run")
 
 

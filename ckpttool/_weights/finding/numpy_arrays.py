@@ -27,7 +27,7 @@ def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
         for key, value in items:
             if isinstance(key, str) and isinstance(value, (Instance, Foreign)):
                 if id(value) not in made:
-                    made[id(value)] = _tensor(value, key, checkpoint.name)
+                    made[id(value)] = array_as_tensor(value, key, checkpoint.name)
                 # A lone number is a score, unless it is named as a module's counter is.
                 if (tensor := made[id(value)]) and (tensor.shape or "." in key):
                     mapping[key], count = tensor, count + 1
@@ -39,7 +39,7 @@ def read_arrays(checkpoint: Checkpoint, root: Any) -> None:
         checkpoint.notes.append(Note("numpy-arrays", message))
 
 
-def _tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None:
+def array_as_tensor(array: Instance | Foreign, key: str, name: str) -> LazyTensor | None:
     """The array as a tensor. None for anything but an array of numbers."""
     try:
         code, order, shape, is_fortran, data = _fields(array)

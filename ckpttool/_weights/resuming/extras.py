@@ -37,7 +37,11 @@ def is_numpy_number(value: Any) -> bool:
 
 def number_of(value: LazyTensor | Instance) -> Any:
     """Return the Python number in a tensor without axes or in a NumPy scalar, or else None."""
-    tensor = numpy_arrays._tensor(value, "", "a number") if isinstance(value, Instance) else value
+    tensor = (
+        numpy_arrays.array_as_tensor(value, "", "a number")
+        if isinstance(value, Instance)
+        else value
+    )
     if tensor is None or tensor.shape or tensor.dtype.kind == "opaque":
         return None
     number = numbers.values(packed(tensor).read_all(), tensor.dtype).item()
