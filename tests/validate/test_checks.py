@@ -91,7 +91,8 @@ def test_bad_value_fails_at_its_layer_and_stops_the_update(saved, validate, key,
     state = saved.net.state_dict()
     state[key].view(-1)[1] = value
     torch.save(state, saved.path)
-    found = validate(saved.path, "--update-bn", data="uneven", exit_code=1)
+    update = ["--update-bn"] * ("running" not in key)  # which would recompute those
+    found = validate(saved.path, *update, data="uneven", exit_code=1)
     assert found.checks[check]["status"] == "failed" and key in found.checks[check]["detail"]
     assert found.checks[check]["layer"] == key.partition(".")[0]
     assert found.checks["batchnorm"]["status"] == "skipped"

@@ -13,7 +13,7 @@ from ckpttool._base.spec import Spec
 from ckpttool._base.values import is_module, is_path
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output
-from ckpttool._ops.best.members import Member, Sets, is_of_the_run, sets_of
+from ckpttool._ops.best.members import MemberSet, Sets, is_of_the_run, sets_of
 from ckpttool._ops.best.request import Contest
 from ckpttool._ops.best.result import Chosen, Contender
 from ckpttool._ops.best.search import Search, Tried
@@ -169,7 +169,7 @@ def _doubts(winner: Tried) -> list[Note]:
 def _written(
     plan: Plan,
     winner: Tried,
-    place: Member | None,
+    place: MemberSet | None,
     destination: Destination,
     peers: WorkerGroup,
     progress: Progress,

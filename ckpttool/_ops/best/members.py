@@ -25,7 +25,7 @@ _OF_THE_RUN = codes.READING_STOPPED - codes.UNREADABLE | {"missing-driver", "met
 _MOST_PREFIXES = 8
 
 
-class Member(NamedTuple):
+class MemberSet(NamedTuple):
     """One set of weights in one file, which fits the model and is finite."""
 
     name: str  # the file's short name, with the set's path if it has several
@@ -42,7 +42,7 @@ class Member(NamedTuple):
 
 
 class Sets(NamedTuple):
-    members: list[Member]  # the one that a trainer would load comes first
+    members: list[MemberSet]  # the one that a trainer would load comes first
     notes: list[Note]
     is_plain: bool  # whether the file has just one set, which needs no selecting
 
@@ -66,7 +66,9 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials) -> Sets:
         raise next(iter(misfits.values()))
     usual = likeliest_sources(list(plans), "")
     members = [
-        Member(f"{name} ({path})" if len(plans) > 1 else name, time, file, plan, _is_average(plan))
+        MemberSet(
+            f"{name} ({path})" if len(plans) > 1 else name, time, file, plan, _is_average(plan)
+        )
         for path, plan in plans.items()
     ]
     members.sort(key=lambda one: (one.is_average, one.plan.selected not in usual))

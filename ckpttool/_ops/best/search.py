@@ -11,7 +11,7 @@ from ckpttool._base.notes import Note, refuse_unless_allowed
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted
 from ckpttool._batchnorm.recalibration import BadStatistics
-from ckpttool._ops.best.members import Member
+from ckpttool._ops.best.members import MemberSet
 from ckpttool._ops.best.trials import Trials
 from ckpttool._run.metrics.meters import Measured
 from ckpttool._run.metrics.score import TwoScores
@@ -27,7 +27,7 @@ class Tried(NamedTuple):
     """A candidate that has a score."""
 
     name: str
-    members: Sequence[Member]  # oldest first
+    members: Sequence[MemberSet]  # oldest first
     is_renewed: bool  # whether it has new BatchNorm statistics
     scores: TwoScores  # its own, against the last epoch's
 
@@ -47,7 +47,7 @@ class Search:
 
     def __init__(self, trials: Trials, progress: Progress) -> None:
         self._trials, self._progress = trials, progress
-        self._members: list[Member] = []  # those that have a score, and repeat no other
+        self._members: list[MemberSet] = []  # those that have a score, and repeat no other
         self._tried: dict[Hashable, Tried | None] = {}  # None has no finite score
         self._last: Measured | None = None
         self._budget, self._skipped = 0, 0
@@ -60,7 +60,7 @@ class Search:
     def ranked(self) -> list[Tried]:
         return sorted(filter(None, self._tried.values()), key=lambda one: one.rank)
 
-    def add(self, members: Sequence[Member]) -> None:
+    def add(self, members: Sequence[MemberSet]) -> None:
         self._budget += _PASSES_PER_FILE
         for member in members:
             is_renewed = member.is_average and self._trials.can_renew
@@ -72,7 +72,7 @@ class Search:
     def combine(self, *, is_plain: bool) -> None:
         """Try other statistics, means and a soup. `is_plain` says that each file has one set."""
         self._check_direction()
-        series: dict[Hashable, list[Member]] = {}
+        series: dict[Hashable, list[MemberSet]] = {}
         for one in reversed(self._members):
             kind = is_plain or one.plan.selected, one.is_average, one.layout
             series.setdefault(kind, []).append(one)
@@ -86,7 +86,7 @@ class Search:
             self._soup(members)
         self._note_the_untried()
 
-    def _other_statistics(self, members: Sequence[Member]) -> None:
+    def _other_statistics(self, members: Sequence[MemberSet]) -> None:
         """Names prove little, so try the newest and the best set the other way too.
 
         If new statistics clearly help the newest, this may be an average under another name.
@@ -99,7 +99,7 @@ class Search:
         for member in self._by_merit(members)[: None if is_stale else 1]:
             self._if_affordable(member.name, [member], is_renewed)
 
-    def _have_a_mean(self, members: Sequence[Member]) -> bool:
+    def _have_a_mean(self, members: Sequence[MemberSet]) -> bool:
         try:
             _mean(members, self._trials.rules.allow)
         except CheckpointError as error:
@@ -108,14 +108,14 @@ class Search:
             return False
         return True
 
-    def _means(self, members: Sequence[Member]) -> None:
+    def _means(self, members: Sequence[MemberSet]) -> None:
         means = list(_means_of(members, self._by_merit(members)))
         self._progress.start("means", len(means), "mean")
         for name, chosen in means:
             self._if_affordable(name, chosen, self._trials.can_renew)
             self._progress.advance(1)
 
-    def _soup(self, members: Sequence[Member]) -> None:
+    def _soup(self, members: Sequence[MemberSet]) -> None:
         """Start from the best set, and add each next best that makes the mean better."""
         first, *others = self._by_merit(members)
         soup, merit = [first], self._merit(first)
@@ -127,22 +127,22 @@ class Search:
                 soup, merit = [*soup, other], found.merit
             self._progress.advance(1)
 
-    def _merit(self, member: Member) -> float:
+    def _merit(self, member: MemberSet) -> float:
         own = (self._tried.get(_key([member], way)) for way in (False, True))
         return max(one.merit for one in own if one)
 
-    def _by_merit(self, members: Sequence[Member]) -> list[Member]:
+    def _by_merit(self, members: Sequence[MemberSet]) -> list[MemberSet]:
         return sorted(members, key=lambda one: (-self._merit(one), -one.time))
 
     def _if_affordable(
-        self, name: str, members: Sequence[Member], is_renewed: bool
+        self, name: str, members: Sequence[MemberSet], is_renewed: bool
     ) -> Tried | None:
         if self._trials.passes >= self._budget and _key(members, is_renewed) not in self._tried:
             self._skipped += 1
             return None
         return self._attempt(name, members, is_renewed)
 
-    def _attempt(self, name: str, members: Sequence[Member], is_renewed: bool) -> Tried | None:
+    def _attempt(self, name: str, members: Sequence[MemberSet], is_renewed: bool) -> Tried | None:
         """Score a candidate, once. It is None if that gives no number, or repeats another set."""
         if (key := _key(members, is_renewed)) in self._tried:
             return self._tried[key]
@@ -216,11 +216,11 @@ class Search:
             self.notes.append(Note("untried", message, level="info"))
 
 
-def _key(members: Sequence[Member], is_renewed: bool) -> Hashable:
+def _key(members: Sequence[MemberSet], is_renewed: bool) -> Hashable:
     return frozenset((one.time, one.plan.selected) for one in members), is_renewed
 
 
-def _mean(members: Sequence[Member], allowed: Sequence[str]) -> Plan:
+def _mean(members: Sequence[MemberSet], allowed: Sequence[str]) -> Plan:
     """The very plan that `average` makes of them. Each is known to be finite."""
     states, names = [one.plan.weights for one in members], [one.file.name for one in members]
     plan = mean_of(states, names, [1.0] * len(members), lambda key: None)
@@ -229,8 +229,8 @@ def _mean(members: Sequence[Member], allowed: Sequence[str]) -> Plan:
 
 
 def _means_of(
-    in_time: Sequence[Member], by_merit: Sequence[Member]
-) -> Iterator[tuple[str, Sequence[Member]]]:
+    in_time: Sequence[MemberSet], by_merit: Sequence[MemberSet]
+) -> Iterator[tuple[str, Sequence[MemberSet]]]:
     """For each size, the last files, the best ones, and those around the best."""
     count, best = len(in_time), by_merit[0]
     middle = [one.time for one in in_time].index(best.time)

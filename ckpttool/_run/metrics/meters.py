@@ -72,7 +72,7 @@ def without_noise(value: float) -> float:
     return float(f"{value:.6g}") if abs(value) < 10 else value
 
 
-class Meter:
+class ScoreMeter:
     """One pass. Each worker `add`s its batches, and all `conclude` together."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ def unclear(rivals: Sequence[object]) -> CheckpointError:
     return CheckpointError(message, code="no-score", hint=_HOW_TO_SCORE)
 
 
-class AccuracyMeter(Meter):
+class AccuracyMeter(ScoreMeter):
     """The share of right predictions. Give it the `reading` that an earlier pass found."""
 
     def __init__(self, reading: Reading | None) -> None:
@@ -215,7 +215,7 @@ def _binary_entropy(scores: Tensor, truth: Tensor, *, is_probability: bool) -> T
     return functional.binary_cross_entropy_with_logits(scores, truth, reduction="none")
 
 
-class FunctionMeter(Meter):
+class FunctionMeter(ScoreMeter):
     """The user's `function(output, batch)`, whose means are weighed by the batches' sizes."""
 
     def __init__(self, function: Callable[[Any, Any], Any], spec: Spec) -> None:

@@ -14,7 +14,7 @@ from ckpttool._run.metrics.meters import (
     Gather,
     LossMeter,
     Measured,
-    Meter,
+    ScoreMeter,
 )
 from ckpttool._run.metrics.score import ACCURACY, LOSS, MetricChoice, Scale
 from ckpttool._run.metrics.stateful import StatefulMeter, is_stateful
@@ -52,7 +52,7 @@ class Metric:
         self._batches, self._is_spoiled = 0, False
         self._meter = self._new_meter(self._reading)
 
-    def _new_meter(self, reading: Reading | None) -> Meter:
+    def _new_meter(self, reading: Reading | None) -> ScoreMeter:
         if self._spec:
             kind = StatefulMeter if is_stateful(self._own) else FunctionMeter
             return kind(self._own, self._spec)

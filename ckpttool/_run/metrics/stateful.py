@@ -17,7 +17,7 @@ from ckpttool._run.inputs.batches import HOST, moved, tensors_in
 from ckpttool._run.metrics.meters import (
     Gather,
     Measured,
-    Meter,
+    ScoreMeter,
     one_number,
     unclear,
     without_noise,
@@ -36,7 +36,7 @@ def is_stateful(metric: Any) -> bool:
     return all(callable(getattr(metric, name, None)) for name in ("update", "compute", "reset"))
 
 
-class StatefulMeter(Meter):
+class StatefulMeter(ScoreMeter):
     """One copy of the metric sees every sample, and each of the others sees every tenth."""
 
     def __init__(self, metric: Any, spec: Spec) -> None:
