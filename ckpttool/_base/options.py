@@ -248,7 +248,8 @@ SETTINGS = {
 
 def showing_options(operation: str) -> list[str]:
     """Those that only change how a command shows its result."""
-    return ["all"] * (operation in ("diff", "best")) + ["json", "quiet"]
+    is_drawn = operation in ("inspect", "diff", "compare", "history", "best")
+    return ["all"] * (operation in ("diff", "best")) + ["plot"] * is_drawn + ["json", "quiet"]
 
 
 def name_for(parameter: str) -> str | None:

@@ -2,16 +2,18 @@
 
 import importlib
 import inspect
+import os
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from ckpttool._base.hints import Reader, become_reader
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import Call, Reader, become_reader
 from ckpttool._base.options import SETTINGS, Setting, flag, name_for, showing_options
 from ckpttool._base.results import Result, SomeFailed
-from ckpttool._base.values import at_most_one
+from ckpttool._base.values import at_most_one, path_of, several
 from ckpttool._cli.manual import Command
 from ckpttool._cli.printing import (
     COULD_NOT_RUN,
@@ -23,6 +25,9 @@ from ckpttool._cli.printing import (
     show,
 )
 from ckpttool._ops.operation import call_of, signature_of
+
+if TYPE_CHECKING:
+    from ckpttool._plot.output import Drawable, PictureOutput
 
 
 class _Text(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -64,7 +69,8 @@ def built(name: str, command: Command) -> click.Command:
     def callback(**parsed: Any) -> int:
         showing = {option: parsed.pop(f"show_{option}") for option in showing_options(name)}
         arguments = _arguments(parsed, positional)
-        return _called(name, function, arguments, showing)
+        sources = [one for place in positional for one in several(arguments[place])]
+        return _called(name, function, arguments, showing, sources)
 
     return click.Command(name, params=params, callback=callback, help=command.help)
 
@@ -120,7 +126,8 @@ def _called(
     name: str,
     function: Callable[..., Result],
     arguments: dict[str, Any],
-    showing: Mapping[str, bool],
+    showing: Mapping[str, Any],
+    sources: Sequence[str],
 ) -> int:
     parameters, call = signature_of(function).parameters, call_of(function, arguments)
     reserve_stdout()
@@ -136,10 +143,32 @@ def _called(
         if is_silent := member is not None and member.rank > 0:
             give_up_stdout()  # the ranks share one, which must hold a single JSON object
     become_reader(Reader(True, call))  # for good, as an error is worded after this has ended
+    is_drawn = showing.get("plot") is not None and not is_silent
+    picture = _picture_output(showing["plot"], sources, call) if is_drawn else None
     try:
         result, errors = function(**arguments), []
     except SomeFailed as error:
         result, errors = error.result, [*error.errors, error]
+    last_lines = []
+    try:
+        last_lines += [picture.write(cast("Drawable", result))] if picture else []
+    except CheckpointError as error:  # the work is done, so its report is still shown
+        errors.append(error)
     if not is_silent:
-        show(result, errors, name, showing)
+        show(result, errors, name, showing, last_lines)
     return COULD_NOT_RUN if errors else DONE if result.ok else FAILED
+
+
+def _picture_output(path: str, sources: Sequence[str], call: Call) -> "PictureOutput":
+    """Check the picture's file against all else that the command names."""
+    from ckpttool._io.guard import Guard
+    from ckpttool._io.output import Destination
+    from ckpttool._plot.output import PictureOutput
+
+    written = call.options("output", "save_recipe")
+    read = [one for one in call.given if SETTINGS[one.name].kind == "path" and one not in written]
+    inputs = [*map(path_of, sources), *(one.values[0] for one in read)]
+    # A run's folder is the usual place for its picture, and no other file there is replaced.
+    guard = Guard(one for one in inputs if not os.path.isdir(one))
+    others = [Destination(path=one.values[0]) for one in written]
+    return PictureOutput(Destination(path=path_of(path, "plot"), guard=guard), others)

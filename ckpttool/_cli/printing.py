@@ -107,15 +107,20 @@ _COLOURS = {
 
 
 def show(
-    result: Result, errors: Sequence[CheckpointError], command: str, showing: Mapping[str, bool]
+    result: Result,
+    errors: Sequence[CheckpointError],
+    command: str,
+    showing: Mapping[str, Any],
+    last_lines: Sequence[str],
 ) -> None:
-    """Print a result. `errors` has those of single inputs, and then one that sums them up."""
+    """Print a result. Of the `errors` that left it standing, JSON has only the last."""
     if showing["json"]:
         error = error_json(errors[-1]) if errors else None
-        _show_json(command, result.ok, error, result.notes, result._json())
+        _show_json(command, result.ok and not errors, error, result.notes, result._json())
         return
     if not showing["quiet"]:
-        _show_lines(result._all_lines() if showing.get("all") else result._lines(), to_stderr=False)
+        lines = result._all_lines() if showing.get("all") else result._lines()
+        _show_lines([*lines, *last_lines], to_stderr=False)
     for failure in errors:
         show_error(failure, command, as_json=False)
 

@@ -1,16 +1,20 @@
-"""What `compare` finds, and its report. This module imports no torch."""
+"""What `compare` finds, its report and its picture. This module imports no torch."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
+from ckpttool._base.hints import said
 from ckpttool._base.keys import layer_text
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.results import Result
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._run.metrics.score import TwoScores
-from ckpttool._run.verdict.records import Judged
+from ckpttool._run.verdict.records import Judged, OutputGap
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Growth = Literal["sudden", "gradual"]
 
@@ -27,6 +31,10 @@ class LayerGap(NamedTuple):
     def place(self) -> str:
         is_number = self.layer[:1].isdigit()  # as in a Sequential
         return "the input of " * self.is_input + "layer " * is_number + layer_text(self.layer)
+
+    @property
+    def label(self) -> str:
+        return self.layer or ("(input)" if self.is_input else "(output)")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,6 +82,17 @@ class Comparison(Result):
     def first_layer(self) -> str | None:
         return None if self.first is None else self.layers[self.first].layer
 
+    def plot(self) -> "Figure":
+        """Draw where the models part. This needs the extra ``plot``."""
+        from ckpttool._plot.gaps import draw_gaps
+        from ckpttool._plot.sheet import Heading
+
+        details = [_verdict(self)]
+        layers = [(one.label, one.gap) for one in self.layers]
+        if self.judged.verdict == "inconclusive":
+            details, layers = details + [said(note.phrases[0]) for note in self.on_outputs[:3]], []
+        return draw_gaps(Heading(_title(self), details), layers, self.first)
+
     def _lines(self) -> list[str]:
         chart = _chart(self) if self.judged.verdict != "inconclusive" else []
         text = [*lines_of(self.on_loading), *_verdict_lines(self), *_score_lines(self)]
@@ -118,23 +137,42 @@ def gap_json(judged: Judged) -> dict[str, Any]:
     }
 
 
-def _verdict_lines(compared: Comparison) -> list[str]:
+def _title(compared: Comparison) -> str:
+    if compared.judged.verdict == "inconclusive":
+        return "Nothing is proven"
+    if compared.first is None:
+        return "The models agree" + " exactly" * (compared.max_abs == 0)
+    place = compared.layers[compared.first].place
+    if compared.growth == "sudden":
+        return f"The models part at {place}, in one step"
+    return f"The gap grows slowly, and is too large from {place} on"
+
+
+def _other_form(found: Judged) -> OutputGap | None:
+    return next((one for one in found.outputs if math.isinf(one.max_abs)), None)
+
+
+def _verdict(compared: Comparison) -> str:
     both, found = f"{compared.a} and {compared.b}", compared.judged
     if found.verdict == "inconclusive":
-        return wrapped(f"nothing is proven about {both}", "inconclusive: ")
-    if odd := next((one for one in found.outputs if math.isinf(one.max_abs)), None):
+        return f"inconclusive: nothing is proven about {both}"
+    if odd := _other_form(found):
         shapes = f"{shape_text(odd.shape_a)} and {shape_text(odd.shape_b)}"
         what = "another shape" if odd.shape_a != odd.shape_b else "infinities in other places"
-        text = wrapped(f"{both} give outputs with {what}: {shapes}", "differs: ")
-    else:
-        verb = "agree to" if found.verdict == "same" else "are apart by"
-        text = wrapped(
-            f"the outputs of {both} {verb} {found.relative:.1e} of the largest value "
-            f"(largest gap {found.max_abs:.1e}), {found.bound}",
-            f"{found.verdict}: ",
-        )
-        if found.fault:
-            text += wrapped(f"the worst is {found.fault}, off by {found.fault.share:.1e}", "- ")
+        return f"differs: {both} give outputs with {what}: {shapes}"
+    verb = "agree to" if found.verdict == "same" else "are apart by"
+    return (
+        f"{found.verdict}: the outputs of {both} {verb} {found.relative:.1e} of the largest value "
+        f"(largest gap {found.max_abs:.1e}), {found.bound}"
+    )
+
+
+def _verdict_lines(compared: Comparison) -> list[str]:
+    found, text = compared.judged, wrapped(_verdict(compared))
+    if found.verdict == "inconclusive":
+        return text
+    if found.fault and not _other_form(found):
+        text += wrapped(f"the worst is {found.fault}, off by {found.fault.share:.1e}", "- ")
     first, second = found.dtypes
     ran = f"{compared.a} ran in {first}, and {compared.b} in {second}"
     text += wrapped(f"both ran in {first}" if first == second else ran, "- ")
@@ -165,10 +203,9 @@ def _chart(found: Comparison) -> list[str]:
     for number in sorted(shown):
         one, is_first = found.layers[number], number == found.first
         share = 1 + math.log10(min(one.gap, 1)) / _DECADES if one.gap > 0 else 0
-        name = one.layer or ("(input)" if one.is_input else "(output)")
         mark = " <- first" * is_first
-        rows[name, is_first, bar(share, 16)] = (
-            clipped(name, 40),
+        rows[one.label, is_first, bar(share, 16)] = (
+            clipped(one.label, 40),
             f"{one.gap:.1e}",
             bar(share, 16) + mark,
         )

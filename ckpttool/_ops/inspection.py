@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckpttool._base.hints import named, said
+from ckpttool._base.keys import parent
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.results import Result
 from ckpttool._base.text import (
@@ -31,6 +32,8 @@ from ckpttool._weights.finding.select import ambiguous
 from ckpttool._weights.plan import Plan
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from ckpttool._tensor.blocks.statistics import Statistics
 
 _MOST_PARTS, _MOST_SETS, _MOST_MODULES, _MOST_TIES = 20, 3, 24, 2
@@ -105,8 +108,19 @@ class Inspection(Result):
             if isinstance(value, AnyTensor)
         }
 
+    def plot(self) -> Figure:
+        """Draw where the parameters are. This needs the extra ``plot``."""
+        from ckpttool._plot.parameters import draw_parameters
+
+        sets = {one.plan.selected: _bars(one, self.depth) for one in self.sets}
+        return draw_parameters(self._first_line, sets)
+
+    @property
+    def _first_line(self) -> str:
+        return f"{self.name}: {title_of(self.format)}, {byte_size(self.file_bytes)}"
+
     def _lines(self) -> list[str]:
-        lines = [f"{self.name}: {title_of(self.format)}, {byte_size(self.file_bytes)}"]
+        lines = [self._first_line]
         if self.header:
             lines += wrapped(
                 listed([f"{key}={value}" for key, value in self.header.items()]), "metadata: "
@@ -148,6 +162,18 @@ class Inspection(Result):
             ],
             "weights": [_set_json(weights) for weights in self.sets],
         }
+
+
+def _bars(weights: SetSummary, depth: int | None) -> list[tuple[str, int]]:
+    """Each module's parameters. A Sequential that folds into a row or two gives each layer's."""
+    modules, layers = [(one.name, one.elements) for one in weights.modules], dict[str, int]()
+    if depth or len(modules) > 3:
+        return modules
+    repeats = {key for group in weights.ties for key in group[1:]}
+    for key in weights.total.keys:
+        count = 0 if key in repeats else weights.plan.weights.entries[key].numel
+        layers[parent(key) or key] = layers.get(parent(key) or key, 0) + count
+    return list(layers.items()) if len(layers) <= _MOST_MODULES else modules
 
 
 def _more(count: int, name: str) -> list[str]:

@@ -1,17 +1,21 @@
-"""The result of `best`, as text and as JSON. This module imports no torch."""
+"""The result of `best`, as text, as JSON and as a picture. This module imports no torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.hints import Text, either, named, phrase, said
 from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.results import Result
 from ckpttool._base.text import clipped, counted, listed, printable, table, wrapped
 from ckpttool._io.output import Output
-from ckpttool._ops.runs.order import short_names
+from ckpttool._ops.runs.order import counters_of, short_names
 from ckpttool._ops.writing import output_json, output_line
 from ckpttool._run.metrics.score import TwoScores
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ROWS = 12
 
@@ -69,6 +73,39 @@ class Chosen(Result):
     def winner(self) -> Contender:
         return self.candidates[0]
 
+    def plot(self) -> "Figure":
+        """Draw what averaging gained. This needs the extra ``plot``."""
+        from ckpttool._ops.runs.timeline import timeline_of
+        from ckpttool._plot.candidates import Scored, draw_candidates
+        from ckpttool._plot.sheet import Heading
+
+        scale, winner, last = self.winner.scores.scale, self.winner, self.last_epoch
+        members = {name for one in self.candidates for name in one.members}
+        places = {name: _place_of(name, self.files) for name in members}
+        has_sets = len({one.selected for one in self.candidates}) > 1
+        scored = [
+            Scored(
+                one.name,
+                (one.selected if has_sets else "each file") + " + new BN" * one.is_renewed,
+                [places[name] for name in one.members],
+                one.score,
+                one.scores.first.error or 0.0,
+                scale.text(one.score),
+            )
+            for one in self.candidates
+        ]
+        title = f"{winner.name} wins: {scale.name} {scale.text(winner.score)}"
+        if winner is not last:
+            title += f" (last epoch {scale.text(last.score)})"
+        return draw_candidates(
+            Heading(title, self._gains()),
+            timeline_of(self.files, [counters_of(name, None) for name in self.files]),
+            scored,
+            next(x for x, one in zip(scored, self.candidates, strict=True) if one is last),
+            metric=scale.name + ", lower is better" * scale.is_lower_better,
+            is_share=scale.is_share,
+        )
+
     def _all_lines(self) -> list[str]:
         return self._lines(len(self.candidates))
 
@@ -103,17 +140,20 @@ class Chosen(Result):
         lines = wrapped(f"{winner.name}, with {scale.name} {scale.text(winner.score)}", "winner: ")
         if winner.members[1:]:
             lines += wrapped(listed(short_names(winner.members), 16), "- made of ")
+        return lines + [line for text in self._gains() for line in wrapped(text, "- ")]
+
+    def _gains(self) -> list[str]:
+        """What the winner gains over the last epoch, on the validation data and the test data."""
+        winner, scale = self.winner, self.winner.scores.scale
+        texts = [f"over {self.last_epoch.name} it gains {winner.scores.gain_text()}"]
         if winner is self.last_epoch:
-            lines.append("- nothing scores better than the last epoch")
-        else:
-            gain = winner.scores.gain_text()
-            lines += wrapped(f"over {self.last_epoch.name} it gains {gain}", "- ")
+            texts = ["nothing scores better than the last epoch"]
         if test := self.test:
             text = f"on the test data it has {scale.with_error(test.first)}"
             if winner is not self.last_epoch:
                 text += f", and the last epoch {scale.text(test.second.value)}: {test.gain_text()}"
-            lines += wrapped(text, "- ")
-        return lines
+            texts.append(text)
+        return texts
 
     def _json(self) -> dict[str, Any]:
         return {
@@ -127,6 +167,15 @@ class Chosen(Result):
             "passes": self.passes,
             "output": output_json(self.output),
         }
+
+
+def _place_of(member: str, files: Sequence[str]) -> int:
+    """The place of the source that a member came from. A folder's may be a file within it."""
+    if member in files:
+        return files.index(member)
+    paths = (f"{one.removeprefix('file://')}/" for one in files)
+    shared = [len(os.path.commonprefix([f"{member}/", path])) for path in paths]  # noqa: RUF071
+    return shared.index(max(shared))
 
 
 def _contender_json(one: Contender) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""The result of `history`: a row for each file, as text and as JSON."""
+"""The result of `history`: a row for each file, as text, as JSON and as a picture."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from glob import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError, error_json
 from ckpttool._base.hints import hint_lines, option, phrase, said
@@ -13,6 +13,11 @@ from ckpttool._base.text import bar, clipped, counted, printable, table, wrapped
 from ckpttool._diff.result import scale
 from ckpttool._ops.runs.order import Counters, short_names
 from ckpttool._tensor.blocks.statistics import Statistics
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from ckpttool._plot.run import Trouble
 
 _MOST_SCORES = 2  # in the table; the JSON has all
 
@@ -35,6 +40,12 @@ class Row:
     @property
     def is_sound(self) -> bool | None:
         return None if self.is_passed_over else not (self.error or self.not_finite)
+
+    @property
+    def trouble(self) -> "Trouble | None":
+        if self.error:
+            return "cannot be read"
+        return "NaN or infinity" if self.not_finite else "jump" if self.is_jump else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,12 +84,33 @@ class History(Result):
         jump = next((at for at, row in enumerate(self.rows) if row.is_jump), 0)
         return _last_sound(self.rows[:jump])
 
-    def _lines(self) -> list[str]:
-        text = [*_table(self), *lines_of(self.notes), *_verdict(self, self._first_unsound)]
+    @property
+    def _files_to_keep(self) -> list[str]:
         calm, last = self._before_jump, self.last_sound
-        if calm and calm != last:
-            text.append(f"last file before a jump: {calm}")
+        text = [f"last file before a jump: {calm}"] if calm and calm != last else []
         return [*text, f"last sound file: {last}" if last else "no file is sound"]
+
+    def plot(self) -> "Figure":
+        """Draw when the run went wrong. This needs the extra ``plot``."""
+        from ckpttool._ops.runs.timeline import timeline_of
+        from ckpttool._plot.run import draw_run
+        from ckpttool._plot.sheet import Heading
+
+        rows = [row for row in self.rows if not row.is_passed_over]
+        paths = [row.path for row in rows]
+        kept = {"last file before a jump": self._before_jump, "last sound file": self.last_sound}
+        return draw_run(
+            Heading(_title(rows), [*_layers_at_fault(rows), "; ".join(self._files_to_keep)]),
+            timeline_of(paths, [row.counters for row in rows]),
+            scores={name: [row.scores.get(name) for row in rows] for name in self._score_names},
+            moved=[row.moved for row in rows],
+            troubles=[row.trouble for row in rows],
+            kept={label: paths.index(path) for label, path in kept.items() if path},
+        )
+
+    def _lines(self) -> list[str]:
+        verdict = _verdict(self, self._first_unsound)
+        return [*_table(self), *lines_of(self.notes), *verdict, *self._files_to_keep]
 
     def _json(self) -> dict[str, Any]:
         first = self._first_unsound
@@ -93,6 +125,29 @@ class History(Result):
 
 def _last_sound(rows: Sequence[Row]) -> str | None:
     return next((row.path for row in reversed(rows) if row.is_sound), None)
+
+
+def _title(rows: Sequence[Row]) -> str:
+    """The first trouble of each kind, in the order of time."""
+    firsts: dict[Trouble, str] = {}
+    for row, name in zip(rows, short_names([row.path for row in rows]), strict=True):
+        what = "NaN" if any(one.nans for one in row.not_finite.values()) else "infinity"
+        texts: dict[Trouble, str] = {
+            "cannot be read": f"{name} cannot be read",
+            "NaN or infinity": f"{what} appears in {name}",
+            "jump": f"the weights jump in {name}",
+        }
+        if row.trouble:
+            firsts.setdefault(row.trouble, texts[row.trouble])
+    calm = f"No jump, NaN, infinity or damage in {counted(len(rows), 'file')}"
+    return "; ".join(firsts.values()) or calm
+
+
+def _layers_at_fault(rows: Sequence[Row]) -> list[str]:
+    jumped = [row.layer for row in rows if row.is_jump][:1]
+    spoiled = [row.first_layer for row in rows if row.not_finite][:1]
+    texts = [f"the layer that moved most in the first jump: {one}" for one in jumped if one]
+    return texts + [f"the first layer with NaN or infinity: {one}" for one in spoiled]
 
 
 def _table(found: History) -> list[str]:
