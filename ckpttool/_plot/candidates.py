@@ -94,6 +94,11 @@ def _limit(
     reach = max(reach, abs(last.score - winner.score) * is_share) or math.inf
     near = [one for one in (winner, *singles) if abs(one.score - winner.score) <= reach]
     low, high = min(x.score - x.error for x in near), max(x.score + x.error for x in near)
+    if not is_share and 0 < 10 * low < high:  # as a loss that falls towards zero
+        top = min(max(one.score + one.error for one in (winner, *singles)), 10 * high)
+        axes.set(yscale="log", ylim=(low / 1.3, top * 1.3))
+        axes.minorticks_off()
+        return lambda score: min(max(score, low / 1.2), top * 1.2)
     margin = 0.07 * (high - low) or 0.05 * abs(high) or 0.05
     axes.set_ylim(low - margin, high + margin)
     return lambda score: (
