@@ -36,7 +36,7 @@ _MOST_MEANS = 5
 _SERIES_COLOURS = (BLUE, ORANGE, PURPLE, SKY)
 
 
-class Scored(NamedTuple):
+class Entrant(NamedTuple):
     """A candidate."""
 
     name: str
@@ -50,8 +50,8 @@ class Scored(NamedTuple):
 def draw_candidates(
     heading: Heading,
     timeline: Timeline,
-    candidates: Sequence[Scored],
-    last: Scored,
+    candidates: Sequence[Entrant],
+    last: Entrant,
     *,
     metric: str,
     is_share: bool,
@@ -83,7 +83,7 @@ def draw_candidates(
 
 
 def _limit(
-    axes: Axes, winner: Scored, last: Scored, singles: Sequence[Scored], *, is_share: bool
+    axes: Axes, winner: Entrant, last: Entrant, singles: Sequence[Entrant], *, is_share: bool
 ) -> Callable[[float], float]:
     """Set the range of scores, and return what moves a score into it.
 
@@ -108,8 +108,8 @@ def _limit(
     )
 
 
-def _outcome(axes: Axes, winner: Scored, last: Scored, in_view: Callable[[float], float]) -> None:
-    """Mark the winner across its files, the last epoch, and the way from one to the other."""
+def _outcome(axes: Axes, winner: Entrant, last: Entrant, in_view: Callable[[float], float]) -> None:
+    """Mark the winner across its files, with its sampling error, and the last epoch."""
     start, end = winner.places[0], winner.places[-1]
     axes.axhspan(
         winner.score - winner.error, winner.score + winner.error, color=GREEN, alpha=0.13, lw=0
@@ -126,10 +126,10 @@ def _outcome(axes: Axes, winner: Scored, last: Scored, in_view: Callable[[float]
 
 
 def _series(
-    axes: Axes, singles: Sequence[Scored], last: Scored, in_view: Callable[[float], float]
+    axes: Axes, singles: Sequence[Entrant], last: Entrant, in_view: Callable[[float], float]
 ) -> None:
     """Draw each set of weights. One that was tried in only a few files gets no line."""
-    series: dict[str, list[Scored]] = {last.series: []}
+    series: dict[str, list[Entrant]] = {last.series: []}
     for one in sorted(singles, key=lambda one: one.places[0]):
         series.setdefault(one.series, []).append(one)
     longest, beyond = max(map(len, series.values())), []
@@ -152,9 +152,9 @@ def _series(
         axes.plot(x, y, arrow, color=GREY, ms=4, label="off the scale")
 
 
-def _unlike(means: Sequence[Scored]) -> list[Scored]:
+def _unlike(means: Sequence[Entrant]) -> list[Entrant]:
     """The best few means. One with mostly the files of a better one would show nothing new."""
-    shown: list[Scored] = []
+    shown: list[Entrant] = []
     for one in means:
         own = set(one.places)
         shares = (len(own & {*x.places}) / len(own | {*x.places}) for x in shown)
@@ -165,7 +165,7 @@ def _unlike(means: Sequence[Scored]) -> list[Scored]:
     return shown
 
 
-def _means(axes: Axes, below: Axes, shown: Sequence[Scored], winner: Scored) -> None:
+def _means(axes: Axes, below: Axes, shown: Sequence[Entrant], winner: Entrant) -> None:
     """Draw the means at their scores, and below that a row with the files of each."""
     colours = [GREEN if one is winner else GREY for one in shown]
     for row, (one, colour) in enumerate(zip(shown, colours, strict=True)):
@@ -182,7 +182,7 @@ def _means(axes: Axes, below: Axes, shown: Sequence[Scored], winner: Scored) -> 
     below.set(ylim=(len(shown) - 0.3, -0.7), yticks=[])
 
 
-def _left_out(axes: Axes, singles: Sequence[Scored], count: int) -> None:
+def _left_out(axes: Axes, singles: Sequence[Entrant], count: int) -> None:
     if places := sorted(set(range(count)) - {one.places[0] for one in singles}):
         (crosses,) = axes.plot(places, [0] * len(places), "x", color=BLACK, label="file left out")
         crosses.set(transform=axes.get_xaxis_transform(), clip_on=False, markersize=5)

@@ -76,15 +76,15 @@ class Chosen(Result):
     def plot(self) -> "Figure":
         """Draw what averaging gained. This needs the extra ``plot``."""
         from ckpttool._ops.runs.timeline import timeline_of
-        from ckpttool._plot.candidates import Scored, draw_candidates
+        from ckpttool._plot.candidates import Entrant, draw_candidates
         from ckpttool._plot.sheet import Heading
 
         scale, winner, last = self.winner.scores.scale, self.winner, self.last_epoch
         members = {name for one in self.candidates for name in one.members}
         places = {name: _place_of(name, self.files) for name in members}
         has_sets = len({one.selected for one in self.candidates}) > 1
-        scored = [
-            Scored(
+        entrants = [
+            Entrant(
                 one.name,
                 (one.selected if has_sets else "each file") + " + new BN" * one.is_renewed,
                 [places[name] for name in one.members],
@@ -100,8 +100,8 @@ class Chosen(Result):
         return draw_candidates(
             Heading(title, self._gains()),
             timeline_of(self.files, [counters_of(name, None) for name in self.files]),
-            scored,
-            next(x for x, one in zip(scored, self.candidates, strict=True) if one is last),
+            entrants,
+            next(x for x, one in zip(entrants, self.candidates, strict=True) if one is last),
             metric=scale.name + ", lower is better" * scale.is_lower_better,
             is_share=scale.is_share,
         )
