@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import (
@@ -28,6 +28,9 @@ from ckpttool._base.results import Result
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
 from ckpttool._diff.changes import Cause, Change
 from ckpttool._diff.distances import rounding_options
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Row = tuple[str, float]  # a module, and its relative change
 
@@ -137,6 +140,12 @@ class Diff(Result):
             options = spelt([Option("ignore_dtype"), *tolerances])
             text += hint_lines(phrase("{} passes if one is a cast of the other", options))
         return [*text, *self.how_to_load]
+
+    def plot(self) -> "Figure":
+        """Draw which layers moved, and where keys do not match. This needs the extra ``plot``."""
+        from ckpttool._plot.changes import draw_changes
+
+        return draw_changes(verdict_of(self), self.changes, self.sizes)
 
     def _all_lines(self) -> list[str]:
         return self._lines(everything=True)
