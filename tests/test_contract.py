@@ -20,13 +20,13 @@ MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 METRIC = "--metric --lower-is-better"
 FLAGS = {
-    "inspect": "--select --depth --stats --no-verify",
+    "inspect": "--select --depth --stats --no-verify --plot",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --grid --optimizer --salvage --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
-    "--ignore-dtype",
+    "--ignore-dtype --plot",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
-    f"--dtype {METRIC}",
+    f"--dtype {METRIC} --plot",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
@@ -34,8 +34,8 @@ FLAGS = {
     f"--strict --grid --bn-data --bn-data-arg --dtype --keep-container {METRIC}",
     "best": f"{KEYS} {MODEL} {METRIC} --data --data-arg --bn-data --bn-data-arg --test-data "
     "--test-data-arg --batch-size --batches --forward --bn-method --device --gpus -o --output "
-    "--keep-container --force --seed --all",
-    "history": KEYS,
+    "--keep-container --force --seed --all --plot",
+    "history": f"{KEYS} --plot",
     "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
     "average": f"-o --output {KEYS} --weights --keep-container --force",
 }
@@ -78,9 +78,9 @@ SIGNATURES = {
     "update_bn": "(loader, model, device=None, *, method='pooled', distributed=None, forward=None)",
 }
 RECORDS = {
-    "Diff": "ok changes notes causes extras to_dict",
+    "Diff": "ok changes notes causes extras to_dict plot",
     "Change": "key kind a b max_abs rel_l2",
-    "Comparison": "ok max_abs relative first_layer notes to_dict",
+    "Comparison": "ok max_abs relative first_layer notes to_dict plot",
     "BatchNormReport": "ok method batches updated kept notes to_dict",
     "Note": "code message level hint",
 }

@@ -66,7 +66,7 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
         for target, anchor in links:
-            text = (page.parent / target if target else page).read_text(encoding="utf-8")
+            text = (page.parent / target if target else page).read_text("utf-8", "replace")
             titles = re.findall(r"^#+ (.*)", text, re.M)
             anchors = [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
             assert not anchor or anchor in anchors, f"{page.name} links to {target}#{anchor}"

@@ -21,7 +21,7 @@ from ckpttool._ops.best.trials import Trials
 from ckpttool._ops.pipeline import name_of, open_source
 from ckpttool._ops.runs.order import short_names
 from ckpttool._ops.writing import check_container, write, write_in_place
-from ckpttool._run.job import Device, Job
+from ckpttool._run.job import Device
 from ckpttool._run.metrics.score import TwoScores
 from ckpttool._run.passes.failures import explaining_failures
 from ckpttool._run.passes.worker import Worker, opened_device
@@ -31,7 +31,6 @@ from ckpttool._torch.loading import load_state
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.usercode.specs import only_copies_running
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.wrappers.detect import unwrap
 
 _OF_STATISTICS = ("bn-unknown", "bn-stale", "bn-never-updated")
@@ -68,14 +67,15 @@ def choose(
         if is_module(job.model.live):
             load_state(job.model.live, state_dict_of(plan.weights))
     ranked = search.ranked
-    candidates = list(map(_contender, ranked))
-    has_paths = all(is_path(contest.sources[one.time]) for one in winner.members)
+    candidates = [_contender(one, names) for one in ranked]
+    sources = [contest.sources[one.time] for one in winner.members]
+    commands = _commands(winner, sources, contest, is_plain) if all(map(is_path, sources)) else []
     return Chosen(
         files=names,
         candidates=candidates,
         last_epoch=next(x for x, one in zip(candidates, ranked, strict=True) if one is last),
         test=test,
-        commands=_commands(winner, job, contest.rules, is_plain=is_plain) if has_paths else [],
+        commands=commands,
         passes=trials.passes,
         output=output,
         keys=len(plan.weights.entries),
@@ -188,19 +188,20 @@ def _written(
     return done
 
 
-def _contender(tried: Tried) -> Contender:
+def _contender(tried: Tried, names: Sequence[str]) -> Contender:
     return Contender(
         name=tried.name,
-        members=[one.file.name for one in tried.members],
+        members=[names[one.time] for one in tried.members],
+        times=[one.time for one in tried.members],
         selected=tried.members[-1].plan.selected,
         is_renewed=tried.is_renewed,
         scores=tried.scores,
     )
 
 
-def _commands(winner: Tried, job: Job, rules: KeyRules, *, is_plain: bool) -> list[Text]:
-    """The commands that make the winner's weights without a search."""
-    plan, paths = winner.members[-1].plan, [one.file.name for one in winner.members]
+def _commands(winner: Tried, paths: Sequence[str], contest: Contest, is_plain: bool) -> list[Text]:
+    """The commands that make the winner's weights again. Plain files need no `select`."""
+    plan, job, rules = winner.members[-1].plan, contest.job, contest.rules
     keys = (rules if is_plain else rules._replace(select=plan.selected)).options()
     model, output = _named(job.model, "your_model.py:Net"), Option("output", ("remade.pth",))
     lines = []

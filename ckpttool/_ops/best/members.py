@@ -65,12 +65,8 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials) -> Sets:
     if not plans:
         raise next(iter(misfits.values()))
     usual = likeliest_sources(list(plans), "")
-    members = [
-        MemberSet(
-            f"{name} ({path})" if len(plans) > 1 else name, time, file, plan, _is_average(plan)
-        )
-        for path, plan in plans.items()
-    ]
+    names = {path: f"{name} ({path})" if len(plans) > 1 else name for path in plans}
+    members = [MemberSet(names[at], time, file, x, _is_average(name, x)) for at, x in plans.items()]
     members.sort(key=lambda one: (one.is_average, one.plan.selected not in usual))
     notes = [
         Note("candidate-left-out", phrase("{} was not tried: {}", path, error.phrases[0]))
@@ -94,8 +90,7 @@ def _parts_of(file: Checkpoint, path: str) -> list[str]:
     ]
 
 
-def _is_average(plan: Plan) -> bool:
-    file = last_name(plan.stored.origin.name) if plan.stored.origin else ""
-    is_named = re.search(AVERAGE, f"{file}/{plan.selected}")
+def _is_average(name: str, plan: Plan) -> bool:
+    is_named = re.search(AVERAGE, f"{last_name(name)}/{plan.selected}")
     is_raw = plan.selected.endswith(EMA_PYTORCH_MODELS[0])
     return bool((is_named and not is_raw) or unwrap(plan.stored).counters)

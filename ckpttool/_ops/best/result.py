@@ -1,6 +1,5 @@
 """The result of `best`, as text, as JSON and as a picture. This module imports no torch."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -32,6 +31,7 @@ class Contender:
 
     name: str
     members: list[str]
+    times: list[int]  # their places among all of the sources
     selected: str  # the path of the weights in the last of the members
     is_renewed: bool  # whether it has new BatchNorm statistics
     scores: TwoScores  # its own, against the last epoch's
@@ -80,14 +80,12 @@ class Chosen(Result):
         from ckpttool._plot.sheet import Heading
 
         scale, winner, last = self.winner.scores.scale, self.winner, self.last_epoch
-        members = {name for one in self.candidates for name in one.members}
-        places = {name: _place_of(name, self.files) for name in members}
         has_sets = len({one.selected for one in self.candidates}) > 1
         entrants = [
             Entrant(
                 one.name,
                 (one.selected if has_sets else "each file") + " + new BN" * one.is_renewed,
-                [places[name] for name in one.members],
+                one.times,
                 one.score,
                 one.scores.first.error or 0.0,
                 scale.text(one.score),
@@ -167,15 +165,6 @@ class Chosen(Result):
             "passes": self.passes,
             "output": output_json(self.output),
         }
-
-
-def _place_of(member: str, files: Sequence[str]) -> int:
-    """The place of the source that a member came from. A folder's may be a file within it."""
-    if member in files:
-        return files.index(member)
-    paths = (f"{one.removeprefix('file://')}/" for one in files)
-    shared = [len(os.path.commonprefix([f"{member}/", path])) for path in paths]  # noqa: RUF071
-    return shared.index(max(shared))
 
 
 def _contender_json(one: Contender) -> dict[str, Any]:
