@@ -209,6 +209,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "no-accuracy": ("info", "The batches have targets, but none that are clearly the labels"),
     "labels-beyond": ("warning", "Some labels are past the model's last class, and count as wrong"),
     "several-scores": ("info", "Several outputs or labels could be scored, and which were"),
+    "loss-chosen": ("info", "Which formula gave the loss, and on which labels"),
     "not-written": ("warning", "No file with new statistics was written, and why"),
     "wider-model": ("info", "The file's weights are narrower than the dtype in which they ran"),
     "probe-inconclusive": ("warning", "The DataParallel probe could not run"),

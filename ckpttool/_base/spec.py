@@ -1,6 +1,7 @@
 """How the user names their code, or hands it over."""
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -61,10 +62,14 @@ class Spec:
         last = self.name.rpartition("_")[2]
         return last if last in ("data", "forward", "metric", "optimizer") else "model"
 
-    def is_same_as(self, other: "Spec | None") -> bool:
+    def is_same_as(self, other: "Spec") -> bool:
         """Whether both name one thing, with the same arguments."""
-        is_one = other is not None and (self.live is other.live and self.text == other.text)
-        return bool(is_one and other and repr(self.arguments) == repr(other.arguments))
+
+        def meaning(spec: Spec) -> tuple[int, str, str]:
+            dotted = re.sub(r"^\./|\.py(?=:)", "", spec.text).replace("/", ".").replace(":", ".")
+            return id(spec.live), dotted, repr(spec.arguments)
+
+        return meaning(self) == meaning(other)
 
     @property
     def label(self) -> Text:

@@ -207,20 +207,34 @@ def write(
 
 
 def write_in_place(
-    plan: Plan, place: Plan, destination: Destination, source: Checkpoint, progress: Progress
+    plan: Plan,
+    places: Sequence[Plan],
+    destination: Destination,
+    source: Checkpoint,
+    progress: Progress,
 ) -> tuple[Output, list[Note]]:
-    """Write all of `source` again, with the plan's weights where those of `place` lie in it."""
+    """Write all of `source` again, with the plan's weights in each of these `places`."""
     from ckpttool._weights.resuming.container import restore_numbers
     from ckpttool._weights.resuming.in_place import put_in_place
 
-    check_container(destination, source)
-    put_in_place(source, place, plan.weights.entries)
+    check_in_place(destination, source)
+    for place in places:
+        put_in_place(source, place, plan.weights.entries, may_be_partial=place is not places[0])
     notes = restore_numbers(source.root) if source.format == "dcp" else []
     refuse_unless_allowed([*plan.notes, *notes], source.allowed)
     output = write_container(source.root, destination, source, progress, dry_run=False)
-    where = "" if place.selected == TOP else f" at {place.selected}"
+    paths = [place.selected for place in places if place.selected != TOP]
+    where = f" at {listed(paths)}" * bool(paths)
     kept = Note("container-kept", f"put the weights{where} among the entries of {source.name}")
     return output, [kept, *notes, *blocker_notes(output)]
+
+
+def check_in_place(destination: Destination, source: Checkpoint) -> None:
+    if source.beside.is_folder and source.format != "dcp":
+        why = phrase("{keep_container} writes one file, and a trainer's folder has several")
+        hint = phrase("leave it out, and end the name of {output} in / for a model's folder")
+        raise bad_argument(why, hint)
+    check_container(destination, source)
 
 
 def check_container(destination: Destination, source: Checkpoint) -> None:

@@ -19,7 +19,7 @@ from ckpttool._torch.recording import is_plain
 # The ways in which an output may be read as class scores, and a batch as their labels.
 
 _SCORE_NAMES = (SCORES, "out")  # the second is torchvision's, beside `aux`
-_LABEL_NAMES = ("labels", "label")
+LABEL_NAMES = ("labels", "label", "targets", "target")
 _VOID = 255  # segmentation's label for pixels to ignore
 
 
@@ -51,7 +51,7 @@ def labels_in(batch: Any) -> dict[str, Tensor]:
     named = batch._asdict() if hasattr(batch, "_asdict") else batch
     found: dict[str, Any] = {}
     if isinstance(named, Mapping):
-        found = dict([(name, named[name]) for name in _LABEL_NAMES if name in named][:1])
+        found = dict([(name, named[name]) for name in LABEL_NAMES if name in named][:1])
     if not found and isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
         found = {str(place): item for place, item in enumerate(batch) if place}
     tensors = {name: one for name, one in found.items() if isinstance(one, Tensor)}

@@ -80,6 +80,7 @@ class TwoModels(NamedTuple):
         assert self.job.data
         worker, metric = Worker(self.job, self.device, WorkerGroup()), Metric(self.job.metric)
         ours, theirs = (worker.score(runner, self.job.data, metric) for runner in runners)
+        self.notes.extend(metric.notes)
         return ours.against(theirs, metric.scale)
 
     def _made_up(self, call: Forward, *, uniform: bool) -> tuple[Any, Any]:

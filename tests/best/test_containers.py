@@ -116,3 +116,27 @@ def test_a_lightning_run_with_swa_opens_with_the_reported_score(tmp_path):
         assert any("average_model_state" in one["path"] for one in found.to_dict()["candidates"])
     rows = ckpttool.history(tmp_path, select="state_dict").to_dict()["files"]
     assert all("train_loss" in row["scores"] for row in rows)
+
+
+@pytest.mark.parametrize("select", [None, "ema"])
+def test_whichever_set_a_trainer_loads_is_the_winner(tmp_path, select):
+    write_run(tmp_path / "run", lambda raw, ema, epoch: {"model": raw, "ema": ema}, count=3)
+    options = {"bn_data": task.training(), "output": tmp_path / "b.pth", "select": select}
+    found = ckpttool.best(
+        tmp_path / "run", task.net, task.validation(), keep_container=True, device="cpu", **options
+    )
+    for state in stock_load(tmp_path / "b.pth").values():
+        assert accuracy(loaded(state), task.validation()) == found.winner.score
+
+
+def test_a_runs_copies_count_once_and_nothing_there_is_replaced(run_cli, refusal, tmp_path):
+    paths = write_run(tmp_path / "run", count=3)
+    (tmp_path / "run/model_best.pth").write_bytes(paths[0].read_bytes())
+    (notes := tmp_path / "run/notes").write_text("mine")
+    run_cli("average", "run", "-o", "folder.pth"), run_cli("average", *paths, "-o", "files.pth")
+    assert_identical(*(stock_load(tmp_path / name) for name in ("folder.pth", "files.pth")))
+    flags = "--model", f"{SPEC}net", "--data", f"{SPEC}validation", "--device", "cpu"
+    found = run_cli("best", "run", *flags, "--json").json["result"]
+    assert found["last_epoch"]["members"] == ["run/epoch7.pth"]
+    assert refusal("best", "run", *flags, "-o", notes, "--force") == "output-is-input"
+    assert refusal("average", "run", "-o", notes, "--force") == "output-is-input"

@@ -65,7 +65,7 @@ LOSSES = {
         lambda y: (y[:, None] > torch.arange(3)).float(),
         nn.BCEWithLogitsLoss(),
     ),
-    "values": (nn.Identity(), 1, lambda y: y[:, None] / 3, nn.MSELoss()),
+    "values": (nn.Identity(), 1, lambda y: y[:, None] * 0.7, nn.MSELoss()),
 }
 
 
@@ -145,3 +145,32 @@ def test_a_half_file_is_checked_in_its_own_dtype_by_following_the_hint(save, run
     run_cli("validate", path, *flags, "--dtype", "bf16")
     found = run_cli("compare", path, path, *flags, "--dtype", "float16", expect=1).json["result"]
     assert found["dtypes"] == ["float16", "float32"]
+
+
+def test_soft_labels_get_their_cross_entropy():
+    model = nn.Linear(8, 4)
+    for soften in (
+        lambda y: functional.one_hot(y, 4) * 0.8 + 0.05,
+        lambda y: torch.rand(len(y), 4),
+    ):
+        data = [(x, functional.normalize(soften(y), 1)) for x, y in task.validation()]
+        wanted = functional.cross_entropy(*outputs(model, data)).item()
+        assert score(model, data, "loss") == pytest.approx(wanted, 1e-5)
+
+
+MISLEADING = {
+    "a flag": lambda x, y: (x, x[:, :1], (y > 1).long()),
+    "255": lambda x, y: (x, (y > 1) * 255),
+    "smoothed": lambda x, y: (x, (y[:, None] > 1) * 0.9 + 0.05),
+}
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "loss"])
+@pytest.mark.parametrize("kind", [*MISLEADING, "beyond"])
+def test_labels_that_could_be_misread_are_refused(kind, metric):
+    model = nn.Linear(8, 3 if kind == "beyond" else 1)
+    nn.init.ones_(model.weight)
+    data = [MISLEADING.get(kind, lambda *both: both)(*batch) for batch in task.validation()]
+    with pytest.raises(ckpttool.CheckpointError) as raised:
+        score(model, data, metric)
+    assert raised.value.code == "no-score"

@@ -129,7 +129,7 @@ def test_best_shows_each_score_and_the_files_of_a_mean(tmp_path):
     assert set(line_of(scores, "winner").get_ydata()) == {result.winner.score}
     assert list(line_of(scores, "last epoch").get_xdata()) == [2]
     best_mean = next(one for one in result.candidates if one.members[1:])
-    places = [at for at, one in enumerate(folders) if f"{one}/" in "".join(best_mean.members)]
+    places = [at for at, one in enumerate(folders) if str(one) in best_mean.members]
     boxes = [path.get_extents() for path in means.collections[0].get_paths()]
     assert [round(box.intervalx.mean()) for box in boxes] == places
 

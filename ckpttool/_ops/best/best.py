@@ -12,15 +12,14 @@ from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import named, phrase
 from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.spec import Arguments, Spec
-from ckpttool._base.values import FilePath, at_most_one, is_module, is_path, need
+from ckpttool._base.values import FilePath, at_most_one, is_module, is_path, need, several
 from ckpttool._batchnorm.report import method_of
-from ckpttool._io.guard import Guard
 from ckpttool._io.output import check_destination
 from ckpttool._ops.best.request import Contest
 from ckpttool._ops.best.result import Chosen
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source
-from ckpttool._ops.runs.order import in_time_order, sources_of
+from ckpttool._ops.runs.order import guard_of, in_time_order, sources_of
 from ckpttool._ops.writing import destination_of
 from ckpttool._run.job import Device, job_of, refuse_iterators
 from ckpttool._run.metrics.score import MetricChoice
@@ -116,12 +115,12 @@ def best(
     need(named("output"), output is not None, keep_container=keep_container, force=force)
     if keep_container:
         refuse_changed_keys(rules)
-    if not (given := sources_of(sources)):
+    if not (given := sources_of(sources := several(sources))):
         raise bad_argument("no file was given", "check the pattern that lists them")
     has_paths = all(map(is_path, given))
-    guard = Guard(filter(is_path, given), job.specs)
+    guard = guard_of([*sources, *given], job.specs)
     destination = destination_of(output, "output", force=force, guard=guard)
-    given = in_time_order(given) if has_paths else given
+    given = in_time_order(given, numbered_last=True) if has_paths else given
     contest = Contest(given, rules, job, destination, keep_container)
     with progress_bar(progress) as bar:
         found, notes = dispatch(

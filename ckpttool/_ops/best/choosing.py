@@ -1,26 +1,28 @@
 """One worker's part in `best`: from the files to the winner, which the first worker writes."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, no_such_file
-from ckpttool._base.hints import Text, command, phrase
+from ckpttool._base.hints import Text, Words, command, phrase
 from ckpttool._base.notes import Note, withdrawn
 from ckpttool._base.options import Option
 from ckpttool._base.progress import SILENT, Progress
 from ckpttool._base.spec import Spec
 from ckpttool._base.values import is_module, is_path
+from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output
-from ckpttool._ops.best.members import MemberSet, Sets, is_of_the_run, sets_of
+from ckpttool._ops.best.members import Sets, is_of_the_run, places_in, sets_of
 from ckpttool._ops.best.request import Contest
 from ckpttool._ops.best.result import Chosen, Contender
 from ckpttool._ops.best.search import Search, Tried
 from ckpttool._ops.best.trials import Trials
 from ckpttool._ops.pipeline import name_of, open_source
 from ckpttool._ops.runs.order import short_names
-from ckpttool._ops.writing import check_container, write, write_in_place
+from ckpttool._ops.writing import check_in_place, write, write_in_place
 from ckpttool._run.job import Device
 from ckpttool._run.metrics.score import TwoScores
 from ckpttool._run.passes.failures import explaining_failures
@@ -58,11 +60,11 @@ def choose(
         assert search.leader and search.last_epoch
         (winner, plan), last = search.leader, search.last_epoch
         test = _tested(trials, plan, winner, last)
-        notes += [*search.left_out, *search.notes, *_doubts(winner)]
+        notes += [*search.left_out, *search.notes, *trials.notes, *_doubts(winner)]
         output = None
         if contest.destination:
-            place = sets[winner.members[-1].time].members[0] if contest.keeps_container else None
-            output, more = _written(plan, winner, place, contest.destination, peers, progress)
+            places = places_in(winner.members[-1], trials) if contest.keeps_container else []
+            output, more = _written(plan, winner, places, contest.destination, peers, progress)
             notes += more
         if is_module(job.model.live):
             load_state(job.model.live, state_dict_of(plan.weights))
@@ -116,7 +118,7 @@ def _score_files(
             raise CheckpointError(odd, code="input-changed", hint="copy it to each machine")
         if isinstance(found, Sets):
             if contest.destination and contest.keeps_container:
-                check_container(contest.destination, found.members[0].file)
+                check_in_place(contest.destination, found.members[0].file)
             notes += (note.about(names[time]) for note in found.notes if not sets)
             sets[time] = found
             search.add(found.members)
@@ -126,12 +128,25 @@ def _score_files(
             notes.append(Note("file-left-out", phrase("left out {}: {}", names[time], why), hint))
         progress.advance(1)
     if not sets and len({error.code for error in errors}) == 1:
-        raise errors[0]
+        raise _without_repairs(errors[0])
     if not search.leader:
         first = next(iter([*search.left_out, *notes]))
         message = phrase("no file gives a sound model; for one, {}", first.phrases[0])
-        raise CheckpointError(message, code="no-winner", hint=phrase("see `{history}`"))
+        hint = phrase("`{history}` shows when the run went wrong; or the data itself may hold NaN")
+        raise CheckpointError(message, code="no-winner", hint=hint)
     return sets, notes[::-1]
+
+
+def _without_repairs(error: CheckpointError) -> CheckpointError:
+    """A mismatch without the advice that would leave a layer untrained, or fix just one file."""
+    if not isinstance(error, MismatchError):
+        return error
+    causes = [one.without_options() if one.lossy else one for one in error.diff.causes]
+    hint: Words = phrase("build the model as it was trained, or `{fix}` the run's files first")
+    if any(one.code == "lora" for one in causes):
+        hint = phrase("merge each adapter into its base with `{convert}`, and give those folders")
+    diff = dataclasses.replace(error.diff, causes=causes, has_next_step=False)
+    return MismatchError(error.phrases[0], diff=diff, code=error.code, hint=hint)
 
 
 def _sets_or_error(
@@ -142,7 +157,7 @@ def _sets_or_error(
             raise file
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(file)  # which names the tensor, if one is damaged
-            found = sets_of(file, name, time, trials)
+            found = sets_of(file, name, time, trials, trials.rules.select)
             on_failure.pop_all()
     except CheckpointError as error:
         if is_of_the_run(error):
@@ -169,18 +184,18 @@ def _doubts(winner: Tried) -> list[Note]:
 def _written(
     plan: Plan,
     winner: Tried,
-    place: MemberSet | None,
+    places: Sequence[Plan],
     destination: Destination,
     peers: WorkerGroup,
     progress: Progress,
 ) -> tuple[Output, list[Note]]:
-    """Write the winner alone, or in its last file at `place`."""
+    """Write the winner alone, or at these `places` in its last file."""
     if peers.rank > 0:
         peers.gather(None)  # so as to fail if the writing does
         return Output(destination.path, "", 0, True), []
     with cleaning_up():
-        if place:
-            done = write_in_place(plan, place.plan, destination, place.file, progress)
+        if places:
+            done = write_in_place(plan, places, destination, winner.members[-1].file, progress)
         else:
             done = write(plan, destination, [one.file for one in winner.members[::-1]], progress)
     with contextlib.suppress(CheckpointError):  # the file is there, and it stands

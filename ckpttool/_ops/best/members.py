@@ -1,7 +1,7 @@
 """The sets of weights that a run's files hold, from which candidates are made."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from ckpttool._base import codes
@@ -47,11 +47,11 @@ class Sets(NamedTuple):
     is_plain: bool  # whether the file has just one set, which needs no selecting
 
 
-def sets_of(file: Checkpoint, name: str, time: int, trials: Trials) -> Sets:
+def sets_of(file: Checkpoint, name: str, time: int, trials: Trials, selected: str | None) -> Sets:
     """Try each set of the file in the model. Raises if none fits, or if any is unsound."""
-    paths = every_set(file, trials.rules.select)
+    paths = every_set(file, selected)
     if not paths:
-        raise select.no_weights(file, trials.rules.select)
+        raise select.no_weights(file, selected)
     plans, misfits = {}, {}
     for path in paths:  # which may grow
         try:
@@ -66,14 +66,23 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials) -> Sets:
         raise next(iter(misfits.values()))
     usual = likeliest_sources(list(plans), "")
     names = {path: f"{name} ({path})" if len(plans) > 1 else name for path in plans}
-    members = [MemberSet(names[at], time, file, x, _is_average(name, x)) for at, x in plans.items()]
+    members = [
+        MemberSet(names[path], time, file, plan, _is_average(name, plan, plans))
+        for path, plan in plans.items()
+    ]
     members.sort(key=lambda one: (one.is_average, one.plan.selected not in usual))
     notes = [
         Note("candidate-left-out", phrase("{} was not tried: {}", path, error.phrases[0]))
         for path, error in misfits.items()
         if not any(one.startswith(path.removesuffix(".") + "/" * (path != ".")) for one in plans)
     ]
-    return Sets(members, notes, len(paths) == 1 and trials.rules.select is None)
+    return Sets(members, notes, len(paths) == 1 and selected is None)
+
+
+def places_in(member: MemberSet, trials: Trials) -> list[Plan]:
+    """Each set in its file that fits the model, since a trainer may load any of them."""
+    found = sets_of(member.file, member.name, member.time, trials, None)
+    return [one.plan for one in found.members]
 
 
 def is_of_the_run(error: CheckpointError) -> bool:
@@ -90,7 +99,9 @@ def _parts_of(file: Checkpoint, path: str) -> list[str]:
     ]
 
 
-def _is_average(name: str, plan: Plan) -> bool:
+def _is_average(name: str, plan: Plan, paths: Collection[str]) -> bool:
+    if any(path.startswith("current_model_state") for path in paths):  # Lightning's raw weights
+        return not plan.selected.startswith("current_model_state")
     is_named = re.search(AVERAGE, f"{last_name(name)}/{plan.selected}")
     is_raw = plan.selected.endswith(EMA_PYTORCH_MODELS[0])
     return bool((is_named and not is_raw) or unwrap(plan.stored).counters)

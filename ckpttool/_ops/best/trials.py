@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import said
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed
 from ckpttool._batchnorm.on_workers import renew
 from ckpttool._batchnorm.recalibration import find_layers
 from ckpttool._io.checkpoint import Checkpoint
@@ -54,6 +57,12 @@ class Trials:
     @property
     def can_renew(self) -> bool:
         return self.job.bn_data is not None and self.has_statistics
+
+    @property
+    def notes(self) -> list[Note]:
+        message = f"{listed(folded(self._excluded))} ran at the model's initial values"
+        initial = [Note("left-as-built", message, level="warning")] * bool(self._excluded)
+        return [*self.metric.notes, *initial]
 
     def fit(self, file: Checkpoint, path: str) -> Plan:
         """Load the set at this path as `load_into` does, and return its plan."""

@@ -25,18 +25,18 @@ from ckpttool._base.values import (
     is_module,
     is_path,
     need,
+    several,
 )
 from ckpttool._batchnorm.report import method_of
 from ckpttool._diff.result import Diff, MismatchError
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_apart, check_destination
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, name_of, open_source
 from ckpttool._ops.running.new_statistics import new_buffers
 from ckpttool._ops.running.validated import CheckedFile, Validated
-from ckpttool._ops.runs.order import sources_of
+from ckpttool._ops.runs.order import guard_of, sources_of
 from ckpttool._ops.writing import default_output, destination_of, write, write_in_place
 from ckpttool._run.job import Device, Job, job_of, model_dtype, refuse_iterators
 from ckpttool._run.metrics.score import MetricChoice
@@ -168,7 +168,7 @@ def validate(
     rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
     if is_module(source):
         raise bad_argument("validate takes the source first, and then the model")
-    sources = sources_of(source)
+    sources = sources_of(given := several(source))
     sources = list({one if is_path(one) else id(one): one for one in sources}.values())
     if not (spec := Spec.of("model", model, model_arg)):
         raise bad_argument(phrase("name the model with {model}"))
@@ -202,7 +202,7 @@ def validate(
         seed=seed, bn_data=training if scored else None, dtype=model_dtype(dtype),
         metric=MetricChoice.of(metric, lower_is_better),
     )  # fmt: skip
-    guard = Guard(filter(is_path, sources), job.specs)
+    guard = guard_of([*given, *sources], job.specs)
 
     def subject(one: Any) -> Subject:
         if not update_bn:
@@ -413,7 +413,7 @@ def _written(
     plan = loaded.plan.then([new_buffers(loaded.plan, loaded.target.excluded, buffers)])
     with cleaning_up():
         if request.keeps_container:
-            output, more = write_in_place(plan, loaded.plan, destination, checkpoint, progress)
+            output, more = write_in_place(plan, [loaded.plan], destination, checkpoint, progress)
         else:
             output, more = write(plan, destination, [checkpoint], progress)
     with contextlib.suppress(CheckpointError):  # the file is there, and it stands

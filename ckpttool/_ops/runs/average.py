@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from ckpttool._base.options import Option
 from ckpttool._base.progress import progress_bar
 from ckpttool._base.results import Result
 from ckpttool._base.text import counted, listed, wrapped
-from ckpttool._base.values import FilePath, bad_value, is_path, path_of
+from ckpttool._base.values import FilePath, bad_value, is_path, path_of, several
 from ckpttool._conventions import norms
 from ckpttool._diff import compare
 from ckpttool._diff.changes import Wording, changes_between
@@ -28,8 +29,9 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.output import Destination, Output, check_destination
 from ckpttool._ops.operation import key_rules, operation
 from ckpttool._ops.pipeline import Source, admit, check_rules, name_of, open_source, plan_for
-from ckpttool._ops.runs.order import sources_of
+from ckpttool._ops.runs.order import guard_of, last_name, sources_of
 from ckpttool._ops.writing import output_json, output_line, write, write_in_place
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights import averaging
 from ckpttool._weights.doubts import update_bn_hint
 from ckpttool._weights.plan import Plan
@@ -68,7 +70,8 @@ class Averaged(Result):
         return [*self.on_inputs, *self.next_steps]
 
     def _lines(self) -> list[str]:
-        summary = f"averaged {counted(self.averaged, 'tensor')} over {len(self.inputs)} inputs"
+        count = sum(map(bool, self.weights))
+        summary = f"averaged {counted(self.averaged, 'tensor')} over {count} inputs"
         if self.copied:
             summary += f"; took {listed(folded(self.copied), 2)} from {self.copied_from}"
         written = output_line(self.output, self.averaged + len(self.copied))
@@ -111,7 +114,8 @@ def average(
     Raises:
         MismatchError: The sources have other keys, shapes or dtypes.
     """
-    rules, given = key_rules(**keys), sources_of(sources)
+    named = several(sources)
+    rules, given = key_rules(**keys), sources_of(named)
     if keep_container:
         refuse_changed_keys(rules)
     paths = [name_of(one, f"input {number}") for number, one in enumerate(given, 1)]
@@ -120,7 +124,8 @@ def average(
             phrase("{weights} needs the sources in a list, since a set has no order")
         )
     shares = _checked_weights(weights, len(paths))
-    destination = Destination(path=path_of(output, "output"), force=force)
+    guard = guard_of([*named, *given])
+    destination = Destination(path=path_of(output, "output"), force=force, guard=guard)
     with ExitStack() as stack:
         bar, pairs = stack.enter_context(progress_bar(progress)), zip(given, paths, strict=True)
         opened = (open_source(one, rules, name, nested=not keep_container) for one, name in pairs)
@@ -131,6 +136,8 @@ def average(
         for source, path, plan in zip(given, paths, plans, strict=True):
             admit(plan, path, rules)
             _refuse_mismatch((plan, plans[0]), (path, paths[0]), has_path=is_path(source))
+        copies = _copies(paths, plans) if len(given) > len(named) and weights is None else []
+        shares = [share * (path not in copies) for path, share in zip(paths, shares, strict=True)]
         # An input whose share is 0 is left out, or its infinities would become NaN.
         used = [at for at, share in enumerate(shares) if share]
         states, names = [plans[at].weights for at in used], [paths[at] for at in used]
@@ -148,12 +155,14 @@ def average(
             mean = mean.noting(*config_notes(other, inputs[0], (path, paths[0])))
         if keep_container:
             last = used[-1]
-            written, more = write_in_place(mean, plans[last], destination, inputs[last], bar)
+            written, more = write_in_place(mean, [plans[last]], destination, inputs[last], bar)
         else:
             written, more = write(mean, destination, inputs, bar)
     entries = mean.weights.entries
     means = {key for edit in mean.edits for key in edit.destinations}
     notes = [*mean.notes, *[note for key in entries for note in spoiled.get(key, ())][:3]]
+    if copies:
+        notes.append(Note("identical", f"left out {listed(copies)}, as a copy of another input"))
     place = [Option("select", (plans[used[-1]].selected,)), Option("keep_container")]
     hint = update_bn_hint(written.path, place * keep_container)
     stale = Note("bn-stale", "averaged weights need new BatchNorm statistics", hint)
@@ -167,6 +176,13 @@ def average(
         on_inputs=_input_notes(paths, plans) + notes + more,
         next_steps=[stale] * any(key.endswith(norms.MEAN) for key in entries),
     )
+
+
+def _copies(paths: Sequence[str], plans: Sequence[Plan]) -> list[str]:
+    """The files of a run that repeat a numbered one, as `last.ckpt` does."""
+    sets = {path: plan.weights.entries for path, plan in zip(paths, plans, strict=True)}
+    numbered = [sets.pop(path) for path in paths if re.search("[0-9]", last_name(path))]
+    return [path for path, own in sets.items() if any(same_value(own, one) for one in numbered)]
 
 
 def _checked_weights(given: Iterable[float] | str | None, count: int) -> list[float]:

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.spec import Spec
 from ckpttool._base.text import naturally
 from ckpttool._base.values import is_path, path_of, several
 from ckpttool._conventions.names import EPOCH, STEP
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.names import USUAL_NAMES, evident_files
 from ckpttool._io.formats.model_folder import checkpoints_of_run
+from ckpttool._io.guard import Guard
 from ckpttool._io.opening import locate, open_path
 from ckpttool._io.registry import opened
 from ckpttool._ops.pipeline import source_of
@@ -125,12 +128,25 @@ def files_of(sources: Any) -> Sequence[str]:
 def sources_of(given: Any) -> list[Any]:
     """The sources as they are given; or the checkpoints of a lone run's folder, oldest first."""
     sources = list(map(source_of, several(given)))
-    is_lone = len(sources) == 1 and is_path(sources[0])
-    return [*in_time_order(files)] if is_lone and (files := files_of(sources))[1:] else sources
+    if len(sources) != 1 or not is_path(sources[0]) or not (files := files_of(sources))[1:]:
+        return sources
+    place = locate(sources[0])  # a Trainer saves its final model beside the checkpoints
+    final = [name for name in evident_files(place.listing() or ())[:1] if name in USUAL_NAMES]
+    paths = [*files, *(place.child(name).name for name in final)]
+    return [*in_time_order(paths, numbered_last=True)]
 
 
-def in_time_order(paths: Sequence[str]) -> list[str]:
-    """Sort by name. One without a number, such as `best.pth`, is placed by the step it records."""
+def guard_of(given: Sequence[Any], specs: Iterable[Spec] = ()) -> Guard:
+    """Protects the sources as they were named, so all of a run's folder too."""
+    return Guard(filter(is_path, map(source_of, given)), specs)
+
+
+def in_time_order(paths: Sequence[str], *, numbered_last: bool = False) -> list[str]:
+    """Sort by name. One without a number, such as `best.pth`, is placed by the step it records.
+
+    With `numbered_last`, it goes before a file of the same step; and with no record, before all
+    numbered files, unless its name says that it is the last. So a copy is never the last epoch.
+    """
     paths = sorted(dict.fromkeys(paths), key=naturally)
     series = [path for path in paths if re.search("[0-9]", last_name(path))]
     named = {path: counters_of(path, None) for path in series}
@@ -141,12 +157,16 @@ def in_time_order(paths: Sequence[str]) -> list[str]:
         series.sort(key=lambda path: [number or 0 for number in named[path]])
     loose = [path for path in paths if path not in named]
     recorded = {path: _recorded(path) for path in paths} if loose else {}
+    unplaced = 0
     for path in loose:
         gaps = [(at, time_between(recorded[one], recorded[path])) for at, one in enumerate(series)]
         if known := [(at, gap) for at, gap in gaps if gap is not None]:
-            place = max((at + 1 for at, gap in known if gap >= 0), default=known[0][0])
+            earlier = (at for at, gap in known if gap > 0 or (gap == 0 and not numbered_last))
+            place = max((at + 1 for at in earlier), default=known[0][0])
         elif re.search(r"(?i)last|latest|final", last_name(path)):
             place = len(series)
+        elif numbered_last:
+            place, unplaced = unplaced, unplaced + 1
         else:
             place = sum(paths.index(one) < paths.index(path) for one in series)
         series.insert(place, path)

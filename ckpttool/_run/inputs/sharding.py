@@ -58,7 +58,9 @@ class Shard:
         self._length = 0
         self._indices = hashlib.blake2b()
         reseed(job.seed, "data")
-        self._source = _batched(specs.call(spec), spec, job.batch_size)
+        source = specs.call(spec)
+        is_spared = isinstance(source, DataLoader | list) and (job.bn_data or job.test_data)
+        self._source = _batched(source, spec, None if is_spared else job.batch_size)
 
     @property
     def label(self) -> Text:

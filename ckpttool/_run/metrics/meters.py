@@ -1,4 +1,4 @@
-"""Adding up a metric over one pass: accuracy, loss, or a function of the user's."""
+"""Adding up a metric over one pass, with what shows its sampling error."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -6,27 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._run.inputs.batches import moved, tensors_in
-from ckpttool._run.metrics.score import LOSS, Estimate, Scale, TwoScores
+from ckpttool._run.metrics.score import Estimate, Scale, TwoScores
 from ckpttool._run.scores import (
-    Counts,
-    Guesses,
     Reading,
     labels_in,
-    meant,
-    pooled,
-    readings_of,
-    scores_in,
 )
-from ckpttool._run.verdict.outputs import outputs_of
-from ckpttool._tensor.lazy import without_ones
 from ckpttool._torch.usercode import specs
 
 Gather = Callable[[Any], Sequence[Any]]  # gives every worker's value
@@ -72,8 +62,20 @@ def without_noise(value: float) -> float:
     return float(f"{value:.6g}") if abs(value) < 10 else value
 
 
+NOT_A_NUMBER = Measured(math.nan, np.zeros(0), np.zeros(0))
+
+
+class Way(NamedTuple):
+    """What is scored against what, and by which formula."""
+
+    reading: Reading | None
+    formula: str
+
+
 class ScoreMeter:
     """One pass. Each worker `add`s its batches, and all `conclude` together."""
+
+    way: Way | None = None  # where ckpttool had to find it
 
     def __init__(self) -> None:
         self._units: dict[Hashable, dict[int, Any]] = {}  # by way of scoring, then by batch
@@ -106,113 +108,16 @@ class NoLabels(CheckpointError):
         super().__init__(f"no {what} fit the model's output", code="no-score", hint=hint)
 
 
-_HOW_TO_SCORE = phrase(
-    "give batches of (input, labels), with {forward} to return the scores alone; or name your own "
-    "function of the output and the batch with {}",
+HOW_TO_SCORE = phrase(
+    "give batches of (input, labels), and let the model or {forward} return the scores alone; or "
+    "name your own function of the output and the batch with {}",
     option("metric", "your_metric.py:score"),
 )
 
 
 def unclear(rivals: Sequence[object]) -> CheckpointError:
     message = f"nothing shows which is to be scored: {listed(list(map(str, rivals)), 3)}"
-    return CheckpointError(message, code="no-score", hint=_HOW_TO_SCORE)
-
-
-class AccuracyMeter(ScoreMeter):
-    """The share of right predictions. Give it the `reading` that an earlier pass found."""
-
-    def __init__(self, reading: Reading | None) -> None:
-        super().__init__()
-        self.reading = reading
-        self.counts: dict[Reading, Counts] = {}
-
-    def add(self, number: int, output: Any, batch: Any) -> None:
-        for reading, guesses in readings_of(output, batch).items():
-            if self.reading in (None, reading):
-                self.counts.setdefault(reading, Counts()).add(guesses)
-                if guesses:
-                    rows, labelled = len(guesses.scores), guesses.truth >= 0
-                    values = self._values(reading, guesses).where(labelled, 0)
-                    sums = (one.view(rows, -1).sum(1) for one in (values, labelled))
-                    self._record(reading, number, *sums)
-
-    def _values(self, reading: Reading, guesses: Guesses) -> Tensor:
-        return (guesses.predicted == guesses.truth).double()
-
-    def conclude(self, gather: Gather) -> Measured:
-        if self._settled(gather) is None:
-            raise NoLabels("labels", _HOW_TO_SCORE)
-        return self._pooled(gather)[self.reading]
-
-    def _settled(self, gather: Gather) -> Counts | None:
-        """Find which labels are meant, and return their counts. None if there are no classes."""
-        if not (found := pooled(gather(self.counts))):
-            return None
-        if (reading := meant(found)) is None:
-            raise unclear(list(found))
-        self.reading = reading
-        return found[reading]
-
-
-class LossMeter(AccuracyMeter):
-    """The model's own `loss`; or else cross-entropy for classes, and squared error for values."""
-
-    def add(self, number: int, output: Any, batch: Any) -> None:
-        found = outputs_of(output)
-        own = found.get(LOSS, found.get(""))
-        if own is not None and own.numel() == 1 and (LOSS in found or not own.ndim):
-            guesses = [one for one in readings_of(output, batch).values() if one]
-            count = int((guesses[0].truth >= 0).sum()) if len(guesses) == 1 else size_of(batch)
-            self._record(LOSS, number, float(own) * count if count else 0.0, count)
-            return
-        super().add(number, output, batch)
-        for path, scores in scores_in(output).items():
-            for name, labels in labels_in(batch).items():
-                if without_ones(scores.shape) == without_ones(labels.shape):
-                    self._add_values(number, Reading(path, name), scores, labels)
-
-    def _add_values(self, number: int, reading: Reading, scores: Tensor, labels: Tensor) -> None:
-        """Record both losses, as only all of the labels tell whether they are just 0 and 1."""
-        ours = scores.reshape(len(scores), -1).float()
-        theirs = labels.reshape(ours.shape).to(ours)
-        counts = torch.full([len(ours)], ours.shape[1], device="cpu")
-        self._record((reading, "squared"), number, (ours - theirs).square().sum(1), counts)
-        if ((theirs == 0) | (theirs == 1)).all():
-            is_probability = bool(((ours >= 0) & (ours <= 1)).all())
-            losses = _binary_entropy(ours, theirs, is_probability=is_probability)
-            self._record((reading, "binary"), number, losses.sum(1), counts)
-
-    def _values(self, reading: Reading, guesses: Guesses) -> Tensor:
-        scores = guesses.scores.float()
-        truth = guesses.truth.clamp(0, guesses.classes - 1).to(scores.device)
-        if reading.threshold is not None:
-            is_probability = bool(reading.threshold)
-            losses = _binary_entropy(scores.flatten(), truth.float(), is_probability=is_probability)
-            return losses.cpu().double()
-        rows = scores.reshape(-1, guesses.classes)
-        if rows.min() >= 0 and ((rows.sum(1) - 1).abs() < 1e-2).all():  # softmax came last
-            rows = rows.clamp_min(torch.finfo(rows.dtype).tiny).log()
-        return functional.cross_entropy(rows, truth, reduction="none").cpu().double()
-
-    def conclude(self, gather: Gather) -> Measured:
-        found = self._pooled(gather)
-        if LOSS in found:
-            return found[LOSS]
-        if counts := self._settled(gather):
-            if counts.sums["beyond"]:
-                raise NoLabels("classes in the labels", "check the size of the head")
-            return found[self.reading]
-        pairs = [way[0] for way in found if type(way) is tuple and way[1] == "squared"]
-        if len(pairs) != 1:
-            raise unclear(pairs) if pairs else NoLabels("labels or targets", _HOW_TO_SCORE)
-        squared, binary = found[pairs[0], "squared"], found.get((pairs[0], "binary"))
-        return binary if binary and len(binary.sums) == len(squared.sums) else squared
-
-
-def _binary_entropy(scores: Tensor, truth: Tensor, *, is_probability: bool) -> Tensor:
-    if is_probability:  # torch raises on NaN, which the caller finds for itself
-        return functional.binary_cross_entropy(scores.nan_to_num(), truth, reduction="none")
-    return functional.binary_cross_entropy_with_logits(scores, truth, reduction="none")
+    return CheckpointError(message, code="no-score", hint=HOW_TO_SCORE)
 
 
 class FunctionMeter(ScoreMeter):

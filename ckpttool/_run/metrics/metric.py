@@ -1,28 +1,27 @@
 """The metric that the user chose, ready to score one pass after another."""
 
 import inspect
-import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
+from ckpttool._base.errors import bad_argument
+from ckpttool._base.hints import phrase
+from ckpttool._base.notes import Note
 from ckpttool._run.inputs.batches import no_batches
+from ckpttool._run.metrics.built_in import AccuracyMeter, LossMeter
 from ckpttool._run.metrics.meters import (
-    AccuracyMeter,
+    NOT_A_NUMBER,
     FunctionMeter,
     Gather,
-    LossMeter,
     Measured,
     ScoreMeter,
+    Way,
 )
 from ckpttool._run.metrics.score import ACCURACY, LOSS, MetricChoice, Scale
 from ckpttool._run.metrics.stateful import StatefulMeter, is_stateful
-from ckpttool._run.scores import Reading, scores_in
+from ckpttool._run.scores import scores_in
 from ckpttool._run.verdict.outputs import has_nan
 from ckpttool._torch.usercode import specs
-
-NOT_A_NUMBER = Measured(math.nan, np.zeros(0), np.zeros(0))
 
 
 class Metric:
@@ -30,7 +29,7 @@ class Metric:
 
     def __init__(self, choice: MetricChoice) -> None:
         self._spec = choice.spec
-        self._reading: Reading | None = None
+        self._way: Way | None = None
         self._own: Any = None
         if self._spec:
             self._own = specs.resolve(self._spec)
@@ -43,20 +42,30 @@ class Metric:
             is_lower_better = name == LOSS
         elif is_lower_better is None and is_higher_better is not None:
             is_lower_better = not is_higher_better
+        elif is_higher_better is not None and bool(is_higher_better) == bool(is_lower_better):
+            raise bad_argument(phrase("{lower_is_better} contradicts {}", name), "leave it out")
         self.has_direction = is_lower_better is not None  # else more is only assumed to be better
         self.scale = Scale(name, bool(is_lower_better), not self._spec and name == ACCURACY)
         self.has_scored = False
         self.begin()
 
+    @property
+    def notes(self) -> list[Note]:
+        """Say which loss was taken."""
+        if not self._way or self.scale.name != LOSS:
+            return []
+        reading, formula = self._way
+        return [Note("loss-chosen", f"the loss is {formula}" + f", of {reading}" * bool(reading))]
+
     def begin(self) -> None:
         self._batches, self._is_spoiled = 0, False
-        self._meter = self._new_meter(self._reading)
+        self._meter = self._new_meter(self._way)
 
-    def _new_meter(self, reading: Reading | None) -> ScoreMeter:
+    def _new_meter(self, way: Way | None) -> ScoreMeter:
         if self._spec:
             kind = StatefulMeter if is_stateful(self._own) else FunctionMeter
             return kind(self._own, self._spec)
-        return AccuracyMeter(reading) if self.scale.name == ACCURACY else LossMeter(reading)
+        return AccuracyMeter(way) if self.scale.name == ACCURACY else LossMeter(way)
 
     def add(self, number: int, output: Any, batch: Any) -> None:
         self._batches += 1
@@ -72,7 +81,7 @@ class Metric:
         if any(spoiled):
             return NOT_A_NUMBER
         found = self._meter.conclude(gather)
-        self._reading, self.has_scored = getattr(self._meter, "reading", None), True
+        self._way, self.has_scored = self._meter.way, True
         return found
 
     def over(self, outputs: Iterable[tuple[int, Any, Any]], gather: Gather) -> Measured:

@@ -13,6 +13,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import ignoring_warnings
 from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed, shape_text
 from ckpttool._run.inputs.batches import HOST, moved, tensors_in
 from ckpttool._run.metrics.meters import (
     Gather,
@@ -22,8 +23,8 @@ from ckpttool._run.metrics.meters import (
     unclear,
     without_noise,
 )
-from ckpttool._run.passes.failures import may_fail
-from ckpttool._run.scores import Reading, as_meant, labels_in, scores_in
+from ckpttool._run.passes.failures import may_fail, raise_unless_the_models_fault
+from ckpttool._run.scores import Reading, as_meant, labels_in, scores_in, whole_numbers
 from ckpttool._tensor.lazy import without_ones
 from ckpttool._torch.usercode import specs
 
@@ -58,8 +59,16 @@ class StatefulMeter(ScoreMeter):
             for metric in (self._whole, *self._folds):
                 metric.to(device)
         targets = moved(targets, device)
-        with specs.blamed(self._spec):
+        if isinstance(targets, Tensor) and ".classification" in type(self._blank).__module__:
+            targets = targets if (whole := whole_numbers(targets)) is None else whole
+        try:
             self._whole.update(predictions, targets)
+        except Exception as error:
+            raise_unless_the_models_fault(error)
+            shapes = listed([shape_text(one.shape) for one in tensors_in((predictions, targets))])
+            message = phrase("{} failed: {}", self._spec.label, specs.describe(error))
+            hint = phrase("it got scores and labels of {}; {forward} can reshape the first", shapes)
+            raise CheckpointError(message, code="bad-metric", hint=hint) from error
         for start in range(min(_FOLDS, len(targets))):
             fold, part = (number + start) % _FOLDS, slice(start, None, _FOLDS)
             self._sizes[fold] += len(targets[part])
@@ -145,4 +154,8 @@ def _pair(output: Any, batch: Any) -> tuple[Any, Any]:
     ((scores, labels),) = pairs.values()
     if without_ones(scores.shape) == without_ones(labels.shape):
         scores = scores.reshape(labels.shape)
+    elif labels.ndim == scores.ndim > 2 and labels.shape[1] == 1:  # a mask with one channel
+        labels = labels[:, 0]
+    elif scores.ndim > 2 and labels.shape == scores.shape[:-1] != scores[:, 0].shape:
+        scores = scores.movedim(-1, 1)  # torchmetrics wants the classes second
     return scores.float() if scores.is_floating_point() else scores, labels

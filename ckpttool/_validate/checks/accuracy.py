@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
-from ckpttool._run.metrics.meters import AccuracyMeter, Gather
+from ckpttool._run.metrics.built_in import AccuracyMeter
+from ckpttool._run.metrics.meters import Gather, Way
 from ckpttool._run.metrics.metric import Metric
-from ckpttool._run.metrics.score import ACCURACY_SCALE, Estimate, Scale
+from ckpttool._run.metrics.score import ACCURACY, ACCURACY_SCALE, Estimate, Scale
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.scores import Reading, meant, pooled
 from ckpttool._validate.results import Accuracy, Check, Status
@@ -24,6 +26,7 @@ class Scored(NamedTuple):
     reading: Reading | None = None
     rivals: Sequence[Reading] = ()  # all that fit, if there are several
     score: tuple[Scale, Estimate] | None = None
+    doubt: CheckpointError | None = None  # for which the labels were not taken
 
 
 class Scorer:
@@ -60,6 +63,9 @@ class Scorer:
         score = (metric.scale, metric.conclude(gather).estimate) if metric else None
         if (reading := meant(found)) is None:
             return Scored(rivals=rivals, score=score)
+        if doubt := self._accuracy.doubt(reading, found[reading], gather):
+            return Scored(score=score, doubt=doubt)
+        self._accuracy.way = Way(reading, ACCURACY)
         score = score or (ACCURACY_SCALE, self._accuracy.conclude(gather).estimate)
         return Scored(Accuracy(**found[reading].sums, batches=batches), reading, rivals, score)
 
@@ -79,6 +85,8 @@ def accuracy_check(scored: Scored, least: float | None, is_updated: bool) -> Che
     if (found := scored.accuracy) is None:
         status: Status = "skipped" if least is None else "failed"
         hint = phrase("give batches of (input, labels); {forward} can return the scores alone")
+        if scored.doubt:
+            return Check("accuracy", status, scored.doubt.args[0], hint=scored.doubt.phrases[1])
         if scored.rivals:
             detail = f"nothing shows which is meant: {listed(list(map(str, scored.rivals)), 3)}"
             return Check("accuracy", status, detail, hint=hint)

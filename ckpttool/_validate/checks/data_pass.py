@@ -31,7 +31,7 @@ from ckpttool._run.metrics.metric import Metric
 from ckpttool._run.metrics.score import Estimate, Scale
 from ckpttool._run.passes.runner import Runner, prepared
 from ckpttool._run.passes.worker import Worker
-from ckpttool._run.scores import labels_in, readings_of, top_classes
+from ckpttool._run.scores import LABEL_NAMES, labels_in, readings_of, top_classes
 from ckpttool._validate.checks.accuracy import (
     Scored,
     Scorer,
@@ -125,7 +125,7 @@ class DataPass:
         """The BatchNorm check, and those of the accuracy and the metric where there are any."""
         job, scored, checks = self._job, self._scored, [self.check]
         is_stopped = not self._has_run or (self.check.status == "failed" and not scored.score)
-        if self.accuracy or scored.rivals or job.min_accuracy is not None:
+        if self.accuracy or scored.rivals or scored.doubt or job.min_accuracy is not None:
             checks.append(
                 Check("accuracy", "skipped", "an earlier check failed")
                 if is_stopped
@@ -166,7 +166,7 @@ class DataPass:
         if scorer and job.data and (self._is_rescored or is_put_off):
             scorer = Scorer(self._runner, self._metric)
             self._read(None, scorer, self._worker.shard(job.data), progress)
-        self.notes += label_notes(self._scored)
+        self.notes += label_notes(self._scored) + (self._metric.notes if self._metric else [])
 
     def _recalibration(self) -> StatisticsPass | None:
         try:
@@ -297,7 +297,7 @@ def _changes(before: Tensor, after: Tensor, truth: Tensor | None) -> Predictions
 
 def _has_targets(batch: Any) -> bool:
     if isinstance(batch, Mapping):
-        return "labels" in batch or "label" in batch
+        return any(name in batch for name in LABEL_NAMES)
     return isinstance(batch, tuple | list) and len(batch) > 1
 
 

@@ -26,10 +26,13 @@ def refuse_changed_keys(rules: KeyRules) -> None:
         raise bad_argument(message, phrase("change them first, with `{}`", line))
 
 
-def put_in_place(checkpoint: Checkpoint, plan: Plan, values: Mapping[str, Any]) -> None:
+def put_in_place(
+    checkpoint: Checkpoint, plan: Plan, values: Mapping[str, Any], *, may_be_partial: bool
+) -> None:
     """Edit the checkpoint's tree: the tensor that `plan` has under each key gets that key's value.
 
     Tensors are found by identity, so the keys' wrappers and prefixes stay as they are stored.
+    A set that `may_be_partial`, as an EMA without buffers, takes what it has a place for.
     """
     old = plan.weights.entries
     changed = [key for key, value in values.items() if value is not old.get(key)]
@@ -51,7 +54,7 @@ def put_in_place(checkpoint: Checkpoint, plan: Plan, values: Mapping[str, Any]) 
 
     pairs = ((key, now_at(key), values[key]) for key in changed)
     homeless = [key for key, now, meant in pairs if now is not meant and not same_value(now, meant)]
-    if homeless:
+    if homeless and not may_be_partial:
         raise CheckpointError(
             f"{plan.selected} in {checkpoint.name} has no place for {listed(folded(homeless), 3)}",
             code="unsupported-value",
