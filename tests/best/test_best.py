@@ -195,3 +195,52 @@ def test_two_workers_choose_as_one_does(run_cli, tmp_path):
     for field in ("score", "score_error", "gain_error"):
         assert one["winner"][field] == pytest.approx(two["winner"][field], abs=1e-5)
     torch.testing.assert_close(*(stock_load(tmp_path / name) for name in ("3.pth", "7.pth")))
+
+
+class Caching(nn.Sequential):
+    """In eval mode it goes on using the first bias that it saw."""
+
+    def __init__(self):
+        super().__init__(*task.net())
+        self.bias = None
+
+    def train(self, mode=True):
+        self.bias = None if mode else self[3].bias.detach().clone()
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + 9 * (self[3].bias if self.bias is None else self.bias)
+
+
+def test_what_a_live_model_made_of_its_old_weights_is_not_used(tmp_path):
+    model, fresh = Caching().eval(), Caching()
+    found = best(write_run(tmp_path, count=2), model, output=tmp_path / "best.out")
+    fresh.load_state_dict(stock_load(tmp_path / "best.out"))
+    assert not model.training and torch.equal(model.bias, fresh.eval().bias)
+    assert found.winner.score == accuracy(fresh, task.validation())
+
+
+def test_frozen_statistics_are_not_called_new(tmp_path):
+    model = task.net()
+
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model[1] = Frozen(24)
+    found = best(write_run(tmp_path, count=2), model).to_dict()
+    assert not any(one["new_statistics"] for one in found["candidates"])
+
+
+def test_the_file_for_an_averaged_model_is_bare(tmp_path):
+    model = torch.optim.swa_utils.AveragedModel(task.net())
+    best(write_run(tmp_path, count=2), model, output=tmp_path / "best.out")
+    assert_identical(stock_load(tmp_path / "best.out"), model.module.state_dict())
+
+
+def orthogonal():
+    return nn.utils.parametrizations.orthogonal(nn.Linear(4, 4))
+
+
+def test_an_orthogonal_layer_fits_its_own_file(save, run_cli):
+    run_cli("fix", save(orthogonal().state_dict()), "--model", f"{__name__}:orthogonal")

@@ -120,12 +120,15 @@ def test_a_lightning_run_with_swa_opens_with_the_reported_score(tmp_path):
 
 @pytest.mark.parametrize("select", [None, "ema"])
 def test_whichever_set_a_trainer_loads_is_the_winner(tmp_path, select):
-    write_run(tmp_path / "run", lambda raw, ema, epoch: {"model": raw, "ema": ema}, count=3)
+    teacher = task.net().state_dict()
+    write_run(tmp_path / "run", lambda raw, ema, _: {"model": raw, "ema": ema, "t": teacher}, 3)
     options = {"bn_data": task.training(), "output": tmp_path / "b.pth", "select": select}
     found = ckpttool.best(
         tmp_path / "run", task.net, task.validation(), keep_container=True, device="cpu", **options
     )
-    for state in stock_load(tmp_path / "b.pth").values():
+    kept = stock_load(tmp_path / "b.pth")
+    assert_identical(kept.pop("t"), teacher)
+    for state in kept.values():
         assert accuracy(loaded(state), task.validation()) == found.winner.score
 
 

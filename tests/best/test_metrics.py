@@ -174,3 +174,12 @@ def test_labels_that_could_be_misread_are_refused(kind, metric):
     with pytest.raises(ckpttool.CheckpointError) as raised:
         score(model, data, metric)
     assert raised.value.code == "no-score"
+
+
+def lazy():
+    return nn.LazyLinear(4)
+
+
+def test_a_lazy_model_runs_in_another_dtype(save, run_cli):
+    path = save(nn.Linear(8, 4).state_dict())
+    run_cli("validate", path, *FLAGS, "--model", f"{__name__}:lazy", "--dtype", "bfloat16")

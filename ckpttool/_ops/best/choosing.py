@@ -26,6 +26,7 @@ from ckpttool._ops.writing import check_in_place, write, write_in_place
 from ckpttool._run.job import Device
 from ckpttool._run.metrics.score import TwoScores
 from ckpttool._run.passes.failures import explaining_failures
+from ckpttool._run.passes.restoring import modes_kept
 from ckpttool._run.passes.worker import Worker, opened_device
 from ckpttool._run.workers.group import WorkerGroup
 from ckpttool._run.workers.launch import cleaning_up
@@ -33,6 +34,7 @@ from ckpttool._torch.loading import load_state
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.usercode.specs import only_copies_running
 from ckpttool._weights.plan import Plan
+from ckpttool._weights.steps.keys import Unwrap
 from ckpttool._weights.wrappers.detect import unwrap
 
 _OF_STATISTICS = ("bn-unknown", "bn-stale", "bn-never-updated")
@@ -64,10 +66,13 @@ def choose(
         output = None
         if contest.destination:
             places = places_in(winner.members[-1], trials) if contest.keeps_container else []
-            output, more = _written(plan, winner, places, contest.destination, peers, progress)
+            bare = plan.then([Unwrap()]) if trials.lacks_counter(plan) and not places else plan
+            output, more = _written(bare, winner, places, contest.destination, peers, progress)
             notes += more
-        if is_module(job.model.live):
-            load_state(job.model.live, state_dict_of(plan.weights))
+        if is_module(live := job.model.live):
+            with modes_kept(live):
+                live.train()  # which undoes what eval() made of the old weights
+                load_state(live, state_dict_of(plan.weights))
     ranked = search.ranked
     candidates = [_contender(one, names) for one in ranked]
     sources = [contest.sources[one.time] for one in winner.members]

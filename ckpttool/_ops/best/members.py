@@ -14,7 +14,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.best.trials import NotFinite, Trials
 from ckpttool._ops.runs.order import last_name
 from ckpttool._weights.finding import select
-from ckpttool._weights.finding.averages import likeliest_sources
+from ckpttool._weights.finding.averages import is_usual_name
 from ckpttool._weights.finding.candidates import path_text
 from ckpttool._weights.finding.passed_over import every_set
 from ckpttool._weights.plan import Plan
@@ -23,6 +23,7 @@ from ckpttool._weights.wrappers.detect import unwrap
 # These errors say nothing about one file, so they end the search.
 _OF_THE_RUN = codes.READING_STOPPED - codes.UNREADABLE | {"missing-driver", "meta-model", "usage"}
 _MOST_PREFIXES = 8
+_LIGHTNINGS_RAW = "current_model_state"  # beside an average in `state_dict`
 
 
 class MemberSet(NamedTuple):
@@ -64,13 +65,12 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials, selected: st
                 paths += (one for one in _parts_of(file, path) if one not in paths)
     if not plans:
         raise next(iter(misfits.values()))
-    usual = likeliest_sources(list(plans), "")
     names = {path: f"{name} ({path})" if len(plans) > 1 else name for path in plans}
     members = [
         MemberSet(names[path], time, file, plan, _is_average(name, plan, plans))
         for path, plan in plans.items()
     ]
-    members.sort(key=lambda one: (one.is_average, one.plan.selected not in usual))
+    members.sort(key=lambda one: (one.is_average, not is_usual_name(one.plan.selected)))
     notes = [
         Note("candidate-left-out", phrase("{} was not tried: {}", path, error.phrases[0]))
         for path, error in misfits.items()
@@ -80,9 +80,13 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials, selected: st
 
 
 def places_in(member: MemberSet, trials: Trials) -> list[Plan]:
-    """Each set in its file that fits the model, since a trainer may load any of them."""
-    found = sets_of(member.file, member.name, member.time, trials, None)
-    return [one.plan for one in found.members]
+    """Its own set, and each that a trainer may load as the model. A teacher, say, is none."""
+    found = sets_of(member.file, member.name, member.time, trials, None).members
+    paths = [one.plan.selected for one in found]
+    usual = [path for path in paths if is_usual_name(path) or path.startswith(_LIGHTNINGS_RAW)]
+    own = [*usual, member.plan.selected]
+    plans = [one.plan for one in found if one.is_average or one.plan.selected in own]
+    return plans or [member.plan]
 
 
 def is_of_the_run(error: CheckpointError) -> bool:
@@ -100,8 +104,8 @@ def _parts_of(file: Checkpoint, path: str) -> list[str]:
 
 
 def _is_average(name: str, plan: Plan, paths: Collection[str]) -> bool:
-    if any(path.startswith("current_model_state") for path in paths):  # Lightning's raw weights
-        return not plan.selected.startswith("current_model_state")
+    if any(path.startswith(_LIGHTNINGS_RAW) for path in paths):
+        return not plan.selected.startswith(_LIGHTNINGS_RAW)
     is_named = re.search(AVERAGE, f"{last_name(name)}/{plan.selected}")
     is_raw = plan.selected.endswith(EMA_PYTORCH_MODELS[0])
     return bool((is_named and not is_raw) or unwrap(plan.stored).counters)

@@ -72,7 +72,7 @@ class Search:
     def combine(self, *, is_plain: bool) -> None:
         """Try other statistics, means and a soup. `is_plain` says that each file has one set."""
         self._check_direction()
-        series: dict[Hashable, list[MemberSet]] = {}
+        series: dict[tuple[Hashable, ...], list[MemberSet]] = {}
         for one in reversed(self._members):
             kind = is_plain or one.plan.selected, one.is_average, one.layout
             series.setdefault(kind, []).append(one)
@@ -81,6 +81,9 @@ class Search:
             self._other_statistics(members)
         long = [own for own in every if own[1:]]
         raw = [own for own in long if not own[0].is_average] or long
+        if len({kind for kind, _, _ in series}) < len({(kind, keys) for kind, _, keys in series}):
+            message = "files with other dtypes or keys than the rest are in no mean with them"
+            self.notes.append(Note("untried", message, phrase("`{convert}` can cast them")))
         for members in [own for own in raw if self._have_a_mean(own)]:
             self._means(members)
             self._soup(members)

@@ -11,12 +11,14 @@ from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
 from ckpttool._batchnorm.on_workers import renew
 from ckpttool._batchnorm.recalibration import find_layers
+from ckpttool._conventions.names import AVERAGED_COUNTER
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.load_into import load_checkpoint
 from ckpttool._ops.running.new_statistics import new_buffers
 from ckpttool._run.metrics.meters import Measured, NoLabels
 from ckpttool._run.metrics.metric import Metric
 from ckpttool._run.metrics.score import LOSS, MetricChoice
+from ckpttool._run.passes.restoring import modes_kept
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.passes.worker import Worker
 from ckpttool._tensor.tree import plain_tensors
@@ -48,7 +50,9 @@ class Trials:
     def has_statistics(self) -> bool:
         """Ask once weights are loaded, since a lazy layer has none before."""
         try:
-            return bool(find_layers(self._model))
+            with modes_kept(self._model):  # a layer that train() leaves in eval mode is frozen
+                self._model.train()
+                return any(one.module.training for one in find_layers(self._model))
         except CheckpointError:  # scripted layers, which matter only if they are to be updated
             if self.job.bn_data:
                 raise
@@ -74,6 +78,11 @@ class Trials:
         if not any(one.storage.is_rounded for one in plain_tensors(entries)):
             self._held = loaded.plan  # else it got values that were not rounded to the file's dtype
         return loaded.plan
+
+    def lacks_counter(self, plan: Plan) -> bool:
+        """Whether the model is an AveragedModel, which could not load these keys alone."""
+        is_averaged = hasattr(self._model, AVERAGED_COUNTER)
+        return is_averaged and AVERAGED_COUNTER not in plan.weights.entries
 
     def put(self, plan: Plan) -> None:
         if plan is not self._held:

@@ -112,7 +112,6 @@ def compare(
     from ckpttool._compare.comparing import compare_models
     from ckpttool._run.metrics.metric import Metric
     from ckpttool._run.passes.runner import Runner, prepared, runnable
-    from ckpttool._run.workers.group import WorkerGroup
 
     check_tolerance(tolerance)
     choice = MetricChoice.of(metric, lower_is_better)
@@ -120,8 +119,8 @@ def compare(
     with prepared(first, second):
         found = compare_models(first, second, batch, tolerance=tolerance)
         if choice.name:
-            own, alone = Metric(choice), WorkerGroup().gather
-            ours, theirs = (own.over([(0, x.run(batch), batch)], alone) for x in (first, second))
+            own = Metric(choice)
+            ours, theirs = (own.on_one_batch(one.run(batch), batch) for one in (first, second))
             found = replace(found, scores=ours.against(theirs, own.scale))
     warn_about(note for note in found.notes if note.level == "warning")
     return found

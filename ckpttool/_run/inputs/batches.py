@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import phrase
+from ckpttool._base.hints import Words, phrase
 
 HOST = torch.device("cpu")
 
@@ -62,9 +62,9 @@ def needed_by(call: Forward, batch: Any) -> Any:
     return tuple(batch[:1]) if is_pair and call is default_forward else batch
 
 
-def no_batches() -> CheckpointError:
+def no_batches(data: Words = "the data") -> CheckpointError:
     return CheckpointError(
-        "the data has no batches, so nothing was changed",
+        phrase("{} has no batches, so nothing was changed", data),
         code="no-data",
         hint="look for an empty dataset, a used-up iterator, or drop_last=True on too few samples",
     )

@@ -1,13 +1,11 @@
 """The metric that the user chose, ready to score one pass after another."""
 
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
-from ckpttool._run.inputs.batches import no_batches
 from ckpttool._run.metrics.built_in import AccuracyMeter, LossMeter
 from ckpttool._run.metrics.meters import (
     NOT_A_NUMBER,
@@ -58,7 +56,7 @@ class Metric:
         return [Note("loss-chosen", f"the loss is {formula}" + f", of {reading}" * bool(reading))]
 
     def begin(self) -> None:
-        self._batches, self._is_spoiled = 0, False
+        self._is_spoiled = False
         self._meter = self._new_meter(self._way)
 
     def _new_meter(self, way: Way | None) -> ScoreMeter:
@@ -68,28 +66,22 @@ class Metric:
         return AccuracyMeter(way) if self.scale.name == ACCURACY else LossMeter(way)
 
     def add(self, number: int, output: Any, batch: Any) -> None:
-        self._batches += 1
         self._is_spoiled = self._is_spoiled or has_nan(scores_in(output))
         if not self._is_spoiled:
             self._meter.add(number, output, batch)
 
     def conclude(self, gather: Gather) -> Measured:
         """The score over all workers' batches. It is NaN if an output held NaN or infinity."""
-        batches, spoiled = zip(*gather((self._batches, self._is_spoiled)), strict=True)
-        if not any(batches):
-            raise no_batches()
-        if any(spoiled):
+        if any(gather(self._is_spoiled)):
             return NOT_A_NUMBER
         found = self._meter.conclude(gather)
         self._way, self.has_scored = self._meter.way, True
         return found
 
-    def over(self, outputs: Iterable[tuple[int, Any, Any]], gather: Gather) -> Measured:
-        """Score one pass, given as each batch's number, its output, and the batch."""
+    def on_one_batch(self, output: Any, batch: Any) -> Measured:
         self.begin()
-        for one in outputs:
-            self.add(*one)
-        return self.conclude(gather)
+        self.add(0, output, batch)
+        return self.conclude(lambda value: [value])
 
 
 def _is_factory(given: Any) -> bool:

@@ -1,7 +1,7 @@
 """One worker's means to build the model, and to run it over its share of the data."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.spec import Spec
-from ckpttool._run.inputs.batches import HOST, Forward, default_forward, mapped
+from ckpttool._run.inputs.batches import HOST, Forward, default_forward, mapped, no_batches
 from ckpttool._run.inputs.sharding import Numbered, Shard, reseed
 from ckpttool._run.job import Device, Job
 from ckpttool._run.metrics.meters import Measured
@@ -42,7 +42,10 @@ class Worker:
     def build(self) -> nn.Module:
         """A new model. Its initial values are alike in every worker, for keys that are excluded."""
         self.reseed("model")
-        return in_dtype(specs.build_model(self.job.model), self.job.dtype)
+        model = specs.build_model(self.job.model)
+        if self.job.model.originals:  # a copy may hold what its eval() made of the old weights
+            model.train()
+        return in_dtype(model, self.job.dtype)
 
     def shard(self, spec: Spec) -> Shard:
         """This worker's batches, for one more pass."""
@@ -69,8 +72,11 @@ class Worker:
         return mapped(batch, cast)
 
     def check_sequence(self, shard: Shard) -> None:
-        """Refuse data that was not the same in every worker, once it has been read."""
-        if len(set(self.peers.gather(shard.fingerprint))) > 1:
+        """Refuse data that was empty, or not the same in every worker, once it has been read."""
+        fingerprints = self.peers.gather(shard.fingerprint)
+        if not any(length for length, _ in fingerprints):
+            raise no_batches(shard.label)
+        if len(set(fingerprints)) > 1:
             raise CheckpointError(
                 phrase("the workers did not get the same sequence of batches from {}", shard.label),
                 code="bad-data",
@@ -96,34 +102,32 @@ class Worker:
                 hint=phrase("see how that batch differs; {} stops before it", stopping)
                 if number
                 else phrase(
-                    "{forward} says how to call the model; new statistics need batches of several "
-                    "samples, and with {} training mode too",
-                    option("bn_method", "torch"),
+                    "check the batch's shapes and dtypes, or say how to call the model with "
+                    "{forward}{}",
+                    phrase("; {} runs it in training mode", option("bn_method", "torch"))
+                    * (self.job.method == "torch"),
                 ),
             ) from error
-
-    def outputs(
-        self, runner: Runner, batches: Iterable[Numbered]
-    ) -> Iterator[tuple[int, Any, Any]]:
-        """Each batch's number, its output in eval mode, and the batch. Call it in `prepared`."""
-        for number, batch in batches:
-            with self.running(number):
-                output = runner.run(batch, is_repeat=True)
-            yield number, output, batch
 
     def score(self, runner: Runner, data: Spec, metric: Metric) -> Measured:
         """The model's score on all workers' batches of the data."""
         shard = self.shard(data)
         with prepared(runner, is_exact=False):
-            found = metric.over(self.outputs(runner, self.batches(shard)), self.peers.gather)
+            metric.begin()
+            for number, batch in self.batches(shard):
+                with self.running(number):
+                    output = runner.run(batch, is_repeat=True)
+                metric.add(number, output, batch)
         self.check_sequence(shard)
-        return found
+        return metric.conclude(self.peers.gather)
 
 
 def in_dtype(model: nn.Module, dtype: str | None) -> nn.Module:
     """Cast the floating tensors as `half()` does, which leaves complex ones alone."""
-    casts = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "bfloat16"}
-    return getattr(nn.Module, casts[dtype])(model) if dtype else model
+    if dtype:
+        to = getattr(torch, dtype)
+        model._apply(lambda one: one.to(to) if one.is_floating_point() else one)  # lazy ones too
+    return model
 
 
 def opened_device(device: Device) -> torch.device:

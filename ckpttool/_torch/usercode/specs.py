@@ -243,6 +243,8 @@ def blamed(spec: Spec) -> Iterator[None]:
                 "name a function metric(output, batch), which gets the whole batch; or one "
                 "without arguments that returns a torchmetrics metric"
             )
+        elif isinstance(spec.live, nn.Module) and spec.kind == "model":
+            hint = "it could not be copied; give its class or its SPEC"
         elif _has_arguments(spec) and not raising_line(error):
             hint = phrase("check the name, and the arguments given with {}", _an_argument(spec))
         raise _bad(spec, f"failed: {describe(error)}", hint) from error
@@ -297,7 +299,10 @@ def build_hollow_model(spec: Spec) -> nn.Module:
     resolve(spec)  # tensors made at import time must stay real
     # A factory that loads weights would warn once for each, about a device that we chose.
     with ignoring_warnings(".*copying from a non-meta parameter"):
-        return _build_as_hollow_as_possible(spec)
+        model = _build_as_hollow_as_possible(spec)
+    # torch's orthogonal parametrization registers its `base` only where it can compute it.
+    is_incomplete = any(type(one).__name__ == "_Orthogonal" for one in model.modules())
+    return build_model(spec) if is_incomplete else model
 
 
 def _build_as_hollow_as_possible(spec: Spec) -> nn.Module:

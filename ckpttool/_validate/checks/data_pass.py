@@ -24,7 +24,6 @@ from ckpttool._batchnorm.report import BatchNormReport, Drift
 from ckpttool._run.inputs.batches import (
     HOST,
     copied,
-    no_batches,
 )
 from ckpttool._run.inputs.sharding import Numbered, Shard
 from ckpttool._run.metrics.metric import Metric
@@ -241,8 +240,6 @@ class DataPass:
                 count += 1
                 progress.advance(1)
         self._worker.check_sequence(shard)
-        if not sum(self._peers.gather(count)):
-            raise no_batches()
         self.batches = count if recalibration else self.batches or count
         self._scored = scorer.conclude(self._peers.gather) if scorer else self._scored
         return sample

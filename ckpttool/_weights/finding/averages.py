@@ -223,12 +223,17 @@ def named_note(count: int, weights: StateDict, source: str) -> Note:
     return Note("average-named", message)
 
 
+def is_usual_name(path: str) -> bool:
+    """Whether the path ends in a name such as `model` or `state_dict`, or is the whole file."""
+    return bool(re.fullmatch(_USUAL_NAME, re.split("[/.]", path)[-1]))
+
+
 def likeliest_sources(paths: Sequence[str], average: str) -> Sequence[str]:
     """The sets that an average most likely came from: `net` for `net_ema`, or else `model`."""
     stems = {re.sub(AVERAGE, "", name).strip("_") for name in re.split("[/.]", average)} - {""}
     names = {path: re.split("[/.]", path)[-1] for path in paths}
     named = [path for path in paths if names[path] in stems]
-    return named or [path for path in paths if re.fullmatch(_USUAL_NAME, names[path])] or paths
+    return named or list(filter(is_usual_name, paths)) or paths
 
 
 def refuse_unless_alike(results: Sequence[StateDict], sources: Sequence[str], average: str) -> None:
