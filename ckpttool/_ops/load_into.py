@@ -19,7 +19,8 @@ from ckpttool._ops.pipeline import Source, open_source, prepare
 from ckpttool._ops.resuming import model_of
 from ckpttool._weights.lora.keys import is_adapter, sort_keys
 from ckpttool._weights.plan import Plan
-from ckpttool._weights.rules import GridSizes, KeyRules, Keys, Repair
+from ckpttool._weights.rules import TRAIN_MODE, GridSizes, KeyRules, Keys, Repair
+from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.values import underflow_notes
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
     from typing_extensions import Unpack
-
-_TRAIN_MODE = "train-mode-weights"
 
 
 @operation(warns=True)
@@ -65,7 +64,7 @@ def load_into(
 
     Returns:
         What was done on the way (``notes``), what did not fit (``changes``), and the checkpoint's
-        plain values (``extras``).
+        other data, such as its epoch (``extras``).
 
     Raises:
         MismatchError: The weights do not fit; without `strict`, none of them does.
@@ -74,19 +73,16 @@ def load_into(
         FileNotFoundError: There is no such file.
     """
     from ckpttool._weights.resuming.container import restore_numbers
-    from ckpttool._weights.resuming.extras import extras_of
 
-    rules = key_rules(**keys)._replace(repair=Repair.of(auto, adapt, grid))
-    if optimizer is not None:  # a schedule-free one goes on from the weights as they were saved
-        rules = rules._replace(allow=(*rules.allow, _TRAIN_MODE))
+    repair = Repair.of(auto, adapt, grid)
+    rules = key_rules(**keys)._replace(repair=repair, is_resuming=optimizer is not None)
     with open_source(source, rules) as checkpoint:
         if checkpoint.format == "dcp":
             restore_numbers(checkpoint.root)
-        extras = extras_of(checkpoint)
-        loaded = load_checkpoint(
-            model, checkpoint, rules, strict=strict, device=device, optimizer=optimizer
-        )
-    return dataclasses.replace(loaded.diff, extras=extras)
+        return load_checkpoint(
+            model, checkpoint, rules, strict=strict, device=device, optimizer=optimizer,
+            gives_extras=True,
+        ).diff  # fmt: skip
 
 
 class Loaded(NamedTuple):
@@ -103,6 +99,7 @@ def load_checkpoint(
     strict: bool = True,
     device: Any = None,
     optimizer: Any = None,
+    gives_extras: bool = False,
 ) -> Loaded:
     """`load_into` for a checkpoint that is open."""
     from ckpttool._torch import filling, loading, materializing
@@ -139,7 +136,8 @@ def load_checkpoint(
 
         notes = withdrawn(notes, "adapter") + scale_notes(model, weights)
         needed -= sort_keys(wanted).of_the_base()
-    refuse_unless_allowed(notes, rules.allow)
+    refuse_unless_allowed(notes, rules.allowed)
+    extras, on_extras = _extras(checkpoint, plan) if gives_extras else ({}, [])
 
     def check(missing: Sequence[str], unexpected: Sequence[str]) -> None:
         if strict and (surprises := [*(key for key in missing if key in wanted), *unexpected]):
@@ -148,15 +146,25 @@ def load_checkpoint(
     with contextlib.ExitStack() as stack:
         if optimizer is not None:
             resuming = _resuming(optimizer, model, checkpoint, plan, target, unfit, rules)
-            notes = [*withdrawn(notes, _TRAIN_MODE, "left-behind"), *stack.enter_context(resuming)]
+            notes = [*withdrawn(notes, TRAIN_MODE, "left-behind"), *stack.enter_context(resuming)]
         if place is None:
             check(*loading.copy_into(model, weights))
         else:
             unloaded = unfit | set(target.excluded) - target.followers
             filling.fill(model, weights, place, unloaded, check)
     notes += _counter_notes(absent, raised) + _unloaded_notes(needed, unfit)
-    notes += underflow_notes(entries, target.weights.entries)
-    return Loaded(plan, target, dataclasses.replace(found, notes=notes))
+    notes += underflow_notes(entries, target.weights.entries) + on_extras
+    return Loaded(plan, target, dataclasses.replace(found, notes=notes, extras=extras))
+
+
+def _extras(checkpoint: Checkpoint, plan: Plan) -> tuple[dict[Any, Any], list[Note]]:
+    from ckpttool._torch.materializing import state_dict_of
+    from ckpttool._weights.resuming.extras import extras_of
+
+    def build(record: Any) -> Any:
+        return state_dict_of(StateDict(entries={"extra": record}))["extra"]
+
+    return extras_of(checkpoint, plan.selected, build)
 
 
 @contextlib.contextmanager
@@ -173,14 +181,16 @@ def _resuming(
     from ckpttool._torch import materializing, resuming
     from ckpttool._torch.usercode.optimizers import described
     from ckpttool._weights.resuming.live import saved_state
+    from ckpttool._weights.resuming.trained import average_notes
 
     resuming.check_optimizer(optimizer)
     built = described(optimizer, model)
     known = model_of(target, built)._replace(trained={key for own in built.groups for key in own})
     with saved_state(checkpoint, plan, known, unfit, verify=rules.verify) as saved:
         state = materializing.state_dict_of(saved.state)
+    doubts = [] if rules.select is None else average_notes(checkpoint, plan.selected)
     with resuming.resumed(optimizer, state, model, built.groups):
-        yield saved.notes
+        yield [*saved.notes, *doubts]
 
 
 def _raised_counters(

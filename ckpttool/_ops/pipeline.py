@@ -99,7 +99,7 @@ def open_source(
             'pass its path, open(path, "rb"), io.BytesIO(data), or what torch.load returned',
         )
     checkpoint.companions = [rules.recipe.identity] if rules.recipe else []
-    checkpoint.allowed = rules.allow
+    checkpoint.allowed = rules.allow  # advice on a broken file is tried as the user would run it
     with ExitStack() as on_failure:
         on_failure.enter_context(checkpoint)
         if checkpoint.breakage:
@@ -109,6 +109,7 @@ def open_source(
                 paths = [name] if is_path(source) else []
                 raise lost.error_with_advice(checkpoint, rules, paths, _rehearse)
             lost.account_for_loss(checkpoint, rules.select, is_all_needed=salvaged.is_all_needed)
+        checkpoint.allowed = rules.allowed
         for path in rules.every_adapter:
             checkpoint.adapters[path] = open_path(path, check_crcs=rules.verify)
             checkpoint.adapters[path].allowed = rules.allow
@@ -145,7 +146,7 @@ def prepare(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None)
 def admit(plan: Plan, name: str, rules: KeyRules) -> None:
     """Refuse weights that cannot be used, or that may be wrong or a mere part."""
     check_usable(plan.weights, name)
-    refuse_unless_allowed(plan.notes, rules.allow)
+    refuse_unless_allowed(plan.notes, rules.allowed)
 
 
 def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
@@ -181,7 +182,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         chosen, paths = suitable[0], [candidate.path for candidate in suitable]
         sets = [plans[one].weights.entries for one in suitable]
         _refuse_lost(sets, paths, checkpoint)
-        advice = passed_over.which_to_ship(checkpoint, paths, rules.select_option)
+        advice = _which_to_take(checkpoint, paths, rules)
         _refuse_unless_equal(sets, paths, checkpoint.name, rules, detail, advice)
         is_unanimous = len(suitable) > 1
         notes.append(
@@ -218,6 +219,15 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         is_doubtful=plan.is_doubtful or plan.stored.wrappers is not None or bool(chosen.notes),
         is_ordered=keeps_order(checkpoint.weights_format),
     )
+
+
+def _which_to_take(checkpoint: Checkpoint, paths: Sequence[str], rules: KeyRules) -> Words:
+    """Advice on several sets: an average is the one to ship, and never the one to resume from."""
+    if not rules.is_resuming:
+        return passed_over.which_to_ship(checkpoint, paths, rules.select_option)
+    from ckpttool._weights.resuming.trained import which_to_resume
+
+    return which_to_resume(checkpoint, paths)
 
 
 def _without_settled(notes: list[Note], plan: Plan, goal: "Goal | None") -> list[Note]:

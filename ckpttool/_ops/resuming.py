@@ -72,7 +72,7 @@ def fix_container(
         notes = [*checkpoint.notes]
         for plan in plans:
             notes += (n if plan.selected == TOP else n.about(plan.selected) for n in plan.notes)
-        notes += more
+        notes += more + container.hyperparameter_notes(checkpoint.root, sets)
         refuse_unless_allowed(notes, rules.allow)
         output = write_container(
             checkpoint.root, destination, checkpoint, progress, dry_run=dry_run

@@ -39,13 +39,16 @@ def resumed(
         vars(optimizer).update(fields)
         raise
     own = model.state_dict(keep_vars=True)
-    after = [own[key] for names in keys for key in names]
+    names = [key for group in keys for key in group]
+    for key, (old, _) in zip(names, before, strict=True):
+        own.setdefault(key, old)  # a parameter outside the model stays as it is
+    after = [own[key] for key in names]
     if any(
         new is not old or new.device != at for new, (old, at) in zip(after, before, strict=True)
     ):
         # The model has moved, or has new parameters in place of those on the meta device.
-        for group, names in zip(optimizer.param_groups, keys, strict=True):
-            group["params"][:] = [own[key] for key in names]  # LBFGS holds this very list
+        for group, members in zip(optimizer.param_groups, keys, strict=True):
+            group["params"][:] = [own[key] for key in members]  # LBFGS holds this very list
         _load(optimizer, saved)
 
 

@@ -12,6 +12,8 @@ from ckpttool._base.values import FilePath, bad_value, need, path_of, several, s
 RenameRule = tuple[str, str]
 GridSizes = str | Iterable[Iterable[int]]
 
+TRAIN_MODE = "train-mode-weights"
+
 
 class Grids(NamedTuple):
     """The patches along each axis of the input, in the file and in the model."""
@@ -96,6 +98,15 @@ class KeyRules(NamedTuple):
     repair: Repair = Repair()
     keep_averaged: bool = False  # whether unwrapping leaves an AveragedModel's own level
     is_reference: bool = False  # whether they are for the other side of a comparison
+    is_resuming: bool = False  # whether an optimizer is to go on from the weights
+
+    @property
+    def allowed(self) -> Sequence[str]:
+        """The user's `allow`, which hints repeat, and the refusals that do not apply here.
+
+        A schedule-free optimizer goes on from the weights as they were saved.
+        """
+        return (*self.allow, TRAIN_MODE) if self.is_resuming else self.allow
 
     @property
     def select_option(self) -> str:

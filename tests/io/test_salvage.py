@@ -153,6 +153,15 @@ def test_a_sound_file_gets_a_plain_fix(samples, run_cli, name):
     assert run_cli(*command, "--salvage").json == run_cli(*command).json
 
 
+@pytest.mark.parametrize("dump", [safetensors.torch.save, lambda state: saved(state, **LEGACY)])
+def test_a_hole_that_no_checksum_shows_gets_no_more_than_a_plain_fix(run_cli, tmp_path, dump):
+    data = dump(state := {"a.weight": torch.rand(16, 16)})
+    start = inside(data, state["a.weight"])
+    (tmp_path / "a").write_bytes(data[:start] + bytes(64) + data[start + 64 :])
+    command = "fix", "a", "-o", "out.pth", "--force"
+    assert run_cli(*command, "--salvage").said == run_cli(*command).said
+
+
 def test_the_errors_command_can_be_pasted(net, cut, run_cli, tmp_path):
     whole = training(nn.DataParallel(net))
     before = cut(whole, moment(whole), "my run.pth").read_bytes()

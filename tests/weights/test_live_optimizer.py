@@ -1,10 +1,10 @@
 """`load_into(optimizer=)`: training goes on as in the run that never stopped."""
 
-import argparse
 import copy
 import inspect
 import json
 import os
+import re
 from functools import partial
 
 import numpy as np
@@ -391,23 +391,176 @@ def test_state_that_cannot_follow_is_refused():
     assert refused(new, content, resumed, exclude="head.*") == "optimizer-unplaced"
 
 
-class Stranger:
-    def __reduce__(self):
-        return pytest.fail, ("the file's code ran",)
+def sgd(*groups, **settings):
+    """Each group is a layer with its rate."""
+    return lambda model: optim.SGD(
+        [{"params": of(model, layer), "lr": lr} for layer, lr in groups], 1.0, **settings
+    )
 
 
-def test_extras_are_ordinary_values(save):
-    model = filled(nn.Sequential(nn.BatchNorm1d(2)))
-    (cycle := []).append(cycle)
-    path = save({
-        "model": model.state_dict(), "opt": optim.Adam(model.parameters()).state_dict(),
-        "epoch": 3, "best": np.float32(0.5), "loss": torch.tensor(2.0, dtype=torch.bfloat16),
-        "args": argparse.Namespace(size=torch.Size([2]), odd=Stranger()), "cycle": cycle,
-        "log": [{"done": torch.tensor(True)}, None], "rng": torch.get_rng_state(),
-        "odd": Stranger(),
-    })  # fmt: skip
-    wanted = {"epoch": 3, "best": 0.5, "loss": 2.0, "args": {"size": (2,)}}
-    extras = ckpttool.load_into(model, path).extras
-    assert repr(extras) == repr(wanted | {"log": [{"done": True}, None]})
-    assert ckpttool.load_into(model, save(model.state_dict())).extras == {}
-    assert ckpttool.load_into(model, save({**model.state_dict(), "step": 1})).extras == {"step": 1}
+def rates(model, optimizer):
+    found = {id(one): group["lr"] for group in optimizer.param_groups for one in group["params"]}
+    return {key[:-7]: found[id(one)] for key, one in model.named_parameters()
+            if id(one) in found and key.endswith("weight")}  # fmt: skip
+
+
+def decayed(make, how):
+    """A run whose rates have been halved."""
+    old, optimizer, _ = run_of(deep(), make)
+    if how == "scheduler":
+        optim.lr_scheduler.StepLR(optimizer, 1)  # it notes each initial_lr
+    for group in optimizer.param_groups:
+        group["lr"] /= 2
+    return old, optimizer, {"model": old.state_dict(), "optimizer": optimizer.state_dict()}
+
+
+HEAD, BODY = ("head", 0.1), ("a", 0.001)
+
+
+@pytest.mark.parametrize("how", ["scheduler", "plateau"])  # which notes no initial_lr
+@pytest.mark.parametrize("after", [sgd(HEAD, BODY), sgd(BODY, HEAD)])
+def test_groups_without_state_are_known_by_their_rates(save, how, after):
+    old, optimizer, content = decayed(sgd(HEAD, BODY), how)
+    ckpttool.load_into(new := deep(), path := save(content), optimizer=(resumed := after(new)))
+    assert rates(new, resumed) == {"head": 0.05, "a": 0.0005}
+    ckpttool.fix(path, fixed := save({}, "b.pth"), force=True, keep_container=True, model=deep,
+                 optimizer=after)  # fmt: skip
+    (other := after(new)).load_state_dict(torch.load(fixed, weights_only=True)["optimizer"])
+    assert rates(new, other) == rates(new, resumed)
+    assert_goes_on_alike(old, optimizer, new, resumed)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "wanted"),
+    [
+        (sgd(HEAD), sgd(HEAD), {"head": 0.05}),
+        (sgd(HEAD), sgd(BODY), None),
+        (sgd(HEAD), sgd(BODY, HEAD), {"a": 0.001, "head": 0.05}),
+        (sgd(HEAD, BODY), sgd(BODY), {"a": 0.0005}),
+        (sgd(HEAD, BODY), sgd(("b", 0.3)), {"b": 0.3}),
+        (sgd(HEAD, BODY), sgd(("a", 0.2), ("head", 0.3)), None),
+        (sgd(BODY, ("head", 0.001)), sgd(("b", 0.3), ("c", 0.3)), None),
+    ],
+)
+def test_sizes_alone_give_no_group_a_rate(before, after, wanted):
+    content, resumed = decayed(before, "scheduler")[2], after(new := deep())
+    if wanted is None:
+        assert refused(new, content, resumed) == "optimizer-unplaced"
+    else:
+        ckpttool.load_into(new, content, optimizer=resumed)
+        assert rates(new, resumed) == wanted
+
+
+def test_other_settings_tell_groups_without_state_apart():
+    def make(model, step=1, lr=0.1):
+        groups = [{"params": of(model, "head"), "weight_decay": 0.1}, {"params": of(model, "a")}]
+        return optim.SGD(groups[::step], lr)
+
+    old, optimizer, content = run_of(deep(), make)
+    ckpttool.load_into(new := deep(), content, optimizer=(resumed := make(new, -1, 0.7)))
+    assert_goes_on_alike(old, optimizer, new, resumed)
+
+
+def test_groups_without_state_beside_one_with_state():
+    def make(model, *groups):
+        optimizer = sgd(*groups)(model)
+        optimizer.add_param_group({"params": of(model, "b"), "lr": 0.01, "momentum": 0.9})
+        return optimizer
+
+    old, optimizer, content = run_of(deep(), lambda model: make(model, HEAD, BODY))
+    ckpttool.load_into(new := deep(), content, optimizer=(resumed := make(new, BODY, HEAD)))
+    assert_goes_on_alike(old, optimizer, new, resumed)
+
+
+def test_a_spec_whose_groups_of_one_shape_traded_places_is_refused(save):
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.fix(save(run_of(square(), adam("a", "b"))[2]), keep_container=True, model=square,
+                     optimizer=adam("b", "a", rates=(0.01, 0.05)))  # fmt: skip
+    assert caught.value.code == "optimizer-unplaced"
+
+
+def test_an_unfrozen_group_does_not_get_the_rate_of_a_frozen_one():
+    content = run_of(deep(), sgd(HEAD, BODY, momentum=0.9))[2]
+    resumed = sgd(HEAD, ("norm", 0.3), momentum=0.9)(new := deep())
+    ckpttool.load_into(new, content, optimizer=resumed)
+    assert rates(new, resumed) == {"head": 0.1, "norm": 0.3}
+
+
+def selected_by(hint):
+    return re.findall("select='(.*?)'", hint)[-1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "average"),
+    [
+        (lambda raw, mean: {"state_dict": mean, "current_model_state": raw}, "state_dict"),
+        (
+            lambda raw, mean: {
+                "state_dict": raw,
+                "callbacks": {"SWA": {"n_averaged": 3, "average_model_state": mean}},
+            },
+            "callbacks/SWA",
+        ),
+        (lambda raw, mean: {"net": raw, "ema": mean}, "ema"),
+        (lambda raw, mean: {"net": raw, "smooth": mean | {"n_averaged": torch.tensor(3)}}, None),
+    ],
+)
+def test_training_resumes_from_the_raw_weights(save, layout, average):
+    old, optimizer, content = run_of(deep())
+    mean = filled(deep(), 1)
+    mean = mean.state_dict() if average else Holder(module=mean).state_dict()
+    path = save(layout(content["model"], mean) | {"optimizer": content["optimizer"]})
+    resumed = optim.Adam((new := deep()).parameters())
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(new, path, optimizer=resumed)
+    with pytest.warns(ckpttool.CheckpointWarning):
+        notes = ckpttool.load_into(new, path, optimizer=resumed, select=average or "smooth").notes
+    (hint,) = (note.hint for note in notes if note.code == "average-resumed")
+    assert selected_by(hint) == selected_by(caught.value.hint)
+    ckpttool.load_into(new, path, optimizer=resumed, select=selected_by(hint))
+    assert_goes_on_alike(old, optimizer, new, resumed)
+
+
+def test_a_hint_repeats_only_what_the_user_allowed(save):
+    path = save(run_of(deep())[2])
+    os.truncate(path, os.path.getsize(path) - 100)
+    hints = []
+    for options in ({}, {"optimizer": optim.Adam((new := deep()).parameters())}):
+        with pytest.raises(ckpttool.CheckpointError) as caught:
+            ckpttool.load_into(new, path, **options)
+        hints.append(caught.value.hint)
+    assert hints[0] == hints[1] and "salvage=True" in hints[0]
+
+
+@pytest.mark.parametrize("was_there", [True, False])
+@pytest.mark.parametrize("place", ["first", "last", "apart"])
+def test_a_parameter_outside_the_model(save, was_there, place):
+    def make(model, *others):
+        own = trainable(model)
+        lists = {"first": [[*others, *own]], "last": [[*own, *others]], "apart": [own, others]}
+        return optim.Adam([{"params": one} for one in lists[place] if one])
+
+    (scale := nn.Parameter(torch.ones(()))).grad = torch.ones(())
+    old, optimizer, content = run_of(deep(), lambda model: make(model, *[scale] * was_there))
+    wanted, path = optimizer.state.get(scale, {}), save(content)
+    resumed = make(new := deep(), other := nn.Parameter(torch.ones(())))
+
+    result = ckpttool.load_into(new, path, optimizer=resumed)
+
+    assert ("fresh-state" in codes(result)) != was_there
+    assert_identical(states(new, resumed), states(old, optimizer))
+    assert_identical(resumed.state.get(other, {}), wanted)
+    ckpttool.fix(path, fixed := save({}, "b.pth"), force=True, keep_container=True, model=deep,
+                 optimizer=lambda model: make(model, other))  # fmt: skip
+    saved = torch.load(fixed, weights_only=True)["optimizer"]
+    assert_identical(saved["state"], resumed.state_dict()["state"], ordered=False)
+    new.head = nn.Linear(5, 4)  # so the optimizer holds the old one
+    assert refused(new, path, resumed) == "bad-optimizer"
+
+
+def test_weights_and_optimizer_in_two_files(save):
+    old, optimizer, content = run_of(deep())
+    save(content["optimizer"], "optimizer.pt")
+    resumed = optim.Adam((new := deep()).parameters())
+    ckpttool.load_into(new, save(content["model"], "model.pth"), optimizer=resumed)
+    assert_goes_on_alike(old, optimizer, new, resumed)

@@ -405,3 +405,57 @@ def test_the_optimizer_follows_a_model_that_lies_only_in_its_ema_helper(resume):
     resumed.load_state_dict(resume(content, new, "--adapt")[1]["opt"])
     wanted = {key: value for key, value in moments(old, optimizer).items() if "head" not in key}
     assert_identical(moments(new, resumed), wanted, ordered=False)
+
+
+def over_the_trainable(model):
+    return [one for one in model.parameters() if one.requires_grad]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "groups", "is_told"),
+    [
+        ("", "enc", over_the_trainable, True),
+        ("enc", "", over_the_trainable, True),
+        ("enc", "enc", over_the_trainable, False),
+        ("enc", "enc", GROUPS["one"], False),
+    ],
+)
+def test_a_change_of_frozen_layers_asks_for_the_optimizer(resume, before, after, groups, is_told):
+    old, new = build("enc"), build("enc")
+    for model, layer in ((old, before), (new, after)):
+        model.enc.requires_grad_(not layer)
+    content, optimizer = trained_run(old, groups)
+    said, fixed = resume(content, new)
+    hints = [note["hint"] for note in said.json["notes"] if note["code"] == "trainable-changed"]
+    assert ["--optimizer" in hint for hint in hints] == [True] * is_told
+    if is_told:
+        said, fixed = resume(content, new, optimizer=adam(groups))
+        assert "trainable-changed" not in said.codes
+    (resumed := adam(groups)(new)).load_state_dict(fixed["opt"])
+    assert_identical(resumed.state[new.mid.weight], optimizer.state[old.mid.weight])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda one: [one],
+        lambda one: ([one], [torch.optim.lr_scheduler.StepLR(one, 1)]),
+        lambda one: {"optimizer": one, "lr_scheduler": {"interval": "step"}},
+        lambda one: ({"optimizer": one},),
+    ],
+)
+def test_a_spec_may_return_what_lightning_takes(resume, form):
+    old, new, make = build("enc"), new_model(), OPTIMIZERS["plain"]
+    content, optimizer = trained_run(old)
+    fixed = resume(content, new, *RENAME, optimizer=lambda model: form(make(model)))[1]
+    said, _ = resume(content, new, *RENAME, optimizer=lambda m: [make(m), make(m)], expect=2)
+    assert said.error == "bad-optimizer"
+    assert_goes_on_alike(old, optimizer, new, make(new), fixed)
+
+
+def test_hyperparameters_that_describe_the_old_layers_are_told_of(resume):
+    content = {"state_dict": build("enc").state_dict(), "hyper_parameters": {"classes": 6}}
+    for new, is_told in ((build("enc", classes=2), True), (grown(), True), (build("enc"), False)):
+        said, fixed = resume(content, new, "--adapt")
+        assert ("old-hyperparameters" in said.codes) == is_told
+        assert fixed["hyper_parameters"] == {"classes": 6}

@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from ckpttool._base.keys import ancestors, join
 from ckpttool._base.spec import Spec
 from ckpttool._torch.recording import Recorder
 from ckpttool._torch.usercode import specs
-from ckpttool._weights.resuming.placing import Built, Groups
+from ckpttool._weights.resuming.placing import Built
 
 
 def described(optimizer: Any, model: nn.Module, label: Words = "the optimizer") -> Built:
@@ -26,11 +27,15 @@ def described(optimizer: Any, model: nn.Module, label: Words = "the optimizer") 
         {name: _plain(one) for name, one in group.items() if name not in ("params", "param_names")}
         for group in groups
     ]
+    own = model.state_dict(keep_vars=True)
+    outside, recorder = _outside(groups, model, own, label), Recorder("the optimizer")
+    keys = {id(value): key for key, value in reversed((own | outside).items())}
     return Built(
         kind=type(inner).__name__,
-        groups=_keys_of(optimizer, model, label),
-        settings=Recorder("the optimizer").record(settings),
+        groups=[[keys[id(one)] for one in group["params"]] for group in groups],
+        settings=recorder.record(settings),
         defaults=list(getattr(optimizer, "defaults", ())),
+        outside=recorder.record(outside),
     )
 
 
@@ -38,7 +43,7 @@ def described_spec(spec: Spec, model: nn.Module) -> Built:
     """The same for the optimizer that a SPEC builds from the model."""
     built = described(_build(spec, model), model, spec.label)
     return built._replace(
-        groups_in=partial(_groups_in, spec, model),
+        rebuilt=partial(_rebuilt, spec, model),
         has_own_settings=not _is_class(specs.resolve(spec)),
     )
 
@@ -50,31 +55,43 @@ def _plain(setting: Any) -> Any:
     return setting.item() if isinstance(setting, np.generic) else setting
 
 
-def _groups_in(spec: Spec, model: nn.Module, order: Sequence[str], is_thawed: bool) -> Groups:
-    """The keys in each group of the optimizer, built as if the model declared them in `order`."""
+def _rebuilt(spec: Spec, model: nn.Module, order: Sequence[str], is_thawed: bool) -> Built:
+    """Describe the optimizer, built as if the model declared its keys in `order`."""
     state = model.state_dict(keep_vars=True)
     frozen = [one for one in model.parameters() if is_thawed and not one.requires_grad]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            _declared_in(model, {id(state[key]): at for at, key in enumerate(order)})
-        )
+        places = {id(state[key]): at for at, key in enumerate(order) if key in state}
+        stack.enter_context(_declared_in(model, places))
         for parameter in frozen:
             stack.callback(parameter.requires_grad_, False)
             parameter.requires_grad_(parameter.is_floating_point())
         optimizer = _build(spec, model)
-    return _keys_of(optimizer, model, spec.label)
+    return described(optimizer, model, spec.label)
 
 
-def _keys_of(optimizer: Any, model: nn.Module, label: Words) -> Groups:
-    keys = {id(value): key for key, value in reversed(model.state_dict(keep_vars=True).items())}
-    groups = [group["params"] for group in optimizer.param_groups]
-    if any(id(one) not in keys for group in groups for one in group):
+def _outside(
+    groups: Sequence[dict[str, Any]], model: nn.Module, state: Mapping[str, Any], label: Words
+) -> dict[str, Any]:
+    """Return the parameters that are not the model's, such as a loss's, each under a key.
+
+    If the optimizer also lacks some that the model trains, they are more likely a replaced layer's.
+    """
+    inside, found, held = set(map(id, state.values())), dict[str, Any](), set()
+    for group in groups:
+        for one, name in itertools.zip_longest(group["params"], group.get("param_names", ())):
+            if id(one) not in inside:
+                is_usable = name and name not in state and name not in found
+                found[name if is_usable else f"outside parameter {len(found) + 1}"] = one
+            held.add(id(one))
+    trained = {id(one) for one in model.parameters() if one.requires_grad}
+    if found and not (trained and trained <= held & inside):
         raise CheckpointError(
             phrase("{} has parameters that are not in the model's state dict", label),
             code="bad-optimizer",
-            hint="build it from that very model, after any layer was replaced",
+            hint="build it from that very model, after any layer was replaced; if it is meant to "
+            "train others too, freeze those of the model's that it leaves out",
         )
-    return [[keys[id(one)] for one in group] for group in groups]
+    return found
 
 
 def _is_class(maker: Any) -> bool:
@@ -90,13 +107,28 @@ def _build(spec: Spec, model: nn.Module) -> Any:
             built = maker(model.parameters(), **needed)
         else:
             built = maker(model)
-    if not hasattr(built, "param_groups"):  # a wrapper need not be an Optimizer
+    found = {id(one): one for one in _optimizers_in(built)}
+    if len(found) != 1:
+        what = (
+            f"{len(found)} optimizers, not one"
+            if found
+            else f"a {type(built).__name__}, not an optimizer"
+        )
         raise CheckpointError(
-            phrase("{} returned a {}, not an optimizer", spec.label, type(built).__name__),
+            phrase("{} returned {}", spec.label, what),
             code="bad-optimizer",
             hint="name an optimizer's class, or a function that builds one from the model",
         )
-    return built
+    return found.popitem()[1]
+
+
+def _optimizers_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the optimizers in any of the forms that Lightning's `configure_optimizers` returns."""
+    if hasattr(value, "param_groups"):  # a wrapper need not be an Optimizer
+        yield value
+    elif isinstance(value, (list, tuple, dict)) and depth < 2:
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _optimizers_in(one, depth + 1)
 
 
 @contextlib.contextmanager

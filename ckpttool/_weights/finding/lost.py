@@ -25,7 +25,7 @@ from ckpttool._weights.finding import passed_over, select
 from ckpttool._weights.finding.averages import averaged_copies
 from ckpttool._weights.finding.candidates import Candidate, path_text
 from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.rules import TRAIN_MODE, KeyRules
 from ckpttool._weights.wrappers.detect import unwrap
 
 Sets = Mapping[str, Mapping[str, Any]]  # each set's entries, by its path
@@ -88,7 +88,7 @@ def for_evaluation_or_refused(
             "these are the weights that a schedule-free optimizer trains; those to evaluate need "
             "its state, which is not all there"
         )
-    note = Note("train-mode-weights", message, "take an earlier checkpoint")
+    note = Note(TRAIN_MODE, message, "take an earlier checkpoint")
     return [
         one
         if select.sounds_averaged(one.path)

@@ -18,6 +18,7 @@ from ckpttool._weights.finding.candidates import Candidate, models_among, tensor
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.planning import check_rules, plan_by_rules
 from ckpttool._weights.resuming import optimizers
+from ckpttool._weights.resuming.initial import AddInitial
 from ckpttool._weights.resuming.placing import Model
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.steps.complete import CarryCounters
@@ -207,6 +208,24 @@ def rewrite(
     pairs = [pair for own in trained for pair in own.inner or [(own.plan, own.model)]]
     notes += optimizers.follow(checkpoint.root, pairs)
     return plans, _helper_notes(plans) + notes
+
+
+def hyperparameter_notes(root: Any, sets: Sequence[EditedSet]) -> list[Note]:
+    """Say that Lightning would build the old model, if a layer was added, resized or removed."""
+
+    def has_other_layers(plan: Plan) -> bool:
+        fates = plan.fates().values()
+        return any(isinstance(step, AddInitial) for step in plan.steps) or any(
+            "resized" in fate.reasons or "excluded" in fate.reasons for fate in fates
+        )
+
+    plans = (plan for own in sets for plan, _ in own.inner or [(own.plan, own.model)])
+    is_recorded = (parts.mapping_of(root) or {}).get("hyper_parameters")
+    if not is_recorded or not any(map(has_other_layers, plans)):
+        return []
+    message = "layers have changed, and hyper_parameters still has the old model's arguments"
+    hint = "pass those that differ now, as in load_from_checkpoint(path, NAME=VALUE)"
+    return [Note("old-hyperparameters", message, hint)]
 
 
 def _helper_notes(plans: Sequence[Plan]) -> list[Note]:

@@ -49,7 +49,7 @@ def saved_state(
                 "pass a mapping that holds the weights, and the state of that optimizer alone",
             )
         built, optimizer = model.optimizer, match.optimizer
-        moved = move_state(optimizer, match.keys, mapping, built.groups, built.settings)
+        moved = move_state(optimizer, match.keys, match.mapping, built.groups, built.settings)
         if optimizer is checkpoint.root:  # the weights were saved into the optimizer's own dict
             optimizer = {key: optimizer[key] for key in ("state", "param_groups")}
         yield Resumed(_loadable(optimizer, name), [_note(moved, built), *moved.fresh_notes()])

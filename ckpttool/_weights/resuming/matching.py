@@ -2,7 +2,7 @@
 
 Without names, the saved optimizer is taken to have listed its parameters either in the order of
 the file's keys or in that of the user's optimizer. A slot is placed only if every reading that
-fits the shapes gives it the same key.
+fits the shapes gives it the same key. Groups without state go by their settings.
 """
 
 from collections import Counter
@@ -15,16 +15,16 @@ from ckpttool._base.keys import folded, parent
 from ckpttool._base.text import listed
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.finding import parts
-from ckpttool._weights.resuming import placing
+from ckpttool._weights.resuming import groups, placing
 from ckpttool._weights.resuming.placing import (
     Built,
     Destinations,
     Groups,
-    Settings,
     Slots,
     cannot_place,
     flat,
     groups_of,
+    is_stateless,
 )
 
 # A file does not name its optimizer's class, so the names of the settings tell the kinds apart.
@@ -36,6 +36,7 @@ _TELLING = ("amsgrad", "momentum_decay", "weight_lr_power", "eps")
 _SLOT_OF = {"Adamax": "exp_inf", "RAdam": "exp_avg_sq", "SparseAdam": "exp_avg_sq"}  # same settings
 
 _AS_IN_TRAINING = "build the optimizer as it was in training, and change it once it has resumed"
+_OWN_LOAD = "if the optimizer is built just as in training, call its own load_state_dict"
 _SAVE_NAMES = "an optimizer that is built from named_parameters() saves the names that settle it"
 
 
@@ -63,7 +64,12 @@ def matches(
 ) -> list[Match]:
     """Return the saved optimizers that suit the built one best. Raises unless there are some."""
     if not optimizers:
-        raise _no_optimizer("the checkpoint holds no optimizer's state")
+        beside = (
+            'if it is in another file, pass {"model": weights, "optimizer": state} as the source'
+        )
+        raise _no_optimizer(
+            "the checkpoint holds no optimizer's state", "" if built.rebuilt else beside
+        )
     if not (plain := list(filter(placing.is_plain, optimizers))):
         raise cannot_place("it is not in the form of optimizer.state_dict()")
     of_its_kind = [one for one in plain if not _other_kind(one, built)]
@@ -88,8 +94,9 @@ def matches(
     raise cannot_place("its shapes do not show which of the weights it trained", _AS_IN_TRAINING)
 
 
-def _no_optimizer(message: str) -> CheckpointError:
+def _no_optimizer(message: str, remedy: str = "") -> CheckpointError:
     hint = phrase("leave {optimizer} out, and start with a new one")
+    hint = phrase("{}; or {}", remedy, hint) if remedy else hint
     return CheckpointError(message, code="no-optimizer", hint=hint)
 
 
@@ -113,9 +120,12 @@ def _overlaps(match: Match, built: Built) -> bool:
 
 def _match(optimizer: dict[Any, Any], mapping: Destinations, built: Built) -> Match | None:
     """Place the optimizer's slots on this set of weights. None if they do not fit it."""
-    slots, entries = placing.slots_of(optimizer), mapping.plan.stored.entries
-    order = _file_order(mapping, built)
-    alike = _listed_alike(mapping, built, order)
+    slots = placing.slots_of(optimizer)
+    if built.outside and len(flat(slots)) != len(flat(built.groups)) - len(built.outside):
+        mapping = mapping.including(built.outside)  # or else they are new
+    entries, order = mapping.plan.stored.entries, _file_order(mapping, built)
+    before = _as_before(mapping, built, order)
+    alike = before.groups
     if named := placing.by_names(optimizer, mapping.plan):
         is_exact = set(_as_new(flat(named), mapping)) == set(_as_new(flat(alike), mapping))
         fits = placing.agrees(slots, named, entries)
@@ -125,14 +135,58 @@ def _match(optimizer: dict[Any, Any], mapping: Destinations, built: Built) -> Ma
         if size != sum(sizes) or not placing.agrees(slots, alike, entries):
             why = "LBFGS has one history for all of its parameters, which are not these"
             return Match(optimizer, mapping, alike, False, cannot_place(why))
-    if (order or built.groups_in is None) and placing.agrees(slots, alike, entries):
-        doubt = None if built.groups_in else _rival_doubt(optimizer, mapping, built, alike, order)
-        return Match(optimizer, mapping, alike, True, doubt)
-    if order and built.groups_in:
-        thawed = _listed_alike(mapping, built, order, is_thawed=True)
-        if placing.agrees(slots, thawed, entries):
-            return Match(optimizer, mapping, thawed, True)
+    tried = [before] if order or not built.rebuilt else []
+    if order and built.rebuilt and not placing.agrees(slots, alike, entries):
+        tried.append(_as_before(mapping, built, order, is_thawed=True))
+    fitting = next((one for one in tried if placing.agrees(slots, one.groups, entries)), None)
+    has_all = [*map(len, slots)] == [len(mapping.old)]
+    if is_stateless(flat(placing.states_of(optimizer))) and not has_all:
+        return _match_by_settings(optimizer, mapping, fitting or before)
+    if fitting:
+        return _match_in_place(optimizer, mapping, fitting, order)
     return _match_by_shapes(optimizer, mapping, built, alike, order)
+
+
+def _match_by_settings(optimizer: dict[Any, Any], mapping: Destinations, built: Built) -> Match:
+    """Place an optimizer without any state. Only its groups' settings are at stake."""
+    saved, sizes = groups_of(optimizer), [len(own) for own in built.groups]
+    is_sure = set(flat(built.groups)) >= {key for key in mapping.old if mapping.new[key]}
+    found: Sequence[int | None] | None
+    if len(saved) == len(sizes):
+        found = groups.paired(saved, built.settings, sizes, is_sure=is_sure)
+    else:  # the user has regrouped, so any other group may keep its own settings
+        found = groups.unchanged(saved, built.settings, sizes)
+    keys, counts = [], [len(group["params"]) for group in saved]
+    for at, count in zip(found or [None] * len(saved), counts, strict=True):
+        known = [] if at is None else built.groups[at][:count]
+        keys.append(known + [""] * (count - len(known)))
+    if found is None:
+        return Match(optimizer, mapping, keys, False, _without_state(built))
+    return Match(optimizer, mapping, keys, all(flat(keys)) and sorted(counts) == sorted(sizes))
+
+
+def _match_in_place(
+    optimizer: dict[Any, Any], mapping: Destinations, built: Built, order: Sequence[str]
+) -> Match:
+    """Place an optimizer whose groups have the sizes and the shapes of the built one's."""
+    saved, keys = groups_of(optimizer), list(built.groups)
+    doubt = _rival_doubt(optimizer, mapping, built, order)
+    blank = [at for at, own in enumerate(placing.states_of(optimizer)) if own and is_stateless(own)]
+    sizes = [len(keys[at]) for at in blank]
+    if len(set(sizes)) < len(sizes):  # such groups could have traded places
+        theirs, ours = ([side[at] for at in blank] for side in (saved, built.settings))
+        found = groups.paired(theirs, ours, sizes, is_sure=True)
+        if found is None or [sizes[at] for at in found] != sizes:
+            return Match(optimizer, mapping, keys, True, doubt or _without_state(built))
+        for place, at in zip(blank, found, strict=True):
+            keys[place] = built.groups[blank[at]]
+    return Match(optimizer, mapping, keys, True, doubt)
+
+
+def _without_state(built: Built) -> CheckpointError:
+    why = "its groups have no state, and their settings do not show which of yours each is"
+    remedy = "build each group with the settings that it had" if built.rebuilt else _OWN_LOAD
+    return cannot_place(why, f"{remedy} ({_SAVE_NAMES})")
 
 
 def _file_order(mapping: Destinations, built: Built) -> list[str]:
@@ -147,7 +201,7 @@ def _file_order(mapping: Destinations, built: Built) -> list[str]:
     entries, places = mapping.plan.stored.entries, _places(list(mapping.model.parameters))
     kept = [key for key in mapping.old if mapping.new[key]]
     lost = [key for key in mapping.old if not mapping.new[key]]
-    if built.groups_in or {entries[k].shape for k in kept} & {entries[k].shape for k in lost}:
+    if built.rebuilt or {entries[k].shape for k in kept} & {entries[k].shape for k in lost}:
         return []
     kept.sort(key=lambda key: places[mapping.new[key] or ""])
     return kept + sorted(lost, key=lambda key: (parent(key), key.endswith("bias")))
@@ -161,66 +215,50 @@ def _places(keys: Sequence[str]) -> dict[str, int]:
     return {key: at for at, key in enumerate(keys)}
 
 
-def _listed_alike(
+def _as_before(
     mapping: Destinations, built: Built, order: Sequence[str], *, is_thawed: bool = False
-) -> Groups:
-    """Return the stored keys as the code of the user's optimizer would have listed them."""
+) -> Built:
+    """Return the user's optimizer as its code would have built it from the stored keys."""
     old = {new: key for key in reversed(mapping.old) if (new := mapping.new[key])}
-    groups = built.groups
-    if built.groups_in and order:
-        groups = built.groups_in(_as_new(order, mapping), is_thawed)
-    return [[old[key] for key in own if key in old] for own in groups]
+    own = built.rebuilt(_as_new(order, mapping), is_thawed) if built.rebuilt and order else built
+    keys = [[old[key] for key in group if key in old] for group in own.groups]
+    return built._replace(groups=keys, settings=own.settings)
 
 
 def _rival_doubt(
-    optimizer: Mapping[Any, Any],
-    mapping: Destinations,
-    built: Built,
-    alike: Groups,
-    order: Sequence[str],
+    optimizer: Mapping[Any, Any], mapping: Destinations, built: Built, order: Sequence[str]
 ) -> CheckpointError | None:
-    """Return the refusal if a live optimizer's groups fit the saved ones in another order too."""
+    """Return the refusal if the built groups fit the saved ones in another order too."""
     assert mapping.model
-    slots, places = placing.slots_of(optimizer), _places(order or mapping.old)
-    rivals = [[sorted(own, key=places.__getitem__) for own in alike]] if order else []
-    new = _as_new(order, mapping)
-    kept = set(new)
-    is_reordered = new != [key for key in mapping.model.parameters if key in kept]
-    if is_reordered:  # the groups may come from a loop over the layers
-        rivals.append(sorted(rivals[0], key=lambda own: places[own[0]] if own else 0))
-    if swap := _swap_by_settings(groups_of(optimizer), built.settings):
+    slots, places, alike = placing.slots_of(optimizer), _places(order or mapping.old), built.groups
+    rivals: list[Groups] = []
+    remedy: Words = _AS_IN_TRAINING if built.rebuilt else _OWN_LOAD
+    if order and not built.rebuilt:  # a SPEC has shown what it makes of the old order
+        rivals.append([sorted(own, key=places.__getitem__) for own in alike])
+        new = _as_new(order, mapping)
+        kept = set(new)
+        if new != [key for key in mapping.model.parameters if key in kept]:
+            # The groups may come from a loop over the layers.
+            rivals.append(sorted(rivals[0], key=lambda own: places[own[0]] if own else 0))
+            remedy = phrase(
+                "{keep_container}, {model} and {optimizer} write it in the model's order"
+            )
+    if swap := groups.paired(
+        groups_of(optimizer), built.settings, [*map(len, alike)], is_sure=True
+    ):
         rivals.append([alike[at] for at in swap])
     fitting = [one for one in rivals if placing.agrees(slots, one, mapping.plan.stored.entries)]
-    if not (doubtful := _left_open(optimizer, [alike, *fitting])):
-        return None
-    remedy: Words = "if the optimizer is built just as in training, call its own load_state_dict"
-    if is_reordered:
-        remedy = phrase("{keep_container}, {model} and {optimizer} write it in the model's order")
-    return _cannot_tell(doubtful, remedy)
-
-
-def _swap_by_settings(saved: Sequence[Settings], own: Sequence[Settings]) -> list[int] | None:
-    """Return for each saved group the built one with its settings, if each has just one such."""
-
-    def marks(group: Settings) -> tuple[Any, ...]:
-        return group.get("initial_lr", group.get("lr")), group.get("weight_decay")
-
-    found = [[at for at, one in enumerate(own) if marks(one) == marks(group)] for group in saved]
-    return flat(found) if sorted(found) == [[at] for at in range(len(own))] else None
+    doubtful = _left_open(optimizer, [alike, *fitting])
+    return _cannot_tell(doubtful, remedy) if doubtful else None
 
 
 def _left_open(optimizer: Mapping[Any, Any], readings: Sequence[Groups]) -> list[str]:
     """Return the keys that the readings disagree on, in slots that have a state."""
     slots = zip(flat(placing.states_of(optimizer)), *map(flat, readings), strict=True)
     is_joint = placing.joint_size(optimizer) is not None
-    doubtful = (
-        keys for state, *keys in slots if len(set(keys)) > 1 and (is_joint or _matters(state))
-    )
+    differing = ((state, keys) for state, *keys in slots if len(set(keys)) > 1)
+    doubtful = (keys for state, keys in differing if is_joint or not is_stateless([state]))
     return list(dict.fromkeys(key for keys in doubtful for key in keys))
-
-
-def _matters(state: Mapping[Any, Any]) -> bool:
-    return any(value is not None for value in state.values())
 
 
 def _cannot_tell(keys: Sequence[str], remedy: Words) -> CheckpointError:
@@ -263,10 +301,10 @@ def _match_by_shapes(
     return Match(optimizer, mapping, keys, False, doubt)
 
 
-def _as_listed(order: Sequence[str], groups: Groups) -> list[str]:
+def _as_listed(order: Sequence[str], lists: Groups) -> list[str]:
     """Return `order` with each group's keys in that group's order, in the places that they have."""
     found, places = list(order), _places(order)
-    for own in map(dict.fromkeys, groups):
+    for own in map(dict.fromkeys, lists):
         for at, key in zip(sorted(map(places.__getitem__, own)), own, strict=True):
             found[at] = key
     return found
@@ -294,8 +332,8 @@ def _in_order(slots: Slots, mapping: Destinations, order: Sequence[str]) -> list
 def _agreed(readings: Sequence[Groups]) -> Groups:
     """Return the keys that all readings give, and "" where they differ."""
     return [
-        [keys[0] if len(set(keys)) == 1 else "" for keys in zip(*groups, strict=True)]
-        for groups in zip(*readings, strict=True)
+        [keys[0] if len(set(keys)) == 1 else "" for keys in zip(*own, strict=True)]
+        for own in zip(*readings, strict=True)
     ]
 
 
@@ -307,7 +345,7 @@ def _by_unique_shapes(optimizer: Mapping[Any, Any], shapes: Mapping[str, Shape])
     slots = zip(["", *found], found, flat(placing.states_of(optimizer)), strict=False)
     for before, key, state in slots:
         if not key:
-            if _matters(state):
+            if not is_stateless([state]):
                 return None
         elif counts[shapes[key]] > 1 and not (before and parent(before) == parent(key)):
             return None  # as in a list that runs backwards, where a bias comes before its matrix

@@ -103,8 +103,8 @@ def _refuse_state_by_position(optimizer: Mapping[Any, Any]) -> None:
 def _homes(keys: Groups, mapping: Destinations, wanted: Groups) -> list[int | None]:
     """Return, for each new group, the number of the old group that it is, or None.
 
-    Two groups are the same if they agree in the parameters that both optimizers have. Groups that
-    have none of those go by their place.
+    Two groups are the same if they agree in the parameters that both optimizers have. A group
+    that has none of those takes the place of one whose parameters have left the model.
     """
     trained = set(flat(wanted))
     before = [trained.intersection(map(mapping.new.get, own)) for own in keys]
@@ -114,7 +114,8 @@ def _homes(keys: Groups, mapping: Destinations, wanted: Groups) -> list[int | No
         if members := frozenset(shared.intersection(own)):
             homes.append(places.get(members))
         else:
-            homes.append(at if len(keys) == len(wanted) and not before[at] else None)
+            is_vacant = len(keys) == len(wanted) and not any(map(mapping.new.get, keys[at]))
+            homes.append(at if is_vacant else None)
     return homes
 
 

@@ -142,6 +142,7 @@ def follow(root: Any, sets: Sets) -> list[Note]:
         ours = [mapping for mapping in mappings if mapping.model]
         stated = {id(match.optimizer): match for match in _stated(optimizers, ours)}
         has_scheduler = any(parts.training_state(value) == "scheduler state" for value in values)
+        notes += [] if stated else _trainable_notes(optimizers, ours)
         for optimizer in optimizers:
             if match := stated.get(id(optimizer)):
                 notes += _as_built(match, has_scheduler=has_scheduler)
@@ -151,6 +152,40 @@ def follow(root: Any, sets: Sets) -> list[Note]:
         for optimizer in optimizers:
             notes += _rename(optimizer, plans) + _unfollowed(optimizer, plans)
     return list(dict.fromkeys(notes + follow_in_lists(values, mappings)))
+
+
+def _trainable_notes(
+    optimizers: Sequence[dict[Any, Any]], mappings: Sequence[Destinations]
+) -> list[Note]:
+    """Warn if the model's `requires_grad` shows that layers were frozen or unfrozen since."""
+    members: list[str] = []  # of all optimizers together, as the model's keys
+    stepped: list[str] = []  # without those that were frozen already, and so have no state
+    is_sure, count = True, 0
+    for optimizer in filter(placing.is_plain, optimizers):
+        found = ((one, own) for one in mappings if (own := _readings(optimizer, one)))
+        if reading := next(found, None):
+            mapping, (keys, *others) = reading
+            states = flat(placing.states_of(optimizer))
+            is_sure, count = is_sure and not others, count + len(states)
+            pairs = zip(map(mapping.new.get, flat(keys)), states, strict=True)
+            own = {new: state for new, state in pairs if new}
+            members += own
+            stepped += [key for key, state in own.items() if state] or own
+    mapping = mappings[0]
+    assert mapping.model
+    trained = set(map(mapping.new.get, mapping.shapes(count))).intersection(mapping.model.trained)
+    if is_sure:
+        is_same = set(stepped) <= trained <= set(members)
+    else:
+        is_same = len(stepped) <= len(trained) <= len(members)
+    if is_same or not members:
+        return []
+    message = (
+        f"the saved optimizer has {counted(len(members), 'parameter')}, which are not the "
+        f"{len(trained):,} that the model trains, so it will not suit one that has just those"
+    )
+    hint = phrase("with {optimizer}, name a function that builds the optimizer from the model")
+    return [Note("trainable-changed", message, hint)]
 
 
 def _unfollowed(optimizer: Mapping[Any, Any], plans: Sequence[Plan]) -> list[Note]:

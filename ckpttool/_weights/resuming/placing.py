@@ -1,8 +1,9 @@
 """Finding which parameter each slot of an optimizer's state belongs to, and where that went."""
 
+import copy
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ckpttool._base.errors import CheckpointError
@@ -45,9 +46,10 @@ class Built(NamedTuple):
     groups: Groups  # of the model's keys
     settings: Sequence[Settings]  # for each group, as records
     defaults: Collection[str]  # the names of the settings that its class has
-    # Of one that a SPEC builds: its groups, were the model to list its parameters in a given order,
+    outside: Mapping[str, Any]  # the records of parameters that are not the model's, by made-up key
+    # Of one that a SPEC builds: the same, were the model to list its parameters in a given order,
     # and, given True, were none of them frozen.
-    groups_in: Callable[[Sequence[str], bool], Groups] | None = None
+    rebuilt: "Callable[[Sequence[str], bool], Built] | None" = None
     has_own_settings: bool = True  # unlike a bare class, which has only its defaults
 
 
@@ -135,13 +137,25 @@ class Destinations:
             if firsts.get(self.new[key], key) == key or key in self.changed or key in self.fresh
         ]
 
+    def including(self, outside: Mapping[str, Any]) -> "Destinations":
+        """Return a mapping in which the weights and the model both end with these parameters."""
+        assert self.model
+        wider, stored, model = copy.copy(self), self.plan.stored, self.model
+        wider.plan = self.plan._replace(stored=stored.but(entries={**stored.entries, **outside}))
+        wider.model = model._replace(
+            parameters={**model.parameters, **outside}, trained={*model.trained, *outside}
+        )
+        wider.new = self.new | {key: key for key in outside}
+        wider.old = [*dict.fromkeys([*self.old, *outside])]
+        return wider
+
     def shapes(self, count: int) -> dict[str, Shape]:
         """Return the shapes of the old parameters that an optimizer or EMA of `count` may cover."""
         return {key: self.plan.stored.entries[key].shape for key in self._trained(count)}
 
     def _trained(self, count: int) -> list[str]:
         """Return the old parameters, less frozen or averaged ones if that leaves `count`."""
-        copies = {key for copy in averaged_copies(self.plan.stored.entries) for key in copy.keys}
+        copies = {key for one in averaged_copies(self.plan.stored.entries) for key in one.keys}
         own = self.model.trained if self.model else ()
         frozen = {key for key in self.old if (new := self.new.get(key)) and new not in own}
         options = (
@@ -210,6 +224,11 @@ def has_values(state: Mapping[Any, Any]) -> bool:
     """Whether a parameter's state has more than a count of steps."""
     rest = [value for name, value in state.items() if name != "step"]
     return any(isinstance(one, AnyTensor) for one in walk(rest))
+
+
+def is_stateless(states: Iterable[Mapping[Any, Any]]) -> bool:
+    """Whether these states hold nothing. Those of SGD without momentum may hold a None."""
+    return all(value is None for state in states for value in state.values())
 
 
 def joint_size(optimizer: Mapping[Any, Any]) -> int | None:

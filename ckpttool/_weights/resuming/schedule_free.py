@@ -24,8 +24,7 @@ from ckpttool._weights.finding.select import sounds_averaged
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.resuming import placing
 from ckpttool._weights.resuming.placing import Destinations, flat, groups_of
-
-_CODE = "train-mode-weights"
+from ckpttool._weights.rules import TRAIN_MODE
 
 
 class _Slot(NamedTuple):
@@ -61,7 +60,7 @@ def for_evaluation(
     least = min(one.distance for one in found)
     tensors = flat([one.tensors for one in found if not one.distance > least])
     values = {stored.view: stored for _, stored, _ in tensors}
-    if _CODE in checkpoint.allowed:
+    if TRAIN_MODE in checkpoint.allowed:
         note = _refusal("they are taken as they were saved")
     elif not all(slot.x or slot.beta for slot in slots.values()):
         note = _refusal("its state shows neither its mode nor its momentum")
@@ -71,7 +70,7 @@ def for_evaluation(
             "a schedule-free optimizer was saved in train mode, so "
             f"{counted(len(slots), 'parameter')} got the values of optimizer.eval()"
         )
-        hint = phrase("to resume with that optimizer's state, add {}", option("allow", _CODE))
+        hint = phrase("to resume with that optimizer's state, add {}", option("allow", TRAIN_MODE))
         note = Note("evaluation-weights", message, hint)
     return [_with_values(one, values, note) for one in candidates]
 
@@ -81,7 +80,7 @@ def _refusal(why: str) -> Note:
         "these may be the weights that a schedule-free optimizer trains, and not those to "
         f"evaluate: {why}"
     )
-    return Note(_CODE, message, "call optimizer.eval() before saving")
+    return Note(TRAIN_MODE, message, "call optimizer.eval() before saving")
 
 
 def _slots(optimizer: Mapping[Any, Any]) -> dict[int, _Slot]:
