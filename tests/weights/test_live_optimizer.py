@@ -242,6 +242,7 @@ def adam(*groups, rates=(0.05, 0.01)):
         (adam("b", "ac"), adam("abc"), "abc"),
         (adam("a", "b"), adam("b", "a", rates=(0.01, 0.05)), "abc"),
         (adam("a", "b"), adam("b", "a"), "bac"),
+        (adam("b", "a"), adam("a", "b"), "bac"),  # a loop from the last layer to the first
     ],
 )
 def test_what_shapes_leave_open_is_refused(before, after, declared):

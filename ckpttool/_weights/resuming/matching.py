@@ -238,8 +238,9 @@ def _rival_doubt(
         new = _as_new(order, mapping)
         kept = set(new)
         if new != [key for key in mapping.model.parameters if key in kept]:
-            # The groups may come from a loop over the layers.
-            rivals.append(sorted(rivals[0], key=lambda own: places[own[0]] if own else 0))
+            # The groups may come from a loop over the layers, in either direction.
+            looped = sorted(rivals[0], key=lambda own: places[own[0]] if own else 0)
+            rivals += looped, looped[::-1]
             remedy = phrase(
                 "{keep_container}, {model} and {optimizer} write it in the model's order"
             )

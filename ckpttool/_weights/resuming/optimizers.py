@@ -168,9 +168,9 @@ def _trainable_notes(
             states = flat(placing.states_of(optimizer))
             is_sure, count = is_sure and not others, count + len(states)
             pairs = zip(map(mapping.new.get, flat(keys)), states, strict=True)
-            own = {new: state for new, state in pairs if new}
-            members += own
-            stepped += [key for key, state in own.items() if state] or own
+            pasts = {new: state for new, state in pairs if new}
+            members += pasts
+            stepped += [key for key, state in pasts.items() if state] or pasts
     mapping = mappings[0]
     assert mapping.model
     trained = set(map(mapping.new.get, mapping.shapes(count))).intersection(mapping.model.trained)
