@@ -114,7 +114,7 @@ class Diff(Result):
         notes: What was done to either side first, and doubts.
         causes: What explains the changes. Each has a ``code``, a ``message``, its ``keys``, a
             ``certainty``, and the ``steps`` of a recipe that mends it.
-        extras: From `load_into`, the checkpoint's plain values, such as ``"epoch"``.
+        extras: From `load_into`, the checkpoint's other data, such as ``"epoch"``.
     """
 
     ok: bool

@@ -1,7 +1,7 @@
 """The sets of weights that a run's files hold, from which candidates are made."""
 
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ckpttool._base import codes
@@ -9,7 +9,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import first_segments
 from ckpttool._base.notes import Note
-from ckpttool._conventions.names import AVERAGE, EMA_PYTORCH_MODELS
+from ckpttool._conventions.names import AVERAGE
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.best.trials import NotFinite, Trials
 from ckpttool._ops.runs.order import last_name
@@ -18,12 +18,12 @@ from ckpttool._weights.finding.averages import is_usual_name
 from ckpttool._weights.finding.candidates import path_text
 from ckpttool._weights.finding.passed_over import every_set
 from ckpttool._weights.plan import Plan
+from ckpttool._weights.resuming.trained import LIGHTNINGS_RAW, is_average
 from ckpttool._weights.wrappers.detect import unwrap
 
 # These errors say nothing about one file, so they end the search.
 _OF_THE_RUN = codes.READING_STOPPED - codes.UNREADABLE | {"missing-driver", "meta-model", "usage"}
 _MOST_PREFIXES = 8
-_LIGHTNINGS_RAW = "current_model_state"  # beside an average in `state_dict`
 
 
 class MemberSet(NamedTuple):
@@ -67,7 +67,7 @@ def sets_of(file: Checkpoint, name: str, time: int, trials: Trials, selected: st
         raise next(iter(misfits.values()))
     names = {path: f"{name} ({path})" if len(plans) > 1 else name for path in plans}
     members = [
-        MemberSet(names[path], time, file, plan, _is_average(name, plan, plans))
+        MemberSet(names[path], time, file, plan, _seems_averaged(name, file, plan))
         for path, plan in plans.items()
     ]
     members.sort(key=lambda one: (one.is_average, not is_usual_name(one.plan.selected)))
@@ -83,7 +83,7 @@ def places_in(member: MemberSet, trials: Trials) -> list[Plan]:
     """Its own set, and each that a trainer may load as the model. A teacher, say, is none."""
     found = sets_of(member.file, member.name, member.time, trials, None).members
     paths = [one.plan.selected for one in found]
-    usual = [path for path in paths if is_usual_name(path) or path.startswith(_LIGHTNINGS_RAW)]
+    usual = [path for path in paths if is_usual_name(path) or path.startswith(LIGHTNINGS_RAW)]
     own = [*usual, member.plan.selected]
     plans = [one.plan for one in found if one.is_average or one.plan.selected in own]
     return plans or [member.plan]
@@ -103,9 +103,7 @@ def _parts_of(file: Checkpoint, path: str) -> list[str]:
     ]
 
 
-def _is_average(name: str, plan: Plan, paths: Collection[str]) -> bool:
-    if any(path.startswith(_LIGHTNINGS_RAW) for path in paths):
-        return not plan.selected.startswith(_LIGHTNINGS_RAW)
-    is_named = re.search(AVERAGE, f"{last_name(name)}/{plan.selected}")
-    is_raw = plan.selected.endswith(EMA_PYTORCH_MODELS[0])
-    return bool((is_named and not is_raw) or unwrap(plan.stored).counters)
+def _seems_averaged(name: str, file: Checkpoint, plan: Plan) -> bool:
+    """Also by the file's name, and by a counter under a wrapper."""
+    is_marked = re.search(AVERAGE, last_name(name)) or unwrap(plan.stored).counters
+    return bool(is_marked) or is_average(file, plan.selected)
