@@ -14,7 +14,7 @@ from tests.models import trained
 
 KEYS = (
     "--select --rename --exclude --recipe --fold --lora --lora-alpha --no-unwrap --no-verify "
-    "--allow"
+    "--allow --variant --dequantize --lora-scale"
 )
 MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
@@ -40,8 +40,8 @@ FLAGS = {
     "average": f"-o --output {KEYS} --weights --keep-container --force",
 }
 KEYWORDS = (
-    "select=None, rename=None, exclude=(), recipe=None, fold=False, lora=(), lora_alpha=None, "
-    "unwrap=True, allow=(), verify=True"
+    "select=None, rename=None, exclude=(), recipe=None, variant=None, dequantize=False, "
+    "fold=False, lora=(), lora_alpha=None, lora_scale=None, unwrap=True, allow=(), verify=True"
 )
 TARGET = "model=None, model_arg=None, like=None"
 REPAIR = "auto=False, adapt=False, grid=None"

@@ -60,6 +60,14 @@ KEYS = {
     ),
     "exclude": Setting("Leave matching keys out.", "GLOB", "key", True),
     "recipe": Setting("Apply a recipe's steps, before --rename.", "FILE", "path"),
+    "variant": Setting(
+        "Read a folder's files of this variant, such as model.fp16.safetensors.", "fp16"
+    ),
+    "dequantize": Setting(
+        "Compute plain weights from bitsandbytes, GPTQ, AWQ, compressed-tensors, MXFP4, FP8 or "
+        "torch's quantized tensors.",
+        home="convert",
+    ),
     "fold": Setting(
         "Compute plain weights from weight or spectral norm, pruning, FP8 scales, or the LoRA "
         "layers of a whole PeftModel."
@@ -71,6 +79,9 @@ KEYS = {
         "X",
         "number",
         True,
+    ),
+    "lora_scale": Setting(
+        "The strength of every LoRA, or of each --lora in turn.  [default: 1]", "X", "number", True
     ),
     "no_unwrap": Setting("Keep wrappers such as module. in the keys."),
     "allow": Setting("Turn the refusal with this code into a warning.", "CODE", "text", True),
@@ -85,7 +96,12 @@ SETTINGS = {
         "The model: file.py:callable, package.module:callable, a file.py with one module class, "
         "timm:NAME, or hf:FOLDER for the architecture in its config.json.",
     ),
-    "like": Setting("A checkpoint whose keys and shapes are the target.", "FILE", "path"),
+    "like": Setting(
+        "A checkpoint whose keys and shapes are the target.",
+        "FILE",
+        "path",
+        other_helps={"convert": "With --adapter-format, the pipeline or model that it is for."},
+    ),
     "auto": Setting("Take every step that has one reading and loses nothing."),
     "adapt": Setting("As --auto, and resize or replace layers for transfer learning."),
     "grid": Setting(
@@ -149,6 +165,12 @@ SETTINGS = {
         "path",
         home="convert",
     ),
+    "adapter_format": Setting(
+        "Write the LoRA in FILE in this spelling, for the base that --like names.",
+        "peft|kohya",
+        home="convert",
+        completions=("peft", "kohya"),
+    ),
     "max_shard_size": Setting("Write OUT as a folder of shards.", "SIZE", home="convert"),
     "weights": Setting("Each input's relative weight.", "1,1,2", home="average"),
     # Looking and comparing
@@ -189,6 +211,12 @@ SETTINGS = {
     ),
     "input_dtype": Setting(
         "Its dtype, such as int64.  [default: the model's]", "D", home="validate"
+    ),
+    "prompt": Setting(
+        "Run two language models on this text, each with its own tokenizer.",
+        "TEXT",
+        "key",
+        home="compare",
     ),
     "forward": Setting(
         "A forward(model, batch) for unusual batches.", "SPEC", "spec", home="validate"

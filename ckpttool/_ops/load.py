@@ -32,6 +32,9 @@ def load(
         fold: Compute plain weights from weight norm, pruning, FP8 scales or LoRA layers.
         lora: The path of a LoRA adapter to merge, or several.
         lora_alpha: The alpha of every LoRA, or of each, where no config says it.
+        lora_scale: The strength of every LoRA, or of each.
+        dequantize: Compute plain weights from a quantized model's codes and scales.
+        variant: Read a folder's files of this variant, such as ``"fp16"``.
         unwrap: Whether to remove DataParallel, DDP, AveragedModel and compile wrappers.
         allow: Codes of refusals that are to be warnings, such as ``["one-shard"]``.
         verify: Whether to check CRCs.

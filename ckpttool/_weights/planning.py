@@ -24,9 +24,11 @@ def _replay(rules: KeyRules) -> Step | None:
 def _fold(rules: KeyRules) -> Step | None:
     if not rules.fold:
         return None
+    from ckpttool._weights.lora.settings import Stated
     from ckpttool._weights.steps.folding import FoldAll
 
-    return FoldAll(rules.lora_alpha)
+    stated = Stated.of_rules(rules)
+    return FoldAll(stated.alpha, stated.scale)
 
 
 def _merge(rules: KeyRules) -> Step | None:
@@ -35,8 +37,8 @@ def _merge(rules: KeyRules) -> Step | None:
     from ckpttool._weights.lora.merging import MergeAdapters
     from ckpttool._weights.lora.settings import Stated
 
-    alphas = tuple(rules.lora_alphas) if rules.lora_alphas[1:] else ()
-    return MergeAdapters(tuple(rules.adapters), Stated(rules.lora_alpha), alphas)
+    stated = tuple(Stated.of_rules(rules, number) for number in range(len(rules.adapters)))
+    return MergeAdapters(tuple(rules.adapters), stated)
 
 
 # Each gives the step that the user's rules ask for, if any. Every command takes them in this order.

@@ -1,5 +1,6 @@
 """The user's instructions about a checkpoint: what to select, unwrap, rename and exclude."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
@@ -74,9 +75,12 @@ class Keys(TypedDict, total=False):
     rename: Mapping[str, str] | Iterable[RenameRule] | None
     exclude: str | Iterable[str]
     recipe: FilePath | Sequence[Mapping[str, Any]] | None
+    variant: str | None
+    dequantize: bool
     fold: bool
     lora: FilePath | Iterable[FilePath]
     lora_alpha: float | Iterable[float] | None
+    lora_scale: float | Iterable[float] | None
     unwrap: bool
     allow: str | Iterable[str]
     verify: bool
@@ -90,9 +94,12 @@ class KeyRules(NamedTuple):
     renames: Sequence[RenameRule] = ()
     excludes: Sequence[str] = ()
     recipe: Recipe | None = None
+    variant: str | None = None  # of a folder's files
+    dequantize: bool = False
     fold: bool = False
     adapters: Sequence[str] = ()  # the paths of LoRAs to merge
     lora_alphas: Sequence[float] = ()  # one for all, or one for each of the adapters
+    lora_scales: Sequence[float] = ()  # likewise
     allow: Sequence[str] = ()  # the codes of refusals that are to be warnings
     verify: bool = True  # whether CRCs are checked
     repair: Repair = Repair()
@@ -112,11 +119,6 @@ class KeyRules(NamedTuple):
     def select_option(self) -> str:
         """What messages call the option that sets `select`."""
         return "select_b" if self.is_reference else "select"
-
-    @property
-    def lora_alpha(self) -> float | None:
-        """The one that holds for every LoRA, if there is such a one."""
-        return self.lora_alphas[0] if len(self.lora_alphas) == 1 else None
 
     def selecting(self, path: str) -> "KeyRules":
         """The same rules for one of a file's sets of weights; "." is the file itself."""
@@ -138,9 +140,12 @@ class KeyRules(NamedTuple):
             *[Option("select", (self.select or "",))] * (self.select is not None),
             *[Option("no_unwrap", ())] * (not self.unwrap),
             *([Option("recipe", (self.recipe.name,))] if self.recipe else []),
+            *[Option("variant", (self.variant or "",))] * (self.variant is not None),
+            *[Option("dequantize")] * self.dequantize,
             *[Option("fold", ())] * self.fold,
             *(Option("lora", (path,)) for path in self.adapters),
             *(Option("lora_alpha", (repr(alpha),)) for alpha in self.lora_alphas),
+            *(Option("lora_scale", (repr(scale),)) for scale in self.lora_scales),
             *(Option("rename", rule) for rule in self.renames),
             *(Option("exclude", (glob,)) for glob in self.excludes),
             *(Option("allow", (code,)) for code in self.allow),
@@ -154,9 +159,12 @@ def checked_keys(
     rename: Mapping[str, str] | Iterable[RenameRule] | None = None,
     exclude: str | Iterable[str] = (),
     recipe: Any = None,
+    variant: str | None = None,
+    dequantize: bool = False,
     fold: bool = False,
     lora: FilePath | Iterable[FilePath] = (),
     lora_alpha: float | Iterable[float] | None = None,
+    lora_scale: float | Iterable[float] | None = None,
     unwrap: bool = True,
     allow: str | Iterable[str] = (),
     verify: bool = True,
@@ -172,10 +180,14 @@ def checked_keys(
         globs = [exclude] if isinstance(exclude, str) else [*map(_segment, exclude or ())]
     except TypeError:
         raise bad_argument("exclude lists globs", 'write exclude=["head.*"]') from None
-    adapters, alphas = [path_of(one, "lora") for one in several(lora)], several(lora_alpha)
-    need(phrase("{lora} or {fold}"), adapters or fold, lora_alpha=alphas or None)
-    if alphas[1:] and len(alphas) != len(adapters):
-        raise bad_argument(phrase("give {lora_alpha} once for all, or once for each {lora}"))
+    adapters = [path_of(one, "lora") for one in several(lora)]
+    numbers = {"lora_alpha": several(lora_alpha), "lora_scale": several(lora_scale)}
+    for name, own in numbers.items():
+        need(phrase("{lora} or {fold}"), adapters or fold, **{name: own or None})
+        if own[1:] and len(own) != len(adapters):
+            raise bad_argument(phrase("give {} once for all, or once for each {lora}", named(name)))
+    if variant is not None and not re.fullmatch(r"[\w-]+", str(variant)):
+        raise bad_value("variant", variant, "a word such as fp16")
     if "" in adapters:
         raise bad_value("lora", "", "a path")
     return KeyRules(
@@ -185,7 +197,10 @@ def checked_keys(
         excludes=tuple(globs),
         fold=fold,
         adapters=tuple(adapters),
-        lora_alphas=tuple(map(float, alphas)),
+        lora_alphas=tuple(map(float, numbers["lora_alpha"])),
+        lora_scales=tuple(map(float, numbers["lora_scale"])),
+        variant=None if variant is None else str(variant),
+        dequantize=dequantize,
         allow=allowed_codes(allow),
         verify=verify,
     )

@@ -1,28 +1,25 @@
 """The steps that merge a LoRA: one from its own files, or the one inside a `PeftModel`'s state."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, unsupported
-from ckpttool._base.hints import command, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, join
-from ckpttool._base.notes import Note, withdrawn
-from ckpttool._base.options import Option
+from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
-from ckpttool._tensor.tree import same_value
 from ckpttool._weights.doubts import how_to_use
-from ckpttool._weights.finding import select
-from ckpttool._weights.finding.passed_over import for_evaluation
 from ckpttool._weights.leftovers import how_to_merge_foreign
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.embeddings import share_of
 from ckpttool._weights.lora.layers import Orientation, merged_layer
 from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
+from ckpttool._weights.lora.reading import read_adapter
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
@@ -39,7 +36,6 @@ from ckpttool._weights.steps.base import (
     replacing,
 )
 from ckpttool._weights.steps.keys import Move
-from ckpttool._weights.wrappers.detect import unwrap
 
 _MERGED = ("merged",)
 
@@ -98,13 +94,11 @@ class MergeAdapters(Step):
     reasons = _MERGED
 
     paths: tuple[str, ...]
-    stated: Stated
-    alphas: tuple[float, ...] = ()  # one for each path, if they are not all the `stated` one
+    stated: tuple[Stated, ...]  # for each path
 
     def one_by_one(self) -> list["MergeAdapters"]:
-        alphas = self.alphas or [self.stated.alpha] * len(self.paths)
-        pairs = zip(self.paths, alphas, strict=True)
-        return [MergeAdapters((path,), self.stated._replace(alpha=alpha)) for path, alpha in pairs]
+        pairs = zip(self.paths, self.stated, strict=True)
+        return [MergeAdapters((path,), (stated,)) for path, stated in pairs]
 
     def apply(self, state: StateDict) -> Applied:
         return one_after_another(state, self._in_turn(state))
@@ -121,9 +115,7 @@ class MergeAdapters(Step):
         name, config = self.paths[0], state.settings() or {}
         if peft.may_have_adapter(state.entries) and peft.sort_keys(state.entries).layers:
             raise _has_its_own(state)
-        entries, read = _adapter_weights(file, name)
-        found = peft.sort_keys(entries)
-        adapter = Settings(file.adapter_settings(), self.stated, name, found.layers)
+        entries, found, adapter, read = read_adapter(file, name, self.stated[0], state)
         _refuse_other_keys(found, name)
         spelling = spelling_for(state, found, adapter)
         prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)
@@ -146,37 +138,22 @@ class MergeAdapters(Step):
         yield replacing(self, state, changed)._replace(notes=notes)
 
     def saved(self) -> dict[str, Any]:
-        alphas = {"alphas": self.alphas} if self.alphas else {}
-        return {"adapters": self.paths, **self.stated.fields(), **alphas}
+        """A setting is given once if all adapters share it, and else as a list, as `alphas` is."""
+        found: dict[str, Any] = {"adapters": self.paths}
+        for name, first in self.stated[0].fields().items():
+            values = [getattr(one, name) for one in self.stated]
+            found |= {name: first} if values == [first] * len(values) else {f"{name}s": values}
+        return found
 
     def in_recipe(self, state: StateDict) -> list[RecipeStep]:
-        return [{"lora": one.paths[0], **one.stated.fields()} for one in self.one_by_one()]
+        return [{"lora": one.paths[0], **one.stated[0].fields()} for one in self.one_by_one()]
 
     @staticmethod
     def read(fields: Fields) -> Binder:
         if not (path := fields.text("lora")):
             raise Unsuited("lora must be the adapter's path")
-        step = MergeAdapters((path,), Stated.read(fields))
+        step = MergeAdapters((path,), (Stated.read(fields),))
         return lambda state: Bound(step)
-
-
-def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
-    """Return the adapter's entries in the file, and the notes on reading them."""
-    choices = {one.path: one for one in for_evaluation(select.choices(file, None), file)}
-    sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
-    own = [path for path in sets if peft.has_adapter(sets[path])]
-    if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
-        file.turn_to(own[0])
-        notes = withdrawn(file.notes, "frozen-left-out")  # in the base
-        return sets[own[0]], [*notes, *choices[own[0]].notes]
-    if own:
-        line = command("convert", name, "adapter/", options=[Option("select", (own[0],))])
-        message = f"{name} holds several adapters: {listed(own)}"
-        advice = phrase("take one out first, with its config: `{}`", line)
-        raise CheckpointError(message, code="ambiguous-weights", hint=advice)
-    Settings(file.adapter_settings(), Stated(1), name)  # names another kind
-    hint = "name the folder that holds adapter_model.safetensors; the base model comes first"
-    raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)
 
 
 def _has_its_own(state: StateDict) -> CheckpointError:
@@ -215,7 +192,11 @@ def _live_scale_notes(state: StateDict, found: peft.AdapterKeys, adapter: Settin
     for module, layer in found.layers.items() if scales else ():
         down = state.entries.get(layer.get("down") or layer.get("embedding down") or "")
         own = scales.get(getattr(down, "view", None))
-        if down and own is not None and not math.isclose(own, adapter.scale(module, down.shape[0])):
+        if (
+            down
+            and own is not None
+            and not math.isclose(own, adapter.stated_scale(module, down.shape[0]))
+        ):
             odd.append(module)
     message = f"the model has merged {listed(folded(odd), 2)} already, or scales it another way"
     hint = "give copy.deepcopy(model).merge_and_unload() as the source, with nothing to fold"

@@ -14,6 +14,7 @@ from ckpttool._base.text import clipped, listed, shell_word
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import KeyIndex, regex_outline
+from ckpttool._weights.rules import KeyRules
 
 # The other ways to start, such as PiSSA, subtract from the base what they put into the adapter.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -55,6 +56,18 @@ class Stated(NamedTuple):
     alpha: float | None = None
     rslora: bool | None = None
     transposed: Sequence[str] | None = None  # globs of the layers whose weights are (in, out)
+    scale: float | None = None  # the strength: a factor on the update
+
+    @classmethod
+    def of_rules(cls, rules: KeyRules, number: int | None = None) -> "Stated":
+        """What holds for the adapter of this number, or else for every LoRA."""
+
+        def own(values: Sequence[float]) -> float | None:
+            if len(values) == 1:
+                return values[0]
+            return values[number] if values and number is not None else None
+
+        return cls(own(rules.lora_alphas), scale=own(rules.lora_scales))
 
     def fields(self) -> dict[str, Any]:
         """Return those that are given, as the fields of a recipe's step."""
@@ -66,6 +79,7 @@ class Stated(NamedTuple):
             fields.number("alpha") if fields.has("alpha") else None,
             fields.truth("rslora") if fields.has("rslora") else None,
             fields.any_texts("transposed") if fields.has("transposed") else None,
+            fields.number("scale") if fields.has("scale") else None,
         )
 
 
@@ -113,9 +127,10 @@ class Settings:
         return alpha / (math.sqrt(rank) if self.is_rslora else rank)
 
     def scale(self, module: str, rank: int) -> float:
-        """Return the scale with which that layer was really trained."""
+        """Return the scale with which that layer was really trained, times the user's strength."""
         times = 2 if module in self._attention_outputs and self._counts_twice() else 1
-        return times * self.stated_scale(module, rank)
+        strength = 1 if self.stated.scale is None else self.stated.scale
+        return times * strength * self.stated_scale(module, rank)
 
     def _counts_twice(self) -> bool:
         """Before 0.22, peft added the update of a MultiheadAttention's output twice."""
@@ -128,7 +143,9 @@ class Settings:
 
     def formula(self) -> str:
         others = ", or its pattern's," * bool(self._patterns)
-        return f"alpha {self._alpha:g}{others} over {'the root of ' * self.is_rslora}the rank"
+        times = "" if self.stated.scale is None else f", times {self.stated.scale:g}"
+        root = "the root of " * self.is_rslora
+        return f"alpha {self._alpha:g}{others} over {root}the rank{times}"
 
     def is_copy(self, module: str) -> bool:
         """Whether training had a copy of this module, as `modules_to_save` asks."""

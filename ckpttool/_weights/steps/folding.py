@@ -201,6 +201,7 @@ class FoldAll(Step):
     precedes_rules = True
 
     lora_alpha: float | None = None
+    lora_scale: float | None = None
 
     def apply(self, state: StateDict) -> Applied:
         done = one_after_another(state, (applied for *_, applied in self._steps(state)))
@@ -266,4 +267,6 @@ class FoldAll(Step):
     def _step(self, kind: str, state: StateDict) -> Step:
         if kind in FOLDABLE:
             return FoldParts(Fold(kind), _tasks(state, kind))
-        return ApplyScales() if kind == "fp8" else MergeOwn(Stated(self.lora_alpha))
+        if kind == "fp8":
+            return ApplyScales()
+        return MergeOwn(Stated(self.lora_alpha, scale=self.lora_scale))

@@ -1,0 +1,52 @@
+"""Reading an adapter's file into peft's names and settings, ready to be merged."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckpttool._base.errors import CheckpointError
+from ckpttool._base.hints import command, phrase
+from ckpttool._base.notes import Note, withdrawn
+from ckpttool._base.options import Option
+from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._tensor.tree import same_value
+from ckpttool._weights.finding import select
+from ckpttool._weights.finding.passed_over import for_evaluation
+from ckpttool._weights.lora import keys as peft
+from ckpttool._weights.lora.settings import Settings, Stated
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.wrappers.detect import unwrap
+
+
+class ReadAdapter(NamedTuple):
+    entries: Mapping[str, Any]
+    keys: peft.AdapterKeys
+    settings: Settings
+    notes: list[Note]
+
+
+def read_adapter(file: Checkpoint, name: str, stated: Stated, base: StateDict) -> ReadAdapter:
+    """Read the adapter in `file`, which is to be merged into `base`."""
+    entries, notes = _adapter_weights(file, name)
+    found = peft.sort_keys(entries)
+    settings = Settings(file.adapter_settings(), stated, name, found.layers)
+    return ReadAdapter(entries, found, settings, notes)
+
+
+def _adapter_weights(file: Checkpoint, name: str) -> tuple[Mapping[str, Any], list[Note]]:
+    """Return the adapter's entries in the file, and the notes on reading them."""
+    choices = {one.path: one for one in for_evaluation(select.choices(file, None), file)}
+    sets = {path: unwrap(one.weights).weights.entries for path, one in choices.items()}
+    own = [path for path in sets if peft.has_adapter(sets[path])]
+    if own and all(same_value(sets[own[0]], sets[path]) for path in own[1:]):
+        file.turn_to(own[0])
+        notes = withdrawn(file.notes, "frozen-left-out")  # in the base
+        return sets[own[0]], [*notes, *choices[own[0]].notes]
+    if own:
+        line = command("convert", name, "adapter/", options=[Option("select", (own[0],))])
+        message = f"{name} holds several adapters: {listed(own)}"
+        advice = phrase("take one out first, with its config: `{}`", line)
+        raise CheckpointError(message, code="ambiguous-weights", hint=advice)
+    Settings(file.adapter_settings(), Stated(1), name)  # names another kind
+    hint = "name the folder that holds adapter_model.safetensors; the base model comes first"
+    raise CheckpointError(f"{name} holds no LoRA", code="no-weights", hint=hint)
