@@ -154,7 +154,8 @@ RESULTS = {
         {
             "": "input format file_bytes metadata weights_only_blockers crcs_checked parts weights",
             "parts": "path holds is_weights",
-            "weights": "path wrappers tensors parameters bytes dtypes devices ties modules entries",
+            "weights": "path wrappers tensors parameters bytes dtypes devices ties modules entries "
+            "quantized",
             "weights.modules": "name tensors parameters bytes",
             "weights.entries": "key dtype shape stats",
             "weights.entries.stats": "min max mean nan inf",

@@ -68,6 +68,7 @@ REFUSALS = {
     "doubtful-weights": "The tensors lie among settings, with no parameter's name",
     "tie-unknown": "A LoRA changes an embedding that a head may share",
     "adapter-setting": "An adapter has a setting that the merge, or the model, would not follow",
+    "quantizer-setting": "A quantizer's config has a setting whose meaning is not known",
     "unsettled-port": "The input did not settle all that `port` would write",
     "adapter-part": "A part of a LoRA is for a component that is not among the weights",
     "head-missing": "An adapter's config names a head that neither it nor the base has",

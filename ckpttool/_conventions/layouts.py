@@ -47,3 +47,7 @@ CONSTANTS = frozenset(
      "cos_cached", "sin_cached"}
 )  # fmt: skip
 MASKS = frozenset({"bias", "mask", "tril", "attention_mask", "future_mask"})  # if triangular
+
+# GPT-2's Conv1D stores its weight as (in, out). Other models give these names to Linears.
+CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder")

@@ -30,11 +30,13 @@ from ckpttool._weights.finding import parts, passed_over, pickled_modules, selec
 from ckpttool._weights.finding.candidates import Candidate, Path, other_tensors, path_text
 from ckpttool._weights.leftovers import leftover_notes
 from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.quantized import may_be_quantized
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import tied_groups
 
 if TYPE_CHECKING:
     from ckpttool._tensor.blocks.statistics import Statistics
+    from ckpttool._weights.dequantizing.stored import Packed
 
 _ROWS = 16  # how many modules the default depth may show
 _MOST_SETS = 32
@@ -81,8 +83,13 @@ def _inspected(
     notes, sets = list(checkpoint.notes), []
     for candidate in candidates[:_MOST_SETS]:
         plan, found = _plan(candidate, checkpoint)
-        sets.append(_describe(plan, depth, progress))
-        found += _uncounted_notes(plan) + _not_finite_notes(sets[-1].statistics or {})
+        quantized, doubts = _quantized(plan)
+        sets.append(_describe(plan, quantized, depth, progress))
+        found += (
+            doubts
+            + _uncounted_notes(plan, quantized)
+            + _not_finite_notes(sets[-1].statistics or {})
+        )
         notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
     if progress:
         others = other_tensors(value, steps, [one.plan.weights for one in sets])
@@ -132,12 +139,26 @@ def _plan(candidate: Candidate, checkpoint: Checkpoint) -> tuple[Plan, list[Note
     return plan, [*doubts, *map(Note.of_error, problems)]
 
 
-def _uncounted_notes(plan: Plan) -> list[Note]:
+def _quantized(plan: Plan) -> tuple[list[Packed], list[Note]]:
+    """The quantized layers; or a note, if their layout is not understood."""
+    if not may_be_quantized(plan.weights.entries):
+        return [], []
+    from ckpttool._weights.dequantizing.step import packed_layers
+
+    try:
+        return packed_layers(plan.weights), []
+    except CheckpointError as error:
+        message = phrase("the counts are of the stored codes: {}", error.phrases[0])
+        return [], [Note("uncounted-tensors", message)]
+
+
+def _uncounted_notes(plan: Plan, quantized: Sequence[Packed]) -> list[Note]:
     """The note on tensors that the counts miss, as in a quantized layer's tuple."""
+    counted_as = _parameters_by_key(quantized)
     inside = {
         key: sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
         for key, value in plan.weights.entries.items()
-        if not isinstance(value, AnyTensor)
+        if not isinstance(value, AnyTensor) and key not in counted_as
     }
     if not (keys := [key for key, count in inside.items() if count]):
         return []
@@ -146,6 +167,14 @@ def _uncounted_notes(plan: Plan) -> list[Note]:
         f"{listed(folded(keys), 3)}"
     )
     return [Note("uncounted-tensors", message)]
+
+
+def _parameters_by_key(quantized: Sequence[Packed]) -> dict[str, int]:
+    """A layer's codes count as the parameters that they stand for, and its scales as none."""
+    counts = {key: 0 for layer in quantized for key in layer.sources}
+    for layer in quantized:
+        counts[layer.sources[0]] = sum(getattr(one, "numel", 0) for one in layer.made.values())
+    return counts
 
 
 def _not_finite_notes(statistics: Mapping[str, Statistics]) -> list[Note]:
@@ -198,7 +227,9 @@ def _holds(value: Any) -> str:
     return parts.training_state(value) or describe(value)
 
 
-def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSummary:
+def _describe(
+    plan: Plan, quantized: Sequence[Packed], depth: int | None, progress: Progress | None
+) -> SetSummary:
     """Count elements and bytes by module, tied tensors once. With `progress`, read values too."""
     tensors = {
         key: value for key, value in plan.weights.entries.items() if isinstance(value, AnyTensor)
@@ -212,6 +243,13 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSu
         if key not in repeats:
             totals[1] += value.numel
             totals[2] += value.nbytes
+    for key, count in _parameters_by_key(quantized).items():
+        value, totals = plan.weights.entries[key], own.setdefault(parent(key) or key, [[], 0, 0])
+        if key in tensors:
+            totals[1] += (count - value.numel) * (key not in repeats)
+        else:
+            totals[1] += count
+            totals[2] += sum(one.nbytes for one in plain_tensors(value))
     rows = _modules(own, depth or 1)
     if depth is None:  # as deep as fits on a screen
         for deeper in range(2, 2 + min(3, max((path.count(".") for path in own), default=0))):
@@ -230,6 +268,7 @@ def _describe(plan: Plan, depth: int | None, progress: Progress | None) -> SetSu
         dtypes=Counter(map(_type_name, tensors.values())),
         devices=Counter(places),
         ties=ties,
+        schemes=Counter(layer.scheme for layer in quantized if layer.made),
         statistics=_statistics(tensors, progress) if progress else None,
     )
 

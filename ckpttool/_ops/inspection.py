@@ -67,6 +67,7 @@ class SetSummary(NamedTuple):
     dtypes: Mapping[str, int]  # tensors of each
     devices: Mapping[str, int]
     ties: Sequence[Sequence[str]]
+    schemes: Mapping[str, int]  # quantized layers of each
     statistics: Mapping[str, Statistics] | None
 
 
@@ -188,6 +189,7 @@ def _set_lines(weights: SetSummary, depth: int | None) -> list[str]:
     facts = {
         "wrappers": " > ".join(plan.wrappers) or "none",
         "dtypes": _tally(weights.dtypes),
+        "quantized": listed([f"{k} ({counted(n, 'layer')})" for k, n in weights.schemes.items()]),
         "devices": _tally(weights.devices),
     }
     lines += [line for name, text in facts.items() if text for line in wrapped(text, f"{name}: ")]
@@ -268,6 +270,7 @@ def _set_json(weights: SetSummary) -> dict[str, Any]:
         "wrappers": list(weights.plan.wrappers),
         **totals(weights.total),
         "dtypes": dict(weights.dtypes),
+        "quantized": dict(weights.schemes),
         "devices": dict(weights.devices),
         "ties": [list(group) for group in weights.ties],
         "modules": [{"name": module.name, **totals(module)} for module in weights.modules],

@@ -13,6 +13,14 @@ from ckpttool._weights.steps.keys import Exclude, Rename, Unwrap
 from ckpttool._weights.wrappers.detect import may_hold_a_wrapper
 
 
+def _dequantize(rules: KeyRules) -> Step | None:
+    if not rules.dequantize:
+        return None
+    from ckpttool._weights.dequantizing.step import Dequantize
+
+    return Dequantize()
+
+
 def _replay(rules: KeyRules) -> Step | None:
     if rules.recipe is None:
         return None
@@ -43,7 +51,7 @@ def _merge(rules: KeyRules) -> Step | None:
 
 # Each gives the step that the user's rules ask for, if any. Every command takes them in this order.
 STEPS: list[Callable[[KeyRules], Step | None]] = [
-    Unwrap.from_rules, _replay, _fold, _merge, Rename.from_rules, Exclude.from_rules,
+    Unwrap.from_rules, _dequantize, _replay, _fold, _merge, Rename.from_rules, Exclude.from_rules,
 ]  # fmt: skip
 
 

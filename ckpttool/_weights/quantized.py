@@ -48,13 +48,14 @@ def refuse_without_scales(
 _CODES = r"\.(qweight|SCB|W_q|weight_packed|weight\.(absmax|quant_state\..*|_data))$"
 
 
-def refuse_quantized(
-    entries: Mapping[str, Any], is_spoilt: Callable[[str], bool], how: str
-) -> None:
-    """Refuse if `is_spoilt` names a part of a quantized layer, other than its plain bias.
+def may_be_quantized(entries: Mapping[str, Any]) -> bool:
+    """Whether any value has a dtype that codes have. This spares most files the real search."""
+    kinds = {getattr(value, "dtype", None) for value in entries.values()}
+    return any(one is None or one.itemsize == 1 or "int32" in one.name for one in kinds)
 
-    A quantizer's codes and scales mean something only together, and unchanged.
-    """
+
+def parts_of_quantized(entries: Mapping[str, Any]) -> list[str]:
+    """The keys of the quantized layers, but for their plain biases."""
     layers = {key[: match.start()] for key in entries if (match := re.search(_CODES, key))}
     layers.update(
         parent(key)
@@ -66,12 +67,18 @@ def refuse_quantized(
     keys += (
         f"{s}_{end}" for s in stems if f"{s}_scales" in entries for end in ("blocks", "scales")
     )
-    if spoilt := [key for key in keys if leaf(key) != "bias" and is_spoilt(key)]:
+    return [key for key in keys if leaf(key) != "bias"]
+
+
+def refuse_quantized(
+    entries: Mapping[str, Any], is_spoilt: Callable[[str], bool], how: str
+) -> None:
+    """Refuse if `is_spoilt` names codes or scales, which mean something only unchanged."""
+    if spoilt := list(filter(is_spoilt, parts_of_quantized(entries))):
         raise CheckpointError(
             f"{listed(folded(spoilt), 2)}: a quantizer's codes or scales, which {how} would spoil",
             code="quantized",
-            hint="start from the weights as they were before quantizing, or dequantize these with "
-            "their own library",
+            hint=phrase("{dequantize} computes plain weights from them first"),
         )
 
 

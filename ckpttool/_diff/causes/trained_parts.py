@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import listed
 from ckpttool._conventions import names
@@ -42,8 +43,8 @@ def explain_quantized(evidence: Evidence) -> None:
             layers = (layers - theirs) & {path for key in other.entries for path in ancestors(key)}
         keys = [key for key in evidence.changes if not layers.isdisjoint(ancestors(key))]
         where = listed(folded(sorted(layers)), 3)
-        advice = (
-            "quantize the model in the same way before loading, or use the weights from before that"
+        advice: Words = (
+            phrase("{dequantize} computes plain weights; or quantize the model in the same way")
             if own.kind == "unexpected"
             else "load the weights into the plain model, and quantize it afterwards"
         )

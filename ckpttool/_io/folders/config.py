@@ -84,6 +84,8 @@ _TASK_CLASSES = {
 }
 _NO_TABLE_OF_WORDS = r"\.[0-9]+\.|pos|wpe|type|head|classifier|score|out|decoder\.weight$"
 _WITH_SPARE_ROWS = "mllama|moshi|kyutai"  # in their embeddings, beyond `vocab_size`
+_QUANTIZERS = ("quantization_config", "compression_config")
+_CODES = r"(weight|weight_packed|_blocks|bitsandbytes__\w+)$"
 _TIE = "tie_word_embeddings"
 
 
@@ -160,15 +162,11 @@ def made_true(
 
     if true.pop("transformers_weights", None):
         changes["transformers_weights is gone"] = None
-    was_float8 = not old or _has_float8(old)
-    if (
-        _is_about_float8(true.get("quantization_config"))
-        and was_float8
-        and not _has_float8(tensors)
-    ):
-        for part in parts_of(true):
-            part.pop("quantization_config", None)
-        changes["quantization_config is gone"] = None
+    was_quantized = _has_codes(old) if old else _is_read(true.get("quantization_config"))
+    if was_quantized and not _has_codes(tensors):
+        gone = [part.pop(name, None) for part in parts_of(true) for name in _QUANTIZERS]
+        if any(gone) or any(key.endswith("qweight") for key in old):  # or it lay in its own file
+            changes["quantization_config is gone"] = None
     if (dtype := _main_dtype(tensors)) and dtype != _main_dtype(old):
         names = ("dtype", "torch_dtype")  # transformers 5's, and 4's
         for name in names:
@@ -248,8 +246,12 @@ def _is_untied(config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> 
     return is_pair and not same_value(tensors[embeddings[0]], tensors[heads[0]])
 
 
-def _has_float8(tensors: Mapping[str, LazyTensor]) -> bool:
-    return any(tensor.dtype.is_float8 for tensor in tensors.values())
+def _has_codes(tensors: Mapping[str, LazyTensor]) -> bool:
+    """Whether any weight is in float8, or in a quantizer's integers."""
+    return any(
+        one.dtype.is_float8 or (one.dtype.kind == "int" and re.search(_CODES, key))
+        for key, one in tensors.items()
+    )
 
 
 def _other_label_count(
@@ -281,11 +283,12 @@ def _follow_timms_classifier(
     return changes
 
 
-def _is_about_float8(settings: Any) -> bool:
+def _is_read(settings: Any) -> bool:
+    """Whether it is a quantizer whose codes `_has_codes` would see."""
     if not isinstance(settings, dict):
         return False
     kinds = (str(settings.get(name)).lower() for name in ("quant_method", "format", "quant_algo"))
-    return any("fp8" in kind or kind == "float-quantized" for kind in kinds)
+    return any(re.search("fp8|mxfp4|bitsandbytes|gptq|awq|compressed|-quantized", x) for x in kinds)
 
 
 def _main_dtype(tensors: Mapping[str, LazyTensor]) -> str | None:

@@ -14,6 +14,7 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import byte_size, clipped, counted, listed, shape_text
 from ckpttool._conventions.names import FOLDABLE, SCHEMES
+from ckpttool._weights.dequantizing.step import Dequantize
 from ckpttool._weights.doubts import unproven
 from ckpttool._weights.lora.merging import MergeAdapters, MergeOwn
 from ckpttool._weights.recipes.fields import Fields, shown
@@ -22,7 +23,7 @@ from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict, moved_metadata
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
 from ckpttool._weights.steps.complete import CarryCounters, FillTies
-from ckpttool._weights.steps.folding import ApplyScales, FoldAll
+from ckpttool._weights.steps.folding import ApplyScales
 from ckpttool._weights.steps.keys import Exclude, Move
 from ckpttool._weights.steps.rebuild import Rebuild
 from ckpttool._weights.transforms.folds import WeightNorm
@@ -61,7 +62,7 @@ VERBS: dict[str, Callable[[Fields], Binder]] = {
     "rename": Move.read,
     "exclude": Exclude.read,
     **{kind.verb: partial(Rebuild.read, kind) for kind in _TRANSFORMS},
-    "fold": FoldAll.read,
+    "fold": Dequantize.read,
     "lora": MergeAdapters.read,
     "tie": FillTies.read,
     "restore": CarryCounters.read,
@@ -252,7 +253,7 @@ class Replay(Step):
                 growth.check(part, done, len(working))
             edits += done.edits
             spared += done.spared
-            if isinstance(step, Exclude | ApplyScales | MergeAdapters | MergeOwn):
+            if isinstance(step, Exclude | ApplyScales | Dequantize | MergeAdapters | MergeOwn):
                 notes += done.notes
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))

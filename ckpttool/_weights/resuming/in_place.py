@@ -20,7 +20,7 @@ from ckpttool._weights.rules import KeyRules
 def refuse_changed_keys(rules: KeyRules) -> None:
     """A kept container has its own keys, so options that change them would do nothing."""
     changes = rules.renames, rules.excludes, rules.recipe, rules.fold, rules.adapters
-    if any(changes) or rules.repair.auto:
+    if any(changes) or rules.dequantize or rules.repair.auto:
         line = command("fix", options=[Option("keep_container")])
         message = phrase("{keep_container} keeps the keys as they are stored, and changes none")
         raise bad_argument(message, phrase("change them first, with `{}`", line))

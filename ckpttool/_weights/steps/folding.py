@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import phrase
@@ -41,7 +41,6 @@ from ckpttool._weights.steps.rebuild import Rebuild
 from ckpttool._weights.transforms.base import Task, computed
 from ckpttool._weights.transforms.folds import Fold
 
-_KINDS = (*FOLDABLE, "fp8", "lora")
 _USUAL_BLOCK = 128
 _FOR_ACTIVATIONS = ("input_scale", "activation_scale", "scale_input")  # a plain layer has no use
 
@@ -199,6 +198,7 @@ class FoldAll(Step):
 
     name = "fold"
     precedes_rules = True
+    KINDS: ClassVar = (*FOLDABLE, "fp8", "lora")
 
     lora_alpha: float | None = None
     lora_scale: float | None = None
@@ -216,7 +216,7 @@ class FoldAll(Step):
     @staticmethod
     def read(fields: Fields) -> Binder:
         """Read `fold`, which gives the step for just one kind."""
-        globs, kind = fields.texts("fold"), fields.choice("kind", _KINDS)
+        globs, kind = fields.texts("fold"), fields.choice("kind", FoldAll.KINDS)
         if kind not in FOLDABLE and globs != ["*"]:
             raise Unsuited(f'the kind {kind} is for a whole model, so write fold = "*"')
         if kind == "lora":
@@ -249,7 +249,7 @@ class FoldAll(Step):
 
     def _steps(self, state: StateDict) -> Iterator[tuple[Step, StateDict, Applied]]:
         """Yield the step for each kind that is there, with the weights it got and what it did."""
-        for kind in _KINDS:
+        for kind in self.KINDS:
             step = self._step(kind, state)
             try:
                 done = step.apply(state)
