@@ -52,6 +52,11 @@ FOLDERS = {
     "adapter": ("adapter", "*.safetensors"),
     "adapter-config": ("adapter", "adapter_config.json"),
     "config": ("base", "config.json"),
+    **{
+        name: (name, "*.safetensors")
+        for name in ("nf4", "int8", "gptq", "awq", "compressed", "mxfp4")
+    },
+    **{f"{name}-config": (name, "config.json") for name in ("gptq", "awq", "compressed")},
 }
 
 
@@ -83,6 +88,7 @@ def write_folders(folder: Path) -> None:
     import torch
 
     from tests.lora.conftest import adapted, llama, saved
+    from tests.quantized.folders import SAMPLES
     from tests.trainers import test_meta_files, zero_files
     from tests.trainers.models import built, run_ranks
 
@@ -93,6 +99,8 @@ def write_folders(folder: Path) -> None:
     saved(base := llama(tie_word_embeddings=True), folder / "base")
     settings = {"target_modules": ["embed_tokens", "q_proj"], "alpha_pattern": {"q_proj": 2}}
     saved(adapted(base, use_dora=True, **settings), folder / "adapter")
+    for name, write in SAMPLES.items():
+        write(folder / name)
 
 
 def zip_members(path: Path) -> dict[str, bytes]:
@@ -119,7 +127,7 @@ def in_a_folder(target: str, samples: Path, work: Path) -> Victim:
     def attempt(data: bytes) -> None:
         path.write_bytes(whole)
         write_mutated(path, lambda _: data)
-        convert_folder(source, work, lora=adapters, fold=True)
+        convert_folder(source, work, lora=adapters, fold=True, dequantize=True)
 
     seed = zip_members(path)["data.pkl"] if zipfile.is_zipfile(path) else whole
     return Victim({target: seed}, path, attempt)
@@ -170,6 +178,7 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
             importlib.import_module(f"ckpttool._io.{name}")
         for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
             listed.load()
+        importlib.import_module("ckpttool._weights.dequantizing.step")
 
     corpus = (work := samples.parent / target) / "corpus"
     corpus.mkdir(parents=True)

@@ -26,7 +26,7 @@ FLAGS = {
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype --plot",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
-    f"--dtype {METRIC} --plot",
+    f"--dtype {METRIC} --plot --prompt",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
@@ -111,7 +111,7 @@ RESULTS = {
         1,
         {
             "": "a b verdict max_abs relative tolerance first_layer growth predictions outputs "
-            "layers dtypes rounding fault scores",
+            "layers dtypes rounding fault scores kl",
             "fault": "output axis channel share",
             "predictions": "total changed",
             "outputs": "a b max_abs relative",

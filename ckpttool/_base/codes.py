@@ -204,6 +204,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     # Validating
     "using-cpu": ("info", "No usable GPU was found"),
     "device-chosen": ("info", "Which GPUs had the most free memory"),
+    "added-tokens": ("info", "One of two tokenizers has more tokens, and they agree on the others"),
     "uniform-input": ("info", "Normal noise gave NaN or infinity; noise from 0 to 1 did not"),
     "stale-statistics": ("warning", "The statistics do not match the data; `info` once mended"),
     "code-may-differ": (
@@ -332,6 +333,8 @@ ERRORS = {
     "not-equivalent": "`port` found no mapping that makes the outputs equal; it exits 1",
     "no-outputs": "The model returns no tensor with values",
     "ambiguous-outputs": "Outputs of one shape have other names, so `port` could cross them",
+    "no-tokenizer": "`--prompt` found no tokenizer in a model's folder",
+    "other-tokens": "Two tokenizers disagree on the text, or on what a token means",
     "model-failed": "A model raised on the input of `compare` or `port`",
     # The run
     "interrupted": "Ctrl-C, SIGTERM or SIGHUP",

@@ -65,6 +65,7 @@ _COMPARE = """Run two checkpoints on one input, and name the layer at which they
           --input-shape 2,3,224,224
       ckpttool compare new.pth old.pth --model net.py:Net --model-b old.py:Net \\
           --data data.py:loader
+      ckpttool compare merged/ base/ --prompt "The capital of France is"
     """
 
 _PORT = """Find the mapping to another implementation, by running both.

@@ -61,6 +61,7 @@ class Comparison(Result):
     on_loading: Sequence[Note] = ()  # of the command, on its files and its input
     paths: tuple[str, str] | None = None  # of those files
     scores: TwoScores | None = None  # a's and b's, if a metric was given
+    kl: float | None = None  # of the next tokens, if the input was a text
 
     @property
     def ok(self) -> bool:
@@ -111,6 +112,7 @@ class Comparison(Result):
             "first_layer": self.first_layer,
             "growth": self.growth,
             "predictions": scores and {"total": scores.predictions, "changed": scores.changed},
+            "kl": self.kl,
             "outputs": [
                 {"a": one.a, "b": one.b, "max_abs": one.max_abs, "relative": one.relative}
                 for one in judged.outputs
@@ -176,10 +178,13 @@ def _verdict_lines(compared: Comparison) -> list[str]:
     first, second = found.dtypes
     ran = f"{compared.a} ran in {first}, and {compared.b} in {second}"
     text += wrapped(f"both ran in {first}" if first == second else ran, "- ")
-    if scores := next((one for one in found.outputs if one.predictions), None):
-        text.append(
-            f"- {scores.changed:,} of {counted(scores.predictions, 'top prediction')} change"
-        )
+    scores = next((one for one in found.outputs if one.predictions), None)
+    if scores and compared.kl is not None:
+        agree = f"{scores.predictions - scores.changed:,} of {scores.predictions:,}"
+        text.append(f"- {agree} next tokens agree; the KL divergence is {compared.kl:.2g} nats")
+    elif scores:
+        total = counted(scores.predictions, "top prediction")
+        text.append(f"- {scores.changed:,} of {total} change")
     return text
 
 

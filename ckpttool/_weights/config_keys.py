@@ -362,8 +362,9 @@ def _doubts(
     if is_source and reference == shapes:
         return
     was_quantized = "quantization_config" in (source.beside.settings_if_sound() or ())
-    if was_quantized and "quantization_config" not in config:  # its codes and scales are gone
-        reference = {}
+    is_unpacked = "qweight" in {*map(leaf, reference)} - {*map(leaf, shapes)}
+    if is_unpacked or (was_quantized and "quantization_config" not in config):
+        reference = {}  # its codes and scales are gone
     if reference and not any(_evident_doubts(reference, config)):  # else it is being mended
         yield from against_the_reference(shapes, reference, config, is_source=is_source)
     elif "model_type" in config:

@@ -17,7 +17,7 @@ from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.options import Option
 from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.text import listed
-from ckpttool._base.values import need, path_of
+from ckpttool._base.values import at_most_one, need, path_of
 from ckpttool._compare.result import Comparison
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError
@@ -158,6 +158,7 @@ def compare_files(
     batch_size: int | None = None,
     input_shape: Any = None,
     input_dtype: str | None = None,
+    prompt: str | None = None,
     forward: str | None = None,
     dtype: str | None = None,
     metric: str | None = None,
@@ -173,13 +174,18 @@ def compare_files(
     specs, rules = _models_for(paths, *given, of_a), (of_a, of_a.for_reference(select_b))
     batches = Spec.of("data", data, data_arg)
     job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward)
-    job.need_input()
+    at_most_one(prompt=prompt, data=data, input_shape=job.inputs or None)
+    if prompt is None:
+        job.need_input()
+    else:
+        folders = _tokenizers_folder(paths[0], specs[0]), _tokenizers_folder(paths[1], specs[1])
     need(named("data"), batches, metric=metric)
     job, cast = replace(job, metric=MetricChoice.of(metric, lower_is_better)), model_dtype(dtype)
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
         from ckpttool._compare.comparing import compare_models, unproven
+        from ckpttool._compare.prompt import divergence, tokenized, with_decoders_input
         from ckpttool._run.passes.runner import prepared
         from ckpttool._run.passes.worker import in_dtype
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
@@ -201,15 +207,31 @@ def compare_files(
         if specs[0] is specs[1]:  # which runs both under one config
             notes += config_notes(files[0], files[1], names)
         runners = both.runners(*names)
-        batch, second = both.batches(runners)
+        if prompt is None:
+            batch, second = both.batches(runners)
+        else:
+            tokens, remarks = tokenized(prompt, folders)
+            batch, second = with_decoders_input(tokens, both.models[1]), None
+            notes += remarks
         with prepared(*runners):
             found = compare_models(
                 runners[0], runners[1], batch, tolerance=tolerance, second=second
             )
+            if prompt is not None:
+                found = replace(found, kl=divergence(runners[0], runners[1], batch))
         if unsaved := both.unsaved(runners, batch):
             found = unproven(found, unsaved)
         scores = both.scores(runners) if job.metric.name else None
     return replace(found, on_loading=[*notes, *both.notes], paths=paths, scores=scores)
+
+
+def _tokenizers_folder(path: str, model: Spec) -> str:
+    """The weights' own folder, or else the one from which their model is built."""
+    places = path, *[os.path.expanduser(model.text[3:])] * model.text.startswith("hf:")
+    if folder := next((one for one in places if os.path.isfile(os.path.join(one, CONFIG))), None):
+        return folder
+    hint = phrase("name the folder with its tokenizer, as {}", option(model.name, "hf:FOLDER"))
+    raise bad_argument(phrase("{prompt} needs a tokenizer, and {} has none", path), hint)
 
 
 def _matching_globs(model: nn.Module, file: Checkpoint, rules: KeyRules) -> set[str]:
