@@ -11,7 +11,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
-from ckpttool._io.folders.names import MODULES
+from ckpttool._io.folders.names import MODULES, PIPELINE_INDEX, components_named
 from ckpttool._io.location import Location
 
 _MARKS = frozenset({"model_type", "peft_type", "_class_name", "lora_alpha"})  # of a model's config
@@ -22,7 +22,7 @@ _HARMLESS = frozenset(
     {*_VERSIONS, "_name_or_path", "dtype", "torch_dtype", "use_cache", "gradient_checkpointing",
      "initializer_range", "inference_mode", "lora_dropout", "base_model_name_or_path", "revision",
      "auto_mapping", "target_modules", "label2id", "_attn_implementation_autoset",
-     "_from_model_config", "transformers_weights", "__version__"}
+     "_from_model_config", "transformers_weights", "__version__", "_use_default_values"}
 )  # fmt: skip
 
 
@@ -43,6 +43,8 @@ def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[N
 
 def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
     """Return the settings that lie beside the weights, by the name of their file."""
+    if checkpoint.chosen_part.components:
+        return _of_pipeline(checkpoint.chosen_part)
     beside = checkpoint.beside
     config, adapter = beside.settings_if_sound(), checkpoint.adapter_settings(must_be_sound=False)
     found: dict[str, Any] = {CONFIG: config, ADAPTER_CONFIG: adapter}
@@ -61,6 +63,28 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
                 inner = (f"{path}/{CONFIG}" for path in paths if path)
                 found |= {name: beside.settings_in(root, name) for name in inner}
     return {name: settings for name, settings in found.items() if settings}
+
+
+def _of_pipeline(pipeline: Checkpoint) -> dict[str, Mapping[str, Any]]:
+    """Return the settings of the index and of every component, by their paths."""
+    beside, home = pipeline.beside, pipeline.beside.own_folders[0]
+    index = beside.settings_in(home, PIPELINE_INDEX)
+    # Only the classes count: a library's name may be spelt in several ways, and `Fast` is no other.
+    classes = {k: v.removesuffix("Fast") for k, v in components_named(index, ()).items()}
+    present = {name: value for name, value in index.items() if value != [None, None]}
+    found: dict[str, Mapping[str, Any]] = {PIPELINE_INDEX: present | classes}
+    for name, part in pipeline.members.items():
+        found |= {f"{name}/{file}": settings for file, settings in _settings_of(part).items()}
+    for name in pipeline.without_weights:
+        folder = home.child(name)
+        for file in (one for one in folder.listing() or () if one.endswith(CONFIG)):
+            settings = beside.settings_in(folder, file)
+            if file == "tokenizer_config.json":  # prompts are padded to this length
+                length = {"model_max_length": settings.get("model_max_length")}
+                found[name] = _tokenizer_of(beside, folder) | length
+            else:
+                found[f"{name}/{file}"] = settings
+    return found
 
 
 def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:

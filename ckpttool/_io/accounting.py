@@ -27,7 +27,7 @@ from ckpttool._tensor.views import Slice
 # What a published model's folder has beside its weights: copies of them in other forms.
 _SAME_MODEL = (
     rf"{SHARD_NAME}|{rules.ANY_INDEX}|^(consolidated|openvino_|ggml|rust_model|pytorch_model_fsdp)"
-    r"|^(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?\.(safetensors|bin)$"
+    r"|^(diffusion_)?(pytorch_|adapter_)?model(\.[\w-]+)?\.(safetensors|bin)$"
 )
 # verl's `lora_adapter` repeats the LoRA that lies inside its model.
 _TRAINERS_OWN = rf"^({rules.TRAINING_STATE}|lora_adapter$)|{rules.NOT_THE_MODEL}"

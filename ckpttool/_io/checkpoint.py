@@ -37,6 +37,12 @@ class Checkpoint:
     inner_format: str | None = None  # of the weights, where `format` is an archive's
     is_archive: bool = False  # whether it was read from the members of a ZIP or a tar
     members: dict[str, "Checkpoint"] = field(default_factory=dict)  # those with tensors, by path
+    # Of a pipeline, whose `members` are the models that were read: the config of each component
+    # with weights, by the prefix of its keys; and the other components, such as its scheduler.
+    components: dict[str, dict[str, Any]] = field(default_factory=dict)
+    without_weights: Sequence[str] = ()
+    turned_to: "Checkpoint | None" = None  # the member whose weights were chosen
+    variants: set[str] = field(default_factory=set)  # that its folder has, read or not
     files: Sequence[OpenFile] = ()
     shards: Sequence[str] = ()  # the names of those that its index lists
     beside: Beside = field(default_factory=Beside)
@@ -57,6 +63,11 @@ class Checkpoint:
     def weights_format(self) -> str:
         return self.inner_format or self.format
 
+    @property
+    def chosen_part(self) -> "Checkpoint":
+        """The component of a pipeline that was selected; otherwise the checkpoint itself."""
+        return self.turned_to if self.components and self.turned_to else self
+
     def adapter_settings(self, *, must_be_sound: bool = True) -> dict[str, Any] | None:
         """A LoRA's config: diffusers keeps it in the header, and peft beside the file."""
         if (text := self.header.get(ADAPTER_HEADER)) is None:
@@ -75,12 +86,12 @@ class Checkpoint:
         return {name.rpartition(".")[2]: one for name, one in found.items()} if is_of_one else found
 
     def turn_to(self, path: str) -> None:
-        """In an archive, take the config, the metadata and the format from the member at `path`."""
+        """Take the config, the metadata and the format from the member at `path`, if any."""
         for name, member in self.members.items():
             if not name or f"{path}/".startswith(f"{name}/"):
                 member.turn_to(path[len(name) :].removeprefix("/"))
                 self.beside, self.header = member.beside, member.header
-                self.inner_format = member.weights_format
+                self.inner_format, self.turned_to = member.weights_format, member.chosen_part
 
     def __enter__(self) -> "Checkpoint":
         return self

@@ -53,6 +53,7 @@ def open_path(
     check_crcs: bool = True,
     config_from: str | None = None,
     wanted: str | None = None,
+    variant: str | None = None,
     if_broken: IfBroken = "refuse",
 ) -> Checkpoint:
     """Read the structure of the checkpoint at `path`. Tensor data stays where it is."""
@@ -62,7 +63,7 @@ def open_path(
     try:
         source = registry.Source.at(location, files, given=given)
         assert source.beside
-        source.wanted, source.beside.files.guard = wanted, files.guard
+        source.wanted, source.variant, source.beside.files.guard = wanted, variant, files.guard
         checkpoint = _read(source, if_broken)
     except BaseException as error:
         try:

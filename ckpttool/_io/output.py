@@ -174,7 +174,7 @@ def write_weights(
     companions: "Companions | None" = None,
 ) -> Output:
     """Write a bare state dict. The `inputs` are protected, and lend their safetensors metadata."""
-    contents = Contents(entries, metadata, _shared_header(inputs))
+    contents = Contents(entries, metadata, shared_header(inputs))
     if not destination.is_folder:
         assert destination.format.write
         return _write_file(
@@ -239,7 +239,7 @@ def _write_file(
     )
 
 
-def _shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:
+def shared_header(inputs: Sequence[Checkpoint]) -> Mapping[str, str]:
     """The metadata that every input agrees on."""
     first = inputs[0].header if inputs else {}
     return {k: v for k, v in first.items() if all(other.header.get(k) == v for other in inputs)}

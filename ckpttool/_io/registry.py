@@ -138,6 +138,7 @@ class Source:
         self.beside = beside
         self.may_be_archive = is_packed or location is not None  # a shard or a chunk may not
         self.wanted: str | None = None  # the selected path; an archive reads no other member
+        self.variant: str | None = None  # of a folder's files, to be read where it has them
         # What its format has read. Any other weights that it holds stop an operation.
         self.taken: set[str] = set()  # of a folder's names
         self.end: int | None = None  # of a file's bytes, where the format stops short of them
@@ -156,7 +157,7 @@ class Source:
         """A file or a folder in this folder."""
         assert self.location
         source = Source.at(self.location.child(name), self.files, outer=self.beside)
-        source.wanted = self.wanted
+        source.wanted, source.variant = self.wanted, self.variant
         if source.listing is None:
             source.beside = self.beside
         return source
@@ -249,6 +250,7 @@ FORMATS = [
     Listed("safetensors", (".safetensors",)),  # its length field can spell any other signature
     Listed("torch_zip"),  # also every output that no suffix claims
     Listed("dcp"),
+    Listed("pipeline", only_folders=True),
     Listed(".ranks.deepspeed", only_folders=True),
     Listed(".ranks.consolidated", only_folders=True),
     Listed(".ranks.slices", only_folders=True),
@@ -287,7 +289,7 @@ def format_of(source: Source) -> str | None:
 
 
 def is_one_checkpoint(folder: Source) -> bool:
-    """Whether its files are the pieces of one, as a trainer's ranks write them."""
+    """Whether its files are the pieces of one, as a trainer's ranks' or a pipeline's are."""
     return format_of(folder) != "folder"
 
 

@@ -23,7 +23,14 @@ from ckpttool._fit.verdict import same_as_target
 from ckpttool._io.output import Destination
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.operation import key_rules, operation
-from ckpttool._ops.pipeline import Source, check_rules, name_of, open_source, plan_for
+from ckpttool._ops.pipeline import (
+    Source,
+    check_rules,
+    name_of,
+    open_source,
+    plan_for,
+    share_variants,
+)
 from ckpttool._ops.recipe_output import RecipeOutput
 from ckpttool._ops.writing import destination_of, loading_lines
 from ckpttool._weights.checks import check_usable, refuse_absent_values
@@ -120,6 +127,8 @@ def _with_source(
     b_rules = rules.for_reference(select_b)
     with open_source(a, rules, "a") as first, open_source(b, b_rules, "b") as second:
         recipe = RecipeOutput(save_recipe, [first, second], rules) if save_recipe else None
+        if first.components and second.components and select_b is None:
+            b_rules = rules.for_reference(rules.select)  # a component goes with its namesake
         plans = plan_for(first, rules), plan_for(second, b_rules)
         check_rules(rules, plans)
         if plans[0].spared:  # what a recipe excludes may be absent from a
@@ -163,6 +172,7 @@ def _with_target(
             inputs.append(
                 stack.enter_context(open_source(like, rules.for_reference(select_b), "b"))
             )
+        share_variants(inputs, rules)
         recipe = RecipeOutput(save_recipe, inputs, rules) if save_recipe else None
         goal = Goal.of_spec(model, rules) if model else Goal.of_file(inputs[1], select_b, rules)
         plan, name = plan_for(inputs[0], rules, goal), name_of(source, "a")

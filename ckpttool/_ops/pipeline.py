@@ -8,13 +8,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import Words
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import join
 from ckpttool._base.notes import Note, refuse_unless_allowed, withdrawn
 from ckpttool._base.text import listed
 from ckpttool._base.values import FilePath, is_module, is_path, path_of
 from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.folders.variants import choosing
 from ckpttool._io.local import Stream, path_behind
 from ckpttool._io.opening import folder_with_config, open_path
 from ckpttool._io.registry import keeps_order
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from ckpttool._ops.goal import Goal
 
 Source = FilePath | Mapping[str, Any] | BinaryIO
+
+_VARIANT = object()  # among a plan's matched rules, if its source has the variant
 
 
 class Salvaged(NamedTuple):
@@ -88,6 +91,7 @@ def open_source(
             check_crcs=rules.verify,
             config_from=config_from,
             wanted=rules.select,
+            variant=rules.variant,
             if_broken="salvage" if salvaged else "glance",
         )
     else:
@@ -151,14 +155,37 @@ def admit(plan: Plan, name: str, rules: KeyRules) -> None:
 
 def check_rules(rules: KeyRules, plans: Sequence[Plan]) -> None:
     """Refuse a rule that matched nothing in any of the plans."""
-    planning.check_rules(rules, {rule for plan in plans for rule in plan.matched}, plans[0])
+    matched = {rule for plan in plans for rule in plan.matched}
+    if rules.variant is not None and _VARIANT not in matched:
+        sources = (plan.weights.origin for plan in plans)
+        raise absent_variant(rules.variant, [source for source in sources if source])
+    planning.check_rules(rules, matched, plans[0])
+
+
+def absent_variant(variant: str, sources: Sequence[Checkpoint]) -> CheckpointError:
+    """The error for a variant that none of the sources has."""
+    names = listed(list(dict.fromkeys(one.beside.named or one.name for one in sources)))
+    hint = phrase("leave {variant} out")
+    if others := {other for one in sources for other in one.variants}:
+        hint = phrase("try {}, or leave it out", choosing(others))
+    message = f"no weights of the variant {variant} are in {names}"
+    return CheckpointError(message, code="not-found", hint=hint)
+
+
+def share_variants(sources: Sequence[Checkpoint], rules: KeyRules) -> None:
+    """Where sources are planned apart, let it be enough that one of them has the variant."""
+    if rules.variant is not None and any(rules.variant in one.variants for one in sources):
+        for one in sources:
+            one.variants.add(rules.variant)
 
 
 def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None) -> Plan:
     """Choose the set of weights, and take it through the user's rules and the goal's needs."""
     own, trained = (goal.target.parameters, goal.target.trained) if goal else ({}, ())
     parameters = [{key: value for key, value in own.items() if key in trained}, own]
-    candidates = select.choices(checkpoint, rules.select, rules.select_option, parameters)
+    candidates = select.whole_pipeline(checkpoint, rules.select) or select.choices(
+        checkpoint, rules.select, rules.select_option, parameters
+    )
     if not any(candidate.weights.entries for candidate in candidates):
         refuse_unless_allowed(
             [n for n in checkpoint.notes if n.code == "several-saves"], rules.allow
@@ -211,6 +238,7 @@ def plan_for(checkpoint: Checkpoint, rules: KeyRules, goal: "Goal | None" = None
         notes += passed_over.copy_notes(chosen, plan, rules.select_option)
     notes += passed_over.swa_notes(checkpoint, chosen, rules.select_option)
     matched: set[Hashable] = {rule for one in plans.values() for rule in one.matched}
+    matched |= {_VARIANT} if rules.variant in checkpoint.variants else set()
     found = [*checkpoint.notes, *chosen.notes, *notes, *plan.notes]
     return plan._replace(
         notes=_without_settled(found, plan, goal),

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import phrase
+from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed
 from ckpttool._base.options import Option, keyword_arguments
@@ -173,16 +173,16 @@ def write(
     has_model = source.beside.given or (
         source.beside.is_folder and source.beside.folder_with(CONFIG)
     )
-    if destination.path.endswith(("/", os.sep)) or (
-        destination.is_folder and (has_model or is_adapter(state.entries))
+    is_pipeline = has_components(source.chosen_part, state.entries)
+    if is_pipeline and not destination.is_folder:
+        notes += _one_file_notes(destination, source.chosen_part)
+    elif destination.path.endswith(("/", os.sep)) or (
+        destination.is_folder and (is_pipeline or has_model or is_adapter(state.entries))
     ):
-        from ckpttool._io.folders.companions import companions_of
-        from ckpttool._weights.config_keys import other_keys_notes
+        from ckpttool._weights.folder_output import companions_for
 
-        companions = companions_of(source, state.entries, is_adapter=is_adapter(state.entries))
+        companions = companions_for(state.entries, inputs, is_pipeline, fits_config)
         notes += companions.notes
-        if not fits_config:
-            notes += other_keys_notes(state.entries, companions, source)
     if ADAPTER_HEADER in source.header and form.keeps_ties and is_adapter(state.entries):
         message = f"the header of {source.name} has the LoRA's scale, which this format would lose"
         notes.append(Note("adapter-setting", message, "write a .safetensors file"))
@@ -204,6 +204,22 @@ def write(
         message = f"with the old model, {output.path} loses {listed(output.removed, 100)}"
         notes.append(Note("files-removed", message))
     return output, notes
+
+
+def has_components(source: Checkpoint, keys: Iterable[str]) -> bool:
+    """Whether these are a pipeline's keys. A target may have taken one model out of them."""
+    starts = tuple(f"{name}." for name in source.components)
+    return bool(starts) and any(key.startswith(starts) for key in keys)
+
+
+def _one_file_notes(destination: Destination, pipeline: Checkpoint) -> list[Note]:
+    message = (
+        f"{destination.path} would hold the pipeline's models under their components' names, "
+        "without a config; neither from_single_file nor any other loader reads that"
+    )
+    first = option("select", next(iter(pipeline.components)).replace(".", "/"))
+    hint = phrase("end the name in / for a folder, or take one component, as with {}", first)
+    return [Note("misleading-name", message, hint)]
 
 
 def write_in_place(
@@ -242,6 +258,9 @@ def check_container(destination: Destination, source: Checkpoint) -> None:
     if destination.format is not torch_zip.FORMAT:
         why = phrase("{keep_container} needs torch's format, as the others hold only tensors")
         raise bad_argument(why, phrase("name a .pth file with {output}"))
+    if source.components:
+        why = phrase("{keep_container} writes one file, and {} is a pipeline", source.name)
+        raise bad_argument(why, phrase("leave it out, and end the name of {output} in /"))
     if source.is_archive:
         why = phrase("{keep_container} writes one file, and {} is an archive", source.name)
         raise bad_argument(why, "unpack it, and pass the checkpoint inside")

@@ -193,6 +193,9 @@ def _may_be_checkpoint(members: Members, path: str) -> bool:
 
 def _read_part(place: Member, files: FileSet, wanted: str | None) -> Checkpoint:
     source = Source.at(place, files)
+    if registry.format_of(source) == "pipeline":
+        hint = phrase("unpack it; or name the folder of one model with {select}")
+        raise unsupported(source.name, "a diffusers pipeline inside an archive", hint)
     if wanted and wanted.startswith(f"{place.path}/"):
         source.wanted = wanted[len(place.path) + 1 :]
     return accounting.read(source)

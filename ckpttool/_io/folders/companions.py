@@ -20,6 +20,7 @@ from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
 from ckpttool._io.folders.config import new_ids, with_ids
 from ckpttool._io.folders.names import MODULES, USUAL_NAMES, module_folders, weights_files
+from ckpttool._io.folders.variants import variants_in
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import SHARD_NAME, Location
 from ckpttool._io.opening import open_path
@@ -52,11 +53,13 @@ class Sorted(NamedTuple):
     left: list[str]  # a folder stands for all that is in it
 
 
-def sort_files(folder: Location, modules: Collection[str] = (), within: str = "") -> Sorted:
+def sort_files(
+    folder: Location, modules: Collection[str] = (), within: str = "", takes_weights: bool = False
+) -> Sorted:
     """Sort a folder's files into those that go with the model and those that stay behind.
 
     Weights, secrets and a trainer's own files stay. So does a subfolder with weights, which is
-    another model, unless it is one of the `modules`.
+    another model, unless it is one of the `modules`. A processor's folder `takes_weights` along.
     """
     found, place = Sorted([], []), folder.child(within) if within else folder
     for name in place.listing() or ():
@@ -67,11 +70,15 @@ def sort_files(folder: Location, modules: Collection[str] = (), within: str = ""
         except CheckpointError:  # such as lost+found
             stays, inside = True, None
         if stays or inside is None:
-            (found.left if stays or _is_weights(child) else found.carried).append(path)
-        elif path.count("/") >= _DEEPEST or (path not in modules and _is_a_model(inside)):
+            stays = stays or (not takes_weights and _is_weights(child))
+            (found.left if stays else found.carried).append(path)
+        elif path.count("/") >= _DEEPEST or (
+            not takes_weights and path not in modules and _is_a_model(inside)
+        ):
             found.left.append(f"{path}/")
         else:
-            for paths, inner in zip(found, sort_files(folder, modules, path), strict=True):
+            below = sort_files(folder, modules, path, takes_weights)
+            for paths, inner in zip(found, below, strict=True):
                 paths += inner
         if len(found.carried) > limits.CARRIED_FILES:
             message = f"{folder.name} has over {limits.CARRIED_FILES:,} files beside its weights"
@@ -153,6 +160,9 @@ class Companions(NamedTuple):
     config_folder: Location | None = None  # from which that comes
     saved: SavedWeights = SavedWeights()
     parts: Sequence[str] = ()  # the subfolders of the modules that have weights of their own
+    # Of a pipeline: each model's own, by its subfolder. Their files are among `files` too.
+    components: Mapping[str, "Companions"] = {}
+    header: Mapping[str, str] = {}  # of such a model's safetensors files
 
     @property
     def takes_shards(self) -> bool:
@@ -165,7 +175,7 @@ def companions_of(
 ) -> Companions:
     """The files to copy from beside the source, with the config updated to suit `entries`."""
     beside, name = source.beside, ADAPTER_CONFIG if is_adapter else CONFIG
-    home, settings, gathered = beside.folder_with(name), beside.settings(name), _Gathered(beside)
+    home, settings, gathered = beside.folder_with(name), beside.settings(name), Gathered(beside)
     gathered.take(home, [name])
     saved, changes = SavedWeights(), list[str]()
     if settings is None:
@@ -173,6 +183,8 @@ def companions_of(
     elif home and not is_adapter:
         saved = _saved_with(home, settings, source)
         settings, changes = config.made_true(settings, entries, *saved, task=_task_of(source))
+        if _reads_a_variant(home, source):  # the plain file gave the dtype, but may have other keys
+            saved = _itself(source)
     has_new_words = any(change.startswith("vocab_size") for change in changes)
     ids = _take_tokenizer(gathered, source, home, prefers_given=not has_new_words)
     if settings and not is_adapter:
@@ -183,13 +195,20 @@ def companions_of(
     if any(change.startswith("quantization_config") for change in changes):
         spared.update(QUANTIZERS)
     within, parts = _take_the_rest(gathered, source, home, spared, is_adapter=is_adapter)
-    is_diffusers = settings is not None and "_diffusers_version" in settings
-    stem = "adapter_model" if is_adapter else "diffusion_pytorch_model" if is_diffusers else "model"
+    stem = "adapter_model" if is_adapter else _stem_for(settings or {})
     notes = [*gathered.copied_notes(), *gathered.notes]
     return Companions(gathered.files, within + stem, notes, settings, home, saved, parts)
 
 
-class _Gathered:
+def _stem_for(settings: Mapping[str, Any]) -> str:
+    """The name under which the config's library looks for weights."""
+    is_diffusers = "_diffusers_version" in settings or (
+        "_class_name" in settings and "model_type" not in settings
+    )
+    return "diffusion_pytorch_model" if is_diffusers else "model"
+
+
+class Gathered:
     """The files that were collected so far. If several have one path, the first is kept."""
 
     def __init__(self, beside: Beside) -> None:
@@ -229,23 +248,32 @@ def _without_mark(file: Storage, path: str) -> Storage:
     return file
 
 
+def _itself(source: Checkpoint) -> SavedWeights:
+    return SavedWeights(source.root if isinstance(source.root, dict) else {}, is_source=True)
+
+
+def _reads_a_variant(folder: Location, source: Checkpoint) -> bool:
+    variants = variants_in(folder.listing() or ()) if source.variants else {}
+    paths = {folder.child(name).name for files in variants.values() for name in files.values()}
+    return any(file.name in paths for file in source.files)
+
+
 def _saved_with(folder: Location, settings: Mapping[str, Any], source: Checkpoint) -> SavedWeights:
     own = [str(settings.get("transformers_weights") or ""), *USUAL_NAMES]
     places = [folder.child(name) for name in own if name and not name.startswith("adapter")]
     opened, identities = {f.name for f in source.files}, {f.identity for f in source.files}
-    itself = SavedWeights(source.root if isinstance(source.root, dict) else {}, is_source=True)
     if any(place.name in opened for place in places):
-        return itself
+        return _itself(source)
     for place in () if folder.is_distant else places:  # no download for a look
         with contextlib.suppress(CheckpointError, FileNotFoundError), open_path(place) as saved:
             if any(file.identity in identities for file in saved.files):
-                return itself
+                return _itself(source)
             return SavedWeights(saved.root if isinstance(saved.root, dict) else {})
     return SavedWeights()
 
 
 def _take_tokenizer(
-    gathered: _Gathered, source: Checkpoint, home: Location | None, *, prefers_given: bool
+    gathered: Gathered, source: Checkpoint, home: Location | None, *, prefers_given: bool
 ) -> dict[str, int]:
     """Take the tokenizer, templates and settings. Returns the token ids that are not `home`'s."""
     beside = source.beside
@@ -274,7 +302,7 @@ def _take_tokenizer(
     return ids
 
 
-def _take_code(gathered: _Gathered) -> None:
+def _take_code(gathered: Gathered) -> None:
     beside, modules = gathered.beside, list[str]()
     for name in own_code.NAMING_CODE:
         with contextlib.suppress(KeyError, CheckpointError):  # it is copied as it is
@@ -291,7 +319,7 @@ def _take_code(gathered: _Gathered) -> None:
 
 
 def _take_the_rest(
-    gathered: _Gathered,
+    gathered: Gathered,
     source: Checkpoint,
     home: Location | None,
     spared: set[str],
@@ -334,7 +362,7 @@ def _trained_modules(source: Checkpoint) -> Location | None:
     return next(filter(None, (beside.folder_with(MODULES) for beside in besides)), None)
 
 
-def _take_modules(gathered: _Gathered, adapter: Location, main: str) -> list[str]:
+def _take_modules(gathered: Gathered, adapter: Location, main: str) -> list[str]:
     """Take its pooling, prompts and other modules. Returns the subfolders that have weights."""
     modules = module_folders(gathered.beside, adapter)
     first, *parts = weights_files(gathered.beside, adapter) or [""]

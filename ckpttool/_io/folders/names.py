@@ -1,16 +1,19 @@
 """What the names in a folder say about which file holds the weights."""
 
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ckpttool._io import json_text, suffixes
 from ckpttool._io.folders.beside import Beside
+from ckpttool._io.folders.variants import variants_in
 from ckpttool._io.location import SHARD_NAME, Location, check_inside
 
 INDEX_SUFFIX = ".index.json"
 MODULES = "modules.json"  # sentence-transformers' list of a model's parts
-PIPELINES = ("model_index.json", "modular_model_index.json")  # and diffusers'
+PIPELINE_INDEX = "model_index.json"  # and diffusers'
+PIPELINES = (PIPELINE_INDEX, "modular_model_index.json")
 LATEST = "latest"  # DeepSpeed's file, which names the folder of its last save
 
 # Regular expressions for whole names, with the rank first.
@@ -98,6 +101,26 @@ def library_file(names: Sequence[str], config: Mapping[str, Any]) -> str | None:
     return next(iter(found), None)
 
 
+def variant_file(files: Mapping[str, str], config: Mapping[str, Any]) -> str | None:
+    """Of one variant's `files`, by their plain names, the one that `from_pretrained` reads."""
+    plain = [name for name in (library_file([*files], config), *USUAL_NAMES) if name in files]
+    return files[plain[0]] if plain else None
+
+
+def components_named(index: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
+    """The class of each component that a pipeline's index names. `names` are those beside it."""
+    found = {}
+    for name, value in index.items():
+        is_pair = type(value) is list and len(value) > 1 and not name.startswith("_")
+        if is_pair and type(value[0]) is type(value[1]) is str and not value[1].islower():
+            found[name] = value[1]
+            # A MultiControlNetModel keeps its further networks in `controlnet_1`, and so on.
+            more = (f"{name}_{number}" for number in itertools.count(1))
+            if value[1].startswith("Multi"):
+                found |= dict.fromkeys(itertools.takewhile(names.__contains__, more), value[1])
+    return found
+
+
 def is_unzipped(names: Sequence[str]) -> bool:
     """Whether these are the files of torch's ZIP, which an archive tool has unpacked."""
     return "data.pkl" in names and not {"version", "byteorder", ".data"}.isdisjoint(names)
@@ -114,7 +137,8 @@ def has_shards(names: Sequence[str]) -> bool:
 
 def holds_a_checkpoint(names: Sequence[str]) -> bool:
     """Whether a folder with these names in it holds a checkpoint."""
-    return LATEST in names or has_shards(names) or is_unzipped(names) or bool(whole_files(names))
+    is_named = LATEST in names or PIPELINE_INDEX in names
+    return is_named or has_shards(names) or is_unzipped(names) or bool(whole_files(names))
 
 
 def has_only(pattern: str, names: Sequence[str]) -> bool:
@@ -147,12 +171,14 @@ def module_folders(beside: Beside, folder: Location) -> list[str]:
     return list(dict.fromkeys(paths))
 
 
-def weights_files(beside: Beside, folder: Location) -> dict[str, str]:
+def weights_files(beside: Beside, folder: Location, variant: str | None = None) -> dict[str, str]:
     """For each module that has weights, their file's name. The first is the main model."""
     found = {}
     for path in module_folders(beside, folder):
         names = _names_in(folder, path)
-        if name := next((name for name in USUAL_NAMES if name in names), None):
+        variants = {own: variant_file(files, {}) for own, files in variants_in(names).items()}
+        choices = variants.get(variant or ""), *USUAL_NAMES, *variants.values()
+        if name := next((name for name in choices if name in names), None):
             found[path] = name
     return found
 
@@ -163,3 +189,9 @@ def _names_in(folder: Location, path: str) -> Sequence[str]:
 
 def prefix_of(path: str) -> str:
     return path.replace("/", ".") + "."
+
+
+def keys_under(path: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A subfolder's entries, as its file has them: `unet.conv.bias` gives `conv.bias`."""
+    start = prefix_of(path)
+    return {key[len(start) :]: value for key, value in entries.items() if key.startswith(start)}

@@ -13,7 +13,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._io import json_text
 from ckpttool._io.folders import companions, own_code
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
-from ckpttool._io.folders.names import MODULES, PIPELINES
+from ckpttool._io.folders.names import MODULES, PIPELINE_INDEX, PIPELINES, components_named
 from ckpttool._io.local import LocalPath
 
 # `model.fp16.safetensors` is the same model; `model.best.safetensors` may be any other.
@@ -119,8 +119,6 @@ class _Named:
                 yield from own_code.with_imports(self._home, self._place, modules)
 
     def sub_models(self) -> Iterator[str]:
-        yield from (
-            k for k, v in self._fields(PIPELINES[0]).items() if isinstance(v, list) and any(v)
-        )
+        yield from components_named(self._fields(PIPELINE_INDEX), self._names)
         if isinstance(modules := self._parsed(MODULES), list):
             yield from (str(one.get("path")) for one in modules if isinstance(one, dict))

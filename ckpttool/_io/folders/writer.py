@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpttool._base import interrupts
 from ckpttool._base.errors import CheckpointError
@@ -15,7 +15,7 @@ from ckpttool._base.text import listed
 from ckpttool._io import atomic, registry
 from ckpttool._io.folders import swap
 from ckpttool._io.folders.companions import Companions
-from ckpttool._io.folders.names import INDEX_SUFFIX, prefix_of
+from ckpttool._io.folders.names import INDEX_SUFFIX, PIPELINE_INDEX, keys_under, prefix_of
 from ckpttool._io.folders.old_model import Present, present_in
 from ckpttool._io.formats.safetensors import Safetensors, check_fits
 from ckpttool._io.guard import Guard
@@ -62,46 +62,85 @@ def _in_the_way(folder: str, names: Sequence[str], why: str) -> CheckpointError:
     return CheckpointError(message, code="output-exists", hint=hint)
 
 
-class Folder:
-    """A folder that is laid out and ready to be written.
+class _Weights:
+    """One model's safetensors files, with their index.
 
     The tensors fill shards of `most_bytes` in order; a larger tensor gets a shard of its own. If
-    they fit one file and `may_be_whole`, that is `model.safetensors`, with no index.
+    they fit one file and `may_be_whole`, that is `STEM.safetensors`, with no index.
     """
 
     def __init__(
-        self, contents: Contents, most_bytes: int, companions: Companions, *, may_be_whole: bool
+        self,
+        contents: Contents,
+        stem: str,
+        most_bytes: int = sys.maxsize,
+        may_be_whole: bool = True,
     ) -> None:
-        tensors, stem = contents.entries, companions.stem
-        check_fits(tensors)
-        self._parts: dict[str, Safetensors] = {}
-        for path in sorted(companions.parts, reverse=True):  # an inner one first
-            start = prefix_of(path)
-            own = {key[len(start) :]: one for key, one in tensors.items() if key.startswith(start)}
-            tensors = {key: one for key, one in tensors.items() if not key.startswith(start)}
-            if own:
-                self._parts[f"{path}/model.safetensors"] = Safetensors(Contents(own, None, {}))
-        if not companions.takes_shards:
-            most_bytes, may_be_whole = sys.maxsize, True
         groups: list[dict[str, LazyTensor]] = [{}]
         used = 0
-        for key, tensor in tensors.items():
+        for key, tensor in contents.entries.items():
             if groups[-1] and used + tensor.nbytes > most_bytes:
                 groups.append({})
                 used = 0
             groups[-1][key] = tensor
             used += tensor.nbytes
-        self._whole = f"{stem}.safetensors"
-        count = 0 if may_be_whole and len(groups) == 1 else len(groups)
+        whole, count = (
+            f"{stem}.safetensors",
+            0 if may_be_whole and len(groups) == 1 else len(groups),
+        )
         self.shards = [f"{stem}-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-        self._groups, self._companions = groups, dict(companions.files)
+        self.main = whole + INDEX_SUFFIX * bool(count)  # by which loaders find the weights
+        self._groups = dict(zip(self.shards or [whole], groups, strict=True))
         self._files = [Safetensors(contents._replace(entries=group)) for group in groups]
-        self.nbytes = sum(file.nbytes for file in (*self._files, *self._parts.values()))
-        self._main = self._whole + INDEX_SUFFIX * bool(count)  # by which loaders find the weights
+        self.nbytes = sum(file.nbytes for file in self._files)
+
+    def write(self, folder: str, progress: Progress) -> None:
+        for name, file in zip(self._groups, self._files, strict=True):
+            with atomic.Sink(atomic.with_parent(folder, name)) as sink:
+                file.write(sink, progress)
+        if self.shards:
+            groups = self._groups.items()
+            weight_map = {key: os.path.basename(name) for name, keys in groups for key in keys}
+            index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            with atomic.Sink(os.path.join(folder, self.main)) as sink:
+                sink.write(json.dumps(index, indent=2).encode() + b"\n")
+
+
+def _laid_out(
+    contents: Contents, companions: Companions, within: str, most_bytes: int, may_be_whole: bool
+) -> Iterator[_Weights]:
+    """Give each subfolder the keys that start with its name. The rest are the folder's own."""
+    rest = contents.entries
+    for path in [*companions.components, *sorted(companions.parts, reverse=True)]:  # inner first
+        own, start = keys_under(path, rest), prefix_of(path)
+        rest = {key: one for key, one in rest.items() if not key.startswith(start)}
+        if own and (inner := companions.components.get(path)):
+            part = Contents(own, None, inner.header)
+            yield from _laid_out(part, inner, f"{within}{path}/", most_bytes, may_be_whole)
+        elif own:
+            yield _Weights(Contents(own, None, {}), f"{within}{path}/model")
+    if rest or not companions.components:
+        sharding = (most_bytes, may_be_whole) if companions.takes_shards else ()
+        yield _Weights(contents._replace(entries=rest), within + companions.stem, *sharding)
+
+
+class Folder:
+    """A model's or a pipeline's folder that is laid out and ready to be written."""
+
+    def __init__(
+        self, contents: Contents, most_bytes: int, companions: Companions, *, may_be_whole: bool
+    ) -> None:
+        check_fits(contents.entries)
+        self._weights = list(_laid_out(contents, companions, "", most_bytes, may_be_whole))
+        self._companions = dict(companions.files)
+        self.shards = [name for one in self._weights for name in one.shards]
+        self.nbytes = sum(one.nbytes for one in self._weights)
 
     @property
     def names(self) -> list[str]:
-        return [*self._companions, *self._parts, *self.shards, self._main]
+        """The paths of its files. Last comes the one by which loaders find the rest."""
+        names = [*self._companions, *self.shards, *(one.main for one in self._weights)]
+        return sorted(names, key=lambda name: name == PIPELINE_INDEX)
 
     def check(self, folder: str, present: Present) -> None:
         """Raise if a file that must be kept would clash with the new model, or hide it."""
@@ -119,7 +158,7 @@ class Folder:
             with contextlib.closing(FileSet()) as files:
                 listing = sorted({*kept, *self.names})
                 after = Source(folder, None, LocalPath(folder), files, listing)
-                if registry.is_one_checkpoint(after):
+                if registry.format_of(after) not in ("folder", "pipeline"):
                     why = "a trainer's checkpoint that would be read instead of the new weights"
                     raise _in_the_way(folder, present.kept, why)
 
@@ -145,24 +184,13 @@ class Folder:
 
     def _build(self, new: str, progress: Progress) -> None:
         with shared_checks_last():
-            own = zip(self.shards or [self._whole], self._files, strict=True)
-            for name, file in (*own, *self._parts.items()):
-                with atomic.Sink(atomic.with_parent(new, name)) as sink:
-                    file.write(sink, progress)
+            for weights in self._weights:
+                weights.write(new, progress)
         for name, data in self._companions.items():
             with atomic.Sink(atomic.with_parent(new, name)) as sink:
                 for span in spans(data.nbytes):
                     sink.write(data.read(*span))
             data.verify()
-        if self.shards:
-            groups = zip(self.shards, self._groups, strict=True)
-            weight_map = {key: os.path.basename(name) for name, keys in groups for key in keys}
-            index = {
-                "metadata": {"total_size": sum(file.nbytes for file in self._files)},
-                "weight_map": weight_map,
-            }
-            with atomic.Sink(os.path.join(new, self._main)) as sink:
-                sink.write(json.dumps(index, indent=2).encode() + b"\n")
         for inner in {os.path.dirname(name) for name in self.names}:
             atomic.sync_folder(os.path.join(new, inner))
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 
-from ckpttool._base.errors import CheckpointError, damaged, unsupported
+from ckpttool._base.errors import CheckpointError, damaged
 from ckpttool._base.hints import Words, command, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, naturally, shell_word
@@ -13,6 +13,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG
 from ckpttool._io.folders.names import module_folders, prefix_of, weights_files
+from ckpttool._io.folders.variants import choosing, only_variants, variants_in
 from ckpttool._io.location import SHARD_NAME, Location, check_inside
 from ckpttool._io.ranks.deepspeed import latest_tag
 from ckpttool._io.registry import Format, Source
@@ -21,9 +22,7 @@ from ckpttool._io.registry import Format, Source
 def _read(folder: Source) -> Checkpoint:
     assert folder.location and folder.beside
     place, names = folder.location, folder.listing or ()
-    if not set(names).isdisjoint(rules.PIPELINES):
-        raise _pipeline(place, names)
-    parts = weights_files(folder.beside, place) if rules.MODULES in names else {}
+    parts = weights_files(folder.beside, place, folder.variant) if rules.MODULES in names else {}
     main, *others = parts or [""]
     checkpoint = _take(folder, main) if main else _read_own(folder, place, names)
     for path in others:
@@ -33,15 +32,38 @@ def _read(folder: Source) -> Checkpoint:
         prefix = prefix_of(path)
         checkpoint.root.update((f"{prefix}{key}", value) for key, value in part.root.items())
         checkpoint.notes += part.notes
+    checkpoint.variants.update(variants_in([*names, *parts.values()]))
     return checkpoint
 
 
-def _pipeline(place: Location, names: Sequence[str]) -> CheckpointError:
-    parts = [name for name in names if _is_checkpoint(place, name)]
-    hint = "pass one of its models" + "".join(
-        f", such as {shell_word(place.child(name).name)}" for name in parts[-1:]
-    )
-    return unsupported(place.name, "a diffusers pipeline, which is not read as a whole", hint)
+def _variant_to_read(folder: Source, place: Location, names: Sequence[str]) -> str | None:
+    """The variant that was asked for, if it is here; or the only one, where nothing else is."""
+    variants = variants_in(names)
+    if folder.variant in variants:
+        return folder.variant
+    own = {name for files in variants.values() for name in files.values()}
+    if not own or not own.issuperset(rules.whole_files(names)):
+        return None
+    if len(variants) > 1:
+        raise only_variants(place.name, variants, variants)
+    return next(iter(variants))
+
+
+def _read_variant(
+    folder: Source, place: Location, names: Sequence[str], variant: str
+) -> Checkpoint:
+    assert folder.beside
+    config = folder.beside.settings_in(place, CONFIG if CONFIG in names else ADAPTER_CONFIG)
+    if not (name := rules.variant_file(variants_in(names)[variant], config)):
+        message = f"{place.name} holds shards of the variant {variant}, but no index for them"
+        raise CheckpointError(message, code="bad-index", hint="download or copy the whole folder")
+    checkpoint, folder.has_library_config = _take(folder, name), bool(config)
+    note = Note("variant-chosen", f"read {name} from {folder.name}")
+    if variant != folder.variant:
+        message = f"{note.message}, which has its weights only as that variant"
+        note = Note(note.code, message, phrase("{} asks for it", choosing([variant])))
+    checkpoint.notes.append(note)
+    return checkpoint
 
 
 def _files_to_read(folder: Source, place: Location, names: Sequence[str]) -> list[str]:
@@ -60,6 +82,8 @@ def _files_to_read(folder: Source, place: Location, names: Sequence[str]) -> lis
 
 
 def _read_own(folder: Source, place: Location, names: Sequence[str]) -> Checkpoint:
+    if variant := _variant_to_read(folder, place, names):
+        return _read_variant(folder, place, names, variant)
     if not (files := _files_to_read(folder, place, names)):
         return _read_further_in(folder, place, names)
     checkpoint = _take(folder, files[0])
@@ -119,8 +143,6 @@ def checkpoints_of_run(folder: Source) -> list[Location]:
     place, names = folder.location, folder.listing
     if not place or names is None or registry.is_one_checkpoint(folder):
         return []
-    if not set(names).isdisjoint(rules.PIPELINES):
-        raise _pipeline(place, names)
     inner = [name for name in names if _is_checkpoint(place, name)]
     if rules.MODULES in names and folder.beside:
         modules = module_folders(folder.beside, place)

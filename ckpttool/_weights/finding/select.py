@@ -14,7 +14,7 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.ranks.lone_part import holds_master_weights
 from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Instance, children, describe, name_text, walk
-from ckpttool._weights.finding import parts, pickled_modules
+from ckpttool._weights.finding import components, parts, pickled_modules
 from ckpttool._weights.finding.candidates import (
     Candidate,
     Path,
@@ -43,6 +43,8 @@ def choices(
     steps, value, rest = follow(checkpoint.root, select or TOP)
     if rest:
         return [_by_prefix(checkpoint, steps, value, rest, select_option)]
+    if models := components.each_of(checkpoint, steps):
+        return models
     if select is not None and _is_a_list(value):
         from ckpttool._weights.finding import averages
 
@@ -59,6 +61,12 @@ def choices(
             return [_as_model(checkpoint, (exact or found)[0])]
     found.sort(key=lambda candidate: candidate.steps == steps)  # loose tensors beside models last
     return [inner for candidate in found for inner in inner_models(candidate) or [candidate]]
+
+
+def whole_pipeline(checkpoint: Checkpoint, select: str | None) -> list[Candidate]:
+    """The selected pipeline's models as one set, where `choices` has each. Empty if it is none."""
+    steps, _, rest = follow(checkpoint.root, select or TOP)
+    return [whole] if not rest and (whole := components.joined(checkpoint, steps)) else []
 
 
 def _is_a_list(value: Any) -> bool:
