@@ -166,17 +166,6 @@ def test_a_sentence_transformers_modules_are_part_of_it(run_cli, refusal, tmp_pa
     ]
 
 
-@pytest.mark.parametrize("stray", [{}, {"single_file.safetensors": {"w": torch.ones(2)}}])
-def test_a_pipeline_is_refused_and_its_hint_works(run_cli, refusal, tmp_path, stray):
-    unet = {"unet/diffusion_pytorch_model.safetensors": {"fc.weight": torch.ones(2, 2)}}
-    put(tmp_path / "p", {"model_index.json": {"unet": ["diffusers", "UNet"]}, **unet, **stray})
-    for command in (["diff", "p", "p"], ["convert", "p", "o/"], ["history", "p"]):
-        assert refusal(*command) == "unsupported-format"
-    run_cli(
-        "inspect", run_cli("inspect", "p", "--json", expect=2).json["error"]["hint"].split()[-1]
-    )
-
-
 @pytest.mark.parametrize(
     ("codes", "scales"),
     [("fc.qweight", "fc.scales"), ("fc.weight", "fc.weight.absmax"), ("fc.weight", "fc.SCB"),

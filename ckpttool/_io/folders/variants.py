@@ -1,7 +1,7 @@
 """Variants: the same model's weights once more, under names such as `model.fp16.safetensors`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words, joined_by, option, phrase
@@ -40,7 +40,8 @@ def choosing(variants: Iterable[str]) -> Words:
     return joined_by(" or ", [option("variant", one) for one in sorted(variants)[:4]])
 
 
-def only_variants(name: str, variants: Iterable[str], usable: Iterable[str]) -> CheckpointError:
+def only_variants(name: str, variants: Collection[str], usable: Iterable[str]) -> CheckpointError:
     """The error for a folder without plain weights. The hint offers the `usable` variants."""
     message = f"{name} has its weights only as a variant: {listed(sorted(variants))}"
-    return CheckpointError(message, code="no-weights", hint=phrase("add {}", choosing(usable)))
+    code = "ambiguous-folder" if len(variants) > 1 else "no-weights"
+    return CheckpointError(message, code=code, hint=phrase("add {}", choosing(usable)))

@@ -37,13 +37,16 @@ def _read(folder: Source) -> Checkpoint:
 
 
 def _variant_to_read(folder: Source, place: Location, names: Sequence[str]) -> str | None:
-    """The variant that was asked for, if it is here; or the only one, where nothing else is."""
+    """The variant that was asked for, if it is here; or the only one of a library's model."""
     variants = variants_in(names)
     if folder.variant in variants:
         return folder.variant
     own = {name for files in variants.values() for name in files.values()}
     if not own or not own.issuperset(rules.whole_files(names)):
         return None
+    assert folder.beside
+    if not {"model_type", "_class_name"} & folder.beside.settings_in(place, CONFIG).keys():
+        return None  # `model.best.safetensors` is then a name like any other
     if len(variants) > 1:
         raise only_variants(place.name, variants, variants)
     return next(iter(variants))
