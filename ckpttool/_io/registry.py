@@ -289,8 +289,8 @@ def format_of(source: Source) -> str | None:
 
 
 def is_one_checkpoint(folder: Source) -> bool:
-    """Whether its files are the pieces of one, as a trainer's ranks' or a pipeline's are."""
-    return format_of(folder) != "folder"
+    """Whether its files are the pieces of one, as a trainer's ranks write them."""
+    return format_of(folder) not in ("folder", "pipeline")
 
 
 def _formats(*, with_folders: bool) -> Iterator[Format]:

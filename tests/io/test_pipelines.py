@@ -23,6 +23,7 @@ INDEX = {
     "tokenizer": ["transformers", "CLIPTokenizer"],
     "unet": ["diffusers", "UNet"],
     "layers_used": [2, 5],
+    "languages": ["en", "fr"],
 }
 
 

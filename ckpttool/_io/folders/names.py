@@ -103,8 +103,8 @@ def library_file(names: Sequence[str], config: Mapping[str, Any]) -> str | None:
 
 def variant_file(files: Mapping[str, str], config: Mapping[str, Any]) -> str | None:
     """Of one variant's `files`, by their plain names, the one that `from_pretrained` reads."""
-    plain = [name for name in (library_file([*files], config), *USUAL_NAMES) if name in files]
-    return files[plain[0]] if plain else None
+    order = library_file([*files], config) or "", *USUAL_NAMES
+    return next((files[name] for name in order if name in files), None)
 
 
 def components_named(index: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
@@ -112,12 +112,13 @@ def components_named(index: Mapping[str, Any], names: Collection[str]) -> dict[s
     found = {}
     for name, value in index.items():
         is_pair = type(value) is list and len(value) > 1 and not name.startswith("_")
-        if is_pair and type(value[0]) is type(value[1]) is str and not value[1].islower():
-            found[name] = value[1]
-            # A MultiControlNetModel keeps its further networks in `controlnet_1`, and so on.
+        if not (is_pair and type(value[0]) is type(kind := value[1]) is str):
+            continue
+        if name in names or not kind.islower():  # else it is a setting, such as ["en", "fr"]
+            found[name] = kind
+        if kind.startswith("Multi"):  # further ControlNets lie in `controlnet_1`, and so on
             more = (f"{name}_{number}" for number in itertools.count(1))
-            if value[1].startswith("Multi"):
-                found |= dict.fromkeys(itertools.takewhile(names.__contains__, more), value[1])
+            found |= dict.fromkeys(itertools.takewhile(names.__contains__, more), kind)
     return found
 
 

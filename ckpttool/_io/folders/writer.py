@@ -158,7 +158,7 @@ class Folder:
             with contextlib.closing(FileSet()) as files:
                 listing = sorted({*kept, *self.names})
                 after = Source(folder, None, LocalPath(folder), files, listing)
-                if registry.format_of(after) not in ("folder", "pipeline"):
+                if registry.is_one_checkpoint(after):
                     why = "a trainer's checkpoint that would be read instead of the new weights"
                     raise _in_the_way(folder, present.kept, why)
 

@@ -144,7 +144,7 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
 def checkpoints_of_run(folder: Source) -> list[Location]:
     """The checkpoints in a run's folder, or in its only such subfolder. Empty for a lone one."""
     place, names = folder.location, folder.listing
-    if not place or names is None or registry.is_one_checkpoint(folder):
+    if not place or names is None or registry.format_of(folder) != FORMAT.name:
         return []
     inner = [name for name in names if _is_checkpoint(place, name)]
     if rules.MODULES in names and folder.beside:

@@ -20,6 +20,7 @@ from ckpttool._tensor.lazy import AnyTensor
 from ckpttool._tensor.tree import Label
 
 _WITHOUT_WEIGHTS = r"Tokenizer|Processor|Extractor|Scheduler|Guid(er|ance)"  # in a class's name
+_TOLD_FOR_ALL = ("variant-chosen", "folder-choice")  # not once for each model
 _DEEPEST = 3  # pipelines within pipelines; a link can make a folder its own component
 
 
@@ -89,9 +90,6 @@ def _read(folder: Source, depth: int = 0) -> Checkpoint:
     whole.notes += _variant_notes(folder, whole.members) + _root_notes(folder)
     folder.taken.update(folder.listing or ())
     return whole
-
-
-_TOLD_FOR_ALL = ("variant-chosen", "folder-choice")
 
 
 def _components(folder: Source) -> dict[str, _Component]:

@@ -1,6 +1,7 @@
 """A pipeline's models: each as a set of weights, or all of them as one."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ckpttool._base.keys import join
 from ckpttool._io.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ def joined(checkpoint: Checkpoint, steps: Path) -> Candidate | None:
     """The pipeline at this path as one set, in which `unet` has `unet.conv_in.weight`."""
     if not (pipeline := _pipeline_at(checkpoint, steps)):
         return None
-    entries = {}
+    entries: dict[str, Any] = {}
     metadata: Metadata = {}
     for model in _models(pipeline, ()):
         name, own = ".".join(model.steps), model.weights
