@@ -20,7 +20,7 @@ MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 METRIC = "--metric --lower-is-better"
 FLAGS = {
-    "inspect": "--select --depth --stats --no-verify --plot",
+    "inspect": "--select --variant --depth --stats --no-verify --plot",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --grid --optimizer --salvage --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
@@ -51,7 +51,8 @@ SIGNATURES = {
     f"{KEYWORDS})",
     "diff": f"(a, b, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
     f"ignore_dtype=False, save_recipe=None, progress=False, {KEYWORDS})",
-    "inspect": "(source, *, select=None, depth=None, stats=False, verify=True, progress=False)",
+    "inspect": "(source, *, select=None, variant=None, depth=None, stats=False, verify=True, "
+    "progress=False)",
     "fix": f"(source, output=None, *, output_dir=None, {TARGET}, {REPAIR}, save_recipe=None, "
     "keep_container=False, optimizer=None, salvage=False, dry_run=False, force=False, "
     f"progress=False, {KEYWORDS})",

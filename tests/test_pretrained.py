@@ -283,3 +283,27 @@ def test_a_cast_to_float16_is_the_same_and_a_transposed_weight_is_not(name):
     weight.data = weight.data.transpose(0, 1).contiguous()
     found = ckpttool.compare(cast, model, batch)
     assert found.judged.verdict == "differs" and key.startswith(found.first_layer), found
+
+
+def test_smollm2_in_nf4_with_an_adapter(tmp_path, run_cli):
+    from tests.lora.conftest import opened, saved, transformers
+    from tests.quantized.folders import by_bitsandbytes
+
+    peft, name = pytest.importorskip("peft"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers().AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers().AutoTokenizer.from_pretrained(name)
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    quantized = by_bitsandbytes(model, tmp_path / "q", load_in_4bit=True, **settings)
+    tokenizer.save_pretrained(tmp_path / "q")
+    tuned = peft.get_peft_model(quantized, peft.LoraConfig(target_modules="all-linear")).eval()
+    for key, parameter in tuned.named_parameters():
+        if "lora_B" in key:
+            nn.init.normal_(parameter, std=0.02)
+    run_cli("convert", "q", "out/", "--dequantize", "--lora", saved(tuned, tmp_path / "lora"))
+    text = "The capital of France is"
+    tokens = tokenizer(text, return_tensors="pt")
+    # bitsandbytes' kernel for some CPUs computes in bfloat16, but not where gradients are wanted.
+    wanted = tuned.train()(**tokens).logits.detach()
+    torch.testing.assert_close(opened(tmp_path / "out")(**tokens).logits, wanted, rtol=0, atol=2e-3)
+    found = run_cli("compare", "out", "q", "--dequantize", "--prompt", text, "--json", expect=1)
+    assert found.json["result"]["kl"] > 1e-3

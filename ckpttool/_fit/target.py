@@ -74,7 +74,8 @@ class Target:
 
 def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
     """Return the target that a checkpoint stands for, with its keys as they are stored."""
-    candidates = select.choices(checkpoint, path, "select_b")
+    candidates = select.whole_pipeline(checkpoint, path)
+    candidates = candidates or select.choices(checkpoint, path, "select_b")
     if not candidates:
         raise select.no_weights(checkpoint, path)
     first, *others = (

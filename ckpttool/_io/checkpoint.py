@@ -1,7 +1,7 @@
 """An open checkpoint, whatever its format."""
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -67,6 +67,11 @@ class Checkpoint:
     def chosen_part(self) -> "Checkpoint":
         """The component of a pipeline that was selected; otherwise the checkpoint itself."""
         return self.turned_to if self.components and self.turned_to else self
+
+    def models(self, above: str = "") -> Iterator[tuple[str, "Checkpoint"]]:
+        """Each model that was read of a pipeline, under its path, as in `prior.unet`."""
+        for name, part in self.members.items():
+            yield from part.models(f"{above}{name}.") if part.components else [(above + name, part)]
 
     def adapter_settings(self, *, must_be_sound: bool = True) -> dict[str, Any] | None:
         """A LoRA's config: diffusers keeps it in the header, and peft beside the file."""

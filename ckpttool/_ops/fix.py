@@ -21,6 +21,7 @@ from ckpttool._ops.pipeline import (
     name_of,
     open_source,
     prepare,
+    share_variants,
     source_of,
     without_a_target,
 )
@@ -147,6 +148,7 @@ def _fix_weights(
         if like is not None:
             inputs.append(stack.enter_context(open_source(like, rules.for_reference(None), "like")))
             inputs[1].header = inputs[0].header  # it is protected, but has no say in metadata
+            share_variants(inputs, rules)
         check_destination(destination, inputs)
         recipe = goal = target = findings = None
         if model or like is not None or save_recipe:

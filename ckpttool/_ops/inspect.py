@@ -21,7 +21,14 @@ from ckpttool._ops.inspection import (
     SetSummary,
 )
 from ckpttool._ops.operation import key_rules, operation
-from ckpttool._ops.pipeline import Source, name_of, open_source, plan_of, with_doubts
+from ckpttool._ops.pipeline import (
+    Source,
+    absent_variant,
+    name_of,
+    open_source,
+    plan_of,
+    with_doubts,
+)
 from ckpttool._tensor.lazy import AnyTensor, Composite, LazyTensor
 from ckpttool._tensor.storage import Storage
 from ckpttool._tensor.tree import children, describe, name_text, plain_tensors, walk
@@ -47,6 +54,7 @@ def inspect(
     source: Source,
     *,
     select: str | None = None,
+    variant: str | None = None,
     depth: int | None = None,
     stats: bool = False,
     verify: bool = True,
@@ -60,13 +68,16 @@ def inspect(
     Args:
         source: A path, a URL, an open binary file or a mapping.
         select: The slash path of the one part to look at.
+        variant: The files to read in a folder, such as ``"fp16"``.
         depth: The levels of modules to list. The default is as many as fit a screen.
         stats: Read the data, for each tensor's range, mean, NaN and infinities, and the CRCs.
         verify: With `stats`, whether to check CRCs.
         progress: Show a progress bar.
     """
-    rules = key_rules(select=select, verify=verify)
+    rules = key_rules(select=select, variant=variant, verify=verify)
     with open_source(source, rules) as checkpoint, progress_bar(progress) as bar:
+        if rules.variant is not None and rules.variant not in checkpoint.variants:
+            raise absent_variant(rules.variant, [checkpoint])
         return _inspected(checkpoint, name_of(source), rules.select, depth, bar if stats else None)
 
 
@@ -85,11 +96,8 @@ def _inspected(
         plan, found = _plan(candidate, checkpoint)
         quantized, doubts = _quantized(plan)
         sets.append(_describe(plan, quantized, depth, progress))
-        found += (
-            doubts
-            + _uncounted_notes(plan, quantized)
-            + _not_finite_notes(sets[-1].statistics or {})
-        )
+        found += doubts + _uncounted_notes(plan, quantized)
+        found += _not_finite_notes(sets[-1].statistics or {})
         notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
     if progress:
         others = other_tensors(value, steps, [one.plan.weights for one in sets])

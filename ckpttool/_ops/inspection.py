@@ -143,9 +143,10 @@ class Inspection(Result):
                 *table(rows, (said(named("select")), "holds")),
                 *_more(len(self.parts) - len(shown), "json"),
             ]
-        for weights in self.sets[:_MOST_SETS]:
+        most = len(self.sets) if self.format == "pipeline" else _MOST_SETS
+        for weights in self.sets[:most]:
             lines += ["", *_set_lines(weights, self.depth)]
-        lines += _more(len(self.sets) - _MOST_SETS, "select")
+        lines += _more(len(self.sets) - most, "select")
         if (count := self.crcs_checked) is not None:
             lines.append(f"CRCs: all {count:,} match" if count else "CRCs: none was checked")
         return lines + lines_of(self.notes)

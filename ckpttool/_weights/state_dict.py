@@ -38,6 +38,19 @@ class StateDict:
         """Return the JSON file of this name beside the weights, if there is one."""
         return self.origin.beside.settings(name) if self.origin else None
 
+    def models(self) -> list["StateDict"]:
+        """Each model of a whole pipeline, with its own config and its keys as they are here.
+
+        Any other weights are one model.
+        """
+        if not self.origin or not self.origin.components or self.origin.turned_to:
+            return [self]
+        left, found = dict(self.entries), []
+        for path, member in self.origin.models():
+            keys = [key for key in left if key.startswith(f"{path}.")]
+            found.append(self.but(entries={key: left.pop(key) for key in keys}, origin=member))
+        return [*found, self.but(entries=left)]
+
     def but(self, **fields: Any) -> "StateDict":
         return dataclasses.replace(self, **fields)
 

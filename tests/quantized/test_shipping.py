@@ -1,5 +1,6 @@
 """`--dequantize` with the other options, and on what it does not understand."""
 
+import json
 import random
 
 import pytest
@@ -138,3 +139,16 @@ def test_a_bare_file_needs_its_config(gptq, tmp_path, run_cli):
 def test_mutations_end_in_a_result_or_an_error(tmp_path, name):
     folders.SAMPLES[name](tmp_path / "q")
     assert exercise_folder(tmp_path / "q", tmp_path, random.Random(0), 25, dequantize=True)
+
+
+def test_each_component_of_a_pipeline_follows_its_own_config(gptq, tmp_path, run_cli):
+    (pipe := tmp_path / "pipe").mkdir()
+    (tmp_path / "q").rename(pipe / "first")
+    wanted = folders.as_awq(wide_llama(), pipe / "second")
+    index = dict.fromkeys(("first", "second"), ("transformers", "LlamaForCausalLM"))
+    (pipe / "model_index.json").write_text(json.dumps({"_class_name": "Pipe", **index}))
+    sets = run_cli("inspect", "pipe", "--json").json["result"]["weights"]
+    assert [list(one["quantized"]) for one in sets] == [["GPTQ int4"], ["AWQ int4"]]
+    run_cli("convert", "pipe", "out/", "--dequantize")
+    assert_same_logits(opened(tmp_path / "out/first"), gptq, 0)
+    torch.testing.assert_close(dict(opened(tmp_path / "out/second").state_dict()), wanted)

@@ -6,7 +6,7 @@ from torch import nn
 
 import ckpttool
 from tests.models import Holder
-from tests.oracle import pasted, stock_load
+from tests.oracle import assert_identical, pasted, stock_load
 
 FOLD = {"fold": "*", "kind": "weight-norm"}
 TURN = {"rearrange": "w.weight", "pattern": "a b -> b a"}
@@ -89,3 +89,13 @@ def test_fractions_are_not_cut_off_into_a_models_integers():
     assert caught.value.code == "overflow" and not model.index.any()
     ckpttool.load_into(model, {"index": torch.tensor([1.0, 2, 3])})
     assert model.index.tolist() == [1, 2, 3]
+
+
+def test_float16_is_rounded_as_torch_does_at_and_around_every_tie(tmp_path):
+    halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    ties = (halves[1:] + halves[:-1]) / 2
+    near = [ties.nextafter(torch.tensor(towards)) for towards in (0.0, 1e9)]
+    values = torch.cat([halves, ties, *near, torch.tensor([1e-30, 1e-42, 65519.0])])
+    state = {"a.weight": values, "b.weight": -values}
+    ckpttool.convert(state, tmp_path / "half.pth", dtype="float16")
+    assert_identical(stock_load(tmp_path / "half.pth"), {k: v.half() for k, v in state.items()})

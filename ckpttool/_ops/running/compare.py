@@ -26,7 +26,7 @@ from ckpttool._io.folders.beside import CONFIG
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules
-from ckpttool._ops.pipeline import open_source, plan_for
+from ckpttool._ops.pipeline import open_source, plan_for, share_variants
 from ckpttool._run.job import job_of, model_dtype
 from ckpttool._run.metrics.score import MetricChoice
 from ckpttool._weights.rules import KeyRules, Keys
@@ -184,6 +184,7 @@ def compare_files(
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
+        share_variants(files, of_a)
         from ckpttool._compare.comparing import compare_models, unproven
         from ckpttool._compare.prompt import divergence, tokenized, with_decoders_input
         from ckpttool._run.passes.runner import prepared

@@ -30,6 +30,10 @@ _SCALES = r"\.(scales|weight_scale(_inv|_2)?)$|\._all_weight_values\."  # that n
 
 def packed_layers(state: StateDict) -> list[Packed]:
     """Each quantized layer of these weights. Raises if any is not understood."""
+    return [layer for model in state.models() for layer in _layers_of(model)]
+
+
+def _layers_of(state: StateDict) -> list[Packed]:
     stored = Stored(state)
     methods = [one.METHOD for one in LAYOUTS]
     if stored.method not in (*methods, *_FLOAT8_METHODS):
@@ -63,9 +67,10 @@ class Dequantize(Step):
     reasons = ("folded",)
 
     def apply(self, state: StateDict) -> Applied:
-        stored, layers = Stored(state), packed_layers(state)
+        models, layers = [*map(Stored, state.models())], packed_layers(state)
         new: dict[str, Any] = {key: {} for layer in layers for key in layer.sources}
-        _refuse_what_is_left(stored, [key for key in state.entries if key not in new])
+        for stored in models:
+            _refuse_what_is_left(stored, [key for key in stored.entries if key not in new])
         if not layers:
             return Applied(state, notes=[Note("dequantized", "found nothing to dequantize")])
         new.update((layer.sources[0], layer.made) for layer in layers)
@@ -78,7 +83,8 @@ class Dequantize(Step):
         edits = [Edit(layer.sources, tuple(layer.made), self) for layer in layers]
         schemes = Counter(layer.scheme for layer in layers if layer.made)
         kinds = [f"{counted(count, 'layer')} from {name}" for name, count in schemes.items()]
-        notes = [Note("dequantized", f"dequantized {listed(kinds)}"), *_setting_notes(stored)]
+        notes = [Note("dequantized", f"dequantized {listed(kinds)}")]
+        notes += (note for stored in models for note in _setting_notes(stored))
         return Applied(state.but(entries=entries), edits, notes)
 
     def options(self) -> list[Option]:

@@ -47,7 +47,7 @@ def extras_of(checkpoint: Checkpoint, selected: str, build: Callable[[Any], Any]
 
     `build` makes torch's own object of a record. A note names whatever else is left out.
     """
-    root = parts.mapping_of(checkpoint.root) or {}
+    root = {} if checkpoint.components else parts.mapping_of(checkpoint.root) or {}
     found = {name: text for name, text in checkpoint.header.items() if name != "format"}
     if checkpoint.beside.is_folder:
         found |= checkpoint.beside.settings_if_sound("trainer_state.json") or {}

@@ -112,7 +112,8 @@ class ApplyScales(Step):
 
 def stated_block(state: StateDict) -> Shape | None:
     """Return the block size in the config, as transformers or compressed-tensors writes it."""
-    settings: Any = (state.settings() or {}).get("quantization_config")
+    configs = ((model.settings() or {}).get("quantization_config") for model in state.models())
+    settings: Any = next(filter(None, configs), None)
     try:
         groups = (group["weights"] for group in settings.get("config_groups", {}).values())
         found = [settings.get("weight_block_size"), *(g.get("block_structure") for g in groups)]
