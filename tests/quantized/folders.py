@@ -1,7 +1,7 @@
 """Quantized models' folders, each with the plain weights that it stands for.
 
 bitsandbytes and compressed-tensors quantize here, and their dequantizers give the weights. GPTQ's
-and AWQ's quantizers want a GPU, so their words are packed here, a code at a time.
+and AWQ's libraries are hard to install, so their words are packed here, a code at a time.
 """
 
 import copy

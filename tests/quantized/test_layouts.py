@@ -86,6 +86,25 @@ def test_gptq(tmp_path, bits, settings):
     assert_dequantizes(tmp_path / "q", wanted)
 
 
+@pytest.mark.pretrained  # GPTQModel is built from its source, with many dependencies
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_gptq_as_gptqmodel_packs_it(tmp_path, bits):
+    library = pytest.importorskip("gptqmodel")
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    linear, groups = nn.Linear(96, 64, bias=False).half(), torch.randperm(96).int() // 32
+    layer = TorchLinear(bits, 32, False, True, 96, 64, bias=False, register_buffers=True)
+    scales, zeros = torch.rand(64, 3) / 2**bits + 1e-3, torch.randint(2**bits, (64, 3))
+    layer.pack_block(linear, scales, zeros, groups)
+    layer.post_init()
+    wanted = layer.dequantize_weight().T.clone()
+    convert_gptq_v2_to_v1_format_module(layer, library.QuantizeConfig(bits=bits, group_size=32))
+    save_file({f"fc.{k}": v for k, v in layer.state_dict().items()}, tmp_path / "model.safetensors")
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": bits, "group_size": 32}))
+    assert torch.equal(ckpttool.load(tmp_path, dequantize=True)["fc.weight"], wanted)
+
+
 def test_gptq_with_its_settings_in_their_own_file(tmp_path):
     wanted = folders.as_gptq(wide_llama(), folder := tmp_path / "q")
     config = json.loads((folder / "config.json").read_text())
