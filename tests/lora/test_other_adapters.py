@@ -34,13 +34,20 @@ def assert_named_and_not_folded(adapter, whole, run_cli, save):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_another_librarys_adapter(name, run_cli, save, refusal):
+def test_another_librarys_adapter(name, run_cli, save, refusal, fixed):
     adapter, other = ({key: torch.randn(2, 2) for key in SPELLINGS[name]} for _ in range(2))
     base = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("fc", "b", "c", "d")}).state_dict()
     assert_named_and_not_folded(adapter, base | adapter, run_cli, save)
     paths = save(adapter, "1.pth"), save(other, "2.pth")
     assert refusal("average", *paths, "-o", "mean.pth") == "unmerged-lora"
-    assert refusal("fix", save(base), "--lora", paths[0], *FOLD[1:]) == "unsupported-format"
+    merge = "fix", save(base), "--lora", paths[0], *FOLD[1:]
+    if name in ("kohya", "kohya, by module", "diffusers, by layer"):
+        down, up = adapter.values()
+        torch.testing.assert_close(
+            fixed(*merge[1:])["fc.weight"], base["fc.weight"] + 2 * up @ down
+        )
+    else:
+        assert refusal(*merge) == ("mismatch" if name == "diffusers" else "unsupported-format")
 
 
 @pytest.mark.parametrize(
