@@ -107,7 +107,7 @@ def _how_to_merge(state: StateDict, names: Sequence[str]) -> Words:
     config = state.origin.adapter_settings(must_be_sound=False) if state.origin else None
     outputs = [f"merged{number}/" for number in range(1, len(names) + 1)]
     pairs = zip(names, outputs, strict=True)
-    commands = [merging_command(*pair, has_config=bool(config)) for pair in pairs]
+    commands = [merging_command(*pair, state) for pair in pairs]
     commands.append(command("average", *outputs, options=[Option("output", ("average/",))]))
     line = joined_by(either("; ", " && "), commands)
     return phrase("merge each into its base model, then average: `{}`{}", line, base_of(config))

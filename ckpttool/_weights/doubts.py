@@ -14,7 +14,7 @@ from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._tensor.distant import expecting, is_distant
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.views import packed
-from ckpttool._weights.leftovers import reparametrized
+from ckpttool._weights.leftovers import how_to_merge_foreign, reparametrized
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter
 from ckpttool._weights.plan import TOP, Fate, Plan
 from ckpttool._weights.state_dict import StateDict
@@ -152,19 +152,33 @@ def adapter_notes(state: StateDict) -> list[Note]:
 def how_to_use(adapter: StateDict) -> Words:
     """Return the hint for someone who took an adapter for a whole model."""
     from ckpttool._weights.lora.settings import base_of
+    from ckpttool._weights.spellings.keys import are_understood
 
-    if foreign_keys(adapter.entries) or "prompt_embeddings" in adapter.entries:
+    entries, origin = adapter.entries, adapter.origin
+    if (foreign_keys(entries) and not are_understood(entries)) or "prompt_embeddings" in entries:
         return "merge it into its base model with the library that trained it"
-    origin = adapter.origin
     config = origin.adapter_settings(must_be_sound=False) if origin else None
     path = origin.beside.named if origin and origin.beside.named else "ADAPTER"
-    line = merging_command(path, "merged/", has_config=bool(config))
+    line = merging_command(path, "merged/", adapter)
     return phrase("`{}` merges it into its base model{}", line, base_of(config))
 
 
-def merging_command(adapter: str, output: str, *, has_config: bool) -> Text:
-    alpha = [Option("lora_alpha", ("ALPHA",))] * (not has_config)
-    return command("convert", "BASE", output, options=[Option("lora", (adapter,)), *alpha])
+def how_to_merge_other(state: StateDict) -> Words:
+    """Return the hint for weights that have, or are, an adapter other than peft's LoRA."""
+    from ckpttool._weights.spellings.keys import are_understood
+
+    if are_understood(state.entries):
+        return how_to_use(state)
+    return how_to_merge_foreign(foreign_keys(state.entries))
+
+
+def merging_command(path: str, output: str, adapter: StateDict) -> Text:
+    """Return the command that merges the adapter at `path`, with an alpha if it needs one."""
+    from ckpttool._weights.spellings.keys import has_its_scale
+
+    config = adapter.origin.adapter_settings(must_be_sound=False) if adapter.origin else None
+    alpha = [Option("lora_alpha", ("ALPHA",))] * (not (config or has_its_scale(adapter.entries)))
+    return command("convert", "BASE", output, options=[Option("lora", (path,)), *alpha])
 
 
 def unproven(subject: str) -> Note:

@@ -20,10 +20,10 @@ from ckpttool._diff.causes.fused import explain_other_axis, explain_reparametriz
 from ckpttool._diff.causes.moved_values import explain_moved_values
 from ckpttool._diff.evidence import Evidence
 from ckpttool._diff.pairing.layers import shape_of
-from ckpttool._weights.doubts import how_to_use
+from ckpttool._weights.doubts import how_to_merge_other, how_to_use
 from ckpttool._weights.finding.averages import averaged_copies
 from ckpttool._weights.finding.passed_over import may_hold_an_average
-from ckpttool._weights.leftovers import HOW_TO_MERGE, how_to_merge_foreign
+from ckpttool._weights.leftovers import HOW_TO_MERGE
 from ckpttool._weights.lora.keys import foreign_keys, is_adapter, sort_keys, spelt_without_name
 from ckpttool._weights.plan import TOP
 from ckpttool._weights.quantized import scale_keys
@@ -98,10 +98,11 @@ def explain_rival_copies(evidence: Evidence) -> None:
 
 
 def explain_adapter(evidence: Evidence) -> None:
-    if foreign := foreign_keys(evidence.keys("unexpected")):
+    if foreign_keys(evidence.keys("unexpected")):
         message = f"{evidence.a_name} has an adapter that is not peft's LoRA"
         related = [*evidence.keys("unexpected"), *evidence.keys("missing")]
-        evidence.explain("lora", message, related, hint=how_to_merge_foreign(foreign))
+        hint = how_to_merge_other(StateDict(entries=dict(evidence.a), origin=evidence.origin))
+        evidence.explain("lora", message, related, hint=hint)
         return
     if LORA not in " ".join(evidence.changes):
         return
@@ -119,7 +120,8 @@ def explain_adapter(evidence: Evidence) -> None:
         elif evidence.is_target and not is_ours:
             advice = "load the weights into the base model, and add the LoRA afterwards"
         elif is_alone:
-            advice = how_to_use(StateDict(entries={}, origin=evidence.origin if is_ours else None))
+            origin = evidence.origin if is_ours else None
+            advice = how_to_use(StateDict(entries=dict(entries), origin=origin))
         else:
             advice = HOW_TO_MERGE
         # Renaming its base layers would make the rest look like keys that can be left out.
