@@ -13,8 +13,7 @@ from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
 from ckpttool._io.folders.config import HEAD, keys_like
-from ckpttool._weights.doubts import how_to_use
-from ckpttool._weights.leftovers import how_to_merge_foreign
+from ckpttool._weights.doubts import how_to_merge_other, how_to_use
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.embeddings import share_of
 from ckpttool._weights.lora.layers import Orientation, merged_layer
@@ -166,7 +165,7 @@ def _refuse_what_would_stay(state: StateDict, name: str) -> None:
     """Refuse an adapter that folding cannot merge, as it would otherwise stay in the result."""
     if foreign := peft.foreign_keys(state.entries):
         what = f"{name} has an adapter that is not peft's LoRA: {listed(folded(foreign), 2)}"
-        raise CheckpointError(what, code="unsupported-format", hint=how_to_merge_foreign(foreign))
+        raise CheckpointError(what, code="unsupported-format", hint=how_to_merge_other(state))
     if peft.is_adapter(state.entries):
         message = f"{name} is an adapter alone, with no weights to fold it into"
         raise CheckpointError(message, code="usage", hint=how_to_use(state))
