@@ -36,6 +36,7 @@ from ckpttool._weights.state_dict import tied_groups
 if TYPE_CHECKING:
     from ckpttool._diff.result import Diff
     from ckpttool._fit.target import Target
+    from ckpttool._io.folders.companions import Companions
 
 
 _LOADERS = {"torch-zip": "torch.load", "safetensors": "safetensors.torch.load_file"}
@@ -163,12 +164,14 @@ def write(
     *,
     dry_run: bool = False,
     fits_config: bool = False,
+    companions: Companions | None = None,
 ) -> tuple[Output, list[Note]]:
     """Write the plan's weights, unless it or the output is refused. Returns the output's notes.
 
-    `fits_config` says that they fill the very model that a folder's config describes.
+    `fits_config` says that they fill the very model that a folder's config describes. The
+    `companions` of a folder are by default the files beside the first input.
     """
-    state, form, source, companions = plan.weights, destination.format, inputs[0], None
+    state, form, source = plan.weights, destination.format, inputs[0]
     notes = name_notes(destination, source)
     has_model = source.beside.given or (
         source.beside.is_folder and source.beside.folder_with(CONFIG)
@@ -176,8 +179,9 @@ def write(
     is_pipeline = has_components(source.chosen_part, state.entries)
     if is_pipeline and not destination.is_folder:
         notes += _one_file_notes(destination, source.chosen_part)
-    elif destination.path.endswith(("/", os.sep)) or (
-        destination.is_folder and (is_pipeline or has_model or is_adapter(state.entries))
+    elif companions is None and (
+        destination.path.endswith(("/", os.sep))
+        or (destination.is_folder and (is_pipeline or has_model or is_adapter(state.entries)))
     ):
         from ckpttool._weights.folder_output import companions_for
 
