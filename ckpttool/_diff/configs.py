@@ -9,7 +9,7 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.limits import MIB
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
-from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
 from ckpttool._io.folders.names import MODULES, PIPELINE_INDEX, components_named
 from ckpttool._io.location import Location
@@ -32,6 +32,9 @@ def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[N
     theirs = _settings_of(b) if ours else {}
     are_folders = a.beside.is_folder and b.beside.is_folder
     is_a_models = any(not _MARKS.isdisjoint(settings) for settings in ours.values())
+    if ADAPTER_HEADER in a.header or ADAPTER_HEADER in b.header:
+        ours, theirs = ({ADAPTER_HEADER: _lora_settings(one)} for one in (a, b))
+        is_a_models = True
     notes = []
     for file in ours if is_a_models or are_folders else ():  # and not some run's settings
         if file in theirs and (fields := _differing(ours[file], theirs[file], file)):
@@ -63,6 +66,16 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
                 inner = (f"{path}/{CONFIG}" for path in paths if path)
                 found |= {name: beside.settings_in(root, name) for name in inner}
     return {name: settings for name, settings in found.items() if settings}
+
+
+def _lora_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """Return a LoRA's settings, by component if it has several. Without any, its scale is 1."""
+    from ckpttool._weights.spellings.scales import header_configs
+
+    with contextlib.suppress(CheckpointError):
+        if len(configs := header_configs(checkpoint)) > 1:
+            return configs
+    return checkpoint.adapter_settings(must_be_sound=False) or {}
 
 
 def _of_pipeline(pipeline: Checkpoint) -> dict[str, Mapping[str, Any]]:
