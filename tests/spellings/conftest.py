@@ -1,5 +1,6 @@
 """Tiny pipelines, LoRAs for them as each trainer saves one, and diffusers as the judge."""
 
+import copy
 import functools
 import re
 import warnings
@@ -22,7 +23,8 @@ def diffusers():
 
 
 @pytest.fixture(autouse=True)
-def _quiet_libraries():
+def _quietly_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
@@ -84,10 +86,16 @@ def sd3():
     return diffusers().StableDiffusion3Pipeline(model, None, None, one, None, two, None, None, None)
 
 
-def built(make):
-    """The same pipeline each time."""
+@functools.cache
+def _original(make):
     torch.manual_seed(0)
     return make()
+
+
+def built(make):
+    """A copy of the same pipeline each time."""
+    torch.manual_seed(0)
+    return copy.deepcopy(_original(make))
 
 
 @pytest.fixture(scope="session")
@@ -120,7 +128,7 @@ def kohyas(stem, down, up, alpha):
 
 def by_kohya(make, path, prefixes, pattern=r".*(_blocks?|layers)\..*"):
     """Save a LoRA whose ranks and alphas are all mixed, and return the weights that it means."""
-    pipeline, state = built(make), {}
+    pipeline, state = _original(make), {}
     wanted = weights_of(pipeline)
     for component, prefix in prefixes.items():
         layers = layers_of(getattr(pipeline, component), pattern)
@@ -163,14 +171,14 @@ def fused(make, path, scale=1.0):
     """The weights with which diffusers computes once it has loaded the LoRA."""
     pipeline = built(make)
     pipeline.load_lora_weights(path)
-    pipeline.fuse_lora(lora_scale=scale)
+    pipeline.fuse_lora(components=pipeline._lora_loadable_modules, lora_scale=scale)
     pipeline.unload_lora_weights()
     return weights_of(pipeline)
 
 
 def written(make, folder):
     """The weights of a pipeline's folder, as each component's own class loads them."""
-    models = {k: v for k, v in built(make).components.items() if isinstance(v, torch.nn.Module)}
+    models = {k: v for k, v in _original(make).components.items() if isinstance(v, torch.nn.Module)}
     return {k: type(v).from_pretrained(f"{folder}/{k}").state_dict() for k, v in models.items()}
 
 

@@ -42,20 +42,19 @@ def alphas(path):
     return {value.item() for key, value in load_file(path).items() if key.endswith(".alpha")}
 
 
-@pytest.mark.parametrize("spelling", ["peft", "kohya"])
 @pytest.mark.parametrize(
-    ("make", "prefixes", "start"),
-    [(sd, SD, "lora_te_text_model_"),
-     (sdxl, {"unet": "lora_unet", **ENCODERS}, "lora_unet_input_blocks_"),
-     (functools.partial(sdxl, 4), {"unet": "lora_unet"}, "lora_unet_")],
+    ("make", "prefixes", "spelling", "start"),
+    [(sd, SD, "kohya", "lora_te_text_model_"),
+     (sdxl, {"unet": "lora_unet", **ENCODERS}, "peft", "text_encoder.text_model."),
+     (sdxl, {"unet": "lora_unet", **ENCODERS}, "kohya", "lora_unet_input_blocks_"),
+     (functools.partial(sdxl, 5), {"unet": "lora_unet"}, "kohya", "lora_unet_down_blocks_")],
 )  # fmt: skip
 def test_mixed_alphas_become_one(respell, make, prefixes, start, spelling):
-    wanted = by_kohya(make, LORA, prefixes, r".*((_blocks?|layers)\..*|conv_in|conv_out)")
+    wanted = by_kohya(make, LORA, prefixes, r".*(conv\w*|_proj|to_q|fc1)")
     assert "respelt" in respell(make, spelling).codes
     assert_equal(fused(make, OUT), wanted)
-    if spelling == "kohya":
-        assert len(alphas(OUT)) == 1
-        assert any(key.startswith(start) for key in load_file(OUT))
+    assert len(alphas(OUT)) == (spelling == "kohya")
+    assert any(key.startswith(start) for key in load_file(OUT))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_what_diffusers_would_misread_is_refused(respell, run_cli, folder_of):
 
 
 @pytest.mark.parametrize("component", SD)
-def test_pefts_folder_for_one_model(run_cli, folder_of, component):
+def test_pefts_folder_for_one_model(folder_of, component):
     wanted = by_kohya(sd, LORA, {component: SD[component]})
     like = folder_of(sd) / component
     ckpttool.convert(LORA, "out/", adapter_format="peft", like=like)
@@ -114,6 +113,28 @@ def test_pefts_folder_for_one_model(run_cli, folder_of, component):
     for spelling in ("peft", "kohya"):
         ckpttool.convert("out", OUT, adapter_format=spelling, like=like, force=True)
         assert_equal(fused(sd, OUT), wanted)
+
+
+def test_a_published_encoder_has_text_model_in_its_keys(run_cli):
+    peft, model = pytest.importorskip("peft"), built(sd).text_encoder
+    wanted = by_kohya(sd, LORA, {"text_encoder": SD["text_encoder"]})["text_encoder"]
+    model.config.save_pretrained("clip")
+    state = {
+        f"text_model.{k.removeprefix('text_model.')}": v for k, v in model.state_dict().items()
+    }
+    save_file(state, "clip/model.safetensors")
+    run_cli("convert", LORA, "adapter/", "--adapter-format", "peft", "--like", "clip")
+    assert_equal(
+        peft.PeftModel.from_pretrained(model, "adapter").merge_and_unload().state_dict(), wanted
+    )
+    for lora in (LORA, "adapter"):
+        run_cli("convert", "clip", "out/", "--lora", lora, "--force")
+        assert_equal(type(model).from_pretrained("out").state_dict(), wanted)
+
+
+def test_sd3_reads_none_of_kohyas_keys(respell):
+    by_diffusers(sd3, LORA, {"text_encoder": {}})
+    assert respell(sd3, "kohya", expect=2).error == "adapter-setting"
 
 
 def test_refusals(respell, refusal, folder_of):

@@ -20,7 +20,9 @@ from ckpttool._weights.spellings.placing import Made, Update, swapped
 from ckpttool._weights.spellings.scales import one_alpha, times
 
 # The stems that diffusers 0.43 reads rightly. It drops or confuses the others, or fails on them.
-_READ_IN_STABILITYS = r"(?!lora_unet_(input|output)_blocks_([0-9]{2}|[0-9]_1_conv$)).*"
+_READ_IN_STABILITYS = (
+    r"lora_unet_((in|out)put_blocks_[0-9]_(?!1_conv$)|middle_block|time_embed_|label_emb|out_2).*"
+)
 _READ_IN_A_UNET = r"lora_unet_(?!.*_add_)((down|mid|up)_block|conv_|time_embedding_linear).*"
 _READ_IN_BFLS = r"lora_unet_(double_blocks_(1[0-8]|[0-9])|single_blocks_([12]?[0-9]|3[0-7]))_.*"
 _READ_IN_FLUX = (
@@ -60,13 +62,18 @@ def as_kohya(
     """Return the tensors for each component's updates, their one alpha, and notes."""
     layers: dict[str, _Layer] = {}
     unread: list[str] = []
-    has_second = "text_encoder_2" in {*parts, *(one.name for one in components)}
+    names = {*parts, *(one.name for one in components)}
+    has_second = not names.isdisjoint(("text_encoder_2", "transformer"))
+    # Of the pipelines around a transformer, only Flux's is known to read kohya's keys at all.
+    is_read = all(
+        is_flux(one.shapes, one.config) for one in components if one.name == "transformer"
+    )
     for part, updates in parts.items():
         if any(one.tensors.keys() - {"down", "up"} for one in updates):
             raise unsupported(name, "a DoRA or has biases, which kohya's LoRA lacks", _USE_PEFT)
         component, by_module = updates[0].component, {one.module: one for one in updates}
         stems, misread = _stems(_prefix(part, component, has_second, name), component, by_module)
-        unread += misread
+        unread += misread if is_read else stems
         for stem, place in stems.items():
             own = {module: by_module[module] for module in place.modules if module in by_module}
             layers[stem] = _Layer(component, place, own)
@@ -114,7 +121,8 @@ def _stems(
     shapes = component.shapes
     if is_unet(shapes):
         choices = [(spelt(prefix, plain), _READ_IN_A_UNET)]
-        if "add_embedding.linear_1" in shapes:  # kohya trains only SDXL in Stability's own code
+        is_regular = not isinstance(component.config.get("layers_per_block"), list)
+        if is_regular and "add_embedding.linear_1" in shapes:  # only SDXL has Stability's names
             choices.insert(0, (spelt(prefix, original), _READ_IN_STABILITYS))
     elif is_flux(shapes, component.config):
         is_usual = shapes.get("x_embedder", ())[:1] == (_FLUX_WIDTH,)

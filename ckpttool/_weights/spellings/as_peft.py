@@ -23,7 +23,7 @@ def as_peft(updates: Sequence[Update], paths: Sequence[str], alpha: float) -> Ma
 
 
 def config_for(updates: Sequence[Update], alpha: float) -> dict[str, Any]:
-    """Return the `LoraConfig` for the updates of one model, with or without CLIP's `text_model.`."""
+    """Return the `LoraConfig` for one model's updates. It suits CLIP under either spelling."""
     model, roles = updates[0].component, updates[0].tensors
     ranks = {one.module.removeprefix(TEXT_MODEL * model.is_clip): one.rank for one in updates}
     rank = Counter(ranks.values()).most_common(1)[0][0]

@@ -45,6 +45,14 @@ class Component:
         return original_names(self.shapes, self.config)
 
     @property
+    def is_known(self) -> bool:
+        """Whether its name settles which part it takes.
+
+        A lone denoiser's does not: Flux's may lie in `unet`, and Wan's two share one prefix.
+        """
+        return bool(self.prefix or (self.name and not re.match("unet|transformer", self.name)))
+
+    @property
     def is_clip(self) -> bool:
         embedding = "embeddings.token_embedding"
         return embedding in self.shapes or TEXT_MODEL + embedding in self.shapes
@@ -66,6 +74,14 @@ class Component:
         """Return a module's name in a LoRA's file, where CLIP's always have `text_model.`."""
         is_bare = self.is_clip and module.startswith(("encoder.", "embeddings."))
         return TEXT_MODEL * is_bare + module
+
+    def loaded(self, module: str) -> str:
+        """Return a module's name once transformers 5 loads it, which flattens `CLIPTextModel`."""
+        return module.removeprefix(TEXT_MODEL) if self._is_text_model_alone else module
+
+    @functools.cached_property
+    def _is_text_model_alone(self) -> bool:
+        return self.is_clip and all(module.startswith(TEXT_MODEL) for module in self.shapes)
 
     def places(self, layer: Layer) -> list[Place]:
         """Return every place that a layer's name could mean."""
@@ -112,4 +128,5 @@ def _name_by_folder(base: StateDict) -> str:
     """Return the component that a lone model is, if its folder is named as in a pipeline."""
     folders = base.origin.beside.own_folders if base.origin and base.settings() else []
     name = folders[0].without_last_slash().basename if folders else ""
-    return name if re.fullmatch(USUAL_COMPONENT, name) else ""
+    is_selected = base.origin and name in base.origin.components
+    return name if is_selected or re.fullmatch(USUAL_COMPONENT, name) else ""

@@ -24,7 +24,9 @@ USUAL_COMPONENT = r"unet|(?:transformer|text_encoder)(?:_[0-9])?"
 _KOHYA = r"(lora_(?:unet|transformer|te[123]?))_(.+)"
 _ENDS = {
     "kohya": r"\.(?:lora_(down|up)\.weight|(alpha))",
-    "peft": r"\.lora_(?:(A|B)(?:\.[^.]+)?\.weight|B(?:\.[^.]+)?\.(bias)|(magnitude)_vector(?:\..+)?)",
+    "peft": (
+        r"\.lora_(?:(A|B)(?:\.[^.]+)?\.weight|B(?:\.[^.]+)?\.(bias)|(magnitude)_vector(?:\..+)?)"
+    ),
     "old diffusers": r"(?:\.lora|\.lora_linear_layer|_lora)\.(down|up)\.weight",
 }
 _ROLES = {"A": "down", "B": "up", "bias": "up bias"}

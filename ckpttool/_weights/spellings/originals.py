@@ -1,4 +1,4 @@
-"""What the layers of diffusers' models are called in their makers' own code, which kohya follows."""
+"""What the layers of diffusers' models are called in their makers' code, which kohya follows."""
 
 import re
 from collections import Counter

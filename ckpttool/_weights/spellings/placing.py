@@ -171,8 +171,7 @@ def _parts_for(model: Component, parts: Mapping[str, _Part], name: str) -> list[
     """Return the prefixes of the parts that are for a lone model."""
     if named := [prefix for prefix in parts if model.name and model.answers_to(prefix)]:
         return named
-    # Text encoders are alike, so one that is known takes no other's part.
-    rest = [p for p in parts if not (p and model.name.startswith("text_encoder"))]
+    rest = [prefix for prefix in parts if not (prefix and model.is_known)]
     counts = {prefix: _fitting(parts[prefix], model) for prefix in rest}
     fitting = [prefix for prefix in rest if counts[prefix] == len(parts[prefix])]
     if fitting[1:]:
@@ -243,7 +242,7 @@ def _inputs(shape: Shape) -> Shape:
 def _shared_out(
     tensors: Tensors, place: Place, component: Component
 ) -> Iterator[tuple[str, dict[str, LazyTensor]]]:
-    """Yield each module of a place with its tensors: all of `down`, and its own rows of the rest."""
+    """Yield each module of a place with all of `down`, and with its own rows of the rest."""
     rank, start = tensors["down"].shape[0], 0
     row = component.shapes[place.modules[0]][1:]
     ones = (1,) * (len(row) - 1)

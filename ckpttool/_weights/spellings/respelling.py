@@ -87,11 +87,13 @@ def respelt(plan: Plan, spelling: str, base: StateDict, stated: Stated, is_folde
     strength = 1 if stated.scale is None else stated.scale
     updates = [one._replace(scale=one.scale * strength) for one in placed.updates]
     header = {key: value for key, value in file.header.items() if key not in _STALE}
-    alpha, companions, notes = one_alpha(one.scale * one.rank for one in updates), None, []
+    alpha = one_alpha(one.scale * one.rank for one in updates)
+    companions, notes = None, list[Note]()
     if spelling == "kohya":
         made, alpha, notes = as_kohya(_by_component(updates), placed.components, file.name)
     elif is_folder and not is_pipeline(base):
-        made = as_peft(updates, [f"base_model.model.{one.module}" for one in updates], alpha)
+        paths = [f"base_model.model.{one.component.loaded(one.module)}" for one in updates]
+        made = as_peft(updates, paths, alpha)
         config = json.dumps(config_for(updates, alpha), indent=2).encode() + b"\n"
         companions = Companions({ADAPTER_CONFIG: MemoryStorage(config)}, "adapter_model")
     else:
@@ -125,7 +127,7 @@ def _by_component(updates: Sequence[Update]) -> dict[str, list[Update]]:
 def _component_name(update: Update) -> str:
     """Return what a pipeline calls the update's model. Of a lone one, the LoRA may say that."""
     model, prefix = update.component, update.layer.prefix
-    if model.prefix or model.name.startswith("text_encoder"):
+    if model.is_known:
         return model.name
     names = COMPONENTS.get(prefix, (prefix or model.name,))
     if names[0] and not names[1:]:

@@ -164,7 +164,7 @@ def one_alpha(alphas: Iterable[float]) -> float:
 
 
 def times(tensor: LazyTensor, factor: float, key: str) -> LazyTensor:
-    """Return the tensor times `factor`. A product gets at least 32 bits, so that nothing is lost."""
+    """Return the tensor times `factor`. A product gets at least 32 bits, to lose nothing."""
     if math.isclose(factor, 1, rel_tol=1e-6):
         return tensor
     dtype = FLOAT64 if tensor.dtype is FLOAT64 else FLOAT32
