@@ -20,13 +20,13 @@ MODEL = "--model --model-arg"
 INPUT = "--data --data-arg --batch-size --input-shape --input-dtype --forward --device"
 METRIC = "--metric --lower-is-better"
 FLAGS = {
-    "inspect": "--select --depth --stats --no-verify --plot",
+    "inspect": "--select --variant --depth --stats --no-verify --plot",
     "fix": f"--output-dir -o --output {KEYS} {MODEL} --like --keep-container --dry-run --force "
     "--auto --adapt --grid --optimizer --salvage --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype --plot",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
-    f"--dtype {METRIC} --plot",
+    f"--dtype {METRIC} --plot --prompt",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
     "--tolerance",
     "validate": f"{KEYS} {MODEL} {INPUT} --batches --gpus --update-bn -o --output --force "
@@ -51,7 +51,8 @@ SIGNATURES = {
     f"{KEYWORDS})",
     "diff": f"(a, b, *, {TARGET}, select_b=None, values=None, rtol=0.0, atol=0.0, "
     f"ignore_dtype=False, save_recipe=None, progress=False, {KEYWORDS})",
-    "inspect": "(source, *, select=None, depth=None, stats=False, verify=True, progress=False)",
+    "inspect": "(source, *, select=None, variant=None, depth=None, stats=False, verify=True, "
+    "progress=False)",
     "fix": f"(source, output=None, *, output_dir=None, {TARGET}, {REPAIR}, save_recipe=None, "
     "keep_container=False, optimizer=None, salvage=False, dry_run=False, force=False, "
     f"progress=False, {KEYWORDS})",
@@ -111,7 +112,7 @@ RESULTS = {
         1,
         {
             "": "a b verdict max_abs relative tolerance first_layer growth predictions outputs "
-            "layers dtypes rounding fault scores",
+            "layers dtypes rounding fault scores kl",
             "fault": "output axis channel share",
             "predictions": "total changed",
             "outputs": "a b max_abs relative",
@@ -154,7 +155,8 @@ RESULTS = {
         {
             "": "input format file_bytes metadata weights_only_blockers crcs_checked parts weights",
             "parts": "path holds is_weights",
-            "weights": "path wrappers tensors parameters bytes dtypes devices ties modules entries",
+            "weights": "path wrappers tensors parameters bytes dtypes devices ties modules entries "
+            "quantized",
             "weights.modules": "name tensors parameters bytes",
             "weights.entries": "key dtype shape stats",
             "weights.entries.stats": "min max mean nan inf",
