@@ -85,8 +85,12 @@ def logits_of(model, task):
         return model.eval()(input_ids=IDS, **more).logits
 
 
+def _is_of_experts(name, parameter):
+    return parameter.ndim == 3 and "experts" in name
+
+
 def adapter_kinds(model):
-    """LoraConfig's arguments by a name, for each way of touching the embedding and the head."""
+    """LoraConfig's arguments by a name, for each way of touching the model's parts."""
     paths = {module: path for path, module in model.named_modules()}
     table, head = paths[model.get_input_embeddings()], paths.get(model.get_output_embeddings())
     layers = [
@@ -102,6 +106,9 @@ def adapter_kinds(model):
         "table": {"target_modules": [table, layers[0]]},
         "whole table": {**one, "modules_to_save": [table]},
     }
+    if stacks := [name for name, one in model.named_parameters() if _is_of_experts(name, one)]:
+        kinds["experts"] = {**one, "target_parameters": stacks}
+        kinds["last experts"] = {**one, "target_parameters": stacks[-1:]}
     if head:
         kinds |= {
             f"{name}, tied": {**kinds[name], "ensure_weight_tying": True} for name in [*kinds][-2:]

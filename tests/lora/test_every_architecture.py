@@ -1,6 +1,7 @@
 """Each merge is right by its outputs, or refused. `-m sweep` tries all of transformers' models."""
 
 import random
+import re
 import shutil
 import warnings
 from collections import Counter
@@ -18,6 +19,7 @@ PARTS = 8
 # Each of these ties its embedding in a way of its own.
 ALWAYS = [("CAUSAL_LM", kind) for kind in ("gpt2", "bert", "mamba", "xlnet", "gemma2")]
 ALWAYS += [("CAUSAL_LM", "inkling_text")]  # whose embedding has a norm inside
+ALWAYS += [("CAUSAL_LM", "mixtral")]  # whose file has other keys than its modules
 ALWAYS += [("SEQ_CLS", "roberta"), ("SEQ_2_SEQ_LM", "t5")]
 
 
@@ -77,6 +79,9 @@ def sweep(cases, run_cli, tmp_path):
         shutil.rmtree(tmp_path / "work", ignore_errors=True)
     print(Counter(found.values()), "in", len({case[:2] for case in found}), "of", len(cases))
     assert [case for case, outcome in found.items() if outcome == "wrong"] == []
+    on_layers = {case: one for case, one in found.items() if re.fullmatch("all|.*experts", case[2])}
+    refused = [case for case, outcome in on_layers.items() if outcome == "refused"]
+    assert len(refused) <= 0.04 * len(on_layers), refused
     assert Counter(found.values())["right"] > max(0.6 * len(found), 2 * len(cases))
 
 

@@ -262,7 +262,7 @@ def test_alpha_comes_from_the_config_or_the_flag(pair, merge, tmp_path):
 @pytest.mark.parametrize(
     "fields",
     [{"init_lora_weights": "pissa_niter_4"}, {"init_lora_weights": "olora"}, {"peft_type": "IA3"},
-     {"use_qalora": True}, {"layer_replication": [[0, 2]]}, {"target_parameters": ["experts"]},
+     {"use_qalora": True}, {"layer_replication": [[0, 2]]},
      {"alora_invocation_tokens": [1]}],
 )  # fmt: skip
 def test_variants_are_refused_by_name(fields, pair, merge, tmp_path):
@@ -274,6 +274,7 @@ def test_variants_are_refused_by_name(fields, pair, merge, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "code"),
     [({"lora_alpha": "8"}, "damaged"), ({"alpha_pattern": {"(": 1}}, "damaged"),
+     ({"target_parameters": [1]}, "damaged"),
      ({"use_dora": True}, "damaged"), ({"alpha_pattern": {"(a*)*b": 1}}, "limit")],
 )  # fmt: skip
 def test_a_config_that_makes_no_sense_is_refused(fields, code, pair, merge, tmp_path):

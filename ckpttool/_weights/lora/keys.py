@@ -2,10 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
-from ckpttool._base.keys import ancestors, leaf
+from ckpttool._base.keys import ancestors, leaf, parent
 
 PREFIX = r"(?:^|(?<=\.))base_model\.model\."
 
@@ -23,6 +23,7 @@ _ROLES = {
     "trainable_tokens_delta": "tokens",
 }
 _WRAPPERS = r"\.(?:token_adapter|base_layer|modules_to_save\.([^.]+))(?=\.|$)"
+_NESTED = r"(?:\.base_layer)+$"  # how `target_parameters` puts several layers on one module
 _FOR_TRAINING = r"\.lora_velora_embed(\.[^.]+)?$"  # VeLoRA's, which only saves memory
 _FIRST_FACTOR = r"(?<![^._])lora[._](A|down|embedding_A)(?![^._])"  # in other libraries' keys too
 
@@ -49,7 +50,7 @@ _WORDS = ("lora", "tokens_delta", "lycoris_", *_METHODS)
 class AdapterKeys(NamedTuple):
     """The keys of an adapter or of a whole `PeftModel`, sorted. Paths lack peft's segments."""
 
-    layers: dict[str, dict[str, str]]  # a module's path -> each role -> its key
+    layers: dict[str, dict[str, str]]  # a layer's path -> each role -> its key
     plain: dict[str, str]  # every other key -> what a model without peft calls it
     copies: set[str]  # the plain names of `modules_to_save`
     stale: list[str]  # the originals of those, and whatever else only training needed
@@ -60,6 +61,18 @@ class AdapterKeys(NamedTuple):
         """Return the keys of a whole model that its adapter's file need not hold."""
         return {*self.stale, *(key for key, new in self.plain.items() if new not in self.copies)}
 
+    def tensors(self, entries: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Return the `layers` with their values in place of their keys."""
+        return {
+            path: {role: entries[key] for role, key in layer.items()}
+            for path, layer in self.layers.items()
+        }
+
+
+def wrapped_module(layer: str) -> str:
+    """Return the module that a layer adapts: `experts` for `experts.base_layer`."""
+    return re.sub(_NESTED, "", layer)
+
 
 def sort_keys(keys: Collection[str]) -> AdapterKeys:
     found = AdapterKeys({}, {}, set(), [], set(), [])
@@ -67,9 +80,11 @@ def sort_keys(keys: Collection[str]) -> AdapterKeys:
         bare = re.sub(PREFIX, "", key, count=1)
         if match := re.fullmatch(_PART, bare):
             role = _ROLES[match[2]] + " bias" * (match[4] == "bias")
-            layer = found.layers.setdefault(re.sub(_WRAPPERS, "", match[1]), {})
-            if layer.setdefault(role, key) != key and not match[3]:
-                found.unknown.append(key)  # `target_parameters` nests several in one module
+            path = re.sub(_WRAPPERS, "", match[1])
+            if match[1].endswith(".base_layer") and _is_nested(key, keys):
+                path += match[1].removeprefix(wrapped_module(match[1]))
+            if found.layers.setdefault(path, {}).setdefault(role, key) != key and not match[3]:
+                found.unknown.append(key)
             found.names.update(filter(None, [match[3]]))
         elif re.search(_FOR_TRAINING, bare):
             found.stale.append(key)
@@ -83,6 +98,11 @@ def sort_keys(keys: Collection[str]) -> AdapterKeys:
                 found.names.update(names)
                 found.copies.add(found.plain[key])
     return found
+
+
+def _is_nested(key: str, keys: Collection[str]) -> bool:
+    """Whether the layer around this factor's own has that factor too."""
+    return ".base_layer.lora_" in key and key.replace(".base_layer.lora_", ".lora_") in keys
 
 
 def _is_repeated(key: str, keys: Collection[str]) -> bool:
@@ -134,10 +154,14 @@ def is_adapter(keys: Collection[str]) -> bool:
         modules = (_module_of(re.sub(PREFIX, "", key, count=1)) for key in parts)
         alone = sum(module not in filled for module in modules)
         return 2 * alone > max(len(parts), len(weights))
+    # A whole model has the bare parameters that it adapts within the layers, as it has weights.
+    within = (new for key, new in found.plain.items() if parent(key).endswith(".base_layer"))
+    filled = {parent(key) for key in within if not key.endswith("bias")}
     # An adapter's own file holds the base weights of embeddings.
     return not all(
-        weight_key(module, plain) and (found.names or "down" in layer)
-        for module, layer in found.layers.items()
+        (weight_key(path, plain) or wrapped_module(path) in filled)
+        and (found.names or "down" in layer)
+        for path, layer in found.layers.items()
     )
 
 

@@ -164,8 +164,8 @@ def merged_layer(
     """
     key = weight_key(module, base)
     assert key is not None
-    weight = _floating(key, base[key])
-    parts = {role: _floating(f"the LoRA of {module}", value) for role, value in parts.items()}
+    weight = floating(key, base[key])
+    parts = {role: floating(f"the LoRA of {module}", value) for role, value in parts.items()}
     made = {key: weight}
     if {"tokens", "embedding down"} & {*parts} and any(parent(parent(k)) == module for k in base):
         what = f"a LoRA on {clipped(module, 120)}, whose own layers do not act on the update"
@@ -197,11 +197,11 @@ def merged_layer(
         name = join(module, "bias")
         if getattr(base.get(name), "shape", None) != bias.shape:
             raise does_not_fit(adapter, f"its lora_bias needs {name}, of {shape_text(bias.shape)}")
-        made[name] = with_bias(_floating(name, base[name]), bias, scale, name)
+        made[name] = with_bias(floating(name, base[name]), bias, scale, name)
     return made
 
 
-def _floating(what: str, value: Any) -> LazyTensor:
+def floating(what: str, value: Any) -> LazyTensor:
     is_dense = isinstance(value, LazyTensor) and value.dtype.kind == "float"
     if is_dense and not value.dtype.is_float8 and value.numel and value.shape:
         return value  # type: ignore[no-any-return]

@@ -1,26 +1,33 @@
 """The steps that merge a LoRA: one from its own files, or the one inside a `PeftModel`'s state."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.hints import phrase
-from ckpttool._base.keys import folded, join
+from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
-from ckpttool._io.folders.config import HEAD, keys_like
 from ckpttool._weights.doubts import how_to_use
 from ckpttool._weights.leftovers import how_to_merge_foreign
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.embeddings import share_of
-from ckpttool._weights.lora.layers import Orientation, merged_layer
-from ckpttool._weights.lora.onto_base import Merge, head_as_trained, spelling_for
+from ckpttool._weights.lora.layers import Orientation, does_not_fit, merged_layer
+from ckpttool._weights.lora.onto_base import Merge
+from ckpttool._weights.lora.parameters import (
+    Parameter,
+    merged_parameter,
+    parameters_of,
+    parameters_unknown,
+)
+from ckpttool._weights.lora.placing import place
 from ckpttool._weights.lora.reading import read_adapter
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
+from ckpttool._weights.lora.stored import Loaded
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict, moved, moved_metadata
 from ckpttool._weights.steps.base import (
@@ -61,15 +68,27 @@ class MergeOwn(Step):
         adapter = Settings(config, self.stated, name, found.layers)
         _refuse_other_keys(found, name)
         base = moved(entries, found.plain)
-        orientation, made = Orientation(base, state.settings() or {}, adapter), {}
-        notes = _notes(adapter, found) + _live_scale_notes(state, found, adapter)
+        model, tensors = state.settings() or {}, found.tensors(entries)
+        orientation = Orientation(base, model, adapter)
+        parameters = parameters_of(tensors, Loaded(base), model, adapter)
+        notes = _notes(adapter, found, parameters)
+        notes += _live_scale_notes(state, tensors, adapter, parameters)
         stored = {plain: key for key, plain in found.plain.items()}
         sources = {plain: [key] for plain, key in stored.items()}
+        made: dict[str, Any] = {}
         for module, layer in found.layers.items():
-            parts = {role: entries[key] for role, key in layer.items()}
-            share = share_of(module, layer, state.settings() or {}, adapter)
-            own = merged_layer(base, module, parts, adapter, orientation, module, share.factor)
-            notes += share.notes
+            parts = tensors[module]
+            if parameter := parameters.get(module):
+                key = parameter.name
+                own = {key: merged_parameter(key, base[key], parts, parameter, adapter)}
+            elif peft.weight_key(module, base):
+                share = share_of(module, layer, model, adapter)
+                own = {
+                    **merged_layer(base, module, parts, adapter, orientation, module, share.factor)
+                }
+                notes += share.notes
+            else:
+                raise parameters_unknown(adapter, module)
             sources[next(iter(own))] += layer.values()
             made.update(own)
         edits = [Edit(tuple(old), (new,), self) for new, old in sources.items() if old != [new]]
@@ -117,12 +136,14 @@ class MergeAdapters(Step):
             raise _has_its_own(state)
         entries, found, adapter, read = read_adapter(file, name, self.stated[0], state)
         _refuse_other_keys(found, name)
-        spelling = spelling_for(state, found, adapter)
-        prefix, heads = spelling.lacking, keys_like(HEAD, state.entries)
-        longer = {key: key if key in heads else join(prefix, key) for key in state.entries}
-        longer |= head_as_trained(state.entries, found, spelling.added)
-        merge = Merge(moved(state.entries, longer), config, adapter)
-        result, notes = merge.run(entries, found, spelling.added)
+        (prefix, added), longer, loaded, parameters = place(state, entries, found, adapter)
+        merged, notes = Merge(loaded.entries(), config, adapter).run(
+            entries, found, added, parameters
+        )
+        try:
+            result = loaded.stored(merged)
+        except Unsuited as reason:
+            raise does_not_fit(adapter, str(reason)) from None
         shorter = {new: old for old, new in longer.items()}
         if not prefix:
             result = {shorter.get(key, key): value for key, value in result.items()}
@@ -134,7 +155,7 @@ class MergeAdapters(Step):
         changed = {
             key: value for key, value in result.items() if value is not state.entries.get(key)
         }
-        notes = [*read, *_notes(adapter, found), *notes, *adapter.head_notes(result)]
+        notes = [*read, *_notes(adapter, found, parameters), *notes, *adapter.head_notes(merged)]
         yield replacing(self, state, changed)._replace(notes=notes)
 
     def saved(self) -> dict[str, Any]:
@@ -186,24 +207,34 @@ def _refuse_other_keys(found: peft.AdapterKeys, name: str) -> None:
         raise unsupported(name, what, "merge it with the library that trained it")
 
 
-def _live_scale_notes(state: StateDict, found: peft.AdapterKeys, adapter: Settings) -> list[Note]:
+def _live_scale_notes(
+    state: StateDict,
+    layers: Mapping[str, Mapping[str, Any]],
+    adapter: Settings,
+    parameters: Mapping[str, Parameter],
+) -> list[Note]:
     """Refuse a scale that is not the one which the live model's own layers have."""
     scales, odd = state.origin.lora_scales if state.origin else {}, []
-    for module, layer in found.layers.items() if scales else ():
-        down = state.entries.get(layer.get("down") or layer.get("embedding down") or "")
-        own = scales.get(getattr(down, "view", None))
-        if (
-            down
-            and own is not None
-            and not math.isclose(own, adapter.stated_scale(module, down.shape[0]))
-        ):
+    for module, parts in layers.items() if scales else ():
+        down = parts.get("down") or parts.get("embedding down")
+        if not down or (own := scales.get(getattr(down, "view", None))) is None:
+            continue
+        if parameter := parameters.get(module):
+            rank = down.shape[0] // parameter.experts
+            stated = adapter.stated_parameter_scale(parameter.name, max(rank, 1))
+        else:
+            stated = adapter.stated_scale(module, down.shape[0])
+        if not math.isclose(own, stated):
             odd.append(module)
     message = f"the model has merged {listed(folded(odd), 2)} already, or scales it another way"
     hint = "give copy.deepcopy(model).merge_and_unload() as the source, with nothing to fold"
     return [Note("adapter-setting", message, hint)] * bool(odd)
 
 
-def _notes(adapter: Settings, found: peft.AdapterKeys) -> list[Note]:
-    layers = f"{counted(len(found.layers), 'layer')} ({listed(folded(found.layers), 2)})"
+def _notes(
+    adapter: Settings, found: peft.AdapterKeys, parameters: Mapping[str, Parameter]
+) -> list[Note]:
+    names = [parameters[own].name if own in parameters else own for own in found.layers]
+    layers = f"{counted(len(names), 'layer')} ({listed(folded(names), 2)})"
     message = f"merged the LoRA of {adapter.name} into {layers}, scaled by {adapter.formula()}"
     return [Note("merged", message), *adapter.notes()]

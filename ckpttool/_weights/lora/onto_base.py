@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import Words, command, phrase
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import ancestors, first_segments, folded, is_index, join, leaf, parent
 from ckpttool._base.notes import Note
-from ckpttool._base.options import Option
 from ckpttool._base.text import listed, shape_text
 from ckpttool._io.folders.config import HEAD, embedding_keys, keys_like
 from ckpttool._tensor.assembled import joined
@@ -16,68 +15,26 @@ from ckpttool._tensor.computed import cast
 from ckpttool._tensor.lazy import Hollow, LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.lora.embeddings import share_of, ties_of
-from ckpttool._weights.lora.keys import AdapterKeys, weight_key, weight_keys
+from ckpttool._weights.lora.keys import AdapterKeys, weight_key
 from ckpttool._weights.lora.layers import Orientation, does_not_fit, merged_layer
+from ckpttool._weights.lora.parameters import Parameter, merged_parameter
 from ckpttool._weights.lora.settings import Settings
-from ckpttool._weights.state_dict import StateDict, prefixes_with
 
 _BARTS_BIAS = "final_logits_bias"
 _POOLER = r"pooler|pre_classifier|^(head\.)?dense\."
 _NEW_END = r"pooler|head|classifier|score"  # which may hang on the network itself
 
 
-class PrefixGap(NamedTuple):
-    """A leading segment that only one side has. GPT-2's file has `h.0` for `transformer.h.0`."""
-
-    lacking: str = ""  # in the base
-    added: str = ""  # in the base, to the adapter's paths
-
-
-def spelling_for(state: StateDict, found: AdapterKeys, adapter: Settings) -> PrefixGap:
-    base = state.entries
-    # A head may be tied, and so in no file.
-    modules = [module for module in found.layers if not keys_like(HEAD, [f"{module}.weight"])]
-    if not (absent := [module for module in modules if not weight_key(module, base)]):
-        return PrefixGap()
-    ours = first_segments(modules)
-    if len(ours) == 1 and all(weight_key(module.partition(".")[2], base) for module in modules):
-        return PrefixGap(lacking=ours[0])
-    prefixes = prefixes_with(list(map(weight_keys, modules)), base)
-    starts = [prefix[:-1] for prefix in prefixes if prefix.count(".") == 1]
-    if len(starts) == 1:
-        return PrefixGap(added=starts[0])
-    advice: Words = ", and a recipe can rename it"
-    if state.origin and state.origin.beside.is_folder and "model_type" in (state.settings() or ()):
-        folder = state.origin.beside.named or ""
-        options = (
-            Option("model", (f"hf:{folder}",)),
-            Option("auto"),
-            Option("output", ("renamed/",)),
-        )
-        advice = phrase(
-            ". If it is that model, transformers renames its keys as it loads them: merge into "
-            "what `{}` writes",
-            command("fix", folder, options=options),
-        )
-    raise _lacks(adapter, absent, advice)
-
-
-def head_as_trained(base: Mapping[str, Any], found: AdapterKeys, prefix: str) -> dict[str, str]:
-    """Return moves that give the base's head the adapter's name for it.
-
-    GPT-NeoX's file, for example, calls it `embed_out`.
-    """
-    touched = {*found.plain.values(), *(f"{module}.weight" for module in found.layers)}
-    ours, theirs = keys_like(HEAD, touched), keys_like(HEAD, base)
-    if len(ours) != 1 or len(theirs) != 1:
-        return {}
-    old, new = parent(theirs[0]), join(prefix, parent(ours[0]))
-    return {key: join(new, leaf(key)) for key in base if parent(key) == old}
-
-
-def _lacks(adapter: Settings, modules: Sequence[str], advice: Words = "") -> CheckpointError:
+def lacks(adapter: Settings, modules: Sequence[str]) -> CheckpointError:
     evidence = f"the model has no weight for {listed(folded(modules), 3)}"
-    return does_not_fit(adapter, evidence, "; it must not be quantized" + advice)
+    advice = phrase("; a quantized one needs {dequantize}, and a recipe can rename its keys")
+    return does_not_fit(adapter, evidence, advice)
+
+
+def spelt_as_in(base: Collection[str], key: str) -> str:
+    """Return the base's spelling of a key. The first BERTs have `gamma` for `weight`."""
+    old = join(parent(key), {"weight": "gamma", "bias": "beta"}.get(leaf(key), ""))
+    return old if key not in base and old in base else key
 
 
 class Merge:
@@ -90,14 +47,23 @@ class Merge:
         self._apart: set[str] = set()  # keys that training changed without those tied to them
 
     def run(
-        self, entries: Mapping[str, Any], found: AdapterKeys, prefix: str
+        self,
+        entries: Mapping[str, Any],
+        found: AdapterKeys,
+        prefix: str,
+        parameters: Mapping[str, Parameter],
     ) -> tuple[dict[str, Any], list[Note]]:
         """Return the merged entries, and notes. `prefix` goes before the adapter's paths."""
         adapter, result = self._adapter, self._result
         # ZeRO leaves placeholders for what was not trained, and the base has those.
         held = (key for key in found.plain if not isinstance(entries[key], Hollow))
-        whole = {self._spelt(join(prefix, found.plain[key])): entries[key] for key in held}
-        layers = {join(prefix, f"{module}.weight"): module for module in found.layers}
+        whole = {
+            spelt_as_in(self._base, join(prefix, found.plain[key])): entries[key] for key in held
+        }
+        layers = {
+            join(prefix, parameters[own].name if own in parameters else f"{own}.weight"): own
+            for own in found.layers
+        }
         # peft passes over that setting unless it knows the embedding by its name.
         keeps_ties = adapter.config.get("ensure_weight_tying") and any(
             keys_like(HEAD, table) and embedding_keys(self._config, self._base) & table.keys()
@@ -129,10 +95,15 @@ class Merge:
         self._change({key: self._replacing(key, new) for key, new in whole.items()}, whole, copied)
         self._follow_the_vocabulary(twins)
         orientation = Orientation(result, self._config, adapter)
+        tensors = found.tensors(entries)
         for key, own in layers.items():
-            if not weight_key(module := parent(key), result):
-                raise _lacks(adapter, [module])
-            parts = {role: entries[name] for role, name in found.layers[own].items()}
+            module, parts = parent(key), tensors[own]
+            if own in parameters and key in result:
+                new = merged_parameter(key, result[key], parts, parameters[own], adapter)
+                self._change({key: new}, layers, self._apart)
+                continue
+            if not weight_key(module, result):
+                raise lacks(adapter, [module])
             share = share_of(module, parts, self._config, adapter)
             made = merged_layer(result, module, parts, adapter, orientation, own, share.factor)
             self._change(made, layers, self._apart)
@@ -164,11 +135,6 @@ class Merge:
                 result[_BARTS_BIAS] = joined(
                     [bias, LazyTensor.dense(bias.dtype, (1, lacking), zeros)], 1
                 )
-
-    def _spelt(self, key: str) -> str:
-        """Return the base's spelling of a key. The first BERTs have `gamma` for `weight`."""
-        old = join(parent(key), {"weight": "gamma", "bias": "beta"}.get(leaf(key), ""))
-        return old if key not in self._base and old in self._base else key
 
     def _change(
         self, values: Mapping[str, Any], with_their_own: Collection[str], apart: Collection[str]

@@ -28,7 +28,6 @@ _VARIANTS = {
     "monteclora_config": "a MonteCLoRA adapter",
     "layer_replication": "a LoRA on repeated layers (layer_replication)",
     "megatron_config": "a LoRA on Megatron's parallel layers",
-    "target_parameters": "a LoRA on bare parameters, such as experts' (target_parameters)",
 }
 # Fields that are followed here, that the keys show, or that matter only to training.
 _KNOWN = frozenset(
@@ -38,8 +37,8 @@ _KNOWN = frozenset(
      "loftq_config", "lora_alpha", "lora_bias", "lora_dropout", "lora_ga_config", "megatron_core",
      "merge_weights", "modules_to_save", "modules_to_tie", "peft_type", "peft_version",
      "qalora_group_size", "r", "rank_pattern", "revision", "runtime_config", "target_modules",
-     "target_modules_to_tie", "task_type", "trainable_token_indices", "use_dora", "use_rslora",
-     "velora_config"}
+     "target_modules_to_tie", "target_parameters", "task_type", "trainable_token_indices",
+     "use_dora", "use_rslora", "velora_config"}
 )  # fmt: skip
 # The heads that peft trains for a classifier, and those of BART, XLNet and XLM, which it overlooks.
 _CLASSIFIERS = ("classifier", "score", "classification_head", "logits_proj", "sequence_summary")
@@ -55,7 +54,7 @@ class Stated(NamedTuple):
 
     alpha: float | None = None
     rslora: bool | None = None
-    transposed: Sequence[str] | None = None  # globs of the layers whose weights are (in, out)
+    transposed: Sequence[str] | None = None  # globs of the squares whose update is transposed
     scale: float | None = None  # the strength: a factor on the update
 
     @classmethod
@@ -109,8 +108,11 @@ class Settings:
             patterns = (self.config.get("alpha_pattern") or {}).items()
             self._patterns = [(_compiled(text, name), _number(own)) for text, own in patterns]
             self._copied = tuple(map(str.strip, self.config.get("modules_to_save") or ()))
+            self._parameters = frozenset(map(str.strip, self.config.get("target_parameters") or ()))
+            ranks = (self.config.get("rank_pattern") or {}) if self._parameters else {}
+            self._ranks = [(_compiled(text, name), _number(own)) for text, own in ranks.items()]
         except (TypeError, ValueError, AttributeError, OverflowError, re.error):
-            evidence = "lora_alpha, alpha_pattern or modules_to_save makes no sense"
+            evidence = "lora_alpha, a pattern, modules_to_save or target_parameters makes no sense"
             raise damaged(f"the {ADAPTER_CONFIG} of {name}", evidence) from None
         self._alphas = _alphas(self._patterns, set(map(self._name_of, layers)))
 
@@ -123,23 +125,56 @@ class Settings:
 
     def stated_scale(self, module: str, rank: int) -> float:
         """Return the scale of one of the `layers`, as peft computes it from the config."""
-        alpha = self._alphas.get(self._name_of(module), self._alpha)
+        return self._over_rank(self._alphas.get(self._name_of(module), self._alpha), rank)
+
+    def _over_rank(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.is_rslora else rank)
 
     def scale(self, module: str, rank: int) -> float:
         """Return the scale with which that layer was really trained, times the user's strength."""
         times = 2 if module in self._attention_outputs and self._counts_twice() else 1
-        strength = 1 if self.stated.scale is None else self.stated.scale
-        return times * strength * self.stated_scale(module, rank)
+        return times * self._strength * self.stated_scale(module, rank)
+
+    @property
+    def _strength(self) -> float:
+        return 1 if self.stated.scale is None else self.stated.scale
+
+    @property
+    def has_parameters(self) -> bool:
+        return bool(self._parameters)
+
+    def is_parameter(self, key: str) -> bool:
+        """Whether `target_parameters` names this key, or its last segments."""
+        segments = key.split(".")
+        return any(".".join(segments[start:]) in self._parameters for start in range(len(segments)))
+
+    def parameter_rank(self, key: str) -> Any:
+        """Return the rank that the config gives to a bare parameter, if it gives one."""
+        return _first_match(self._ranks, key, self.config.get("r"))
+
+    def stated_parameter_scale(self, key: str, rank: int) -> float:
+        """Return a bare parameter's scale. Patterns name the parameter, not its module."""
+        return self._over_rank(_first_match(self._patterns, key, self._alpha), rank)
+
+    def parameter_scale(self, key: str, rank: int) -> float:
+        return self._strength * self.stated_parameter_scale(key, rank)
 
     def _counts_twice(self) -> bool:
         """Before 0.22, peft added the update of a MultiheadAttention's output twice."""
         return bool(self.config) and self.may_be_before(22)
 
-    def may_be_before(self, release: int) -> bool:
-        """Whether a peft before 0.RELEASE may have trained it. Only 0.18 and later record that."""
+    def release(self) -> tuple[int, ...]:
+        """Return the version of the peft that trained it. Only 0.18 and later record theirs."""
         version = re.findall(r"[0-9]{1,4}", str(self.config.get("peft_version") or 0))
-        return tuple(map(int, version[:2])) < (0, release)
+        return tuple(map(int, version[:3]))
+
+    def is_between_releases(self) -> bool:
+        """Whether that peft was not a release, and so may lack a change of its version's."""
+        return not re.fullmatch(r"[0-9.]*", str(self.config.get("peft_version") or ""))
+
+    def may_be_before(self, release: int) -> bool:
+        """Whether a peft before 0.RELEASE may have trained it."""
+        return self.release() < (0, release)
 
     def formula(self) -> str:
         others = ", or its pattern's," * bool(self._patterns)
@@ -230,8 +265,12 @@ def _compiled(pattern: str, name: str) -> re.Pattern[str]:
     """Compile a pattern as peft does. It comes from a file, so a slow one is refused."""
     loops, choices = (len(re.findall(signs, pattern)) for signs in (r"[*+{]", r"[(?]"))
     if len(pattern) > 400 or loops > 3 or choices > 8 or re.search(r"\)[*+{]", pattern):
-        raise limits.exceeded(name, f"its alpha_pattern {clipped(pattern, 60)} is too intricate")
+        raise limits.exceeded(name, f"its pattern {clipped(pattern, 60)} is too intricate")
     return re.compile(f"{_ANY_PATH}({pattern})")
+
+
+def _first_match(patterns: Sequence[tuple[re.Pattern[str], float]], key: str, usual: Any) -> Any:
+    return next((own for rule, own in patterns if rule.fullmatch(key[-_NAME_LENGTH:])), usual)
 
 
 def _alphas(
