@@ -93,18 +93,21 @@ def _model_with(layers: Collection[str], settings: Mapping[str, Any], adapter: S
         for name, value in part.items():
             if type(value) is int and value > _MOST_BLOCKS and re.search(_DEPTH, name):
                 raise Unsuited(f"the config's {clipped(name, 80)} is too large to build")
-    harmless = json.loads(json.dumps(settings), object_hook=_harmless)
+    harmless = json.loads(json.dumps(settings), object_hook=_decoded)
     config = hf.CONFIG_MAPPING[settings["model_type"]].from_dict(harmless)
     for kind in dict.fromkeys(_likely_classes(hf, config, adapter.config)):
         # A model of several parts may be opened as its language model alone.
-        own = config if isinstance(config, kind.config_class) else config.get_text_config()
-        if isinstance(own, kind.config_class):
-            with torch.device("meta"):
-                model = kind(own)
-            paths = {path for key in model.state_dict() for path in ancestors(key)}
-            if paths.issuperset(layers):
-                return model
+        is_text_only = kind.config_class is config.sub_configs.get("text_config")
+        with torch.device("meta"):
+            model = kind(config.get_text_config() if is_text_only else config)
+        if {path for key in model.state_dict() for path in ancestors(key)}.issuperset(layers):
+            return model
     return None
+
+
+def _decoded(settings: dict[str, Any]) -> Any:
+    """Return a part of a config, in which transformers writes `{"__float__": "Infinity"}`."""
+    return float(settings["__float__"]) if settings.keys() == {"__float__"} else _harmless(settings)
 
 
 def _likely_classes(hf: Any, config: Any, trained: Mapping[str, Any]) -> Iterator[Any]:

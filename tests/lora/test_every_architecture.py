@@ -19,7 +19,8 @@ PARTS = 8
 # Each of these ties its embedding in a way of its own.
 ALWAYS = [("CAUSAL_LM", kind) for kind in ("gpt2", "bert", "mamba", "xlnet", "gemma2")]
 ALWAYS += [("CAUSAL_LM", "inkling_text")]  # whose embedding has a norm inside
-ALWAYS += [("CAUSAL_LM", "mixtral")]  # whose file has other keys than its modules
+# The files of these have other keys than their modules, and Dory's head scales its output.
+ALWAYS += [("CAUSAL_LM", kind) for kind in ("mixtral", "dory", "exaone")]
 ALWAYS += [("SEQ_CLS", "roberta"), ("SEQ_2_SEQ_LM", "t5")]
 
 

@@ -136,7 +136,7 @@ def stored_with(loading, monkeypatch, tmp_path):
 def test_converted_projections(way, settings, loading, stored_with, run_cli):
     tuned = stored_with(conversions(loading)[way], **settings)
     assert load_file("base/model.safetensors").keys() != llama().state_dict().keys()
-    run_cli("convert", "base", "out/", "--lora", "adapter")
+    run_cli("convert", "base", "out/", "--lora", "adapter", "--allow", "other-keys")  # for a Llama
     assert_keys_stay()
     assert_same_logits(opened("out"), tuned)
 

@@ -4,7 +4,7 @@ peft's own merge changes both sides of a tie, though training changed one. This 
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.errors import unsupported
@@ -57,6 +57,8 @@ def ties_of(
         key in touched and _has_a_rival(key, embeddings, base) for key in embeddings
     ):
         raise _cannot_untie(adapter, "several embeddings, one of them tied")
+    if is_tied and config.get("is_encoder_decoder") and _is_the_encoders(embeddings, touched):
+        raise _cannot_untie(adapter, "an embedding that its encoder and decoder share")
     if not is_tied or not embeddings or (embeddings[1:] and not config.get("is_encoder_decoder")):
         if is_tied and is_moved and not heads and _has_head(config, adapter):
             raise _cannot_untie(adapter, "an embedding to which its head may be tied")
@@ -92,6 +94,13 @@ def _has_a_rival(key: str, embeddings: Collection[str], base: Mapping[str, Any])
     """Whether the other half of an encoder and a decoder has a table of its own, as in T5Gemma."""
     other = key.replace(".encoder.", ".decoder.")
     return other in embeddings and not same_value(base[key], base[other])
+
+
+def _is_the_encoders(embeddings: Sequence[str], touched: Collection[str]) -> bool:
+    """Whether the one stored table is touched, and is the encoder's own, as in T5Gemma 2."""
+    return (
+        len(embeddings) == 1 and embeddings[0] in touched and "encoder" in embeddings[0].split(".")
+    )
 
 
 def _architectures(config: Mapping[str, Any]) -> str:

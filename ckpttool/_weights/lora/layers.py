@@ -4,7 +4,7 @@ The merged tensors are computed a block of rows at a time in float32, and rounde
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -13,7 +13,7 @@ from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import GlobSet, join, leaf, parent
 from ckpttool._base.text import clipped, listed, shape_text
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
-from ckpttool._io.folders.config import parts_of
+from ckpttool._io.folders.config import HEAD, keys_like, parts_of
 from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
 from ckpttool._tensor.computed import cast, elementwise, quietly, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
@@ -167,8 +167,8 @@ def merged_layer(
     weight = floating(key, base[key])
     parts = {role: floating(f"the LoRA of {module}", value) for role, value in parts.items()}
     made = {key: weight}
-    if {"tokens", "embedding down"} & {*parts} and any(parent(parent(k)) == module for k in base):
-        what = f"a LoRA on {clipped(module, 120)}, whose own layers do not act on the update"
+    if _has_more_inside(module, parts, base):
+        what = f"a LoRA on {clipped(module, 120)}, whose other parts do not act on the update"
         raise unsupported(adapter.name, what, "use it unmerged, with peft")
     if tokens := parts.pop("tokens", None):
         made[key] = weight = _with_tokens(weight, tokens, adapter, own_name, key)
@@ -199,6 +199,14 @@ def merged_layer(
             raise does_not_fit(adapter, f"its lora_bias needs {name}, of {shape_text(bias.shape)}")
         made[name] = with_bias(floating(name, base[name]), bias, scale, name)
     return made
+
+
+def _has_more_inside(module: str, roles: Collection[str], keys: Collection[str]) -> bool:
+    """Whether an embedding has layers of its own, or a head has a scale as Dory's does."""
+    if {"tokens", "embedding down"} & {*roles} and any(parent(parent(k)) == module for k in keys):
+        return True
+    is_head = "down" in roles and bool(keys_like(HEAD, [f"{module}.weight"]))
+    return is_head and f"{module}.logit_scale" in keys
 
 
 def floating(what: str, value: Any) -> LazyTensor:

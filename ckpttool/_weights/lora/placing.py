@@ -25,7 +25,7 @@ from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.wrappers.detect import unwrap
 
 _NEW_MODULES = {"pooler", "pre_classifier", *(name for own in TASK_HEADS.values() for name in own)}
-_TIED_HEAD = r"(.*\.)?(lm_head|predictions)\..*"
+_IN_A_HEAD = rf"{HEAD}|(.*\.)?(lm_head|predictions)\..*"  # its bias too
 
 
 class PrefixGap(NamedTuple):
@@ -139,7 +139,7 @@ class _Finder:
             module
             for module in self._modules
             if not weight_key(join(gap.added, module), entries)
-            and not self._is_tied_head(f"{module}.weight", loaded)
+            and not (keys_like(HEAD, [f"{module}.weight"]) and self._may_lack_a_head(loaded))
         ]
         experts = [module for module in bare if leaf(module) == "experts"]
         if experts and not adapter.config:
@@ -151,11 +151,10 @@ class _Finder:
             raise lacks(adapter, absent)
         return Placing(gap, moves, loaded, parameters)
 
-    def _is_tied_head(self, key: str, loaded: Loaded) -> bool:
-        """Whether a head that no file has under this key may be tied, rather than renamed."""
+    def _may_lack_a_head(self, loaded: Loaded) -> bool:
+        """Whether a head that seems to be in no file may really be so, and not just renamed."""
         name, config = "tie_word_embeddings", self._config
-        may_be_tied = config.get(name, text_part(config).get(name)) is not False
-        return bool(keys_like(HEAD, [key])) and (may_be_tied or bool(loaded.order))
+        return bool(loaded.order) or config.get(name, text_part(config).get(name)) is not False
 
     def _strangers(self, placing: Placing) -> list[str]:
         """Return the adapter's whole tensors that are neither in the base nor a usual head's."""
@@ -165,9 +164,7 @@ class _Finder:
             for key in self._found.plain.values()
             if spelt_as_in(entries, join(placing.gap.added, key)) not in entries
             and _NEW_MODULES.isdisjoint(key.split("."))
-            and not self._is_tied_head(
-                "lm_head.weight" if re.fullmatch(_TIED_HEAD, key) else key, placing.loaded
-            )
+            and not (re.fullmatch(_IN_A_HEAD, key) and self._may_lack_a_head(placing.loaded))
         ]
 
 
