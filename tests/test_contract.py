@@ -36,7 +36,8 @@ FLAGS = {
     "--test-data-arg --batch-size --batches --forward --bn-method --device --gpus -o --output "
     "--keep-container --force --seed --all --plot",
     "history": f"{KEYS} --plot",
-    "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force",
+    "convert": f"{KEYS} -o --output --dtype --keep-dtype --config-from --max-shard-size --force "
+    "--adapter-format --like",
     "average": f"-o --output {KEYS} --weights --keep-container --force",
 }
 KEYWORDS = (
@@ -57,7 +58,8 @@ SIGNATURES = {
     "keep_container=False, optimizer=None, salvage=False, dry_run=False, force=False, "
     f"progress=False, {KEYWORDS})",
     "convert": "(source, output, *, dtype=None, keep_dtype=(), config_from=None, "
-    f"max_shard_size=None, force=False, progress=False, {KEYWORDS})",
+    "max_shard_size=None, adapter_format=None, like=None, force=False, progress=False, "
+    f"{KEYWORDS})",
     "average": f"(sources, output, *, weights=None, keep_container=False, force=False, "
     f"progress=False, {KEYWORDS})",
     "best": "(sources, model, data, *, model_arg=None, data_arg=None, bn_data=None, "

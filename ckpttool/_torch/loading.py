@@ -19,7 +19,7 @@ from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._torch.recording import bare_name
 from ckpttool._torch.usercode import specs
-from ckpttool._weights.lora.keys import sort_keys
+from ckpttool._weights.lora.keys import sort_keys, wrapped_module
 from ckpttool._weights.lora.settings import Settings, Stated
 from ckpttool._weights.state_dict import StateDict
 
@@ -38,9 +38,14 @@ def scale_notes(model: nn.Module, adapter: StateDict) -> list[Note]:
         return []
     for module, layer in found.layers.items():
         key = layer.get("down") or layer.get("embedding down") or ""
-        scales = getattr(modules.get(key.partition(".lora_")[0]), "scaling", None)
+        live = modules.get(key.partition(".lora_")[0])
+        scales = getattr(live, "scaling", None)
         if isinstance(scales, dict) and (rank := adapter.entries[key].shape[0]):
-            wanted = settings.stated_scale(module, rank)
+            if name := getattr(live, "parameter_name", None):  # `target_parameters`
+                rank = max(rank // getattr(live, "num_experts", 1), 1)
+                wanted = settings.stated_parameter_scale(f"{wrapped_module(module)}.{name}", rank)
+            else:
+                wanted = settings.stated_scale(module, rank)
             own = next((scales[name] for name in found.names if name in scales), wanted)
             if not math.isclose(own, wanted):
                 odd[module] = own, wanted

@@ -72,7 +72,7 @@ def _transformers(folder: str, spec: Spec) -> Builder:
             raise Refused(what, "correct `architectures` in the config, or remove it")
 
     def build(**arguments: Any) -> Any:
-        with _offline():
+        with offline():
             config, unused = hf.CONFIG_MAPPING[kind].from_dict(
                 json.loads(json.dumps(settings)), return_unused_kwargs=True, **arguments
             )
@@ -88,7 +88,7 @@ def _settings(folder: str, spec: Spec) -> dict[str, Any]:
     path = os.path.join(path, "config.json") if os.path.isdir(path) else path
     try:
         with open(path, "rb") as file:
-            settings = json.loads(file.read(1 << 26), object_hook=_harmless)
+            settings = json.loads(file.read(1 << 26), object_hook=harmless)
     except OSError:
         hint = "name a local folder with a config.json, as save_pretrained writes one"
         if is_installed("hf"):
@@ -104,8 +104,10 @@ def _settings(folder: str, spec: Spec) -> dict[str, Any]:
     return settings
 
 
-def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the config without the fields that name code: classes, kernels and quantizers."""
+def harmless(settings: dict[str, Any]) -> Any:
+    """Return a part of a config without the fields that name code: classes, kernels, quantizers."""
+    if settings.keys() == {"__float__"}:  # as transformers writes infinity
+        return float(str(settings["__float__"]))
     kept = {
         name: value
         for name, value in settings.items()
@@ -115,7 +117,7 @@ def _harmless(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _offline() -> Iterator[None]:
+def offline() -> Iterator[None]:
     """A config may name a backbone on the hub."""
     constants: Any = importlib.import_module("huggingface_hub.constants")
     before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True

@@ -4,7 +4,7 @@ The merged tensors are computed a block of rows at a time in float32, and rounde
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -12,8 +12,9 @@ from ckpttool._base.errors import CheckpointError, damaged, unsupported
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import GlobSet, join, leaf, parent
 from ckpttool._base.text import clipped, listed, shape_text
+from ckpttool._conventions.layouts import CONV1D_MODELS, CONV1D_NAMES
 from ckpttool._io.folders.beside import ADAPTER_CONFIG
-from ckpttool._io.folders.config import parts_of
+from ckpttool._io.folders.config import HEAD, keys_like, parts_of
 from ckpttool._tensor.assembled import joined, narrowed, permuted, reshaped
 from ckpttool._tensor.computed import cast, elementwise, quietly, unrounded
 from ckpttool._tensor.dtypes import FLOAT64
@@ -96,9 +97,6 @@ def with_rows(weight: LazyTensor, rows: Sequence[int], new: LazyTensor, key: str
 # The config's `fan_in_fan_out` is no answer: peft flips it layer by layer, and saves the last
 # value.
 
-_CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})  # other models' Linears too
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder")
-
 
 class Orientation:
     def __init__(self, base: Mapping[str, Any], config: Mapping[str, Any], adapter: Settings):
@@ -125,15 +123,15 @@ class Orientation:
             return False
         transposed, plain = self._evident[True], self._evident[False]
         is_flagged = bool(self._adapter.config.get("fan_in_fan_out"))
-        if leaf(module) in _CONV1D_NAMES:
-            signs = {bool(transposed & _CONV1D_NAMES), not plain & _CONV1D_NAMES}
+        if leaf(module) in CONV1D_NAMES:
+            signs = {bool(transposed & CONV1D_NAMES), not plain & CONV1D_NAMES}
             if len(signs) == 1:
                 return signs.pop()
-            if any(kind in _CONV1D_MODELS for kind in self._types) and not plain & _CONV1D_NAMES:
+            if any(kind in CONV1D_MODELS for kind in self._types) and not plain & CONV1D_NAMES:
                 return True
             if self._types and not is_flagged and not transposed:
                 return False
-        elif transposed <= _CONV1D_NAMES and (transposed or not is_flagged):
+        elif transposed <= CONV1D_NAMES and (transposed or not is_flagged):
             return False
         raise CheckpointError(
             f"{module} is square, so nothing shows whether it is a Linear or a Conv1D, "
@@ -164,11 +162,11 @@ def merged_layer(
     """
     key = weight_key(module, base)
     assert key is not None
-    weight = _floating(key, base[key])
-    parts = {role: _floating(f"the LoRA of {module}", value) for role, value in parts.items()}
+    weight = floating(key, base[key])
+    parts = {role: floating(f"the LoRA of {module}", value) for role, value in parts.items()}
     made = {key: weight}
-    if {"tokens", "embedding down"} & {*parts} and any(parent(parent(k)) == module for k in base):
-        what = f"a LoRA on {clipped(module, 120)}, whose own layers do not act on the update"
+    if _has_more_inside(module, parts, base):
+        what = f"a LoRA on {clipped(module, 120)}, whose other parts do not act on the update"
         raise unsupported(adapter.name, what, "use it unmerged, with peft")
     if tokens := parts.pop("tokens", None):
         made[key] = weight = _with_tokens(weight, tokens, adapter, own_name, key)
@@ -197,15 +195,23 @@ def merged_layer(
         name = join(module, "bias")
         if getattr(base.get(name), "shape", None) != bias.shape:
             raise does_not_fit(adapter, f"its lora_bias needs {name}, of {shape_text(bias.shape)}")
-        made[name] = with_bias(_floating(name, base[name]), bias, scale, name)
+        made[name] = with_bias(floating(name, base[name]), bias, scale, name)
     return made
 
 
-def _floating(what: str, value: Any) -> LazyTensor:
+def _has_more_inside(module: str, roles: Collection[str], keys: Collection[str]) -> bool:
+    """Whether an embedding has layers of its own, or a head has a scale as Dory's does."""
+    if {"tokens", "embedding down"} & {*roles} and any(parent(parent(k)) == module for k in keys):
+        return True
+    is_head = "down" in roles and bool(keys_like(HEAD, [f"{module}.weight"]))
+    return is_head and f"{module}.logit_scale" in keys
+
+
+def floating(what: str, value: Any) -> LazyTensor:
     is_dense = isinstance(value, LazyTensor) and value.dtype.kind == "float"
     if is_dense and not value.dtype.is_float8 and value.numel and value.shape:
         return value  # type: ignore[no-any-return]
-    hint: Words = "merge into the model as it was before it was quantized, and quantize the result"
+    hint: Words = phrase("{dequantize} computes plain weights first")
     if is_dense and value.dtype.is_float8:
         hint = phrase("{fold} applies its scales first; or {}", hint)
     message = f"{clipped(what, 120)} is {describe(value)}, and a merge needs plain floating values"

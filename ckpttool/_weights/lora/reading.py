@@ -15,7 +15,7 @@ from ckpttool._weights.finding import select
 from ckpttool._weights.finding.passed_over import for_evaluation
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.settings import Settings, Stated
-from ckpttool._weights.spellings.placing import Placed, needs_placing, place
+from ckpttool._weights.spellings.placing import PlacedLora, needs_placing, place
 from ckpttool._weights.spellings.scales import ScaledByLayer
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.wrappers.detect import unwrap
@@ -38,7 +38,7 @@ def read_adapter(file: Checkpoint, name: str, stated: Stated, base: StateDict) -
     return ReadAdapter(entries, found, settings, notes)
 
 
-def _as_pefts(placed: Placed, name: str, stated: Stated, notes: list[Note]) -> ReadAdapter:
+def _as_pefts(placed: PlacedLora, name: str, stated: Stated, notes: list[Note]) -> ReadAdapter:
     """Return a diffusion LoRA as the adapter that peft would have saved for the base."""
     updates = {one.component.path(one.module): one for one in placed.updates}
     entries = {key: x for path, one in updates.items() for key, x in one.entries(path).items()}

@@ -15,8 +15,8 @@ from ckpttool._tensor.dtypes import FLOAT32, DType
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.spellings.components import Component
-from ckpttool._weights.spellings.originals import Place, is_flux, is_unet
-from ckpttool._weights.spellings.placing import Made, Update, swapped
+from ckpttool._weights.spellings.originals import Successors, is_flux, is_unet
+from ckpttool._weights.spellings.placing import Made, ModuleUpdate, swapped
 from ckpttool._weights.spellings.scales import one_alpha, times
 
 # The stems that diffusers 0.43 reads rightly. It drops or confuses the others, or fails on them.
@@ -35,15 +35,15 @@ _FLUX_WIDTH = 3072  # at which diffusers cuts a single block's `linear1`, whatev
 
 _USE_PEFT = phrase("write it for diffusers, with {}", option("adapter_format", "peft"))
 
-_Stems = dict[str, Place]
+_Stems = dict[str, Successors]
 
 
 class _Layer(NamedTuple):
     """One of kohya's layers, and the update of each of its modules that has one."""
 
     component: Component
-    place: Place
-    updates: Mapping[str, Update]
+    place: Successors
+    updates: Mapping[str, ModuleUpdate]
 
     @property
     def shares_down(self) -> bool:
@@ -57,7 +57,7 @@ class _Layer(NamedTuple):
 
 
 def as_kohya(
-    parts: Mapping[str, Sequence[Update]], components: Sequence[Component], name: str
+    parts: Mapping[str, Sequence[ModuleUpdate]], components: Sequence[Component], name: str
 ) -> tuple[Made, float, list[Note]]:
     """Return the tensors for each component's updates, their one alpha, and notes."""
     layers: dict[str, _Layer] = {}
@@ -107,14 +107,14 @@ def _prefix(part: str, component: Component, has_second: bool, name: str) -> str
 
 
 def _stems(
-    prefix: str, component: Component, modules: Mapping[str, Update]
+    prefix: str, component: Component, modules: Mapping[str, ModuleUpdate]
 ) -> tuple[_Stems, list[str]]:
     """Return the usual stems, or others if diffusers reads only those; and the ones it misreads."""
 
-    def spelt(prefix: str, places: Mapping[str, Place]) -> _Stems:
+    def spelt(prefix: str, places: Mapping[str, Successors]) -> _Stems:
         return {f"{prefix}_{path.replace('.', '_')}": place for path, place in places.items()}
 
-    plain = {component.published(module): Place((module,)) for module in modules}
+    plain = {component.published(module): Successors((module,)) for module in modules}
     original = {k: v for k, v in component.originals.items() if modules.keys() & {*v.modules}}
     covered = {module for place in original.values() for module in place.modules}
     original |= {path: place for path, place in plain.items() if place.modules[0] not in covered}

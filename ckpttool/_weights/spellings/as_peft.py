@@ -7,11 +7,11 @@ from typing import Any
 
 from ckpttool._base.keys import ancestors
 from ckpttool._weights.spellings.components import TEXT_MODEL
-from ckpttool._weights.spellings.placing import PEFT_ENDS, Made, Update
+from ckpttool._weights.spellings.placing import PEFT_ENDS, Made, ModuleUpdate
 from ckpttool._weights.spellings.scales import ROLE_OF_SETTING, times
 
 
-def as_peft(updates: Sequence[Update], paths: Sequence[str], alpha: float) -> Made:
+def as_peft(updates: Sequence[ModuleUpdate], paths: Sequence[str], alpha: float) -> Made:
     """Return the tensors of each update under its path, scaled to suit `alpha`."""
     made: Made = {}
     for one, path in zip(updates, paths, strict=True):
@@ -22,7 +22,7 @@ def as_peft(updates: Sequence[Update], paths: Sequence[str], alpha: float) -> Ma
     return made
 
 
-def config_for(updates: Sequence[Update], alpha: float) -> dict[str, Any]:
+def config_for(updates: Sequence[ModuleUpdate], alpha: float) -> dict[str, Any]:
     """Return the `LoraConfig` for one model's updates. It suits CLIP under either spelling."""
     model, roles = updates[0].component, updates[0].tensors
     ranks = {one.module.removeprefix(TEXT_MODEL * model.is_clip): one.rank for one in updates}

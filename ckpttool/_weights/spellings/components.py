@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._tensor.lazy import Shape
-from ckpttool._weights.spellings.keys import COMPONENTS, USUAL_COMPONENT, Layer
-from ckpttool._weights.spellings.originals import Place, original_names
+from ckpttool._weights.spellings.keys import COMPONENTS, USUAL_COMPONENT, UpdateName
+from ckpttool._weights.spellings.originals import Successors, original_names
 from ckpttool._weights.state_dict import StateDict
 
 TEXT_MODEL = "text_model."  # which transformers 5 leaves out of some CLIP encoders' names
@@ -41,7 +41,7 @@ class Component:
         }
 
     @functools.cached_property
-    def originals(self) -> dict[str, Place]:
+    def originals(self) -> dict[str, Successors]:
         return original_names(self.shapes, self.config)
 
     @property
@@ -83,21 +83,21 @@ class Component:
     def _is_text_model_alone(self) -> bool:
         return self.is_clip and all(module.startswith(TEXT_MODEL) for module in self.shapes)
 
-    def places(self, layer: Layer) -> list[Place]:
+    def places(self, layer: UpdateName) -> list[Successors]:
         """Return every place that a layer's name could mean."""
         if not layer.is_flat and layer.path in self.shapes:
-            return [Place((layer.path,))]
+            return [Successors((layer.path,))]
         return list(self._by_flat_name.get(_flat(layer.path), ()))
 
     @functools.cached_property
-    def _by_flat_name(self) -> dict[str, dict[Place, None]]:
-        found: dict[str, dict[Place, None]] = {}
+    def _by_flat_name(self) -> dict[str, dict[Successors, None]]:
+        found: dict[str, dict[Successors, None]] = {}
         for name, place in self._names():
             found.setdefault(_flat(name), {})[place] = None
         return found
 
-    def _names(self) -> Iterator[tuple[str, Place]]:
-        own = ((module, Place((module,))) for module in self.shapes)
+    def _names(self) -> Iterator[tuple[str, Successors]]:
+        own = ((module, Successors((module,))) for module in self.shapes)
         for name, place in (*own, *self.originals.items()):
             yield name, place
             yield from ((re.sub(*rule, name), place) for rule in _ALSO if re.search(rule[0], name))

@@ -47,7 +47,7 @@ _VARIANTS = {
 }
 
 
-class Layer(NamedTuple):
+class UpdateName(NamedTuple):
     """The name of one update: `lora_te_text_model_fc.alpha` has `lora_te` and `text_model_fc`."""
 
     prefix: str  # empty if the keys name no component
@@ -62,7 +62,7 @@ class Layer(NamedTuple):
         return ("_" if self.is_flat else ".").join(filter(None, self))
 
 
-Layers = dict[Layer, dict[str, str]]  # each role's key
+Layers = dict[UpdateName, dict[str, str]]  # each role's key
 
 
 class _End(NamedTuple):
@@ -121,13 +121,13 @@ def layers_of(keys: Collection[str], components: Collection[str], name: str) -> 
     return layers
 
 
-def _layer_at(stem: str, components: Collection[str]) -> Layer:
+def _layer_at(stem: str, components: Collection[str]) -> UpdateName:
     if match := re.fullmatch(_KOHYA, stem):
-        return Layer(match[1], match[2].replace(".", "_"))
+        return UpdateName(match[1], match[2].replace(".", "_"))
     first, _, rest = stem.partition(".")
     is_prefix = first in components or first in COMPONENTS or re.fullmatch(USUAL_COMPONENT, first)
     prefix, path = (first, rest) if is_prefix and rest else ("", stem)
-    return Layer(prefix, re.sub(PREFIX, "", path, count=1).replace(".processor.", "."))
+    return UpdateName(prefix, re.sub(PREFIX, "", path, count=1).replace(".processor.", "."))
 
 
 def given_twice(name: str, first: str, second: str) -> CheckpointError:

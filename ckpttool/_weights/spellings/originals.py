@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 
-class Place(NamedTuple):
+class Successors(NamedTuple):
     """The modules that one original layer became. They share its rows, in this order."""
 
     modules: tuple[str, ...]
     is_swapped: bool = False  # the original has the shift's rows first, and diffusers the scale's
 
 
-def original_names(modules: Collection[str], config: Mapping[str, Any]) -> dict[str, Place]:
+def original_names(modules: Collection[str], config: Mapping[str, Any]) -> dict[str, Successors]:
     """Map each original name to its place: `time_embed.0` to `time_embedding.linear_1`."""
     if is_unet(modules):
-        return {name: Place((module,)) for name, module in _stability_names(modules)}
+        return {name: Successors((module,)) for name, module in _stability_names(modules)}
     if is_flux(modules, config):
         return dict(_by_table(_FLUX, modules))
     if config.get("_class_name", _SD3_CLASS) == _SD3_CLASS and "pos_embed.proj" in modules:
@@ -147,14 +147,17 @@ _SD3: _Table = {
 }
 
 
-def _by_table(table: _Table, modules: Collection[str]) -> Iterator[tuple[str, Place]]:
+def _by_table(table: _Table, modules: Collection[str]) -> Iterator[tuple[str, Successors]]:
     numbers = sorted({number for module in modules for number in module.split(".")[1:2]})
     for (theirs, ours), layers in table.items():
         for number in filter(str.isdigit, numbers) if "{}" in ours else [""]:
             for name, parts in layers.items():
                 own = tuple(ours.format(number) + part for part in parts.split())
                 if all(module in modules for module in own):
-                    yield theirs.format(number) + name, Place(own, _is_swapped(own[0], modules))
+                    yield (
+                        theirs.format(number) + name,
+                        Successors(own, _is_swapped(own[0], modules)),
+                    )
 
 
 def _is_swapped(module: str, modules: Collection[str]) -> bool:

@@ -21,14 +21,14 @@ from ckpttool._weights.spellings.components import (
     is_of_diffusers,
     is_pipeline,
 )
-from ckpttool._weights.spellings.keys import Layer
-from ckpttool._weights.spellings.originals import Place
+from ckpttool._weights.spellings.keys import UpdateName
+from ckpttool._weights.spellings.originals import Successors
 from ckpttool._weights.spellings.scales import ScaleReader, Tensors, header_configs
 from ckpttool._weights.state_dict import StateDict
 
-_Part = dict[Layer, Tensors]  # the layers that have one prefix
+_Part = dict[UpdateName, Tensors]  # the layers that have one prefix
 # A LoRA in another spelling: each key's tensor, its role, and the layers that it comes from.
-Made = dict[str, tuple[LazyTensor, str, Sequence[Layer]]]
+Made = dict[str, tuple[LazyTensor, str, Sequence[UpdateName]]]
 
 PEFT_ENDS = {
     "down": "lora_A.weight",
@@ -42,14 +42,14 @@ _RIGHT_BASE = (
 )
 
 
-class Update(NamedTuple):
+class ModuleUpdate(NamedTuple):
     """What a LoRA adds to one module: `scale * up @ down`."""
 
     component: Component
     module: str
     tensors: Mapping[str, LazyTensor]  # by role, shaped for this module
     scale: float
-    layer: Layer  # that it comes from
+    layer: UpdateName  # that it comes from
 
     @property
     def rank(self) -> int:
@@ -60,8 +60,8 @@ class Update(NamedTuple):
         return {f"{path}.{PEFT_ENDS[role]}": one for role, one in self.tensors.items()}
 
 
-class Placed(NamedTuple):
-    updates: list[Update]
+class PlacedLora(NamedTuple):
+    updates: list[ModuleUpdate]
     components: list[Component]  # of the base
     keys: keys.Layers  # of every layer in the file
     formulas: list[str]  # of the scales
@@ -90,7 +90,7 @@ def needs_placing(
 
 def place(
     entries: Mapping[str, Any], file: Checkpoint, name: str, stated: Stated, base: StateDict
-) -> Placed:
+) -> PlacedLora:
     """Return the update of each of the base's modules that the LoRA in `entries` changes."""
     components = components_of(base)
     has_default = keys.is_of_a_pipeline(entries) or (
@@ -105,18 +105,18 @@ def place(
         homes = _homes_in_a_pipeline(parts, components, name)
     else:
         homes = dict.fromkeys(_parts_for(components[0], parts, name), components[0])
-    placed = Placed([], components, layers, [], _part_notes(parts, homes, name))
+    placed = PlacedLora([], components, layers, [], _part_notes(parts, homes, name))
     for prefix, component in homes.items():
         places = _places(parts[prefix], component, name)
         scales = reader.scales(prefix, parts[prefix])
         placed.formulas.append(scales.formula)
         placed.notes.extend(scales.notes)
         placed.updates.extend(
-            Update(component, module, tensors, scales.of_layers[layer], layer)
+            ModuleUpdate(component, module, tensors, scales.of_layers[layer], layer)
             for layer, own in parts[prefix].items()
             for module, tensors in _shared_out(own, places[layer], component)
         )
-    sources: dict[str, Layer] = {}
+    sources: dict[str, UpdateName] = {}
     for one in placed.updates:
         if (first := sources.setdefault(one.component.path(one.module), one.layer)) != one.layer:
             raise keys.given_twice(name, str(first), str(one.layer))
@@ -124,7 +124,7 @@ def place(
 
 
 def _checked(
-    layer: Layer, roles: Mapping[str, str], entries: Mapping[str, Any], name: str
+    layer: UpdateName, roles: Mapping[str, str], entries: Mapping[str, Any], name: str
 ) -> Tensors:
     """Return a layer's tensors, if they make an update."""
     tensors, label = {role: entries[key] for role, key in roles.items()}, clipped(str(layer), 120)
@@ -206,7 +206,7 @@ def _part_notes(
 # Which modules each layer is for.
 
 
-def _places(part: _Part, component: Component, name: str) -> dict[Layer, Place]:
+def _places(part: _Part, component: Component, name: str) -> dict[UpdateName, Successors]:
     found = {layer: component.places(layer) for layer in part}
     if lost := [str(layer) for layer, places in found.items() if not places]:
         raise _does_not_fit(name, f"{component.name or 'the model'} has no {listed(lost, 2)}")
@@ -228,7 +228,7 @@ def _does_not_fit(name: str, evidence: str) -> CheckpointError:
     return CheckpointError(f"{name} does not fit: {evidence}", code="mismatch", hint=_RIGHT_BASE)
 
 
-def _fits(tensors: Tensors, place: Place, component: Component) -> bool:
+def _fits(tensors: Tensors, place: Successors, component: Component) -> bool:
     shapes = [component.shapes[module] for module in place.modules]
     inputs = {_inputs(shape) for shape in (*shapes, tensors["down"].shape)}
     return len(inputs) == 1 and sum(shape[0] for shape in shapes) == tensors["up"].shape[0]
@@ -240,7 +240,7 @@ def _inputs(shape: Shape) -> Shape:
 
 
 def _shared_out(
-    tensors: Tensors, place: Place, component: Component
+    tensors: Tensors, place: Successors, component: Component
 ) -> Iterator[tuple[str, dict[str, LazyTensor]]]:
     """Yield each module of a place with all of `down`, and with its own rows of the rest."""
     rank, start = tensors["down"].shape[0], 0

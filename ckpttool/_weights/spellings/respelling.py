@@ -23,7 +23,7 @@ from ckpttool._weights.spellings.as_peft import as_peft, config_for
 from ckpttool._weights.spellings.components import is_pipeline
 from ckpttool._weights.spellings.keys import COMPONENTS, Layers
 from ckpttool._weights.spellings.originals import is_unet
-from ckpttool._weights.spellings.placing import Made, Update, place
+from ckpttool._weights.spellings.placing import Made, ModuleUpdate, place
 from ckpttool._weights.spellings.scales import one_alpha
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Edit, Step
@@ -107,7 +107,7 @@ def respelt(plan: Plan, spelling: str, base: StateDict, stated: Stated, is_folde
     return Respelt(plan.noting(Note("respelt", message), *placed.notes, *notes), header, companions)
 
 
-def _as_diffusers(parts: Mapping[str, Sequence[Update]], alpha: float) -> tuple[Made, str]:
+def _as_diffusers(parts: Mapping[str, Sequence[ModuleUpdate]], alpha: float) -> tuple[Made, str]:
     """Return the tensors of diffusers' file, and the text for its header."""
     made: Made = {}
     fields: dict[str, Any] = {}
@@ -117,14 +117,14 @@ def _as_diffusers(parts: Mapping[str, Sequence[Update]], alpha: float) -> tuple[
     return made, json.dumps(fields)
 
 
-def _by_component(updates: Sequence[Update]) -> dict[str, list[Update]]:
-    parts: dict[str, list[Update]] = {}
+def _by_component(updates: Sequence[ModuleUpdate]) -> dict[str, list[ModuleUpdate]]:
+    parts: dict[str, list[ModuleUpdate]] = {}
     for one in updates:
         parts.setdefault(_component_name(one), []).append(one)
     return parts
 
 
-def _component_name(update: Update) -> str:
+def _component_name(update: ModuleUpdate) -> str:
     """Return what a pipeline calls the update's model. Of a lone one, the LoRA may say that."""
     model, prefix = update.component, update.layer.prefix
     if model.is_known:

@@ -20,7 +20,7 @@ from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import MemoryStorage, verify_shared
 from ckpttool._tensor.views import packed
 from ckpttool._weights.lora.settings import Settings, Stated, alpha_unknown
-from ckpttool._weights.spellings.keys import COMPONENTS, Layer
+from ckpttool._weights.spellings.keys import COMPONENTS, UpdateName
 
 Tensors = Mapping[str, Any]  # of one layer, by role
 
@@ -40,7 +40,7 @@ def header_configs(file: Checkpoint) -> dict[str, dict[str, Any]]:
 class Scales(NamedTuple):
     """The scales of some layers, without the user's strength."""
 
-    of_layers: dict[Layer, float]
+    of_layers: dict[UpdateName, float]
     formula: str
     notes: list[Note]
 
@@ -52,7 +52,7 @@ class ScaleReader:
         self._file, self._name, self._stated, self._has_default = file, name, stated, has_default
         self.configs = header_configs(file)
 
-    def scales(self, prefix: str, layers: Mapping[Layer, Tensors]) -> Scales:
+    def scales(self, prefix: str, layers: Mapping[UpdateName, Tensors]) -> Scales:
         """Return the scales of the layers that have this prefix."""
         config, notes = self._config(prefix, layers)
         self._refuse_lacking(config, layers)
@@ -78,7 +78,7 @@ class ScaleReader:
         return Scales(found, settings.formula(), settings.notes() if config else notes)
 
     def _config(
-        self, prefix: str, layers: Mapping[Layer, Tensors]
+        self, prefix: str, layers: Mapping[UpdateName, Tensors]
     ) -> tuple[Mapping[str, Any] | None, list[Note]]:
         if configs := self.configs:
             names = (*COMPONENTS.get(prefix, ()), prefix, "", *(() if prefix else configs))
@@ -98,7 +98,7 @@ class ScaleReader:
         return None, [Note("adapter-setting", message, hint)] * (self._stated.alpha is None)
 
     def _refuse_lacking(
-        self, config: Mapping[str, Any] | None, layers: Mapping[Layer, Tensors]
+        self, config: Mapping[str, Any] | None, layers: Mapping[UpdateName, Tensors]
     ) -> None:
         """peft gives DoRA's magnitude, or a bias, to all layers of a model or to none."""
         for field, role in ROLE_OF_SETTING.items():
@@ -107,7 +107,7 @@ class ScaleReader:
                 evidence = f"the {role} of {clipped(str(lacking[0]), 120)} is missing"
                 raise damaged(self._name, evidence)
 
-    def _alphas(self, layers: Mapping[Layer, Tensors]) -> dict[Layer, float]:
+    def _alphas(self, layers: Mapping[UpdateName, Tensors]) -> dict[UpdateName, float]:
         held = {layer: own["alpha"] for layer, own in layers.items() if "alpha" in own}
         with expecting(packed(one) for one in held.values() if _is_one_number(one)):
             found = {layer: _number(value) for layer, value in held.items()}
