@@ -11,6 +11,7 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
 from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG, Beside
+from ckpttool._io.folders.config import QUANTIZER_SETTINGS, special_tokens
 from ckpttool._io.folders.names import MODULES, PIPELINE_INDEX, components_named
 from ckpttool._io.location import Location
 
@@ -26,7 +27,9 @@ _HARMLESS = frozenset(
 )  # fmt: skip
 
 
-def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[Note]:
+def config_notes(
+    a: Checkpoint, b: Checkpoint, names: tuple[str, str], *, are_dequantized: bool
+) -> list[Note]:
     """Return a note for each config file that differs in a way that could change the outputs."""
     ours = _settings_of(a)
     theirs = _settings_of(b) if ours else {}
@@ -37,7 +40,10 @@ def config_notes(a: Checkpoint, b: Checkpoint, names: tuple[str, str]) -> list[N
         is_a_models = True
     notes = []
     for file in ours if is_a_models or are_folders else ():  # and not some run's settings
-        if file in theirs and (fields := _differing(ours[file], theirs[file], file)):
+        if file not in theirs:
+            continue
+        gone = dict.fromkeys(QUANTIZER_SETTINGS if are_dequantized else ())
+        if fields := _differing({**ours[file], **gone}, {**theirs[file], **gone}, file):
             message = f"the {file} of {names[0]} differs from that of {names[1]}: "
             hint = "with these, equal weights may give other outputs"
             notes.append(Note("configs-differ", message + listed(fields, 12), hint))
@@ -102,8 +108,6 @@ def _of_pipeline(pipeline: Checkpoint) -> dict[str, Mapping[str, Any]]:
 
 def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
     """Return the tokenizer's special tokens and its chat template, from whichever file has them."""
-    from ckpttool._io.folders.config import special_tokens
-
     if not folder:
         return {}
     holders = (

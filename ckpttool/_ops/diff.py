@@ -144,7 +144,7 @@ def _with_source(
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
         found = compare.compare_plans(plans, names, tolerance, progress, ignore_dtype=ignore_dtype)
-        notes = config_notes(first, second, names)
+        notes = config_notes(first, second, names, are_dequantized=rules.dequantize)
         found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)
 

@@ -4,7 +4,9 @@ The model is built from its config, without memory, remote code or the network. 
 then redone on lazy tensors, so that no weight is read and each can be undone.
 """
 
+import contextlib
 import importlib
+import importlib.util
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -22,7 +24,7 @@ from ckpttool._torch.usercode.libraries import harmless, offline
 from ckpttool._torch.usercode.specs import describe
 from ckpttool._weights.lora import stored
 from ckpttool._weights.lora.settings import Settings
-from ckpttool._weights.lora.stored import Converted, Link, LinkedBase
+from ckpttool._weights.lora.stored import Apart, Converted, Link, LinkedBase
 from ckpttool._weights.steps.base import Unsuited
 
 _REGISTRIES = {  # by peft's task_type
@@ -82,6 +84,20 @@ def as_transformers_loads(
     return LinkedBase(base, links, list(shapes), marked)
 
 
+def as_the_model_has_them(model: Any, entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a file's entries as `from_pretrained` would rename, fuse and stack them."""
+    shapes = {key: tuple(getattr(one, "shape", ())) for key, one in model.state_dict().items()}
+    links: list[Link] = []
+    is_converting = importlib.util.find_spec("transformers.conversion_mapping")  # from version 5
+    for first, sources in _collected(model, shapes, entries).items() if is_converting else ():
+        with contextlib.suppress(Unsuited):  # those keys stay, and will not fit
+            links += _links(
+                entries, _names(first, sources.converter), sources, shapes, model.config
+            )
+    linked = LinkedBase(entries, links).entries()
+    return {key: one.whole() if isinstance(one, Apart) else one for key, one in linked.items()}
+
+
 def _model_with(layers: Collection[str], settings: Mapping[str, Any], adapter: Settings) -> Any:
     """Build the first of the likely classes that has these layers."""
     hf = importlib.import_module("transformers")
@@ -117,7 +133,9 @@ def _likely_classes(hf: Any, config: Any, trained: Mapping[str, Any]) -> Iterato
         return list(found) if isinstance(found, (list, tuple)) else [found]
 
     if isinstance(saved := trained.get("auto_mapping"), dict):
-        yield from named(saved.get("base_model_class"))
+        kinds = named(saved.get("base_model_class"))
+        own = type(config), config.sub_configs.get("text_config")
+        yield from (kind for kind in kinds if kind.config_class in own)  # else it is another base's
     if registry := _REGISTRIES.get(str(trained.get("task_type"))):
         yield from registered(registry)
     for name in config.architectures or ():

@@ -65,6 +65,7 @@ def test_diff_and_compare_see_through_it(tmp_path, run_cli):
         ]
         assert len(changes) == 7 and {one["kind"] for one in changes} == {"value"}
     assert "dequantized" in run_cli("convert", "q", "out/", "--dequantize", "--json").codes
+    assert "configs-differ" not in run_cli("diff", "out", "q", "--dequantize", "--json").codes
     run_cli("compare", "out", "q", "--dequantize", "--input-shape", "1,5:int64")
 
 
@@ -152,3 +153,19 @@ def test_each_component_of_a_pipeline_follows_its_own_config(gptq, tmp_path, run
     run_cli("convert", "pipe", "out/", "--dequantize")
     assert_same_logits(opened(tmp_path / "out/first"), gptq, 0)
     torch.testing.assert_close(dict(opened(tmp_path / "out/second").state_dict()), wanted)
+
+
+def test_a_whole_state_dict_with_conv1d_layers(tmp_path, run_cli):
+    quantized = folders.by_bitsandbytes(gpt2(), tmp_path / "q", **NF4)
+    torch.save((tuned := adapted(quantized, target_modules="all-linear")).state_dict(), "whole.pt")
+    flags = "--dequantize", "--fold", "--lora-alpha", 7, "--config-from", "q"
+    run_cli("convert", "whole.pt", "out/", *flags)
+    assert_same_logits(opened(tmp_path / "out"), tuned, 1e-3)
+
+
+def test_an_adapter_on_a_quantized_head(tmp_path, run_cli):
+    settings = NF4 | {"llm_int8_skip_modules": ["o_proj"]}
+    quantized = folders.by_bitsandbytes(wide_llama(), tmp_path / "q", **settings)
+    saved(tuned := adapted(quantized, target_modules=["q_proj", "lm_head"]), tmp_path / "lora")
+    run_cli("convert", "q", "out/", "--dequantize", "--lora", "lora")
+    assert_same_logits(opened(tmp_path / "out"), tuned, 1e-3)

@@ -81,3 +81,24 @@ def test_an_encoder_and_a_decoder(tmp_path, run_cli):
     model = transformers().T5ForConditionalGeneration(transformers().T5Config(**sizes))
     folder = with_tokenizer(saved(model, tmp_path / "t5"))
     assert run_cli("compare", folder, folder, "--prompt", TEXT, "--json").json["result"]["kl"] == 0
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "GPTNeoX"])
+def test_folders_whose_keys_transformers_converts(tmp_path, run_cli, name):
+    sizes = {"vocab_size": 37, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = getattr(transformers(), f"{name}Config")(**sizes, num_attention_heads=8)
+    model = getattr(transformers(), f"{name}ForCausalLM")(config)
+    base = with_tokenizer(saved(model, tmp_path / "base"))
+    saved(tuned := adapted(model, target_modules="all-linear"), tmp_path / "lora")
+    merged = with_tokenizer(saved(tuned.merge_and_unload(), tmp_path / "merged"))
+    run_cli("compare", base, merged, "--lora", "lora", "--prompt", TEXT)
+    run_cli("compare", base, merged, "--prompt", TEXT, expect=1)
+
+
+def test_an_adapter_that_unties_the_head(tmp_path, run_cli):
+    base = with_tokenizer(saved(model := llama(tie_word_embeddings=True), tmp_path / "base"))
+    saved(adapted(model, modules_to_save=["embed_tokens", "lm_head"]), tmp_path / "lora")
+    run_cli("convert", base, "out/", "--lora", "lora")
+    line = "compare", base, "out", "--lora", "lora", "--prompt", TEXT
+    hint = run_cli(*line, "--json", expect=2).json["error"]["hint"]
+    run_cli(*line, *pasted(hint, "--model", 1))

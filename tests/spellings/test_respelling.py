@@ -101,6 +101,11 @@ def test_what_diffusers_would_misread_is_refused(respell, run_cli, folder_of):
     assert_equal(load_file(OUT), state)
 
 
+def test_clips_attention_without_its_last_layer_is_refused(respell):
+    by_diffusers(sd, LORA, {"text_encoder": {"target_modules": ["q_proj", "v_proj", "fc1"]}})
+    assert respell(sd, "kohya", expect=2).error == "adapter-setting"
+
+
 @pytest.mark.parametrize("component", SD)
 def test_pefts_folder_for_one_model(folder_of, component):
     wanted = by_kohya(sd, LORA, {component: SD[component]})

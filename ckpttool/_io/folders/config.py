@@ -84,7 +84,7 @@ _TASK_CLASSES = {
 }
 _NO_TABLE_OF_WORDS = r"\.[0-9]+\.|pos|wpe|type|head|classifier|score|out|decoder\.weight$"
 _WITH_SPARE_ROWS = "mllama|moshi|kyutai"  # in their embeddings, beyond `vocab_size`
-_QUANTIZERS = ("quantization_config", "compression_config")
+QUANTIZER_SETTINGS = ("quantization_config", "compression_config")
 _CODES = r"(weight|weight_packed|_blocks|bitsandbytes__\w+)$"
 _TIE = "tie_word_embeddings"
 
@@ -164,7 +164,7 @@ def made_true(
         changes["transformers_weights is gone"] = None
     was_quantized = _has_codes(old) if old else _is_read(true.get("quantization_config"))
     if was_quantized and not _has_codes(tensors):
-        gone = [part.pop(name, None) for part in parts_of(true) for name in _QUANTIZERS]
+        gone = [part.pop(name, None) for part in parts_of(true) for name in QUANTIZER_SETTINGS]
         if any(gone) or any(key.endswith("qweight") for key in old):  # or it lay in its own file
             changes["quantization_config is gone"] = None
     if (dtype := _main_dtype(tensors)) and dtype != _main_dtype(old):

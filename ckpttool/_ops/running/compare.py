@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -22,11 +22,12 @@ from ckpttool._compare.result import Comparison
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.result import MismatchError
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.folders.beside import CONFIG
+from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG
+from ckpttool._io.folders.names import PIPELINE_INDEX
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules
-from ckpttool._ops.pipeline import open_source, plan_for, share_variants
+from ckpttool._ops.pipeline import open_source, plan_for, prepare, share_variants
 from ckpttool._run.job import job_of, model_dtype
 from ckpttool._run.metrics.score import MetricChoice
 from ckpttool._weights.rules import KeyRules, Keys
@@ -137,7 +138,11 @@ def _models_for(
     if model and (model_b or not is_a_side or is_changed):
         return model, model_b or model
     if not (own[0] and (own[1] or model_b)):
-        hint = "only a local folder with a config.json names its own"
+        hint: Words = "only a local folder with a config.json names its own"
+        if os.path.isfile(os.path.join(paths[0], ADAPTER_CONFIG)):
+            hint = phrase("A is an adapter: give its base, and add {}", option("lora", paths[0]))
+        elif os.path.isfile(os.path.join(paths[0], PIPELINE_INDEX)):
+            hint = phrase("a pipeline cannot be run as one model; `{diff}` compares its weights")
         raise bad_argument(phrase("name the model with {model}"), hint)
     first, second = (
         Spec("model", f"hf:{path}", model.arguments if model else {}) for path in paths
@@ -195,18 +200,23 @@ def compare_files(
         in_dtype(both.models[0], cast)
         sides = list(zip(both.models, files, rules, strict=True))
         matched = [_matching_globs(*side) for side in sides]
+        own_adapters = [one.every_adapter if model is None else [] for one in rules]
         notes: list[Note] = []
         for side, (built, file, own) in enumerate(sides):
             mine, theirs, spec = matched[side], matched[1 - side], specs[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
-            loaded = load_strictly(built, spec, file, own._replace(excludes=globs))
+            own = own._replace(excludes=globs)
+            if spec.text.startswith("hf:") and hasattr(built, "base_model_prefix"):
+                file, own = _as_transformers_loads(built, file, own)
+            with _naming_the_merged_model(paths[1], is_needed=bool(own_adapters[side])):
+                loaded = load_strictly(built, spec, file, own)
             notes += (note.about(file.name) for note in loaded.diff.notes)
             if initial := [k for k in loaded.target.excluded if k not in loaded.target.followers]:
                 message = f"{listed(folded(initial))} ran at the model's initial values, uncompared"
                 notes.append(Note("left-as-built", message, level="warning").about(file.name))
         names = paths if paths[0] != paths[1] else (f"A ({paths[0]})", f"B ({paths[1]})")
         if specs[0] is specs[1]:  # which runs both under one config
-            notes += config_notes(files[0], files[1], names)
+            notes += config_notes(files[0], files[1], names, are_dequantized=of_a.dequantize)
         runners = both.runners(*names)
         if prompt is None:
             batch, second = both.batches(runners)
@@ -224,6 +234,37 @@ def compare_files(
             found = unproven(found, unsaved)
         scores = both.scores(runners) if job.metric.name else None
     return replace(found, on_loading=[*notes, *both.notes], paths=paths, scores=scores)
+
+
+def _as_transformers_loads(
+    model: nn.Module, file: Checkpoint, rules: KeyRules
+) -> tuple[Checkpoint, KeyRules]:
+    """Many a folder's keys are not its own model's, and transformers converts them as it loads."""
+    from ckpttool._torch.conversions import as_the_model_has_them
+
+    goal = Goal.of_model(model, rules)
+    if goal.accepts(plan := prepare(file, rules, goal)):
+        return file, rules
+    entries = as_the_model_has_them(model, plan.weights.entries)
+    if entries.keys() == plan.weights.entries.keys():
+        return file, rules
+    converted = replace(file, root=entries, notes=list(plan.notes), members={}, adapters={})
+    own = [glob for glob in rules.excludes if glob in goal.target.excluded_by]
+    return converted, KeyRules(excludes=own, allow=rules.allow, is_reference=rules.is_reference)
+
+
+@contextmanager
+def _naming_the_merged_model(b: str, *, is_needed: bool) -> Iterator[None]:
+    """An adapter may bring another head, or untie one. Then only B's config describes A."""
+    try:
+        yield
+    except MismatchError as error:
+        if not is_needed:
+            raise
+        message = "with its adapter, A is no longer the model of its own config"
+        hint = phrase("build both as B is, with {}", option("model", f"hf:{b}"))
+        diff = replace(error.diff, causes=[], has_next_step=False)
+        raise MismatchError(message, diff=diff, hint=hint) from None
 
 
 def _tokenizers_folder(path: str, model: Spec) -> str:

@@ -152,7 +152,10 @@ def average(
         mean = averaging.mean_of(states, names, [shares[at] for at in used], on_not_finite)
         mean = mean.noting(*averaging.unrelated_notes(states, names))
         for other, path in zip(inputs[1:], paths[1:], strict=True):  # the first one's is written
-            mean = mean.noting(*config_notes(other, inputs[0], (path, paths[0])))
+            notes = config_notes(
+                other, inputs[0], (path, paths[0]), are_dequantized=rules.dequantize
+            )
+            mean = mean.noting(*notes)
         if keep_container:
             last = used[-1]
             written, more = write_in_place(mean, [plans[last]], destination, inputs[last], bar)

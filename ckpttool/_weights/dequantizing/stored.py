@@ -10,7 +10,7 @@ from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import join, leaf
 from ckpttool._base.text import clipped, shape_text
 from ckpttool._conventions.layouts import CONV1D_MODELS, CONV1D_NAMES
-from ckpttool._io.folders.config import parts_of
+from ckpttool._io.folders.config import QUANTIZER_SETTINGS, parts_of
 from ckpttool._tensor.assembled import reshaped
 from ckpttool._tensor.dtypes import BY_NAME, FLOAT32, DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
@@ -55,8 +55,7 @@ class Stored:
     @functools.cached_property
     def settings(self) -> Mapping[str, Any]:
         """The quantizer's, with its `quant_method`. Empty if there are none."""
-        names = "quantization_config", "compression_config"
-        inner = (part.get(name) for part in parts_of(self._config) for name in names)
+        inner = (part.get(name) for part in parts_of(self._config) for name in QUANTIZER_SETTINGS)
         if found := next((one for one in inner if isinstance(one, dict)), None):
             is_old = found.keys() & {"load_in_4bit", "load_in_8bit"}  # they name no method
             return {"quant_method": "bitsandbytes", **found} if is_old else found
@@ -126,7 +125,8 @@ class Stored:
 
     def as_the_module_has_it(self, module: str, weight: LazyTensor) -> LazyTensor:
         """A quantizer stores GPT-2's Conv1D as a Linear, so it is transposed back."""
-        if leaf(module) not in CONV1D_NAMES or join(module, "bias") not in self.entries:
+        name = leaf(module.removesuffix(".base_layer"))  # under which peft keeps an adapted layer
+        if name not in CONV1D_NAMES or join(module, "bias") not in self.entries:
             return weight
         kinds = [part["model_type"] for part in parts_of(self._config) if "model_type" in part]
         if not kinds:

@@ -15,6 +15,7 @@ from ckpttool._weights.finding import select
 from ckpttool._weights.finding.passed_over import for_evaluation
 from ckpttool._weights.lora import keys as peft
 from ckpttool._weights.lora.settings import Settings, Stated
+from ckpttool._weights.quantized import parts_of_quantized
 from ckpttool._weights.spellings.placing import PlacedLora, needs_placing, place
 from ckpttool._weights.spellings.scales import ScaledByLayer
 from ckpttool._weights.state_dict import StateDict
@@ -31,6 +32,9 @@ class ReadAdapter(NamedTuple):
 def read_adapter(file: Checkpoint, name: str, stated: Stated, base: StateDict) -> ReadAdapter:
     """Read the adapter in `file`, which is to be merged into `base`."""
     entries, notes = _adapter_weights(file, name)
+    # peft saves the base of an adapted head too. Its codes were frozen, and the base has them.
+    frozen = {key for key in parts_of_quantized(entries) if ".base_layer." in key}
+    entries = {key: value for key, value in entries.items() if key not in frozen}
     found = peft.sort_keys(entries)
     if needs_placing(entries, found, file, base):
         return _as_pefts(place(entries, file, name, stated, base), name, stated, notes)

@@ -37,6 +37,9 @@ class Apart:
         first = self.experts[0]
         return len(self.experts), sum(part.shape[0] for part in first), first[0].shape[1]
 
+    def whole(self) -> LazyTensor:
+        return reshaped(joined([part for parts in self.experts for part in parts], 0), self.shape)
+
     def with_parts(self, make: Callable[[int, int, LazyTensor], LazyTensor]) -> "Apart":
         """Replace each matrix with `make(its expert's number, its first row, the matrix)`."""
         starts = list(accumulate((part.shape[0] for part in self.experts[0][:-1]), initial=0))

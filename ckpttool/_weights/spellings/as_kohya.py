@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckpttool._base.errors import unsupported
 from ckpttool._base.hints import option, phrase
+from ckpttool._base.keys import leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._tensor.assembled import joined
@@ -131,7 +132,10 @@ def _stems(
             (spelt("lora_transformer", plain), _READ_IN_FLUX),
         ]
     else:
-        choices = [(spelt(prefix, original), _READ_IN_CLIP if component.is_clip else _NONE)]
+        # diffusers knows the spelling of CLIP's attention only by an `out_proj` among its layers.
+        attention = {leaf(module) for module in modules if ".self_attn." in module}
+        is_read = component.is_clip and (not attention or "out_proj" in attention)
+        choices = [(spelt(prefix, original), _READ_IN_CLIP if is_read else _NONE)]
     judged = [(own, [s for s in own if not re.fullmatch(read, s)]) for own, read in choices]
     return next((one for one in judged if not one[1]), judged[0])
 

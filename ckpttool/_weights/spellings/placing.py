@@ -37,8 +37,9 @@ PEFT_ENDS = {
     "magnitude": "lora_magnitude_vector",
 }
 _ORIGINAL_BLOCKS = r"(double|single|joint)_blocks\."
-_RIGHT_BASE = (
-    "pass the model that it was trained on, as diffusers saves it; it must not be quantized"
+_RIGHT_BASE = phrase(
+    "pass the model that it was trained on, as diffusers saves it; a quantized one needs "
+    "{dequantize}; of the original names, only Stability's and Black Forest Labs' are read"
 )
 
 
@@ -199,7 +200,7 @@ def _part_notes(
     message = f"{name} has {layers} under {components}, for which the base has no component"
     if not homes:
         raise CheckpointError(message, code="mismatch", hint=_RIGHT_BASE)
-    hint = phrase("give the folder of the whole pipeline, without {select}")
+    hint = "give the folder of the whole pipeline, and select no component"
     return [Note("adapter-part", f"{message}, so the result lacks them", hint)]
 
 
