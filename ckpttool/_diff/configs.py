@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -64,7 +65,7 @@ def _settings_of(checkpoint: Checkpoint) -> dict[str, Mapping[str, Any]]:
         found |= {
             name: beside.settings_if_sound(name) for name in (*companions.SETTINGS, *_SENTENCES)
         }
-        found["tokenizer"] = _tokenizer_of(beside, beside.folder_with(*companions.TOKENIZER))
+        found |= _of_tokenizer("tokenizer", beside, beside.folder_with(*companions.TOKENIZER))
         with contextlib.suppress(CheckpointError):
             if root := beside.folder_with(MODULES):
                 paths = module_folders(beside, root)
@@ -99,15 +100,17 @@ def _of_pipeline(pipeline: Checkpoint) -> dict[str, Mapping[str, Any]]:
         for file in (one for one in folder.listing() or () if one.endswith(CONFIG)):
             settings = beside.settings_in(folder, file)
             if file == "tokenizer_config.json":  # prompts are padded to this length
-                length = {"model_max_length": settings.get("model_max_length")}
-                found[name] = _tokenizer_of(beside, folder) | length
+                length = settings.get("model_max_length")
+                found |= _of_tokenizer(name, beside, folder, model_max_length=length)
             else:
                 found[f"{name}/{file}"] = settings
     return found
 
 
-def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
-    """Return the tokenizer's special tokens and its chat template, from whichever file has them."""
+def _of_tokenizer(
+    name: str, beside: Beside, folder: Location | None, **more: Any
+) -> dict[str, Mapping[str, Any]]:
+    """Return its special tokens, chat template and vocabulary, from whichever files have them."""
     if not folder:
         return {}
     holders = (
@@ -118,7 +121,25 @@ def _tokenizer_of(beside: Beside, folder: Location | None) -> dict[str, Any]:
         if file := beside.open_in(folder, "chat_template.jinja"):
             template = bytes(file.read(0, min(file.nbytes, MIB))).decode(errors="replace")
     tokens = {f"{role}_token": text for role, text in special_tokens(beside, folder).items()}
-    return {**tokens, "chat_template": template}
+    return {
+        name: {**tokens, "chat_template": template, **more},
+        f"vocabulary of the {name}": _vocabulary(beside, folder),
+    }
+
+
+def _vocabulary(beside: Beside, folder: Location) -> dict[str, Any]:
+    """Return the added tokens by number, and a checksum of the others."""
+    whole = beside.settings_in(folder, "tokenizer.json")
+    try:
+        words = whole["model"]["vocab"]
+        added = {f"token {one['id']}": one["content"] for one in whole["added_tokens"]}
+    except (KeyError, TypeError):
+        words = beside.settings_in(folder, "vocab.json")
+        added = {
+            f"token {n}": k for k, n in beside.settings_in(folder, "added_tokens.json").items()
+        }
+    checksum = zlib.crc32(json.dumps(words, sort_keys=True).encode())
+    return {"checksum": checksum, **added} if words else {}
 
 
 def _differing(a: Mapping[str, Any], b: Mapping[str, Any], file: str) -> list[str]:

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.lora.conftest import assert_same_logits, llama, opened, saved, transformers
+from tests.lora.conftest import adapted, assert_same_logits, llama, opened, saved, transformers
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 24, "num_key_value_heads": 2}
@@ -80,3 +80,17 @@ def test_the_hint_writes_the_right_folder(run_cli, save, tmp_path):
     flags = re.search(r"--model \S+ --auto", said.json["error"]["hint"])[0]
     run_cli("fix", path, *flags.split(), "-o", "fitted/")
     assert_same_logits(opened("fitted"), model, 0)
+
+
+def test_whispers_head_is_untied(tmp_path, run_cli):
+    sizes = {"vocab_size": 37, "d_model": 12, "encoder_layers": 1, "decoder_layers": 1}
+    tokens = dict.fromkeys(
+        ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0
+    )
+    config = transformers().WhisperConfig(**sizes, **tokens, max_source_positions=4)
+    saved(model := transformers().WhisperForConditionalGeneration(config), tmp_path / "base")
+    saved(tuned := adapted(model, target_modules=["q_proj", "proj_out"]), tmp_path / "lora")
+    run_cli("convert", "base", "out/", "--lora", "lora")
+    merged = opened(tmp_path / "out", "WhisperForConditionalGeneration")
+    batch = {"input_features": torch.randn(1, 80, 8), "decoder_input_ids": torch.tensor([[1, 5]])}
+    torch.testing.assert_close(merged(**batch).logits, tuned(**batch).logits, rtol=0, atol=1e-4)

@@ -102,3 +102,18 @@ def test_an_adapter_that_unties_the_head(tmp_path, run_cli):
     line = "compare", base, "out", "--lora", "lora", "--prompt", TEXT
     hint = run_cli(*line, "--json", expect=2).json["error"]["hint"]
     run_cli(*line, *pasted(hint, "--model", 1))
+
+
+def test_tables_that_transformers_does_not_save(tmp_path, run_cli):
+    sizes = {"vocab_size": 37, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    config = transformers().MarianConfig(**sizes, pad_token_id=0, decoder_start_token_id=0)
+    folder = with_tokenizer(saved(transformers().MarianMTModel(config), tmp_path / "marian"))
+    run_cli("convert", folder, "half/", "--dtype", "bfloat16")
+    run_cli("compare", "half", folder, "--prompt", TEXT)
+
+
+@pytest.mark.parametrize("fault", [{"swapped": ("w3", "w4")}, {"words": 32}])
+def test_diff_sees_another_vocabulary(base, tmp_path, run_cli, fault):
+    other = shutil.copytree(base, tmp_path / "other")
+    assert "configs-differ" not in run_cli("diff", base, other, "--json").codes
+    assert "configs-differ" in run_cli("diff", base, with_tokenizer(other, **fault), "--json").codes

@@ -246,6 +246,8 @@ def _as_transformers_loads(
     if goal.accepts(plan := prepare(file, rules, goal)):
         return file, rules
     entries = as_the_model_has_them(model, plan.weights.entries)
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()  # such as Marian's sinusoids
+    entries = {k: v for k, v in goal.target.weights.entries.items() if k in unsaved} | entries
     if entries.keys() == plan.weights.entries.keys():
         return file, rules
     converted = replace(file, root=entries, notes=list(plan.notes), members={}, adapters={})

@@ -50,7 +50,8 @@ def ties_of(
     is_tied = not heads if stated is None else bool(stated)
     if len(embeddings) == len(heads) == 1 and not same_value(base[embeddings[0]], base[heads[0]]):
         is_tied = False  # whatever the config says
-    is_shared = config.get("is_encoder_decoder") or _is_above_a_decoder(embeddings, base)
+    reads_tokens = config.get("is_encoder_decoder") and "num_mel_bins" not in config  # not speech
+    is_shared = reads_tokens or _is_above_a_decoder(embeddings, base)
     if is_shared and (is_moved or (is_tied and keys_like(HEAD, apart))):
         raise _cannot_untie(adapter, "embeddings that its encoder, decoder and head share")
     if is_tied and any(

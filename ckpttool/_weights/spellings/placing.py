@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool._base.errors import CheckpointError, damaged
+from ckpttool._base.errors import CheckpointError, damaged, unsupported
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, counted, listed, shape_text
@@ -129,6 +129,9 @@ def _checked(
 ) -> Tensors:
     """Return a layer's tensors, if they make an update."""
     tensors, label = {role: entries[key] for role, key in roles.items()}, clipped(str(layer), 120)
+    if roles.keys() == {"alpha"}:
+        what = f"a LoRA whose {clipped(roles['alpha'], 120)} belongs to no layer"
+        raise unsupported(name, what, "load it with diffusers, and save it again")
     if not {"down", "up"} <= tensors.keys():
         raise damaged(name, f"a part of the LoRA of {label} is missing")
     for role, one in tensors.items():
