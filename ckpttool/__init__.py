@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ckpttool._ops.convert import convert
     from ckpttool._ops.diff import diff
     from ckpttool._ops.fix import fix
+    from ckpttool._ops.identifying.identify import identify
     from ckpttool._ops.inspect import inspect
     from ckpttool._ops.load import load
     from ckpttool._ops.load_into import load_into
@@ -47,6 +48,7 @@ __all__ = [
     "diff",
     "fix",
     "history",
+    "identify",
     "inspect",
     "load",
     "load_into",
@@ -72,6 +74,7 @@ _HOMES = {
     "diff": "_ops.diff",
     "fix": "_ops.fix",
     "history": "_ops.runs.history",
+    "identify": "_ops.identifying.identify",
     "inspect": "_ops.inspect",
     "load": "_ops.load",
     "load_into": "_ops.load_into",

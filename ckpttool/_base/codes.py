@@ -205,6 +205,11 @@ NOTES: dict[str, tuple[Level, str]] = {
     "using-cpu": ("info", "No usable GPU was found"),
     "device-chosen": ("info", "Which GPUs had the most free memory"),
     "added-tokens": ("info", "One of two tokenizers has more tokens, and they agree on the others"),
+    "identified": ("info", "How `identify` came to its arguments"),
+    "stale-record": ("warning", "The file records a setting that its shapes or the model rule out"),
+    "equal-fits": ("warning", "Several architectures have the file's keys and shapes"),
+    "fits-after-repair": ("error", "No model fits as the file is, but one would after `--auto`"),
+    "unidentified": ("error", "No model was found that has the file's keys and shapes"),
     "uniform-input": ("info", "Normal noise gave NaN or infinity; noise from 0 to 1 did not"),
     "stale-statistics": ("warning", "The statistics do not match the data; `info` once mended"),
     "code-may-differ": (

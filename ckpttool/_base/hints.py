@@ -28,6 +28,7 @@ class Call(NamedTuple):
     given: tuple[Option, ...] = ()
     file: str | None = None  # if it works on just one, and `fix` could take the same options
     is_folder: bool = False  # whether that is a folder, whose output has no default name
+    first: str | None = None  # of its files
 
     def options(self, *names: str) -> list[Option]:
         return [option for name in names for option in self.given if option.name == name]
@@ -177,7 +178,20 @@ class _Repair(NamedTuple):
         return phrase("`{}`", command("fix", options=[Option(self.name)]))
 
 
-_Part = _Name | _Given | _Command | _Either | _UsersOwn | _Repair
+class _Identifying(NamedTuple):
+    """`identify` for the file and the model of the running call."""
+
+    def resolved(self, who: Reader) -> Words:
+        call = who.call
+        # Not the model's arguments, as one of them may be what is wrong.
+        same = call.options("model", *KEYS) if call else []
+        file = call and call.first
+        if who.is_shell or (call and call.options("model")):
+            return command("identify", file or "FILE", options=same)
+        return f"ckpttool.identify({repr(file) if file else 'source'}, type(model))"
+
+
+_Part = _Identifying | _Name | _Given | _Command | _Either | _UsersOwn | _Repair
 
 
 def phrase(template: str, *parts: object) -> Text:
@@ -221,6 +235,11 @@ def repairing(name: str) -> Text:
     return Text(_Repair(name))
 
 
+def identifying() -> Text:
+    """The advice where a model was built at another width or depth than a file's."""
+    return phrase("find the arguments that the file was saved with: `{}`", Text(_Identifying()))
+
+
 def either(python: Words, shell: Words) -> Text:
     """For where the two readers need other advice, and not only another spelling."""
     return Text(_Either(python, shell))
@@ -232,7 +251,7 @@ def joined_by(separator: Words, parts: Iterable[Words]) -> Text:
 
 def _plain_parts(text: Words, who: Reader) -> Iterator[str | _Name | _Given | _Command]:
     for part in Text(text).parts:
-        if isinstance(part, _Either | _UsersOwn | _Repair):
+        if isinstance(part, _Either | _UsersOwn | _Repair | _Identifying):
             yield from _plain_parts(part.resolved(who), who)
         else:
             yield part

@@ -28,7 +28,8 @@ class Setting(NamedTuple):
 def _spec(name: str, description: str, home: str = "fix") -> dict[str, Setting]:
     """The option that names the user's code, and the one that gives that code its arguments."""
     about = (
-        f"An argument for {flag(name)}: a Python literal, true, false or none, or else a string."
+        f"An argument for {flag(name)}: a Python literal, true, false or none, @SPEC for an "
+        "object, or else a string."
     )
     return {
         name: Setting(description, "SPEC", "spec", home=home),
@@ -94,7 +95,7 @@ SETTINGS = {
     **_spec(
         "model",
         "The model: file.py:callable, package.module:callable, a file.py with one module class, "
-        "timm:NAME, or hf:FOLDER for the architecture in its config.json.",
+        "timm:NAME, hf:CLASS, or hf:FOLDER for the architecture in its config.json.",
     ),
     "like": Setting(
         "A checkpoint whose keys and shapes are the target.",
@@ -282,6 +283,8 @@ def showing_options(operation: str) -> list[str]:
 
 def name_for(parameter: str) -> str | None:
     """The option that a function's parameter stands for: `no_unwrap` for `unwrap`."""
+    if parameter == "arguments":  # `identify` has just one SPEC
+        return "model_arg"
     return next((n for n in (f"no_{parameter}", parameter.rstrip("_")) if n in SETTINGS), None)
 
 

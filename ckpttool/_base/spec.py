@@ -22,6 +22,8 @@ from ckpttool._base.values import (
 
 Arguments = Mapping[str, Any] | Iterable[str] | None
 
+NAMES_AN_OBJECT = r"@[^\s:]+:[A-Za-z_][\w.]*"  # as an argument's value
+
 _WORDS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 
 
@@ -89,7 +91,7 @@ def _argument(name: str, pair: str) -> tuple[str, Any]:
     import ast
 
     key, equals, text = str(pair).partition("=")
-    if not equals or not key.isidentifier():
+    if not equals or not all(map(str.isidentifier, key.split("."))):
         raise bad_value(f"{name}_arg", pair, "NAME=VALUE")
 
     class Words(ast.NodeTransformer):

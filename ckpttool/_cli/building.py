@@ -131,7 +131,9 @@ def _called(
 ) -> int:
     parameters, call = signature_of(function).parameters, call_of(function, arguments)
     reserve_stdout()
-    if name == "compare" or any(SETTINGS[option.name].kind == "spec" for option in call.given):
+    if name in ("compare", "identify") or any(
+        SETTINGS[option.name].kind == "spec" for option in call.given
+    ):
         expect_user_code()
     if "progress" in parameters:
         arguments["progress"] = sys.stderr.isatty() and not showing["quiet"]

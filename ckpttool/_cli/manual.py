@@ -52,6 +52,17 @@ _DIFF = """Say what differs, why, and which flags would mend it.
           --model-arg num_classes=10
     """
 
+_IDENTIFY = """Find the architecture and the arguments that a file was saved from.
+
+    With --model, it solves for that constructor's arguments, and lists those that shapes cannot
+    show. Without, it searches timm, torchvision and transformers. Exits 1 if nothing fits.
+
+    \b
+    Examples:
+      ckpttool identify old.pth --model net.py:Net
+      ckpttool identify mystery.pth
+    """
+
 _COMPARE = """Run two checkpoints on one input, and name the layer at which they diverge.
 
     Each is loaded strictly, into its own model or both into one. Renames, a recipe and a LoRA
@@ -154,6 +165,7 @@ COMMANDS = {
     "inspect": Command("ckpttool._ops.inspect:inspect", "FILE", _INSPECT),
     "fix": Command("ckpttool._ops.fix:fix", "FILE...", _FIX),
     "diff": Command("ckpttool._ops.diff:diff", "A [B]", _DIFF),
+    "identify": Command("ckpttool._ops.identifying.identify:identify", "FILE", _IDENTIFY),
     "compare": Command("ckpttool._ops.running.compare:compare_files", "A B", _COMPARE),
     "port": Command("ckpttool._ops.running.port:port_file", "FILE", _PORT),
     "validate": Command("ckpttool._ops.running.validate:validate", "[FILE]...", _VALIDATE),

@@ -163,6 +163,17 @@ def _collected(model: Any, own: Mapping[str, Any], keys: Collection[str]) -> dic
     return found
 
 
+def renamed_on_loading(model: Any, keys: Collection[str]) -> dict[str, str]:
+    """Return each key with the name that `from_pretrained` gives it, where it only renames."""
+    if not importlib.util.find_spec("transformers.conversion_mapping"):  # before version 5
+        return {key: key for key in keys}
+    loading = importlib.import_module("transformers.core_model_loading")
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    transforms = mapping.get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    return {key: loading.rename_source_key(key, renamings, [])[0] for key in keys}
+
+
 def _names(first: str, converter: Any) -> list[str]:
     """Return all the keys that a converter makes: for `q_proj`, also `k_proj` and `v_proj`."""
     ours, *others = converter.target_patterns if converter else [first]

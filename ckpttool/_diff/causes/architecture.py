@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.hints import Words, phrase
+from ckpttool._base.hints import Words, identifying, phrase
 from ckpttool._base.keys import ancestors, folded, is_index, join, leaf, parent, pattern
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.norms import COUNTER, MEAN, STATISTICS
@@ -97,7 +97,7 @@ def explain_moved_end(evidence: Evidence) -> None:
             f"{evidence.a_name} has {more} layers in a stack, {depths[0]} against {depths[1]}, "
             f"so they no longer line up: {listed(folded(dict.fromkeys(map(parent, keys))), 3)}"
         )
-        evidence.explain("block-count", message, keys, hint="check the model's depth setting")
+        evidence.explain("block-count", message, keys, hint=identifying())
 
 
 def explain_blocks(evidence: Evidence) -> None:
@@ -127,11 +127,11 @@ def explain_blocks(evidence: Evidence) -> None:
         rest = evidence.keys(other_kind)
         if _could_be_each_others(evidence, *(keys, rest)[:: 1 if kind == "unexpected" else -1]):
             continue
-        advice = "check the model's depth setting"
+        advice = identifying()
         if kind == "unexpected":  # without them the rest would fit, and compute something else
             evidence.explain("block-count", message, keys, hint=advice)
         else:
-            advice += " first: with this remedy the extra blocks are left untrained"
+            advice += "; with this remedy the extra blocks are left untrained"
             evidence.exclude("block-count", message, keys, lossy=True, hint=advice)
 
 

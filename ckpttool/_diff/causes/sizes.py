@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool._base.hints import Words, phrase
+from ckpttool._base.hints import Words, identifying, phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
 from ckpttool._base.text import counted, listed, shape_text
 from ckpttool._conventions.names import EMBEDDING, HEAD, POSITIONS, SURE_HEAD, WHOLE_HEAD
@@ -190,8 +190,7 @@ def _explain_width(evidence: Evidence, widths: _Shapes, shapes: _Shapes) -> None
         f"{f' (also {listed(more, 3)})' if more else ''}, as in {key}, "
         f"{' against '.join(map(shape_text, shapes[key]))}"
     )
-    advice = "check the model's arguments: it was built at another size than the one that was saved"
-    evidence.explain("other-size", message, widths, hint=advice)
+    evidence.explain("other-size", message, widths, hint=identifying())
 
 
 def _explain_rows(evidence: Evidence, keys: list[str], old: int, new: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from ckpttool._base.hints import Words, option, phrase
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import clipped
+from ckpttool._torch.usercode.configs import call_with
 
 Builder = Callable[..., Any]
 
@@ -51,7 +52,24 @@ def _timm(name: str, spec: Spec) -> Builder:
     return lambda **arguments: timm.create_model(name, **{**arguments, "pretrained": False})
 
 
+def transformers_class(name: str, spec: Spec) -> type | None:
+    """The model class that `hf:CLASS` names, unless a folder has that name."""
+    is_like_one = name.isidentifier() and name[0].isupper()
+    if not is_like_one or os.path.exists(os.path.join(spec.named_in, name)):
+        return None
+    hf = _imported("transformers")
+    found = getattr(hf, name, None)
+    if isinstance(found, type) and issubclass(found, hf.PreTrainedModel):
+        return found
+    close = difflib.get_close_matches(name, [one for one in dir(hf) if "Config" not in one])
+    hint = f"did you mean {' or '.join(close)}?" if close else "check the name"
+    raise Refused("names no folder, and no model class of transformers", hint)
+
+
 def _transformers(folder: str, spec: Spec) -> Builder:
+    if own := transformers_class(folder, spec):
+        make_own: Builder = own
+        return offline()(lambda **arguments: call_with(make_own, arguments))
     settings = _settings(folder, spec)
     hf = _imported("transformers")
     kind, names = settings.get("model_type"), settings.get("architectures")

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import symtable
 import sys
 import sysconfig
@@ -27,10 +28,11 @@ from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Text, Words, named, option, phrase
 from ckpttool._base.notes import ignoring_warnings
 from ckpttool._base.options import SETTINGS
-from ckpttool._base.spec import Spec, import_path
+from ckpttool._base.spec import NAMES_AN_OBJECT, Spec, import_path
 from ckpttool._base.text import listed
 from ckpttool._torch.model_copy import copy_of, own_tensors
 from ckpttool._torch.usercode import files, libraries
+from ckpttool._torch.usercode.configs import call_with
 
 # Finding the user's line among stack frames.
 
@@ -76,8 +78,20 @@ def resolve(spec: Spec) -> Callable[..., Any]:
     """Import the callable that `spec` names."""
     if spec.live is not None:
         return _live(spec)
-    if builder := _library_builder(spec):
-        return builder
+    found = _library_builder(spec) or _named_by(spec)
+    if isinstance(found, ModuleType) or not callable(found):
+        raise _bad(spec, f"is a {type(found).__name__}, not a callable", "name a function or class")
+    return found
+
+
+def constructor_of(spec: Spec) -> Callable[..., Any]:
+    """As `resolve`, but for `hf:CLASS` the class itself, whose signature shows its config."""
+    function, (library, _, name) = resolve(spec), spec.text.partition(":")
+    is_ours = library == "hf" and function.__module__ == libraries.__name__
+    return (libraries.transformers_class(name, spec) if is_ours else None) or function
+
+
+def _named_by(spec: Spec) -> Any:
     location, name = _location_and_name(spec)
     path = Path(spec.named_in, location) if location.endswith(".py") else None
     if path and not os.path.isfile(path):
@@ -96,9 +110,22 @@ def resolve(spec: Spec) -> Callable[..., Any]:
         if not hasattr(found, attribute):
             raise _bad(spec, f"names nothing: {location} has no {name}", _similar(found, attribute))
         found = getattr(found, attribute)
-    if isinstance(found, ModuleType) or not callable(found):
-        raise _bad(spec, f"is a {type(found).__name__}, not a callable", "name a function or class")
-    return found  # type: ignore[no-any-return]
+    return found
+
+
+def arguments_of(spec: Spec) -> dict[str, Any]:
+    """Its arguments, with each `@package.module:name` replaced by the object of that name."""
+
+    def resolved(value: Any) -> Any:
+        if type(value) in (list, tuple) and any(isinstance(one, str) for one in value):
+            return type(value)(map(resolved, value))
+        if not (isinstance(value, str) and re.fullmatch(NAMES_AN_OBJECT, value)):
+            return value
+        own = Spec(spec.name, value[1:])
+        own.named_in = spec.named_in
+        return _named_by(own)
+
+    return {name: resolved(value) for name, value in spec.arguments.items()}
 
 
 def _live(spec: Spec) -> Callable[..., Any]:
@@ -106,7 +133,7 @@ def _live(spec: Spec) -> Callable[..., Any]:
     live = spec.live
 
     def copied(**arguments: Any) -> Any:
-        model = live if isinstance(live, nn.Module) else live(**arguments)
+        model = live if isinstance(live, nn.Module) else call_with(live, arguments)
         if not isinstance(model, nn.Module):
             return model
         if any(one.is_meta for one in (*model.parameters(), *model.buffers())):
@@ -150,7 +177,7 @@ def _location_and_name(spec: Spec) -> tuple[str, str]:
     location, _, name = text.rpartition("." if is_dotted else ":")
     if not location or not name:
         hint = "write package.module:callable or file.py:callable"
-        others = {"model": ", timm:NAME or hf:FOLDER", "metric": ", accuracy or loss"}
+        others = {"model": ", timm:NAME, hf:CLASS or hf:FOLDER", "metric": ", accuracy or loss"}
         raise _bad(spec, "is not a SPEC", hint + others.get(spec.kind, ""))
     if "(" in name:
         advice = phrase("give each argument as {}", _an_argument(spec))
@@ -220,9 +247,9 @@ def _may_define(library: str, name: str, spec: Spec) -> bool:
 
 def call(spec: Spec) -> Any:
     """Call what `spec` names with its arguments."""
-    function = resolve(spec)
+    function, arguments = resolve(spec), arguments_of(spec)
     with blamed(spec):
-        return function(**spec.arguments)
+        return call_with(function, arguments) if spec.kind == "model" else function(**arguments)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""Searching the architectures that installed libraries register."""

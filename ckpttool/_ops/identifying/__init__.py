@@ -1,0 +1,1 @@
+"""`identify`: what a file records of its model, the operation, and its result."""
