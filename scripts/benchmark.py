@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     best,
     files,
+    identify,
     limits,
     pipelines,
     ports,
@@ -58,6 +59,7 @@ GROUPS = {
     "transposed": limits.transposed,
     "globs": limits.globs,
     "best": lambda bench: best.rows(bench.folder),
+    "identify": lambda bench: identify.rows(),
     "ports": lambda bench: ports.rows(),
     "batchnorm": batchnorm,  # last, as a child inherits the peak memory of a parent with torch
 }

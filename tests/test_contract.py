@@ -25,6 +25,7 @@ FLAGS = {
     "--auto --adapt --grid --optimizer --salvage --save-recipe",
     "diff": f"{KEYS} {MODEL} --like --select-b --no-values --rtol --atol --all --save-recipe "
     "--ignore-dtype --plot",
+    "identify": f"{KEYS} {MODEL}",
     "compare": f"{KEYS} {MODEL} {INPUT} --model-b --model-b-arg --select-b --tolerance "
     f"--dtype {METRIC} --plot --prompt",
     "port": f"{KEYS} {MODEL} {INPUT} --from --from-arg -o --output --save-recipe --force "
@@ -67,6 +68,7 @@ SIGNATURES = {
     "forward=None, metric=None, lower_is_better=None, bn_method=None, device=None, gpus=None, "
     "output=None, keep_container=False, force=False, seed=0, distributed=False, progress=False, "
     f"{KEYWORDS})",
+    "identify": f"(source, model=None, *, arguments=None, progress=False, {KEYWORDS})",
     "history": f"(sources, *, progress=False, {KEYWORDS})",
     "validate": f"(source, model, *, model_arg=None, {REPAIR}, data=None, data_arg=None, "
     "bn_data=None, bn_data_arg=None, batch_size=None, batches=None, input_shape=None, "
@@ -107,6 +109,13 @@ RESULTS = {
         {
             "": "files first_unsound first_layer before_jump last_sound",
             "files": "path sound epoch step scores moved layer layer_moved jump not_finite error",
+        },
+    ),
+    "identify a.pth --model tests.models:Net": (
+        0,
+        {
+            "": "input candidates nearest layers",
+            "candidates": "spec arguments prefix undetermined taken",
         },
     ),
     "fix a.pth --output-dir all": (0, {"": "files", "files": f"{WRITTEN['']} ok error notes"}),

@@ -101,8 +101,8 @@ def _with_parts(argument: Argument, depth: int = 0) -> Iterator[Argument]:
 
 
 @contextlib.contextmanager
-def watching(function: Callable[..., Any], found: dict[str, Argument]) -> Iterator[None]:
-    """Add to `found` the arguments of each function to which a build hands its `**kwargs` on."""
+def watching(function: Callable[..., Any], found: list[tuple[Any, Argument]]) -> Iterator[None]:
+    """Add the arguments of each function to which a build hands `**kwargs` on, with its `self`."""
     passing: set[FrameType] = set()
     own = getattr(function, "__init__" if isinstance(function, type) else "", function)
     entry = getattr(getattr(own, "func", own), "__code__", None)
@@ -111,16 +111,15 @@ def watching(function: Callable[..., Any], found: dict[str, Argument]) -> Iterat
     def on_call(frame: FrameType, event: str, _: Any) -> None:
         code, caller = frame.f_code, frame.f_back
         if code in asking and isinstance(name := frame.f_locals["name"], str):
-            found.setdefault(name, Argument(name, frame.f_locals.get("default")))
+            found.append((None, Argument(name, frame.f_locals.get("default"))))
         is_entry = code is entry and not passing
         if not is_entry and not (caller in passing and _is_unpacking(caller)):
             return
+        own = [] if is_entry else list(_received(frame))
         if code.co_flags & inspect.CO_VARKEYWORDS:
             passing.add(frame)
-            for one in _taken_out(frame):
-                found.setdefault(one.name, one)
-        for one in () if is_entry else _received(frame):
-            found.setdefault(one.name, one)
+            own += _taken_out(frame)
+        found.extend((frame.f_locals.get("self"), one) for one in own)
 
     before = sys.gettrace()
     sys.settrace(on_call)

@@ -1,6 +1,8 @@
 """The other values that an argument may have. All come from code, and none from the file."""
 
+import difflib
 import enum
+import functools
 import inspect
 import re
 import sys
@@ -14,7 +16,7 @@ from torch.nn import functional
 
 from ckpttool._base.keys import leaf
 from ckpttool._identify.arguments import REQUIRED, Argument
-from ckpttool._identify.trials import Trial, Trials
+from ckpttool._identify.builds import Build, Builds
 
 NONSENSE = "nonesuch"
 _WORD = r"[A-Za-z0-9][\w+.-]{0,63}"
@@ -36,6 +38,11 @@ def is_number(value: Any) -> bool:
 
 def is_list(value: Any) -> bool:
     return type(value) in (list, tuple)
+
+
+@functools.lru_cache(1 << 14)
+def likeness(a: Any, b: Any) -> float:
+    return difflib.SequenceMatcher(None, str(a), str(b)).ratio()
 
 
 def may_be(argument: Argument, kind: str) -> bool:
@@ -116,7 +123,7 @@ class _Spy(str):
 
 def _tables_in(frame: FrameType) -> Iterator[list[str]]:
     code = frame.f_code
-    own = frame.f_locals.get("self")
+    own = frame.f_locals.get("".join(code.co_varnames[:1]))  # a method's `self`
     owners = (frame.f_globals, getattr(own, "__dict__", {}), vars(type(own)))
     named = (owner.get(name) for owner in owners for name in code.co_names)
     for table in (code.co_consts, *code.co_consts, *frame.f_locals.values(), *named):
@@ -143,12 +150,12 @@ def _torchs_names(name: str, known: set[str], now: str) -> list[str]:
 class Choices:
     """The choices of one constructor's arguments. Strings are found by one build with a spy."""
 
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
+    def __init__(self, builds: Builds) -> None:
+        self._builds = builds
         self._words: dict[str, list[str]] = {}
         self.takes_any_word: set[str] = set()  # the arguments that were built with nonsense
 
-    def of(self, trial: Trial, argument: Argument, value: Any) -> list[Any]:
+    def of(self, built: Build, argument: Argument, value: Any) -> list[Any]:
         """Other values than this one, which is the argument's or one in its list."""
         stated = list(_stated(argument.annotation))
         found: list[Any]
@@ -157,30 +164,31 @@ class Choices:
         elif isinstance(value, enum.Enum):
             found = list(type(value))
         elif isinstance(value, str):
-            found = [one for one in stated if not callable(one)] or self.words(trial, argument)
+            found = [one for one in stated if not callable(one)] or self.words(built, argument)
+            found = sorted(found, key=lambda one: -likeness(value, one))
         elif value is None or value is REQUIRED:
-            found = stated or self._for_nothing(trial, argument)
+            found = stated or self._for_nothing(built, argument)
         elif callable(value):
             found = [*stated, *self._like(value, argument)]
         else:
             found = stated
         is_optional = argument.default is None or may_be(argument, "None|NoneType|Optional")
-        if is_optional and not is_list(self._trials.value(trial, argument.name)):
+        if is_optional and not is_list(self._builds.value(built, argument.name)):
             found = [*found, None]
         unique = {repr(one): one for one in found}
         return [one for text, one in unique.items() if text != repr(value)]
 
-    def words(self, trial: Trial, argument: Argument) -> list[str]:
+    def words(self, built: Build, argument: Argument) -> list[str]:
         """The strings that the constructor compares this argument with, or names in its error."""
         if argument.name not in self._words:
-            self._words[argument.name] = self._spied(trial, argument)
+            self._words[argument.name] = self._spied(built, argument)
         return self._words[argument.name]
 
-    def _spied(self, trial: Trial, argument: Argument) -> list[str]:
-        spy, now = _Spy(NONSENSE), self._trials.value(trial, argument.name)
+    def _spied(self, built: Build, argument: Argument) -> list[str]:
+        spy, now = _Spy(NONSENSE), self._builds.value(built, argument.name)
         spy.seen = [[]]
         value = type(now)([spy] * len(now)) if is_list(now) else spy
-        error = self._trials.build({**trial.values, argument.name: value}).error
+        error = self._builds.build({**built.values, argument.name: value}).error
         usual = (*(now if is_list(now) else [now]), argument.example)
         known = {one.lower() for one in usual if isinstance(one, str)}
         compared, *tables = spy.seen
@@ -192,21 +200,22 @@ class Choices:
             tables.append(re.findall(rf"""['"`]({_WORD})['"`]""", str(error)))
         prose = re.findall(_WORD, str(error or "").replace(". ", " ").rstrip("."))
         own = [one for one in (*tables, prose) if known & {word.lower() for word in one}]
-        if error and not own and not compared:
-            own = [*_model_names(known), *sorted(tables, key=len, reverse=True)][:1]
+        if error and not own:
+            longest = [] if compared else sorted(tables, key=len, reverse=True)
+            own = [*_model_names(known), *longest][:1]
         found = [*compared, *(word for table in own[:2] for word in table)]
         usable = (one for one in found if re.fullmatch(f"{_WORD}|", one))
         words = [one for one in dict.fromkeys(usable) if one.lower() != NONSENSE]
         return words or _torchs_names(argument.name, known, str(now))
 
-    def _for_nothing(self, trial: Trial, argument: Argument) -> list[Any]:
+    def _for_nothing(self, built: Build, argument: Argument) -> list[Any]:
         """What may take the place of None, or be given for a required argument."""
         name, is_open = leaf(argument.name).lower(), argument.annotation is REQUIRED
-        size, found = self._trials.wanted.sizes[0], list[Any]()
+        size, found = self._builds.wanted.sizes[0], list[Any]()
         if (example := argument.example) is not None:
             if is_list(example) or is_number(example):
                 return [2, example] if type(example) is int else [example]
-            return [example, *self.of(trial, argument, example)]
+            return [example, *self.of(built, argument, example)]
         if may_be(argument, "bool"):
             found += [True, False]
         if may_be(argument, "int"):
@@ -214,7 +223,7 @@ class Choices:
         elif may_be(argument, "float"):
             found.append(0.5)
         if may_be(argument, "list|tuple|sequence") or (is_open and re.search(_LIKE_A_LIST, name)):
-            others = (self._trials.value(trial, one) for one in self._trials.arguments)
+            others = (self._builds.value(built, one) for one in self._builds.arguments)
             lengths = dict.fromkeys([*(len(one) for one in others if is_list(one)), 2, 4, 3])
             found += ([2] * length for length in lengths if length)
         is_named = any(re.search(pattern, name) for pattern in (*_BY_NAME, "block|layer$"))
@@ -222,8 +231,8 @@ class Choices:
             found += self._like(None, argument)
         is_untold = is_open and not found
         if may_be(argument, "str") or is_open:
-            found += self.words(trial, argument)
-        return [2, *found, size] if is_untold else found
+            found += self.words(built, argument)
+        return [2, *found, size, False] if is_untold else found
 
     def _like(self, value: Any, argument: Argument) -> list[Any]:
         """Classes of the same kind, in the form that the value has: class, module or function."""
@@ -232,7 +241,7 @@ class Choices:
         families: list[Sequence[str]] = [one for one in _FAMILIES if title in map(str.lower, one)]
         families += (one for pattern, one in _BY_NAME.items() if re.search(pattern, argument.name))
         if not families:
-            return self._siblings(kind)
+            return self._siblings(None if argument.default is REQUIRED else kind)
         if isinstance(value, nn.Module):
             return [getattr(nn, name)() for name in _ACTIVATIONS] * (families[0] is _ACTIVATIONS)
         if inspect.isroutine(value) and families[0] is _ACTIVATIONS:
@@ -241,12 +250,13 @@ class Choices:
 
     def _siblings(self, kind: Any) -> list[Any]:
         """The classes beside this one, or beside the constructor, that take similar arguments."""
-        home = inspect.getmodule(kind or self._trials.function)
-        own = [one for one in vars(home or enum).values() if _is_module_class(one)]
-        own = [one for one in own if one is not self._trials.function]
-        if kind is None:
-            return [one for one in own if home and one.__module__ == home.__name__][:_MOST_CLASSES]
-        return [one for one in own if _first_names(one) == _first_names(kind)][:_MOST_CLASSES]
+        function = self._builds.function
+        homes = filter(None, map(inspect.getmodule, (kind or function, function)))
+        own = [one for home in homes for one in vars(home).values() if _is_module_class(one)]
+        own = [one for one in dict.fromkeys(own) if one is not function]
+        alike = [one for one in own if kind and _first_names(one) == _first_names(kind)]
+        beside = [one for one in own if one.__module__ == getattr(function, "__module__", None)]
+        return (alike if alike[1:] else beside)[:_MOST_CLASSES]
 
 
 def _first_names(kind: Any) -> Sequence[str]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from ckpttool._base.keys import leaf
 from ckpttool._base.progress import Progress
 from ckpttool._identify.arguments import Argument, fields_of
+from ckpttool._identify.builds import Budget, Build, Builds, GaveUp, Values
 from ckpttool._identify.choices import is_list
 from ckpttool._identify.hollow import OutOfBounds
 from ckpttool._identify.numbers import slots_in
 from ckpttool._identify.shapes import Leftovers, Shapes, Wanted
-from ckpttool._identify.solving import Search
-from ckpttool._identify.trials import Budget, GaveUp, Trial, Trials, Values
+from ckpttool._identify.solving import Solver
 from ckpttool._identify.undetermined import undetermined
 from ckpttool._torch.usercode.libraries import Refused
 
@@ -53,17 +53,17 @@ class Fit(NamedTuple):
         return not any(self.leftovers)
 
 
-def fit_of(search: Search, trial: Trial, spec: str, prefix: str, settled: Sequence[str]) -> Fit:
-    trials = search.trials
+def fit_of(search: Solver, built: Build, spec: str, prefix: str, settled: Sequence[str]) -> Fit:
+    builds = search.builds
 
     def examine() -> Values:
-        trials.budget = Budget(_MOST_SECONDS_EXAMINING)
-        return {name: trials.value(trial, name) for name in undetermined(search, trial, settled)}
+        builds.budget = Budget(_MOST_SECONDS_EXAMINING)
+        return {name: builds.value(built, name) for name in undetermined(search, built, settled)}
 
-    order = [*trials.arguments, *trial.values]
-    arguments = {name: trial.values[name] for name in order if name in trial.values}
-    leftovers = trials.wanted.leftovers(trial.shapes)
-    found = Fit(spec, trials.function, arguments, trial.shapes, trial.distance, leftovers, prefix)
+    order = [*builds.arguments, *built.values]
+    arguments = {name: built.values[name] for name in order if name in built.values}
+    leftovers = builds.wanted.leftovers(built.shapes)
+    found = Fit(spec, builds.function, arguments, built.shapes, built.distance, leftovers, prefix)
     return found._replace(examine=examine)
 
 
@@ -76,7 +76,7 @@ def solved_for(
     progress: Progress,
 ) -> Fit:
     """Solve the user's constructor. Raises what it does, if no guess makes it build."""
-    search = Search(trials := Trials(function, wanted, given, progress), PATIENCE)
+    search = Solver(builds := Builds(function, wanted, given, progress), PATIENCE)
     with contextlib.suppress(GaveUp):
         search.start({name: one for table in reversed(records) for name, one in table.items()})
     if (start := search.best).error or not start.shapes:
@@ -85,34 +85,34 @@ def solved_for(
             hint = "give arguments with which it builds quickly, and downloads nothing"
             raise Refused(f"cannot be tried: {str(error) or 'it takes too long to build'}", hint)
         raise error
-    if spec.startswith("hf:") and trials.latest and not trials.free():  # a folder's own config
-        config = getattr(trials.latest[1], "config", None)
-        trials.arguments |= {one.name: one for one in fields_of(config) if "." not in one.name}
+    if spec.startswith("hf:") and builds.latest and not builds.free():  # a folder's own config
+        config = getattr(builds.latest[1], "config", None)
+        builds.arguments |= {one.name: one for one in fields_of(config) if "." not in one.name}
     return solved(search, start, spec, records)
 
 
 def solved(
-    search: Search, start: Trial, spec: str, records: Sequence[Values], seconds: float = PATIENCE
+    search: Solver, start: Build, spec: str, records: Sequence[Values], seconds: float = PATIENCE
 ) -> Fit:
     """Solve from a first build. `records` are the tables of settings that the file holds."""
-    trials, whole = search.trials, search.trials.wanted
+    builds, whole = search.builds, search.builds.wanted
     prefix = min(whole.prefixes(), key=lambda one: whole.under(one).distance(start.shapes))
-    trials.budget = Budget(seconds)
+    builds.budget = Budget(seconds)
     if prefix:
-        trials.aim_at(whole.under(prefix))
-        start = trials.of(start.values)
-    recorded, doubted = recorded_values(records, trials.arguments)
-    recorded = {one.name: recorded[one.name] for one in trials.free() if one.name in recorded}
+        builds.aim_at(whole.under(prefix))
+        start = builds.of(start.values)
+    recorded, doubted = recorded_values(records, builds.arguments)
+    recorded = {one.name: recorded[one.name] for one in builds.free() if one.name in recorded}
     with contextlib.suppress(GaveUp):
         start = _with_record(search, start, recorded)
-    trials.budget.at_least(seconds)
-    trial = search.solve(start)
-    recorded = {name: value for name, value in recorded.items() if name in trials.arguments}
-    kept = {k: v for k, v in recorded.items() if _plain(trials.value(trial, k)) == _plain(v)}
-    trials.budget = Budget(PATIENCE / 2)
-    trial = search.tidied(trial, [*trials.given, *kept])
-    found = fit_of(search, trial, spec, prefix, [name for name in kept if name not in doubted])
-    used = [name for name in kept if name in trial.values]
+    builds.budget.at_least(seconds)
+    built = search.solve(start)
+    recorded = {name: value for name, value in recorded.items() if name in builds.arguments}
+    kept = {k: v for k, v in recorded.items() if _plain(builds.value(built, k)) == _plain(v)}
+    builds.budget = Budget(PATIENCE / 2)
+    built = search.tidied(built, [*builds.given, *kept])
+    found = fit_of(search, built, spec, prefix, [name for name in kept if name not in doubted])
+    used = [name for name in kept if name in built.values]
     overruled = [name for name in recorded if name not in kept and recorded[name] is not None]
     return found._replace(recorded=used, overruled=overruled)
 
@@ -135,29 +135,29 @@ def recorded_values(
     return found, doubted
 
 
-def _with_record(search: Search, trial: Trial, recorded: Values) -> Trial:
+def _with_record(search: Solver, built: Build, recorded: Values) -> Build:
     """Take what the constructor builds with. A string must be one that its own code knows."""
-    trials, usable = search.trials, {}
+    builds, usable = search.builds, {}
     for name, value in recorded.items():
-        if not (argument := trials.arguments.get(name)):
+        if not (argument := builds.arguments.get(name)):
             continue
         words = {one for _, one in slots_in(name, value) if isinstance(one, str)}
         if words and _plain(value) != _plain(argument.default):
-            known = {*map(str, search.choices.of(trial, argument, "")), "", str(argument.default)}
+            known = {*map(str, search.choices.of(built, argument, "")), "", str(argument.default)}
             if name in search.choices.takes_any_word:  # so the constructor looks nothing up by it
                 known |= {one for one in words if one.isidentifier() and not os.path.lexists(one)}
             if not words <= known:
                 continue
         is_tuple = is_list(value) and type(argument.default) is tuple
         usable[name] = tuple(value) if is_tuple else value
-    if (whole := trials.varied(trial, usable)).error is None:
+    if (whole := builds.varied(built, usable)).error is None:
         return whole
     for _ in range(2):  # a number of heads may build only after the width has changed
         for name, value in usable.items():
-            if name in trials.arguments:
-                found = trials.varied(trial, {name: value})
+            if name in builds.arguments:
+                found = builds.varied(built, {name: value})
                 if found.error and type(value) is int:
                     slot = next(slots_in(name, value))[0]
-                    found = search.numbers.with_value(trial, slot, value, ())
-                trial = trial if found.error else found
-    return trial
+                    found = search.numbers.with_value(built, slot, value, ())
+                built = built if found.error else found
+    return built

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import leaf
+from ckpttool._identify.builds import Build, Builds, Values
 from ckpttool._identify.choices import is_list, is_number
 from ckpttool._identify.shapes import COUNT, Measure, masked
-from ckpttool._identify.trials import Trial, Trials, Values
 
 DEPTH = re.compile(r"(layers?|depths?|blocks?|repeats?|stages?|experts?)(_|$)|block_config")
 DIVISOR = re.compile(r"heads?$|head_?(dim|size|channels)|groups?$")
@@ -61,44 +61,44 @@ class Probe(NamedTuple):
     """What another value in one slot did."""
 
     value: Any
-    trial: Trial
+    built: Build
     moved: list[Measure]
 
 
 class Numbers:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
+    def __init__(self, builds: Builds) -> None:
+        self._builds = builds
         self._moves: dict[Slot, set[str]] = {}  # the patterns that each was seen to move
 
     def forget(self) -> None:
         self._moves.clear()
 
-    def slots(self, trial: Trial, held: Collection[str] = ()) -> dict[Slot, Any]:
+    def slots(self, built: Build, held: Collection[str] = ()) -> dict[Slot, Any]:
         """The numbers that may be varied. Depths come first, as they make builds quicker."""
-        names = [one.name for one in self._trials.free() if one.name not in held]
+        names = [one.name for one in self._builds.free() if one.name not in held]
         names.sort(key=lambda name: not DEPTH.search(name))
-        values = ((name, self._trials.value(trial, name)) for name in names)
+        values = ((name, self._builds.value(built, name)) for name in names)
         own = (pair for item in values for pair in (*_twins_in(*item), *slots_in(*item)))
         return {slot: value for slot, value in own if is_number(value)}
 
-    def with_value(self, trial: Trial, slot: Slot, value: Any, held: Collection[str]) -> Trial:
-        """The trial with another number. If that does not build, others may change with it."""
-        if slot.name not in self._trials.arguments:
-            return trial
-        own = {slot.name: slot.holding(self._trials.value(trial, slot.name), value)}
-        found = self._trials.varied(trial, own)
-        if found.error is None or not value or slot.name not in self._trials.arguments:
+    def with_value(self, built: Build, slot: Slot, value: Any, held: Collection[str]) -> Build:
+        """The build with another number. If that does not build, others may change with it."""
+        if slot.name not in self._builds.arguments:
+            return built
+        own = {slot.name: slot.holding(self._builds.value(built, slot.name), value)}
+        found = self._builds.varied(built, own)
+        if found.error is None or not value or slot.name not in self._builds.arguments:
             return found
-        for others in self._companions(trial, slot, value, held):
-            if (mended := self._trials.varied(trial, {**others, **own})).error is None:
+        for others in self._companions(built, slot, value, held):
+            if (mended := self._builds.varied(built, {**others, **own})).error is None:
                 return mended
         return found
 
     def _companions(
-        self, trial: Trial, slot: Slot, new: Any, held: Collection[str]
+        self, built: Build, slot: Slot, new: Any, held: Collection[str]
     ) -> Iterator[Values]:
         """Other changes that one number may call for, as a new width does for other heads."""
-        others = self.slots(trial, held)
+        others = self.slots(built, held)
         old = others.pop(slot, 0)
         whole = {s: n for s, n in others.items() if type(n) is int and s.name != slot.name}
         if type(new) is not int:
@@ -107,7 +107,7 @@ class Numbers:
         def changes(numbers: dict[Slot, int]) -> Iterator[Values]:
             found: dict[str, Any] = {}
             for one, number in numbers.items():
-                before = found.get(one.name, self._trials.value(trial, one.name))
+                before = found.get(one.name, self._builds.value(built, one.name))
                 found[one.name] = one.holding(before, number)
             yield from [found] * bool(found)
 
@@ -117,7 +117,7 @@ class Numbers:
         yield from changes(indices)
         yield from changes(indices | {s: n for s, n in named.items() if s.path == slot.path})
         yield from changes(indices | named)
-        lists = {one.name: self._trials.value(trial, one.name) for one in self._trials.free()}
+        lists = {one.name: self._builds.value(built, one.name) for one in self._builds.free()}
         lists = {k: v for k, v in lists.items() if is_list(v) and len(v) == old and k not in held}
         if lists and not slot.path and new <= _MOST_IN_A_LIST:
             yield {name: resized(items, new) for name, items in lists.items()}
@@ -132,79 +132,79 @@ class Numbers:
             grown = {s: n * new // old for s, n in whole.items() if n % new and not s.path}
             yield from ({one.name: size} for one, size in list(grown.items())[:3])
 
-    def probe(self, trial: Trial, slot: Slot, value: Any, held: Collection[str]) -> Probe | None:
+    def probe(self, built: Build, slot: Slot, value: Any, held: Collection[str]) -> Probe | None:
         """Try a near value that builds."""
         for other in near(slot, value):
-            if slot.name not in self._trials.arguments:
+            if slot.name not in self._builds.arguments:
                 break
-            own = {slot.name: slot.holding(self._trials.value(trial, slot.name), other)}
-            if (found := self._trials.varied(trial, own)).error is None:
-                return self._probe_of(trial, slot, other, found)
-        if (found := self.with_value(trial, slot, 2 * value or 1, held)).error is None:
-            return self._probe_of(trial, slot, 2 * value or 1, found)
+            own = {slot.name: slot.holding(self._builds.value(built, slot.name), other)}
+            if (found := self._builds.varied(built, own)).error is None:
+                return self._probe_of(built, slot, other, found)
+        if (found := self.with_value(built, slot, 2 * value or 1, held)).error is None:
+            return self._probe_of(built, slot, 2 * value or 1, found)
         self._moves[slot] = set()
         return None
 
-    def _probe_of(self, trial: Trial, slot: Slot, value: Any, found: Trial) -> Probe:
+    def _probe_of(self, built: Build, slot: Slot, value: Any, found: Build) -> Probe:
         moved: list[Measure] = []
-        if found.shapes != trial.shapes:
-            moved = [one for one, n in trial.measures.items() if found.measures.get(one, n) != n]
+        if found.shapes != built.shapes:
+            moved = [one for one, n in built.measures.items() if found.measures.get(one, n) != n]
         self._moves[slot] = {masked(start) for start, _ in moved}
         return Probe(value, found, moved)
 
-    def wrong(self, trial: Trial) -> dict[Measure, int]:
+    def wrong(self, built: Build) -> dict[Measure, int]:
         """The measures that differ from the file's, with the file's values."""
-        theirs = self._trials.wanted.measures
-        return {one: theirs[one] for one, n in trial.measures.items() if theirs.get(one, n) != n}
+        theirs = self._builds.wanted.measures
+        return {one: theirs[one] for one, n in built.measures.items() if theirs.get(one, n) != n}
 
-    def substituted(self, trial: Trial, held: Collection[str]) -> Trial | None:
+    def substituted(self, built: Build, held: Collection[str]) -> Build | None:
         """The quick way: where the model has 768 and the file 48, an argument of 768 becomes 48."""
         pairs: dict[tuple[int, int, bool], float] = {}
-        for measure, size in self.wrong(trial).items():
-            pair = trial.measures[measure], size, measure[1] == COUNT
-            pairs[pair] = pairs.get(pair, 0) + self._trials.wanted.weight(measure)
-        slots = self.slots(trial, held)
+        for measure, size in self.wrong(built).items():
+            pair = built.measures[measure], size, measure[1] == COUNT
+            pairs[pair] = pairs.get(pair, 0) + self._builds.wanted.weight(measure)
+        slots = self.slots(built, held)
         for old, new, is_count in sorted(pairs, key=lambda pair: (-pair[2], -pairs[pair]))[:8]:
             own = [s for s, n in slots.items() if n == old and not _NO_SIZE.search(s.name)]
             own = [s for s in own if bool(DEPTH.search(s.name)) == is_count] or own
             own = [s for s in own if self._moves.get(s, True)]
-            tried = [self.with_value(trial, one, new, held) for one in own[:6]]
-            if tried and (best := min(tried, key=by_distance)).distance < trial.distance:
+            tried = [self.with_value(built, one, new, held) for one in own[:6]]
+            if tried and (best := min(tried, key=by_distance)).distance < built.distance:
                 return best
         return None
 
-    def solved(self, trial: Trial, held: Collection[str], misses: list[Trial]) -> Trial | None:
+    def solved(self, built: Build, held: Collection[str], misses: list[Build]) -> Build | None:
         """Probe each number, and try the values that would mend the most. Adds to the `misses`."""
-        wrong = self.wrong(trial)
+        wrong = self.wrong(built)
         patterns, plans = {masked(start) for start, _ in wrong}, []
-        for slot, value in self.slots(trial, held).items() if wrong else ():
+        for slot, value in self.slots(built, held).items() if wrong else ():
             if _NO_SIZE.search(slot.name) or not self._moves.get(slot, patterns) & patterns:
                 continue
-            if (probe := self.probe(trial, slot, value, held)) and wrong.keys() & probe.moved:
-                if not probe.trial.distance:
-                    return probe.trial
-                plans += [(*one, slot, value, probe) for one in self._votes(trial, value, probe)]
+            if (probe := self.probe(built, slot, value, held)) and wrong.keys() & probe.moved:
+                if not probe.built.distance:
+                    return probe.built
+                plans += [(*one, slot, value, probe) for one in self._votes(built, value, probe)]
         plans.sort(key=lambda plan: -plan[0])
-        best = trial
+        best = built
         for gain, guess, slot, value, _ in plans:
-            if best is not trial and gain < 0.9 * plans[0][0]:
+            if best is not built and gain < 0.9 * plans[0][0]:
                 break
-            misses.append(self._nearest(trial, slot, value, guess, held))
+            misses.append(self._nearest(built, slot, value, guess, held))
             best = min(best, misses[-1], key=by_distance)
-        if best is not trial:
+        if best is not built:
             return best
         for slot, (value, probe) in {plan[2]: plan[3:] for plan in plans}.items():
-            found = self._closing_in(trial, slot, value, probe, held)
-            if found.distance < trial.distance:
+            found = self._closing_in(built, slot, value, probe, held)
+            if found.distance < built.distance:
                 return found
         return None
 
-    def _votes(self, trial: Trial, value: Any, probe: Probe) -> list[tuple[float, float]]:
+    def _votes(self, built: Build, value: Any, probe: Probe) -> list[tuple[float, float]]:
         """The likeliest values, each after the weight that it would mend less what it spoils."""
-        wanted, spoilt = self._trials.wanted, 0.0
+        wanted, spoilt = self._builds.wanted, 0.0
         cases: dict[tuple[int, int, int], float] = {}
         for one in (one for one in probe.moved if one in wanted.measures):
-            sizes = trial.measures[one], probe.trial.measures[one], wanted.measures[one]
+            sizes = built.measures[one], probe.built.measures[one], wanted.measures[one]
             if sizes[0] == sizes[2]:
                 spoilt += wanted.weight(one)
             else:
@@ -228,27 +228,27 @@ class Numbers:
         ]
 
     def _nearest(
-        self, trial: Trial, slot: Slot, value: Any, guess: float, held: Collection[str]
-    ) -> Trial:
+        self, built: Build, slot: Slot, value: Any, guess: float, held: Collection[str]
+    ) -> Build:
         """Of the guess and its roundings, the shortest that does as well as any."""
         if type(value) is int and abs(guess - round(guess)) < 1e-6:
-            return self.with_value(trial, slot, round(guess), held)
+            return self.with_value(built, slot, round(guess), held)
         forms = dict.fromkeys(round(float(guess), digits) for digits in (2, 1, 3, 6, 15))
-        best = trial
+        best = built
         for form in forms:
-            found = self.with_value(trial, slot, form, held)
-            best = min(best, found, key=by_distance) if best is not trial else found
+            found = self.with_value(built, slot, form, held)
+            best = min(best, found, key=by_distance) if best is not built else found
             if found.error or not best.distance:
                 break
         return best
 
     def _closing_in(
-        self, trial: Trial, slot: Slot, value: Any, probe: Probe, held: Collection[str]
-    ) -> Trial:
+        self, built: Build, slot: Slot, value: Any, probe: Probe, held: Collection[str]
+    ) -> Build:
         """For a size that follows no simple law, as a flattened image's: a few secant steps."""
-        wrong = self.wrong(trial)
-        measure = max((one for one in probe.moved if one in wrong), key=self._trials.wanted.weight)
-        points = [(probe.value, probe.trial.measures[measure]), (value, trial.measures[measure])]
+        wrong = self.wrong(built)
+        measure = max((one for one in probe.moved if one in wrong), key=self._builds.wanted.weight)
+        points = [(probe.value, probe.built.measures[measure]), (value, built.measures[measure])]
         for _ in range(6):
             (before, other), (now, size) = points[-2:]
             roots = [*_roots(now, before, size, other, wrong[measure])] if size != other else []
@@ -256,15 +256,15 @@ class Numbers:
             guess = round(guess) if type(value) is int else round(guess, 3)
             if guess in dict(points):
                 break
-            found = self.with_value(trial, slot, guess, held)
-            if found.distance < trial.distance or measure not in found.measures:
+            found = self.with_value(built, slot, guess, held)
+            if found.distance < built.distance or measure not in found.measures:
                 return found
             points.append((guess, found.measures[measure]))
-        return trial
+        return built
 
 
-def by_distance(trial: Trial) -> float:
-    return trial.distance
+def by_distance(built: Build) -> float:
+    return built.distance
 
 
 def near(slot: Slot, value: Any) -> list[Any]:

@@ -95,7 +95,7 @@ def call_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Call:
     files = list(first) if isinstance(first, (list, tuple)) else [first]
     is_alone = len(files) == 1 and arguments.get("b") is None and "from" not in takes
     file = path_of(files[0]) if is_alone and is_path(files[0]) else None
-    paths = [one for one in (*files, arguments.get("source")) if is_path(one)]
+    paths: list[Any] = [one for one in (*files, arguments.get("source")) if is_path(one)]
     is_folder = bool(file and names_a_folder(file))
     return Call(name, takes, tuple(given), file, is_folder, path_of(paths[0]) if paths else None)
 

@@ -7,18 +7,19 @@ from typing import Any
 
 from ckpttool._base.progress import Progress
 from ckpttool._identify import hollow
+from ckpttool._identify.builds import Budget, Build, Builds, GaveUp, Values
 from ckpttool._identify.finding import Fit, fit_of, solved
 from ckpttool._identify.registries import outlines
 from ckpttool._identify.registries.sources import folder_of
 from ckpttool._identify.shapes import Wanted
-from ckpttool._identify.solving import Search
-from ckpttool._identify.trials import Budget, GaveUp, Trial, Trials, Values
+from ckpttool._identify.solving import Solver
 from ckpttool._torch.conversions import renamed_on_loading
 
 _MOST_CLASSES = 60
 _MOST_SOLVED = 4  # that get the whole search, if the quick way fits none
-_SECONDS_BUILDING, _SECONDS_SOLVING = 12.0, 4.0
-_NEARLY_AS_GOOD = 0.15  # in score, beside the first class that fitted
+_SECONDS_BUILDING, _SECONDS_SOLVING, _MOST_SECONDS = 12.0, 3.0, 18.0
+# Once a class fits, those whose score is nearly as good get a little time to fit too.
+_NEARLY_AS_GOOD, _SECONDS_FOR_TIES = 0.3, 3.5
 
 
 def fits_by_class(
@@ -47,6 +48,7 @@ def _searched(
     progress.start("transformers", None, " models")
     ranks = sorted(ranks, key=lambda one: (one.name not in named, _score(one)))[:_MOST_CLASSES]
     budget, found, near = Budget(_SECONDS_BUILDING), list[Fit](), []
+    whole = Budget(_MOST_SECONDS)
     first: outlines.Ranked | None = None  # that fitted
     with hollow.unnoticed(), hollow.without_network():
         for rank in ranks:
@@ -57,16 +59,17 @@ def _searched(
             if rank.name in named:
                 found.append(solved(search, search.best, f"hf:{rank.name}", records))
             else:
-                trial = _quickly(search)
-                near.append((trial, search, rank.name))
-                found.append(fit_of(search, trial, f"hf:{rank.name}", "", ()))
+                built = _quickly(search)
+                near.append((built, search, rank.name))
+                found.append(fit_of(search, built, f"hf:{rank.name}", "", ()))
             if not found[-1].distance and rank.name in named:
                 break
-            first = first or (None if found[-1].distance else rank)
+            if not first and not found[-1].distance:
+                first, budget = rank, Budget(_SECONDS_FOR_TIES)
         near.sort(key=lambda one: one[0].distance)
-        for trial, search, name in near[:_MOST_SOLVED]:
-            if all(one.distance for one in found):
-                found.append(solved(search, trial, f"hf:{name}", records, _SECONDS_SOLVING))
+        for built, search, name in near[:_MOST_SOLVED]:
+            if all(one.distance for one in found) and not whole.is_spent:
+                found.append(solved(search, built, f"hf:{name}", records, _SECONDS_SOLVING))
     return [_under_its_own_keys(one, wanted) for one in found]
 
 
@@ -74,7 +77,7 @@ def _score(rank: outlines.Ranked) -> float:
     return 8 * rank.strangeness + rank.other_sizes
 
 
-def _started(name: str, wanted: Wanted, progress: Progress) -> Search | None:
+def _started(name: str, wanted: Wanted, progress: Progress) -> Solver | None:
     """A search with its first build. It aims at the file's keys as the class would rename them."""
     try:
         kind: Any = getattr(importlib.import_module("transformers"), name)
@@ -82,28 +85,28 @@ def _started(name: str, wanted: Wanted, progress: Progress) -> Search | None:
         return None
     if not hasattr(kind, "config_class"):
         return None
-    search = Search(trials := Trials(kind, wanted, {}, progress), _SECONDS_SOLVING / 2)
-    if (trial := search.plain_start()).error or not trials.latest:
+    search = Solver(builds := Builds(kind, wanted, {}, progress), _SECONDS_SOLVING / 2)
+    if (built := search.plain_start()).error or not builds.latest:
         return None
-    if trial.shapes.keys() != wanted.shapes.keys():
-        moves = renamed_on_loading(trials.latest[1], wanted.shapes)
+    if built.shapes.keys() != wanted.shapes.keys():
+        moves = renamed_on_loading(builds.latest[1], wanted.shapes)
         renamed = Wanted({moves[key]: shape for key, shape in wanted.shapes.items()})
-        if len(renamed.shapes) == len(moves) and renamed.distance(trial.shapes) < trial.distance:
-            trials.aim_at(renamed)
-            search.best = trials.of(trial.values)
+        if len(renamed.shapes) == len(moves) and renamed.distance(built.shapes) < built.distance:
+            builds.aim_at(renamed)
+            search.best = builds.of(built.values)
     return search
 
 
-def _quickly(search: Search) -> Trial:
+def _quickly(search: Solver) -> Build:
     """Put the file's sizes where the defaults have others, if the keys are alike."""
-    trial, search.trials.budget = search.best, Budget(_SECONDS_SOLVING, 12)
-    patterns = search.trials.wanted.patterns
+    built, search.builds.budget = search.best, Budget(_SECONDS_SOLVING, 12)
+    patterns = search.builds.wanted.patterns
     with contextlib.suppress(GaveUp):
-        while 0 < trial.distance < len(patterns) and (
-            better := search.numbers.substituted(trial, ())
+        while 0 < built.distance < len(patterns) and (
+            better := search.numbers.substituted(built, ())
         ):
-            trial = better
-    return trial
+            built = better
+    return built
 
 
 def _under_its_own_keys(fit: Fit, wanted: Wanted) -> Fit:

@@ -5,7 +5,6 @@ import importlib
 import itertools
 import re
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,18 +16,18 @@ from torch.nn.modules.module import (
 )
 
 from ckpttool._base.progress import Progress
+from ckpttool._identify.builds import Budget, Build, Builds, GaveUp
 from ckpttool._identify.finding import Fit, fit_of
 from ckpttool._identify.hollow import OutOfBounds, unnoticed
 from ckpttool._identify.registries.sources import folder_of, text_of
 from ckpttool._identify.shapes import Wanted, masked
-from ckpttool._identify.solving import Search
-from ckpttool._identify.trials import Budget, GaveUp, Trial, Trials
+from ckpttool._identify.solving import Solver
 
 USUAL = ("num_classes", "in_chans", "aux_logits", "aux_loss")  # that any fine-tune may change
 _SIZES = ("img_size", "image_size")
 _OF_TORCH = {"out_proj", "parametrizations", "weight"}
 _NAME = re.compile(r"""(?:self\.|['"])([A-Za-z_]+)|[ (]([A-Za-z_]+)[0-9]*=""")
-_PLUMBING = ("_builder", "_features", "_features_fx", "_manipulate", "_registry")
+_IMPORT = re.compile(r"(?m)^from (?:timm\.models)?\.(\w+) import")
 _MOST_SECONDS = 25.0
 
 
@@ -78,9 +77,12 @@ def _of_timm(wanted: Wanted) -> Iterator[_Entry]:
     names = {module: _names_in(path) for module, path in files.items()}
     prefixes = {*_segments(masked(wanted.prefixes()[-1]))}
     of_layers = _names_in(*(root / "layers").glob("*.py")) | prefixes
-    for module, path in files.items():
-        imported = re.findall(r"(?m)^from (?:timm\.models)?\.(\w+) import", text_of(path))
-        own = names[module].union(*(names.get(one, ()) for one in imported if one not in _PLUMBING))
+    imports = {
+        module: {*_IMPORT.findall(text_of(path))} & files.keys() for module, path in files.items()
+    }
+    for module, direct in imports.items():
+        used = {module, *direct}.union(*(imports[one] for one in direct))
+        own = set[str]().union(*(names[one] for one in used))
         if _knows(wanted, own, of_layers):
             timm = importlib.import_module("timm")
             for name in timm.list_models(module=module):
@@ -103,58 +105,60 @@ def _of_torchvision(wanted: Wanted) -> Iterator[_Entry]:
 
 
 def _tried(entry: _Entry, whole: Wanted, sieve: "_Sieve", progress: Progress) -> Iterator[Fit]:
-    search = Search(trials := Trials(entry.function, whole, {}, progress))
+    search = Solver(builds := Builds(entry.function, whole, {}, progress))
     with sieve.stopping_others():
-        trial = search.plain_start()
-    if trial.error:
+        built = search.plain_start()
+    if built.error:
         return
-    prefix = min(whole.prefixes(), key=lambda one: whole.under(one).distance(trial.shapes))
-    trials.aim_at(wanted := whole.under(prefix))
-    trial = Trial(trial.values, trial.shapes, wanted.distance(trial.shapes))
-    if trial.distance and _is_at_its_ends(trial, wanted):
-        trial = _solved(search, trial)
-    yield fit_of(search, trial, entry.spec, prefix, ())._replace(examine=dict)
+    prefix = min(whole.prefixes(), key=lambda one: whole.under(one).distance(built.shapes))
+    builds.aim_at(wanted := whole.under(prefix))
+    built = Build(built.values, built.shapes, wanted.distance(built.shapes))
+    if built.distance and _is_at_its_ends(built, wanted):
+        built = _solved(search, built)
+    yield fit_of(search, built, entry.spec, prefix, ())._replace(examine=dict)
 
 
-def _is_at_its_ends(trial: Trial, wanted: Wanted) -> bool:
+def _is_at_its_ends(built: Build, wanted: Wanted) -> bool:
     """Whether all that differs could be a stem, a head, or a table of positions."""
-    left = wanted.leftovers(trial.shapes)
+    left = wanted.leftovers(built.shapes)
     lone = (key for key in (*left.missing, *left.unexpected) if key not in wanted.constants)
     return len(left.other_shapes) <= 40 and sum("aux" not in key.lower() for key in lone) <= 8
 
 
-def _solved(search: Search, trial: Trial) -> Trial:
-    trials = search.trials
-    trials.budget = Budget(_MOST_SECONDS, 40)
-    trials.build(trial.values, is_watched=True)
-    trials.arguments = {k: one for k, one in trials.arguments.items() if k in (*USUAL, *_SIZES)}
-    trial = search.solve(trial, takes_detours=False)
-    trials.budget = Budget(_MOST_SECONDS)
-    return search.tidied(trial, USUAL)
+def _solved(search: Solver, built: Build) -> Build:
+    builds = search.builds
+    builds.budget = Budget(_MOST_SECONDS, 40)
+    builds.build(built.values, is_watched=True)
+    builds.arguments = {k: one for k, one in builds.arguments.items() if k in (*USUAL, *_SIZES)}
+    built = search.solve(built, takes_detours=False)
+    builds.budget = Budget(_MOST_SECONDS)
+    return search.tidied(built, USUAL)
 
 
 class _Sieve:
     """Most models are ruled out by their first few layers, which spares building the rest."""
 
     def __init__(self, wanted: Wanted) -> None:
-        self._shapes = Counter(wanted.shapes.values())
+        self._shapes, self._count = set(wanted.shapes.values()), len(wanted.shapes)
         self._stems = {(one[0], *one[2:]) for one in self._shapes if one and len(one) > 2}
         self._names = {name for pattern in wanted.patterns for name in pattern.split(".")}
 
     @contextlib.contextmanager
     def stopping_others(self) -> Iterator[None]:
-        used, counts, thread = Counter[Any](), Counter[bool](), threading.get_ident()
+        made, others, thread = 0, 0, threading.get_ident()
 
         def count(is_known: bool) -> None:
-            counts[is_known] += 1
-            if counts[False] > 3 + counts[True] // 12:
+            nonlocal made, others
+            made, others = made + 1, others + (not is_known)
+            # Some constructors make a layer only to look at it, or drop a bias again.
+            if others > 7 + made // 12 or made > 1.5 * self._count + 20:
                 raise OutOfBounds("it is another model")
 
         def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
             if threading.get_ident() == thread and parameter is not None:
-                used[shape := tuple(parameter.shape)] += 1
+                shape = tuple(parameter.shape)
                 is_stem = shape[1:2] == (3,) and (shape[0], *shape[2:]) in self._stems
-                count(used[shape] <= self._shapes[shape] or is_stem)
+                count(shape in self._shapes or is_stem)
 
         def on_module(module: nn.Module, name: str, inner: nn.Module | None) -> None:
             has_weight = inner is not None and inner._parameters.get("weight") is not None

@@ -45,13 +45,14 @@ def ranked(root: Path, wanted: Wanted) -> list[Ranked]:
         node = tree
         for segment in re.sub(r"(^|\.)#(?=\.|$)", "", pattern).lstrip(".").split("."):
             node = node.setdefault(segment, {})
-    found = []
+    found, shared = [], root / "modeling_layers.py"
+    heads = _classes(text_of(shared), {}) if shared.exists() else {}
     for path in root.glob("models/*/modeling_*.py"):
         text = text_of(path)
         tops = [name for name in tree if f"self.{name.partition('#')[0]}" in text]
         if 2 * len(tops) < len(tree):
             continue
-        classes = _classes(text)
+        classes = _classes(text, heads)
         exported = re.findall(r'"(\w+)"', text.rpartition("\n__all__ = ")[2])
         sizes = functools.cache(functools.partial(_other_sizes, path.parent, wanted))
         for name in exported:
@@ -61,10 +62,17 @@ def ranked(root: Path, wanted: Wanted) -> list[Ranked]:
     return sorted(found)
 
 
-def _classes(text: str) -> dict[str, _Class]:
+def _classes(text: str, heads: Mapping[str, _Class]) -> dict[str, _Class]:
+    """Those of one file. The `heads` that many files inherit from wrap the file's bare model."""
     parts = _CLASS.split(text)
     names, tables = set(parts[1::3]), dict(_TABLE.findall(text))
-    found: dict[str, _Class] = {}
+    prefixes = re.findall(r'base_model_prefix = "(\w+)"', text)
+    bare = frozenset(name for name in names if name.endswith("Model"))
+    found = {
+        name: one._replace(attributes=one.attributes.union(prefixes), builds=bare, is_open=False)
+        for name, one in heads.items()
+        if name.startswith("GenericFor")
+    }
     for name, bases, body in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
         own = "".join(_INIT.findall(body)[:1])
         own += "".join(_methods(body, set(re.findall(r"self\.(_\w+)\(", own))))

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ckpttool._base.progress import Progress
+from ckpttool._identify.builds import Values
 from ckpttool._identify.finding import Fit
 from ckpttool._identify.registries.by_class import fits_by_class
 from ckpttool._identify.registries.by_name import USUAL, fits_by_name
 from ckpttool._identify.shapes import Wanted
-from ckpttool._identify.trials import Values
 
 
 def fits_in_registries(wanted: Wanted, records: Sequence[Values], progress: Progress) -> list[Fit]:

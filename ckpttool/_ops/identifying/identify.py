@@ -183,8 +183,8 @@ def _nearest(
 
 def _repairs(fit: Fit, plan: Plan, rules: KeyRules) -> list[str] | None:
     """What `auto` would do to make the weights fit this model, or None if it cannot."""
+    from ckpttool._identify.builds import copied
     from ckpttool._identify.hollow import hollow_model
-    from ckpttool._identify.trials import copied
     from ckpttool._ops.goal import Goal, judged
 
     rules = rules._replace(repair=rules.repair._replace(auto=True))

@@ -50,7 +50,7 @@ class Architecture:
 
     def build(self) -> nn.Module:
         """Return a new model, with its initial weights."""
-        from ckpttool._identify.trials import copied
+        from ckpttool._identify.builds import copied
         from ckpttool._torch.usercode.configs import call_with
 
         model: nn.Module = call_with(self._fit.function, copied(self.arguments))
@@ -60,7 +60,8 @@ class Architecture:
         return f"<Architecture {self.spec} {self.arguments}>"
 
     def _options(self) -> list[Option]:
-        pairs = (f"{name}={self._plain(value)!r}" for name, value in self.arguments.items())
+        texts = ((name, repr(self._plain(value))) for name, value in self.arguments.items())
+        pairs = (f"{name}={text}".replace("'", "'" if '"' in text else '"') for name, text in texts)
         return [Option("model", (self.spec,)), *(Option("model_arg", (one,)) for one in pairs)]
 
     def _plain(self, value: Any) -> Any:

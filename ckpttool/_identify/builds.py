@@ -28,7 +28,7 @@ class GaveUp(Exception):
 
 
 @dataclass(eq=False)
-class Trial:
+class Build:
     """One build, or its failure."""
 
     values: Values
@@ -61,7 +61,7 @@ class Budget:
         self._builds -= 1
 
 
-class Trials:
+class Builds:
     """Builds a constructor with any arguments, and remembers what came of each."""
 
     def __init__(
@@ -70,8 +70,8 @@ class Trials:
         self.function, self.wanted, self.given, self._progress = function, wanted, given, progress
         self.arguments: dict[str, Argument] = {}
         self.budget = Budget(_MOST_SECONDS)
-        self.latest: tuple[Trial, nn.Module, list[Any]] | None = None  # with its hollow numbers
-        self._known: dict[str, Trial] = {}
+        self.latest: tuple[Build, nn.Module, list[Any]] | None = None  # with its hollow numbers
+        self._known: dict[str, Build] = {}
         self._most_tensors, self._most_seconds = _MOST_TENSORS, _MOST_SECONDS
 
     def free(self) -> list[Argument]:
@@ -79,23 +79,23 @@ class Trials:
         own = (one for name, one in self.arguments.items() if name not in self.given)
         return [one for one in own if not one.is_left_alone]
 
-    def value(self, trial: Trial, name: str) -> Any:
-        return trial.values[name] if name in trial.values else self.arguments[name].default
+    def value(self, built: Build, name: str) -> Any:
+        return built.values[name] if name in built.values else self.arguments[name].default
 
-    def varied(self, trial: Trial, changes: Values) -> Trial:
-        """The trial with these changes. One that restores a default is not passed."""
-        values = {**trial.values, **changes}
+    def varied(self, built: Build, changes: Values) -> Build:
+        """The build with these changes. One that restores a default is not passed."""
+        values = {**built.values, **changes}
         for name, value in changes.items():
             default = self.arguments[name].default if name in self.arguments else ()
             if type(default) is type(value) and repr(default) == repr(value):
                 del values[name]
         found = self.of(values)
-        for name in changes.keys() - trial.values.keys() if found.error else ():
+        for name in changes.keys() - built.values.keys() if found.error else ():
             if found.error and arguments.is_refused(found.error, name):
                 self.arguments.pop(name, None)
         return found
 
-    def of(self, values: Values) -> Trial:
+    def of(self, values: Values) -> Build:
         key = repr(sorted(values.items()))
         if key not in self._known:
             self._known[key] = self.build(values)
@@ -105,14 +105,14 @@ class Trials:
         self.wanted = wanted
         self._known.clear()
 
-    def build(self, values: Values, *, is_watched: bool = False) -> Trial:
+    def build(self, values: Values, *, is_watched: bool = False) -> Build:
         """Build it anew. A watched build adds the arguments that lie behind `**kwargs`."""
         self.budget.spend()
         self._progress.advance(1)
         mode, start, seen = (
             hollow.Hollowing(self._most_tensors),
             time.monotonic(),
-            dict[str, Argument](),
+            list[tuple[Any, Argument]](),
         )
         watch = arguments.watching(self.function, seen) if is_watched else contextlib.nullcontext()
 
@@ -127,15 +127,17 @@ class Trials:
             with hollow.unnoticed(), hollow.without_network():
                 model, state = hollow.within(self._most_seconds, work)
         except (Exception, SystemExit, hollow.OutOfBounds) as error:
-            return Trial(values, error=error, reached=(mode.tensors, *_places(error)))
-        self.arguments = seen | self.arguments
+            return Build(values, error=error, reached=(mode.tensors, *_places(error)))
+        # A backbone that is built first may have an argument of the same name as the model.
+        for _, one in sorted(seen, key=lambda pair: pair[0] is not None and pair[0] is not model):
+            self.arguments.setdefault(one.name, one)
         shapes = self.wanted.as_saved(shapes_of(state), ties_of(state))
-        trial = Trial(values, shapes, self.wanted.distance(shapes))
-        self.latest = trial, model, mode.numbers
+        built = Build(values, shapes, self.wanted.distance(shapes))
+        self.latest = built, model, mode.numbers
         if is_watched:  # a guessed depth can be enormous
             self._most_tensors = 3 * max(mode.tensors, len(self.wanted.shapes)) + 500
             self._most_seconds = 3 + 5 * (time.monotonic() - start)
-        return trial
+        return built
 
 
 def shapes_of(state: Mapping[str, Any]) -> Shapes:
