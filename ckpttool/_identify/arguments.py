@@ -9,8 +9,10 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from ckpttool._torch.usercode import configs
 from ckpttool._torch.usercode.configs import OpenConfig, parameters_of
@@ -42,7 +44,9 @@ class Argument(NamedTuple):
 
     @property
     def is_left_alone(self) -> bool:
-        is_place = not isinstance(self.default, int | float) and _PLACES.search(self.name)
+        if type(self.default) in (int, float, list, tuple):
+            return bool(_IDLE.search(self.name))
+        is_place = not isinstance(self.default, bool) and _PLACES.search(self.name)
         return bool(is_place or DOWNLOADS.search(self.name) or _IDLE.search(self.name))
 
 
@@ -110,8 +114,10 @@ def watching(function: Callable[..., Any], found: list[tuple[Any, Argument]]) ->
 
     def on_call(frame: FrameType, event: str, _: Any) -> None:
         code, caller = frame.f_code, frame.f_back
-        if code in asking and isinstance(name := frame.f_locals["name"], str):
-            found.append((None, Argument(name, frame.f_locals.get("default"))))
+        if code in asking:
+            config, name = frame.f_locals["self"], str(frame.f_locals["name"])
+            asked = Argument(config.full_name(name), frame.f_locals.get("default"))
+            found.extend([(None, asked)] * (name not in config))
         is_entry = code is entry and not passing
         if not is_entry and not (caller in passing and _is_unpacking(caller)):
             return
@@ -154,17 +160,60 @@ def _received(frame: FrameType) -> Iterator[Argument]:
 def _taken_out(frame: FrameType) -> Iterator[Argument]:
     """What the function reads as in `kwargs.get("heads", 8)`."""
     code = frame.f_code
-    if not {"get", "pop"} & {*code.co_names}:
+    if {"get", "pop"} & {*code.co_names}:
+        yield from _fields_read(code, {inspect.getargs(code).varkw or "": ""})
+
+
+def read_while_running(model: nn.Module) -> Iterator[Argument]:
+    """What the model's methods read from a config or the `kwargs` that it keeps.
+
+    No build shows these, if the config has no class that lists its fields.
+    """
+    holders: dict[type, dict[str, str]] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, OpenConfig):
+                holders.setdefault(type(module), {})[name] = value.full_name("")
+            elif type(value) is dict and module is model and not name.startswith("_"):
+                holders.setdefault(type(module), {})[name] = ""
+    for kind, names in holders.items():
+        for base in (one for one in kind.__mro__ if not one.__module__.startswith("torch.")):
+            methods = (one for name, one in vars(base).items() if name != "__init__")
+            for method in filter(inspect.isfunction, methods):
+                yield from _fields_read(inspect.unwrap(method).__code__, names)
+
+
+def _fields_read(code: CodeType, holders: Mapping[str, str]) -> Iterator[Argument]:
+    """The fields that this code takes from a variable or an attribute of one of these names."""
+
+    def path_of(node: ast.expr) -> str | None:
+        """`self.cfg.model` has the path `model.`, and `self.cfg` the empty one."""
+        match node:
+            case ast.Name(name) | ast.Attribute(_, name) if name in holders:
+                return holders[name]
+            case ast.Attribute(owner, name) | ast.Subscript(owner, ast.Constant(str(name))):
+                return None if (above := path_of(owner)) is None else f"{above}{name}."
+        return None
+
+    if holders.keys().isdisjoint((*code.co_names, *code.co_varnames)):
         return
-    name = inspect.getargs(code).varkw
-    with contextlib.suppress(OSError, SyntaxError):  # it has no source
-        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))):
-            match node:
-                case ast.Call(
-                    ast.Attribute(ast.Name(owner), "get" | "pop"), [ast.Constant(str(key)), *rest]
-                ) if owner == name:
-                    with contextlib.suppress(ValueError):  # its default is computed
-                        yield Argument(key, ast.literal_eval(rest[0]) if rest else None)
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):  # it has no source
+        return
+    inner = {id(getattr(node, "func", getattr(node, "value", None))) for node in nodes
+             if isinstance(node, ast.Call | ast.Attribute | ast.Subscript)}  # fmt: skip
+    for node in (node for node in nodes if isinstance(node, ast.expr)):
+        match node:
+            case ast.Call(
+                ast.Attribute(owner, "get" | "pop"), [ast.Constant(str(key)), *rest]
+            ) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(key)), *rest]) if (
+                above := path_of(owner)
+            ) is not None:
+                with contextlib.suppress(ValueError):  # its default is computed
+                    yield Argument(above + key, ast.literal_eval(rest[0]) if rest else None)
+            case _ if id(node) not in inner and (path := path_of(node)):
+                yield Argument(path[:-1], None)
 
 
 def asked_for(error: BaseException) -> list[str]:
@@ -173,10 +222,15 @@ def asked_for(error: BaseException) -> list[str]:
     if isinstance(error, TypeError) and re.search(r"missing [0-9]+ required", text):
         return re.findall(r"'(\w+)'", text)
     is_absence = isinstance(error, KeyError) or text.startswith("the config lacks")
-    return re.findall(r"'([A-Za-z]\w*)'$", text) if is_absence else []
+    return re.findall(r"'([A-Za-z][\w.]*)'$", text) if is_absence else []
 
 
 def is_refused(error: BaseException, name: str) -> bool:
     """Whether the error says that the constructor does not take this argument after all."""
     pattern = rf"(unexpected|multiple values for) (keyword )?argument.*'{re.escape(name)}'"
     return isinstance(error, TypeError) and bool(re.search(pattern, str(error)))
+
+
+def wants_a_part(error: BaseException) -> bool:
+    """Whether a number was guessed where the code looks into a part of its config."""
+    return bool(re.match(r"'int' object (has no attribute|is not subscriptable)", str(error)))

@@ -20,6 +20,12 @@ _NOT_RUNNING = re.compile(
 _MOST_DEPTH = 4
 
 
+def is_dropout(name: str, value: Any) -> bool:
+    """`drop_rate` is, but not a switch such as `drop_last`, or a count."""
+    is_count = isinstance(value, int) and (type(value) is bool or value > 0)
+    return "dropout" in name.lower() or (bool(_IDLE_IN_EVAL.search(name)) and not is_count)
+
+
 def behaviour_of(model: nn.Module, numbers: Sequence[Any]) -> dict[str, str]:
     """A text for each setting, by its place. `numbers` went into the tensors without values."""
     read, found, seen = _names_read(model), {}, set[int]()
@@ -48,7 +54,7 @@ def behaviour_of(model: nn.Module, numbers: Sequence[Any]) -> dict[str, str]:
         unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
         for name, value in (vars(module) | unsaved).items():
             is_used = name in read or (path and not name.startswith("_"))
-            if is_used and name not in _EVERY_MODULES and not _IDLE_IN_EVAL.search(name):
+            if is_used and name not in _EVERY_MODULES and not is_dropout(name, value):
                 note(f"{path}:{name}", value, 0)
     return found
 
@@ -74,7 +80,7 @@ def _parts(value: Any, read: frozenset[str]) -> Iterator[tuple[Any, Any]]:
         aliases = getattr(value, "attribute_map", None) or {}
         named = read | {aliases[name] for name in aliases if name in read}
         for name, one in list(fields.items())[:256]:
-            if name in named and not _IDLE_IN_EVAL.search(name) and not name.startswith("_"):
+            if name in named and not is_dropout(name, one) and not name.startswith("_"):
                 yield name, one
 
 

@@ -128,6 +128,7 @@ class Builds:
                 model, state = hollow.within(self._most_seconds, work)
         except (Exception, SystemExit, hollow.OutOfBounds) as error:
             return Build(values, error=error, reached=(mode.tensors, *_places(error)))
+        seen += ((model, one) for one in arguments.read_while_running(model)) if is_watched else ()
         # A backbone that is built first may have an argument of the same name as the model.
         for _, one in sorted(seen, key=lambda pair: pair[0] is not None and pair[0] is not model):
             self.arguments.setdefault(one.name, one)

@@ -13,7 +13,7 @@ from ckpttool._identify.shapes import COUNT, Measure, masked
 
 DEPTH = re.compile(r"(layers?|depths?|blocks?|repeats?|stages?|experts?)(_|$)|block_config")
 DIVISOR = re.compile(r"heads?$|head_?(dim|size|channels)|groups?$")
-_NO_SIZE = re.compile(r"drop|eps|momentum|_(token_)?(id|index|idx)$|std$|theta")
+_NO_SIZE = re.compile(r"drop|(^|[._])eps|momentum|_(token_)?(id|index|idx)$|std$|theta")
 _MOST_IN_A_LIST = 64
 _LARGEST = 1 << 31
 

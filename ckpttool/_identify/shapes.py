@@ -69,7 +69,9 @@ class Wanted:
     def as_saved(self, shapes: Shapes, ties: Iterable[list[str]]) -> Shapes:
         """A model's shapes, without the keys that a file may lack: counters and tied keys."""
         spare = {key for key in shapes if key.endswith(COUNTER)}
-        spare.update(key for tie in ties if self.shapes.keys() & tie for key in tie)
+        for tie in ties:  # but a further copy of a shared block makes a deeper model
+            saved = set(map(masked, self.shapes.keys() & tie))
+            spare.update(key for key in tie if saved and masked(key) not in saved)
         spare -= self.shapes.keys()
         return {key: shape for key, shape in shapes.items() if key not in spare}
 

@@ -16,6 +16,7 @@ from ckpttool._identify.numbers import DIVISOR, Numbers, Slot, by_distance, resi
 from ckpttool._identify.shapes import COUNT, masked, words_in
 
 _FIRST_GUESSES = (8, 32, 2, 1, 64, 224, 3)
+_INDICES = re.compile(r"skip|_at$|_in$|ind(ex|ices)|idx|ids$")  # lists that pick layers
 _MOST_DETOURS = 16
 _MOST_CHOICES = 40  # of one argument, in one pass
 
@@ -56,15 +57,23 @@ class Solver:
 
     def _completed(self, values: Values, recorded: Values) -> Build:
         """Add a value for each required argument, including those that only an error names."""
-        known = self.builds.arguments
+        known, latest = self.builds.arguments, ""
         while True:
             absent = [n for n, one in known.items() if one.default is REQUIRED and n not in values]
             guesses = {name: self._first_guess(known[name], recorded) for name in absent}
-            built = self.builds.of(values := {**values, **guesses})
+            parts = {name.rpartition(".")[0] for name in guesses}
+            values = {name: one for name, one in values.items() if name not in parts} | guesses
+            built = self.builds.of(values)
+            if built.error and latest and arguments.wants_a_part(built.error):
+                inner = self.builds.of({**values, latest: {}})
+                if inner.error is None or arguments.asked_for(inner.error):
+                    del known[latest]
+                    built, values = inner, inner.values
             asked = arguments.asked_for(built.error) if built.error else []
             if not (new := [name for name in asked if name not in known and name not in values]):
                 return built
             known.update((name, Argument(name, REQUIRED)) for name in new)
+            latest = new[-1]
 
     def _first_guess(self, argument: Argument, recorded: Values) -> Any:
         name, value = argument.name, recorded.get(argument.name, REQUIRED)
@@ -269,6 +278,8 @@ class Solver:
             if type(value) is int and DIVISOR.search(name) and self.numbers.wrong(built):
                 width = self.builds.wanted.sizes[0]
                 others += [size for size in (8, 4, 2, 1) if width % size == 0][:2]
+            if type(value) is int and slot.path and _INDICES.search(name) and len(whole) <= 4:
+                others += [index for index in range(16) if index != value]
             scores = [self._promise(one, value, whole, hints) for one in others]
             order = sorted(range(len(others)), key=lambda at: -scores[at])[:_MOST_CHOICES]
             ranked += [(rank, slot, others[at]) for rank, at in enumerate(order)]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ckpttool._identify.arguments import REQUIRED, Argument
-from ckpttool._identify.behaviour import behaviour_of
+from ckpttool._identify.behaviour import behaviour_of, is_dropout
 from ckpttool._identify.builds import Build, GaveUp, Values, ties_of
 from ckpttool._identify.choices import NONSENSE, is_list, is_number
 from ckpttool._identify.numbers import Slot, slots_in
@@ -14,7 +14,7 @@ from ckpttool._identify.shapes import Measure
 from ckpttool._identify.solving import Solver
 
 _ONLY_IN_TRAINING = re.compile(
-    r"drop|loss|momentum|stochastic_depth|(bos|eos)_token|^output_(att|hid|rou)"
+    r"loss|momentum|stochastic_depth|(bos|eos)_token|^output_(att|hid|rou)"
 )
 _MOST_TRIED = 12  # other values of one argument
 
@@ -28,7 +28,7 @@ class _Examination:
     def __init__(self, search: Solver, fit: Build, settled: Collection[str]) -> None:
         self._search, self._builds, self._fit = search, search.builds, fit
         own = (one for one in self._builds.free() if one.name not in settled)
-        self._open = {one.name: one for one in own if not _ONLY_IN_TRAINING.search(one.name)}
+        self._open = {one.name: one for one in own if not _is_for_training(one)}
         self._found: set[str] = set()
         self._moved: dict[Slot, set[Measure]] = {}  # by the numbers that shapes show
         self._idle: list[Values] = []  # switches that changed nothing
@@ -166,6 +166,12 @@ class _Examination:
         value = self._builds.value
         known = (name for name in self._open if name in self._builds.arguments)
         return {name for name in known if value(other, name) != value(self._fit, name)}
+
+
+def _is_for_training(argument: Argument) -> bool:
+    return is_dropout(argument.name, argument.default) or bool(
+        _ONLY_IN_TRAINING.search(argument.name)
+    )
 
 
 def _moves_one_alone(slot: Slot, moved: dict[Slot, set[Measure]]) -> bool:

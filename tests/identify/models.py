@@ -143,3 +143,28 @@ class Endless(nn.Linear):
         super().__init__(5, width)
         while rounds != 1:
             pass
+
+
+class Nested(nn.Module):
+    """It reads some of its config only as it runs."""
+
+    def __init__(self, cfg):
+        super().__init__()
+        self.cfg, self.fc = cfg, nn.Linear(cfg.data.inputs, cfg["model"]["width"])
+
+    def forward(self, x):
+        return self.fc(x) * self.cfg.model.heat + self.cfg.get("shift", 0.0)
+
+
+class Skipping(nn.Module):
+    def __init__(self, depth=6, skips=(4,), weights=(0.5, 0.5), drop_last=False, shared=False):
+        super().__init__()
+        self.skips, self.weights, self.drop_last = skips, weights, drop_last
+        layers = [nn.Linear(5 + 5 * (n in skips), 5) for n in range(depth)]
+        self.layers = nn.ModuleList(layers[:1] * depth if shared else layers)
+
+    def forward(self, x):
+        y = x
+        for number, layer in enumerate(self.layers):
+            y = layer(torch.cat([x, y], -1) if number in self.skips else y)
+        return (self.weights[0] * x + self.weights[1] * y)[..., : 5 - self.drop_last]

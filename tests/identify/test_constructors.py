@@ -46,6 +46,19 @@ CASES = [
         "ends",
         ROWS,
     ),
+    (
+        models.Nested,
+        {"data.inputs": 5, "model.width": 7, "model.heat": 3.0, "shift": 1.0},
+        "model.heat shift",
+        ROWS,
+    ),
+    (
+        models.Skipping,
+        {"skips": (2,), "weights": (0.2, 0.8), "drop_last": True},
+        "weights drop_last",
+        ROWS,
+    ),
+    (models.Skipping, {"depth": 4, "shared": True}, "", ROWS),
     (nn.GRU, {"input_size": 5, "hidden_size": 7, "num_layers": 2, "bidirectional": True}, "", ROWS),
     (
         nn.Conv2d,

@@ -145,7 +145,7 @@ def _notes_on(fit: Fit, count: int, *, has_constructor: bool) -> Iterator[Note]:
         yield Note("stale-record", message, hint)
     if count > 1:
         message = f"{count} architectures have these shapes, and may compute other things with them"
-        yield Note("equal-fits", message, phrase("`{validate}` with {data} tells which is right"))
+        yield Note("equal-fits", message, phrase("`{validate}` on your data tells which is right"))
     if not has_constructor and not fit.spec.startswith("hf:"):
         listing = phrase("{} lists those that shapes leave open", option("model", fit.spec))
         yield Note("identified", "all other arguments are taken as the library has them", listing)

@@ -53,7 +53,8 @@ def _fields(value: Any) -> dict[str, Any]:
     if len(own) > _MOST_ITEMS or parts.training_state(value):
         return {}
     named = ((name, one) for name, one in own.items() if isinstance(name, str))
-    return {name: one for name, one in named if not _NOT_THE_MODELS.search(name)}
+    is_plain = (bool, int, float, str, tuple).__contains__
+    return {k: one for k, one in named if is_plain(type(one)) or not _NOT_THE_MODELS.search(k)}
 
 
 def _plain_fields(fields: Mapping[str, Any], above: str, depth: int) -> Iterator[tuple[str, Any]]:

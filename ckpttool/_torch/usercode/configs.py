@@ -15,10 +15,26 @@ _ANY_NUMBER = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class OpenConfig(dict[str, Any]):
     """Stands for argparse's namespace or a dict, where a constructor names no class for it."""
 
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], path: str) -> "OpenConfig":
+        own = (
+            (k, cls.of(v, f"{path}{k}.") if isinstance(v, dict) else v) for k, v in fields.items()
+        )
+        made = cls(own)
+        vars(made)["_path"] = path
+        return made
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(f"the config lacks {name!r}")
+            raise AttributeError(f"the config lacks {self.full_name(name)!r}")
         return self[name]
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(self.full_name(name))
+
+    def full_name(self, name: str) -> str:
+        """With the part that it is in, as in `model.width`."""
+        return f"{vars(self).get('_path', '')}{name}"
 
     def get(self, name: str, default: Any = None) -> Any:
         """In Python, so that a tracer sees what is asked for."""
@@ -112,10 +128,12 @@ def _changed(base: Any, changes: Mapping[str, Any]) -> Any:
             fields[name] = _changed(OpenConfig if part is None else part, own)
     if is_transformers_config(base):
         return _of_transformers(base, fields)
+    if base is OpenConfig:
+        return OpenConfig.of(fields, "")
     if isinstance(base, type):
         return base(**fields)
     if base is None or base is inspect.Parameter.empty or isinstance(base, Mapping):
-        return OpenConfig(base if isinstance(base, Mapping) else {}, **fields)
+        return OpenConfig.of({**(base if isinstance(base, Mapping) else {}), **fields}, "")
     if dataclasses.is_dataclass(base):
         return dataclasses.replace(typing.cast(Any, base), **fields)
     made = copy.copy(base)
@@ -131,8 +149,11 @@ def _of_transformers(base: Any, fields: Mapping[str, Any]) -> Any:
         usual = kind() if base is kind else base
         if odd := [name for name in others if not hasattr(usual, name)]:
             raise TypeError(f"{kind.__name__} got an unexpected keyword argument {odd[0]!r}")
-    plain = {k: dict(one) if isinstance(one, OpenConfig) else one for k, one in fields.items()}
-    return kind(**({} if base is kind else _not_derived(base)) | plain)
+    return kind(**({} if base is kind else _not_derived(base)) | _with_plain_dicts(fields))
+
+
+def _with_plain_dicts(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: _with_plain_dicts(v) if isinstance(v, OpenConfig) else v for k, v in fields.items()}
 
 
 def _not_derived(config: Any) -> dict[str, Any]:
