@@ -251,6 +251,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "these-weights-only": ("warning", "A port holds for these weights, but maybe not for others"),
     "this-shape-only": ("warning", "A port holds on this input, but not on one of another shape"),
     "loaded-by-code": ("warning", "A model's own loading code changes the weights of a port"),
+    "neutral-norms": ("warning", "A port made BatchNorms whose statistics are not the originals"),
     "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
     "weights-dropped": ("warning", "A port leaves out old weights that the outputs do not need"),
     # DataParallel hazards

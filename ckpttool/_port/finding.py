@@ -9,8 +9,11 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import check_outputs
-from ckpttool._port.recipe.composing import Composed, compose
+from ckpttool._port.recipe.amended import Amended
+from ckpttool._port.recipe.composing import Composed, Sides, compose
+from ckpttool._port.recipe.unreached import shapes_of
 from ckpttool._port.result import NotPorted
+from ckpttool._port.rewriting.plainer import Plainer, looks_rewritten, plainer
 from ckpttool._port.search.searching import Found, clues, first_unexplained, interchangeable, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
@@ -20,7 +23,6 @@ from ckpttool._run.passes.failures import is_fatal
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import Outputs, by_order, differ_at_all, has_nan
-from ckpttool._weights.leftovers import reparametrized
 from ckpttool._weights.steps.base import Unsuited
 
 _PATIENCE, _PATIENCE_WITH_REAL = 500, 100  # runs, at one place
@@ -55,7 +57,31 @@ class Mapped(NamedTuple):
 
 
 def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
+    """Search on the models as they are, and with their layers merged; the likelier first."""
+    own = Plainer(pair.old, pair.old_weights), Plainer(pair.new, pair.new_weights)
+    is_likely, failures = looks_rewritten(pair.old_weights, pair.new_weights), list[NotPorted]()
+    found: list[Mapped] = []
+    for is_rewritten in (is_likely, not is_likely):
+        old, new = plainer(*own, pair.batch) if is_rewritten else own
+        if is_rewritten and not (old.steps or new.steps):
+            continue
+        sides = Sides(pair.old_weights, pair.new_weights, old, new)
+        try:
+            found.append(_mapping(sides, pair.batch, wanted, progress))
+        except NotPorted as error:
+            failures.append(error)
+        if found and not found[-1].composed.unplaced:
+            break
+    if found:
+        return min(found, key=lambda one: len(one.composed.unplaced))
+    raise max(failures, key=lambda one: one.matched / max(one.total, 1))
+
+
+def _mapping(sides: Sides, batch: Any, wanted: Outputs, progress: Progress) -> Mapped:
     """Search with random weights. Some models work only with their own, so those come next."""
+    ours, theirs = sides.seen_old, sides.seen_new
+    pair = Pair(ours.runner, theirs.runner, ours.weights, theirs.weights, batch)
+    is_as_it_is = not ours.steps and not theirs.steps
     noise = Noise([pair.old_weights, pair.new_weights])
     own = noise.values(pair.new_weights, with_buffers=False)  # which it may be left to keep
     try:
@@ -67,7 +93,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     check_outputs(pair.new, new.outputs)
     _refuse_crossable(new.outputs, wanted)
     failure, runs = None, 0
-    for is_random in (True, False):
+    for is_random in (True, False)[: 1 + is_as_it_is]:
         values = noise.values(pair.old_weights) if is_random else real_values(pair.old_weights)
         try:
             old = Survey(pair.old, pair.old_weights, values, pair.batch)
@@ -83,15 +109,16 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
         runs += found.runs
         if found.trial.stuck is None:
             swappable, idle = interchangeable(old, new, pair.batch, found), found.trial.idle
-            composed = _composed(pair, found, swappable | idle)
+            composed = _composed(sides, found, swappable | idle)
             is_exact = NEAR not in found.pins.values()
             by_noise = (
-                partial(_depends_on_input, old, pair.batch) if is_random and is_exact else bool
+                partial(_depends_on_input, old, pair.batch)
+                if is_random and is_exact and not ours.steps
+                else bool
             )
             return Mapped(composed, runs, is_random, failure, is_exact, by_noise, swappable, idle)
         failure = failure or _stuck(pair, old, new, found)
-    assert failure
-    raise failure
+    raise failure or NotPorted(f"{pair.old.name} does not run with its layers merged")
 
 
 def _refuse_crossable(new: Outputs, old: Outputs) -> None:
@@ -113,12 +140,14 @@ def _depends_on_input(old: Survey, batch: Any) -> bool:
         return any(differ_at_all(old.outputs, other) for _, other in others)
 
 
-def _composed(pair: Pair, found: Found, doubted: set[str]) -> Composed:
+def _composed(sides: Sides, found: Found, doubted: set[str]) -> Composed:
     placed = found.trial.placed
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)
+    new = sides.seen_new.weights
+    amended = Amended(placed.amended, placed.padded, shapes_of(new.state, {*kept, *new.first_of}))
     try:
-        return compose(copies, kept, doubted, pair.old_weights, pair.new_weights)
+        return compose(copies, kept, doubted, sides, amended)
     except Unsuited as error:
         raise NotPorted(f"a mapping exists, but no recipe can say it: {error}") from None
 
@@ -137,7 +166,4 @@ def _stuck(pair: Pair, old: Survey, new: Survey, found: Found) -> NotPorted:
         "compare the two models' code there: the activation, the number of heads, padding, the "
         "kind of norm, and the sizes that they are built with"
     )
-    folds = [bool(reparametrized(w.state.entries)) for w in (pair.old_weights, pair.new_weights)]
-    if folds[0] != folds[1]:
-        hint = "one model has weight norm, spectral norm or pruning; build both with it or without"
     return NotPorted(message, hint=hint, layer=layer.layer, matched=len(matched), total=total)

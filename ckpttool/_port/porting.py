@@ -6,11 +6,12 @@ from typing import Any
 
 from ckpttool._base.errors import bad_argument
 from ckpttool._base.hints import phrase
-from ckpttool._base.keys import folded
+from ckpttool._base.keys import folded, leaf
 from ckpttool._base.notes import Note
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import listed
 from ckpttool._compare.comparing import check_outputs
+from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.attempts import found_and_proven
 from ckpttool._port.finding import Case, Pair
 from ckpttool._port.recipe.composing import Composed
@@ -139,8 +140,15 @@ def _remarks(pair: Pair, composed: Composed) -> list[Note]:
     if composed.unplaced:
         message = f"these keep their initial values, and need training: {_names(composed.unplaced)}"
         notes.append(Note("left-as-built", message))
-    if composed.kept:
-        message = f"{pair.new.name} keeps its own values of {_names(composed.kept)}"
+    if composed.neutral_norms:
+        message = (
+            f"{pair.old.name} has {_names(composed.neutral_norms)} folded in, so they now only add "
+            "a bias, and their statistics are not the original ones"
+        )
+        hint = "keep them in eval mode, or train on"
+        notes.append(Note("neutral-norms", message, hint))
+    if kept := [key for key in composed.kept if leaf(key) != COUNTER]:
+        message = f"{pair.new.name} keeps its own values of {_names(kept)}"
         notes.append(Note("own-buffers", message))
     if dropped := [key for key in composed.dropped if key in pair.old_weights.parameters]:
         message = (

@@ -91,10 +91,15 @@ def explain_folded_norms(evidence: Evidence) -> None:
             f"{other.name} seems to have it folded into its layers"
         )
         advice = (
-            "load the weights into the model that has the norms, and fold them afterwards, "
-            "as torch.nn.utils.fuse_conv_bn_eval does"
+            phrase(
+                "no file holds their eps, so `{port}` folds them by running both models; or "
+                'give it in a recipe: {{ fold = "*", kind = "batchnorm", eps = 1e-5 }}'
+            )
             if own.kind == "unexpected"
-            else "build the model in its folded form, which is often called `deploy` or `fused`"
+            else phrase(
+                "build the model in its folded form, which is often called `deploy` or `fused`; "
+                "or `{port}` gives it norms that compute the same"
+            )
         )
         evidence.explain("folded-norm", message, keys, hint=advice)
 

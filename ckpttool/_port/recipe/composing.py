@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import globs_for, join, leaf, parent
+from ckpttool._port.recipe.amended import Amended
 from ckpttool._port.recipe.opening import expectations, opening
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, by_advice, by_neighbours, shapes_of
+from ckpttool._port.rewriting.plainer import Plainer
 from ckpttool._port.search.placing import ZEROS
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
@@ -32,45 +34,60 @@ class Composed(NamedTuple):
     unplaced: list[str]
     dropped: list[str]  # old keys that nothing needs
     misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
+    neutral_norms: Sequence[str]  # of the new model, which the old one has folded in
+
+
+class Sides(NamedTuple):
+    """The two models' own weights, and how the search saw each."""
+
+    old: Weights
+    new: Weights
+    seen_old: Plainer
+    seen_new: Plainer
 
 
 def compose(
-    found: Copies, own: Collection[str], idle: Set[str], old: Weights, new: Weights
+    found: Copies, own: Collection[str], idle: Set[str], sides: Sides, amended: Amended
 ) -> Composed:
     """`found` is what the search placed, and `own` the buffers that it left as they are.
 
     The `idle` keys were placed, but other values would have done as well.
     """
+    old, new = sides.old, sides.seen_new.weights
     writing, start = _Writing(old.state), opening(old)
     writing.data += start.steps
     # A file may have a tied weight under any of its keys. Whole shared blocks are saved in full.
     for key, first in old.first_of.items() if len(old.first_of) <= _FEW_TIES else ():
         writing.data.append({"tie": literal(key), "to": literal(first), "optional": True})
     writing.exclude(list(old.first_of))
+    writing.take(sides.seen_old.steps)
     stored, place = shapes_of(writing.state), len(writing.data)
-    found = _with_zero_biases(found, writing)
-    old_shapes, new_shapes = (
-        shapes_of(writing.state),
-        shapes_of(new.state, but={*own, *new.first_of}),
-    )
+    found, new_shapes = amended.before(_with_zero_biases(found, writing))
+    old_shapes = shapes_of(writing.state)
     copies = by_neighbours(found, old_shapes, new_shapes)
     flat = [copy for key in new_shapes if key in copies for copy in joined(copies[key])]
     writing.data[place:place] = expectations(flat, stored, new_shapes, start.telltales)
     needed = {copy.source for copy in flat}
     others = [key for key in writing.state.entries if key not in needed]
     writing.take(steps_for(flat, old_shapes, new_shapes, others))
+    writing.take(list(amended.steps(list(copies))))
+    copies = {key: one for key, one in copies.items() if key in writing.state.entries}
     wanted = [key for key in new.state.entries if key not in own and key not in new.first_of]
     steps, advised = by_advice(writing.state, _only(new.state, wanted), copies.keys())
     writing.take(steps)
     placed = {*copies, *advised}
     dropped = [key for key in writing.state.entries if key not in placed]
     writing.exclude(dropped)
-    writing.take([FillTies({k: first for k, first in new.first_of.items() if first in placed})])
-    absent = [key for key in new.state.entries if key not in writing.state.entries]
-    writing.exclude(absent)
     proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)} - idle
     doubted = {key for key in placed - proven if not _is_counter(new.state.entries[key])}
+    writing.take(sides.seen_new.steps)
+    new, made = sides.new, writing.state.entries
+    proven |= made.keys() - placed
+    writing.take([FillTies({k: first for k, first in new.first_of.items() if first in made})])
+    absent = [key for key in new.state.entries if key not in writing.state.entries]
+    writing.exclude(absent)
     unplaced = {k for k in absent if new.first_of.get(k, k) in new.parameters or k in found}
+    unplaced.difference_update(sides.seen_new.kept)
     return Composed(
         steps=writing.data,
         proven=[key for key in new.state.entries if key in proven],
@@ -79,6 +96,7 @@ def compose(
         unplaced=[key for key in absent if key in unplaced],
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,
+        neutral_norms=sides.seen_new.norms,
     )
 
 

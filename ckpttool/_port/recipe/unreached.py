@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.keys import join, leaf, parent, pattern
 from ckpttool._diff.pairing.layers import template
 from ckpttool._fit import advice, verdict
 from ckpttool._fit.target import Target
@@ -83,7 +83,11 @@ def _like_their_family(copies: Sequence[Copy], old: Shapes, new: Shapes) -> list
     wanted = set(map(template, lacking))
     rows = {(n, *(c.source for c in own)): own for n, own in units.items() if template(n) in wanted}
     taken, added = {copy.source for own in units.values() for copy in own}, []
-    for names, members in families(list(rows)):
+    by_layer: dict[str, list[tuple[str, ...]]] = {}
+    for row in rows:  # `w1` and `w3` are no numbered siblings
+        by_layer.setdefault(pattern(row[0]), []).append(row)
+    found = (family for own in (rows, *by_layer.values()) for family in families(list(own)))
+    for names, members in found:
         model, rule = rows[members[0]], Rule(names[0], names[1:])
         if len({tuple((c[1], *c[3:]) for c in rows[row]) for row in members}) > 1:
             continue  # they were not all placed alike

@@ -12,7 +12,7 @@ from ckpttool._compare.activations import bits_in
 from ckpttool._port.search.regions import Copy, View, copy_between, reach
 from ckpttool._port.search.survey import Matrix, Survey, is_same_input
 from ckpttool._port.search.watching import Held
-from ckpttool._port.search.whole_tensors import Need, candidates, in_stacks
+from ckpttool._port.search.whole_tensors import Need, OtherRows, candidates, in_stacks
 from ckpttool._port.search.wiring import (
     MatrixPart,
     Rotary,
@@ -23,10 +23,32 @@ from ckpttool._port.search.wiring import (
     selected,
     wirings,
 )
+from ckpttool._weights.transforms.arithmetic import Plus, Reordering, Times
 
 # The new model's weights as far as they are placed, and their values.
 
 ZEROS = "\0"  # ends the key of a matrix, to name the bias that it lacks
+
+
+class Addend(NamedTuple):
+    """Consecutive elements of an old weight, which are added to a new one."""
+
+    key: str
+    offset: int
+    size: int
+
+
+class Span(NamedTuple):
+    """The rows of a new table that old ones fill. The others are zeros."""
+
+    dim: int  # all dimensions before it have the size 1
+    start: int
+    count: int  # type: ignore[assignment]
+
+
+Arithmetic = Times | Plus | Reordering | Addend  # done to a new weight once it is placed
+Amendment = tuple[str, Arithmetic]
+Amendments = tuple[Amendment, ...]
 
 
 class Placed:
@@ -34,6 +56,9 @@ class Placed:
 
     def __init__(self, old: Survey, new: Survey) -> None:
         self._old, self._new = old.values, new.values
+        self.amended: dict[str, list[Arithmetic]] = {}
+        self.padded: dict[str, Span] = {}
+        self.cut_off: list[Addend] = []  # rows of old tables, for which the new ones are too short
         self.copies: dict[str, list[Copy]] = {}
         self.own: set[str] = set()  # buffers that keep the new model's values
         # For a new bias, the copies from biases of zeros that the old matrices do not have.
@@ -49,12 +74,21 @@ class Placed:
             self.marks[copy.target] = self.marks.get(copy.target, 0) | marks
             self.taken.setdefault(copy.source, set()).add(copy.source_offset)
 
+    def amend(self, key: str, change: Arithmetic) -> None:
+        if change not in self.amended.setdefault(key, []):
+            self.amended[key].append(change)
+            self.amended[key].sort(key=lambda one: not isinstance(one, Addend))  # in the old order
+
     def copies_for(self, key: str) -> list[Copy]:
         """Return the copies that fill these weights, with zeros for what is left of a bias."""
         return self.copies.get(key, []) + ([] if self.is_full(key) else self.zeros.get(key, []))
 
     def is_full(self, key: str) -> bool:
-        return key in self.own or self._filled.get(key, 0) >= self._new[key].numel()
+        return (
+            key in self.own
+            or key in self.padded
+            or self._filled.get(key, 0) >= self._new[key].numel()
+        )
 
     def instead_of(self, tensor: Tensor, held: Held) -> Tensor:
         """What a view of a stand-in would hold, if the weight had its placed values."""
@@ -79,13 +113,31 @@ class Placed:
         own, copies = self._new[key], self.copies.get(key, [])
         if key in self.own:
             return own.view(-1)
+        if key not in self.amended:
+            return self._copied(key, copies, start, end)
+        values = self._copied(key, copies, 0, own.numel()).view(own.shape)
+        for change in self.amended[key]:
+            if isinstance(change, Reordering):
+                values = values.index_select(
+                    change.dim, values.new_tensor(change.index, dtype=torch.long)
+                )
+            elif isinstance(change, Addend):
+                values = values + self._old[change.key].view(-1)[change.offset :][
+                    : change.size
+                ].view(own.shape)
+            else:
+                values = values * change.by if isinstance(change, Times) else values + change.by
+        return values.view(-1)
+
+    def _copied(self, key: str, copies: Sequence[Copy], start: int, end: int) -> Tensor:
+        own = self._new[key]
         if len(copies) == 1 and copies[0].numel == own.numel():
             (copy,) = copies
             if copy.source_strides == copy.target_strides:
                 flat = self._old[copy.source].view(-1)[copy.source_offset :][: copy.numel]
                 return flat.clone() if own.ndim == 1 else flat  # a norm may update its buffers
         flat = torch.empty(own.numel(), dtype=own.dtype, device=own.device)
-        if not self.is_full(key):
+        if key in self.padded or not self.is_full(key):
             flat[start:end] = 0
         for copy in copies:
             first = copy.target_offset
@@ -176,6 +228,7 @@ class Placer:
         self._old, self._new, self._chooser = old, new, chooser
         self.placed = Placed(old, new)
         self.claimed: set[Matrix] = set()  # the old uses that have their counterparts
+        self.parts: list[MatrixPart] = []
         self.turn = 0  # how far the old model had come at this point
         self._wired: dict[tuple[str, int], set[Matrix]] = {}  # for each new matrix, its old ones
         self._used: set[tuple[str, int]] = set()
@@ -194,7 +247,7 @@ class Placer:
             [one for one in olds if one[0] not in self.claimed],
         )
         if not self._is_wired(own):
-            later = {m.weight: m for m in (self._new.siblings(known) if known else ())}
+            later = {m.weight: m for m in (known[1] if known else ())}
             others = [m for m in later.values() if m.weight != weight and not self._is_wired(m)]
             # Experts that get other tokens in the two models are known by their numbers instead.
             stacks = in_stacks(weight.key, self._new.weights, self._old, self.turn)
@@ -243,9 +296,11 @@ class Placer:
         parts, copies = result or ([], [])
         self.placed.add(copies, mark | run.mark)
         run.parts += parts
+        self.parts += parts
         for part in parts:
             self.claimed.add(part.old)
             self._allow_zeros(part)
+            self._allow_padding(part, len(parts))
             new = part.new.weight
             self._wired.setdefault((new.key, new.offset), set()).add(part.old)
         if not parts:  # it may still be a whole tensor that the old model used in another way
@@ -253,6 +308,15 @@ class Placer:
                 self.place_whole(Need(weight.key, ("", 0), None), 0, 0.0)
             self.placed.marks[weight.key] |= mark
             self._wired[weight.key, weight.offset] = set()
+
+    def _allow_padding(self, part: MatrixPart, count: int) -> None:
+        """A head for a padded vocabulary has rows that no old one fills."""
+        for view in (
+            (part.new.weight, part.new.bias) if count == 1 and part.size < part.new.rows else ()
+        ):
+            is_a_table = view and len(self._new.values[view.key]) == part.new.rows == view.shape[0]
+            if view and is_a_table and part.new_rows == [(0, [(part.size, 1)])]:
+                self.placed.padded[view.key] = Span(0, 0, part.size)
 
     def _allow_zeros(self, part: MatrixPart) -> None:
         old, bias = part.old.weight, part.new.bias
@@ -291,19 +355,37 @@ class Placer:
         if chosen is None or not chosen.parts:
             self.placed.own.update({need.key} & new.buffers)
             return
+        first = chosen.parts[0][0]
+        if offset := self._old.offsets.get(first, 0) - self._new.offsets.get(need.key, 0):
+            self.placed.amend(need.key, Plus(offset))
+        if chosen.rows:
+            self.turn = chosen.turn or self.turn
+            self._place_rows(need.key, first, chosen.rows, mark)
+            return
         orders = dict(enumerate(chosen.orders))
         order, more = self._chooser.choose(
             Place("axes", need.key), (numel,), lambda: ((0.2 * n, n) for n in orders), orders.get
         )
         self.turn, size = chosen.turn or self.turn, numel // len(chosen.parts)
         rotary = self._run and self._run.rotary_of_norm(size, marks, self.placed.marks)
-        for number, (key, offset) in enumerate(chosen.parts):
-            view = View(key, offset, (order or (),))
+        for number, (key, start) in enumerate(chosen.parts):
+            view = View(key, start, (order or (),))
             own = View(need.key, number * size, (((size, 1),),))
             for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
                 source, target = selected(view, old_rows), selected(own, new_rows)
                 copy = source and target and copy_between(source, target)
                 self.placed.add([copy] if copy else [], mark | more)
+
+    def _place_rows(self, key: str, source: str, rows: OtherRows, mark: int) -> None:
+        """One table is the first or the last rows of the other."""
+        ours, theirs = self._new.values[key], self._old.values[source]
+        width, size = ours.numel() // ours.shape[rows.dim], min(ours.numel(), theirs.numel())
+        old, new = ((one.numel() - size) * rows.is_last for one in (theirs, ours))
+        self.placed.add([Copy(source, old, key, new, (size,), (1,), (1,))], mark)
+        if size < ours.numel():
+            self.placed.padded[key] = Span(rows.dim, new // width, size // width)
+        else:
+            self.placed.cut_off.append(Addend(source, 0 if old else size, theirs.numel() - size))
 
 
 class _SameInput:

@@ -3,7 +3,8 @@
 import contextlib
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import parent, pattern
@@ -12,9 +13,10 @@ from ckpttool._base.text import listed, shape_text
 from ckpttool._compare.activations import Origin, Reference, Trace
 from ckpttool._compare.comparing import parting, recorded
 from ckpttool._compare.result import LayerGap
+from ckpttool._port.search.amending import amendments
 from ckpttool._port.search.placing import Choice, Place
 from ckpttool._port.search.survey import Survey
-from ckpttool._port.search.trial import OUTPUTS, Stuck, Trial
+from ckpttool._port.search.trial import AMEND, OUTPUTS, Stuck, Trial
 from ckpttool._run.passes.failures import is_fatal, may_fail
 from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 
@@ -24,6 +26,7 @@ _PASSES, _LEAST_WORK = 60, 2e11
 _RIVAL_PASSES = 4  # for trying the rivals of a mapping that was found
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
 _CHANGE_COST, _OLD_SUSPECT_COST, _MOST_COST = 0.4, 1.0, 7.0
+_MOST_COST_AMENDED = 2.0  # of the changes that arithmetic may be added to
 
 Pins = Mapping[Place, Hashable]
 _Change = tuple[float, Place, Hashable]  # its cost, and a new label
@@ -57,7 +60,7 @@ def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progr
     pins: Pins = {}
     best = attempt(pins)
     while best.stuck:
-        queue = _Queue(best)
+        queue = _Queue(best, partial(amendments, old=old, new=new))
         for change, cost in itertools.islice(queue, patience):
             if work_left <= 0:
                 return Found(best, pins, runs)
@@ -128,7 +131,8 @@ def _silences(trial: Trial, change: Pins) -> bool:
 class _Queue:
     """Sets of changed choices, the cheapest first. Each is tried once."""
 
-    def __init__(self, start: Trial) -> None:
+    def __init__(self, start: Trial, amend: Callable[[Trial], Iterable[tuple[float, Any]]]) -> None:
+        self._amend = amend
         # With each, the further changes to the same trial, which cost more.
         self._heap: list[tuple[float, int, Pins, Pins, list[_Change]]] = []
         self._numbers = itertools.count()
@@ -150,7 +154,8 @@ class _Queue:
 
     def add(self, trial: Trial, change: Pins, cost: float) -> None:
         """Add each single further change that might help the trial that failed."""
-        outcome = frozenset((choice.place, choice.label) for choice in trial.chooser.made if choice)
+        made = ((choice.place, choice.label) for choice in trial.chooser.made if choice)
+        outcome = frozenset([*made, *trial.amendments])
         if outcome in self._outcomes:
             return
         self._outcomes.add(outcome)
@@ -159,6 +164,13 @@ class _Queue:
             total = cost + _CHANGE_COST + more
             if choice.place not in change and label != choice.label and total <= _MOST_COST:
                 further.append((total, choice.place, label))
+        for more, own in self._amend(trial) if cost <= _MOST_COST_AMENDED else ():
+            # One weight gets one change of each kind, and so no search goes on amending for ever.
+            place = Place(AMEND, f"{type(own[0][1]).__name__} {own[0][0]}")
+            if not any(
+                place.key == f"{type(one[0][1]).__name__} {one[0][0]}" for one in trial.amendments
+            ):
+                further.append((cost + _CHANGE_COST + more, place, own))
         self._push(change, sorted(further, key=lambda one: one[0])[::-1])
 
     def _push(self, base: Pins, rest: list[_Change]) -> None:
@@ -184,6 +196,7 @@ def _suspects(trial: Trial) -> Iterator[tuple[Choice, float, Hashable]]:
 
 # Naming the layer at which a search got stuck, which may be one without weights.
 
+_NEXT_USES = 2  # of the old model, which may be what the new one lacks
 _ROUNDING = 1e-5  # small differences that the search let pass are not the cause
 
 
@@ -223,7 +236,8 @@ def clues(old: Survey, new: Survey, trial: Trial) -> Iterator[str]:
     if trial.error:
         yield f"the run ended with {trial.error}"
     lacking = [key for key in placed.marks if not placed.copies_for(key) and key not in placed.own]
-    left = [key for key in old.reached(trial.turn) if key not in placed.taken]
+    until = min(old.next_input(trial.turn) - 1, trial.turn + _NEXT_USES)
+    left = [key for key in old.reached(until) if key not in placed.taken]
     for keys, survey, words in (
         (lacking, new, "no old weight fits"),
         (left, old, "the old model has also used"),

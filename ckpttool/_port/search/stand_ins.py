@@ -5,11 +5,12 @@ at zero is silent. Random ones make every layer count.
 """
 
 import contextlib
+import copy
 import functools
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._conventions.words import SYNONYMS
 from ckpttool._tensor.lazy import row_major, without_ones
-from ckpttool._torch.recording import is_plain
+from ckpttool._torch.recording import Recorder, is_plain
 from ckpttool._torch.targets import target_of
 from ckpttool._weights.wrappers.detect import unwrap
 
@@ -48,6 +49,11 @@ def fused_place(key: str) -> int | None:
     return places[0] if len(places) == 1 else None
 
 
+def may_be_padded(rows: int, other_rows: int) -> bool:
+    """Whether a table of so many rows may be the other, with a few more or fewer."""
+    return 0 < abs(rows - other_rows) < min(rows, other_rows)
+
+
 def numbered(key: str) -> list[tuple[str, int]]:
     """Yield each numbered list that the key may be in, innermost first, with its index there."""
     found = re.finditer(r"(?<![^._])\d{1,6}(?![^.])", key)
@@ -75,6 +81,10 @@ class Weights:
             for bare, key in self.spelling.items()
             if id(state[key]) in own and is_plain(state[key]) and state[key].numel()
         }
+        self._neutral: list[tuple[Tensor, float]] = []
+        self._describe()
+
+    def _describe(self) -> None:
         self.real = {k: t.detach() for k, t in self._objects.items() if k not in self.first_of}
         self.buffers = {k for k in self.real if not isinstance(self._objects[k], nn.Parameter)}
         self.parameters = self.real.keys() - self.buffers
@@ -90,6 +100,23 @@ class Weights:
         # Vectors that multiply, as a norm's weight does, rather than add.
         self.scales = {k for k, t in self.real.items() if _is_vector(t) and bool(t.min() > 0)}
 
+    def but(
+        self, added: Mapping[str, Tensor], gone: Collection[str], neutral: Mapping[str, float]
+    ) -> "Weights":
+        """With other keys. Those of the `gone` that are `neutral` are filled with one number."""
+        other, left = copy.copy(self), set(gone)
+        other._objects = {k: t for k, t in self._objects.items() if k not in left} | dict(added)
+        filled = ((self._objects[k], value) for k, value in neutral.items() if k in self._objects)
+        other._neutral = [*self._neutral, *filled]
+        entries = {key: one for key, one in self.state.entries.items() if key not in left}
+        other.state = self.state.but(entries=entries | Recorder("the model").record(dict(added)))
+        other._describe()
+        return other
+
+    def held(self, key: str) -> Tensor:
+        """The tensor that the model computes with, whatever values it has now."""
+        return self._objects[key]
+
     @contextlib.contextmanager
     def replaced(self, values: Mapping[str, Tensor], *, widened: bool = False) -> Iterator[None]:
         """Let the model compute with these values, and if `widened` with no 16-bit buffer."""
@@ -98,6 +125,8 @@ class Weights:
         for key, tensor in self._objects.items():
             if (value := values.get(self.first_of.get(key, key))) is not None:
                 swaps[id(tensor)] = tensor, value
+        for tensor, number in self._neutral:
+            swaps[id(tensor)] = tensor, torch.full_like(tensor, number, dtype=_wide(tensor.dtype))
         with contextlib.ExitStack() as undo:
             for tensor, value in swaps.values():
                 value = value.clone() if value.is_inference() else value

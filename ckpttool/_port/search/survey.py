@@ -1,10 +1,11 @@
 """One run of a model that records how it uses each weight, and on what."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,10 +15,20 @@ from torch import Tensor
 
 from ckpttool._compare.activations import Summary, summary_of
 from ckpttool._port.search.regions import Factor, View
-from ckpttool._port.search.stand_ins import Weights
-from ckpttool._port.search.watching import COPIES, Channels, Habits, Product, Role, WeightWatch
+from ckpttool._port.search.stand_ins import Weights, numbered
+from ckpttool._port.search.watching import (
+    COPIES,
+    Channels,
+    Habits,
+    Product,
+    Role,
+    WeightWatch,
+    constant_in,
+    lone_number,
+)
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.outputs import Outputs, outputs_of
+from ckpttool._tensor.lazy import without_ones
 from ckpttool._torch.operations import memory_id, name_of, tensors_among, written_by
 from ckpttool._torch.recording import is_plain
 
@@ -29,12 +40,15 @@ from ckpttool._torch.recording import is_plain
 Profile = Any  # a numpy array: each channel's sum, and then each channel's length
 
 
-def profile_of(product: Product) -> Profile:
-    values = product.input
+def profile_of(values: Tensor, channels: Collection[int]) -> Profile:
     values = (values.abs() if values.is_complex() else values).float()
-    others = [axis for axis in range(values.ndim) if axis not in product.channels]
+    others = [axis for axis in range(values.ndim) if axis not in channels]
     both = torch.stack([values.sum(others), values.square().sum(others).sqrt()])
     return both.flatten(1).cpu().double().numpy()
+
+
+def norms_profile(name: str, values: Tensor) -> Profile:
+    return profile_of(values, [1 if "batch" in name or "group" in name else values.ndim - 1])
 
 
 def distances(known: Any, profile: Profile) -> Any:
@@ -83,6 +97,7 @@ def divisors(number: int) -> list[int]:
 
 
 SAME_INPUT = 1e-7
+_LEAST_OFFSET = 0.5  # a smaller one is an `eps`
 _MIXING = ("mm", "attention")  # in the names of operations whose results have other channels
 
 
@@ -129,6 +144,12 @@ class Survey(WeightWatch):
         self._stacks: dict[tuple[int, int], Any] = {}
         self._channels = Channels()
         self._turn = 0
+        self.offsets: dict[str, float] = {}  # that the code adds to a weight, as in `1 + weight`
+        self.factors: list[tuple[int, float]] = []  # by which the code multiplies, after each turn
+        self.matrices: list[Matrix] = []
+        self.first_turns: dict[str, int] = {}
+        self.tables: dict[int, dict[str, int]] = {}  # by width: the turn of each that is no matrix
+        self.normed: dict[str, Profile] = {}  # the input of a norm that follows no matrix, by key
         with weights.replaced(values, widened=True):
             self.outputs: Outputs = outputs_of(runner.run(batch, [self], is_repeat=True))
 
@@ -147,14 +168,43 @@ class Survey(WeightWatch):
         gaps = distances(self._stacks[kind], profile).tolist()
         return list(zip(gaps, self._matrices[kind], strict=True))
 
-    def first_use(self, weight: View) -> Matrix | None:
-        found = self._first.get((weight.key, weight.offset))
-        return found if found and found.weight == weight else None
+    def first_use(self, weight: View) -> tuple[Matrix, list[Matrix]] | None:
+        """That use, and the later matrices that get the same input.
 
-    def siblings(self, matrix: Matrix) -> list[Matrix]:
-        """The later matrices that get the same input."""
-        found = self.near(matrix.weight.shape[1], matrix.profile)
-        return [one for gap, one in found if gap <= SAME_INPUT and one.turn > matrix.turn]
+        An expert that no token reached in this run is taken to work as its neighbours do.
+        """
+        if (found := self._first.get((weight.key, weight.offset))) and found.weight == weight:
+            near = self.near(weight.shape[1], found.profile)
+            return found, [one for gap, one in near if gap <= SAME_INPUT and one.turn > found.turn]
+        for name, number in () if weight.key in self.first_turns else numbered(weight.key):
+            start = name.partition("\0")[0]
+            for other, key in enumerate(self.weights.lists[name]):
+                uses = key in self.first_turns and self.first_use(weight._replace(key=key))
+                if uses:
+                    names = f"{start}{other}.", f"{start}{number}."
+                    own = (
+                        one for one in (uses[0], *uses[1]) if one.weight.key.startswith(names[0])
+                    )
+                    moved = [_renumbered(one, *names) for one in own]
+                    return (moved[0], moved[1:]) if moved else None
+        return None
+
+    def next_input(self, turn: int) -> float:
+        """The turn of the first later matrix, other than those on the same input."""
+        own = next((one for one in self.matrices if one.turn == turn), None)
+        later = (one for one in self.matrices if one.turn > turn)
+        others = (x.turn for x in later if not own or not is_same_input(own.profile, x.profile))
+        return next(others, math.inf)
+
+    def factors_before(self, turn: int) -> list[float]:
+        """What the code multiplies by just before this turn."""
+        return [factor for at, factor in self.factors if at == turn - 1]
+
+    def factors_after(self, key: str) -> list[float]:
+        """Likewise from a weight's first use up to the next matrix."""
+        turn = self.first_turns.get(key, 0)
+        end = self.next_input(turn)
+        return [factor for at, factor in self.factors if turn <= at < end]
 
     def uses_around(self, numel: int, turn: int, most: int | None) -> list[Use]:
         """The uses of weights of this size: so many on either side of a turn, or all."""
@@ -171,9 +221,32 @@ class Survey(WeightWatch):
         if first is not None and not any(word in name_of(func) for word in _MIXING):
             self._channels.computed(inputs, first, is_copy=name_of(func) in COPIES)
 
+    def scaled(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        name, factor = name_of(func), None
+        if "scaled_dot_product" in name:
+            factor = kwargs.get("scale") or args[0].shape[-1] ** -0.5
+        elif name in ("mul", "div") and args[0].is_floating_point():
+            factor = constant_in(name, args)
+        if factor and factor != 1 and math.isfinite(factor):
+            self.factors.append((self._turn, factor))
+
+    def _note_numbers(self, name: str, args: Any, roles: Collection[str], other: Any) -> None:
+        for key in roles:
+            self.first_turns.setdefault(key, self._turn)
+            shape = without_ones(self.values[key].shape)
+            if len(shape) == 2 and name not in ("convolution", "mm", "addmm", "bmm"):
+                self.tables.setdefault(shape[1], {}).setdefault(key, self._turn)
+        if name in ("add", "sub") and len(roles) == 1 and other is None:
+            number = lone_number(args) or 0
+            if abs(number) >= _LEAST_OFFSET:
+                self.offsets.update(dict.fromkeys(roles, number if name == "add" else -number))
+        elif "_norm" in name and other is not None and not self._channels.has(other):
+            self.normed.update(dict.fromkeys(roles, norms_profile(name, other)))
+
     def used(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._turn += 1
         roles, other = self.roles(func, (*args, *kwargs.values()))
+        self._note_numbers(name_of(func), args, roles, other)
         product = self.product_of(func, args)
         summary = summary_if_any(other) if product is None else None
         self.spoken_for.update(roles if product or name_of(func).endswith("_norm") else ())
@@ -198,10 +271,11 @@ class Survey(WeightWatch):
         return result
 
     def _add(self, product: Product) -> Matrix:
-        weight, profile = product.weight, profile_of(product)
+        weight, profile = product.weight, profile_of(product.input, product.channels)
         habits = Habits(weight.shape[0], bias=product.bias)
         matrix = Matrix(self._turn, weight, profile, product.input.numel(), habits)
         self._matrices.setdefault((weight.shape[1], profile.shape[1]), []).append(matrix)
+        self.matrices.append(matrix)
         self._first.setdefault((weight.key, weight.offset), matrix)
         return matrix
 
@@ -212,6 +286,14 @@ class Survey(WeightWatch):
                 fits = all(own in (1, size) for own, size in pairs)
                 if fits and (vector := self.view_of(value.expand(other.shape))):
                     self._channels.added(other, vector)
+
+
+def _renumbered(matrix: Matrix, old: str, new: str) -> Matrix:
+    def moved(view: View) -> View:
+        return view._replace(key=new + view.key.removeprefix(old))
+
+    habits = dataclasses.replace(matrix.habits, bias=matrix.bias and moved(matrix.bias))
+    return dataclasses.replace(matrix, weight=moved(matrix.weight), habits=habits)
 
 
 def is_same_input(a: Profile, b: Profile) -> bool:

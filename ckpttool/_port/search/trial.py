@@ -4,19 +4,33 @@ The input of each matrix must be one that the old model had too. That confirms t
 it. If it is none, the run stops, and those choices are the suspects.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ckpttool._compare.activations import Lineage
+from ckpttool._port.search.orders import permutation, reordering_of
 from ckpttool._port.search.placing import Chooser, Counterparts, Place, Placer
-from ckpttool._port.search.survey import Matrix, Survey, profile_of, reordering, summary_if_any
+from ckpttool._port.search.survey import (
+    Matrix,
+    Profile,
+    Survey,
+    distances,
+    is_same_input,
+    norms_profile,
+    profile_of,
+    reordering,
+    summary_if_any,
+)
 from ckpttool._port.search.watching import Habits, Product, WeightWatch
 from ckpttool._port.search.whole_tensors import Need
 from ckpttool._run.verdict.outputs import Outputs, further_than, gaps_of
 from ckpttool._torch.operations import memory_id, name_of, tensors_among, written_by
 from ckpttool._torch.usercode.specs import describe
+from ckpttool._weights.transforms.arithmetic import Reordering, Times
 
 # Relative distances between activations.
 _SAME = 2e-4  # above float32's rounding, and below what the faintest weight does
@@ -26,7 +40,9 @@ _GROWTH = 6  # of the distance so far, from one matrix to the next
 _AHEAD = 24  # turns of the old model, within which a layer's counterpart is expected
 
 OUTPUTS = Place("input", "")
-STOP, NEAR, ON_TRUST = "stop", "near", "on trust"  # what to do about an input that matches none
+AMEND = "amend"  # the kind of a pin that holds amendments
+# What to do about an input that matches none.
+STOP, NEAR, ON_TRUST, MAKE_UP = "stop", "near", "on trust", "make up for it"
 
 
 class Stuck(BaseException):
@@ -39,7 +55,12 @@ class Trial(WeightWatch):
         self._old, self._new = old, new
         self.chooser = Chooser(pins)
         self._placer = Placer(old, new, self.chooser)
-        self.placed = self._placer.placed
+        self.placed, self.parts = self._placer.placed, self._placer.parts
+        self.amendments: list[Any] = [own for place, own in pins.items() if place.kind == AMEND]
+        for key, change in (one for own in self.amendments for one in own):
+            self.placed.amend(key, change)
+        self.outputs: Outputs = {}
+        self.normed: list[tuple[list[str], Profile]] = []  # each norm's keys, with its input
         self.passed: set[Place] = set()
         self.confirmed = 0  # the marks of the choices that a later match has borne out
         self.stuck: Place | None = None
@@ -52,7 +73,7 @@ class Trial(WeightWatch):
         self._drift = 0.0  # the largest distance that has matched
 
     @property
-    def _limit(self) -> float:
+    def limit(self) -> float:
         return min(max(_SAME, _GROWTH * self._drift), _NEAR)
 
     @property
@@ -61,6 +82,9 @@ class Trial(WeightWatch):
         good, placed = self.confirmed if self.stuck else self.behind, self.placed
         met = (key for key, mark in self._met.items() if mark & good)
         return [key for key in met if placed.copies_for(key) or key in placed.own]
+
+    def keys_behind(self, marks: int) -> list[str]:
+        return [key for key, mark in self._met.items() if mark & marks]
 
     @property
     def turn(self) -> int:
@@ -74,8 +98,8 @@ class Trial(WeightWatch):
 
     def finish(self, outputs: Outputs) -> None:
         """Judge the outputs of a run that came to its end."""
-        gaps = gaps_of(outputs, self._old.outputs)
-        wrong = further_than(max(10 * self._limit, _SAME), outputs, self._old.outputs, gaps)
+        gaps, self.outputs = gaps_of(outputs, self._old.outputs), outputs
+        wrong = further_than(max(10 * self.limit, _SAME), outputs, self._old.outputs, gaps)
         self.behind = self._lineage.of(outputs[n] for n in wrong or [gap.a for gap in gaps])
         if wrong or not gaps:
             is_near = bool(gaps) and all(gap.relative <= _NEAR for gap in gaps)
@@ -110,7 +134,9 @@ class Trial(WeightWatch):
             summary = None if product else summary_if_any(other)
             for key in needed:
                 need = Need(key, roles[key], summary, key in self.placed.zeros)
-                self._placer.place_whole(need, marks, self._limit)
+                self._placer.place_whole(need, marks, self.limit)
+            if other is not None and needed[0] in self._new.normed:
+                self.normed.append((needed, norms_profile(name_of(func), other)))
         for key in roles:
             self._met[key] = self._met.get(key) or self.chooser.new_mark()
             marks |= self.placed.marks[key] | self._met[key]
@@ -143,9 +169,9 @@ class Trial(WeightWatch):
 
     def _place_matrix(self, product: Product, marks: int) -> int:
         """Check the input, and wire the weight to old ones. Returns the mark of any doubt."""
-        weight, profile = product.weight, profile_of(product)
+        weight, profile = product.weight, profile_of(product.input, product.channels)
         known = self._new.first_use(weight)
-        habits = known.habits if known else Habits(weight.shape[0], bias=product.bias)
+        habits = known[0].habits if known else Habits(weight.shape[0], bias=product.bias)
         own = Matrix(0, weight, profile, product.input.numel(), habits)
         olds, doubt = self._counterparts(own, product, marks)
         self._placer.place_matrix(own, olds, is_doubted=bool(doubt))
@@ -154,7 +180,7 @@ class Trial(WeightWatch):
     def _counterparts(self, own: Matrix, product: Product, marks: int) -> tuple[Counterparts, int]:
         """The old matrices with this input, each with its columns in our order."""
         place, columns = Place("input", own.weight.key, own.weight.offset), own.weight.shape[1]
-        near, limit = self._old.near(columns, own.profile), self._limit
+        near, limit = self._old.near(columns, own.profile), self.limit
         # A silent layer leads back to an input that is long past, which is no progress.
         placer = self._placer
         is_next = placer.may_share_input(own)
@@ -171,18 +197,21 @@ class Trial(WeightWatch):
                 found.append((one, view))
         least = min((gap for gap, _ in near), default=1.0)
         if found:
-            self.confirmed |= marks
             self._drift = max(self._drift, least if least <= limit else 0.0)
-            placer.turn = next((m for m, _ in found if m not in placer.claimed), found[0][0]).turn
-            self.passed.add(place)
-            return found, 0
+            return self._matched(place, found, marks), 0
+        change, theirs = self._made_up_for(own, near if is_next else ahead)
         # The old model may have had no such input: it may drop tokens earlier, or fuse this layer.
         is_expected = any(one.numel == own.numel for _, one in ahead)
         verdicts = [(0.0, STOP), (3.0, ON_TRUST)] if is_expected else [(0.0, ON_TRUST)]
         verdicts += [(1.5, NEAR)] * (least <= _NEAR)
+        verdicts += [(0.5, MAKE_UP)] * bool(change)
+        impossible = [NEAR] * (least > _NEAR) + [MAKE_UP] * (not change)
         verdict, mark = self.chooser.choose(
-            place, (), lambda: verdicts, lambda v: None if v == NEAR and least > _NEAR else v
+            place, (), lambda: verdicts, lambda label: None if label in impossible else label
         )
+        if change and verdict == MAKE_UP:
+            self.placed.amend(own.weight.key, change)
+            return self._matched(place, theirs, marks), 0
         if verdict == STOP:
             self.stuck, self.stuck_input, self.behind = place, product.input, marks | mark
             raise Stuck
@@ -191,6 +220,32 @@ class Trial(WeightWatch):
             self._drift = max(self._drift, least)
             return self._counterparts(own, product, marks)
         return [(one, one.weight) for _, one in ahead], mark
+
+    def _matched(self, place: Place, found: Counterparts, marks: int) -> Counterparts:
+        placer = self._placer
+        self.confirmed |= marks
+        placer.turn = next((m for m, _ in found if m not in placer.claimed), found[0][0]).turn
+        self.passed.add(place)
+        return found
+
+    def _made_up_for(
+        self, own: Matrix, olds: Sequence[tuple[float, Matrix]]
+    ) -> tuple[Reordering | Times | None, Counterparts]:
+        """Old matrices whose input had another order or scale, and what makes up for that."""
+        ours = math.prod(self._new.factors_before(self._new.first_turns.get(own.weight.key, 0)))
+        shape = tuple(self._new.values[own.weight.key].shape)
+        for _, one in olds[:_AHEAD]:
+            ratio = math.prod(self._old.factors_before(one.turn)) / ours
+            scaled = one.profile / np.array([[ratio], [abs(ratio)]])
+            change: Reordering | Times | None = None
+            if ratio != 1 and distances(scaled, own.profile) <= self.limit:
+                change = Times(ratio)
+            elif index := permutation(one.profile, own.profile, self.limit):
+                change = reordering_of(own.weight, 1, index, shape)
+            if change:
+                same = (x for _, x in olds if is_same_input(x.profile, one.profile))
+                return change, [(x, x.weight) for x in same]
+        return None, []
 
 
 def _attends_to_one(name: str, inputs: Sequence[Tensor], result: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ckpttool._port.search.regions import Axis, View, aligned, length, pick, simplified
@@ -81,6 +81,9 @@ class Channels:
         self._followed = {k: v for k, v in self._followed.items() if v.habits in self._latest}
         axes = (((size, int(at == axis % result.ndim)),) for at, size in enumerate(result.shape))
         self._follow(result, habits, View("", 0, tuple(axes)), is_pure=True)
+
+    def has(self, tensor: Tensor) -> bool:
+        return memory_id(tensor) in self._followed
 
     def viewed(self, tensor: Tensor) -> None:
         if found := self._find(tensor):
@@ -172,6 +175,9 @@ class WeightWatch(EagerDispatchMode):
     def computed(self, func: Any, inputs: Sequence[Tensor], result: Any) -> None:
         """An operation without weights has run."""
 
+    def scaled(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Such an operation is about to run. It may multiply by a number from the code."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if only_reshapes(func):
@@ -179,6 +185,7 @@ class WeightWatch(EagerDispatchMode):
             return result
         inputs = [] if reads_no_values(func) else [*tensors_among((*args, *kwargs.values()))]
         if not any(memory_id(tensor) in self.held for tensor in inputs):
+            self.scaled(func, args, kwargs)
             self.computed(func, inputs, result := func(*args, **kwargs))
             return result
         name = name_of(func)
@@ -263,6 +270,22 @@ class WeightWatch(EagerDispatchMode):
                 given = given.unfold(axis, size, size)
             return Product(matrix, None, given, (1, *range(weight.ndim, given.ndim)))
         return Product(matrix, None, given, (1,))
+
+
+def constant_in(name: str, args: Sequence[Any]) -> float | None:
+    """The factor, if the operation multiplies or divides by one number."""
+    if name not in ("mul", "div") or len(args) != 2:
+        return None
+    return (number := lone_number(args)) and (number if name == "mul" else 1 / number)
+
+
+def lone_number(args: Sequence[Any]) -> float | None:
+    """The second argument, if it is a number from the code and not a weight."""
+    value = args[1]
+    is_lone = isinstance(value, Tensor) and not value.ndim and not isinstance(value, nn.Parameter)
+    if type(value) in (int, float) or (is_lone and value.is_floating_point()):
+        return float(value)
+    return None
 
 
 def _as_vector(view: View | None, size: int) -> View | None:

@@ -14,7 +14,7 @@ import torch
 from ckpttool._base.keys import pattern
 from ckpttool._compare.activations import Summary
 from ckpttool._port.search.regions import Axis, simplified
-from ckpttool._port.search.stand_ins import Weights, numbered, unlikeness
+from ckpttool._port.search.stand_ins import Weights, may_be_padded, numbered, unlikeness
 from ckpttool._port.search.survey import Survey, Use
 from ckpttool._port.search.watching import Role
 from ckpttool._tensor.lazy import Shape, row_major, without_ones
@@ -24,7 +24,7 @@ _MOST = 8
 
 # Costs. The same operation on the same activation all but settles it.
 _SAME_USE, _SAME_VALUES, _ZEROS, _OWN_BUFFER, _NOTHING, _TAKEN = -3.0, -1.0, 0.55, 1.2, 2.5, 3.0
-_STACKED = 0.4
+_STACKED, _OTHER_ROWS = 0.4, 0.9
 
 
 class Pick(NamedTuple):
@@ -34,11 +34,19 @@ class Pick(NamedTuple):
     rank: int = 0  # among the candidates of that family
 
 
+class OtherRows(NamedTuple):
+    """Two tables differ in their number of rows, along this dimension of the new one."""
+
+    dim: int
+    is_last: bool  # whether the shorter is the end of the longer, and not its start
+
+
 class WholeTensorWay(NamedTuple):
     cost: float
     parts: Sequence[tuple[str, int]] = ()  # old keys and offsets, to be put one after the other
     orders: Sequence[Axis] = ()  # in which each part's elements may go; the likeliest first
     turn: int | None = None  # of its use, where that is the same as the new one's
+    rows: OtherRows | None = None
 
 
 class Need(NamedTuple):
@@ -61,12 +69,13 @@ def candidates(
     """The cheapest first. The old model has come as far as the turn `place`."""
     nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
     parted = (*in_stacks(need.key, new, old, place), *_slices(need, new, old, place))
+    parted += tuple(_with_other_rows(need, new, old, place))
     free = (one for one in parted if one.parts[0][1] not in taken.get(one.parts[0][0], ()))
     found, ranks = {}, Counter[str]()
     everyone = WholeTensorWay(nothing), *_wholes(need, new, old, place, taken, limit), *free
     for one in sorted(everyone, key=lambda one: one.cost):
         family = pattern(one.parts[0][0]) if one.parts else ""
-        if one.orders or not one.parts:
+        if one.orders or one.rows or not one.parts:
             found[Pick(family, ranks[family])] = one
             ranks[family] += 1
     return found
@@ -140,8 +149,28 @@ def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[Whole
         keys = (use.key for use in _nearest(old, size * count, place) if use.turn >= place)
         for key in itertools.islice((key for key in keys if old.values[key].ndim == 1), 1):
             for part in range(count):
-                cost = 0.1 + 0.3 * (part != need.role[1])
+                cost = 0.1 + 0.3 * (part != need.role[1]) + 0.2 * (key in old.weights.scales)
                 yield WholeTensorWay(cost, [(key, part * size)], [((size, 1),)])
+
+
+def _with_other_rows(need: Need, new: Weights, old: Survey, place: int) -> Iterator[WholeTensorWay]:
+    """A padded vocabulary, or positions with and without that of a class token."""
+    own = new.real[need.key]
+    shape = without_ones(own.shape)
+    if len(shape) != 2 or need.role[0] not in ("embedding", "add", "index", "index_select"):
+        return
+    for key, turn in old.tables.get(shape[1], {}).items():
+        rows = old.values[key].numel() // shape[1]
+        if may_be_padded(rows, shape[0]) and abs(turn - place) <= _NEARBY:
+            is_a_position = abs(rows - shape[0]) <= 8 and (need.role[0] == "add" or "pos" in key)
+            for is_last in (False, True):
+                cost = (
+                    _OTHER_ROWS
+                    + 0.3 * (is_last != is_a_position)
+                    + unlikeness(pattern(key), pattern(need.key))
+                )
+                other = OtherRows(list(own.shape).index(shape[0]), is_last)
+                yield WholeTensorWay(cost, [(key, 0)], rows=other)
 
 
 def _nearest(old: Survey, numel: int, place: int) -> list[Use]:

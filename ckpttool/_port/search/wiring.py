@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckpttool._port.search.regions import Copy, Factor, View, copy_between
-from ckpttool._port.search.stand_ins import fused_place, numbered
+from ckpttool._port.search.stand_ins import fused_place, may_be_padded, numbered
 from ckpttool._port.search.survey import Matrix
 from ckpttool._port.search.watching import Habits
 
@@ -34,6 +34,7 @@ class Wiring(NamedTuple):
     shares: tuple[int, ...] = (1,)  # where both sides are fused, of each part in the old order
     order: tuple[int, ...] = ()  # and those parts in the new order
     transposed: int = 0  # the old rows are this many by so many, and the new ones the reverse
+    is_padded: bool = False  # one has more rows, at its end
 
 
 class Rotary(NamedTuple):
@@ -83,6 +84,8 @@ def wirings(
             wiring = Wiring(olds, news, *((1, groups) if is_joined else (groups, 1)))
             found.append((cost + 0.3 * bool(equal) + min(0.02 * place, 0.2), wiring))
     yield from sorted(found, key=lambda one: one[0])
+    if is_alone and len(old) == 1 and may_be_padded(old[0].rows, rows):
+        yield 0.8, Wiring((0,), is_padded=True)
     for rank in equal[:2]:
         # One of several matrices on an input is seldom fused: its cuts are those of a `Rotary`.
         recuts = _recuts(rank, old[rank].habits, new[0].habits)
@@ -150,6 +153,10 @@ def parts_of(
     if max(wiring.old) >= len(old) or max(wiring.new) >= len(new):
         return None
     olds, news = [old[rank] for rank in wiring.old], [new[rank] for rank in wiring.new]
+    if wiring.is_padded:
+        first: Rows = [(0, [(size := min(olds[0].rows, news[0].rows), 1)])]
+        is_uneven = olds[0].rows != news[0].rows and len(old) == len(new) == 1
+        return [MatrixPart(olds[0], news[0], first, first, size)] if is_uneven else None
     total = sum(one.rows for one in olds)
     sizes = [one.rows for one in max(olds, news, key=len)]
     if len(sizes) == 1:

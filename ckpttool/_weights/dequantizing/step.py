@@ -20,7 +20,7 @@ from ckpttool._weights.quantized import parts_of_quantized, scale_keys
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
-from ckpttool._weights.steps.folding import ApplyScales, FoldAll
+from ckpttool._weights.steps.folding import ApplyScales
 
 LAYOUTS: list[QuantizedLayout] = [bitsandbytes, gptq, awq, compressed, mxfp4, torch_own]
 
@@ -95,9 +95,6 @@ class Dequantize(Step):
 
     @staticmethod
     def read(fields: Fields) -> Binder:
-        """Read `fold`, of which this is one kind."""
-        if fields.choice("kind", (*FoldAll.KINDS, "quantized")) != "quantized":
-            return FoldAll.read(fields)
         if fields.texts("fold") != ["*"]:
             raise Unsuited('the kind quantized is for a whole model, so write fold = "*"')
         return lambda state: Bound(Dequantize(), [] if packed_layers(state) else ["*"])

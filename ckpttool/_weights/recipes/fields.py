@@ -98,6 +98,22 @@ class Fields:
         """Return what `sizes` does, but allow the empty shape of a scalar."""
         return () if self._get(name) in ([], ()) else self.sizes(name)
 
+    def counts(self, name: str) -> tuple[int, ...]:
+        value = self._get(name)
+        if not isinstance(value, (list, tuple)) or not all(map(_is_count, value)):
+            raise self._wrong(name, "a list of whole numbers from 0 up")
+        return tuple(value)
+
+    def runs(self, name: str) -> tuple[tuple[int, int], ...]:
+        """Return a list of indices as runs. `[8, 16]` within it stands for 8 to 15."""
+        value = self._get(name)
+        items: Sequence[Any] = value if isinstance(value, (list, tuple)) and value else [None]
+        runs = [(one, one + 1) if _is_count(one) else one for one in items]
+        are_pairs = all(isinstance(one, (list, tuple)) and len(one) == 2 for one in runs)
+        if not are_pairs or not all(_is_count(a) and _is_count(b) and a < b for a, b in runs):
+            raise self._wrong(name, "a list of indices, or of [first, after the last] pairs")
+        return tuple((start, end) for start, end in runs)
+
     def sizes_by_name(self, name: str) -> tuple[tuple[str, int], ...]:
         value = self._data[name] if self.has(name) else {}
         what = "a table of sizes above 0, such as { h = 8 }"
@@ -124,6 +140,10 @@ class Fields:
 
     def _wrong(self, name: str, what: str) -> Unsuited:
         return Unsuited(f"{name} must be {what}, not {shown(self._data[name])}")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= _LARGEST
 
 
 def shown(value: Any) -> str:

@@ -23,11 +23,14 @@ from ckpttool._weights.rules import Recipe
 from ckpttool._weights.state_dict import StateDict, moved_metadata
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
 from ckpttool._weights.steps.complete import CarryCounters, FillTies
-from ckpttool._weights.steps.folding import ApplyScales
+from ckpttool._weights.steps.folding import ApplyScales, FoldAll
 from ckpttool._weights.steps.keys import Exclude, Move
+from ckpttool._weights.steps.norms import FoldNorms
 from ckpttool._weights.steps.rebuild import Rebuild
+from ckpttool._weights.transforms.arithmetic import Chained, Padding, Plus, Reordering, Times, Total
 from ckpttool._weights.transforms.folds import WeightNorm
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
+from ckpttool._weights.transforms.norms import NeutralNorm, Passing
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample, Resize
 
@@ -55,14 +58,22 @@ def _read_expect(fields: Fields) -> Binder:
     return bind
 
 
-_TRANSFORMS = (Concat, Split, Stack, Unstack, Rearrange, WeightNorm, Zeros, Resize, Resample)
+def _read_fold(fields: Fields) -> Binder:
+    readers = {"quantized": Dequantize.read, "batchnorm": FoldNorms.read}
+    return readers.get(fields.choice("kind", (*FoldAll.KINDS, *readers)), FoldAll.read)(fields)
+
+
+_TRANSFORMS = (
+    Concat, Split, Stack, Unstack, Rearrange, WeightNorm, Zeros, Resize, Resample,
+    Times, Plus, Total, Chained, Padding, Reordering, Passing, NeutralNorm,
+)  # fmt: skip
 # What reads each kind of step. It checks the fields, as far as that needs no weights.
 VERBS: dict[str, Callable[[Fields], Binder]] = {
     "expect": _read_expect,
     "rename": Move.read,
     "exclude": Exclude.read,
     **{kind.verb: partial(Rebuild.read, kind) for kind in _TRANSFORMS},
-    "fold": Dequantize.read,
+    "fold": _read_fold,
     "lora": MergeAdapters.read,
     "tie": FillTies.read,
     "restore": CarryCounters.read,

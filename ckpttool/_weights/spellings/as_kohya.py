@@ -12,13 +12,14 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._tensor.assembled import joined
 from ckpttool._tensor.computed import cast
-from ckpttool._tensor.dtypes import FLOAT32, DType
+from ckpttool._tensor.dtypes import FLOAT32
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import MemoryStorage
 from ckpttool._weights.spellings.components import Component
 from ckpttool._weights.spellings.originals import Successors, is_flux, is_unet
 from ckpttool._weights.spellings.placing import Made, ModuleUpdate, swapped
 from ckpttool._weights.spellings.scales import one_alpha, times
+from ckpttool._weights.transforms.joins import zeros
 
 # The stems that diffusers 0.43 reads rightly. It drops or confuses the others, or fails on them.
 _READ_IN_STABILITYS = (
@@ -155,17 +156,12 @@ def _fused(layer: _Layer, alpha: float, stem: str) -> tuple[LazyTensor, LazyTens
     rows, before, dtype = [], 0, next(iter(ups.values())).dtype
     for module in layer.place.modules:
         size, own = layer.component.shapes[module][0], ups[module].shape[1] if module in ups else 0
-        left, right = (_zeros(dtype, size, columns) for columns in (before, rank - before - own))
+        left, right = (zeros(dtype, (size, columns)) for columns in (before, rank - before - own))
         row = [one for one in (left, ups.get(module), right) if one and one.numel]
         rows.append(_joined(row, 1, stem))
         before += 0 if layer.shares_down else own
     up = _joined(rows, 0, stem)
     return _joined(downs, 0, stem), swapped(up) if layer.place.is_swapped else up
-
-
-def _zeros(dtype: DType, rows: int, columns: int) -> LazyTensor:
-    zeros = MemoryStorage(bytes(rows * columns * dtype.itemsize))
-    return LazyTensor.dense(dtype, (rows, columns), zeros)
 
 
 def _joined(parts: Sequence[LazyTensor], dim: int, key: str) -> LazyTensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError
-from ckpttool._base.keys import leaf, parent
+from ckpttool._base.keys import leaf, parent, pattern
 from ckpttool._base.text import clipped, listed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.tree import describe
@@ -16,6 +16,7 @@ from ckpttool._weights.recipes.renaming import exactly, replacement
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
 from ckpttool._weights.transforms.base import Task, Transform
+from ckpttool._weights.transforms.joins import Joining
 
 _Rows = Mapping[Names, list[Task]]  # the tasks that each row of a recipe's names stands for
 
@@ -80,7 +81,7 @@ class Rebuild(Step):
 
     def _by_families(self, by_row: _Rows, state: StateDict) -> Iterator[RecipeStep]:
         # A concat looks up all names of a row but the last, and any other step just the first.
-        is_concat = self.transform.verb == "concat"
+        is_concat = isinstance(self.transform, Joining)
         for known in sorted({len(row) - 1 for row in by_row}) if is_concat else [1]:
             rows = [row for row in by_row if not is_concat or len(row) - 1 == known]
             for family in families(rows, known):
@@ -98,6 +99,10 @@ class Rebuild(Step):
         rows = {transform.names(task): [task] for task in tasks}
         if list(rows) != family.rows:  # it named modules, so try their keys
             yield from self._by_families(rows, state)
+        elif len(kinds := {pattern(row[0]): None for row in rows}) > 1:  # `w1` and `w3`, not `w2`
+            for kind in kinds:
+                own = {row: one for row, one in rows.items() if pattern(row[0]) == kind}
+                yield from self._by_families(own, state)
         elif len(tasks) > 1:
             yield from (one for row in rows for one in self._exact(as_is(row), rows, state))
         else:

@@ -1,5 +1,6 @@
 """Several tensors become one, or one becomes several. Only bytes move."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,7 +8,8 @@ from typing import Any
 
 from ckpttool._base import limits
 from ckpttool._tensor.assembled import joined, narrowed, reshaped
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.dtypes import DType
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Bytes, Storage
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.recipes.names import REGEX, Names, Rule, for_names, placeholders
@@ -36,10 +38,7 @@ class Zeros(Transform):
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         (tensor,) = inputs
         need_floats(tensor)
-        return [
-            tensor,
-            LazyTensor.dense(tensor.dtype, (self.size,), _Zeros(self.size * tensor.dtype.itemsize)),
-        ]
+        return [tensor, zeros(tensor.dtype, (self.size,))]
 
     @classmethod
     def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
@@ -52,6 +51,10 @@ class Zeros(Transform):
         return task.destinations
 
 
+def zeros(dtype: DType, shape: Shape) -> LazyTensor:
+    return LazyTensor.dense(dtype, shape, _Zeros(math.prod(shape) * dtype.itemsize))
+
+
 class _Zeros(Storage):
     __slots__ = ()
 
@@ -62,8 +65,36 @@ class _Zeros(Storage):
         return bytes(size)
 
 
+class Joining(Transform):
+    """Makes one tensor of several, which a recipe lists."""
+
+    @classmethod
+    def stated_in(cls, fields: Fields) -> Transform:
+        return cls()
+
+    @classmethod
+    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
+        to, transform = fields.text("to"), cls.stated_in(fields)
+        rules = [Rule(source, [to]) for source in fields.several(cls.verb)]
+
+        def find(entries: Mapping[str, Any]) -> list[Task]:
+            filed = for_names(len(rules), entries)
+            columns, tasks = [rule.by_new_key(filed) for rule in rules], []
+            for new in {key: None for column in columns for key in column}:
+                for rule, column in zip(rules, columns, strict=True):
+                    if (count := len(column.get(new, ()))) != 1:
+                        raise Unsuited(f"{rule.source} has {count} keys for {new}, and needs one")
+                tasks.append(Task(tuple(column[new][0] for column in columns), (new,)))
+            return tasks
+
+        return transform, find
+
+    def written(self, names: Names) -> RecipeStep:
+        return {self.verb: list(names[:-1]), "to": names[-1], **self.settings()}
+
+
 @dataclass(frozen=True)
-class Concat(Transform):
+class Concat(Joining):
     """Join along a dimension: `attn.{q,k,v}.weight` become `attn.qkv.weight`."""
 
     verb, reason = "concat", "joined"
@@ -79,24 +110,8 @@ class Concat(Transform):
         return [joined(inputs, dim)]
 
     @classmethod
-    def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
-        to, transform = fields.text("to"), cls(fields.integer("dim"))
-        rules = [Rule(source, [to]) for source in fields.several("concat")]
-
-        def find(entries: Mapping[str, Any]) -> list[Task]:
-            filed = for_names(len(rules), entries)
-            columns, tasks = [rule.by_new_key(filed) for rule in rules], []
-            for new in {key: None for column in columns for key in column}:
-                for rule, column in zip(rules, columns, strict=True):
-                    if (count := len(column.get(new, ()))) != 1:
-                        raise Unsuited(f"{rule.source} has {count} keys for {new}, and needs one")
-                tasks.append(Task(tuple(column[new][0] for column in columns), (new,)))
-            return tasks
-
-        return transform, find
-
-    def written(self, names: Names) -> RecipeStep:
-        return {"concat": list(names[:-1]), "to": names[-1], **self.settings()}
+    def stated_in(cls, fields: Fields) -> Transform:
+        return cls(fields.integer("dim"))
 
 
 @dataclass(frozen=True)

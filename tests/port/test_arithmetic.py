@@ -1,0 +1,97 @@
+"""Ports that compute weights, judged on new inputs, and with the recipe on other weights."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import ckpttool
+from tests.port import arithmetic
+from tests.port.arithmetic import PAIRS, batch_of, tuned
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckpttool.CheckpointWarning")
+
+
+def assert_same_outputs(model, old, shape):
+    with torch.no_grad():
+        for batch in map(batch_of, [shape] * 6):
+            torch.testing.assert_close(model.eval()(batch), old(batch), rtol=1e-3, atol=1e-4)
+
+
+def assert_ports(tmp_path, old, new, shape):
+    source, model = tuned(old(), 0), new()
+    ckpttool.save_recipe(ckpttool.port(source, model, batch_of(shape)), tmp_path / "r.toml")
+    assert_same_outputs(model, source, shape)
+    torch.save((other := tuned(old(), 1)).state_dict(), tmp_path / "other.pth")
+    ckpttool.load_into(model := new(), tmp_path / "other.pth", recipe=tmp_path / "r.toml")
+    assert_same_outputs(model, other, shape)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_each_kind(tmp_path, name):
+    assert_ports(tmp_path, *PAIRS[name])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_seeded_mixture_of_kinds(tmp_path, seed):
+    choose = random.Random(seed).choice
+    kinds = {"rows": (19, 24), "gain": (1, 3), "offset": (0, 1), "tiled": (0, 1), "scale": (0.5, 1)}
+    old, new = ({name: choose(values) for name, values in kinds.items()} for _ in range(2))
+    assert_ports(tmp_path, partial(arithmetic.Words, **old), partial(arithmetic.Words, **new), None)
+
+
+def test_a_norm_that_both_have_keeps_its_statistics():
+    old, new = tuned(arithmetic.convolutions(), 0), arithmetic.folded(keeps=(1,))
+    ckpttool.port(old, new, batch_of(arithmetic.IMAGES))
+    assert torch.equal(new[3].running_var, old[4].running_var)
+
+
+def test_a_norm_after_an_activation_is_refused_by_its_layer():
+    def model(norm):
+        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), norm, nn.Conv2d(8, 4, 3, padding=1))
+
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.port(
+            tuned(model(nn.BatchNorm2d(8)), 0), model(nn.Identity()), batch_of(arithmetic.IMAGES)
+        )
+    assert caught.value.code == "not-equivalent" and "2.weight" in str(caught.value)
+
+
+def test_the_command_says_that_new_norms_are_neutral(save, run_cli):
+    source = save((old := tuned(arithmetic.folded(), 0)).state_dict())
+    models = (
+        "--from",
+        "tests.port.arithmetic:folded",
+        "--model",
+        "tests.port.arithmetic:convolutions",
+    )
+    found = run_cli(
+        "port", source, *models, "--input-shape", "2,3,10,12", "-o", "out.pth", "--json"
+    )
+    assert "neutral-norms" in found.codes
+    (model := arithmetic.convolutions()).load_state_dict(torch.load("out.pth"))
+    assert_same_outputs(model, old, arithmetic.IMAGES)
+
+
+@pytest.mark.pretrained
+def test_resnet18_into_its_folded_form():
+    old = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True).eval()
+    new = tuned(arithmetic.folded_by_torch(old), 0)
+    ckpttool.port(old, new, torch.randn(1, 3, 224, 224))
+    torch.testing.assert_close(
+        new(image := torch.randn(1, 3, 224, 224)), old(image), rtol=0, atol=1e-4
+    )
+
+
+@pytest.mark.pretrained
+def test_dinov2_into_timms_without_a_position_for_its_token():
+    old = pytest.importorskip("transformers").AutoModel.from_pretrained("facebook/dinov2-small")
+    new = pytest.importorskip("timm").create_model("vit_small_patch14_dinov2", no_embed_class=True)
+
+    def features(model, image):
+        return model(image).last_hidden_state if model is old else model.forward_features(image)
+
+    ckpttool.port(old, new, torch.randn(1, 3, 518, 518), forward=features)
+    assert ckpttool.compare(new, old, torch.randn(1, 3, 518, 518), forward=features).ok
