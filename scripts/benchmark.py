@@ -52,6 +52,7 @@ GROUPS = {
     "remote": reach.remote,
     "runs": reach.runs,
     "transforms": repair.transforms,
+    "folding": repair.folding,
     "advice": repair.advice,
     "recipes": recipes.long_recipes,
     "limits": limits.refusals,

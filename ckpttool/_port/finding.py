@@ -14,6 +14,7 @@ from ckpttool._port.recipe.composing import Composed, Sides, compose
 from ckpttool._port.recipe.unreached import shapes_of
 from ckpttool._port.result import NotPorted
 from ckpttool._port.rewriting.plainer import Plainer, looks_rewritten, plainer
+from ckpttool._port.search.placing import Place
 from ckpttool._port.search.searching import Found, clues, first_unexplained, interchangeable, search
 from ckpttool._port.search.stand_ins import Noise, Weights, real_values
 from ckpttool._port.search.survey import Survey
@@ -25,8 +26,6 @@ from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import Outputs, by_order, differ_at_all, has_nan
 from ckpttool._weights.steps.base import Unsuited
 
-_PATIENCE, _PATIENCE_WITH_REAL = 500, 100  # runs, at one place
-
 
 class Pair(NamedTuple):
     """The two models, and the input."""
@@ -36,6 +35,7 @@ class Pair(NamedTuple):
     old_weights: Weights
     new_weights: Weights
     batch: Any
+    hopeless: set[Place]  # where a search has given up
 
 
 class Case(NamedTuple):
@@ -67,7 +67,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
             continue
         sides = Sides(pair.old_weights, pair.new_weights, old, new)
         try:
-            found.append(_mapping(sides, pair.batch, wanted, progress))
+            found.append(_mapping(sides, pair, wanted, progress))
         except NotPorted as error:
             failures.append(error)
         if found and not found[-1].composed.unplaced:
@@ -77,11 +77,12 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     raise max(failures, key=lambda one: one.matched / max(one.total, 1))
 
 
-def _mapping(sides: Sides, batch: Any, wanted: Outputs, progress: Progress) -> Mapped:
+def _mapping(sides: Sides, real: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     """Search with random weights. Some models work only with their own, so those come next."""
     ours, theirs = sides.seen_old, sides.seen_new
-    pair = Pair(ours.runner, theirs.runner, ours.weights, theirs.weights, batch)
+    pair = Pair(ours.runner, theirs.runner, ours.weights, theirs.weights, real.batch, real.hopeless)
     is_as_it_is = not ours.steps and not theirs.steps
+    pair = pair if is_as_it_is else pair._replace(hopeless=set())
     noise = Noise([pair.old_weights, pair.new_weights])
     own = noise.values(pair.new_weights, with_buffers=False)  # which it may be left to keep
     try:
@@ -103,9 +104,7 @@ def _mapping(sides: Sides, batch: Any, wanted: Outputs, progress: Progress) -> M
             continue
         if is_random and has_nan(old.outputs):
             continue
-        found = search(
-            old, new, pair.batch, _PATIENCE_WITH_REAL if failure else _PATIENCE, progress
-        )
+        found = search(old, new, pair.batch, pair.hopeless, progress)
         runs += found.runs
         if found.trial.stuck is None:
             swappable, idle = interchangeable(old, new, pair.batch, found), found.trial.idle

@@ -44,7 +44,8 @@ def port_models(
     """
     has_rnn = is_recurrent(old.model) or is_recurrent(new.model)
     with prepared(old, new), recurrence_in_steps if has_rnn else contextlib.nullcontext():
-        pair = Pair(old, new, Weights(old.model, old.name), Weights(new.model, new.name), batch)
+        weights = Weights(old.model, old.name), Weights(new.model, new.name)
+        pair = Pair(old, new, *weights, batch, set())
         wanted = outputs_of(old.run(batch))
         check_outputs(old, wanted)
         if has_nan(wanted):

@@ -61,6 +61,14 @@ def weight_normed() -> State:
     return state
 
 
+def with_batchnorms() -> State:
+    state: State = OrderedDict()
+    for key, value in layers(0, prefix="").items():
+        norm = torch.nn.BatchNorm1d(len(value)).state_dict(prefix=key.replace("weight", "norm."))
+        state |= {key: value, **norm}
+    return state
+
+
 def run(folder: str, count: int, state: Callable[[int], State]) -> None:
     Path(folder).mkdir()
     for epoch in range(count):
@@ -120,6 +128,10 @@ MAKERS: dict[str, Callable[[str], object]] = {
     "many-shifted.pth": lambda path: torch.save(small_tensors(0, step=2), path),
     "qkv.pth": lambda path: torch.save(attention(), path),
     "qkv.toml": lambda path: Path(path).write_text(FUSING),
+    "batchnorm.pth": lambda path: torch.save(with_batchnorms(), path),
+    "batchnorm.toml": lambda path: Path(path).write_text(
+        'version = 1\nsteps = [{ fold = "*", kind = "batchnorm", eps = 1e-5 }]'
+    ),
     "normed.pth": lambda path: torch.save(weight_normed(), path),
     "many-more.pth": lambda path: torch.save(small_tensors(0, 500_000), path),
     "small.pth": lambda path: torch.save(small_tensors(0, 20), path),

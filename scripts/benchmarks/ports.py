@@ -6,6 +6,7 @@ Needs torchvision, timm and transformers. Each pair of models gets a process of 
 its peak memory is its own.
 """
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -24,6 +25,7 @@ from pathlib import Path
 Row = tuple[str, str, str, bool]  # work, measured, target, met
 
 ROUNDS = 9
+FOLDED, FAILING = "ResNet-50 into its folded form", "a search that fails"
 PLAIN = ("equal", "plainly different")  # which may take no longer than in the last release
 
 
@@ -33,6 +35,10 @@ def models(name: str) -> tuple:
     import torchvision
     import transformers as hf
 
+    if name == FOLDED:
+        from tests.port.arithmetic import folded_by_torch
+
+        return (old := torchvision.models.resnet50().eval()), folded_by_torch(old)
     if name == "ResNet-50":
         old = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
         return old.eval(), torchvision.models.resnet50().eval()
@@ -52,6 +58,23 @@ def resident(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def failing(fault: str) -> float:
+    """The seconds until `port` gives up on a model with another activation, or other heads."""
+    import timm
+    import torch
+
+    import ckpttool
+
+    build = functools.partial(timm.models.VisionTransformer, 32, 8, embed_dim=48, depth=12)
+    old, new = build(num_heads=4), build(num_heads=2 if fault == "heads" else 4)
+    new.blocks[7].mlp.act = torch.nn.SiLU()
+    start = time.perf_counter()
+    with contextlib.suppress(ckpttool.CheckpointError):
+        ckpttool.port(old, new, torch.randn(2, 3, 32, 32))
+        sys.exit("it ported what differs")
+    return time.perf_counter() - start
+
+
 def measure(name: str) -> dict[str, float]:
     """In the child."""
     import torch
@@ -61,6 +84,9 @@ def measure(name: str) -> dict[str, float]:
 
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    if name == FAILING:
+        return {"port": max(map(failing, ("silu", "heads")))}
     (old, new), image = models(name), torch.randn(1, 3, 224, 224)
 
     @torch.no_grad()
@@ -86,6 +112,9 @@ def measure(name: str) -> dict[str, float]:
                 seconds(lambda: ckpttool.port(old, new, image)) for _ in range(3)
             )
         }
+    if name == FOLDED:
+        ratios = (seconds(lambda: ckpttool.port(old, new, image)) / seconds(both) for _ in range(5))
+        return {"passes": 2 * statistics.median(ratios)}
     rounded, other = copy.deepcopy(new).half().float(), copy.deepcopy(new)
     [*other.parameters()][-2].data.neg_()
     verdict(rounded, True)
@@ -96,13 +125,23 @@ def measure(name: str) -> dict[str, float]:
         port = seconds(lambda: ckpttool.port(old, new, image))
         two = statistics.median(seconds(both) for _ in range(3))
         row = [port, 2 * port / two, two, seconds(lambda: verdict(rounded, True)) / two]
+        with release.imported():
+            earlier = importlib.import_module("ckpttool").port
+            row.append(port / seconds(functools.partial(earlier, old, new, image)))
         for case in (new, True), (other, False):
             now = seconds(functools.partial(verdict, *case))
             with release.imported():
                 row += [now / two, now / seconds(functools.partial(verdict, *case))]
         rounds.append(row)
     del rounds[0]
-    names = "port", "passes", "two", "cast", *(n + end for n in PLAIN for end in ("", " before"))
+    names = (
+        "port",
+        "passes",
+        "two",
+        "cast",
+        "before",
+        *(n + end for n in PLAIN for end in ("", " before")),
+    )
     medians = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     size = sum(tensor.nbytes for tensor in new.state_dict().values())
     return dict(medians, peak=peak, noise_peak=noise_peak, size=size)
@@ -133,6 +172,12 @@ def rows() -> list[Row]:
                 passes <= 16,
             ),
             (
+                "The same, against the last release",
+                f"{found['before']:.2f}x",
+                "<= 1.1x",
+                found["before"] <= 1.1,
+            ),
+            (
                 "Its memory, beyond the two models",
                 f"{share:.2f}x one model ({found['peak'] / 2**20:.0f} MiB)",
                 "<= 1x",
@@ -161,6 +206,9 @@ def rows() -> list[Row]:
                 noise_share <= 0.25,
             ),
         ]
+    passes, failed = in_a_child(FOLDED)["passes"], in_a_child(FAILING)["port"]
+    table.append((f"`port`, {FOLDED}", f"{passes:.1f} forward passes", "<= 25", passes <= 25))
+    table.append((f"`port`, {FAILING} on a tiny ViT", f"{failed:.1f} s", "<= 5 s", failed <= 5))
     deep = in_a_child("ViT-B at 48")
     ratio = deep["port"] / found["port"]
     measured = f"{ratio:.1f}x the time ({deep['port']:.1f} s, {found['port']:.1f} s)"

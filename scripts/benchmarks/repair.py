@@ -22,6 +22,15 @@ def transforms(bench: Bench) -> list[Row]:
     ]
 
 
+def folding(bench: Bench) -> list[Row]:
+    bench.need("batchnorm.pth", "batchnorm.toml")
+    ours, copy = bench.race(
+        tool("fix batchnorm.pth --recipe batchnorm.toml -o out"),
+        shell("cp batchnorm.pth out && sync out"),
+    )
+    return [at_most("A recipe that folds BatchNorms, 1 GiB", ours, copy, COPY, 1.5, mib=128)]
+
+
 def advice(bench: Bench) -> list[Row]:
     bench.need("many.pth", "many-renamed.pth", "many-shifted.pth")
     rows: list[Row] = []

@@ -56,7 +56,7 @@ def test_a_norm_after_an_activation_is_refused_by_its_layer():
         ckpttool.port(
             tuned(model(nn.BatchNorm2d(8)), 0), model(nn.Identity()), batch_of(arithmetic.IMAGES)
         )
-    assert caught.value.code == "not-equivalent" and "2.weight" in str(caught.value)
+    assert caught.value.code == "not-equivalent" and "2.running_mean" in str(caught.value)
 
 
 def test_the_command_says_that_new_norms_are_neutral(save, run_cli):

@@ -12,7 +12,7 @@ from ckpttool._weights.transforms.arithmetic import Reordering
 
 
 def permutation(old: Profile, new: Profile, limit: float) -> list[int] | None:
-    """For each new channel the old one that it is. Among equal ones, such as dead ones, runs go on."""
+    """For each new channel the old one that it is. Runs go on through equal ones, as dead ones."""
     if old.shape != new.shape or distances(np.sort(old), np.sort(new)) > limit:
         return None
     by_length, count = np.argsort(old[1], kind="stable"), old.shape[1]
@@ -42,7 +42,7 @@ def permutation(old: Profile, new: Profile, limit: float) -> list[int] | None:
 
 
 def reordering_of(view: View, axis: int, index: Sequence[int], shape: Shape) -> Reordering | None:
-    """The step on a weight of this shape, that takes the items of one of its view's axes by `index`.
+    """The step on a weight of this shape that takes the items of its view's axis by `index`.
 
     An item is several elements if the axis is longer, as a channel is with its kernel.
     """

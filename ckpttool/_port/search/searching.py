@@ -23,6 +23,9 @@ from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
 _PASSES, _LEAST_WORK = 60, 2e11
+# Of those, the share for one place; and for a place at which an earlier search gave up.
+_AT_ONE_PLACE, _ONCE_MORE = 0.45, 0.04
+_PATIENCE = 500  # runs, at one place
 _RIVAL_PASSES = 4  # for trying the rivals of a mapping that was found
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
 _CHANGE_COST, _OLD_SUSPECT_COST, _MOST_COST = 0.4, 1.0, 7.0
@@ -39,15 +42,20 @@ class Found(NamedTuple):
     is_exhausted: bool = False  # it failed, and nothing was left to try
 
 
-def search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progress) -> Found:
-    """`patience` is how many runs it may spend on one place."""
+def search(old: Survey, new: Survey, batch: Any, hopeless: set[Place], progress: Progress) -> Found:
+    """If it gives up, it adds that place to the `hopeless` ones."""
     with new.weights.replaced(new.values, widened=True):
-        return _search(old, new, batch, patience, progress)
+        found = _search(old, new, batch, hopeless, progress)
+    hopeless.update(filter(None, [found.trial.stuck]))
+    return found
 
 
-def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progress) -> Found:
+def _search(
+    old: Survey, new: Survey, batch: Any, hopeless: set[Place], progress: Progress
+) -> Found:
     progress.start("matching weights", len(new.values), "key")
-    work_left, runs, shown = max(_PASSES * new.work, _LEAST_WORK), 0, 0
+    work_left = all_work = max(_PASSES * new.work, _LEAST_WORK)
+    runs, shown = 0, 0
 
     def attempt(pins: Pins) -> Trial:
         nonlocal work_left, runs, shown
@@ -61,8 +69,10 @@ def _search(old: Survey, new: Survey, batch: Any, patience: int, progress: Progr
     best = attempt(pins)
     while best.stuck:
         queue = _Queue(best, partial(amendments, old=old, new=new))
-        for change, cost in itertools.islice(queue, patience):
-            if work_left <= 0:
+        share = _ONCE_MORE if best.stuck in hopeless else _AT_ONE_PLACE
+        least = max(work_left - share * all_work, 0)
+        for change, cost in itertools.islice(queue, _PATIENCE):
+            if work_left <= least:
                 return Found(best, pins, runs)
             trial = attempt({**pins, **change})
             if _is_past(trial, best.stuck) and not _silences(trial, change):
