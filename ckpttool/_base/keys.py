@@ -1,6 +1,7 @@
 """Keys as dotted paths: taking them apart, folding repeated ones, and matching them with globs."""
 
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +43,7 @@ def is_index(segment: str) -> bool:
     return segment.isascii() and segment.isdigit() and len(segment) < 10
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def pattern(key: str) -> str:
     """`key` with every index as `#`, so that repeated blocks coincide."""
     return ".".join(["#" if segment.isdigit() else segment for segment in key.split(".")])

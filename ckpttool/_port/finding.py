@@ -10,7 +10,7 @@ from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import check_outputs
 from ckpttool._port.recipe.amended import Amended
-from ckpttool._port.recipe.composing import Composed, Sides, compose
+from ckpttool._port.recipe.composing import Composed, Seen, compose
 from ckpttool._port.recipe.unreached import shapes_of
 from ckpttool._port.result import NotPorted
 from ckpttool._port.rewriting.plainer import Plainer, looks_rewritten, plainer
@@ -65,7 +65,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
         old, new = plainer(*own, pair.batch) if is_rewritten else own
         if is_rewritten and not (old.steps or new.steps):
             continue
-        sides = Sides(pair.old_weights, pair.new_weights, old, new)
+        sides = Seen(pair.old_weights, pair.new_weights, old, new)
         try:
             found.append(_mapping(sides, pair, wanted, progress))
         except NotPorted as error:
@@ -77,7 +77,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     raise max(failures, key=lambda one: one.matched / max(one.total, 1))
 
 
-def _mapping(sides: Sides, real: Pair, wanted: Outputs, progress: Progress) -> Mapped:
+def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Mapped:
     """Search with random weights. Some models work only with their own, so those come next."""
     ours, theirs = sides.seen_old, sides.seen_new
     pair = Pair(ours.runner, theirs.runner, ours.weights, theirs.weights, real.batch, real.hopeless)
@@ -139,7 +139,7 @@ def _depends_on_input(old: Survey, batch: Any) -> bool:
         return any(differ_at_all(old.outputs, other) for _, other in others)
 
 
-def _composed(sides: Sides, found: Found, doubted: set[str]) -> Composed:
+def _composed(sides: Seen, found: Found, doubted: set[str]) -> Composed:
     placed = found.trial.placed
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)

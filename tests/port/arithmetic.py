@@ -59,6 +59,25 @@ class Branches(nn.Module):
         return (self.skip(x) + self.norm(self.wide(x)) + 0.5 * self.flat(x) + x).tanh()
 
 
+class Summed(nn.Sequential):
+    """Branches with norms, added up by Python's `sum`, which starts from 0."""
+
+    def forward(self, x):
+        return sum(branch(x) for branch in self)
+
+
+def mobile(is_summed=False):
+    def branch(size):
+        return nn.Sequential(nn.Conv2d(3, 3, size, 1, size // 2, bias=False), nn.BatchNorm2d(3))
+
+    parts = Summed(nn.BatchNorm2d(3), branch(3), branch(1))
+    return nn.Sequential(nn.Conv2d(3, 3, 3, 1, 1) if is_summed else parts, nn.Tanh())
+
+
+def before_a_norm(layer=nn.Linear, norm=nn.BatchNorm1d):
+    return nn.Sequential(nn.Flatten(0, 1), layer(8, 8), norm(8), nn.Tanh(), nn.Linear(8, 4))
+
+
 class Adapted(nn.Linear):
     def __init__(self, *sizes):
         super().__init__(*sizes)
@@ -222,6 +241,14 @@ PAIRS = {
     "unfolded": (folded, convolutions, IMAGES),
     "folded Linear": (Tokens, partial(Tokens, is_folded=True), ROWS),
     "branches": (Branches, partial(Branches, is_summed=True), IMAGES),
+    "a sum from zero": (mobile, partial(mobile, is_summed=True), IMAGES),
+    "branches added": (partial(mobile, is_summed=True), mobile, IMAGES),
+    "a plain norm added": (partial(Tokens, is_folded=True), Tokens, ROWS),
+    "adapter, then a norm": (
+        partial(before_a_norm, Adapted),
+        partial(before_a_norm, norm=nn.Identity),
+        ROWS,
+    ),
     "adapter merged": (partial(stack, Adapted), stack, ROWS),
     "adapter added": (stack, partial(stack, Adapted), ROWS),
     "weight norm folded": (partial(stack, wrap=parametrizations.weight_norm), stack, ROWS),

@@ -48,6 +48,26 @@ def test_a_norm_that_both_have_keeps_its_statistics():
     assert torch.equal(new[3].running_var, old[4].running_var)
 
 
+def test_a_norm_after_a_merged_adapter_keeps_its_statistics():
+    old, new = tuned(arithmetic.before_a_norm(arithmetic.Adapted), 0), arithmetic.before_a_norm()
+    ckpttool.port(old, new, batch_of(arithmetic.ROWS))
+    assert torch.equal(new[2].running_var, old[2].running_var)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"0": nn.Conv2d(3, 3, 1), "1": nn.ReLU(), "2": nn.BatchNorm2d(3)},
+        {"c1": nn.Conv2d(3, 3, 1), "c2": nn.Conv2d(3, 3, 1), "bn1": nn.BatchNorm2d(3)},
+    ],
+)
+def test_a_fold_does_not_guess_a_doubtful_layer(save, layers):
+    step = {"fold": "*", "kind": "batchnorm", "eps": 1e-5}
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load(save(nn.ModuleDict(layers).state_dict()), recipe=[step])
+    assert caught.value.code == "bad-recipe"
+
+
 def test_a_norm_after_an_activation_is_refused_by_its_layer():
     def model(norm):
         return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), norm, nn.Conv2d(8, 4, 3, padding=1))

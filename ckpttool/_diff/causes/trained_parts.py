@@ -92,8 +92,10 @@ def explain_folded_norms(evidence: Evidence) -> None:
         )
         advice = (
             phrase(
-                "no file holds their eps, so `{port}` folds them by running both models; or "
-                'give it in a recipe: {{ fold = "*", kind = "batchnorm", eps = 1e-5 }}'
+                "no file shows their eps, or what runs just before each, so `{port}` folds them "
+                "by running both models; or take those from the code, for a recipe's "
+                '{{ fold = "NORM", into = "LAYER", kind = "batchnorm", eps = EPS }}, with '
+                "dim = 1 if the layer is a transposed convolution"
             )
             if own.kind == "unexpected"
             else phrase(

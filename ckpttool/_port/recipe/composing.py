@@ -18,7 +18,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.keys import exclude_steps
-from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.steps.rebuild import Rebuild, rebuilds
 from ckpttool._weights.transforms.base import Task
 from ckpttool._weights.transforms.joins import Zeros
 
@@ -37,7 +37,7 @@ class Composed(NamedTuple):
     neutral_norms: Sequence[str]  # of the new model, which the old one has folded in
 
 
-class Sides(NamedTuple):
+class Seen(NamedTuple):
     """The two models' own weights, and how the search saw each."""
 
     old: Weights
@@ -47,7 +47,7 @@ class Sides(NamedTuple):
 
 
 def compose(
-    found: Copies, own: Collection[str], idle: Set[str], sides: Sides, amended: Amended
+    found: Copies, own: Collection[str], idle: Set[str], sides: Seen, amended: Amended
 ) -> Composed:
     """`found` is what the search placed, and `own` the buffers that it left as they are.
 
@@ -80,7 +80,8 @@ def compose(
     writing.exclude(dropped)
     proven = {key for key, own in found.items() if is_covered(new_shapes[key], own)} - idle
     doubted = {key for key in placed - proven if not _is_counter(new.state.entries[key])}
-    writing.take(sides.seen_new.steps)
+    for step in sides.seen_new.steps:  # a layer that got no values is reported as unplaced
+        writing.take([step.within(writing.state) if isinstance(step, Rebuild) else step])
     new, made = sides.new, writing.state.entries
     proven |= made.keys() - placed
     writing.take([FillTies({k: first for k, first in new.first_of.items() if first in made})])

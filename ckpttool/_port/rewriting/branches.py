@@ -1,5 +1,6 @@
 """One run of a model that finds its layers, the norms just after them, and their sums."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._conventions.norms import MEAN, VARIANCE
-from ckpttool._port.search.watching import COPIES, constant_in
+from ckpttool._port.search.watching import COPIES, constant_in, lone_number
 from ckpttool._torch.operations import (
     EagerDispatchMode,
     memory_id,
@@ -38,7 +39,9 @@ class Linear(NamedTuple):
 class Normed(NamedTuple):
     path: str
     eps: float
+    channels: int
     keys: tuple[str, ...]
+    is_after_sum: bool = False  # it follows its whole group, and not just its own branch
 
 
 class Branch(NamedTuple):
@@ -64,6 +67,11 @@ class _Value:
     parts: Sequence["_Value"] = ()  # that were only steps on the way
     uses: int = 0
     copied_from: "_Value | None" = field(default=None)
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether it is a sum to which a further branch or a factor could belong."""
+        return bool(self.group) and not any(x.norm and x.norm.is_after_sum for x in self.group)
 
     @property
     def is_whole(self) -> bool:
@@ -138,13 +146,19 @@ class BranchWatch(EagerDispatchMode):
         if "batch_norm" in name:
             return self._normed(made, args, result)
         before = self._value(given)
-        if name == "add" and isinstance(args[1], Tensor) and kwargs.get("alpha", 1) == 1:
+        is_copy = name in COPIES or (name == "add" and lone_number(args) == 0)  # as in `sum`
+        if (
+            name == "add"
+            and not is_copy
+            and isinstance(args[1], Tensor)
+            and kwargs.get("alpha", 1) == 1
+        ):
             return self._summed(made, given, args[1], result)
-        factor = 1.0 if name in COPIES else constant_in(name, args)
-        if name in COPIES and not before.group and given.stride() == result.stride():
+        factor = 1.0 if is_copy else constant_in(name, args)
+        if is_copy and not before.group and given.stride() == result.stride():
             made.copied_from = before.copied_from or before
             return made
-        if factor and before.group and (axis := _axis_of(given, before)) is not None:
+        if factor and before.can_grow and (axis := _axis_of(given, before)) is not None:
             made.group = tuple(one._replace(scale=one.scale * factor) for one in before.group)
             made.start, made.lying, made.parts = before.start, _lying(result, axis), [before]
             return made
@@ -178,14 +192,18 @@ class BranchWatch(EagerDispatchMode):
         usual = [join(path, one) for one in (*("weight", "bias")[: len(keys) - 2], MEAN, VARIANCE)]
         if keys != usual or any(one is True for one in args[5:]):  # it is in training mode
             return None
-        norm, before = Normed(path, float(args[-1]), tuple(usual)), self._value(given)
+        norm, before = (
+            Normed(path, float(args[-1]), given.shape[1], tuple(usual)),
+            self._value(given),
+        )
         made.group, made.start = (Branch(norm=norm),), self._start(given, 1)
         made.lying = _lying(result, 1)
-        match before.group:
-            case [Branch([layer], None, 1.0)] if before.lying == _lying(given, 1):
-                if leaf(layer.weight) == "weight" and before.uses == 1:
-                    made.group, made.start = (Branch((layer,), norm),), before.start
-                    made.parts = [before]
+        main, group = widest(before.group), before.group
+        is_only_use = before.uses == 1 and before.lying == _lying(given, 1)
+        if main and main.scale == 1 and is_only_use and not any(one.norm for one in group):
+            normed = main._replace(norm=norm._replace(is_after_sum=len(group) > 1))
+            made.group = tuple(normed if one is main else one for one in group)
+            made.start, made.parts = before.start, [before]
         return made
 
     def _summed(self, made: _Value, a: Tensor, b: Tensor, result: Tensor) -> _Value | None:
@@ -193,13 +211,13 @@ class BranchWatch(EagerDispatchMode):
             return None
         for own, other in ((a, b), (b, a)):
             ours, theirs = self._value(own), self._value(other)
-            if not ours.group or (axis := _axis_of(own, ours)) is None:
+            if not ours.can_grow or (axis := _axis_of(own, ours)) is None:
                 continue
             made.start, made.lying = ours.start, _lying(result, axis)
             inner = theirs.start and theirs.start[0]
             if ours.start == self._start(other, axis):
                 made.group, made.parts = (*ours.group, Branch()), [ours]
-            elif theirs.lying != _lying(other, axis) or not inner:
+            elif theirs.lying != _lying(other, axis) or not inner or not theirs.can_grow:
                 continue
             elif theirs.start == ours.start:
                 made.group, made.parts = (*ours.group, *theirs.group), [ours, theirs]
@@ -208,6 +226,12 @@ class BranchWatch(EagerDispatchMode):
             if made.group:
                 return made
         return None
+
+
+def widest(group: Group) -> Branch | None:
+    """The largest of the branches that are a single, ordinary layer."""
+    plain = [x for x in group if len(x.layers) == 1 and leaf(x.layers[0].weight) == "weight"]
+    return max(plain, key=lambda one: math.prod(one.layers[0].shape), default=None)
 
 
 def _axis_of(tensor: Tensor, value: _Value) -> int | None:

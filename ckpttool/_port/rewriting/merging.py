@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.keys import join, parent
+from ckpttool._conventions.norms import MEAN
 from ckpttool._port.recipe.steps import rearranging
-from ckpttool._port.rewriting.branches import Branch, Group, Linear
+from ckpttool._port.rewriting.branches import Branch, Group, Linear, Normed, widest
 from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.steps.norms import FoldNorms
 from ckpttool._weights.steps.rebuild import rebuilds
 from ckpttool._weights.transforms.arithmetic import Chained, Padding, Times, Total
 from ckpttool._weights.transforms.base import Task, Transform
 from ckpttool._weights.transforms.joins import Zeros
-from ckpttool._weights.transforms.norms import NeutralNorm, NormFold, Passing
+from ckpttool._weights.transforms.norms import NeutralNorm, NormFold, PassThrough
 
 _Work = list[tuple[Task, Transform]]
 
@@ -29,6 +31,14 @@ class Merged(NamedTuple):
     @property
     def layer(self) -> Linear:
         return self.main.layers[0]
+
+    @property
+    def last_norm(self) -> Normed | None:
+        """The norm that follows the whole sum, if there is one."""
+        return norm if (norm := self.main.norm) and norm.is_after_sum else None
+
+    def without_last_norm(self) -> "Merged":
+        return self._replace(main=self.main._replace(norm=None)) if self.last_norm else self
 
     @property
     def bias(self) -> str | None:
@@ -52,13 +62,14 @@ def to_merge(old: Sequence[Group], new: Sequence[Group]) -> tuple[list[Merged], 
         for at, one in enumerate(own):
             partner = other[partners[at]] if at in partners else None
             is_lone = (
-                not partner.main.norm or partner.others
+                not partner.main.norm or (partner.others and not partner.last_norm)
                 if partner
                 else norms[side] > norms[1 - side]
             )
             # If the other model has no norm at all, the order of the layers does not matter.
-            if one.others or (one.main.norm and (is_lone or not norms[1 - side])):
-                found[side].append(one)
+            is_lone = is_lone or not norms[1 - side]
+            if one.others or (one.main.norm and is_lone):
+                found[side].append(one if is_lone else one.without_last_norm())
     return found[0], [one for one in found[1] if _can_be_undone(one)]
 
 
@@ -74,12 +85,8 @@ def _sums(own: Sequence[Group], other: Sequence[Group]) -> list[Merged]:
 
 def _as_one(group: Group) -> Merged | None:
     """The widest layer takes in the others, if theirs lie in its middle."""
-    plain = [
-        one for one in group if len(one.layers) == 1 and leaf(one.layers[0].weight) == "weight"
-    ]
-    if not plain:
+    if not (main := widest(group)):
         return None
-    main = max(plain, key=lambda one: math.prod(one.layers[0].shape))
     wide, others = main.layers[0], tuple(one for one in group if one is not main)
     for layer in (one.layers[0] for one in others if one.layers):
         gaps = [a - b for a, b in zip(wide.shape[2:], layer.shape[2:], strict=False)]
@@ -97,18 +104,27 @@ def _singles(groups: Sequence[Group], sums: Sequence[Merged]) -> list[Merged]:
     for group in groups:
         merged = [by_main[one] for one in group if one in by_main]
         found += merged or [
-            Merged(one._replace(scale=1.0), ()) for one in group if len(one.layers) == 1
+            Merged(one._replace(scale=1.0), ()).without_last_norm()
+            for one in group
+            if len(one.layers) == 1
         ]
     return found
 
 
 def _can_be_undone(merged: Merged) -> bool:
     """Whether the one layer's values can go into the main branch, with the others silent."""
-    is_affine = not merged.main.norm or len(merged.main.norm.keys) == 4
-    are_plain = all(
-        one.layers and not one.norm and not one.layers[-1].bias for one in merged.others
-    )
-    return is_affine and are_plain and merged.main.scale == 1
+    has_room = not merged.bias or bool(merged.layer.bias or merged.main.norm)
+    return has_room and all(map(silencing, merged.others)) and merged.main.scale == 1
+
+
+def silencing(branch: Branch) -> dict[str, tuple[int, ...]]:
+    """The keys that silence a branch if they are zero; none if it cannot be silenced."""
+    if norm := branch.norm:
+        return dict.fromkeys(norm.keys[:-2], (norm.channels,)) if len(norm.keys) == 4 else {}
+    if not branch.layers:
+        return {}
+    last = branch.layers[-1]
+    return {last.weight: last.shape} | ({last.bias: (last.outputs,)} if last.bias else {})
 
 
 def steps_to_one(groups: Sequence[Merged]) -> Iterator[Step]:
@@ -117,13 +133,18 @@ def steps_to_one(groups: Sequence[Merged]) -> Iterator[Step]:
     folds: dict[NormFold, list[tuple[str, str]]] = {}
     shaped: list[_Work] = [[], [], []]
     sums: _Work = []
-    for merged in groups:
+    last_folds: dict[NormFold, list[tuple[str, str]]] = {}
+    for whole in groups:
+        if norm := whole.last_norm:
+            fold = NormFold(norm.eps, whole.layer.dim)
+            last_folds.setdefault(fold, []).append((norm.path, parent(whole.layer.weight)))
+        merged = whole.without_last_norm()
         wide, weights, biases = merged.layer, list[str](), list[str]()
         for branch in (merged.main, *merged.others):
             if not branch.layers:
                 shape = (*wide.shape[:2], *(1,) * len(wide.shape[2:]))
                 weight = join(parent(wide.weight), f"{'skip_' * len(weights)}layer.weight")
-                made.append((Task((wide.weight,), (wide.weight, weight)), Passing(shape)))
+                made.append((Task((wide.weight,), (wide.weight, weight)), PassThrough(shape)))
             else:
                 weight, shape = branch.layers[-1].weight, branch.layers[0].shape
             if branch.layers[1:]:
@@ -158,6 +179,7 @@ def steps_to_one(groups: Sequence[Merged]) -> Iterator[Step]:
     yield from (FoldNorms(*item) for item in folds.items())
     for work in (*shaped, sums):
         yield from rebuilds(work)
+    yield from (FoldNorms(*item) for item in last_folds.items())
 
 
 def steps_to_groups(groups: Sequence[Merged]) -> Iterator[Step]:
@@ -165,19 +187,27 @@ def steps_to_groups(groups: Sequence[Merged]) -> Iterator[Step]:
     norms: _Work = []
     silent: _Work = []
     turns: _Work = []
+    shifts: _Work = []
+    unused: list[str] = []
     for merged in groups:
         wide, norm = merged.layer, merged.main.norm
+        if norm and len(norm.keys) == 2:  # with no bias of its own, it shifts by its mean
+            weight, bias, mean = (join(norm.path, name) for name in ("weight", "bias", MEAN))
+            turns.append((Task((bias,), (bias,)), Times(-1.0)))
+            shifts.append((Task((mean, bias), (mean,)), Total()))
+            unused.append(weight)
         if norm and merged.bias:
             norms.append((NeutralNorm.task(merged.bias, norm.path), NeutralNorm(norm.eps)))
-        lasts = [(one.layers[-1].weight, one.layers[-1].shape) for one in merged.others]
+        lasts = [item for one in merged.others for item in silencing(one).items()]
         for key, shape in lasts + ([(wide.bias, (wide.outputs,))] if norm and wide.bias else []):
             size = math.prod(shape)
             silent.append((Task((wide.weight,), (wide.weight, key)), Zeros(size)))
             turns += (
                 (Task((key,), (key,)), one) for one in rearranging((size,), shape, [(size, 1, 1)])
             )
-    for work in (norms, silent, turns):
+    for work in (norms, silent, turns, shifts):
         yield from _in_rounds(work)
+    yield from [Drop(tuple(unused))] * bool(unused)
 
 
 def _in_rounds(work: _Work) -> Iterator[Step]:

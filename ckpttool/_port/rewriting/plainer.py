@@ -17,7 +17,13 @@ from torch.nn.utils import parametrize
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._conventions.norms import COUNTER, VARIANCE
 from ckpttool._port.rewriting.branches import BranchWatch, Group, keys_of
-from ckpttool._port.rewriting.merging import Merged, steps_to_groups, steps_to_one, to_merge
+from ckpttool._port.rewriting.merging import (
+    Merged,
+    silencing,
+    steps_to_groups,
+    steps_to_one,
+    to_merge,
+)
 from ckpttool._port.search.stand_ins import Weights, real_values
 from ckpttool._run.inputs.batches import Forward
 from ckpttool._run.passes.runner import Runner
@@ -61,7 +67,8 @@ def plainer(old: Plainer, new: Plainer, batch: Any) -> tuple[Plainer, Plainer]:
         old, new = _with_plain_weights(old, is_new=False), _with_plain_weights(new, is_new=True)
     ours, theirs = to_merge(_groups(old, batch), _groups(new, batch))
     old = _with_single_layers(old, ours)._replace(steps=[*old.steps, *steps_to_one(ours)])
-    kept = [layer.weight for one in theirs for x in one.others for layer in x.layers[:-1]]
+    others = [branch for one in theirs for branch in one.others]
+    kept = [key for one in others for key in keys_of((one,)) if key not in silencing(one)]
     norms = [one.main.norm.path for one in theirs if one.main.norm]
     new = _with_single_layers(new, theirs)._replace(steps=[*steps_to_groups(theirs), *new.steps])
     return old, new._replace(kept=kept, norms=norms)

@@ -22,10 +22,10 @@ from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
-_PASSES, _LEAST_WORK = 60, 2e11
+_PASSES, _LEAST_WORK = 60, 1.2e11
 # Of those, the share for one place; and for a place at which an earlier search gave up.
 _AT_ONE_PLACE, _ONCE_MORE = 0.45, 0.04
-_PATIENCE = 500  # runs, at one place
+_PATIENCE = 250  # runs, at one place
 _RIVAL_PASSES = 4  # for trying the rivals of a mapping that was found
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
 _CHANGE_COST, _OLD_SUSPECT_COST, _MOST_COST = 0.4, 1.0, 7.0
@@ -90,7 +90,7 @@ def interchangeable(old: Survey, new: Survey, batch: Any, found: Found) -> set[s
     Tables of height and of width do, on a square image. One choice of each family is tried.
     """
     trial, keys = found.trial, set[str]()
-    work_left = max(_RIVAL_PASSES * new.work, _LEAST_WORK / 10)
+    work_left = max(_RIVAL_PASSES * new.work, _LEAST_WORK / 6)
     rivalled = [choice for choice in trial.chooser.behind(trial.behind) if choice.rivals]
     firsts = {(one.place.kind, pattern(one.place.key)): one for one in rivalled}  # the earliest
     with new.weights.replaced(new.values, widened=True):

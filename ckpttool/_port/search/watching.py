@@ -184,7 +184,7 @@ class WeightWatch(EagerDispatchMode):
             self.viewed(result := func(*args, **kwargs))
             return result
         inputs = [] if reads_no_values(func) else [*tensors_among((*args, *kwargs.values()))]
-        if not any(memory_id(tensor) in self.held for tensor in inputs):
+        if not (held := sum(memory_id(tensor) in self.held for tensor in inputs)):
             self.scaled(func, args, kwargs)
             self.computed(func, inputs, result := func(*args, **kwargs))
             return result
@@ -197,7 +197,7 @@ class WeightWatch(EagerDispatchMode):
                 claim = StorageWeakRef(result.untyped_storage())
                 self.held[memory_id(result)] = Held(view.key, view.offset, axis, claim)
                 return result
-        self.work += _OVERHEAD
+        self.work += _OVERHEAD * max(held - 1, 1)  # a bias comes with its matrix
         if "grouped_mm" in name and (result := self._by_expert(args, kwargs)) is not None:
             return result
         return self.used(func, args, kwargs)

@@ -30,7 +30,7 @@ from ckpttool._weights.steps.rebuild import Rebuild
 from ckpttool._weights.transforms.arithmetic import Chained, Padding, Plus, Reordering, Times, Total
 from ckpttool._weights.transforms.folds import WeightNorm
 from ckpttool._weights.transforms.joins import Concat, Split, Stack, Unstack, Zeros
-from ckpttool._weights.transforms.norms import NeutralNorm, Passing
+from ckpttool._weights.transforms.norms import NeutralNorm, PassThrough
 from ckpttool._weights.transforms.rearrange import Rearrange
 from ckpttool._weights.transforms.resizing import Resample, Resize
 
@@ -65,7 +65,7 @@ def _read_fold(fields: Fields) -> Binder:
 
 _TRANSFORMS = (
     Concat, Split, Stack, Unstack, Rearrange, WeightNorm, Zeros, Resize, Resample,
-    Times, Plus, Total, Chained, Padding, Reordering, Passing, NeutralNorm,
+    Times, Plus, Total, Chained, Padding, Reordering, PassThrough, NeutralNorm,
 )  # fmt: skip
 # What reads each kind of step. It checks the fields, as far as that needs no weights.
 VERBS: dict[str, Callable[[Fields], Binder]] = {

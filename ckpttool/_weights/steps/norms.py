@@ -1,6 +1,7 @@
 """The step that folds BatchNorms into the layers before them."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -105,11 +106,33 @@ def _in_order(globs: GlobSet, state: StateDict) -> Iterator[tuple[str, str]]:
     """Each norm that the globs name, with the layer that the file has just before it."""
     modules, norms = list(dict.fromkeys(map(parent, state.entries))), set(_norms(state.entries))
     is_ordered = not state.origin or keeps_order(state.origin.weights_format)
-    for before, norm in zip([None, *modules], modules, strict=False):
+    layers = {path for path in modules if _outputs(state, path)}
+    for at, norm in enumerate(modules):
         if norm in norms and sum(map(globs, (norm, join(norm, VARIANCE)))):
-            weight = None if before is None else state.entries.get(join(before, "weight"))
-            if before is None or not is_ordered or len(getattr(weight, "shape", ())) < 2:
+            row = [*itertools.takewhile(layers.__contains__, reversed(modules[:at]))]
+            if not is_ordered or not row or not _surely_feeds(row, norm, state):
                 raise Unsuited(
                     f"the file does not show the layer before {norm}; name it with `into`"
                 )
-            yield norm, before
+            yield norm, row[0]
+
+
+def _outputs(state: StateDict, layer: str) -> int | None:
+    shape: Sequence[int] = getattr(state.entries.get(join(layer, "weight")), "shape", ())
+    return shape[0] if len(shape) > 1 else None
+
+
+def _surely_feeds(row: Sequence[str], norm: str, state: StateDict) -> bool:
+    """Whether nothing speaks against the first of `row`, the layers before a norm, nearest first.
+
+    A gap in a Sequential's numbers is a layer without weights, such as a ReLU.
+    """
+    ours, theirs = (re.findall(r"\d+", leaf(path)) for path in (row[0], norm))
+    if leaf(row[0]).isdecimal() and leaf(norm).isdecimal():
+        return parent(row[0]) == parent(norm) and int(ours[0]) + 1 == int(theirs[0])
+    rivals = (
+        one
+        for one in row[1:]
+        if parent(one) == parent(norm) and _outputs(state, one) == _outputs(state, row[0])
+    )
+    return bool(ours and ours == theirs) or not any(rivals)

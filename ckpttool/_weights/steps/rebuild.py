@@ -1,6 +1,7 @@
 """The steps that make new tensors from others: joining, cutting, rearranging, folding."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,11 @@ class Rebuild(Step):
     @property
     def reasons(self) -> tuple[str, ...]:  # type: ignore[override]
         return (self.transform.reason,)
+
+    def within(self, state: StateDict) -> "Rebuild":
+        """The same step without the tasks whose sources the weights lack."""
+        tasks = [task for task in self.tasks if state.entries.keys() >= set(task.sources)]
+        return dataclasses.replace(self, tasks=tasks)
 
     def apply(self, state: StateDict) -> Applied:
         if not self.tasks:

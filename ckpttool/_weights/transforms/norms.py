@@ -108,7 +108,7 @@ class NeutralNorm(Transform):
 
 
 @dataclass(frozen=True)
-class Passing(Transform):
+class PassThrough(Transform):
     """Keep a tensor, and add the weight of a layer that passes its input on, as a skip does.
 
     The `shape` is that of a Linear's weight, or of a convolution's with a kernel of 1.
