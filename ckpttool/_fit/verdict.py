@@ -18,6 +18,7 @@ from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.evidence import Evidence, RuleSpelling
 from ckpttool._diff.result import Diff
 from ckpttool._fit.fitting import rename_goals
+from ckpttool._fit.foreign.frameworks import framework_of
 from ckpttool._fit.target import Target
 from ckpttool._tensor.tree import same_value, summary
 from ckpttool._weights.plan import Plan
@@ -65,6 +66,8 @@ def by_keys(state: StateDict, target: Target) -> Verdict:
         notes.append(Note("old-batchnorm", message))
     causes = [*_expanded(state, target, changes), *_codes(state, target, changes)]
     causes += _untransposed(state, target)
+    if framework := framework_of(state):
+        causes += framework.objections(state, target)
     return Verdict(changes, notes).refusing(causes, state, target)
 
 

@@ -9,6 +9,7 @@ from ckpttool._base.values import is_module
 from ckpttool._diff.changes import Cause
 from ckpttool._diff.result import Diff
 from ckpttool._fit import fitting, verdict
+from ckpttool._fit.foreign.frameworks import framework_of
 from ckpttool._fit.target import Target, file_target
 from ckpttool._fit.verdict import Verdict, after_rehearsals, questions
 from ckpttool._io.checkpoint import Checkpoint
@@ -120,6 +121,8 @@ def judged(
         state = plan.weights if keeps_versions else plan.weights.but(metadata=None)
         return goal.judge(plan._replace(weights=state), name, load_follows=load_follows)
 
+    if rules.repair.auto and (framework := framework_of(plan.weights)):
+        plan = framework.converted(plan, goal.target)
     found = judge(plan)
     causes = found.causes
     if rules.repair.grid:

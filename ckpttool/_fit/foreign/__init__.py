@@ -1,0 +1,1 @@
+"""Giving other frameworks' weights the names and layouts of a torch model."""

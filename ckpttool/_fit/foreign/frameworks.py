@@ -1,0 +1,24 @@
+"""Which module knows each framework. Torch's own files import none of them."""
+
+import importlib
+from typing import Protocol, cast
+
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.target import Target
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict
+
+_MODULES = {"onnx": "from_onnx", "gguf": "from_gguf", "keras": "from_keras", "flax": "from_flax"}
+
+
+class Framework(Protocol):
+    def converted(self, plan: Plan, target: Target) -> Plan:
+        """Add the steps that `auto` is sure of. They come before any other advice."""
+
+    def objections(self, state: StateDict, target: Target) -> list[Cause]:
+        """Why keys that fit the target by name and shape would still load wrongly."""
+
+
+def framework_of(state: StateDict) -> Framework | None:
+    name = _MODULES.get(state.origin.weights_format) if state.origin else None
+    return cast(Framework, importlib.import_module(f".{name}", __package__)) if name else None

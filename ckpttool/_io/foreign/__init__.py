@@ -1,0 +1,1 @@
+"""Other frameworks' files, each read through its own library. None is written."""
