@@ -35,6 +35,7 @@ LOOKS = [
     "diff part.pth whole.pth",
     f"diff part.pth {MODEL}",
     "history part.pth whole.pth",
+    f"identify part.pth {MODEL}",
 ]
 
 

@@ -58,8 +58,9 @@ def test_every_step_that_json_can_list_is_documented():
     page = (ROOT / "docs" / "json.md").read_text(encoding="utf-8")
     sources = (path.read_text(encoding="utf-8") for path in (ROOT / "ckpttool").rglob("steps/*.py"))
     names = {name for source in sources for name in re.findall(r'^    name = "(.*)"', source, re.M)}
-    # `average` and `validate` report no `weights`.
-    assert {name for name in names if f"| `{name}` |" not in page} == {"average", "replace-buffers"}
+    # `average` and `validate` report no `weights`, and norms are folded only within a recipe.
+    unlisted = {"average", "replace-buffers", "fold-norms"}
+    assert {name for name in names if f"| `{name}` |" not in page} == unlisted
 
 
 def test_links_lead_somewhere():

@@ -61,9 +61,9 @@ def test_the_hint_for_a_folded_target_gives_a_step_that_works(save, run_cli, tmp
     found = run_cli("diff", source, "--like", like, "--json", expect=1).json["result"]["causes"][0]
     assert found["code"] == "folded-norm" and not found["flags"]
     said = run_cli("diff", source, "--like", like, expect=1).said
-    (tmp_path / "r.toml").write_text(
-        f"version = 1\nsteps = [{said[said.index('{ fold') : said.index('}') + 1]}]"
-    )
+    step = " ".join(said[said.index("{ fold") : said.index("}") + 1].split())
+    step = step.replace("NORM", "1").replace("LAYER", "0").replace("EPS", str(old[1].eps))
+    (tmp_path / "r.toml").write_text(f"version = 1\nsteps = [{step}]")
     torch.testing.assert_close(
         dict(ckpttool.load(source, recipe="r.toml")), dict(wanted.state_dict())
     )
