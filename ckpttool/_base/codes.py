@@ -35,6 +35,7 @@ CAUSES = {
     "scaled-fp8": "Float8 weights with scales, against plain ones",
     "regrouped": "As many values in fewer or more tensors, as when q, k and v are fused",
     "folded-norm": "Norms or branches on one side, which the other has folded into its layers",
+    "exported": "Tensors that an ONNX exporter has named, and perhaps changed",
     "trained-part": "A trained norm, bias or scale on one side only, of a layer that both have",
     "quantized": "A quantized layer against a plain one",
     "window-resized": "A table of relative positions for another window",
@@ -211,6 +212,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "fits-after-repair": ("error", "No model fits as the file is, but one would after `--auto`"),
     "unidentified": ("error", "No model was found that has the file's keys and shapes"),
     "uniform-input": ("info", "Normal noise gave NaN or infinity; noise from 0 to 1 did not"),
+    "graph-input": ("info", "No input was given, so an ONNX file's own shapes served"),
     "stale-statistics": ("warning", "The statistics do not match the data; `info` once mended"),
     "code-may-differ": (
         "warning",

@@ -11,6 +11,7 @@ from ckpttool._base.hints import option, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, counted
 from ckpttool._run.passes.runner import Runner
+from ckpttool._run.verdict.outputs import SCORES, outputs_of
 from ckpttool._torch.usercode.specs import describe
 
 _OTHER_WAY = option("input_shape", "input_ids=1,16:int64")
@@ -64,8 +65,8 @@ def with_decoders_input(batch: dict[str, Any], model: Any) -> dict[str, Any]:
 def divergence(a: Runner, b: Runner, batch: Any) -> float | None:
     """KL(b || a) in nats, as a mean over the positions. None without logits of one shape."""
     outputs = (one.run(batch) for one in (a, b))
-    ours, theirs = (getattr(output, "logits", output) for output in outputs)
-    if not (torch.is_tensor(ours) and torch.is_tensor(theirs)) or ours.shape != theirs.shape:
+    ours, theirs = (own.get(SCORES, own.get("")) for own in map(outputs_of, outputs))
+    if ours is None or theirs is None or ours.shape != theirs.shape:
         return None
     ours, theirs = (one.cpu().double().log_softmax(-1) for one in (ours, theirs))
     terms = (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0)

@@ -54,6 +54,7 @@ class Checkpoint:
     allowed: Sequence[str] = ()  # the codes of the refusals that the user turned into warnings
     unread: list[CheckpointError] = field(default_factory=list)  # of checkpoints inside this one
     breakage: Breakage | None = None
+    graph: Any = None  # how another framework's file connects its layers, in that format's own form
     # The views of matrices that lie as (in, out), each with whether that is certain.
     in_out: dict[Hashable, bool] = field(default_factory=dict)
     # Of a live peft model: the scale of each LoRA, by the view of its A. It is 0 once merged.

@@ -43,8 +43,6 @@ _SIGNATURES = (
     (rb"PK\x05\x06", "an empty ZIP archive", FETCH_AGAIN),
     (rb"....TFL3", "a TensorFlow Lite model", _ORIGINAL),
     (rb"[\x03\x04]\0\0\0\x01\0\0\0", "a Lua Torch7 file", "convert it with the torchfile package"),
-    # A protobuf that opens with a small ir_version, then another of ModelProto's fields.
-    (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
     # A msgpack map whose first key is a short word.
     (rb"[\x81-\x8f][\xa1-\xbf]\w+[\x80-\x8f\xc7-\xc9\xde]", "a Flax (msgpack) checkpoint", _PORT),
 )
@@ -229,6 +227,7 @@ class Format(NamedTuple):
     keeps_ties: bool = False
     keeps_versions: bool = False
     keeps_order: bool = True  # whether keys come back in the order in which they were saved
+    is_foreign: bool = False  # another framework's, which beside torch's weights is only a copy
 
 
 class Listed(NamedTuple):
@@ -260,6 +259,7 @@ FORMATS = [
     Listed("legacy"),
     Listed("tar"),
     Listed("plain_pickle"),
+    Listed(".foreign.onnx_file"),
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),
@@ -286,6 +286,12 @@ def format_of(source: Source) -> str | None:
     """The name of the format that would read it."""
     forms = _formats(with_folders=source.listing is not None)
     return next((form.name for form in forms if form.sniff(source)), None)
+
+
+def is_foreign(source: Source) -> bool:
+    """Whether it is another framework's file. Asking imports no library."""
+    forms = _formats(with_folders=source.listing is not None)
+    return next((form.is_foreign for form in forms if form.sniff(source)), False)
 
 
 def is_one_checkpoint(folder: Source) -> bool:

@@ -80,6 +80,7 @@ def port_models(
         unproven=composed.unproven,
         kept=composed.kept,
         left_as_built=composed.unplaced,
+        padded=composed.padded,
         dropped=composed.dropped,
         judged=proof.judged,
         runs=mapped.runs,

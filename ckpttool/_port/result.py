@@ -16,6 +16,7 @@ class Ported(NamedTuple):
     unproven: Sequence[str]  # paired without that evidence
     kept: Sequence[str]  # buffers that it makes for itself
     left_as_built: Sequence[str]  # weights that the user excluded
+    padded: Sequence[str]  # tables that got rows of zeros
     dropped: Sequence[str]  # keys of the old model that nothing needs
     judged: Judged  # on the input with the largest gap
     runs: int  # of the new model, most of them cut short

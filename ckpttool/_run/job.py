@@ -70,13 +70,14 @@ def job_of(
     input_shape: Any,
     input_dtype: object,
     forward: Any,
+    has_graph: bool = False,
 ) -> Job:
-    """The job that runs the model on what these options give it."""
+    """The job that runs the model on what these options give it, or a graph declares."""
     inputs = _input_shapes(input_shape, input_dtype)
     at_most_one(data=data, input_shape=inputs or None)
     need(named("data"), data, batch_size=batch_size)
     need(named("input_shape"), inputs, input_dtype=input_dtype)
-    need(phrase("{data} or {input_shape}"), data or inputs, forward=forward)
+    need(phrase("{data} or {input_shape}"), data or inputs or has_graph, forward=forward)
     call = Spec.of("forward", forward)
     return Job(model=model, data=data, batch_size=batch_size, inputs=inputs, forward=call)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from ckpttool._run.inputs.sharding import Shard, reseed
 from ckpttool._run.job import Job
 from ckpttool._run.metrics.metric import Metric
 from ckpttool._run.metrics.score import TwoScores
+from ckpttool._run.onnx.inputs import as_options
+from ckpttool._run.onnx.model import OnnxModel, OnnxRunner, only_for_torch
 from ckpttool._run.passes.failures import explaining_failures, input_hint
 from ckpttool._run.passes.runner import Runner, prepared, runnable
 from ckpttool._run.passes.worker import Worker
@@ -44,12 +47,28 @@ class TwoModels(NamedTuple):
     def runners(self, *names: str) -> list[Runner]:
         """Move the models to the device. Load their weights first."""
         call = specs.resolve(self.job.forward) if self.job.forward else default_forward
-        pairs = zip(self.models, names, strict=True)
-        models = ((runnable(model, name).to(self.device), name) for model, name in pairs)
-        return [Runner(model, call, name, _failure, seed=self.job.seed) for model, name in models]
+        call = only_for_torch(call) if self.job.forward and self._graphs else call
+        found = []
+        for model, name in zip(self.models, names, strict=True):
+            kind = OnnxRunner if isinstance(model, OnnxModel) else Runner
+            own = runnable(model, name).to(self.device)
+            found.append(kind(own, call, name, _failure, seed=self.job.seed))
+        return found
+
+    @property
+    def _graphs(self) -> list[OnnxModel]:
+        return [model for model in self.models if isinstance(model, OnnxModel)]
 
     def batches(self, runners: Sequence[Runner]) -> tuple[Any, Any]:
         """The input, and another one or None."""
+        found = self._batches(runners)
+        for own, other in (runners, runners[::-1]):
+            if isinstance(own.model, OnnxModel):
+                with prepared(other):
+                    own.model.answer_like(outputs_of(other.run(found[0])))
+        return found
+
+    def _batches(self, runners: Sequence[Runner]) -> tuple[Any, Any]:
         if self.job.data:
             read = [batch for _, batch in itertools.islice(Shard(self.job, self.job.data, 0, 1), 2)]
             if not read:
@@ -72,6 +91,7 @@ class TwoModels(NamedTuple):
         """Return a note for each model that holds random values which no checkpoint saves."""
         built = zip((self.job.model, self.other), runners, strict=True)
         own = [*built][: 1 if self.other is self.job.model else 2]
+        own = [pair for pair in own if not isinstance(pair[1].model, OnnxModel)]
         notes = (unsaved_note(spec, self.job.seed, runner, batch) for spec, runner in own)
         return [note for note in notes if note]
 
@@ -92,9 +112,17 @@ class TwoModels(NamedTuple):
 
 
 @contextlib.contextmanager
-def two_models(job: Job, other: Spec, device: str) -> Iterator[TwoModels]:
-    """Build both models. Keys that are left out have equal values, if the models are alike."""
-    chosen, notes = devices.choose(device, None)
+def two_models(
+    job: Job, other: Spec, device: str, *, is_given: bool = False
+) -> Iterator[TwoModels]:
+    """Build both models. Keys that are left out have equal values, if the models are alike.
+
+    Unless the input `is_given` in another way, an ONNX file completes the job's shapes.
+    """
+    has_graph = any(isinstance(spec.live, OnnxModel) for spec in (job.model, other))
+    if has_graph and device not in ("auto", "cpu"):
+        raise bad_argument(phrase("an ONNX file is run on the CPU, so leave {device} out"))
+    chosen, notes = devices.choose("cpu" if has_graph else device, None)
     if len(chosen) > 1:
         raise bad_argument(phrase("{device} takes one device here"), "give auto, cpu or cuda:N")
     where = usable_device(chosen[0].label) if chosen[0].uuid else HOST
@@ -106,9 +134,17 @@ def two_models(job: Job, other: Spec, device: str) -> Iterator[TwoModels]:
         built = []
         for spec in (job.model, other):
             reseed(job.seed, "model", cuda=where != HOST)
-            built.append(build_model(spec))
+            built.append(spec.live if isinstance(spec.live, OnnxModel) else build_model(spec))
             check_model(built[-1])
-        yield TwoModels(job, other, where, (built[0], apart_from(*built)), list(notes))
+        models, notes = (built[0], apart_from(*built)), list(notes)
+        if has_graph and not (job.data or is_given):
+            graph, partner = models if isinstance(models[0], OnnxModel) else models[::-1]
+            assert isinstance(graph, OnnxModel)
+            inputs = graph.inputs.shapes(job.inputs, partner)
+            message = phrase("the input is as the graph declares it: {}", as_options(inputs))
+            notes += [Note("graph-input", message)] * (not job.inputs)
+            job = replace(job, inputs=inputs)
+        yield TwoModels(job, other, where, models, notes)
 
 
 def _failure(name: str, batch: Any, error: BaseException) -> CheckpointError:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import Words, command, joined_by, named, option, phrase
+from ckpttool._base.hints import Words, command, joined_by, named, option, phrase, spelt
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.options import Option
@@ -30,7 +30,10 @@ from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source, plan_for, prepare, share_variants
 from ckpttool._run.job import job_of, model_dtype
 from ckpttool._run.metrics.score import MetricChoice
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules, Keys
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.keys import Unwrap
 
 if TYPE_CHECKING:
     from torch import nn
@@ -66,6 +69,23 @@ def load_strictly(model: nn.Module, spec: Spec, file: Checkpoint, rules: KeyRule
         shown = [c.without_options() if c.adapts else c for c in error.diff.causes]
         diff = replace(error.diff, causes=shown, has_next_step=False)
         raise MismatchError(message, diff=diff, hint=hint) from None
+
+
+def graph_spec(name: str, file: Checkpoint) -> Spec | None:
+    """Stands for the model of an ONNX file, which is its own. `with_graph` builds that."""
+    return Spec(name, file.name) if file.format == "onnx" else None
+
+
+def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
+    """The file runs as it is, so no rule may ask for other weights."""
+    from ckpttool._run.onnx.model import OnnxModel
+
+    if changes := rules._replace(excludes=(), allow=(), verify=True).options():
+        message = phrase("{} runs as it is, so {} cannot apply", file.name, spelt(changes))
+        raise bad_argument(message)
+    stored = StateDict(entries=dict(file.root), origin=file)
+    plan = Plan.of(stored, TOP).then([Unwrap()])
+    return Spec(spec.name, spec.text, live=OnnxModel(plan, file.name))
 
 
 def check_tolerance(tolerance: Any) -> None:
@@ -127,6 +147,21 @@ def compare(
     return found
 
 
+def _beside_graphs(
+    paths: tuple[str, str], graphs: Sequence[Spec | None], given: Sequence[Spec | None]
+) -> tuple[Spec, Spec]:
+    """Each side's model, where one is an ONNX file. Either option may name the other's."""
+    named = [spec for spec in given if spec]
+    if len(named) + sum(map(bool, graphs)) > 2:
+        spare = named[-1].label
+        raise bad_argument(phrase("an ONNX file is its own model, so leave {} out", spare))
+    first, second = (
+        graph or (named[0] if named else _models_for((path, path), None, None, KeyRules())[0])
+        for graph, path in zip(graphs, paths, strict=True)
+    )
+    return first, second
+
+
 def _models_for(
     paths: tuple[str, str], model: Spec | None, model_b: Spec | None, rules: KeyRules
 ) -> tuple[Spec, Spec]:
@@ -176,19 +211,26 @@ def compare_files(
     """Load each file into its model, strictly, and compare those."""
     paths, of_a = (path_of(a), path_of(b)), key_rules(**keys)
     given = Spec.of("model", model, model_arg), Spec.of("model_b", model_b, model_b_arg)
-    specs, rules = _models_for(paths, *given, of_a), (of_a, of_a.for_reference(select_b))
-    batches = Spec.of("data", data, data_arg)
-    job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward)
-    at_most_one(prompt=prompt, data=data, input_shape=job.inputs or None)
-    if prompt is None:
-        job.need_input()
-    else:
-        folders = _tokenizers_folder(paths[0], specs[0]), _tokenizers_folder(paths[1], specs[1])
-    need(named("data"), batches, metric=metric)
-    job, cast = replace(job, metric=MetricChoice.of(metric, lower_is_better)), model_dtype(dtype)
+    rules, batches = (of_a, of_a.for_reference(select_b)), Spec.of("data", data, data_arg)
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
+        graphs = graph_spec("model", files[0]), graph_spec("model_b", files[1])
+        specs = (
+            _beside_graphs(paths, graphs, given)
+            if any(graphs)
+            else _models_for(paths, *given, of_a)
+        )
+        job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward, any(graphs))
+        at_most_one(prompt=prompt, data=data, input_shape=job.inputs or None)
+        if prompt is not None:
+            readers = [n for n in (0, 1) if not graphs[n]] or [0]
+            folders = [_tokenizers_folder(paths[n], specs[n]) for n in readers]
+        elif not any(graphs):
+            job.need_input()
+        need(named("data"), batches, metric=metric)
+        need("a torch model as A", not graphs[0], dtype=dtype)
+        choice, cast = MetricChoice.of(metric, lower_is_better), model_dtype(dtype)
         share_variants(files, of_a)
         from ckpttool._compare.comparing import compare_models, unproven
         from ckpttool._compare.prompt import divergence, tokenized, with_decoders_input
@@ -196,13 +238,24 @@ def compare_files(
         from ckpttool._run.passes.worker import in_dtype
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
-        both = stack.enter_context(two_models(job, specs[1], device))
+        # Options that serve both sides are for the one that is loaded.
+        of_graphs = (
+            of_a._replace(dequantize=False, fold=False, variant=None),
+            KeyRules(select=select_b),
+        )
+        of_first, of_second = (
+            with_graph(specs[n], files[n], of_graphs[n]) if graphs[n] else specs[n] for n in (0, 1)
+        )
+        specs, job = (of_first, of_second), replace(job, model=of_first, metric=choice)
+        both = stack.enter_context(two_models(job, specs[1], device, is_given=prompt is not None))
         in_dtype(both.models[0], cast)
         sides = list(zip(both.models, files, rules, strict=True))
-        matched = [_matching_globs(*side) for side in sides]
+        matched = [set() if graphs[n] else _matching_globs(*sides[n]) for n in (0, 1)]
         own_adapters = [one.every_adapter if model is None else [] for one in rules]
         notes: list[Note] = []
         for side, (built, file, own) in enumerate(sides):
+            if graphs[side]:
+                continue
             mine, theirs, spec = matched[side], matched[1 - side], specs[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
             own = own._replace(excludes=globs)
@@ -221,7 +274,7 @@ def compare_files(
         if prompt is None:
             batch, second = both.batches(runners)
         else:
-            tokens, remarks = tokenized(prompt, folders)
+            tokens, remarks = tokenized(prompt, (folders[0], folders[-1]))
             batch, second = with_decoders_input(tokens, both.models[1]), None
             notes += remarks
         with prepared(*runners):

@@ -6,12 +6,12 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._base.errors import CheckpointError
-from ckpttool._base.hints import phrase
-from ckpttool._base.keys import folded
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import option, phrase
+from ckpttool._base.keys import folded, parent
 from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed, warn_about
 from ckpttool._base.progress import SILENT, Progress, progress_bar
 from ckpttool._base.results import Result
@@ -21,6 +21,7 @@ from ckpttool._base.values import path_of
 from ckpttool._compare.result import gap_json
 from ckpttool._fit.advice import as_recipe
 from ckpttool._io import atomic
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import Beside
 from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_destination
@@ -29,7 +30,7 @@ from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.recipe_output import RecipeOutput
-from ckpttool._ops.running.compare import check_tolerance, load_strictly
+from ckpttool._ops.running.compare import check_tolerance, graph_spec, load_strictly, with_graph
 from ckpttool._ops.writing import (
     config_folder,
     default_output,
@@ -40,7 +41,7 @@ from ckpttool._ops.writing import (
 )
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._run.job import Job, job_of
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import KeyRules, Keys, Recipe
 from ckpttool._weights.state_dict import StateDict
@@ -157,7 +158,7 @@ class PortedFile(Result):
 def port_file(
     source: str,
     *,
-    from_: str,
+    from_: str | None = None,
     from_arg: Arguments = None,
     model: str,
     model_arg: Arguments = None,
@@ -178,11 +179,11 @@ def port_file(
     """Load the file into the old model, port that to the new one, and write what is proven."""
     path, rules = path_of(source), key_rules(**keys)
     old, new = Spec.of("from", from_, from_arg), Spec.of("model", model, model_arg)
-    assert old and new
-    job = job_of(
-        old, Spec.of("data", data, data_arg), batch_size, input_shape, input_dtype, forward
-    )
-    job.need_input()
+    assert new
+    batches = Spec.of("data", data, data_arg)
+    job = job_of(old or new, batches, batch_size, input_shape, input_dtype, forward, not old)
+    if old:
+        job.need_input()
     check_tolerance(tolerance)
     if output is None and save_recipe is None:
         output = default_output(path, "ported")
@@ -190,13 +191,14 @@ def port_file(
     weights = destination_of(output, "output", force=force, guard=guard)
     recipe = destination_of(save_recipe, "save_recipe", force=force, guard=guard)
     with progress_bar(progress) as bar:
-        return _port_file(path, rules, job, new, weights, recipe, tolerance, device, bar)
+        return _port_file(path, rules, job, old, new, weights, recipe, tolerance, device, bar)
 
 
 def _port_file(
     path: str,
     rules: KeyRules,
     job: Job,
+    source_model: Spec | None,
     model: Spec,
     destination: Destination | None,
     save_recipe: Destination | None,
@@ -205,6 +207,11 @@ def _port_file(
     progress: Progress,
 ) -> PortedFile:
     with open_source(path, rules, config_from=config_folder(model, destination)) as file:
+        graph = graph_spec("from", file)
+        if graph and source_model:
+            raise bad_argument(phrase("an ONNX file is its own model, so leave {from} out"))
+        if not graph and not source_model:
+            raise bad_argument(phrase("name the old model, into which the file loads, with {from}"))
         if destination:
             check_destination(destination, [file])
         recipe = save_recipe and RecipeOutput(save_recipe, [file], rules, destination)
@@ -213,11 +220,18 @@ def _port_file(
         from ckpttool._port.porting import port_models
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
+        if graph:
+            _refuse_quantized(file)
+            job = replace(job, model=with_graph(graph, file, rules))
         with two_models(job, model, device) as both:
             # A glob that names keys of the new model is about those, and not about the file.
             spared = Goal.of_model(both.models[1], rules).target.excluded_by
             rules = rules._replace(excludes=[g for g in rules.excludes if g not in spared])
-            loaded = load_strictly(both.models[0], job.model, file, rules)
+            loaded = (
+                _as_loaded(both.models[0], rules)
+                if graph
+                else load_strictly(both.models[0], job.model, file, rules)
+            )
             old, new = both.runners("the old model", "the new model")
             batch, second = both.batches([old, new])
             notes = [*loaded.diff.notes, *both.notes]
@@ -228,6 +242,8 @@ def _port_file(
                     old, new, batch, tolerance=tolerance, progress=progress, second=second,
                     spared=sorted(spared),
                 )  # fmt: skip
+                if graph:
+                    _refuse_made_up_rows(done)
             except NotPorted as error:
                 return PortedFile(path, error, notes)
             _refuse_initial_values(loaded, done)
@@ -245,6 +261,43 @@ def _port_file(
             more += written
         saved = [recipe.write()] if recipe else []
     return PortedFile(path, done, [*notes, *more], output, len(state.entries), saved)
+
+
+def _as_loaded(graph: Any, rules: KeyRules) -> Loaded:
+    """An ONNX file's model has its weights from the start."""
+    if rules.excludes:
+        raise bad_argument(
+            phrase("{} matches no key of the new model", option("exclude", rules.excludes[0]))
+        )
+    goal = Goal.of_model(graph, rules)
+    return Loaded(
+        graph.plan, goal.target, goal.judge(Plan.of(goal.target.weights, TOP), "the graph")
+    )
+
+
+def _refuse_quantized(file: Checkpoint) -> None:
+    operators = {str(node.op_type) for node in file.graph.model.graph.node}
+    if found := sorted(
+        filter(re.compile("Quantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
+    ):
+        message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
+        raise CheckpointError(message, code="quantized", hint="port the export from before that")
+
+
+def _refuse_made_up_rows(done: Ported) -> None:
+    """An export may keep only the rows of a table that its example input reached."""
+    if done.padded:
+        raise NotPorted(
+            f"the export lacks rows of {listed(folded(done.padded))}, which it may have cut off",
+            hint=phrase(
+                "export it again with the longest input, or build the model with only as many "
+                "rows, as with {}",
+                option("model_arg", "NAME=VALUE"),
+            ),
+            layer=parent(done.padded[0]),
+            matched=len(done.proven) - len(done.padded),
+            total=len(done.proven),
+        )
 
 
 def _unsettled(done: Ported, on_loading: Sequence[Note], *, has_recipe: bool) -> list[Note]:

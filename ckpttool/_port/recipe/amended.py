@@ -20,13 +20,13 @@ class Amended:
     def __init__(
         self, changes: Mapping[str, Sequence[Arithmetic]], padded: Mapping[str, Span], new: Shapes
     ) -> None:
-        self._changes, self._padded, self._new = changes, padded, new
+        self._changes, self.padded, self._new = changes, padded, new
 
     def before(self, found: Copies) -> tuple[Copies, dict[str, Shape]]:
         """The copies and the shapes of what the steps start from."""
         copies, shapes = dict(found), dict(self._new)
-        for key in self._padded.keys() & found.keys():
-            (dim, start, count), shape = self._padded[key], shapes[key]
+        for key in self.padded.keys() & found.keys():
+            (dim, start, count), shape = self.padded[key], shapes[key]
             shapes[key], skipped = (
                 (*shape[:dim], count, *shape[dim + 1 :]),
                 start * math.prod(shape[dim + 1 :]),
@@ -44,7 +44,7 @@ class Amended:
 
     def steps(self, keys: Sequence[str]) -> Iterator[Step]:
         """For those of the new keys that got values."""
-        yield from rebuilds((Task((k,), (k,)), self._padding(k)) for k in keys if k in self._padded)
+        yield from rebuilds((Task((k,), (k,)), self._padding(k)) for k in keys if k in self.padded)
         own = {key: self._changes[key] for key in keys if key in self._changes}
         for number in range(max(map(len, own.values()), default=0)):
             yield from rebuilds(
@@ -52,7 +52,7 @@ class Amended:
             )
 
     def _padding(self, key: str) -> Padding:
-        (dim, start, count), shape = self._padded[key], self._new[key]
+        (dim, start, count), shape = self.padded[key], self._new[key]
         amounts = start, shape[dim] - start - count
         before, after = (tuple(n * (at == dim) for at in range(len(shape))) for n in amounts)
         return Padding(before, after)

@@ -32,6 +32,7 @@ class Composed(NamedTuple):
     unproven: list[str]  # paired without that evidence, but for counters
     kept: list[str]  # buffers that the new model makes for itself
     unplaced: list[str]
+    padded: list[str]  # tables that get rows of zeros
     dropped: list[str]  # old keys that nothing needs
     misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
     neutral_norms: Sequence[str]  # of the new model, which the old one has folded in
@@ -95,6 +96,7 @@ def compose(
         unproven=[k for k in new.state.entries if k in doubted],
         kept=[key for key in absent if key not in unplaced],
         unplaced=[key for key in absent if key in unplaced],
+        padded=[key for key in found if key in amended.padded],
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,
         neutral_norms=sides.seen_new.norms,

@@ -1,0 +1,144 @@
+"""ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
+
+from ckpttool._base.hints import either, named, phrase, repairing
+from ckpttool._base.keys import folded, join, leaf, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.text import listed
+from ckpttool._conventions.norms import VARIANCE
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.onnx_layers import (
+    GATES,
+    PRODUCTS,
+    Use,
+    Uses,
+    graph_of,
+    is_transposed,
+    steps_for,
+)
+from ckpttool._fit.target import Target
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.keys import Drop
+
+_PORT = phrase("`{port}` places them by running the graph, and proves the result")
+
+
+def converted(plan: Plan, target: Target) -> Plan:
+    """Place what the graph names, if that is in a layer of torch's own; drop its constants."""
+    state, theirs = plan.weights, target.weights.entries
+    uses, wanted = Uses(state).all(), _Wanted(target)
+    placed, staying = [], set()
+    for use in uses:
+        keys = tuple(filter(None, map(wanted.key_for, use.keys)))
+        is_free = len(keys) == len(use.keys) and not any(key in state.entries for key in keys)
+        if is_free and use.keys != (use.source,) and _is_sure(use, keys[0], state, target):
+            placed.append(use._replace(keys=keys))
+        elif use.is_named or use.is_weight or use.source in theirs:
+            staying.add(use.source)
+    rivals: dict[str, set[str]] = {}
+    for use in placed:
+        rivals.setdefault(use.keys[0], set()).add(use.source)
+    staying.update(use.source for use in placed if len(rivals[use.keys[0]]) > 1)
+    placed = [use for use in placed if len(rivals[use.keys[0]]) == 1]
+    sources = {use.source for use in placed}
+    kept = [use._replace(keys=(use.source,), is_weight=False, is_in_out=False) for use in placed]
+    steps = steps_for([*placed, *(use for use in kept if use.source in staying)], state)
+    constants = {use.source for use in uses} | _indices(state)
+    constants -= {*staying, *sources, *theirs}
+    plan = plan.then([Drop(tuple(key for key in state.entries if key in constants)), *steps])
+    made = listed(folded([key for use in placed for key in use.keys]))
+    return plan.noting(*[Note("mended", f"named as the ONNX graph shows: {made}")] * bool(placed))
+
+
+class _Wanted:
+    """The target's keys. An export of a wrapper, or of a part, has a longer or a shorter prefix."""
+
+    def __init__(self, target: Target) -> None:
+        self._keys = target.weights.entries
+        self._by_end: dict[str, list[str]] = {}
+        for key in self._keys:
+            for end in _ends(key)[1:]:
+                self._by_end.setdefault(end, []).append(key)
+
+    def key_for(self, key: str) -> str | None:
+        if own := next((end for end in _ends(key) if end in self._keys), None):
+            return own
+        return found[0] if len(found := self._by_end.get(key, [])) == 1 else None
+
+
+def _ends(key: str) -> list[str]:
+    """The key, and then without its first segments, but still with its layer's name."""
+    parts = key.split(".")
+    return [".".join(parts[start:]) for start in range(max(len(parts) - 1, 1))]
+
+
+def _is_sure(use: Use, key: str, state: StateDict, target: Target) -> bool:
+    """A layer of the user's own may compute with its weight, and the export hold the result."""
+    is_torchs = target.classes.get(parent(key), "").startswith("torch.nn.")
+    shape = state.entries[use.source].shape
+    if use.operator in GATES and use.is_weight:
+        return is_torchs and target.classes[parent(key)].endswith(use.operator)
+    fits = getattr(target.weights.entries[key], "shape", None) == (
+        shape[::-1] if is_transposed(use) else shape
+    )
+    return fits and (use.is_named or (is_torchs and use.is_weight))
+
+
+def _indices(state: StateDict) -> set[str]:
+    """Shapes and axes, which one exporter stores beside the weights."""
+    pairs = ((key, getattr(value, "dtype", None)) for key, value in state.entries.items())
+    return {key for key, dtype in pairs if dtype and dtype.name in ("int64", "bool")}
+
+
+def objections(state: StateDict, target: Target) -> list[Cause]:
+    if state.origin and "foreign-layout" in state.origin.allowed:
+        return []
+    uses = Uses(state).all()
+    causes = [_folded(uses, state, target), _untransposed(uses, target)]
+    taken = {key for cause in causes for key in cause.keys}
+    nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
+    if keys := [key for key in dict.fromkeys(nameless) if key not in target.weights.entries]:
+        message = f"{listed(folded(keys), 3)}: named by the exporter, which may have changed them"
+        auto = either(repairing("auto"), named("auto"))
+        hint = phrase("{}; {} places only those that a layer of torch's own names", _PORT, auto)
+        causes.append(Cause(code="exported", message=message, keys=keys, hint=hint))
+    return [cause for cause in causes if cause.keys]
+
+
+def _folded(uses: list[Use], state: StateDict, target: Target) -> Cause:
+    """Object to the layers that may hold a BatchNorm which the target has and the graph lacks."""
+    nodes, theirs = graph_of(state).model.graph.node, target.weights.entries
+    norms = [node for node in nodes if node.op_type == "BatchNormalization"]
+    variances = [key for key in (*theirs, *target.excluded) if leaf(key) == VARIANCE]
+    # Statistics that lie under another name are no sign of a fold.
+    lone = [key for key in variances if key not in state.entries] * (len(variances) > len(norms))
+    sizes = {getattr(theirs.get(key), "numel", None) for key in lone}  # None is any size
+    normed = {name for node in norms for name in node.input[:1]}
+    keys: list[str] = []
+    for use in uses if lone else ():
+        is_product = use.is_weight and use.operator in PRODUCTS and use.slot == 1
+        shape = state.entries[use.source].shape
+        may_fit = None in sizes or not sizes.isdisjoint(shape[:2])
+        is_bare = normed.isdisjoint(nodes[use.node].output)
+        if is_product and may_fit and is_bare and use.operator != "MatMul":
+            keys += (one.source for one in uses if one.node == use.node)
+    keys = list(dict.fromkeys(keys))
+    names = listed(folded([parent(key) for key in lone]), 3)
+    message = f"{listed(folded(keys), 3)}: the export seems to have folded {names} into these"
+    return Cause(code="folded-norm", message=message, keys=keys, hint=_PORT)
+
+
+def _untransposed(uses: list[Use], target: Target) -> Cause:
+    """Object to an (in, out) matrix under the name of a Linear's, since a square one would load."""
+
+    def is_linears(use: Use) -> bool:
+        if use.source not in target.weights.entries or use.source != join(
+            parent(use.source), "weight"
+        ):
+            return False
+        kind = target.classes.get(parent(use.source))
+        return kind.endswith(".Linear") if kind else not use.is_named
+
+    keys = list(dict.fromkeys(use.source for use in uses if use.is_in_out and is_linears(use)))
+    message = f"{listed(folded(keys), 3)}: the graph uses these as (in, out), square or not"
+    return Cause(code="transposed", message=message, keys=keys, hint=_PORT)

@@ -1,0 +1,1 @@
+"""Running an ONNX file like a torch model."""

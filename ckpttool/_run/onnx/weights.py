@@ -1,0 +1,135 @@
+"""A graph's stored tensors as a torch model holds them: parameters, buffers and constants."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckpttool._base.keys import leaf
+from ckpttool._conventions.norms import MEAN, VARIANCE
+from ckpttool._fit.foreign.onnx_layers import (
+    GATES,
+    Use,
+    Uses,
+    graph_of,
+    is_like_torchs,
+    is_transposed,
+    steps_for,
+)
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._torch.materializing import state_dict_of
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.keys import Drop
+from ckpttool._weights.steps.rebuild import rebuilds
+from ckpttool._weights.transforms.base import Task
+from ckpttool._weights.transforms.joins import Split
+
+# All but the first input of these are sizes, bounds or scales of the code.
+_SET_BY_NUMBERS = ("Resize", "Upsample", "Clip", "Range", "Pad", "Dropout", "NonMaxSuppression")
+
+
+class Given(NamedTuple):
+    """What a node's input is made of."""
+
+    keys: Sequence[str]
+    view: Callable[[Tensor], Tensor] | None = None  # of the one tensor; none keeps them in a list
+
+
+class GraphWeights:
+    """`port` tries random values for parameters, and must leave the code's constants alone."""
+
+    def __init__(self, plan: Plan) -> None:
+        stored, graph = plan.weights, graph_of(plan.weights)
+        finder, nodes = Uses(stored), graph.model.graph.node
+        everyone = finder.all()
+        uses = [use for use in everyone if not _is_constant(use, stored.entries[use.source])]
+        sources = {use.source for use in uses}
+        unused = tuple(key for key in stored.entries if key not in sources)
+        self.plan = plan.then([Drop(unused), *steps_for(uses, stored)])  # to the keys of `own`
+        self.own: dict[str, Tensor] = dict(state_dict_of(self.plan.weights.but(metadata=None)))
+        self.given = {use[:2]: _given(use) for use in uses}
+        self._undo_copies(uses)
+        learnt = {key for use in uses if _is_learnt(use) for key in use.keys}
+        for number, node in enumerate(nodes):
+            if not node.domain and is_like_torchs(node):
+                behind = {slot: finder.behind(name) for slot, name in enumerate(node.input[:4])}
+                learnt.update(self._recurrent(number, behind))
+        self._hold(learnt)
+        read = {name for node in nodes for name in node.input} - {
+            nodes[at].input[slot] for at, slot in self.given
+        }
+        read |= {nodes[use.node].input[use.slot] for use in everyone if use[:2] not in self.given}
+        is_nested = any(one.HasField("g") for node in nodes for one in node.attribute)
+        plain = {
+            name: value
+            for name, value in graph.tensors.items()
+            if isinstance(value, LazyTensor) and (name in read or is_nested or value.numel < 1024)
+        }
+        self.constants = dict(state_dict_of(StateDict(entries=plain)))  # by the graph's names
+
+    def _undo_copies(self, uses: Sequence[Use]) -> None:
+        """An exporter may store a class token once for each sample."""
+        work = []
+        for use in (use for use in uses if use.operator == "Concat"):
+            (key,), tensor = use.keys, self.own[use.keys[0]]
+            is_lone = sum(key in one.keys for one in uses) == 1
+            if is_lone and tensor.ndim > 2 and len(tensor) > 1 and (tensor == tensor[0]).all():
+                self.own[key], shape = tensor[:1].clone(), tensor.shape
+                self.given[use[:2]] = Given([key], functools.partial(Tensor.expand, size=shape))
+                work.append((Task((key,), (key, f"{key}_copies")), Split(0, (1, shape[0] - 1))))
+        self.plan = self.plan.then([*rebuilds(work), Drop(tuple(task[1][1] for task, _ in work))])
+
+    def _recurrent(self, number: int, behind: dict[int, list[str]]) -> list[str]:
+        """Where the graph itself reorders the gates, what it starts from is as torch has it."""
+        for slot in (1, 2, 3):
+            keys = behind.get(slot, [])
+            if (number, slot) not in self.given and keys and self.own.keys() >= {*keys}:
+                is_plain = all(self.own[key].ndim == (1 if slot == 3 else 2) for key in keys)
+                self.given |= {(number, slot): Given(keys)} if is_plain else {}
+        return [key for n in (1, 2, 3) for key in self.given.get((number, n), Given(())).keys]
+
+    def _hold(self, learnt: set[str]) -> None:
+        """Equal matrices are one, as an embedding and its head are. Ones and zeros are many."""
+        known: dict[tuple[object, ...], Tensor] = {}
+        for key, tensor in self.own.items():
+            is_even = _is_even(tensor)
+            value = tensor.clone() if is_even else tensor.contiguous()
+            value = nn.Parameter(value, requires_grad=False) if key in learnt else value
+            likeness = key in learnt, value.shape, value.dtype, *value.view(-1)[:4].tolist()
+            first = known.setdefault(likeness, value)
+            self.own[key] = first if not is_even and torch.equal(first, value) else value
+
+
+def _given(use: Use) -> Given:
+    if use.operator in GATES and use.is_weight:
+        return Given(use.keys)
+    return Given(use.keys, Tensor.t if is_transposed(use) else lambda tensor: tensor)
+
+
+def _is_even(tensor: Tensor) -> bool:
+    flat = tensor.reshape(-1)
+    return bool((flat[:4] == flat[:1]).all() and (flat == flat[:1]).all())
+
+
+def _is_learnt(use: Use) -> bool:
+    name = leaf(use.keys[0])
+    is_weight = use.is_weight or (use.is_named and name in ("weight", "bias", "gamma", "beta"))
+    return is_weight and name not in (MEAN, VARIANCE)
+
+
+def _is_constant(use: Use, value: LazyTensor) -> bool:
+    """Whether it is a number of the code, or ones or zeros that stand for an absent weight."""
+    if value.dtype.itemsize < 2 or (use.operator in _SET_BY_NUMBERS and use.slot):
+        return True
+    is_state = use.operator in GATES and not use.is_weight
+    if use.is_named and not is_state:
+        return False
+    if value.numel <= 1 and not use.is_weight:
+        return True
+    if use.is_weight and (len(value.shape) > 1 or value.numel == 1):
+        return False
+    tensor = state_dict_of(StateDict(entries={"": value}))[""]
+    return _is_even(tensor) and float(tensor.reshape(-1)[0]) in (0, 1)
