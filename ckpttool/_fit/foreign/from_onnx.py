@@ -1,7 +1,7 @@
 """ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
 
 from ckpttool._base.hints import either, named, phrase, repairing
-from ckpttool._base.keys import folded, join, leaf, parent
+from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._conventions.norms import VARIANCE
@@ -12,13 +12,17 @@ from ckpttool._fit.foreign.onnx_layers import (
     Use,
     Uses,
     graph_of,
+    is_constant,
     is_transposed,
     steps_for,
 )
 from ckpttool._fit.target import Target
+from ckpttool._tensor.tree import same_value
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.keys import Drop
+from ckpttool._weights.transforms.base import transformed
+from ckpttool._weights.transforms.rearrange import Rearrange
 
 _PORT = phrase("`{port}` places them by running the graph, and proves the result")
 
@@ -27,13 +31,21 @@ def converted(plan: Plan, target: Target) -> Plan:
     """Place what the graph names, if that is in a layer of torch's own; drop its constants."""
     state, theirs = plan.weights, target.weights.entries
     uses, wanted = Uses(state).all(), _Wanted(target)
+    model = graph_of(state).model
+    # Torch's exporters keep whatever comes from a parameter as an initializer.
+    nodes = model.graph.node if model.producer_name == "pytorch" else ()
+    of_code = {name for node in nodes if node.op_type == "Constant" for name in node.output}
     placed, staying = [], set()
     for use in uses:
         keys = tuple(filter(None, map(wanted.key_for, use.keys)))
-        is_free = len(keys) == len(use.keys) and not any(key in state.entries for key in keys)
-        if is_free and use.keys != (use.source,) and _is_sure(use, keys[0], state, target):
+        is_sure = len(keys) == len(use.keys) and _is_sure(use, keys[0], state, target)
+        if is_sure and not any(key in state.entries for key in keys):
             placed.append(use._replace(keys=keys))
-        elif use.is_named or use.is_weight or use.source in theirs:
+        elif use.source in theirs or not (
+            is_constant(use, state)
+            or model.graph.node[use.node].input[use.slot] in of_code
+            or (is_sure and _is_a_copy(use, keys[0], state))
+        ):
             staying.add(use.source)
     rivals: dict[str, set[str]] = {}
     for use in placed:
@@ -84,6 +96,14 @@ def _is_sure(use: Use, key: str, state: StateDict, target: Target) -> bool:
     return fits and (use.is_named or (is_torchs and use.is_weight))
 
 
+def _is_a_copy(use: Use, key: str, state: StateDict) -> bool:
+    """A head that is tied to an embedding is stored once more, transposed."""
+    if not is_transposed(use):
+        return False
+    turned = transformed(state.entries[use.source], [Rearrange.permuting((1, 0))], key)
+    return same_value(turned, state.entries[key])
+
+
 def _indices(state: StateDict) -> set[str]:
     """Shapes and axes, which one exporter stores beside the weights."""
     pairs = ((key, getattr(value, "dtype", None)) for key, value in state.entries.items())
@@ -132,9 +152,7 @@ def _untransposed(uses: list[Use], target: Target) -> Cause:
     """Object to an (in, out) matrix under the name of a Linear's, since a square one would load."""
 
     def is_linears(use: Use) -> bool:
-        if use.source not in target.weights.entries or use.source != join(
-            parent(use.source), "weight"
-        ):
+        if use.source not in target.weights.entries or leaf(use.source) != "weight":
             return False
         kind = target.classes.get(parent(use.source))
         return kind.endswith(".Linear") if kind else not use.is_named

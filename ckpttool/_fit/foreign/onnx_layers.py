@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from ckpttool._base.keys import join, leaf, parent
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._io.foreign.onnx_file import OnnxGraph, key_for
 from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import first_element
+from ckpttool._tensor.views import packed
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
@@ -30,6 +33,10 @@ _LEAVES = {
     **dict.fromkeys((*PRODUCTS, *(f"{kind}Normalization" for kind in _NORMS)), ("weight", "bias")),
     "BatchNormalization": ("weight", "bias", MEAN, VARIANCE),
 }
+# All but the first input of these are sizes, bounds or scales of the code.
+_SET_BY_NUMBERS = ("Resize", "Upsample", "Clip", "Range", "Pad", "Dropout", "NonMaxSuppression")
+_ONES = (b"\x80\x3f", *(struct.pack(f"<{code}", 1) for code in "efd"))  # the first is bfloat16's
+_FOLDED = "pkg.onnxscript.optimizer.folded_from"
 _MOST_ANCESTORS = 256  # nodes between a recurrent layer and its stored weights
 
 
@@ -76,14 +83,17 @@ class Uses:
         self._nodes = graph.model.graph.node
         self._makers = {name: node for node in self._nodes for name in node.output}
         own = ((k, v) for k, v in reversed(state.entries.items()) if isinstance(v, LazyTensor))
-        keys = {value.view: key for key, value in own if value.dtype.kind == "float"}
+        keys = {value.view: key for key, value in own if _is_wide_float(value)}
         stored = ((n, v) for n, v in graph.tensors.items() if isinstance(v, LazyTensor))
         self._sources = {name: keys[value.view] for name, value in stored if value.view in keys}
         is_torchs = graph.model.producer_name == "pytorch"
+        described = *graph.model.graph.value_info, *graph.model.graph.initializer
+        computed = {x.name for x in described for one in x.metadata_props if one.key == _FOLDED}
+        computed.update(self._makers)
         self._named = {
             name: key
             for name, key in self._sources.items()
-            if name not in self._makers and _is_a_parameters(name, is_torchs)
+            if name not in computed and _is_a_parameters(name, is_torchs)
         }
         self._users: dict[str, list[int]] = {}
         for number, node in enumerate(self._nodes):
@@ -186,6 +196,10 @@ class Uses:
         return key
 
 
+def _is_wide_float(value: LazyTensor) -> bool:
+    return value.dtype.kind == "float" and not value.dtype.is_float8
+
+
 def _is_a_parameters(name: str, is_torchs: bool) -> bool:
     """Torch's exporters call what they compute `onnx::Conv_53`, `val_12` or `0.weight_bias`."""
     is_made_up = re.search(r"[:/]|^[^.]*\d$|weight_bias$", name)
@@ -234,3 +248,18 @@ def steps_for(uses: Sequence[Use], state: StateDict) -> list[Step]:
 def is_transposed(use: Use) -> bool:
     """Whether `steps_for` transposes it. A matrix that kept its name lies as torch has it."""
     return use.is_in_out and not use.is_named
+
+
+def is_constant(use: Use, state: StateDict) -> bool:
+    """Whether it is a number of the code, or ones or zeros that stand for an absent weight."""
+    value = state.entries[use.source]
+    if not value.numel or (use.operator in _SET_BY_NUMBERS and use.slot):
+        return True
+    is_initial_state = use.operator in GATES and not use.is_weight
+    if (use.is_named and not is_initial_state) or (use.is_weight and len(value.shape) > 1):
+        return False
+    if value.numel == 1 and not use.is_weight:
+        return True
+    first = first_element(value)[1]
+    is_neutral = first in _ONES or not any(first)
+    return is_neutral and packed(value).read(0, value.nbytes) == first * value.numel

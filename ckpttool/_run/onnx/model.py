@@ -66,13 +66,11 @@ class OnnxModel(nn.Module):
         self._stored = self._memories()
         steps = []
         for number, node in enumerate(graph.model.graph.node):
-            # The nodes that use a stored tensor get it directly, also under another name.
-            is_alias = node.op_type == "Identity" and (number, 0) not in self._weights.given
             if graph.tensors.keys().isdisjoint(node.output):
                 label = key_for(str(node.name)) or f"{node.op_type}_{number}"
                 label += f"_{number}" * (label in self._modules)
                 self._modules[label] = layer = _Node(self._sessions, node)
-                steps.append((number, layer, is_alias))
+                steps.append((number, layer))
         self._steps = tuple(steps)
 
     def answer_like(self, outputs: Outputs) -> None:
@@ -112,10 +110,8 @@ class OnnxModel(nn.Module):
     def _by_nodes(self, inputs: Mapping[str, Tensor], *, is_seen: bool) -> list[Any]:
         """Run the nodes in turn, in 32 bits or more."""
         values: dict[str, Any] = {**self._weights.constants, **inputs}
-        last = {name: at for at, layer, _ in self._steps for name in layer.foreign.names}
-        for number, layer, is_alias in self._steps:
-            if is_alias and layer.inputs[0] not in values:
-                continue
+        last = {name: at for at, layer in self._steps for name in layer.foreign.names}
+        for number, layer in self._steps:
             given = [self._input(values, number, *one) for one in enumerate(layer.inputs)]
             around = [_wide(values[n]) for n in layer.foreign.names if n not in layer.inputs]
             made = (layer if is_seen else layer.forward)(*given, around=around)

@@ -1,6 +1,7 @@
 """A graph's stored tensors as a torch model holds them: parameters, buffers and constants."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,12 @@ from ckpttool._fit.foreign.onnx_layers import (
     Use,
     Uses,
     graph_of,
+    is_constant,
     is_like_torchs,
     is_transposed,
     steps_for,
 )
+from ckpttool._run.onnx.sessions import needed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._torch.materializing import state_dict_of
 from ckpttool._weights.plan import Plan
@@ -26,9 +29,6 @@ from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.steps.rebuild import rebuilds
 from ckpttool._weights.transforms.base import Task
 from ckpttool._weights.transforms.joins import Split
-
-# All but the first input of these are sizes, bounds or scales of the code.
-_SET_BY_NUMBERS = ("Resize", "Upsample", "Clip", "Range", "Pad", "Dropout", "NonMaxSuppression")
 
 
 class Given(NamedTuple):
@@ -44,8 +44,7 @@ class GraphWeights:
     def __init__(self, plan: Plan) -> None:
         stored, graph = plan.weights, graph_of(plan.weights)
         finder, nodes = Uses(stored), graph.model.graph.node
-        everyone = finder.all()
-        uses = [use for use in everyone if not _is_constant(use, stored.entries[use.source])]
+        uses = [use for use in finder.all() if not is_constant(use, stored)]
         sources = {use.source for use in uses}
         unused = tuple(key for key in stored.entries if key not in sources)
         self.plan = plan.then([Drop(unused), *steps_for(uses, stored)])  # to the keys of `own`
@@ -58,16 +57,13 @@ class GraphWeights:
                 behind = {slot: finder.behind(name) for slot, name in enumerate(node.input[:4])}
                 learnt.update(self._recurrent(number, behind))
         self._hold(learnt)
-        read = {name for node in nodes for name in node.input} - {
-            nodes[at].input[slot] for at, slot in self.given
-        }
-        read |= {nodes[use.node].input[use.slot] for use in everyone if use[:2] not in self.given}
-        is_nested = any(one.HasField("g") for node in nodes for one in node.attribute)
-        plain = {
-            name: value
-            for name, value in graph.tensors.items()
-            if isinstance(value, LazyTensor) and (name in read or is_nested or value.numel < 1024)
-        }
+        places = ((at, *one) for at, node in enumerate(nodes) for one in enumerate(node.input))
+        spare = {name for at, slot, name in places if (at, slot) in self.given}
+        for at, node in enumerate(nodes):
+            own = (name for slot, name in enumerate(node.input) if (at, slot) in self.given)
+            spare.difference_update(Counter(needed(node)) - Counter(own))
+        tensors = (item for item in graph.tensors.items() if item[0] not in spare)
+        plain = {name: value for name, value in tensors if isinstance(value, LazyTensor)}
         self.constants = dict(state_dict_of(StateDict(entries=plain)))  # by the graph's names
 
     def _undo_copies(self, uses: Sequence[Use]) -> None:
@@ -118,18 +114,3 @@ def _is_learnt(use: Use) -> bool:
     name = leaf(use.keys[0])
     is_weight = use.is_weight or (use.is_named and name in ("weight", "bias", "gamma", "beta"))
     return is_weight and name not in (MEAN, VARIANCE)
-
-
-def _is_constant(use: Use, value: LazyTensor) -> bool:
-    """Whether it is a number of the code, or ones or zeros that stand for an absent weight."""
-    if value.dtype.itemsize < 2 or (use.operator in _SET_BY_NUMBERS and use.slot):
-        return True
-    is_state = use.operator in GATES and not use.is_weight
-    if use.is_named and not is_state:
-        return False
-    if value.numel <= 1 and not use.is_weight:
-        return True
-    if use.is_weight and (len(value.shape) > 1 or value.numel == 1):
-        return False
-    tensor = state_dict_of(StateDict(entries={"": value}))[""]
-    return _is_even(tensor) and float(tensor.reshape(-1)[0]) in (0, 1)
