@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     best,
     files,
+    gguf_files,
     identify,
     limits,
     pipelines,
@@ -47,6 +48,7 @@ GROUPS = {
     "ranks": trainers.ranks,
     "lora": trainers.lora,
     "quantized": quantized.rows,
+    "gguf": gguf_files.rows,
     "pipelines": pipelines.lora,
     "meta": trainers.meta,
     "remote": reach.remote,

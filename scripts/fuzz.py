@@ -37,6 +37,7 @@ TARGETS = {
     "tar-archive": (["in-tar"], None),
     "gzip": (["in-gzip"], None),
     "npz": (["arrays.npz", "small.npz"], None),
+    "gguf": (["gguf"], None),
     "index-page": (["page"], None),
 }
 # Likewise for trainers' folders: the sample, and a glob of its one file. Of a ZIP, its pickle.
@@ -63,6 +64,7 @@ FOLDERS = {
 def write_samples(folder: Path) -> None:
     import torch
 
+    from tests.foreign.gguf_files import write_sample
     from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
     from tests.samples import write_all, write_archives
     from tests.tensor.test_tensors import special_tensors
@@ -74,6 +76,7 @@ def write_samples(folder: Path) -> None:
     (folder / "page").write_text(
         "<title>Index of /a</title><a href=\"b/\">b</a><a href='/a/c%20.pt?x'>"
     )
+    write_sample(folder / "gguf")
     shutil.copy(SAMPLE, folder / "recipe")
     torch.save(as_saved(before_version_1()), folder / "for-recipe")
     weight = torch.nn.Parameter(torch.ones(2, 3, dtype=torch.complex64))
@@ -174,7 +177,12 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
 
     with atheris.instrument_imports(include=["ckpttool"]):
         importlib.import_module("tests.safety.mutation")
-        for name in ("remote.web", "archives.tar_listing", "salvage.remains"):
+        for name in (
+            "remote.web",
+            "archives.tar_listing",
+            "salvage.remains",
+            "foreign.gguf_header",
+        ):
             importlib.import_module(f"ckpttool._io.{name}")
         for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
             listed.load()

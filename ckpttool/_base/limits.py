@@ -11,6 +11,7 @@ PICKLE_STACK = 2_000_000  # objects waiting for their container
 HEADER_BYTES = 100_000_000  # safetensors' own bound; also for a shard index
 DIRECTORY_BYTES = 160 * MIB  # a ZIP's central directory
 TENSORS = 1_000_000
+SETTINGS = 10_000  # in a GGUF file's header, where a list counts as one
 NESTING = 200  # containers in containers, and segments in a key
 NESTED_CHECKPOINTS = 32  # kept as bytes inside another, at any depth
 SAVES = 1000  # appended one after another to one file

@@ -41,6 +41,7 @@ class Target:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     trained: Collection[str] = ()
     geometry: Geometry = field(default_factory=Geometry)
+    config: Mapping[str, Any] = field(default_factory=dict)  # of transformers' model within it
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """Return the target without the keys that a glob matches, with or without wrappers."""

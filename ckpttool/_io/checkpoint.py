@@ -64,6 +64,13 @@ class Checkpoint:
         return self.inner_format or self.format
 
     @property
+    def is_from_gguf(self) -> bool:
+        """Whether it is a GGUF file, or was converted from one and still has its names."""
+        root = (self.turned_to or self).root
+        has_names = isinstance(root, dict) and "token_embd.weight" in root
+        return has_names or self.weights_format == "gguf"
+
+    @property
     def chosen_part(self) -> "Checkpoint":
         """The component of a pipeline that was selected; otherwise the checkpoint itself."""
         return self.turned_to if self.components and self.turned_to else self

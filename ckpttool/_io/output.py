@@ -274,6 +274,8 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
     inner_stem, inner = os.path.splitext(stem)
     if suffix == ".tar" and inner in suffixes.TORCH:
         return inner_stem, inner + suffix
+    if suffix.lower() == ".gguf":  # any file of a split one stands for the whole
+        stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
     if inner.lower() in suffixes.SCRIPTED:  # yolo.torchscript.pt
         stem = inner_stem
     if suffix.lower() in suffixes.ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):

@@ -30,7 +30,6 @@ def _unpack(command: str) -> str:
 
 
 _SIGNATURES = (
-    (rb"GGUF", "a GGUF file", f"{_ORIGINAL}, or open it with transformers' gguf_file="),
     (rb"\x89HDF", "an HDF5 file, as Keras writes", _PORT),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
     (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
@@ -229,6 +228,7 @@ class Format(NamedTuple):
     keeps_ties: bool = False
     keeps_versions: bool = False
     keeps_order: bool = True  # whether keys come back in the order in which they were saved
+    is_foreign: bool = False  # another framework's, which beside torch's files is a mere copy
 
 
 class Listed(NamedTuple):
@@ -260,6 +260,7 @@ FORMATS = [
     Listed("legacy"),
     Listed("tar"),
     Listed("plain_pickle"),
+    Listed(".foreign.gguf_file"),
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),
@@ -286,6 +287,12 @@ def format_of(source: Source) -> str | None:
     """The name of the format that would read it."""
     forms = _formats(with_folders=source.listing is not None)
     return next((form.name for form in forms if form.sniff(source)), None)
+
+
+def is_foreign(file: Source) -> bool:
+    """Whether it is in another framework's format. This imports none of their libraries."""
+    forms = _formats(with_folders=False)
+    return next((form.is_foreign for form in forms if form.sniff(file)), False)
 
 
 def is_one_checkpoint(folder: Source) -> bool:

@@ -166,7 +166,7 @@ def _fix_weights(
             )
             first = prepare(inputs[0], rules, goal)
             versions = destination.format.keeps_versions
-            plan, target, findings, advice = judged(
+            plan, target, findings, advice, first = judged(
                 first, goal, rules, path, keeps_versions=versions
             )
         else:

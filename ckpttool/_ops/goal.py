@@ -97,6 +97,7 @@ class Assessed(NamedTuple):
     target: Target  # without the keys that keep their own values
     diff: Diff  # on that plan
     advice: Sequence[Cause]  # the causes before any was taken
+    advised: Plan  # as it was when those were found
 
 
 def judged(
@@ -123,7 +124,7 @@ def judged(
 
     if rules.repair.auto and (framework := framework_of(plan.weights)):
         plan = framework.converted(plan, goal.target)
-    found = judge(plan)
+    advised, found = plan, judge(plan)
     causes = found.causes
     if rules.repair.grid:
         from ckpttool._diff.resized.positions import with_given_grids
@@ -142,7 +143,7 @@ def judged(
             left = advice.with_globs_for(first, plan, target, causes, found.causes)
         left = advice.with_doubts_of(causes, left)
         found = dataclasses.replace(found, causes=left, is_repaired=True)
-    return Assessed(plan, goal.target.after(plan), found, causes)
+    return Assessed(plan, goal.target.after(plan), found, causes, advised)
 
 
 def refuse_unscaled(plan: Plan, target: Target) -> None:

@@ -112,7 +112,7 @@ def load_checkpoint(
     counters = unwrap(goal.target.weights, everywhere=True).counters
     if absent := set(counters) - plan.weights.entries.keys():
         goal = goal._replace(target=goal.target.without(absent))
-    plan, target, found, _ = judged(plan, goal, rules, name, load_follows=True)
+    plan, target, found, *_ = judged(plan, goal, rules, name, load_follows=True)
     unfit = {change.key for change in found.changes if change.kind != "dtype"}
     if rules.repair.auto:  # a square matrix in doubt has the right shape
         unfit.update(key for c in found.causes if c.certainty == "guess" for key in c.keys)

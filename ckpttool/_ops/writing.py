@@ -265,6 +265,9 @@ def check_container(destination: Destination, source: Checkpoint) -> None:
     if source.components:
         why = phrase("{keep_container} writes one file, and {} is a pipeline", source.name)
         raise bad_argument(why, phrase("leave it out, and end the name of {output} in /"))
+    if source.format == "gguf":
+        why = phrase("{keep_container} writes the same file again, and GGUF is not written")
+        raise bad_argument(why, "leave it out")
     if source.is_archive:
         why = phrase("{keep_container} writes one file, and {} is an archive", source.name)
         raise bad_argument(why, "unpack it, and pass the checkpoint inside")

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckpttool._base.hints import Words
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.storage import Storage
 
@@ -99,7 +100,7 @@ class Hollow:
     """A tensor whose values are not (all) here: a meta tensor, or one rank's part."""
 
     reason: str  # completes "<key> is ..."
-    remedy: str
+    remedy: Words
     dtype: DType | None = None
     shape: Shape | None = None  # None for a lazy parameter, which takes any shape
     pickled_as: Any = None

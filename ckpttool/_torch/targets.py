@@ -75,7 +75,15 @@ def target_of(model: nn.Module, name: str) -> Target:
         parameters={key: recorded[key] for key, _ in own},
         trained=frozenset(key for key, is_trained in own if is_trained),
         geometry=_geometry(modules),
+        config=_config(modules),
     )
+
+
+def _config(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The fields of the outermost module's `config`, or of its part for text."""
+    configs = (vars(module).get("config") for module in modules.values())
+    fields = next(filter(None, (getattr(one, "__dict__", None) for one in configs)), {})
+    return dict(getattr(fields.get("text_config"), "__dict__", fields))
 
 
 def _geometry(modules: Mapping[str, nn.Module]) -> Geometry:

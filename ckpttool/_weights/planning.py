@@ -63,6 +63,11 @@ def plan_by_rules(stored: StateDict, selected: str, rules: KeyRules) -> Plan:
 
         plan = paddle.as_torch_has_it(plan) if rules.repair.auto else plan
         plan = plan.noting(*paddle.layout_notes(plan.weights))
+    if stored.origin and stored.origin.is_from_gguf:
+        from ckpttool._weights.steps import gguf_layouts
+
+        plan = gguf_layouts.undone(plan) if rules.repair.auto else plan
+        plan = plan.noting(*gguf_layouts.layout_notes(plan.weights))
     return plan._replace(rule_keys=found.moves) if (found := plan.unwrapped) else plan
 
 

@@ -38,7 +38,7 @@ CODES = {
         ("is text", b"Entry not found"),
         ("nothing but zeros", bytes(4096)),
         ("not a shard index", b'{"error": "no access"}'),
-        ("GGUF", b"GGUF\x03\0\0\0" + bytes(30)),
+        ("GGUF", b"GGUF\x01\0\0\0" + bytes(30)),
         ("ONNX", b"\x08\x08\x12\x07pytorch\x1a\x052.4.0"),
         ("Keras", b"\x89HDF\r\n\x1a\n" + bytes(30)),
         ("Keras", zipped(**{"config.json": "{}", "model.weights.h5": ""})),

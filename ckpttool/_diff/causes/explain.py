@@ -16,6 +16,9 @@ _SAMPLE = 2000
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     """Return a cause for each change. The `known` ones come first, and lossy ones exclude keys."""
     for cause in known:
+        if cause.remedy:
+            evidence.mend(cause.code, cause.message, cause.remedy, with_options=False)
+            continue
         record = evidence.exclude if cause.lossy else evidence.explain
         record(cause.code, cause.message, cause.keys, lossy=cause.lossy, hint=cause.hint)
     _explain_hooks_objections(evidence)

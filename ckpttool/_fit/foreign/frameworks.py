@@ -20,5 +20,6 @@ class Framework(Protocol):
 
 
 def framework_of(state: StateDict) -> Framework | None:
-    name = _MODULES.get(state.origin.weights_format) if state.origin else None
+    origin = state.origin
+    name = origin and _MODULES.get("gguf" if origin.is_from_gguf else origin.weights_format)
     return cast(Framework, importlib.import_module(f".{name}", __package__)) if name else None

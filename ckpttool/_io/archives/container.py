@@ -118,7 +118,7 @@ def _read(source: Source) -> Checkpoint:
     paths = list(_parts(members, files, source.wanted))
     named = [path for path in paths if f"{source.wanted}/".startswith(f"{path}/")]
     under = [path for path in paths if path.startswith(f"{source.wanted}/")]
-    wanted = set(named or under or paths)
+    wanted = set(named or _without_copies(members, under or paths))
     root: dict[str, Any] = {}
     read: dict[str, Checkpoint] = {}
     refusals = []
@@ -175,6 +175,16 @@ def _has_several_models(folder: Member, files: FileSet) -> bool:
     """Whether it is a diffusers pipeline, or has sentence-transformers' weights in a subfolder."""
     has_parts = any(weights_files(Beside(files=files), folder))
     return has_parts or folder.has_any(rules.PIPELINES)
+
+
+def _without_copies(members: Members, paths: list[str]) -> list[str]:
+    """Beside torch's own files, another framework's are read only if they are selected."""
+    if not any(path.endswith((*suffixes.WEIGHTS, rules.INDEX_SUFFIX)) for path in paths):
+        return paths
+    others = (path for path in paths if path.endswith(suffixes.OTHER_WEIGHTS) and path in members)
+    heads = (Source(path, MemoryStorage(members.head(path))) for path in others)
+    copies = {head.name for head in heads if registry.is_foreign(head)}
+    return [path for path in paths if path not in copies]
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:

@@ -40,7 +40,7 @@ def part_notes(checkpoint: Checkpoint, source: Source) -> list[Note]:
     in_folder = f"pass its folder, {shell_word(place.parent().name)}, for the whole model"
     if what := _what_part(checkpoint, place):
         notes.append(Note("one-rank", f"{name} holds only one rank's {what}", in_folder))
-    elif _is_shard(place):
+    elif not checkpoint.shards and _is_shard(place):
         notes.append(Note("one-shard", f"{name} is one shard of a larger checkpoint", in_folder))
     else:
         notes += _cut_notes(checkpoint, place)

@@ -14,7 +14,15 @@ from ckpttool._base.options import Option
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions.names import QUANTIZED
 from ckpttool._tensor.computed import cast
-from ckpttool._weights.dequantizing import awq, bitsandbytes, compressed, gptq, mxfp4, torch_own
+from ckpttool._weights.dequantizing import (
+    awq,
+    bitsandbytes,
+    compressed,
+    ggml,
+    gptq,
+    mxfp4,
+    torch_own,
+)
 from ckpttool._weights.dequantizing.stored import Packed, QuantizedLayout, Stored
 from ckpttool._weights.quantized import parts_of_quantized, scale_keys
 from ckpttool._weights.recipes.fields import Fields
@@ -22,7 +30,7 @@ from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Applied, Binder, Bound, Edit, RecipeStep, Step, Unsuited
 from ckpttool._weights.steps.folding import ApplyScales
 
-LAYOUTS: list[QuantizedLayout] = [bitsandbytes, gptq, awq, compressed, mxfp4, torch_own]
+LAYOUTS: list[QuantizedLayout] = [bitsandbytes, gptq, awq, compressed, mxfp4, torch_own, ggml]
 
 _FLOAT8_METHODS = ("fp8", "fbgemm-fp8")
 _SCALES = r"\.(scales|weight_scale(_inv|_2)?)$|\._all_weight_values\."  # that no layout took

@@ -1,0 +1,172 @@
+"""GGUF's names as a model's: `blk.0.attn_q.weight` is `model.layers.0.self_attn.q_proj.weight`."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ckpttool._base.hints import option, phrase
+from ckpttool._base.keys import folded
+from ckpttool._base.notes import Note
+from ckpttool._base.text import clipped, counted, listed
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.fitting import completed
+from ckpttool._fit.target import Target
+from ckpttool._io.foreign.libraries import library
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.storage import SMALL
+from ckpttool._tensor.views import packed
+from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps import gguf_layouts
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.complete import FillTies
+from ckpttool._weights.steps.gguf_layouts import architecture_of, setting, stored_tensors
+from ckpttool._weights.steps.keys import Drop, Exclude, Move, Rename
+
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+# The converter computes these from the config's `rope_scaling`, and so does the model.
+_LLAMA3_ROPE = "rope_freqs.weight"
+_LONG_ROPE = ("rope_factors_long.weight", "rope_factors_short.weight")
+_ROPE_BASE = "10000"  # llama.cpp's, where a file states none
+
+
+def converted(plan: Plan, target: Target) -> Plan:
+    if not stored_tensors(plan.weights):
+        return plan
+    named = plan.then(_naming(plan.weights, target))
+    if new := [edit for edit in named.edits[len(plan.edits) :] if isinstance(edit.step, Move)]:
+        (old,), (key,), _ = new[0]
+        message = f"gave {counted(len(new), 'key')} the model's names, such as {old} as {key}"
+        named = named.noting(Note("mended", message))
+    plan = completed(gguf_layouts.undone(named, target.weights.entries), target)
+    notes = _setting_notes(plan.weights, target)
+    if _is_allowed(plan.weights):
+        doubts = gguf_layouts.pending(plan.weights, target.weights.entries).doubts.items()
+        notes += (Note("foreign-layout", f"{listed(folded(k), 3)}: {why}") for why, k in doubts)
+    return plan.noting(*(note for note in notes if note not in plan.notes))
+
+
+def objections(state: StateDict, target: Target) -> list[Cause]:
+    wanted, causes = target.weights.entries, []
+    named = Plan.of(state, TOP).then(_naming(state, target))
+    found = gguf_layouts.pending(named.weights, wanted)
+    if named.steps and not found.doubts:  # a diff would otherwise advise renames alone
+        keys, steps = [k for k in found.wrong if k in state.entries], [*named.steps, *found.steps()]
+        message = "the keys and the layouts are GGUF's"
+        return [Cause(code="renamed", message=message, keys=keys, remedy=steps)]
+    if _is_allowed(state):
+        return []
+    if (found := gguf_layouts.pending(state, wanted)).wrong:
+        keys, hint = list(found.wrong), found.advice()
+        causes.append(Cause(code="transposed", message=found.words(), keys=keys, hint=hint))
+    hint = phrase(
+        "if they are right, or a recipe has made them so, add {}, and check the outputs",
+        option("allow", "foreign-layout"),
+    )
+    for reason, keys in found.doubts.items():
+        message = f"{listed(folded(keys), 3)}: {reason}"
+        causes.append(Cause(code="transposed", message=message, keys=keys, hint=hint))
+    return causes
+
+
+def _is_allowed(state: StateDict) -> bool:
+    return state.origin is not None and "foreign-layout" in state.origin.allowed
+
+
+def _naming(state: StateDict, target: Target) -> list[Step]:
+    """The steps that give the target's names to the keys that still have GGUF's."""
+    wanted, stored = target.weights.entries, stored_tensors(state)
+    ours = {
+        name: key
+        for key, sources in gguf_layouts.origins(state).items()
+        for name, _ in sources
+        if f".{key}".endswith(f".{name}")
+    }
+    if not (loose := {name: key for name, key in ours.items() if key not in wanted}):
+        return []
+    theirs, excluded = (_by_gguf_name(state, target, keys) for keys in (wanted, target.excluded))
+    free = {name: key for name, key in theirs.items() if key not in state.entries}
+    moves = {key: free[name] for name, key in loose.items() if name in free}
+    left_out = [key for name, key in loose.items() if name in excluded and name not in theirs]
+    tables = [key for name, key in loose.items() if name in (_LLAMA3_ROPE, *_LONG_ROPE)]
+    steps = [Drop((*left_out,), Exclude.reasons), Drop((*tables,)), Move(moves, Rename.reasons)]
+    if _HEAD not in stored and _HEAD in free and ours.get(_EMBEDDING) in moves:
+        steps.append(FillTies({free[_HEAD]: free[_EMBEDDING]}))  # as llama.cpp does
+    return steps
+
+
+def _by_gguf_name(state: StateDict, target: Target, keys: Iterable[str]) -> dict[str, str]:
+    """Those of the target's keys that GGUF has a name for, under any prefix, if no other has it."""
+    matches = (re.search(gguf_layouts.BLOCK, name) for name in stored_tensors(state))
+    blocks = min(len({match[1] for match in matches if match}), len(target.bare_keys))
+    names = _names(architecture_of(state), blocks, state.origin.name if state.origin else "")
+    found: dict[str, list[str]] = {}
+    for key in keys:
+        *path, leaf = target.bare_keys.get(key, key).split(".")
+        ends = (".".join(path[start:]) for start in range(len(path)))
+        spellings = (prefix + end for end in ends for prefix in ("", "model.", "transformer."))
+        if name := next((names[one] for one in spellings if one in names), None):
+            found.setdefault(f"{name}.{leaf}", []).append(key)
+    return {name: own[0] for name, own in found.items() if not own[1:]}
+
+
+@functools.lru_cache(maxsize=4)
+def _names(architecture: str, blocks: int, file_name: str) -> Mapping[str, str]:
+    """GGUF's name for each layer's name in the implementations that the converter knows."""
+    gguf = library("gguf", file_name) if architecture else None
+    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()} if gguf else {}
+    if not gguf or kinds.get(architecture) not in gguf.MODEL_TENSORS:
+        return {}
+    mapping = gguf.get_tensor_name_map(kinds[architecture], blocks).mapping
+    return {"lm_head": "output", **{layer: name for layer, (_, name) in mapping.items()}}
+
+
+def _setting_notes(state: StateDict, target: Target) -> list[Note]:
+    differing = [
+        f"{what} ({clipped(ours, 20)} against {theirs})"
+        for what, ours, theirs in _settings(state, target.config)
+        if ours is not None and theirs is not None and not _agree(ours, theirs)
+    ]
+    message = f"the file's settings differ from those of {target.name}: {listed(differing, 8)}"
+    hint = "with these, equal weights give other outputs; build the model with the file's"
+    return [Note("configs-differ", message, hint)] * bool(differing)
+
+
+def _settings(state: StateDict, config: Mapping[str, Any]) -> Iterator[tuple[str, str | None, Any]]:
+    """The settings that change the outputs and no shape, with the file's value and the model's."""
+    eps = (setting(state, f"attention.layer_norm{kind}_epsilon") for kind in ("_rms", ""))
+    names = "rms_norm_eps", "layer_norm_epsilon", "norm_epsilon", "layer_norm_eps", "norm_eps"
+    yield "eps", next(filter(None, eps), None), next(filter(None, map(config.get, names)), None)
+    heads = config.get("num_attention_heads") or config.get("n_head")
+    yield "heads", setting(state, "attention.head_count"), heads
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    rope = rope if isinstance(rope, dict) else {}
+    rope = rope.get("full_attention") or rope  # Gemma 3 has one for each kind of layer
+    if (base := rope.get("rope_theta") or config.get("rope_theta")) and architecture_of(state):
+        yield "rope_theta", setting(state, "rope.freq_base") or _ROPE_BASE, base
+        kind, factor = _rope_scaling(state)
+        yield "rope_type", kind, rope.get("rope_type") or rope.get("type") or "default"
+        yield "the rope's factor", factor, rope.get("factor")
+
+
+def _rope_scaling(state: StateDict) -> tuple[str, str | None]:
+    """Its kind, as transformers names it, and its factor if the file shows that."""
+    stored = stored_tensors(state)
+    if _LONG_ROPE[0] in stored:
+        return "longrope", None
+    if isinstance(table := stored.get(_LLAMA3_ROPE), LazyTensor) and 0 < table.nbytes <= SMALL:
+        from ckpttool._tensor.blocks import numbers  # imports numpy
+
+        # The slowest frequency is divided by the whole factor.
+        return "llama3", str(numbers.values(packed(table).read_all(), table.dtype).max())
+    kind = setting(state, "rope.scaling.type") or "none"
+    return "default" if kind == "none" else kind, setting(state, "rope.scaling.factor")
+
+
+def _agree(text: str, value: Any) -> bool:
+    try:
+        return math.isclose(float(text), float(value), rel_tol=1e-6)  # the file has float32
+    except (TypeError, ValueError):
+        return bool(text == value)
