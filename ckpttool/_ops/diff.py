@@ -15,9 +15,11 @@ from ckpttool._base.progress import Progress, progress_bar
 from ckpttool._base.spec import Arguments, Spec
 from ckpttool._base.values import FilePath, at_most_one, is_module, is_path, need
 from ckpttool._diff import compare
+from ckpttool._diff.changes import Cause
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.result import Diff
+from ckpttool._fit.foreign.frameworks import framework_of
 from ckpttool._fit.target import Target
 from ckpttool._fit.verdict import same_as_target
 from ckpttool._io.output import Destination
@@ -143,10 +145,20 @@ def _with_source(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
-        found = compare.compare_plans(plans, names, tolerance, progress, ignore_dtype=ignore_dtype)
+        found = compare.compare_plans(
+            plans, names, tolerance, progress, ignore_dtype=ignore_dtype, known=_conversion(*plans)
+        )
         notes = config_notes(first, second, names, are_dequantized=rules.dequantize)
         found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)
+
+
+def _conversion(a: Plan, b: Plan) -> list[Cause]:
+    """The steps that a's framework is known to need for b's keys. Values may then prove them."""
+    if not (framework := framework_of(a.weights)):
+        return []
+    target = Target(name="b", weights=b.weights).excluding(())
+    return [cause for cause in framework.objections(a.weights, target) if cause.remedy]
 
 
 def _saving(recipe: RecipeOutput | None, plan: Plan, found: Diff, target: Target | None) -> Diff:

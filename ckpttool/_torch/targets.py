@@ -82,7 +82,7 @@ def target_of(model: nn.Module, name: str) -> Target:
 def _config(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The fields of the outermost module's `config`, or of its part for text."""
     configs = (vars(module).get("config") for module in modules.values())
-    fields = next(filter(None, (getattr(one, "__dict__", None) for one in configs)), {})
+    fields: Any = next(filter(None, (getattr(one, "__dict__", None) for one in configs)), {})
     return dict(getattr(fields.get("text_config"), "__dict__", fields))
 
 

@@ -27,6 +27,7 @@ from tests.foreign.gguf_files import (
     write_sample,
 )
 from tests.oracle import assert_identical
+from tests.remote.server import Server
 from tests.safety.mutation import convert_folder, exercise, mutated
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpttool.CheckpointWarning")
@@ -81,12 +82,14 @@ def test_bfloat16_is_read_unless_its_byte_order_is_in_doubt(tmp_path):
     assert code_of(ckpttool.load, path) == "unsupported-format"
 
 
-def test_it_needs_no_path(tmp_path):
+def test_it_needs_no_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     data = write(tmp_path / "a.gguf", PLAIN).read_bytes()
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.gguf", data)
-    for source in (io.BytesIO(data), tmp_path / "a.zip"):
-        assert_identical(ckpttool.load(source), as_torch(PLAIN))
+    with Server(tmp_path) as server:
+        for source in (io.BytesIO(data), tmp_path / "a.zip", f"{server.url}/a.gguf"):
+            assert_identical(ckpttool.load(source), as_torch(PLAIN))
 
 
 def test_outputs_are_never_gguf(tmp_path, run_cli, refusal):
@@ -360,8 +363,20 @@ def test_settings_that_are_not_the_models_are_named(tmp_path, other):
     assert ("configs-differ" in codes) == bool(other) != torch.equal(logits(model), logits(source))
 
 
-def test_diff_proves_the_pairing_with_a_twin(path, llama):
-    causes = ckpttool.diff(path, llama.state_dict()).causes
-    assert {cause.certainty for cause in causes} == {"proven"}
-    state = ckpttool.load(path, recipe=[step for cause in causes for step in cause.steps])
-    assert_identical(state, llama.state_dict(), ordered=False)
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "granite"])
+def test_diff_proves_the_pairing_with_a_twin(tmp_path, architecture):
+    source = built(architecture)
+    path, twin = write_model(tmp_path / "a.gguf", source, architecture), source.state_dict()
+    causes = ckpttool.diff(path, twin).causes
+    proven = [step for cause in causes if cause.certainty == "proven" for step in cause.steps]
+    exact = {k: v for k, v in twin.items() if architecture != "gemma3" or "norm" not in k}
+    state = ckpttool.load(path, recipe=proven)
+    assert_identical({k: v for k, v in state.items() if k in twin}, exact, ordered=False)
+    steps = [step for cause in causes for step in cause.steps]
+    torch.testing.assert_close(ckpttool.load(path, recipe=steps), twin)
+
+
+def test_diff_proves_nothing_of_another_model(path, blank):
+    assert "proven" not in [
+        cause.certainty for cause in ckpttool.diff(path, blank.state_dict()).causes
+    ]

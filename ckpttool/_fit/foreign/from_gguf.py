@@ -24,6 +24,8 @@ from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
 from ckpttool._weights.steps.gguf_layouts import architecture_of, setting, stored_tensors
 from ckpttool._weights.steps.keys import Drop, Exclude, Move, Rename
+from ckpttool._weights.steps.rebuild import in_place
+from ckpttool._weights.transforms.arithmetic import Plus
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 # The converter computes these from the config's `rope_scaling`, and so does the model.
@@ -49,16 +51,9 @@ def converted(plan: Plan, target: Target) -> Plan:
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:
-    wanted, causes = target.weights.entries, []
-    named = Plan.of(state, TOP).then(_naming(state, target))
-    found = gguf_layouts.pending(named.weights, wanted)
-    if named.steps and not found.doubts:  # a diff would otherwise advise renames alone
-        keys, steps = [k for k in found.wrong if k in state.entries], [*named.steps, *found.steps()]
-        message = "the keys and the layouts are GGUF's"
-        return [Cause(code="renamed", message=message, keys=keys, remedy=steps)]
-    if _is_allowed(state):
-        return []
-    if (found := gguf_layouts.pending(state, wanted)).wrong:
+    if (causes := _as_advice(state, target)) or _is_allowed(state):
+        return causes
+    if (found := gguf_layouts.pending(state, target.weights.entries)).wrong:
         keys, hint = list(found.wrong), found.advice()
         causes.append(Cause(code="transposed", message=found.words(), keys=keys, hint=hint))
     hint = phrase(
@@ -68,6 +63,29 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     for reason, keys in found.doubts.items():
         message = f"{listed(folded(keys), 3)}: {reason}"
         causes.append(Cause(code="transposed", message=message, keys=keys, hint=hint))
+    return causes
+
+
+def _as_advice(state: StateDict, target: Target) -> list[Cause]:
+    """What `converted` would do, for a diff, which would otherwise advise the renames alone."""
+    named = Plan.of(state, TOP).then(_naming(state, target))
+    moves = next((step.keys for step in named.steps if isinstance(step, Move)), {})
+    found = gguf_layouts.pending(named.weights, target.weights.entries)
+    if not moves or found.doubts:
+        return []
+    # Adding 1 has rounded the norms, so values cannot prove them as they do the rest.
+    norms = {old: new for old, new in moves.items() if isinstance(found.wrong.get(new), Plus)}
+    rest = Move({old: new for old, new in moves.items() if old not in norms}, Rename.reasons)
+    steps = [rest if isinstance(step, Move) else step for step in named.steps]
+    offsets = {key: one for key, one in found.wrong.items() if one and key in norms.values()}
+    steps += in_place({k: one for k, one in found.wrong.items() if one and k not in offsets})
+    keys = [key for key in found.wrong if key in state.entries]
+    message = "the keys and the layouts are GGUF's"
+    causes = [Cause(code="renamed", message=message, keys=keys, remedy=steps)]
+    if norms:
+        message = f"{listed(folded(norms), 3)}: GGUF has 1 added to these"
+        steps = [Move(norms, Rename.reasons), *in_place(offsets)]
+        causes.append(Cause(code="renamed", message=message, keys=[], remedy=steps))
     return causes
 
 

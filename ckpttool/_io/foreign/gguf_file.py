@@ -18,7 +18,7 @@ from ckpttool._tensor.tree import Ordered
 from ckpttool._tensor.views import Slice, numpy_layout
 
 if TYPE_CHECKING:
-    from ckpttool._io.foreign.gguf_header import Header
+    from ckpttool._io.foreign.gguf_header import GgufHeader
 
 ARCHITECTURE = "general.architecture"
 _SPLIT_NAME = r"(?is)(.*)-\d{5}-of-(\d{5})(\.gguf)"
@@ -73,7 +73,7 @@ def _split_names(source: Source, count: str) -> list[str]:
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}{match[3]}" for n in range(int(count))]
 
 
-def _check_split(parts: list["Header"], name: str) -> None:
+def _check_split(parts: list["GgufHeader"], name: str) -> None:
     names = [entry.name for part in parts for entry in part.entries]
     fields = "split.no", "split.count", "split.tensors.count"
     if len(set(names)) < len(names) or any(
@@ -87,7 +87,7 @@ def _check_split(parts: list["Header"], name: str) -> None:
         )
 
 
-def _tensors(header: "Header", data: Storage, name: str) -> dict[str, LazyTensor | Blocks]:
+def _tensors(header: "GgufHeader", data: Storage, name: str) -> dict[str, LazyTensor | Blocks]:
     tensors: dict[str, LazyTensor | Blocks] = {}
     remedy = phrase("{dequantize} computes plain weights")
     for key, kind, shape, start, nbytes in header.entries:

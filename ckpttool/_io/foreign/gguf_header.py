@@ -19,7 +19,7 @@ _LONGEST_SETTING = 1024  # bytes; a chat template or a whole tokenizer is longer
 _NEWER = "use the checkpoint that it was made from; or, if the file is new, a newer gguf package"
 
 
-class Entry(NamedTuple):
+class GgufEntry(NamedTuple):
     name: str
     kind: str  # such as `F16` or `Q4_K`
     shape: Shape  # in torch's order
@@ -27,14 +27,14 @@ class Entry(NamedTuple):
     nbytes: int
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     settings: dict[str, str]  # the numbers and the short texts
-    entries: list[Entry]
+    entries: list[GgufEntry]
     is_big_endian: bool
     end: int  # of the last tensor, with its padding
 
 
-def read_header(data: Storage, name: str) -> Header:
+def read_header(data: Storage, name: str) -> GgufHeader:
     gguf = library("gguf", name)
     import numpy as np
 
@@ -49,7 +49,7 @@ def read_header(data: Storage, name: str) -> Header:
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise damaged(name, f"its header is wrong ({clipped(str(error), 120)})") from None
     entries = [
-        Entry(t.name, t.tensor_type.name, (*t.shape.tolist()[::-1],), t.data_offset, t.n_bytes)
+        GgufEntry(t.name, t.tensor_type.name, (*t.shape.tolist()[::-1],), t.data_offset, t.n_bytes)
         for t in reader.tensors
     ]
     end = int(reader.data_offset)
@@ -66,7 +66,7 @@ def read_header(data: Storage, name: str) -> Header:
         elif field.types[0] != gguf.GGUFValueType.ARRAY:
             settings[key] = str(value[0])
     is_big_endian = reader.endianess == gguf.GGUFEndian.BIG
-    return Header(settings, entries, is_big_endian, end + -end % int(reader.alignment))
+    return GgufHeader(settings, entries, is_big_endian, end + -end % int(reader.alignment))
 
 
 class _Bounded:
@@ -80,7 +80,7 @@ class _Bounded:
         self._window, self._window_start = b"", 0
         self._values, self._is_past_header = 0, False
         self._library: Any = super()
-        self._library.__init__(gguf.__file__)  # it must map some file, which `_get` then ignores
+        gguf.GGUFReader.__init__(self, gguf.__file__)  # it must map a file, which `_get` ignores
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         import numpy as np

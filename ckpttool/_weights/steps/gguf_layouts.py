@@ -19,7 +19,6 @@ from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import in_place
 from ckpttool._weights.transforms.arithmetic import Plus
 from ckpttool._weights.transforms.base import Transform
@@ -37,14 +36,11 @@ _GEMMA_NORM = r"(_layernorm|self_attn\.[qk]_norm|(^|\.)norm)\.weight$"
 _CONV1D = r"(^|\.)(attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)\.weight$"
 
 
-class Pending(NamedTuple):
+class Unconverted(NamedTuple):
     """The renamed keys whose values may not be what their names promise."""
 
     wrong: dict[str, Transform | None]  # each with what undoes the change, unless it is too late
     doubts: dict[str, list[str]]  # by the reason
-
-    def steps(self) -> list[Step]:
-        return [*in_place({key: one for key, one in self.wrong.items() if one})]
 
     def words(self) -> str:
         keys = listed(folded(self.wrong), 3)
@@ -56,7 +52,7 @@ class Pending(NamedTuple):
         return phrase("undo that first, as does the recipe that {auto} and {save_recipe} write")
 
 
-class Made(NamedTuple):
+class Lineage(NamedTuple):
     """How a present tensor comes from a stored one."""
 
     name: str  # the stored one's
@@ -71,7 +67,7 @@ def stored_tensors(state: StateDict) -> Mapping[str, Any]:
     return {str(name): root[name] for name in names} if root and has_blocks else {}
 
 
-def origins(state: StateDict) -> dict[str, list[Made]]:
+def origins(state: StateDict) -> dict[str, list[Lineage]]:
     """For each key, the stored tensors that its values come from."""
     known: dict[Storage, tuple[str, bool]] = {}
     for name, value in stored_tensors(state).items():
@@ -80,10 +76,10 @@ def origins(state: StateDict) -> dict[str, list[Made]]:
         elif isinstance(value, LazyTensor):
             known[value.storage] = name, False
 
-    def behind(storage: Storage, through: tuple[Storage, ...]) -> Iterator[Made]:
+    def behind(storage: Storage, through: tuple[Storage, ...]) -> Iterator[Lineage]:
         if storage in known:
             name, is_quantized = known[storage]
-            yield Made(name, through[:-1] if is_quantized else through)
+            yield Lineage(name, through[:-1] if is_quantized else through)
         else:
             for source in storage.sources:
                 yield from behind(source, (*through, storage))
@@ -101,9 +97,9 @@ def setting(state: StateDict, name: str) -> str | None:
     return state.origin.header.get(f"{architecture_of(state)}.{name}") if state.origin else None
 
 
-def pending(state: StateDict, wanted: Mapping[str, Any] | None = None) -> Pending:
+def pending(state: StateDict, wanted: Mapping[str, Any] | None = None) -> Unconverted:
     """Find what is yet to be undone. `wanted` are a target's tensors."""
-    found = Pending({}, {})
+    found = Unconverted({}, {})
     has_conv1d = any(
         key.endswith("attn.c_attn.weight") and shape[1:] == (3 * shape[0],)
         for key, value in (wanted or {}).items()
@@ -167,10 +163,9 @@ def _is_done(need: Transform, through: tuple[Storage, ...]) -> bool:
 
 def undone(plan: Plan, wanted: Mapping[str, Any] | None = None) -> Plan:
     """Give each renamed key the layout that its name promises."""
-    found = pending(plan.weights, wanted)
-    keys = [key for key, transform in found.wrong.items() if transform]
+    keys = {key: one for key, one in pending(plan.weights, wanted).wrong.items() if one}
     message = f"undid what llama.cpp's converter does to {listed(folded(keys), 3)}"
-    return plan.then(found.steps()).noting(*[Note("mended", message)] * bool(keys))
+    return plan.then(in_place(keys)).noting(*[Note("mended", message)] * bool(keys))
 
 
 def layout_notes(state: StateDict) -> list[Note]:
