@@ -52,7 +52,7 @@ class Unconverted(NamedTuple):
         return phrase("undo that first, as does the recipe that {auto} and {save_recipe} write")
 
 
-class Lineage(NamedTuple):
+class MadeFrom(NamedTuple):
     """How a present tensor comes from a stored one."""
 
     name: str  # the stored one's
@@ -67,7 +67,7 @@ def stored_tensors(state: StateDict) -> Mapping[str, Any]:
     return {str(name): root[name] for name in names} if root and has_blocks else {}
 
 
-def origins(state: StateDict) -> dict[str, list[Lineage]]:
+def origins(state: StateDict) -> dict[str, list[MadeFrom]]:
     """For each key, the stored tensors that its values come from."""
     known: dict[Storage, tuple[str, bool]] = {}
     for name, value in stored_tensors(state).items():
@@ -76,10 +76,10 @@ def origins(state: StateDict) -> dict[str, list[Lineage]]:
         elif isinstance(value, LazyTensor):
             known[value.storage] = name, False
 
-    def behind(storage: Storage, through: tuple[Storage, ...]) -> Iterator[Lineage]:
+    def behind(storage: Storage, through: tuple[Storage, ...]) -> Iterator[MadeFrom]:
         if storage in known:
             name, is_quantized = known[storage]
-            yield Lineage(name, through[:-1] if is_quantized else through)
+            yield MadeFrom(name, through[:-1] if is_quantized else through)
         else:
             for source in storage.sources:
                 yield from behind(source, (*through, storage))
