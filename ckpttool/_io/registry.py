@@ -30,7 +30,6 @@ def _unpack(command: str) -> str:
 
 
 _SIGNATURES = (
-    (rb"GGUF", "a GGUF file", f"{_ORIGINAL}, or open it with transformers' gguf_file="),
     (rb"\x89HDF", "an HDF5 file, as Keras writes", _PORT),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
     (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
@@ -260,6 +259,7 @@ FORMATS = [
     Listed("tar"),
     Listed("plain_pickle"),
     Listed(".foreign.onnx_file"),
+    Listed(".foreign.gguf_file"),
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),

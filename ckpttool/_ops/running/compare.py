@@ -11,7 +11,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import bad_argument
-from ckpttool._base.hints import Words, command, joined_by, named, option, phrase, spelt
+from ckpttool._base.hints import Words, command, joined_by, named, option, phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, warn_about
 from ckpttool._base.options import Option
@@ -28,12 +28,10 @@ from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source, plan_for, prepare, share_variants
+from ckpttool._ops.running.graphs import graph_spec, with_graph
 from ckpttool._run.job import job_of, model_dtype
 from ckpttool._run.metrics.score import MetricChoice
-from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules, Keys
-from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.keys import Unwrap
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,23 +67,6 @@ def load_strictly(model: nn.Module, spec: Spec, file: Checkpoint, rules: KeyRule
         shown = [c.without_options() if c.adapts else c for c in error.diff.causes]
         diff = replace(error.diff, causes=shown, has_next_step=False)
         raise MismatchError(message, diff=diff, hint=hint) from None
-
-
-def graph_spec(name: str, file: Checkpoint) -> Spec | None:
-    """Stands for the model of an ONNX file, which is its own. `with_graph` builds that."""
-    return Spec(name, file.name) if file.format == "onnx" else None
-
-
-def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
-    """The file runs as it is, so no rule may ask for other weights."""
-    from ckpttool._run.onnx.model import OnnxModel
-
-    if changes := rules._replace(excludes=(), allow=(), verify=True).options():
-        message = phrase("{} runs as it is, so {} cannot apply", file.name, spelt(changes))
-        raise bad_argument(message)
-    stored = StateDict(entries=dict(file.root), origin=file)
-    plan = Plan.of(stored, TOP).then([Unwrap()])
-    return Spec(spec.name, spec.text, live=OnnxModel(plan, file.name))
 
 
 def check_tolerance(tolerance: Any) -> None:

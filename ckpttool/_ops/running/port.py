@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
-from ckpttool._base.hints import option, phrase
-from ckpttool._base.keys import folded, parent
+from ckpttool._base.hints import phrase
+from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed, warn_about
 from ckpttool._base.progress import SILENT, Progress, progress_bar
 from ckpttool._base.results import Result
@@ -21,7 +21,6 @@ from ckpttool._base.values import path_of
 from ckpttool._compare.result import gap_json
 from ckpttool._fit.advice import as_recipe
 from ckpttool._io import atomic
-from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders.beside import Beside
 from ckpttool._io.guard import Guard
 from ckpttool._io.output import Destination, Output, check_destination
@@ -30,7 +29,8 @@ from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.recipe_output import RecipeOutput
-from ckpttool._ops.running.compare import check_tolerance, graph_spec, load_strictly, with_graph
+from ckpttool._ops.running import graphs
+from ckpttool._ops.running.compare import check_tolerance, load_strictly
 from ckpttool._ops.writing import (
     config_folder,
     default_output,
@@ -41,7 +41,7 @@ from ckpttool._ops.writing import (
 )
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._run.job import Job, job_of
-from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import KeyRules, Keys, Recipe
 from ckpttool._weights.state_dict import StateDict
@@ -207,7 +207,7 @@ def _port_file(
     progress: Progress,
 ) -> PortedFile:
     with open_source(path, rules, config_from=config_folder(model, destination)) as file:
-        graph = graph_spec("from", file)
+        graph = graphs.graph_spec("from", file)
         if graph and source_model:
             raise bad_argument(phrase("an ONNX file is its own model, so leave {from} out"))
         if not graph and not source_model:
@@ -221,14 +221,14 @@ def _port_file(
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
         if graph:
-            _refuse_quantized(file)
-            job = replace(job, model=with_graph(graph, file, rules))
+            graphs.refuse_quantized(file)
+            job = replace(job, model=graphs.with_graph(graph, file, rules))
         with two_models(job, model, device) as both:
             # A glob that names keys of the new model is about those, and not about the file.
             spared = Goal.of_model(both.models[1], rules).target.excluded_by
             rules = rules._replace(excludes=[g for g in rules.excludes if g not in spared])
             loaded = (
-                _as_loaded(both.models[0], rules)
+                graphs.as_loaded(both.models[0], rules)
                 if graph
                 else load_strictly(both.models[0], job.model, file, rules)
             )
@@ -242,10 +242,10 @@ def _port_file(
                     old, new, batch, tolerance=tolerance, progress=progress, second=second,
                     spared=sorted(spared),
                 )  # fmt: skip
-                if graph:
-                    _refuse_made_up_rows(done)
             except NotPorted as error:
-                return PortedFile(path, error, notes)
+                return PortedFile(path, graphs.of_an_export(error) if graph else error, notes)
+            if graph and done.padded:
+                return PortedFile(path, graphs.lost_rows(done), notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
         more += _unsettled(done, more, has_recipe=bool(recipe))
@@ -261,43 +261,6 @@ def _port_file(
             more += written
         saved = [recipe.write()] if recipe else []
     return PortedFile(path, done, [*notes, *more], output, len(state.entries), saved)
-
-
-def _as_loaded(graph: Any, rules: KeyRules) -> Loaded:
-    """An ONNX file's model has its weights from the start."""
-    if rules.excludes:
-        raise bad_argument(
-            phrase("{} matches no key of the new model", option("exclude", rules.excludes[0]))
-        )
-    goal = Goal.of_model(graph, rules)
-    return Loaded(
-        graph.plan, goal.target, goal.judge(Plan.of(goal.target.weights, TOP), "the graph")
-    )
-
-
-def _refuse_quantized(file: Checkpoint) -> None:
-    operators = {str(node.op_type) for node in file.graph.model.graph.node}
-    if found := sorted(
-        filter(re.compile("Quantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
-    ):
-        message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
-        raise CheckpointError(message, code="quantized", hint="port the export from before that")
-
-
-def _refuse_made_up_rows(done: Ported) -> None:
-    """An export may keep only the rows of a table that its example input reached."""
-    if done.padded:
-        raise NotPorted(
-            f"the export lacks rows of {listed(folded(done.padded))}, which it may have cut off",
-            hint=phrase(
-                "export it again with the longest input, or build the model with only as many "
-                "rows, as with {}",
-                option("model_arg", "NAME=VALUE"),
-            ),
-            layer=parent(done.padded[0]),
-            matched=len(done.proven) - len(done.padded),
-            total=len(done.proven),
-        )
 
 
 def _unsettled(done: Ported, on_loading: Sequence[Note], *, has_recipe: bool) -> list[Note]:

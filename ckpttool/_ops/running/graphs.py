@@ -1,0 +1,82 @@
+"""An ONNX file in `compare` and `port`, where it is its own model."""
+
+import re
+from typing import Any
+
+from ckpttool._base.errors import CheckpointError, bad_argument
+from ckpttool._base.hints import option, phrase, spelt
+from ckpttool._base.keys import folded, parent
+from ckpttool._base.spec import Spec
+from ckpttool._base.text import listed
+from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._ops.goal import Goal
+from ckpttool._ops.load_into import Loaded
+from ckpttool._port.result import NotPorted, Ported
+from ckpttool._weights.plan import TOP, Plan
+from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.keys import Unwrap
+
+
+def graph_spec(name: str, file: Checkpoint) -> Spec | None:
+    """Stands for the model of an ONNX file, which is its own. `with_graph` builds that."""
+    return Spec(name, file.name) if file.format == "onnx" else None
+
+
+def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
+    """The file runs as it is, so no rule may ask for other weights."""
+    from ckpttool._run.onnx.model import OnnxModel
+
+    if changes := rules._replace(excludes=(), allow=(), verify=True).options():
+        message = phrase("{} runs as it is, so {} cannot apply", file.name, spelt(changes))
+        raise bad_argument(message)
+    stored = StateDict(entries=dict(file.root), origin=file)
+    plan = Plan.of(stored, TOP).then([Unwrap()])
+    return Spec(spec.name, spec.text, live=OnnxModel(plan, file.name))
+
+
+def as_loaded(graph: Any, rules: KeyRules) -> Loaded:
+    """An ONNX file's model has its weights from the start."""
+    if rules.excludes:
+        raise bad_argument(
+            phrase("{} matches no key of the new model", option("exclude", rules.excludes[0]))
+        )
+    goal = Goal.of_model(graph, rules)
+    return Loaded(
+        graph.plan, goal.target, goal.judge(Plan.of(goal.target.weights, TOP), "the graph")
+    )
+
+
+def refuse_quantized(file: Checkpoint) -> None:
+    operators = {str(node.op_type) for node in file.graph.model.graph.node}
+    if found := sorted(
+        filter(re.compile("Quantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
+    ):
+        message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
+        raise CheckpointError(message, code="quantized", hint="port the export from before that")
+
+
+def lost_rows(done: Ported) -> NotPorted:
+    """An export may keep only the rows of a table that its example input reached."""
+    message = f"the export lacks rows of {listed(folded(done.padded))}, which it may have cut off"
+    hint = phrase(
+        "export it again with the longest input, or build the model with only as many rows, as "
+        "with {}",
+        option("model_arg", "NAME=VALUE"),
+    )
+    total, layer = len(done.proven), parent(done.padded[0])
+    return NotPorted(message, hint=hint, layer=layer, matched=total - len(done.padded), total=total)
+
+
+def of_an_export(error: NotPorted) -> NotPorted:
+    """Where the search is stuck, the two models' code may well be the same."""
+    message, hint = error.phrases
+    if hint and error.matched < error.total:
+        more = (
+            "an exporter may also keep only what it computed from a weight, so export with open "
+            "axes, and with do_constant_folding=False or optimize=False"
+        )
+        hint = phrase("{}; {}", hint, more)
+    return NotPorted(
+        message, hint=hint, layer=error.layer, matched=error.matched, total=error.total
+    )
