@@ -1,6 +1,6 @@
 """ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
 
-from ckpttool._base.hints import either, named, phrase, repairing
+from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
@@ -18,7 +18,7 @@ from ckpttool._fit.foreign.onnx_layers import (
 )
 from ckpttool._fit.target import Target
 from ckpttool._tensor.tree import same_value
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.transforms.base import transformed
@@ -44,7 +44,7 @@ def converted(plan: Plan, target: Target) -> Plan:
         elif use.source in theirs or not (
             is_constant(use, state)
             or model.graph.node[use.node].input[use.slot] in of_code
-            or (is_sure and _is_a_copy(use, keys[0], state))
+            or _is_a_copy(use, state, target)
         ):
             staying.add(use.source)
     rivals: dict[str, set[str]] = {}
@@ -96,12 +96,13 @@ def _is_sure(use: Use, key: str, state: StateDict, target: Target) -> bool:
     return fits and (use.is_named or (is_torchs and use.is_weight))
 
 
-def _is_a_copy(use: Use, key: str, state: StateDict) -> bool:
+def _is_a_copy(use: Use, state: StateDict, target: Target) -> bool:
     """A head that is tied to an embedding is stored once more, transposed."""
     if not is_transposed(use):
         return False
-    turned = transformed(state.entries[use.source], [Rearrange.permuting((1, 0))], key)
-    return same_value(turned, state.entries[key])
+    turned = transformed(state.entries[use.source], [Rearrange.permuting((1, 0))], use.source)
+    tied = (state.entries.get(key) for group in target.ties for key in group[:1])
+    return any(same_value(turned, value) for value in tied)
 
 
 def _indices(state: StateDict) -> set[str]:
@@ -113,15 +114,27 @@ def _indices(state: StateDict) -> set[str]:
 def objections(state: StateDict, target: Target) -> list[Cause]:
     if state.origin and "foreign-layout" in state.origin.allowed:
         return []
-    uses = Uses(state).all()
+    causes = _obstacles(state, target)
+    if causes and (plan := converted(Plan.of(state, TOP), target)).steps and target.classes:
+        keys = [key for key in state.entries if key not in plan.weights.entries]
+        if keys and not _obstacles(plan.weights, target):
+            message = f"{listed(folded(keys), 3)}: named by the exporter; the graph shows their use"
+            return [Cause(code="exported", message=message, keys=keys, remedy=plan.steps)]
+    return causes
+
+
+def _obstacles(state: StateDict, target: Target) -> list[Cause]:
+    uses, theirs = Uses(state).all(), target.weights.entries
     causes = [_folded(uses, state, target), _untransposed(uses, target)]
     taken = {key for cause in causes for key in cause.keys}
     nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
-    if keys := [key for key in dict.fromkeys(nameless) if key not in target.weights.entries]:
+    if keys := [key for key in dict.fromkeys(nameless) if key not in theirs]:
         message = f"{listed(folded(keys), 3)}: named by the exporter, which may have changed them"
-        auto = either(repairing("auto"), named("auto"))
-        hint = phrase("{}; {} places only those that a layer of torch's own names", _PORT, auto)
-        causes.append(Cause(code="exported", message=message, keys=keys, hint=hint))
+        # The keys that they may stand for are not to be left out.
+        sizes = {state.entries[key].numel for key in keys}
+        lacking = (key for key in theirs if key not in state.entries)
+        keys += (key for key in lacking if getattr(theirs[key], "numel", None) in sizes)
+        causes.append(Cause(code="exported", message=message, keys=keys, hint=_PORT))
     return [cause for cause in causes if cause.keys]
 
 
@@ -142,9 +155,10 @@ def _folded(uses: list[Use], state: StateDict, target: Target) -> Cause:
         is_bare = normed.isdisjoint(nodes[use.node].output)
         if is_product and may_fit and is_bare and use.operator != "MatMul":
             keys += (one.source for one in uses if one.node == use.node)
-    keys = list(dict.fromkeys(keys))
-    names = listed(folded([parent(key) for key in lone]), 3)
+    keys, paths = list(dict.fromkeys(keys)), dict.fromkeys(map(parent, lone))
+    names = listed(folded(paths), 3)
     message = f"{listed(folded(keys), 3)}: the export seems to have folded {names} into these"
+    keys += (key for key in theirs if keys and parent(key) in paths and key not in state.entries)
     return Cause(code="folded-norm", message=message, keys=keys, hint=_PORT)
 
 

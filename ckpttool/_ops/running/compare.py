@@ -280,6 +280,9 @@ def _as_transformers_loads(
     if goal.accepts(plan := prepare(file, rules, goal)):
         return file, rules
     entries = as_the_model_has_them(model, plan.weights.entries)
+    # Older versions saved buffers such as `position_ids`, which the model now makes itself.
+    remade = dict(model.named_buffers()).keys() - model.state_dict().keys()
+    entries = {key: value for key, value in entries.items() if key not in remade}
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()  # such as Marian's sinusoids
     entries = {k: v for k, v in goal.target.weights.entries.items() if k in unsaved} | entries
     if entries.keys() == plan.weights.entries.keys():

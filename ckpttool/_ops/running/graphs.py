@@ -50,7 +50,7 @@ def as_loaded(graph: Any, rules: KeyRules) -> Loaded:
 def refuse_quantized(file: Checkpoint) -> None:
     operators = {str(node.op_type) for node in file.graph.model.graph.node}
     if found := sorted(
-        filter(re.compile("Quantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
+        filter(re.compile("[Qq]uantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
     ):
         message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
         raise CheckpointError(message, code="quantized", hint="port the export from before that")
@@ -68,15 +68,16 @@ def lost_rows(done: Ported) -> NotPorted:
     return NotPorted(message, hint=hint, layer=layer, matched=total - len(done.padded), total=total)
 
 
-def of_an_export(error: NotPorted) -> NotPorted:
+def of_an_export(error: NotPorted, graph: Any) -> NotPorted:
     """Where the search is stuck, the two models' code may well be the same."""
     message, hint = error.phrases
-    if hint and error.matched < error.total:
-        more = (
-            "an exporter may also keep only what it computed from a weight, so export with open "
-            "axes, and with do_constant_folding=False or optimize=False"
-        )
-        hint = phrase("{}; {}", hint, more)
-    return NotPorted(
-        message, hint=hint, layer=error.layer, matched=error.matched, total=error.total
+    if not (hint and graph.computed and error.matched < error.total):
+        return error
+    hint = phrase(
+        "{}; or the exporter has kept only what it computed from a weight, as perhaps {}: then "
+        "export with open axes, and do_constant_folding=False or optimize=False",
+        hint,
+        listed(graph.computed, 2),
     )
+    counts = {"matched": error.matched, "total": error.total}
+    return NotPorted(message, hint=hint, layer=error.layer, **counts)

@@ -243,7 +243,8 @@ def _port_file(
                     spared=sorted(spared),
                 )  # fmt: skip
             except NotPorted as error:
-                return PortedFile(path, graphs.of_an_export(error) if graph else error, notes)
+                why = graphs.of_an_export(error, old.model) if graph else error
+                return PortedFile(path, why, notes)
             if graph and done.padded:
                 return PortedFile(path, graphs.lost_rows(done), notes)
             _refuse_initial_values(loaded, done)

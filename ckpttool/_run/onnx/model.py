@@ -57,7 +57,7 @@ class OnnxModel(nn.Module):
         graph = graph_of(plan.weights)
         self._sessions, self._weights = Sessions(graph, name), GraphWeights(plan)
         self.plan, self.inputs = self._weights.plan, GraphInputs(graph, name, self._sessions.onnx)
-        self.is_watched = False
+        self.computed, self.is_watched = self._weights.computed, False
         self._names = tuple(str(one.name) for one in graph.model.graph.output)
         self._is_by_name = True
         for key, tensor in self._weights.own.items():

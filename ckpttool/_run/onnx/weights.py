@@ -44,12 +44,14 @@ class GraphWeights:
     def __init__(self, plan: Plan) -> None:
         stored, graph = plan.weights, graph_of(plan.weights)
         finder, nodes = Uses(stored), graph.model.graph.node
-        uses = [use for use in finder.all() if not is_constant(use, stored)]
+        uses = [use for use in finder.all() if _may_be_placed(use, stored)]
         sources = {use.source for use in uses}
         unused = tuple(key for key in stored.entries if key not in sources)
         self.plan = plan.then([Drop(unused), *steps_for(uses, stored)])  # to the keys of `own`
         self.own: dict[str, Tensor] = dict(state_dict_of(self.plan.weights.but(metadata=None)))
         self.given = {use[:2]: _given(use) for use in uses}
+        made = (use.source for use in uses if not use.is_named and not use.is_weight)
+        self.computed = list(dict.fromkeys(made))  # by the exporter, from anything
         self._undo_copies(uses)
         learnt = {key for use in uses if _is_learnt(use) for key in use.keys}
         for number, node in enumerate(nodes):
@@ -97,6 +99,12 @@ class GraphWeights:
             likeness = key in learnt, value.shape, value.dtype, *value.view(-1)[:4].tolist()
             first = known.setdefault(likeness, value)
             self.own[key] = first if not is_even and torch.equal(first, value) else value
+
+
+def _may_be_placed(use: Use, stored: StateDict) -> bool:
+    """Ones that multiply, or zeros that are added, may be a norm's that was never trained."""
+    is_affine = use.operator in ("Mul", "Add") and stored.entries[use.source].numel > 1
+    return is_affine or not is_constant(use, stored)
 
 
 def _given(use: Use) -> Given:
