@@ -307,7 +307,7 @@ ERRORS = {
     "unsupported-value": "A value cannot be rebuilt, held by the format, or averaged",
     "overflow": "A value is too large for its new dtype",
     "scaled-fp8": "Float8 weights would be cast, loaded or averaged without their scales",
-    "quantized": "A quantizer's codes or scales would be cast or averaged",
+    "quantized": "A quantizer's codes or scales would be cast, averaged or taken for values",
     "unmerged-lora": "The inputs of `average` are LoRA factors, which must be merged first",
     "alpha-unknown": "A LoRA's alpha is in no config, and was not given",
     "ambiguous-adapter": "Nothing says which adapter, which tokens or which orientation is meant",
