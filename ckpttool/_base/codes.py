@@ -38,6 +38,7 @@ CAUSES = {
     "trained-part": "A trained norm, bias or scale on one side only, of a layer that both have",
     "quantized": "A quantized layer against a plain one",
     "window-resized": "A table of relative positions for another window",
+    "other-framework": "Layers under Keras' or Flax's names and layouts",
     "layout": "A sparse or quantized tensor, or a plain value, against a tensor of another kind",
     "expanded-tensor": "A tensor that the model made with `expand`, into which torch cannot copy",
     "tie-conflict": "Two values for what is one parameter in the model",
@@ -143,6 +144,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "left-as-built": ("info", "Layers keep their initial weights; a `warning` in `compare`"),
     "unproven": ("warning", "The result rests on `likely` steps, or a port paired weights by name"),
     # Fitting a target
+    "other-eps": ("warning", "A norm's `eps` in Keras or Flax is not the model's"),
     "fitted": ("info", "Keys are spelt with the target's wrappers"),
     "prefix": ("info", "A prefix was removed or added"),
     "outside-prefix": ("warning", "Keys outside a removed prefix were left out"),

@@ -41,6 +41,8 @@ class Target:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     trained: Collection[str] = ()
     geometry: Geometry = field(default_factory=Geometry)
+    # Likewise for each module: the `base` of torch's that it comes from, and settings like `eps`.
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """Return the target without the keys that a glob matches, with or without wrappers."""

@@ -74,6 +74,8 @@ def _later_saves_notes(source: Source) -> list[Note]:
 def _may_be_weights(source: Source, *, of_any_format: bool = True) -> bool:
     """Whether it holds tensors, or is a checkpoint that cannot be read."""
     try:
+        if registry.is_foreign(source):
+            return of_any_format
         root = registry.read(source).root
     except CheckpointError as error:
         if error.code == "unsupported-format":

@@ -274,7 +274,7 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
     inner_stem, inner = os.path.splitext(stem)
     if suffix == ".tar" and inner in suffixes.TORCH:
         return inner_stem, inner + suffix
-    if inner.lower() in suffixes.SCRIPTED:  # yolo.torchscript.pt
+    if inner.lower() in suffixes.SCRIPTED or inner + suffix == ".weights.h5":  # yolo.torchscript.pt
         stem = inner_stem
     if suffix.lower() in suffixes.ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):
         return (inner_stem if inner in suffixes.READ else stem), ".pth"

@@ -31,7 +31,6 @@ def _unpack(command: str) -> str:
 
 _SIGNATURES = (
     (rb"GGUF", "a GGUF file", f"{_ORIGINAL}, or open it with transformers' gguf_file="),
-    (rb"\x89HDF", "an HDF5 file, as Keras writes", _PORT),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
     (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
     (rb"PK\x03\x04", "a ZIP archive inside a checkpoint", _unpack("unzip")),
@@ -45,8 +44,6 @@ _SIGNATURES = (
     (rb"[\x03\x04]\0\0\0\x01\0\0\0", "a Lua Torch7 file", "convert it with the torchfile package"),
     # A protobuf that opens with a small ir_version, then another of ModelProto's fields.
     (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
-    # A msgpack map whose first key is a short word.
-    (rb"[\x81-\x8f][\xa1-\xbf]\w+[\x80-\x8f\xc7-\xc9\xde]", "a Flax (msgpack) checkpoint", _PORT),
 )
 
 _EXPORT = "a torch.export archive", "save torch.export.load(path).state_dict"
@@ -55,7 +52,7 @@ _ZIP_MEMBERS = (
     ("archive_format", *_EXPORT),
     ("serialized_exported_program.json", *_EXPORT),
     ("extern_modules", *PACKAGE),
-    ("model.weights.h5", "a Keras model", _PORT),
+    ("model.weights.h5", "a Keras model in a folder of a ZIP", _unpack("unzip")),
     ("model.json", "TorchScript from before torch 1.3", "save its state_dict() with that torch"),
 )
 
@@ -229,6 +226,7 @@ class Format(NamedTuple):
     keeps_ties: bool = False
     keeps_versions: bool = False
     keeps_order: bool = True  # whether keys come back in the order in which they were saved
+    is_foreign: bool = False  # another framework's, which beside torch's weights is only a copy
 
 
 class Listed(NamedTuple):
@@ -263,8 +261,10 @@ FORMATS = [
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),
+    Listed(".foreign.keras_file"),
     Listed(".archives.container", constant="ZIP"),
     Listed(".archives.container", constant="TAR"),
+    Listed(".foreign.flax_file"),
 ]
 
 
@@ -286,6 +286,12 @@ def format_of(source: Source) -> str | None:
     """The name of the format that would read it."""
     forms = _formats(with_folders=source.listing is not None)
     return next((form.name for form in forms if form.sniff(source)), None)
+
+
+def is_foreign(source: Source) -> bool:
+    """Whether it is another framework's file. Asking imports no library."""
+    forms = _formats(with_folders=source.listing is not None)
+    return next((form.is_foreign for form in forms if form.sniff(source)), False)
 
 
 def is_one_checkpoint(folder: Source) -> bool:

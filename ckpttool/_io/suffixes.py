@@ -10,7 +10,9 @@ TORCH = (".pth", ".pt", ".ckpt")
 CHECKPOINTS = (*TORCH, ".pth.tar", ".safetensors")
 WEIGHTS = (*CHECKPOINTS, ".bin")  # a `.bin` may as well be a tokenizer's
 ARCHIVES = (".zip", ".tar", ".tgz", ".nemo")
-READ = (*WEIGHTS, *ARCHIVES, ".pkl", ".th", ".npz", ".gz")  # a URL with another may be a folder
+KERAS_AND_FLAX = (".h5", ".hdf5", ".keras", ".msgpack", ".mpk", ".flax")
+# A URL with another may be a folder.
+READ = (*WEIGHTS, *ARCHIVES, ".pkl", ".th", ".npz", ".gz", *KERAS_AND_FLAX)
 INDEXES = (".json", ".metadata")  # a source with one of these stands for its folder
 OF_TRAINING_STATE = (".pt", ".pth", ".bin", ".pkl")  # after a name such as `optimizer`
 OF_A_MODEL = (".ckpt", ".pth", ".mlpackage")  # under any name, these make a subfolder a model's

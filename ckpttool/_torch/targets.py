@@ -27,6 +27,7 @@ from ckpttool._weights.state_dict import StateDict
 
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
 _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _InstanceNorm)}
+_SETTINGS = ("eps", "groups", "num_groups", "num_heads", "nonlinearity", "upscale_factor")
 
 
 def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
@@ -75,7 +76,19 @@ def target_of(model: nn.Module, name: str) -> Target:
         parameters={key: recorded[key] for key, _ in own},
         trained=frozenset(key for key, is_trained in own if is_trained),
         geometry=_geometry(modules),
+        settings={path: _settings(module) for path, module in modules.items()},
     )
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """What no shape shows of how a module uses its weights."""
+    own = vars(module)
+    found = {name: own[name] for name in _SETTINGS if type(own.get(name)) in (int, float, str)}
+    bases = (one for one in type(module).__mro__ if one.__module__.startswith("torch.nn.modules."))
+    base = next(bases).__name__
+    if base == "Module":  # these names may mean anything in another class
+        found = {"eps": found["eps"]} if type(found.get("eps")) is float else {}
+    return {**found, "base": base}
 
 
 def _geometry(modules: Mapping[str, nn.Module]) -> Geometry:

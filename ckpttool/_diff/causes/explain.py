@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
@@ -16,6 +17,9 @@ _SAMPLE = 2000
 def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     """Return a cause for each change. The `known` ones come first, and lossy ones exclude keys."""
     for cause in known:
+        if cause.remedy:
+            _mend_known(evidence, cause)
+            continue
         record = evidence.exclude if cause.lossy else evidence.explain
         record(cause.code, cause.message, cause.keys, lossy=cause.lossy, hint=cause.hint)
     _explain_hooks_objections(evidence)
@@ -36,6 +40,19 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
         evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
     return evidence.conclude()
+
+
+def _mend_known(evidence: Evidence, cause: Cause) -> None:
+    """Go on as if the remedy were applied. The cause's other keys need none, as a counter."""
+    fields: dict[str, Any] = {
+        "certainty": cause.certainty,
+        "alternatives": cause.alternatives,
+        "hint": cause.hint,
+    }
+    evidence.mend(cause.code, cause.message, cause.remedy, **fields)
+    evidence.absorb(
+        [key for key in cause.keys if key not in evidence.a and key in evidence.changes]
+    )
 
 
 def _explain_hooks_objections(evidence: Evidence) -> None:

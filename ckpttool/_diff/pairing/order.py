@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -155,6 +155,14 @@ def by_order_alone(pairs: Pairs, sides: Sequence[Sequence[Layer]]) -> list[Pair]
             counts = Counter(marks)
             doubted += (pair for pair, mark in zip(run, marks, strict=True) if counts[mark] > 1)
     return doubted
+
+
+def parallel_among(layers: Sequence[Layer]) -> Callable[[Layer, Layer], bool]:
+    """Return a test of whether two of these layers, of one shape, may lie side by side."""
+    own = _Sequence(layers)
+    return lambda x, y: (
+        x.path in own.places and y.path in own.places and _are_parallel((x, x), (y, y), (own, own))
+    )
 
 
 class _Sequence:

@@ -118,7 +118,7 @@ def _read(source: Source) -> Checkpoint:
     paths = list(_parts(members, files, source.wanted))
     named = [path for path in paths if f"{source.wanted}/".startswith(f"{path}/")]
     under = [path for path in paths if path.startswith(f"{source.wanted}/")]
-    wanted = set(named or under or paths)
+    wanted = set(named or _without_copies(members, under or paths))
     root: dict[str, Any] = {}
     read: dict[str, Checkpoint] = {}
     refusals = []
@@ -175,6 +175,12 @@ def _has_several_models(folder: Member, files: FileSet) -> bool:
     """Whether it is a diffusers pipeline, or has sentence-transformers' weights in a subfolder."""
     has_parts = any(weights_files(Beside(files=files), folder))
     return has_parts or folder.has_any(rules.PIPELINES)
+
+
+def _without_copies(members: Members, paths: list[str]) -> list[str]:
+    """Leave out other frameworks' files, if torch's own weights lie beside them."""
+    own = [path for path in paths if not re.search(rules.OTHER_WEIGHTS, path)]
+    return own if rules.whole_files([path.rpartition("/")[2] for path in own]) else paths
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:

@@ -14,6 +14,7 @@ INDEX_SUFFIX = ".index.json"
 MODULES = "modules.json"  # sentence-transformers' list of a model's parts
 PIPELINE_INDEX = "model_index.json"  # and diffusers'
 PIPELINES = (PIPELINE_INDEX, "modular_model_index.json")
+KERAS_WEIGHTS = "model.weights.h5"  # in a `.keras`, zipped or not
 LATEST = "latest"  # DeepSpeed's file, which names the folder of its last save
 
 # Regular expressions for whole names, with the rank first.

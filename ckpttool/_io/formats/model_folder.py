@@ -115,6 +115,8 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
     if found := rules.whole_files(names):
         usual = [name for name in rules.USUAL_NAMES if name in found]
         raise _several(place, "weights files", found, (usual or found)[0])
+    if rules.KERAS_WEIGHTS in names and CONFIG in names:
+        return _take(folder, rules.KERAS_WEIGHTS)
     if rules.has_shards(names):
         raise CheckpointError(
             f"{place.name} holds shards, but no index (*{rules.INDEX_SUFFIX} or .metadata)",
@@ -130,6 +132,9 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
     if len(inner) > 1:
         raise _several(place, "checkpoints", inner, inner[-1])
     if not inner:
+        from ckpttool._io.foreign.flax_file import refuse_orbax
+
+        refuse_orbax(place, names)
         raise CheckpointError(
             f"{place.name} holds no weights file, shard index or distributed checkpoint",
             code="no-weights",

@@ -1,9 +1,10 @@
 """Reading a sharded checkpoint from its `*.index.json`."""
 
+import re
 from typing import Any
 
 from ckpttool._base import limits
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.text import listed
 from ckpttool._io import json_text
 from ckpttool._io.checkpoint import Checkpoint
@@ -11,6 +12,8 @@ from ckpttool._io.folders.names import INDEX_SUFFIX
 from ckpttool._io.formats import safetensors
 from ckpttool._io.registry import Format, Source, read_bytes, refusal
 from ckpttool._tensor.tree import Ordered, name_text, saved_metadata
+
+_OTHER_INDEXES = r"\.(weights|(h5|msgpack)\.index)\.json$"
 
 
 def _sniff(source: Source) -> bool:
@@ -39,6 +42,9 @@ def weight_map(index: Source) -> tuple[dict[str, str], dict[str, Any]]:
 
 def _read(index: Source) -> Checkpoint:
     assert index.location
+    if re.search(_OTHER_INDEXES, index.location.basename):
+        what = "the index of Keras' or Flax's shards, which ckpttool does not read"
+        raise unsupported(index.name, what, "load it in its own framework, and save it as one file")
     shard_of, metadata = weight_map(index)
     keys_in: dict[str, set[str]] = {}
     for key, shard in shard_of.items():

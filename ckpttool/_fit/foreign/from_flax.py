@@ -1,0 +1,191 @@
+"""Flax's layers, of Linen and of NNX. No file has a graph, so names and shapes tell their kinds."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+from ckpttool._base.keys import join, leaf, parent
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
+from ckpttool._fit.foreign.layered.remedies import Translation
+from ckpttool._fit.target import Target
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import walk
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.arithmetic import Padding
+
+_Modules = dict[str, dict[str, str]]  # each module's path, and its keys by their last segments
+
+_COLLECTIONS = r"^((params|batch_stats)\.)+"
+_GENERATED = r"([A-Z]\w*)_([0-9]{1,9})"  # a class, and how many of it were made before
+_ROLES = ("query", "key", "value", "out")
+_NORM = ("scale", "bias", "mean", "var")
+# A cell's layers for its input, and for its state, in the order of torch's gates.
+_CELLS = (
+    ("ii if ig io", "hi hf hg ho"),
+    ("ii if_ ig io", "hi hf hg ho"),
+    ("ir iz in", "hr hz hn"),
+    ("i", "h"),
+    ("dense_i", "dense_h"),
+)
+
+
+def converted(plan: Plan, target: Target) -> Plan:
+    """Only say what differs. The steps are the remedies of `objections`, which `auto` takes."""
+    return plan.noting(*_translation(plan.weights, target).notes())
+
+
+def objections(state: StateDict, target: Target) -> list[Cause]:
+    return _translation(state, target).causes()
+
+
+def _translation(state: StateDict, target: Target) -> Translation:
+    assert state.origin
+    views = {value.view for value in state.entries.values() if isinstance(value, LazyTensor)}
+    sets = (
+        {key: one for key, one in value.items() if isinstance(one, LazyTensor)}
+        for value in walk(state.origin.root)
+        if isinstance(value, dict)
+    )
+    stored = max(sets, key=lambda own: sum(tensor.view in views for tensor in own.values()))
+    return Translation("Flax", list(_layers(stored)), stored, state, target)
+
+
+def _layers(stored: Tensors) -> Iterator[ForeignLayer]:
+    modules: _Modules = {}
+    for key in stored:
+        bare = re.sub(_COLLECTIONS, "", key)
+        bare = re.sub(r"(?<=\w)\.(raw_)?value$", "", bare)  # NNX's box around a variable
+        own = modules.setdefault(parent(bare), {})
+        own[leaf(bare) if leaf(bare) not in own else key] = key
+    for path in list(dict.fromkeys(map(parent, modules))):
+        yield from _cell(path, modules, stored)
+        yield from _attention(path, modules, stored)
+    for path, keys in modules.items():
+        yield from _plain(path, keys, stored)
+
+
+def _layer(
+    path: str, keys: Mapping[str, str], ways: list[Conversion], **settings: object
+) -> ForeignLayer:
+    texts = path.split(".")
+    generated = [re.fullmatch(_GENERATED, text) for text in texts]
+    pairs = list(zip(texts, generated, strict=True))
+    return ForeignLayer(
+        keys=list(keys.values()),
+        conversions=ways,
+        path=".".join(
+            layouts.numbered(one[1], int(one[2])) if one else text for text, one in pairs
+        ),
+        name=".".join(text for text, one in pairs if not one),
+        settings=settings,
+    )
+
+
+def _are_dense(paths: list[str], modules: _Modules, stored: Tensors, rank: int) -> bool:
+    return all(
+        "kernel" in (keys := modules.get(path, {}))
+        and keys.keys() <= {"kernel", "bias"}
+        and len(stored[keys["kernel"]].shape) == rank
+        for path in paths
+    )
+
+
+def _cell(path: str, modules: _Modules, stored: Tensors) -> Iterator[ForeignLayer]:
+    """The recurrent cell at this path, if it is one. Its modules are taken out of `modules`."""
+    for cell in _CELLS:
+        sides = [[join(path, name) for name in names.split()] for names in cell]
+        if not _are_dense([*sides[0], *sides[1]], modules, stored, 2):
+            continue
+        gates = [[modules.pop(one) for one in side] for side in sides]
+        keys = {key: key for side in gates for gate in side for key in gate.values()}
+        ways = []
+        with contextlib.suppress(Unsuited):
+            ways.append(_recurrent(gates, {key: stored[key] for key in keys}))
+        yield _layer(path, keys, ways)
+
+
+def _recurrent(sides: list[list[dict[str, str]]], stored: Tensors) -> Conversion:
+    found = Conversion(layouts.RECURRENT, stored)
+    for end, gates in zip(("ih", "hh"), sides, strict=True):
+        for name, own, dim in ((f"weight_{end}", "kernel", 1), (f"bias_{end}", "bias", 0)):
+            keys = [gate[own] for gate in gates if own in gate]
+            if len(keys) == len(gates) > 1:
+                found.join(name, keys, dim)
+            elif keys == [gates[-1].get(own)]:  # of a GRU's state, only the last gate has a bias
+                found.keys[name] = keys[0]
+                before = sum(stored[gate["kernel"]].shape[1] for gate in gates[:-1])
+                found.turn(name, *[Padding((before,), (0,))] * bool(before))
+            elif keys:
+                raise Unsuited("its gates' biases are not those of Flax's cells")
+        found.turn(f"weight_{end}", layouts.TRANSPOSE)
+    for name in ("bias_ih", "bias_hh") if len(found.keys) == 3 else ():
+        if name not in found.keys:
+            found.fill(name, found.shapes["weight_hh"][0])
+    return found
+
+
+def _attention(path: str, modules: _Modules, stored: Tensors) -> Iterator[ForeignLayer]:
+    """Likewise the four layers of attention, whose kernels have an axis for the heads."""
+    paths = [join(path, role) for role in _ROLES]
+    if not _are_dense(paths, modules, stored, 3):
+        return
+    bias = modules[paths[0]].get("bias")
+    if bias and len(stored[bias].shape) != 2:  # they are convolutions
+        return
+    for role, own in zip(_ROLES, paths, strict=True):
+        keys, is_output, ways = modules.pop(own), role == "out", []
+        tensors = {key: stored[key] for key in keys.values()}
+        with contextlib.suppress(Unsuited):
+            ways.append(
+                layouts.projection(tensors, keys["kernel"], keys.get("bias"), is_output=is_output)
+            )
+        layer = _layer(own, keys, ways, num_heads=tensors[keys["kernel"]].shape[not is_output])
+        layer.name = join(parent(layer.name) or "attention", role)
+        yield layer
+
+
+def _plain(path: str, keys: dict[str, str], stored: Tensors) -> Iterator[ForeignLayer]:
+    """A module's layer, and each of its other tensors as a bare parameter."""
+    tensors = {key: stored[key] for key in keys.values()}
+    ranks = {name: len(stored[key].shape) for name, key in keys.items()}
+    own: dict[str, str] = {}
+    if "kernel" in keys:
+        own = {name: keys[name] for name in ("kernel", "bias") if name in keys}
+        yield _layer(path, own, _with_kernel(leaf(path), own, tensors))
+    elif ranks.get("embedding") == 2:
+        own = {"embedding": keys["embedding"]}
+        yield _layer(path, own, [Conversion(layouts.EMBEDDING, tensors, weight=own["embedding"])])
+    elif ranks.keys() <= set(_NORM) and set(ranks.values()) == {1} and set(keys) != {"bias"}:
+        own, eps = keys, 1e-5 if "mean" in keys else 1e-6
+        yield _layer(path, own, [layouts.norm(tensors, [keys.get(n) for n in _NORM])], eps=eps)
+    for name, key in keys.items():
+        if name not in own:
+            ways = [Conversion(layouts.PARAMETER, tensors, **{"": key})]
+            if name == "weight" and ranks[name] == 1:  # as transformers' RMSNorm has it
+                yield _layer(path, {name: key}, [layouts.norm(tensors, [key])])
+            else:
+                yield _layer(join(path, name), {name: key}, ways)
+
+
+def _with_kernel(name: str, keys: Mapping[str, str], stored: Tensors) -> list[Conversion]:
+    """The ways to take a kernel: as its generated name says, or else in all that fit its bias."""
+    kernel, bias = keys["kernel"], keys.get("bias")
+    shape = stored[kernel].shape
+    outputs = stored[bias].shape if bias else None
+    if len(shape) == 2:
+        return [layouts.linear(stored, kernel, bias)] * (outputs in (None, shape[1:]))
+    kind = generated[1] if (generated := re.fullmatch(_GENERATED, name)) else ""
+    if not 3 <= len(shape) <= 5 or re.search("Dense|Einsum|ConvLocal", kind):
+        return []
+    ways = []
+    if kind != "ConvTranspose" and outputs in (None, shape[-1:]):
+        ways.append(layouts.convolution(stored, kernel, bias, layouts.CONVOLUTION))
+    if kind != "Conv" and outputs in (None, shape[-1:]):
+        ways.append(layouts.flipped(stored, kernel, bias))
+    if kind != "Conv" and outputs in (None, shape[-2:-1]):  # with transpose_kernel=True
+        ways.append(layouts.convolution(stored, kernel, bias, layouts.TRANSPOSED))
+    return ways

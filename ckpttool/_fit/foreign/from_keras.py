@@ -1,0 +1,355 @@
+"""Keras' layers: what kind each is, from the config, the names or the shapes, and its settings."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool._base.keys import leaf, parent
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.keras_graph import ListedLayer, listed_layers, snake_case
+from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, GraphNode, Tensors
+from ckpttool._fit.foreign.layered.remedies import Translation
+from ckpttool._fit.target import Target
+from ckpttool._io.foreign.keras_file import KerasCheckpoint
+from ckpttool._tensor.lazy import LazyTensor, without_ones
+from ckpttool._weights.plan import Plan
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Unsuited
+from ckpttool._weights.transforms.arithmetic import Reordering
+from ckpttool._weights.transforms.rearrange import Rearrange
+
+# Keras' own classes, in snake case, and what this module calls each.
+_CLASSES = {
+    r"dense": "dense",
+    r"conv(olution)?[123]d": "conv",
+    r"conv(olution)?[123]d_transpose": "transposed",
+    r"depthwise_conv[12]d": "depthwise",
+    r"separable_conv(olution)?[12]d": "separable",
+    r"embedding": "embedding",
+    r"(sync_)?batch_normalization(_v[12])?": "batch_norm",
+    r"(layer|group|instance)_normalization": "norm",
+    r"rms_normalization": "rms_norm",
+    r"((forward|backward)_)?(lstm|gru|simple_rnn)(_cell)?": "recurrent",
+    r"p_re_lu": "slope",
+    r"multi_head_attention|grouped_query_attention": "attention",
+    r"normalization|einsum_dense|conv_lstm[123]d(_cell)?|cu_dnn_?\w+|locally_connected[12]d": "other",
+}
+_CONTAINERS = r"layers|cell|vars|sequential|functional|model|bidirectional|time_distributed|rnn"
+_ROLES = r"_?(?:(query|key|value)|(?:attention_)?(out)put)(_dense)?"
+# Keras 2's names of each kind's weights, in the order in which Keras 3 numbers them.
+_LEAVES = {
+    "separable": ("depthwise_kernel", "pointwise_kernel", "bias"),
+    "recurrent": ("kernel", "recurrent_kernel", "bias"),
+    "depthwise": ("depthwise_kernel", "bias"),
+    "batch_norm": ("gamma", "beta", "moving_mean", "moving_variance"),
+    "norm": ("gamma", "beta"),
+    "rms_norm": ("scale",),
+    "embedding": ("embeddings",),
+    "slope": ("alpha",),
+    **dict.fromkeys(("dense", "conv", "transposed", "attention"), ("kernel", "bias")),
+}
+_DEFAULT_EPS = {"batch_norm": 1e-3, "norm": 1e-3, "rms_norm": 1e-6}
+
+
+def converted(plan: Plan, target: Target) -> Plan:
+    """Only say what differs. The steps are the remedies of `objections`, which `auto` takes."""
+    return plan.noting(*_translation(plan.weights, target).notes())
+
+
+def objections(state: StateDict, target: Target) -> list[Cause]:
+    return _translation(state, target).causes()
+
+
+def _translation(state: StateDict, target: Target) -> Translation:
+    file = state.origin
+    while file and file.turned_to:  # the member of an archive
+        file = file.turned_to
+    assert isinstance(file, KerasCheckpoint)
+    stored = {key: value for key, value in file.weights.items() if isinstance(value, LazyTensor)}
+    return Translation("Keras", _layers(file, stored), stored, state, target)
+
+
+class _Group(NamedTuple):
+    """The tensors that one of Keras' layers holds itself."""
+
+    path: str
+    stored: Tensors
+    node: GraphNode | None
+    is_in_graph: bool
+    name: str  # the layer's own, where the file has that
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.node.settings if self.node and self.is_in_graph else {}
+
+
+def _layers(file: KerasCheckpoint, stored: Tensors) -> list[ForeignLayer]:
+    held: dict[str, dict[str, LazyTensor]] = {}
+    for key, tensor in stored.items():
+        held.setdefault(f".{parent(key)}".removesuffix(".vars")[1:], {})[key] = tensor
+    listed, layers = listed_layers(file.config), list[ForeignLayer]()
+    ranks = {top: rank for rank, top in enumerate(dict.fromkeys(p.split(".")[0] for p in held))}
+    for path, tensors in held.items():
+        group = _group(path, tensors, listed, file)
+        for layer in _layers_of(group, file):
+            layer.node, layer.is_in_graph = group.node, group.is_in_graph
+            layer.rank = ranks[path.split(".")[0]] if file.is_listed else None
+            layers.append(layer)
+    last = {layer.node: layer for layer in layers if layer.is_in_graph}
+    for layer in layers:
+        is_norm = any(one.kind == layouts.NORM for one in layer.conversions)
+        if is_norm and layer.is_in_graph and layer.node and len(layer.node.inputs) == 1:
+            layer.follows = last.get(layer.node.inputs[0])
+    return layers
+
+
+def _group(path: str, tensors: Tensors, listed: list[ListedLayer], file: KerasCheckpoint) -> _Group:
+    """Follow the path through the models within models, as far as the config goes."""
+    found, rest = None, f"{path}."
+    while listed:
+        if file.is_listed:  # an inner layer's name may come after those of its models, once more
+            names = ((one, re.escape(one.name.replace("/", "."))) for one in listed)
+            starts = [r"{}\."] if found is None else [r"(.*\.)?{}\.", r"(.*\.)?{}_[0-9]+\."]
+            own = [(one, name) for one, name in names if one.name.partition("/")[0] in rest]
+            tries = ((x, start.format(name)) for start in starts for x, name in own)
+        else:
+            own = [(one, re.escape(one.group)) for one in listed if f".{one.group}." in rest]
+            tries = ((one, rf"\w*layer\w*\.{group}\.") for one, group in own)
+        matches = ((one, match) for one, pattern in tries if (match := re.match(pattern, rest)))
+        if not (first := next(matches, None)):
+            break
+        found, listed, rest = first[0], first[0].inner, rest[first[1].end() :]
+    name = file.layer_names.get(path, "")
+    if found and not rest and name not in ("", found.name):
+        found = None  # the config is not this file's
+    is_own = bool(found and _class(snake_case(found.node.kind)))
+    return _Group(path, tensors, found and found.node, is_own, name)
+
+
+def _class(name: str) -> str | None:
+    """Which of Keras' classes a name is that of, such as `conv2d_3`."""
+    name = re.sub(r"(_[0-9]+)+$", "", name)
+    return next((kind for own, kind in _CLASSES.items() if re.fullmatch(own, name)), None)
+
+
+def _kinds(group: _Group, is_listed: bool) -> Sequence[str]:
+    """The kinds that a layer may be. There are several only where shapes alone must tell."""
+    shapes = [tensor.shape for tensor in group.stored.values()]
+    if group.node and group.is_in_graph:
+        return [str(_class(snake_case(group.node.kind)))]
+    if re.fullmatch(_ROLES, leaf(group.path)) and len(shapes[0]) == 3:
+        is_output = "output" in leaf(group.path)
+        if is_output or not shapes[1:] or len(shapes[1]) == 2:
+            return ["attention"]
+    leaves = set(map(leaf, group.stored))
+    kinds = [kind for kind in _LEAVES if kind != "attention"]
+    if is_listed:
+        kinds = [kind for kind in kinds if leaves <= _known_leaves(kind)]
+        kinds = [k for k in kinds if _LEAVES[k][0] in leaves or k == "batch_norm"] or kinds
+    is_by_class = not is_listed and leaf(parent(group.path)) == "layers"
+    named = _class(leaf(group.path)) if is_by_class or is_listed else _class(group.name)
+    if named and (named in kinds or named == "other" or not is_listed):
+        return [named]
+    if leaf(group.path) == "cell":
+        return ["recurrent"]
+    if is_listed:
+        return [kind for kind in kinds if kind != "depthwise" or "kernel" not in leaves]
+    if not group.path:  # the model's own variables
+        return []
+    return [kind for kind in kinds if kind not in ("recurrent", "slope", "rms_norm")]
+
+
+def _known_leaves(kind: str) -> set[str]:
+    return {*_LEAVES[kind], *["kernel"] * (kind == "depthwise")}  # Keras 3's name for it
+
+
+def _named(group: _Group, kind: str, is_listed: bool) -> dict[str, str] | None:
+    """Each key, by Keras 2's name for it. None if the tensors are not those of that kind."""
+    names, keys = _LEAVES.get(kind, ()), list(group.stored)
+    if any(tensor.dtype.kind != "float" for tensor in group.stored.values()):  # quantized
+        return None
+    if is_listed:
+        found = {names[0] if leaf(key) == "kernel" and names else leaf(key): key for key in keys}
+        return found if found.keys() <= set(names) else None
+    if [leaf(key) for key in keys] != list(map(str, range(len(keys)))):
+        return None
+    if "norm" in kind:  # which of them a norm has left out, only its config shows
+        lacks = {"gamma": "scale", "beta": "center"}
+        names = tuple(one for one in names if group.settings.get(lacks.get(one, ""), True))
+        names = names[:1] if group.settings.get("rms_scaling") else names
+        if len(keys) != len(names):
+            return None
+    return dict(zip(names, keys, strict=False)) if len(keys) <= len(names) else None
+
+
+def _layers_of(group: _Group, file: KerasCheckpoint) -> Iterator[ForeignLayer]:
+    kinds, ways = _kinds(group, file.is_listed), dict[str, list[Conversion]]()
+    for kind in kinds:
+        if keys := _named(group, kind, file.is_listed):
+            with contextlib.suppress(Unsuited, KeyError):
+                ways[kind] = _conversions(kind, keys, group)
+    path, name = _path_and_name(group, file)
+    ways = {kind: parts for kind, parts in ways.items() if parts}
+    if not ways:
+        yield from _loose(group, path, name, is_keras_own=len(kinds) == 1)
+        return
+    kind, parts = next(iter(ways.items()))
+    is_custom = bool(group.node and not group.is_in_graph and group.path.count(".") <= 1)
+    previous = None
+    for number, part in enumerate(parts):
+        eps = group.settings.get("epsilon")
+        has_eps = type(eps) is float and 0 < eps < 1
+        previous = ForeignLayer(
+            keys=[key for key in group.stored if _uses(part, key)],
+            conversions=[part] if parts[1:] else [one for one, *more in ways.values() if not more],
+            path=f"{path}.{number}" if parts[1:] else path,
+            name=f"{name}.{('depthwise', 'pointwise')[number]}" if parts[1:] else name,
+            follows=previous,
+            settings=_settings(kind, group) | ({"eps": eps} if has_eps else {}),
+            has_stated_eps=has_eps,
+            doubt="only the code of this layer shows the order of its axes" * is_custom,
+            obstacle=_obstacle(kind, group, file),
+        )
+        yield previous
+
+
+def _uses(conversion: Conversion, key: str) -> bool:
+    return key in conversion.keys.values() or any(key in t.sources for t, _ in conversion.work)
+
+
+def _loose(group: _Group, path: str, name: str, *, is_keras_own: bool) -> Iterator[ForeignLayer]:
+    """A layer that is not understood. A custom one's tensors may be a model's bare parameters."""
+    if is_keras_own:
+        yield ForeignLayer(keys=list(group.stored), path=path)
+        return
+    for key in group.stored:
+        own = "" if leaf(key).isdigit() else leaf(key)
+        conversion = Conversion(layouts.PARAMETER, group.stored, **{"": key})
+        yield ForeignLayer(
+            keys=[key], conversions=[conversion], path=path, name=f"{name}.{own}".strip(".")
+        )
+
+
+def _conversions(kind: str, keys: Mapping[str, str], group: _Group) -> list[Conversion]:
+    """A conversion for each of the torch layers that this one is. None if the shapes are not its."""
+    stored, bias = group.stored, keys.get("bias")
+    first = keys.get(_LEAVES[kind][0], "")
+    if "norm" in kind:
+        is_plain = all(len(tensor.shape) == 1 for tensor in stored.values())
+        return [layouts.norm(stored, [keys.get(name) for name in _LEAVES[kind]])] * is_plain
+    shape = stored[first].shape
+    if kind == "recurrent":
+        return _recurrent(keys, stored)
+    if kind == "embedding":
+        return [Conversion(layouts.EMBEDDING, stored, weight=first)] * (len(shape) == 2)
+    if kind == "slope":
+        turns = [Rearrange.squeezing(shape, shape[-1:])] * (len(shape) > 1)
+        is_by_channel = not without_ones(shape[:-1])
+        return [Conversion(layouts.SLOPE, stored, weight=first).turn("weight", *turns)][
+            :is_by_channel
+        ]
+    if kind == "attention":
+        return [layouts.projection(stored, first, bias, is_output="output" in leaf(group.path))]
+    if kind == "separable":
+        pointwise = layouts.convolution(stored, keys["pointwise_kernel"], bias, layouts.CONVOLUTION)
+        return [layouts.depthwise(stored, first, None), pointwise]
+    if kind == "dense":
+        found = layouts.linear(stored, first, bias)
+    elif kind == "depthwise":
+        found = layouts.depthwise(stored, first, bias)
+    else:
+        own = layouts.TRANSPOSED if kind == "transposed" else layouts.CONVOLUTION
+        found = layouts.convolution(stored, first, bias, own)
+    outputs = found.shapes["weight"][kind == "transposed"]
+    return [found] * (not bias or stored[bias].shape == (outputs,))
+
+
+def _recurrent(keys: Mapping[str, str], stored: Tensors) -> list[Conversion]:
+    found = Conversion(
+        layouts.RECURRENT,
+        stored,
+        weight_ih=keys["kernel"],
+        weight_hh=keys["recurrent_kernel"],
+        bias_ih=keys.get("bias"),
+    )
+    found.turn("weight_ih", layouts.TRANSPOSE).turn("weight_hh", layouts.TRANSPOSE)
+    rows, hidden = found.shapes["weight_hh"]
+    is_gru = rows == 3 * hidden
+    if is_gru and found.shapes.get("bias_ih") == (2, rows):
+        found.turn("bias_ih", Rearrange("two n -> (two n)")).split("bias_ih", "bias_hh")
+    elif found.shapes.get("bias_ih") == (rows,):
+        found.fill("bias_hh", rows)
+    elif "bias" in keys:  # CuDNN's, whose matrices lie otherwise too
+        return []
+    reset_first = Reordering(((hidden, 2 * hidden), (0, hidden), (2 * hidden, rows)))
+    for name in list(found.keys) if is_gru else ():  # from z, r, n to r, z, n
+        found.turn(name, reset_first)
+    return [found]
+
+
+def _settings(kind: str, group: _Group) -> dict[str, Any]:
+    """Those that a torch layer has too, under its names."""
+    shape, stated = next(iter(group.stored.values())).shape, group.settings
+    if kind == "attention":
+        return {"num_heads": shape[0 if "output" in leaf(group.path) else 1]}
+    if kind == "recurrent":
+        return {"nonlinearity": stated.get("activation")}
+    groups = shape[0] if stated.get("groups") == -1 else stated.get("groups")
+    return {"eps": _DEFAULT_EPS[kind], "num_groups": groups} if kind in _DEFAULT_EPS else {}
+
+
+def _obstacle(kind: str, group: _Group, file: KerasCheckpoint) -> str:
+    if file.backend == "theano" and kind in ("conv", "transposed", "depthwise", "separable"):
+        return "Theano's kernels are flipped; load the file in Keras with TensorFlow, and save it"
+    if kind != "recurrent":
+        return ""
+    _, (hidden, columns), *bias = (tensor.shape for tensor in group.stored.values())
+    if columns == hidden:
+        return ""
+    is_old = bool(re.match(r"(1|2\.[012])\.", file.version)) and "-tf" not in file.version
+    gates = group.settings.get("recurrent_activation", "hard_sigmoid" if is_old else "sigmoid")
+    if (group.settings.get("activation", "tanh"), gates) != ("tanh", "sigmoid"):
+        return "its activations are not tanh and sigmoid, which torch's LSTM and GRU always use"
+    resets_after = len(bias[0]) == 2 if bias else group.settings.get("reset_after")
+    if columns == 3 * hidden and not resets_after:
+        return "only a GRU with reset_after=True computes as torch's does"
+    return ""
+
+
+def _path_and_name(group: _Group, file: KerasCheckpoint) -> tuple[str, str]:
+    """`layers.dense_1` has the path `xdense_1`, and as its name the one that its author gave."""
+    path, name, texts = [], [], group.path.split(".")
+    for at, text in enumerate(texts):
+        if file.is_listed and at and text == texts[0]:
+            continue
+        is_by_class = not file.is_listed and at > 0 and texts[at - 1] == "layers"
+        own = file.layer_names.get(".".join(texts[: at + 1]), "") if is_by_class else text
+        if is_by_class and group.is_in_graph and at == len(texts) - 1:
+            own = str(group.settings.get("name", own))
+        stem, number = re.fullmatch(r"(?s)(.*?)(?:_([0-9]{1,9}))?", text).groups()  # type: ignore[union-attr]
+        role = (
+            re.fullmatch(_ROLES, text)
+            if len(next(iter(group.stored.values())).shape) == 3
+            else None
+        )
+        if role and at == len(texts) - 1:
+            path.append(role[1] or role[2])
+            name += ["attention", path[-1]]
+            continue
+        is_generated = is_by_class or _is_generated(text)
+        path.append(layouts.numbered(stem, int(number or 0)) if is_generated else text)
+        if text.startswith("backward_"):
+            name.append("reverse")
+        elif not (
+            _is_generated(own)
+            or text.startswith("forward_")
+            or (is_by_class and re.fullmatch(rf"{re.escape(stem)}(_[0-9]+)?", own))
+        ):
+            name.append(own)
+    return ".".join(path), ".".join(filter(None, name))
+
+
+def _is_generated(name: str) -> bool:
+    return bool(_class(name) or re.fullmatch(rf"({_CONTAINERS})(_[0-9]+)*", name))

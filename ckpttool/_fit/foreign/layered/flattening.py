@@ -1,0 +1,124 @@
+"""Layers beside a flatten or a reshape, whose order of channels and positions no file shows.
+
+Keras and Flax put the channels last. Most torch models put them first, but some ports do not.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.layouts import ForeignLayer, GraphNode
+from ckpttool._fit.foreign.layered.seats import Seat, is_in_order
+from ckpttool._fit.target import Target
+
+_KERNELS = (layouts.CONVOLUTION, layouts.TRANSPOSED)
+_MATRICES = (layouts.LINEAR, layouts.RECURRENT)
+_ELEMENTWISE = (layouts.NORM, layouts.SLOPE, layouts.PARAMETER)
+_KEEPS_AXES = (
+    r"Activation$|[LlE][Uu]$|Softmax$|Dropout|Noise|Pool|Normalization|Padding|Cropping|UpSampling"
+    r"|^(Add|Subtract|Multiply|Average|Maximum|Minimum|Concatenate|Rescaling|Identity|InputLayer)$"
+    r"|^(Sequential|Functional|Model)$|^Random"
+)
+_SMALLEST_PICTURE = 8  # pixels along each side, for a model that may start by flattening one
+
+
+class Flattened(NamedTuple):
+    dim: int  # of the seat's weight: 1 for what it takes, and 0 for what it gives
+    channels: int
+
+
+def flattened(
+    seats: Mapping[ForeignLayer, Seat], every: Sequence[Seat], target: Target
+) -> dict[Seat, list[Flattened]]:
+    """Find the seats that may take or give all channels of all positions as one vector."""
+    has_graph = all(layer.is_in_graph for layer in seats)
+    found = [*(_by_graph(seats) if has_graph else _by_sizes(every, is_in_order(target)))]
+    result: dict[Seat, list[Flattened]] = {}
+    for seat, how in dict.fromkeys([*found, *_shuffled(every, target)]):
+        result.setdefault(seat, []).append(how)
+        size, step = seat.sizes[1 - how.dim], -1 if how.dim else 1
+        for other in every[seat.rank :: step][1:]:  # the norms on that same vector
+            if other.kind not in _ELEMENTWISE or other.sizes[1] != size:
+                break
+            result[other] = [how._replace(dim=0)]
+    return result
+
+
+def _by_graph(seats: Mapping[ForeignLayer, Seat]) -> Iterator[tuple[Seat, Flattened]]:
+    mixing = {layer: seat for layer, seat in seats.items() if seat.kind not in _ELEMENTWISE}
+    by_node = {layer.node: seat for layer, seat in sorted(mixing.items(), key=lambda x: x[1].rank)}
+    has_kernels = any(seat.kind in _KERNELS for seat in mixing.values())
+    for layer, seat in mixing.items():
+        size = seat.sizes[0]
+        for node in _reshaped_from(layer.node, by_node) if layer.node else ():
+            other = by_node.get(node)
+            if other and seat.kind in _KERNELS:
+                if 1 < size < other.sizes[1]:
+                    yield other, Flattened(0, size)
+                elif 1 < other.sizes[1] < size and other.kind in _KERNELS:
+                    yield seat, Flattened(1, other.sizes[1])
+            elif seat.kind in _MATRICES:
+                channels = other.sizes[1] * has_kernels if other else _channels(node)
+                if 1 < channels < size:
+                    yield seat, Flattened(1, channels)
+
+
+def _reshaped_from(start: GraphNode, ends: Mapping[GraphNode | None, Seat]) -> Iterator[GraphNode]:
+    """The layers and inputs that reach a node through a layer that may move axes."""
+    pending, seen = [(node, False) for node in start.inputs], set()
+    while pending:
+        if (item := pending.pop()) in seen:
+            continue
+        seen.add(item)
+        node, is_reshaped = item
+        if node in ends or not node.inputs:
+            yield from [node] * (is_reshaped or not (node in ends or _keeps_axes(node)))
+        elif not node.kind.startswith("Global"):
+            pending += ((one, is_reshaped or not _keeps_axes(node)) for one in node.inputs)
+
+
+def _keeps_axes(node: GraphNode) -> bool:
+    return bool(re.search(_KEEPS_AXES, node.kind))
+
+
+def _channels(start: GraphNode) -> int:
+    """How many channels the model's input has, if it is a picture or a volume."""
+    shape = start.settings.get("batch_shape") or start.settings.get("batch_input_shape")
+    is_picture = isinstance(shape, list) and len(shape) > 3 and type(shape[-1]) is int
+    return shape[-1] if shape and is_picture else 0
+
+
+def _by_sizes(seats: Sequence[Seat], is_ordered: bool) -> Iterator[tuple[Seat, Flattened]]:
+    """Without a graph: any size that the layers declared before do not account for."""
+    mixing = [seat for seat in seats if seat.kind not in _ELEMENTWISE]
+    kernels = [seat for seat in mixing if seat.kind in _KERNELS]
+    given: set[int] = set()  # since the last convolution, with that one's own
+    for at, seat in enumerate(mixing):
+        takes, gives = seat.sizes
+        if seat.kind in _MATRICES and not (is_ordered and takes in given):
+            nearest = sorted(kernels, key=lambda one: (one.rank > seat.rank, -one.rank))
+            sizes = [one.sizes[1] for one in nearest if 1 < one.sizes[1] < takes]
+            if sizes and (at or not is_ordered or kernels[0].sizes[0] <= 4):
+                yield seat, Flattened(1, next((n for n in sizes if takes % n == 0), sizes[0]))
+            elif not at and takes == 3 * max(math.isqrt(takes // 3), _SMALLEST_PICTURE) ** 2:
+                yield seat, Flattened(1, 3)
+        if seat.kind == layouts.LINEAR:
+            # A first convolution that takes more than colours is fed by another layer.
+            fed = mixing[at + 1 : at + 2] or [one for one in kernels[:1] if one.sizes[0] > 4]
+            sizes = [one.sizes[0] for one in (fed if is_ordered else kernels) if one in kernels]
+            if channels := next((n for n in sizes if 1 < n < gives and gives % n == 0), 0):
+                yield seat, Flattened(0, channels)
+        own = {gives, 2 * gives} if seat.kind == layouts.RECURRENT else {gives}
+        given = own if seat.kind in _KERNELS else given | own
+
+
+def _shuffled(seats: Sequence[Seat], target: Target) -> Iterator[tuple[Seat, Flattened]]:
+    """The convolutions before a PixelShuffle, whose order is not that of `depth_to_space`."""
+    factors = {own["upscale_factor"] for own in target.settings.values() if "upscale_factor" in own}
+    kernels = [seat for seat in seats if seat.kind in _KERNELS]
+    for seat, after in zip(kernels, [*kernels[1:], None], strict=False):
+        for channels, rest in (divmod(seat.sizes[1], factor**2) for factor in factors if factor):
+            if channels > 1 and not rest and (after is None or after.sizes[0] == channels):
+                yield seat, Flattened(0, channels)

@@ -1,0 +1,329 @@
+"""From a file's layers to causes: the steps that are sure, the guesses, and what nothing mends."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool._base.hints import Words, phrase
+from ckpttool._base.keys import folded, join, leaf, parent
+from ckpttool._base.notes import Note
+from ckpttool._base.text import counted, listed
+from ckpttool._conventions import norms
+from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.flattening import Flattened, flattened
+from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
+from ckpttool._fit.foreign.layered.seating import Seated, seated
+from ckpttool._fit.foreign.layered.seats import Seat, seats_of
+from ckpttool._fit.target import Target
+from ckpttool._tensor.lazy import LazyTensor, without_ones
+from ckpttool._weights.state_dict import StateDict
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.keys import Move, Rename
+from ckpttool._weights.steps.rebuild import in_place, rebuilds
+from ckpttool._weights.transforms.arithmetic import Plus
+from ckpttool._weights.transforms.base import Task, Transform
+from ckpttool._weights.transforms.joins import Concat
+from ckpttool._weights.transforms.rearrange import Rearrange
+
+_Readings = list[tuple[str, Sequence[Step]]]
+
+_CODE = "other-framework"
+_CHOOSE = phrase("choose a reading in the file that {save_recipe} writes, and check the outputs")
+_MUST_AGREE = ("num_groups", "num_heads", "nonlinearity")  # settings that no shape shows
+
+
+class Translation:
+    """The layers of a framework's file against a target.
+
+    A layer is known by its tensors, whatever their keys are by now. Those that a recipe has dealt
+    with, or that fit as they are, are left alone.
+    """
+
+    def __init__(
+        self,
+        framework: str,
+        layers: Sequence[ForeignLayer],
+        stored: Tensors,
+        state: StateDict,
+        target: Target,
+    ) -> None:
+        self._framework, self._stored, self._target = framework, stored, target
+        self._present = set(state.entries)
+        views = {v.view: key for key, v in state.entries.items() if isinstance(v, LazyTensor)}
+        self._now = {key: views[one.view] for key, one in stored.items() if one.view in views}
+        self._pending = [layer for layer in layers if self._is_pending(layer)]
+        self._seats = seats_of(target) if self._pending else []
+        self._filled = self._present - set(self._keys(self._pending))
+        self._free = [s for s in self._seats if not self._filled >= set(s.layer.keys.values())]
+        self._seated = seated(self._pending, self._free, self._seats, target)
+        # What is already converted still tells of the others' order and neighbours.
+        self._all = self._seated
+        if self._seated and len(self._pending) < len(layers):
+            self._all = seated(layers, self._seats, self._seats, target)
+
+    def _is_pending(self, layer: ForeignLayer) -> bool:
+        if not all(key in self._now for key in layer.keys):
+            return False
+        if any(self._now[key] not in self._target.weights.entries for key in layer.keys):
+            return True
+        work = (task for one in layer.conversions[:1] for task, _ in one.work)
+        changed = (key for task in work for key in task.sources if key in layer.keys)
+        return any(  # renamed, and still in its framework's layout
+            leaf(self._now[key]) != leaf(key) and without_ones(self._stored[key].shape)[1:]
+            for key in changed
+        )
+
+    def _keys(self, layers: Iterable[ForeignLayer]) -> list[str]:
+        return [self._now[key] for layer in layers for key in layer.keys]
+
+    def _names(self, layers: Iterable[ForeignLayer]) -> str:
+        keys = ((layer, self._now[layer.keys[0]]) for layer in layers)
+        paths = (parent(key).removesuffix(".vars") or key for _, key in keys)
+        return listed(folded(dict.fromkeys(paths)), 3)
+
+    def notes(self) -> list[Note]:
+        """Say where the framework's eps is not the model's."""
+        found: dict[tuple[float, float, bool, bool], list[str]] = {}
+        for layer, one in self._seated.items():
+            if gap := _eps_gap(layer, one.seat):
+                how = (*gap, layer.has_stated_eps, _takes_up_eps(layer, one.seat))
+                found.setdefault(how, []).append(one.seat.layer.path)
+        notes = []
+        for (ours, theirs, is_stated, is_taken_up), paths in found.items():
+            source = "the file" if is_stated else f"{self._framework}, by default"
+            message = f"{listed(folded(paths), 3)}: eps is {ours:g} in {source}, but {theirs:g} in "
+            message += "the model" + (
+                f"; the difference was added to {norms.VARIANCE}, which is right in eval mode"
+                if is_taken_up
+                else ", so the outputs differ"
+            )
+            hint = f"build those layers with eps={ours:g}" + (
+                ", and convert the file again" if is_taken_up else ""
+            )
+            notes.append(Note("other-eps", message, hint))
+        return notes
+
+    def causes(self) -> list[Cause]:
+        """One cause for all that is sure, one for each doubt, and one for each obstacle."""
+        places = {layer: one.seat for layer, one in (self._all | self._seated).items()}
+        reshaped = flattened(places, self._seats, self._target) if places else {}
+        obstacles = {layer: self._obstacle(layer) for layer in self._pending}
+        doubts = {
+            layer: self._doubt(layer, reshaped) for layer, why in obstacles.items() if not why
+        }
+        batches: dict[str, list[ForeignLayer]] = {"": []}
+        for layers in self._sharing_keys(doubts):
+            doubt = next(filter(None, (doubts[layer] for layer in layers)), "")
+            batches.setdefault(doubt, []).extend(layers)
+        causes, done, taken = [], set[ForeignLayer](), set(self._present)
+        for doubt, layers in batches.items():
+            taken -= set(self._keys(layers))
+            if not layers or not taken.isdisjoint(self._destinations(layers)):
+                taken.update(self._keys(layers))
+                continue
+            taken.update(self._destinations(layers))
+            done.update(layers)
+            causes.append(self._cause(layers, doubt, reshaped))
+        left: dict[str, list[ForeignLayer]] = {}
+        for layer in (layer for layer in self._pending if layer not in done):
+            why = obstacles[layer] or "its place in the model depends on layers that have none"
+            left.setdefault(why, []).append(layer)
+        empty = [key for seat in self._free for key in _keys_of(seat) if key not in taken]
+        for why, layers in left.items():
+            causes.append(self._refusal(layers, why, empty))
+            empty = []
+        return causes
+
+    def _obstacle(self, layer: ForeignLayer) -> str:
+        name = self._target.name
+        if layer.obstacle or not layer.conversions:
+            return layer.obstacle or "no kind of layer whose layout in torch is known"
+        if not (one := self._seated.get(layer)):
+            return f"{name} has not as many layers of this kind and these shapes"
+        if lone := one.conversion.keys.keys() - one.seat.shapes.keys():
+            return f"{one.seat.layer.path} in {name} has no {listed(sorted(lone))}"
+        for setting in _MUST_AGREE:
+            ours, theirs = layer.settings.get(setting), one.seat.settings.get(setting)
+            if ours and theirs and ours != theirs:
+                return f"{setting} is {ours}, but {theirs} in {name}"
+        return ""
+
+    def _doubt(self, layer: ForeignLayer, reshaped: Collection[Seat]) -> str:
+        one, name = self._seated[layer], self._target.name
+        earlier = self._all.get(layer, one)
+        if one.is_guess or earlier.is_guess:
+            rivals = one.rivals or earlier.rivals or [layer]
+            seats = ((self._seated.get(x) or self._all[x]).seat.layer.path for x in rivals)
+            return f"nothing shows which is which of {listed(folded(seats), 3)}"
+        if one.others:
+            kinds = {way.kind for way in (one.conversion, *one.others)}
+            if kinds == {layouts.TRANSPOSED}:
+                return "no file shows whether transpose_kernel was set"
+            return f"nothing shows which kind of layer it is: {' or '.join(sorted(kinds))}"
+        if one.seat in reshaped:
+            return (
+                f"beside a flatten or a reshape, where {self._framework} puts the channels last, "
+                f"and nothing shows where {name} does"
+            )
+        sizes = without_ones(one.seat.weight or one.seat.shapes.get(""))
+        is_own_code = not one.seat.is_plain or one.seat.kind == layouts.PARAMETER
+        if len(set(sizes)) < len(sizes) and (is_own_code or layer.doubt):
+            return layer.doubt or f"no shape shows in which order {name} has its axes"
+        return ""
+
+    def _sharing_keys(self, layers: Collection[ForeignLayer]) -> Iterator[list[ForeignLayer]]:
+        """The layers that fill one tensor together, if all are there; and each other one alone."""
+        by_seat = {self._seated[layer].seat: layer for layer in layers}
+        groups: dict[str, list[Seat]] = {}
+        for seat in self._seats:
+            shared = (key for key in seat.layer.keys.values() if leaf(key).startswith("in_proj_"))
+            groups.setdefault(next(shared, seat.layer.path), []).append(seat)
+        for seats in groups.values():
+            if all(seat in by_seat for seat in seats):
+                yield [by_seat[seat] for seat in seats]
+
+    def _destinations(self, layers: Iterable[ForeignLayer]) -> list[str]:
+        return [key for layer in layers for key in _keys_of(self._seated[layer].seat)]
+
+    def _cause(
+        self, layers: list[ForeignLayer], doubt: str, reshaped: Mapping[Seat, list[Flattened]]
+    ) -> Cause:
+        known = self._target.weights.entries.keys() - self._filled
+        keys = [*self._keys(layers), *(key for key in self._destinations(layers) if key in known)]
+        message = (
+            f"{counted(len(layers), 'layer')} under {self._framework}'s names and layouts, such as "
+            f"{self._names(layers[:1])} for {self._seated[layers[0]].seat.layer.path}"
+        )
+        cause = Cause(
+            code=_CODE,
+            message=message.replace("s's ", "s' "),
+            keys=list(dict.fromkeys(keys)),
+            remedy=self._steps(layers),
+        )
+        if not doubt:
+            return cause
+        return dataclasses.replace(
+            cause,
+            message=f"{self._names(layers)}: {doubt}",
+            certainty="guess",
+            alternatives=_readings({x: self._seated[x] for x in layers}, reshaped),
+            hint=_CHOOSE,
+        )
+
+    def _refusal(self, layers: list[ForeignLayer], why: str, empty: list[str]) -> Cause:
+        hint: Words = phrase(
+            "build the model as the file's was, or map these with a {recipe}; "
+            "{exclude} leaves out what the model does not need"
+        )
+        if weights := [key for key in empty if leaf(key) != norms.COUNTER]:
+            why += f"; nothing fills {listed(folded(weights), 3)}"
+        known = self._target.weights.entries
+        keys = [*self._keys(layers), *(key for key in empty if key in known)]
+        return Cause(code=_CODE, message=f"{self._names(layers)}: {why}", keys=keys, hint=hint)
+
+    def _steps(self, layers: Sequence[ForeignLayer]) -> list[Step]:
+        """Transform the tensors under the keys that they have, and then rename all at once."""
+        work: list[tuple[Task, Transform]] = []
+        parts: dict[str, list[str]] = {}
+        for layer in layers:
+            seat = self._seated[layer].seat
+            conversion = _completed(layer, self._seated[layer].conversion, seat)
+            work += conversion.work
+            for name, key in seat.layer.keys.items():
+                parts.setdefault(key, []).extend(
+                    [conversion.keys[name]] if name in conversion.keys else []
+                )
+        moves = {keys[0]: new for new, keys in parts.items() if len(keys) == 1}
+        for new, keys in parts.items():
+            if keys[1:]:
+                work.append((Task(tuple(keys), (f"{keys[0]}_all",)), Concat()))
+                moves[f"{keys[0]}_all"] = new
+        rounds: dict[int, list[tuple[Task, Transform]]] = {}
+        depths: dict[str, int] = {}
+        for task, transform in work:
+            depth = max(depths.get(key, 0) for key in task.sources)
+            depths.update(dict.fromkeys(task.destinations, depth + 1))
+            spelt = (tuple(self._now.get(key, key) for key in keys) for keys in task)
+            rounds.setdefault(depth, []).append((Task(*spelt), transform))
+        steps = [step for depth in sorted(rounds) for step in rebuilds(rounds[depth])]
+        moves = {self._now.get(old, old): new for old, new in moves.items()}
+        return [*steps, Move({o: n for o, n in moves.items() if o != n}, Rename.reasons)]
+
+
+def _keys_of(seat: Seat) -> list[str]:
+    keys = seat.layer.keys
+    counter = [join(parent(keys[norms.MEAN]), norms.COUNTER)] if norms.MEAN in keys else []
+    return [*keys.values(), *counter]
+
+
+def _completed(layer: ForeignLayer, conversion: Conversion, seat: Seat) -> Conversion:
+    """With the ones and zeros that stand for a scale or a bias which is switched off."""
+    conversion = conversion.copy()
+    for name, shape in seat.shapes.items():
+        is_neutral = "bias" in name or (name, seat.kind) == ("weight", layouts.NORM)
+        if name not in conversion.keys and is_neutral and len(shape) == 1:
+            conversion.fill(name, shape[0], float(name == "weight"))
+    if (gap := _eps_gap(layer, seat)) and _takes_up_eps(layer, seat):
+        conversion.turn(norms.VARIANCE, Plus(float(f"{gap[0] - gap[1]:.7g}")))
+    return conversion
+
+
+def _eps_gap(layer: ForeignLayer, seat: Seat) -> tuple[float, float] | None:
+    ours, theirs = layer.settings.get("eps"), seat.settings.get("eps")
+    return (
+        (ours, theirs) if ours and theirs and not math.isclose(ours, theirs, rel_tol=1e-4) else None
+    )
+
+
+def _takes_up_eps(layer: ForeignLayer, seat: Seat) -> bool:
+    """Whether a variance can make up for another eps, as only their sum counts."""
+    return layer.has_stated_eps and norms.VARIANCE in seat.shapes
+
+
+def _readings(
+    layers: Mapping[ForeignLayer, Seated], reshaped: Mapping[Seat, list[Flattened]]
+) -> _Readings:
+    """The other readings of a guess, as steps on the target's keys."""
+    readings: _Readings = []
+    rivals = [one.seat.layer for one in layers.values() if one.is_guess]
+    for x, y in zip(rivals, rivals[1:9], strict=False):
+        names = [name for name in x.keys if name in y.keys and x.keys[name] != y.keys[name]]
+        swap = {a.keys[name]: b.keys[name] for name in names for a, b in ((x, y), (y, x))}
+        if len(names) == len(x.keys) == len(y.keys):
+            words = f"if {x.path} and {y.path} are the other way round, also"
+            readings.append((words, [Move(swap, Rename.reasons)]))
+    for one in layers.values():
+        seat, path = one.seat, one.seat.layer.path
+        is_square = len(seat.weight) > 2 and seat.weight[0] == seat.weight[1]
+        if one.others and is_square and one.conversion.kind == seat.kind == layouts.TRANSPOSED:
+            turns = [Rearrange("i o ... -> o i ..."), *layouts.flips(seat.weight)]
+            steps = [step for turn in turns for step in in_place({seat.layer.keys["weight"]: turn})]
+            readings.append((f"if {path} had transpose_kernel=True, also", steps))
+        elif len(shape := seat.weight or seat.shapes.get("", ())) == 2 and len(set(shape)) == 1:
+            if not one.is_guess and seat not in reshaped:
+                key = seat.layer.keys.get("weight") or next(iter(seat.layer.keys.values()))
+                steps = [*in_place({key: layouts.TRANSPOSE})]
+                readings.append((f"if {path} is transposed, also", steps))
+    for dim in (1, 0):
+        found = {
+            key: turn
+            for one in layers.values()
+            for how in reshaped.get(one.seat, ())
+            if how.dim == dim
+            for key, turn in _channels_first(one.seat, how).items()
+        }
+        if found:
+            words = "if the model puts the channels first, as most do, also"
+            readings.append((words, in_place(found)))
+    return readings
+
+
+def _channels_first(seat: Seat, how: Flattened) -> dict[str, Any]:
+    pattern = "o (p c) ... -> o (c p) ..." if how.dim else "(p c) ... -> (c p) ..."
+    names = [name for name in seat.shapes if not how.dim or name in ("weight", "weight_ih")]
+    if seat.kind == layouts.TRANSPOSED or seat.sizes[1 - how.dim] % how.channels:
+        return {}
+    turn = Rearrange(pattern, (("c", how.channels),))
+    return {seat.layer.keys[name]: turn for name in names}
