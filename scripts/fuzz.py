@@ -37,6 +37,8 @@ TARGETS = {
     "tar-archive": (["in-tar"], None),
     "gzip": (["in-gzip"], None),
     "npz": (["arrays.npz", "small.npz"], None),
+    "keras": (["keras2.h5", "keras3.weights.h5", "keras3.keras"], None),
+    "flax": (["flax.msgpack"], None),
     "index-page": (["page"], None),
 }
 # Likewise for trainers' folders: the sample, and a glob of its one file. Of a ZIP, its pickle.
@@ -63,12 +65,14 @@ FOLDERS = {
 def write_samples(folder: Path) -> None:
     import torch
 
+    from tests.foreign.layered_files import write_layered_samples
     from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
     from tests.samples import write_all, write_archives
     from tests.tensor.test_tensors import special_tensors
 
     warnings.simplefilter("ignore")
     write_archives(folder, write_all(folder))
+    write_layered_samples(folder)
     for name in ("zip", "deflated", "legacy", "safetensors"):
         (folder / f"cut-{name}").write_bytes((folder / name).read_bytes()[:-40] + bytes(8))
     (folder / "page").write_text(

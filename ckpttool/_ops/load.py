@@ -47,6 +47,8 @@ def load(
 
     place = usable_device(device)
     rules = key_rules(**keys)
+    # Another framework's values come as they are stored, so Paddle's layout is only a warning here.
+    rules = rules._replace(allow=(*rules.allow, "foreign-layout"))
     with open_source(source, rules) as checkpoint:
         plan = prepare(checkpoint, rules)
         state = state_dict_of(plan.weights, place)

@@ -161,7 +161,8 @@ def test_paddles_matrices_must_be_transposed(trial, refusal, tmp_path, build, na
 def test_a_matrix_of_paddles_that_may_be_an_embedding_is_not_guessed(refusal, tmp_path):
     path = as_paddle_saves(units(), tmp_path / "m.pdparams", has_table=False)
     assert refusal("fix", path, "--auto", "-o", "b.pth") == "foreign-layout"
-    assert ckpttool.load(path, allow=["foreign-layout"])["out.weight"].shape == (6, 3)
+    with pytest.warns(ckpttool.CheckpointWarning):
+        assert ckpttool.load(path)["out.weight"].shape == (6, 3)
 
 
 def test_a_layer_that_fits_only_before_the_head_stays(trial):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import leaf, parent
+from ckpttool._base.keys import is_index, leaf, parent
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.keras_graph import ListedLayer, listed_layers, snake_case
 from ckpttool._fit.foreign.layered import layouts
@@ -34,7 +34,7 @@ _CLASSES = {
     r"((forward|backward)_)?(lstm|gru|simple_rnn)(_cell)?": "recurrent",
     r"p_re_lu": "slope",
     r"multi_head_attention|grouped_query_attention": "attention",
-    r"normalization|einsum_dense|conv_lstm[123]d(_cell)?|cu_dnn_?\w+|locally_connected[12]d": "other",
+    r"normalization|einsum_dense|(conv_lstm|cu_dnn|locally_connected)\w*": "other",
 }
 _CONTAINERS = r"layers|cell|vars|sequential|functional|model|bidirectional|time_distributed|rnn"
 _ROLES = r"_?(?:(query|key|value)|(?:attention_)?(out)put)(_dense)?"
@@ -190,7 +190,7 @@ def _layers_of(group: _Group, file: KerasCheckpoint) -> Iterator[ForeignLayer]:
         if keys := _named(group, kind, file.is_listed):
             with contextlib.suppress(Unsuited, KeyError):
                 ways[kind] = _conversions(kind, keys, group)
-    path, name = _path_and_name(group, file)
+    path, name = _path_and_name(group, file, is_attention=kinds == ["attention"])
     ways = {kind: parts for kind, parts in ways.items() if parts}
     if not ways:
         yield from _loose(group, path, name, is_keras_own=len(kinds) == 1)
@@ -233,7 +233,7 @@ def _loose(group: _Group, path: str, name: str, *, is_keras_own: bool) -> Iterat
 
 
 def _conversions(kind: str, keys: Mapping[str, str], group: _Group) -> list[Conversion]:
-    """A conversion for each of the torch layers that this one is. None if the shapes are not its."""
+    """A conversion for each torch layer that this one is; none if its shapes rule the kind out."""
     stored, bias = group.stored, keys.get("bias")
     first = keys.get(_LEAVES[kind][0], "")
     if "norm" in kind:
@@ -305,50 +305,49 @@ def _obstacle(kind: str, group: _Group, file: KerasCheckpoint) -> str:
         return "Theano's kernels are flipped; load the file in Keras with TensorFlow, and save it"
     if kind != "recurrent":
         return ""
-    _, (hidden, columns), *bias = (tensor.shape for tensor in group.stored.values())
+    keys = _named(group, kind, file.is_listed) or {}
+    shapes = {name: group.stored[key].shape for name, key in keys.items()}
+    (hidden, columns), bias = shapes["recurrent_kernel"], shapes.get("bias")
     if columns == hidden:
         return ""
     is_old = bool(re.match(r"(1|2\.[012])\.", file.version)) and "-tf" not in file.version
     gates = group.settings.get("recurrent_activation", "hard_sigmoid" if is_old else "sigmoid")
     if (group.settings.get("activation", "tanh"), gates) != ("tanh", "sigmoid"):
         return "its activations are not tanh and sigmoid, which torch's LSTM and GRU always use"
-    resets_after = len(bias[0]) == 2 if bias else group.settings.get("reset_after")
+    resets_after = len(bias) == 2 if bias else group.settings.get("reset_after")
     if columns == 3 * hidden and not resets_after:
         return "only a GRU with reset_after=True computes as torch's does"
     return ""
 
 
-def _path_and_name(group: _Group, file: KerasCheckpoint) -> tuple[str, str]:
+def _path_and_name(group: _Group, file: KerasCheckpoint, *, is_attention: bool) -> tuple[str, str]:
     """`layers.dense_1` has the path `xdense_1`, and as its name the one that its author gave."""
     path, name, texts = [], [], group.path.split(".")
-    for at, text in enumerate(texts):
+    role = re.fullmatch(_ROLES, texts[-1]) if is_attention else None
+    for at, text in enumerate(texts[:-1] if role else texts):
         if file.is_listed and at and text == texts[0]:
             continue
-        is_by_class = not file.is_listed and at > 0 and texts[at - 1] == "layers"
-        own = file.layer_names.get(".".join(texts[: at + 1]), "") if is_by_class else text
-        if is_by_class and group.is_in_graph and at == len(texts) - 1:
-            own = str(group.settings.get("name", own))
-        stem, number = re.fullmatch(r"(?s)(.*?)(?:_([0-9]{1,9}))?", text).groups()  # type: ignore[union-attr]
-        role = (
-            re.fullmatch(_ROLES, text)
-            if len(next(iter(group.stored.values())).shape) == 3
-            else None
-        )
-        if role and at == len(texts) - 1:
-            path.append(role[1] or role[2])
-            name += ["attention", path[-1]]
-            continue
-        is_generated = is_by_class or _is_generated(text)
-        path.append(layouts.numbered(stem, int(number or 0)) if is_generated else text)
+        stem, number = _stem_and_number(text)
+        own, is_by_class = text, not file.is_listed and at > 0 and texts[at - 1] == "layers"
+        if is_by_class:
+            own = file.layer_names.get(".".join(texts[: at + 1]), "")
+            own = own or (str(group.settings.get("name", "")) if at == len(texts) - 1 else "")
+            own = "" if _stem_and_number(own)[0] == stem else own
+        path.append(layouts.numbered(stem, number) if is_by_class or _is_generated(text) else text)
         if text.startswith("backward_"):
             name.append("reverse")
-        elif not (
-            _is_generated(own)
-            or text.startswith("forward_")
-            or (is_by_class and re.fullmatch(rf"{re.escape(stem)}(_[0-9]+)?", own))
-        ):
+        elif own and not _is_generated(own) and not text.startswith("forward_"):
             name.append(own)
-    return ".".join(path), ".".join(filter(None, name))
+    if role:
+        return ".".join([*path, role[1] or role[2]]), ".".join(
+            [*(name or ["attention"]), role[1] or role[2]]
+        )
+    return ".".join(path), ".".join(name)
+
+
+def _stem_and_number(name: str) -> tuple[str, int]:
+    stem, _, number = name.rpartition("_")
+    return (stem, int(number)) if stem and is_index(number) else (name, 0)
 
 
 def _is_generated(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Flax's msgpack: nested maps of arrays. msgpack walks them, and only each array's place is kept."""
+"""Flax's msgpack: nested maps of arrays. msgpack walks them, and only their places are kept."""
 
 import math
 import re

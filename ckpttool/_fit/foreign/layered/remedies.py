@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from itertools import pairwise
 
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded, join, leaf, parent
@@ -31,6 +31,7 @@ _Readings = list[tuple[str, Sequence[Step]]]
 
 _CODE = "other-framework"
 _CHOOSE = phrase("choose a reading in the file that {save_recipe} writes, and check the outputs")
+_MOST_SWAPS = 9  # layers whose neighbours a recipe offers to swap
 _MUST_AGREE = ("num_groups", "num_heads", "nonlinearity")  # settings that no shape shows
 
 
@@ -193,12 +194,12 @@ class Translation:
         known = self._target.weights.entries.keys() - self._filled
         keys = [*self._keys(layers), *(key for key in self._destinations(layers) if key in known)]
         message = (
-            f"{counted(len(layers), 'layer')} under {self._framework}'s names and layouts, such as "
+            f"{counted(len(layers), 'layer')} named and laid out as in {self._framework}, such as "
             f"{self._names(layers[:1])} for {self._seated[layers[0]].seat.layer.path}"
         )
         cause = Cause(
             code=_CODE,
-            message=message.replace("s's ", "s' "),
+            message=message,
             keys=list(dict.fromkeys(keys)),
             remedy=self._steps(layers),
         )
@@ -288,7 +289,7 @@ def _readings(
     """The other readings of a guess, as steps on the target's keys."""
     readings: _Readings = []
     rivals = [one.seat.layer for one in layers.values() if one.is_guess]
-    for x, y in zip(rivals, rivals[1:9], strict=False):
+    for x, y in pairwise(rivals[:_MOST_SWAPS]):
         names = [name for name in x.keys if name in y.keys and x.keys[name] != y.keys[name]]
         swap = {a.keys[name]: b.keys[name] for name in names for a, b in ((x, y), (y, x))}
         if len(names) == len(x.keys) == len(y.keys):
@@ -301,12 +302,12 @@ def _readings(
             turns = [Rearrange("i o ... -> o i ..."), *layouts.flips(seat.weight)]
             steps = [step for turn in turns for step in in_place({seat.layer.keys["weight"]: turn})]
             readings.append((f"if {path} had transpose_kernel=True, also", steps))
-        elif len(shape := seat.weight or seat.shapes.get("", ())) == 2 and len(set(shape)) == 1:
-            if not one.is_guess and seat not in reshaped:
-                key = seat.layer.keys.get("weight") or next(iter(seat.layer.keys.values()))
-                steps = [*in_place({key: layouts.TRANSPOSE})]
-                readings.append((f"if {path} is transposed, also", steps))
-    for dim in (1, 0):
+        name = "weight" if "weight" in seat.shapes else ""
+        shape = seat.shapes.get(name, ())
+        if len(shape) == 2 and shape[0] == shape[1] and not one.is_guess and seat not in reshaped:
+            steps = [*in_place({seat.layer.keys[name]: layouts.TRANSPOSE})]
+            readings.append((f"if {path} is transposed, also", steps))
+    for dim, side in ((1, "inputs"), (0, "outputs")):
         found = {
             key: turn
             for one in layers.values()
@@ -315,12 +316,12 @@ def _readings(
             for key, turn in _channels_first(one.seat, how).items()
         }
         if found:
-            words = "if the model puts the channels first, as most do, also"
+            words = f"if their {side} have the channels first, as in most models, also"
             readings.append((words, in_place(found)))
     return readings
 
 
-def _channels_first(seat: Seat, how: Flattened) -> dict[str, Any]:
+def _channels_first(seat: Seat, how: Flattened) -> dict[str, Transform]:
     pattern = "o (p c) ... -> o (c p) ..." if how.dim else "(p c) ... -> (c p) ..."
     names = [name for name in seat.shapes if not how.dim or name in ("weight", "weight_ih")]
     if seat.kind == layouts.TRANSPOSED or seat.sizes[1 - how.dim] % how.channels:

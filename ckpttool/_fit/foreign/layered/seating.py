@@ -165,7 +165,7 @@ class _Seating:
         return left if len(left) < len(groups) else None
 
     def _by_scopes(self, groups: list[_Group]) -> list[_Group] | None:
-        """Keep a block's layers together, once some of them show which block of the target it is."""
+        """Keep a block's layers together, once some show which block of the target it is."""
         sizes = Counter(path for seat in self._every for path in ancestors(seat.layer.path))
         scopes: dict[str, list[ForeignLayer]] = {}
         for layer in self._layers:

@@ -1,4 +1,4 @@
-"""A target's layers, cut as Keras and Flax cut theirs: one direction of an LSTM, or a third of qkv."""
+"""A target's layers, cut as Keras and Flax cut theirs: an LSTM's direction, or a third of qkv."""
 
 import re
 from collections.abc import Iterator, Mapping
