@@ -28,6 +28,7 @@ def compare_plans(
     progress: Progress = SILENT,
     *,
     ignore_dtype: bool = False,
+    known: Sequence[Cause] = (),
 ) -> Diff:
     """Compare the weights of two plans. Values are compared only if there is a `tolerance`."""
     a, b = (plan.weights.entries for plan in plans)
@@ -49,7 +50,7 @@ def compare_plans(
         origin=plans[0].weights.origin,
     )  # fmt: skip
     is_as_stored = all(plan.is_as_stored for plan in plans)
-    return conclude(evidence, notes=notes, sizes=sizes, is_as_stored=is_as_stored)
+    return conclude(evidence, notes=notes, sizes=sizes, is_as_stored=is_as_stored, known=known)
 
 
 def conclude(

@@ -277,7 +277,8 @@ def _next_step(diff: Diff) -> Words | None:
     if any(cause.code == "several-copies" for cause in causes):
         return None
     if not adapted:
-        is_open = any(c.certainty == "guess" and c.code != "averaged-copy" for c in causes)
+        guesses = {cause.code for cause in causes if cause.certainty == "guess"}
+        is_open = guesses - {"averaged-copy", "other-framework"}
         return _PORT if is_open else None
     saving = option("save_recipe", "recipe.toml")
     if not is_available("save_recipe"):

@@ -18,6 +18,7 @@ from ckpttool._diff import compare
 from ckpttool._diff.configs import config_notes
 from ckpttool._diff.distances import Tolerance
 from ckpttool._diff.result import Diff
+from ckpttool._fit.foreign.frameworks import proven_layers
 from ckpttool._fit.target import Target
 from ckpttool._fit.verdict import same_as_target
 from ckpttool._io.output import Destination
@@ -143,7 +144,10 @@ def _with_source(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
-        found = compare.compare_plans(plans, names, tolerance, progress, ignore_dtype=ignore_dtype)
+        known = [] if tolerance is None else proven_layers(*plans, names[1])
+        found = compare.compare_plans(
+            plans, names, tolerance, progress, ignore_dtype=ignore_dtype, known=known
+        )
         notes = config_notes(first, second, names, are_dequantized=rules.dequantize)
         found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)

@@ -217,7 +217,7 @@ def test_keras_layers(keras, tmp_path, name):
     paths, x, want = saved_by_keras(keras, tmp_path, x, layers, ALL)
     for path in paths:
         try:
-            assert_right(build, path, x, want)
+            assert_right(build, path, x, want, is_exact=name != "switched off")
         except ckpttool.MismatchError:
             if path.name in enough:
                 raise

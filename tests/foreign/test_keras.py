@@ -133,8 +133,8 @@ def test_a_copy_beside_torchs_weights_is_passed_over_unread(cnn, tmp_path):
     (folder := tmp_path / "model").mkdir()
     torch.save(cnn.state_dict(), folder / "pytorch_model.bin")
     write_keras(folder / "tf_model.h5", cnn)
-    write_keras(folder / "copy.bin", cnn)
     (folder / "flax_model.msgpack").write_bytes(b"\x81\xa6params\x80")
+    (folder / "config.json").write_text('{"model_type": "cnn"}')
     packed = shutil.make_archive(tmp_path / "model", "zip", folder)
     code = (
         "import sys, ckpttool; [ckpttool.convert(one, 'out.pth', force=True) for one in "

@@ -28,8 +28,11 @@ def gives(model, x, want):
         return torch.allclose(model.eval()(x), want, rtol=1e-4, atol=1e-4 * want.abs().max().item())
 
 
-def assert_right(build, path, x, want):
-    """`auto` gives the outputs, and so do the recipes that `fix` and `diff` save."""
+def assert_right(build, path, x, want, *, is_exact=True):
+    """`auto` gives the outputs, and so do the recipes that `fix` and `diff` save.
+
+    If only bytes moved, so that it `is_exact`, then `diff` proves the result by its values.
+    """
     folder = Path(path).parent
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ckpttool.CheckpointWarning)
@@ -47,6 +50,10 @@ def assert_right(build, path, x, want):
             assert gives(model, x, want)
             ckpttool.load_into(model := build(), path, recipe=recipe, auto=True)
             assert gives(model, x, want)
+        twin = ckpttool.load(folder / "fixed.pth")
+        causes = [one for one in ckpttool.diff(path, twin).causes if one.certainty == "proven"]
+        proven = ckpttool.load(path, recipe=[step for cause in causes for step in cause.steps])
+        assert not is_exact or ckpttool.diff(proven, twin).ok
 
 
 def refused(build, path, **options):

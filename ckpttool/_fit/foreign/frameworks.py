@@ -22,3 +22,15 @@ class Framework(Protocol):
 def framework_of(state: StateDict) -> Framework | None:
     name = _MODULES.get(state.origin.weights_format) if state.origin else None
     return cast(Framework, importlib.import_module(f".{name}", __package__)) if name else None
+
+
+def proven_layers(plan: Plan, twin: Plan, twin_name: str) -> list[Cause]:
+    """The conversion of those of Keras' or Flax's layers whose values a torch file has too."""
+    origin, other = plan.weights.origin, twin.weights.origin
+    if not origin or origin.weights_format not in ("keras", "flax"):
+        return []
+    if other and other.weights_format in _MODULES:
+        return []
+    module = importlib.import_module(f".{_MODULES[origin.weights_format]}", __package__)
+    causes: list[Cause] = module.proofs(plan.weights, Target(name=twin_name, weights=twin.weights))
+    return causes

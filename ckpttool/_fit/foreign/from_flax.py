@@ -42,7 +42,11 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return _translation(state, target).causes()
 
 
-def _translation(state: StateDict, target: Target) -> Translation:
+def proofs(state: StateDict, twin: Target) -> list[Cause]:
+    return _translation(state, twin, by_values=True).proofs()
+
+
+def _translation(state: StateDict, target: Target, *, by_values: bool = False) -> Translation:
     assert state.origin
     views = {value.view for value in state.entries.values() if isinstance(value, LazyTensor)}
     sets = (
@@ -51,7 +55,7 @@ def _translation(state: StateDict, target: Target) -> Translation:
         if isinstance(value, dict)
     )
     stored = max(sets, key=lambda own: sum(tensor.view in views for tensor in own.values()))
-    return Translation("Flax", list(_layers(stored)), stored, state, target)
+    return Translation("Flax", list(_layers(stored)), stored, state, target, by_values=by_values)
 
 
 def _layers(stored: Tensors) -> Iterator[ForeignLayer]:

@@ -62,13 +62,17 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return _translation(state, target).causes()
 
 
-def _translation(state: StateDict, target: Target) -> Translation:
+def proofs(state: StateDict, twin: Target) -> list[Cause]:
+    return _translation(state, twin, by_values=True).proofs()
+
+
+def _translation(state: StateDict, target: Target, *, by_values: bool = False) -> Translation:
     file = state.origin
     while file and file.turned_to:  # the member of an archive
         file = file.turned_to
     assert isinstance(file, KerasCheckpoint)
     stored = {key: value for key, value in file.weights.items() if isinstance(value, LazyTensor)}
-    return Translation("Keras", _layers(file, stored), stored, state, target)
+    return Translation("Keras", _layers(file, stored), stored, state, target, by_values=by_values)
 
 
 class _Group(NamedTuple):

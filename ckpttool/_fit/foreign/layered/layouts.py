@@ -40,9 +40,17 @@ class Conversion:
     def shapes(self) -> dict[str, Shape]:
         return {name: self._tensors[key].shape for name, key in self.keys.items()}
 
-    def copy(self) -> "Conversion":
+    def result(self, name: str) -> LazyTensor:
+        return self._tensors[self.keys[name]]
+
+    def filled_for(self, shapes: Mapping[str, Shape]) -> "Conversion":
+        """A copy, with ones and zeros for the scales and biases here that it lacks."""
         other = Conversion(self.kind, self._tensors, **self.keys)
         other.work = list(self.work)
+        for name, shape in shapes.items():
+            is_neutral = "bias" in name or (name, self.kind) == ("weight", NORM)
+            if name not in self.keys and is_neutral and len(shape) == 1:
+                other.fill(name, shape[0], float(name == "weight"))
         return other
 
     def turn(self, name: str, *transforms: Transform) -> "Conversion":

@@ -12,6 +12,7 @@ from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.by_values import seated_by_values
 from ckpttool._fit.foreign.layered.flattening import Flattened, flattened
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
 from ckpttool._fit.foreign.layered.seating import Seated, seated
@@ -49,6 +50,8 @@ class Translation:
         stored: Tensors,
         state: StateDict,
         target: Target,
+        *,
+        by_values: bool = False,
     ) -> None:
         self._framework, self._stored, self._target = framework, stored, target
         self._present = set(state.entries)
@@ -58,6 +61,9 @@ class Translation:
         self._seats = seats_of(target) if self._pending else []
         self._filled = self._present - set(self._keys(self._pending))
         self._free = [s for s in self._seats if not self._filled >= set(s.layer.keys.values())]
+        if by_values:
+            self._seated = self._all = seated_by_values(self._pending, self._free, target)
+            return
         self._seated = seated(self._pending, self._free, self._seats, target)
         # What is already converted still tells of the others' order and neighbours.
         self._all = self._seated
@@ -98,13 +104,21 @@ class Translation:
             message += "the model" + (
                 f"; the difference was added to {norms.VARIANCE}, which is right in eval mode"
                 if is_taken_up
-                else ", so the outputs differ"
+                else ", so the outputs differ" + " unless it was set to that" * (not is_stated)
             )
             hint = f"build those layers with eps={ours:g}" + (
                 ", and convert the file again" if is_taken_up else ""
             )
             notes.append(Note("other-eps", message, hint))
         return notes
+
+    def proofs(self) -> list[Cause]:
+        """The cause for the layers that were seated by their values, if there are any."""
+        layers = [layer for group in self._sharing_keys(self._seated) for layer in group]
+        others = self._present - set(self._keys(layers))
+        if not layers or not others.isdisjoint(self._destinations(layers)):
+            return []
+        return [dataclasses.replace(self._cause(layers, "", {}), certainty="proven")]
 
     def causes(self) -> list[Cause]:
         """One cause for all that is sure, one for each doubt, and one for each obstacle."""
@@ -260,12 +274,8 @@ def _keys_of(seat: Seat) -> list[str]:
 
 
 def _completed(layer: ForeignLayer, conversion: Conversion, seat: Seat) -> Conversion:
-    """With the ones and zeros that stand for a scale or a bias which is switched off."""
-    conversion = conversion.copy()
-    for name, shape in seat.shapes.items():
-        is_neutral = "bias" in name or (name, seat.kind) == ("weight", layouts.NORM)
-        if name not in conversion.keys and is_neutral and len(shape) == 1:
-            conversion.fill(name, shape[0], float(name == "weight"))
+    """With all that the seat has and the layer lacks, and with the seat's eps."""
+    conversion = conversion.filled_for(seat.shapes)
     if (gap := _eps_gap(layer, seat)) and _takes_up_eps(layer, seat):
         conversion.turn(norms.VARIANCE, Plus(float(f"{gap[0] - gap[1]:.7g}")))
     return conversion

@@ -32,6 +32,7 @@ class Seat:
     shapes: Mapping[str, Shape]
     settings: Mapping[str, Any]  # of its module, if the target is a live model
     rank: int = 0
+    third: int = 0  # which part it is of the tensors that it shares
 
     @property
     def is_plain(self) -> bool:
@@ -126,13 +127,14 @@ def _is_packed(key: str, entries: Mapping[str, Any]) -> bool:
 
 
 def _thirds(path: str, target: Target) -> Iterator[Seat]:
-    for role in "qkv":
+    for third, role in enumerate("qkv"):
         names = f"{role}_proj_weight", "in_proj_weight", "in_proj_bias"
         own = (key for name in names if (key := join(path, name)) in target.weights.entries)
         keys = {key.rpartition("_")[2]: key for key in own}
         if not keys:
             continue
         seat = _seat(join(path, role), keys, layouts.LINEAR, target)
+        seat.third = third
         seat.shapes = {
             name: (shape[0] // 3, *shape[1:]) if "in_proj" in leaf(keys[name]) and shape else shape
             for name, shape in seat.shapes.items()

@@ -1,0 +1,44 @@
+"""Seating foreign layers by their values, against a torch file with the same weights."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ckpttool._fit.foreign.layered.layouts import ForeignLayer
+from ckpttool._fit.foreign.layered.seating import Seated
+from ckpttool._fit.foreign.layered.seats import Seat
+from ckpttool._fit.target import Target
+from ckpttool._tensor.assembled import narrowed
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import first_element, same_value
+
+
+def seated_by_values(
+    layers: Sequence[ForeignLayer], seats: Sequence[Seat], target: Target
+) -> dict[ForeignLayer, Seated]:
+    """Give each layer the seat that holds its very values, if no other does."""
+
+    def held(seat: Seat, name: str) -> Any:
+        whole, shape = target.weights.entries[seat.layer.keys[name]], seat.shapes[name]
+        if whole.shape == shape or not isinstance(whole, LazyTensor):
+            return whole
+        return narrowed(whole, 0, seat.third * shape[0], shape[0])
+
+    starts: dict[Hashable, list[Seat]] = {}
+    for seat in seats:
+        for name, shape in seat.shapes.items():
+            if isinstance(tensor := held(seat, name), LazyTensor) and tensor.numel:
+                starts.setdefault((name, shape, first_element(tensor)), []).append(seat)
+    matches: list[tuple[ForeignLayer, Seated]] = []
+    for layer, way in ((one, way) for one in layers for way in one.conversions):
+        name, shape = next(iter(way.shapes.items()))
+        start = first_element(way.result(name)) if all(shape) else None
+        for seat in starts.get((name, shape, start), ()):
+            whole = way.filled_for(seat.shapes)
+            if whole.shapes == seat.shapes and all(
+                same_value(whole.result(own), held(seat, own)) for own in seat.shapes
+            ):
+                matches.append((layer, Seated(seat, way)))
+    pairs = {(layer, one.seat) for layer, one in matches}
+    counts = Counter(side for pair in pairs for side in pair)
+    return {layer: one for layer, one in matches if counts[layer] == counts[one.seat] == 1}
