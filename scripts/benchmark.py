@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     best,
     files,
+    gguf_files,
     identify,
     keras_files,
     limits,
@@ -48,6 +49,7 @@ GROUPS = {
     "ranks": trainers.ranks,
     "lora": trainers.lora,
     "quantized": quantized.rows,
+    "gguf": gguf_files.rows,
     "keras": keras_files.rows,
     "pipelines": pipelines.lora,
     "meta": trainers.meta,

@@ -37,6 +37,7 @@ TARGETS = {
     "tar-archive": (["in-tar"], None),
     "gzip": (["in-gzip"], None),
     "npz": (["arrays.npz", "small.npz"], None),
+    "gguf": (["gguf"], None),
     "keras": (["keras2.h5", "keras3.weights.h5", "keras3.keras"], None),
     "flax": (["flax.msgpack"], None),
     "index-page": (["page"], None),
@@ -65,6 +66,7 @@ FOLDERS = {
 def write_samples(folder: Path) -> None:
     import torch
 
+    from tests.foreign.gguf_files import write_sample
     from tests.foreign.layered_files import write_layered_samples
     from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
     from tests.samples import write_all, write_archives
@@ -78,6 +80,7 @@ def write_samples(folder: Path) -> None:
     (folder / "page").write_text(
         "<title>Index of /a</title><a href=\"b/\">b</a><a href='/a/c%20.pt?x'>"
     )
+    write_sample(folder / "gguf")
     shutil.copy(SAMPLE, folder / "recipe")
     torch.save(as_saved(before_version_1()), folder / "for-recipe")
     weight = torch.nn.Parameter(torch.ones(2, 3, dtype=torch.complex64))
@@ -178,7 +181,12 @@ def fuzz(target: str, samples: Path, findings: Path, seconds: int) -> None:
 
     with atheris.instrument_imports(include=["ckpttool"]):
         importlib.import_module("tests.safety.mutation")
-        for name in ("remote.web", "archives.tar_listing", "salvage.remains"):
+        for name in (
+            "remote.web",
+            "archives.tar_listing",
+            "salvage.remains",
+            "foreign.gguf_header",
+        ):
             importlib.import_module(f"ckpttool._io.{name}")
         for listed in importlib.import_module("ckpttool._io.registry").FORMATS:
             listed.load()

@@ -67,7 +67,8 @@ _COMPARE = """Run two checkpoints on one input, and name the layer at which they
 
     Each is loaded strictly, into its own model or both into one. Renames, a recipe and a LoRA
     apply to A.
-    Two models' folders need no --model: each is built from its own config.
+    Two models' folders need no --model: each is built from its own config. Nor does an ONNX file,
+    which onnxruntime runs; its inputs' shapes serve if none are given.
     Exits 0 if the outputs agree, and 1 if they differ or prove nothing.
 
     \b
@@ -77,12 +78,14 @@ _COMPARE = """Run two checkpoints on one input, and name the layer at which they
       ckpttool compare new.pth old.pth --model net.py:Net --model-b old.py:Net \\
           --data data.py:loader
       ckpttool compare merged/ base/ --prompt "The capital of France is"
+      ckpttool compare model.pth model.onnx --model net.py:Net
     """
 
 _PORT = """Find the mapping to another implementation, by running both.
 
     Writes the weights with which the new model computes what the old one does, once a second
     input has proven that. Exits 1, and writes nothing, if no mapping makes the outputs equal.
+    An ONNX file is its own old model, and needs no --from.
 
     \b
     Examples:
@@ -90,6 +93,7 @@ _PORT = """Find the mapping to another implementation, by running both.
           --input-shape 2,3,32,32 -o new.pth
       ckpttool port vit.pth --from hf:vit-base --model timm:vit_base_patch16_224 \\
           --input-shape 1,3,224,224 --save-recipe vit.toml
+      ckpttool port model.onnx --model net.py:Net -o model.pth
     """
 
 _VALIDATE = """Reload the weights into the real model, and run it.

@@ -30,7 +30,6 @@ def _unpack(command: str) -> str:
 
 
 _SIGNATURES = (
-    (rb"GGUF", "a GGUF file", f"{_ORIGINAL}, or open it with transformers' gguf_file="),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
     (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
     (rb"PK\x03\x04", "a ZIP archive inside a checkpoint", _unpack("unzip")),
@@ -42,8 +41,6 @@ _SIGNATURES = (
     (rb"PK\x05\x06", "an empty ZIP archive", FETCH_AGAIN),
     (rb"....TFL3", "a TensorFlow Lite model", _ORIGINAL),
     (rb"[\x03\x04]\0\0\0\x01\0\0\0", "a Lua Torch7 file", "convert it with the torchfile package"),
-    # A protobuf that opens with a small ir_version, then another of ModelProto's fields.
-    (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", "an ONNX model", _ORIGINAL),
 )
 
 _EXPORT = "a torch.export archive", "save torch.export.load(path).state_dict"
@@ -258,6 +255,8 @@ FORMATS = [
     Listed("legacy"),
     Listed("tar"),
     Listed("plain_pickle"),
+    Listed(".foreign.onnx_file"),
+    Listed(".foreign.gguf_file"),
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),

@@ -28,6 +28,7 @@ from ckpttool._io.output import (
     write_container,
     write_weights,
 )
+from ckpttool._io.registry import title_of
 from ckpttool._weights.checks import dropped_version_notes
 from ckpttool._weights.lora.keys import is_adapter
 from ckpttool._weights.plan import TOP, Plan
@@ -265,6 +266,10 @@ def check_container(destination: Destination, source: Checkpoint) -> None:
     if source.components:
         why = phrase("{keep_container} writes one file, and {} is a pipeline", source.name)
         raise bad_argument(why, phrase("leave it out, and end the name of {output} in /"))
+    if source.weights_format in ("gguf", "keras", "flax"):
+        title = title_of(source.weights_format)
+        why = phrase("{keep_container} writes the same file again, and {} is not written", title)
+        raise bad_argument(why, "leave it out")
     if source.is_archive:
         why = phrase("{keep_container} writes one file, and {} is an archive", source.name)
         raise bad_argument(why, "unpack it, and pass the checkpoint inside")

@@ -76,6 +76,7 @@ def target_of(model: nn.Module, name: str) -> Target:
         parameters={key: recorded[key] for key, _ in own},
         trained=frozenset(key for key, is_trained in own if is_trained),
         geometry=_geometry(modules),
+        config=_config(modules),
         settings={path: _settings(module) for path, module in modules.items()},
     )
 
@@ -89,6 +90,13 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     if base == "Module":  # these names may mean anything in another class
         found = {"eps": found["eps"]} if type(found.get("eps")) is float else {}
     return {**found, "base": base}
+
+
+def _config(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The fields of the outermost module's `config`, or of its part for text."""
+    configs = (vars(module).get("config") for module in modules.values())
+    fields: Any = next(filter(None, (getattr(one, "__dict__", None) for one in configs)), {})
+    return dict(getattr(fields.get("text_config"), "__dict__", fields))
 
 
 def _geometry(modules: Mapping[str, nn.Module]) -> Geometry:

@@ -63,6 +63,7 @@ def test_no_keras_file_is_written(cnn, refusal, tmp_path):
     write_keras(tmp_path / "m.keras", cnn)
     assert refusal("fix", "m.keras", "-o", "x.keras") == "unsupported-format"
     assert refusal("convert", "m.keras", "x.h5") == "unsupported-format"
+    assert refusal("fix", "m.keras", "--keep-container") == "usage"
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,7 @@ def test_a_copy_beside_torchs_weights_is_passed_over_unread(cnn, tmp_path):
     write_keras(folder / "tf_model.h5", cnn)
     (folder / "flax_model.msgpack").write_bytes(b"\x81\xa6params\x80")
     (folder / "config.json").write_text('{"model_type": "cnn"}')
+    write_keras(folder / "model.keras", cnn)
     packed = shutil.make_archive(tmp_path / "model", "zip", folder)
     code = (
         "import sys, ckpttool; [ckpttool.convert(one, 'out.pth', force=True) for one in "
@@ -194,16 +196,22 @@ def test_cells_that_compute_otherwise_are_refused(tmp_path):
     assert refused(text_net, write_keras(tmp_path / "m.weights.h5", layers))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_flatten_is_a_guess(tmp_path, name):
-    def build():
-        return nn.Sequential(nn.Conv2d(3, 4, 5), nn.Flatten(), nn.Linear(16, 16), nn.Linear(16, 2))
+def flattening():
+    return nn.Sequential(nn.Conv2d(3, 4, 5), nn.Flatten(), nn.Linear(16, 16), nn.Linear(16, 2))
 
-    source = randomized(build())
+
+def flattening_net(path):
+    """A model, and the file of a Keras model that computes the same with its channels last."""
+    source = randomized(flattening())
     kind, weights, settings = in_keras(source[2])
     weights["kernel"] = weights["kernel"].reshape(4, 4, 16).swapaxes(0, 1).reshape(16, 16)
-    path = write_keras(tmp_path / name, [*source[:2], (kind, weights, settings), source[3]])
-    assert_a_guess(build, path, IMAGES, source(IMAGES), is_first_right=False)
+    return source, write_keras(path, [*source[:2], (kind, weights, settings), source[3]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_flatten_is_a_guess(tmp_path, name):
+    source, path = flattening_net(tmp_path / name)
+    assert_a_guess(flattening, path, IMAGES, source(IMAGES), is_first_right=False)
 
 
 def test_the_graph_pairs_norms_and_doubts_branches(tmp_path):
@@ -282,9 +290,16 @@ def test_a_config_is_only_data(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_diff_proves_the_pairing_by_values(cnn, save, tmp_path):
-    path, twin = write_keras(tmp_path / "m.keras", cnn), save(cnn.state_dict())
-    causes = [cause for cause in ckpttool.diff(path, twin).causes if cause.certainty == "proven"]
+def test_values_settle_a_flatten(save, tmp_path):
+    source, path = flattening_net(tmp_path / "m.keras")
+    causes = ckpttool.diff(path, save(source.state_dict())).causes
+    assert {cause.certainty for cause in causes} == {"proven"}
     state = ckpttool.load(path, recipe=[step for cause in causes for step in cause.steps])
-    (model := small_cnn()).load_state_dict(state)
+    assert ckpttool.diff(state, source.state_dict()).ok
+
+
+def test_advice_against_other_values_is_right_too(cnn, save, tmp_path):
+    path, other = write_keras(tmp_path / "m.h5", cnn), save(small_cnn().state_dict())
+    ckpttool.diff(path, other, save_recipe=tmp_path / "r.toml")
+    ckpttool.load_into(model := small_cnn(), path, recipe=tmp_path / "r.toml")
     assert gives(model, IMAGES, cnn(IMAGES))

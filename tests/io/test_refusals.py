@@ -38,7 +38,7 @@ CODES = {
         ("is text", b"Entry not found"),
         ("nothing but zeros", bytes(4096)),
         ("not a shard index", b'{"error": "no access"}'),
-        ("GGUF", b"GGUF\x03\0\0\0" + bytes(30)),
+        ("GGUF", b"GGUF\x01\0\0\0" + bytes(30)),
         ("ONNX", b"\x08\x08\x12\x07pytorch\x1a\x052.4.0"),
         ("Keras", zipped(**{"m/config.json": "{}", "m/model.weights.h5": ""})),
         ("Flax", b"\x80\x03cflax.core.frozen_dict\nFrozenDict\n}\x85R."),

@@ -44,12 +44,10 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
 
 def _mend_known(evidence: Evidence, cause: Cause) -> None:
     """Go on as if the remedy were applied. The cause's other keys need none, as a counter."""
-    fields: dict[str, Any] = {
-        "certainty": cause.certainty,
-        "alternatives": cause.alternatives,
-        "hint": cause.hint,
-    }
-    evidence.mend(cause.code, cause.message, cause.remedy, **fields)
+    fields: dict[str, Any] = {"alternatives": cause.alternatives, "hint": cause.hint}
+    if cause.certainty != "likely":  # which values may yet prove
+        fields["certainty"] = cause.certainty
+    evidence.mend(cause.code, cause.message, cause.remedy, with_options=False, **fields)
     evidence.absorb(
         [key for key in cause.keys if key not in evidence.a and key in evidence.changes]
     )

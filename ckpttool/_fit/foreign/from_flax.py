@@ -42,11 +42,7 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return _translation(state, target).causes()
 
 
-def proofs(state: StateDict, twin: Target) -> list[Cause]:
-    return _translation(state, twin, by_values=True).proofs()
-
-
-def _translation(state: StateDict, target: Target, *, by_values: bool = False) -> Translation:
+def _translation(state: StateDict, target: Target) -> Translation:
     assert state.origin
     views = {value.view for value in state.entries.values() if isinstance(value, LazyTensor)}
     sets = (
@@ -55,7 +51,7 @@ def _translation(state: StateDict, target: Target, *, by_values: bool = False) -
         if isinstance(value, dict)
     )
     stored = max(sets, key=lambda own: sum(tensor.view in views for tensor in own.values()))
-    return Translation("Flax", list(_layers(stored)), stored, state, target, by_values=by_values)
+    return Translation("Flax", list(_layers(stored)), stored, state, target)
 
 
 def _layers(stored: Tensors) -> Iterator[ForeignLayer]:

@@ -62,17 +62,13 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return _translation(state, target).causes()
 
 
-def proofs(state: StateDict, twin: Target) -> list[Cause]:
-    return _translation(state, twin, by_values=True).proofs()
-
-
-def _translation(state: StateDict, target: Target, *, by_values: bool = False) -> Translation:
+def _translation(state: StateDict, target: Target) -> Translation:
     file = state.origin
     while file and file.turned_to:  # the member of an archive
         file = file.turned_to
     assert isinstance(file, KerasCheckpoint)
     stored = {key: value for key, value in file.weights.items() if isinstance(value, LazyTensor)}
-    return Translation("Keras", _layers(file, stored), stored, state, target, by_values=by_values)
+    return Translation("Keras", _layers(file, stored), stored, state, target)
 
 
 class _Group(NamedTuple):

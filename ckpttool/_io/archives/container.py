@@ -178,9 +178,14 @@ def _has_several_models(folder: Member, files: FileSet) -> bool:
 
 
 def _without_copies(members: Members, paths: list[str]) -> list[str]:
-    """Leave out other frameworks' files, if torch's own weights lie beside them."""
-    own = [path for path in paths if not re.search(rules.OTHER_WEIGHTS, path)]
-    return own if rules.whole_files([path.rpartition("/")[2] for path in own]) else paths
+    """Beside torch's own files, another framework's are read only if they are selected."""
+    if not any(path.endswith((*suffixes.WEIGHTS, rules.INDEX_SUFFIX)) for path in paths):
+        return paths
+    others = (path for path in paths if path.endswith(suffixes.OTHER_WEIGHTS) and path in members)
+    heads = (Source(path, MemoryStorage(members.head(path))) for path in others)
+    # The head of a ZIP, such as a `.keras`, does not show what it is.
+    copies = {one.name for one in heads if one.name.endswith(".keras") or registry.is_foreign(one)}
+    return [path for path in paths if path not in copies]
 
 
 def _may_be_checkpoint(members: Members, path: str) -> bool:

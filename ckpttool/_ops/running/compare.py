@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
@@ -28,6 +28,7 @@ from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded, load_checkpoint
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source, plan_for, prepare, share_variants
+from ckpttool._ops.running.graphs import graph_spec, with_graph
 from ckpttool._run.job import job_of, model_dtype
 from ckpttool._run.metrics.score import MetricChoice
 from ckpttool._weights.rules import KeyRules, Keys
@@ -127,6 +128,21 @@ def compare(
     return found
 
 
+def _beside_graphs(
+    paths: tuple[str, str], graphs: Sequence[Spec | None], given: Sequence[Spec | None]
+) -> tuple[Spec, Spec]:
+    """Each side's model, where one is an ONNX file. Either option may name the other's."""
+    named = [spec for spec in given if spec]
+    if len(named) + sum(map(bool, graphs)) > 2:
+        spare = named[-1].label
+        raise bad_argument(phrase("an ONNX file is its own model, so leave {} out", spare))
+    first, second = (
+        graph or (named[0] if named else _models_for((path, path), None, None, KeyRules())[0])
+        for graph, path in zip(graphs, paths, strict=True)
+    )
+    return first, second
+
+
 def _models_for(
     paths: tuple[str, str], model: Spec | None, model_b: Spec | None, rules: KeyRules
 ) -> tuple[Spec, Spec]:
@@ -176,19 +192,26 @@ def compare_files(
     """Load each file into its model, strictly, and compare those."""
     paths, of_a = (path_of(a), path_of(b)), key_rules(**keys)
     given = Spec.of("model", model, model_arg), Spec.of("model_b", model_b, model_b_arg)
-    specs, rules = _models_for(paths, *given, of_a), (of_a, of_a.for_reference(select_b))
-    batches = Spec.of("data", data, data_arg)
-    job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward)
-    at_most_one(prompt=prompt, data=data, input_shape=job.inputs or None)
-    if prompt is None:
-        job.need_input()
-    else:
-        folders = _tokenizers_folder(paths[0], specs[0]), _tokenizers_folder(paths[1], specs[1])
-    need(named("data"), batches, metric=metric)
-    job, cast = replace(job, metric=MetricChoice.of(metric, lower_is_better)), model_dtype(dtype)
+    rules, batches = (of_a, of_a.for_reference(select_b)), Spec.of("data", data, data_arg)
     check_tolerance(tolerance)
     with ExitStack() as stack:
         files = [stack.enter_context(open_source(*pair)) for pair in zip(paths, rules, strict=True)]
+        graphs = graph_spec("model", files[0]), graph_spec("model_b", files[1])
+        specs = (
+            _beside_graphs(paths, graphs, given)
+            if any(graphs)
+            else _models_for(paths, *given, of_a)
+        )
+        job = job_of(specs[0], batches, batch_size, input_shape, input_dtype, forward, any(graphs))
+        at_most_one(prompt=prompt, data=data, input_shape=job.inputs or None)
+        if prompt is not None:
+            readers = [n for n in (0, 1) if not graphs[n]] or [0]
+            folders = [_tokenizers_folder(paths[n], specs[n]) for n in readers]
+        elif not any(graphs):
+            job.need_input()
+        need(named("data"), batches, metric=metric)
+        need("a torch model as A", not graphs[0], dtype=dtype)
+        choice, cast = MetricChoice.of(metric, lower_is_better), model_dtype(dtype)
         share_variants(files, of_a)
         from ckpttool._compare.comparing import compare_models, unproven
         from ckpttool._compare.prompt import divergence, tokenized, with_decoders_input
@@ -196,13 +219,24 @@ def compare_files(
         from ckpttool._run.passes.worker import in_dtype
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
-        both = stack.enter_context(two_models(job, specs[1], device))
+        # Options that serve both sides are for the one that is loaded.
+        of_graphs = (
+            of_a._replace(dequantize=False, fold=False, variant=None),
+            KeyRules(select=select_b),
+        )
+        of_first, of_second = (
+            with_graph(specs[n], files[n], of_graphs[n]) if graphs[n] else specs[n] for n in (0, 1)
+        )
+        specs, job = (of_first, of_second), replace(job, model=of_first, metric=choice)
+        both = stack.enter_context(two_models(job, specs[1], device, is_given=prompt is not None))
         in_dtype(both.models[0], cast)
         sides = list(zip(both.models, files, rules, strict=True))
-        matched = [_matching_globs(*side) for side in sides]
+        matched = [set() if graphs[n] else _matching_globs(*sides[n]) for n in (0, 1)]
         own_adapters = [one.every_adapter if model is None else [] for one in rules]
         notes: list[Note] = []
         for side, (built, file, own) in enumerate(sides):
+            if graphs[side]:
+                continue
             mine, theirs, spec = matched[side], matched[1 - side], specs[side]
             globs = [glob for glob in own.excludes if glob in mine or glob not in theirs]
             own = own._replace(excludes=globs)
@@ -221,7 +255,7 @@ def compare_files(
         if prompt is None:
             batch, second = both.batches(runners)
         else:
-            tokens, remarks = tokenized(prompt, folders)
+            tokens, remarks = tokenized(prompt, (folders[0], folders[-1]))
             batch, second = with_decoders_input(tokens, both.models[1]), None
             notes += remarks
         with prepared(*runners):
@@ -246,6 +280,9 @@ def _as_transformers_loads(
     if goal.accepts(plan := prepare(file, rules, goal)):
         return file, rules
     entries = as_the_model_has_them(model, plan.weights.entries)
+    # Older versions saved buffers such as `position_ids`, which the model now makes itself.
+    remade = dict(model.named_buffers()).keys() - model.state_dict().keys()
+    entries = {key: value for key, value in entries.items() if key not in remade}
     unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()  # such as Marian's sinusoids
     entries = {k: v for k, v in goal.target.weights.entries.items() if k in unsaved} | entries
     if entries.keys() == plan.weights.entries.keys():

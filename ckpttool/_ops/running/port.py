@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note, lines_of, refuse_unless_allowed, warn_about
@@ -29,6 +29,7 @@ from ckpttool._ops.load_into import Loaded
 from ckpttool._ops.operation import key_rules
 from ckpttool._ops.pipeline import open_source
 from ckpttool._ops.recipe_output import RecipeOutput
+from ckpttool._ops.running import graphs
 from ckpttool._ops.running.compare import check_tolerance, load_strictly
 from ckpttool._ops.writing import (
     config_folder,
@@ -157,7 +158,7 @@ class PortedFile(Result):
 def port_file(
     source: str,
     *,
-    from_: str,
+    from_: str | None = None,
     from_arg: Arguments = None,
     model: str,
     model_arg: Arguments = None,
@@ -178,11 +179,11 @@ def port_file(
     """Load the file into the old model, port that to the new one, and write what is proven."""
     path, rules = path_of(source), key_rules(**keys)
     old, new = Spec.of("from", from_, from_arg), Spec.of("model", model, model_arg)
-    assert old and new
-    job = job_of(
-        old, Spec.of("data", data, data_arg), batch_size, input_shape, input_dtype, forward
-    )
-    job.need_input()
+    assert new
+    batches = Spec.of("data", data, data_arg)
+    job = job_of(old or new, batches, batch_size, input_shape, input_dtype, forward, not old)
+    if old:
+        job.need_input()
     check_tolerance(tolerance)
     if output is None and save_recipe is None:
         output = default_output(path, "ported")
@@ -190,13 +191,14 @@ def port_file(
     weights = destination_of(output, "output", force=force, guard=guard)
     recipe = destination_of(save_recipe, "save_recipe", force=force, guard=guard)
     with progress_bar(progress) as bar:
-        return _port_file(path, rules, job, new, weights, recipe, tolerance, device, bar)
+        return _port_file(path, rules, job, old, new, weights, recipe, tolerance, device, bar)
 
 
 def _port_file(
     path: str,
     rules: KeyRules,
     job: Job,
+    source_model: Spec | None,
     model: Spec,
     destination: Destination | None,
     save_recipe: Destination | None,
@@ -205,6 +207,11 @@ def _port_file(
     progress: Progress,
 ) -> PortedFile:
     with open_source(path, rules, config_from=config_folder(model, destination)) as file:
+        graph = graphs.graph_spec("from", file)
+        if graph and source_model:
+            raise bad_argument(phrase("an ONNX file is its own model, so leave {from} out"))
+        if not graph and not source_model:
+            raise bad_argument(phrase("name the old model, into which the file loads, with {from}"))
         if destination:
             check_destination(destination, [file])
         recipe = save_recipe and RecipeOutput(save_recipe, [file], rules, destination)
@@ -213,11 +220,18 @@ def _port_file(
         from ckpttool._port.porting import port_models
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
 
+        if graph:
+            graphs.refuse_quantized(file)
+            job = replace(job, model=graphs.with_graph(graph, file, rules))
         with two_models(job, model, device) as both:
             # A glob that names keys of the new model is about those, and not about the file.
             spared = Goal.of_model(both.models[1], rules).target.excluded_by
             rules = rules._replace(excludes=[g for g in rules.excludes if g not in spared])
-            loaded = load_strictly(both.models[0], job.model, file, rules)
+            loaded = (
+                graphs.as_loaded(both.models[0], rules)
+                if graph
+                else load_strictly(both.models[0], job.model, file, rules)
+            )
             old, new = both.runners("the old model", "the new model")
             batch, second = both.batches([old, new])
             notes = [*loaded.diff.notes, *both.notes]
@@ -229,7 +243,10 @@ def _port_file(
                     spared=sorted(spared),
                 )  # fmt: skip
             except NotPorted as error:
-                return PortedFile(path, error, notes)
+                why = graphs.of_an_export(error, old.model) if graph else error
+                return PortedFile(path, why, notes)
+            if graph and done.padded:
+                return PortedFile(path, graphs.lost_rows(done), notes)
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
         more += _unsettled(done, more, has_recipe=bool(recipe))

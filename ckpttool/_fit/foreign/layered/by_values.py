@@ -42,3 +42,15 @@ def seated_by_values(
     pairs = {(layer, one.seat) for layer, one in matches}
     counts = Counter(side for pair in pairs for side in pair)
     return {layer: one for layer, one in matches if counts[layer] == counts[one.seat] == 1}
+
+
+def with_other_values(layers: Sequence[ForeignLayer], target: Target) -> list[ForeignLayer]:
+    """The layers whose first tensor starts as none of the target's does, however it is turned."""
+    tensors = (one for one in target.weights.entries.values() if isinstance(one, LazyTensor))
+    starts = {first_element(tensor) for tensor in tensors if tensor.numel}
+
+    def is_other(layer: ForeignLayer) -> bool:
+        own = [one.result(next(iter(one.keys))) for one in layer.conversions]
+        return starts.isdisjoint(first_element(tensor) for tensor in own if tensor.numel)
+
+    return list(filter(is_other, layers))

@@ -12,7 +12,7 @@ from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.layered import layouts
-from ckpttool._fit.foreign.layered.by_values import seated_by_values
+from ckpttool._fit.foreign.layered.by_values import seated_by_values, with_other_values
 from ckpttool._fit.foreign.layered.flattening import Flattened, flattened
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
 from ckpttool._fit.foreign.layered.seating import Seated, seated
@@ -32,6 +32,7 @@ _Readings = list[tuple[str, Sequence[Step]]]
 
 _CODE = "other-framework"
 _CHOOSE = phrase("choose a reading in the file that {save_recipe} writes, and check the outputs")
+_PROVEN = "proven"  # in place of a doubt
 _MOST_SWAPS = 9  # layers whose neighbours a recipe offers to swap
 _MUST_AGREE = ("num_groups", "num_heads", "nonlinearity")  # settings that no shape shows
 
@@ -50,8 +51,6 @@ class Translation:
         stored: Tensors,
         state: StateDict,
         target: Target,
-        *,
-        by_values: bool = False,
     ) -> None:
         self._framework, self._stored, self._target = framework, stored, target
         self._present = set(state.entries)
@@ -61,14 +60,19 @@ class Translation:
         self._seats = seats_of(target) if self._pending else []
         self._filled = self._present - set(self._keys(self._pending))
         self._free = [s for s in self._seats if not self._filled >= set(s.layer.keys.values())]
-        if by_values:
-            self._seated = self._all = seated_by_values(self._pending, self._free, target)
-            return
+        self._proven: dict[ForeignLayer, Seated] = {}
+        if target.has_values and self._pending:
+            self._proven = seated_by_values(self._pending, self._free, target)
+            taken = {one.seat for one in self._proven.values()}
+            self._free = [seat for seat in self._free if seat not in taken]
+            # Where only some values agree, the diff's own search finds more than names would.
+            self._pending = with_other_values(self._pending, target)
         self._seated = seated(self._pending, self._free, self._seats, target)
         # What is already converted still tells of the others' order and neighbours.
         self._all = self._seated
         if self._seated and len(self._pending) < len(layers):
             self._all = seated(layers, self._seats, self._seats, target)
+        self._seated = self._seated | self._proven
 
     def _is_pending(self, layer: ForeignLayer) -> bool:
         if not all(key in self._now for key in layer.keys):
@@ -112,14 +116,6 @@ class Translation:
             notes.append(Note("other-eps", message, hint))
         return notes
 
-    def proofs(self) -> list[Cause]:
-        """The cause for the layers that were seated by their values, if there are any."""
-        layers = [layer for group in self._sharing_keys(self._seated) for layer in group]
-        others = self._present - set(self._keys(layers))
-        if not layers or not others.isdisjoint(self._destinations(layers)):
-            return []
-        return [dataclasses.replace(self._cause(layers, "", {}), certainty="proven")]
-
     def causes(self) -> list[Cause]:
         """One cause for all that is sure, one for each doubt, and one for each obstacle."""
         places = {layer: one.seat for layer, one in (self._all | self._seated).items()}
@@ -128,9 +124,11 @@ class Translation:
         doubts = {
             layer: self._doubt(layer, reshaped) for layer, why in obstacles.items() if not why
         }
-        batches: dict[str, list[ForeignLayer]] = {"": []}
+        doubts |= dict.fromkeys(self._proven, _PROVEN)
+        batches: dict[str, list[ForeignLayer]] = {_PROVEN: [], "": []}
         for layers in self._sharing_keys(doubts):
-            doubt = next(filter(None, (doubts[layer] for layer in layers)), "")
+            own = [doubts[layer] for layer in layers]
+            doubt = max(own, key=lambda one: (one != _PROVEN, bool(one)))
             batches.setdefault(doubt, []).extend(layers)
         causes, done, taken = [], set[ForeignLayer](), set(self._present)
         for doubt, layers in batches.items():
@@ -217,8 +215,8 @@ class Translation:
             keys=list(dict.fromkeys(keys)),
             remedy=self._steps(layers),
         )
-        if not doubt:
-            return cause
+        if doubt in ("", _PROVEN):
+            return dataclasses.replace(cause, certainty="proven" if doubt else "likely")
         return dataclasses.replace(
             cause,
             message=f"{self._names(layers)}: {doubt}",
