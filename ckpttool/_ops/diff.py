@@ -159,9 +159,8 @@ def _conversion(a: Plan, b: Plan, *, has_values: bool) -> list[Cause]:
     if not (framework := framework_of(a.weights)):
         return []
     target = Target(name="b", weights=b.weights, is_ordered=b.is_ordered, has_values=has_values)
-    return [
-        cause for cause in framework.objections(a.weights, target.excluding(())) if cause.remedy
-    ]
+    causes = framework.objections(a.weights, target.excluding(()))
+    return [cause for cause in causes if cause.remedy]
 
 
 def _saving(recipe: RecipeOutput | None, plan: Plan, found: Diff, target: Target | None) -> Diff:

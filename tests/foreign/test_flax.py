@@ -133,7 +133,7 @@ def test_names_pair_layers_in_any_order(write):
     assert_right(with_a_parameter, path, ROWS, source(ROWS))
 
 
-def test_attention_is_packed(write):
+def test_attention_is_packed(write, tmp_path):
     def build(heads=2):
         return Net(lambda m, x: m.mix(x, x, x)[0], mix=nn.MultiheadAttention(4, heads))
 
@@ -149,6 +149,9 @@ def test_attention_is_packed(write):
     path = write({"SelfAttention_0": params})
     assert_right(build, path, ROWS, source(ROWS))
     assert refused(lambda: build(heads=1), path)
+    ckpttool.convert(build().state_dict(), unordered := tmp_path / "like.safetensors")
+    ckpttool.fix(path, tmp_path / "b.pth", like=unordered, auto=True)
+    assert ckpttool.diff(tmp_path / "b.pth", source.state_dict()).ok
 
 
 @pytest.mark.parametrize("names", [("value", "key", "query"), ("mu", "logvar")])

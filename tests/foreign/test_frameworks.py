@@ -284,7 +284,8 @@ def test_keras_other_files(keras, tmp_path):
     assert len(values) == 6
     model.save_weights(tmp_path / "m.weights.json", max_shard_size=1e-5)
     codes = {"m.weights.json": "unsupported-format"}
-    assert len(paths := list(tmp_path.glob("m*"))) > 2
+    paths = list(tmp_path.glob("m*"))
+    assert len(paths) > 2
     for path in paths:
         with pytest.raises(ckpttool.CheckpointError) as caught:
             ckpttool.load(path)

@@ -273,7 +273,8 @@ def test_a_new_head_needs_adapt(cnn, tmp_path):
     def build():
         return small_cnn()[:-1].append(nn.Linear(4, 7))
 
-    assert refused(build, path := write_keras(tmp_path / "m.keras", cnn))
+    path = write_keras(tmp_path / "m.keras", cnn)
+    assert refused(build, path)
     ckpttool.load_into(model := build(), path, adapt=True)
     assert gives(model[:-1], IMAGES, cnn[:-1](IMAGES))
 

@@ -195,7 +195,7 @@ class Translation:
             groups.setdefault(next(shared, seat.layer.path), []).append(seat)
         for seats in groups.values():
             if all(seat in by_seat for seat in seats):
-                yield [by_seat[seat] for seat in seats]
+                yield [by_seat[seat] for seat in sorted(seats, key=lambda seat: seat.third)]
 
     def _destinations(self, layers: Iterable[ForeignLayer]) -> list[str]:
         return [key for layer in layers for key in _keys_of(self._seated[layer].seat)]
