@@ -42,6 +42,9 @@ class Target:
     trained: Collection[str] = ()
     geometry: Geometry = field(default_factory=Geometry)
     config: Mapping[str, Any] = field(default_factory=dict)  # of transformers' model within it
+    # Likewise for each module: the `base` of torch's that it comes from, and settings like `eps`.
+    settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    has_values: bool = False  # whether its values are compared too, and so may pair keys
 
     def excluding(self, globs: Sequence[str]) -> "Target":
         """Return the target without the keys that a glob matches, with or without wrappers."""

@@ -276,7 +276,7 @@ def _stem_and_suffix(source: str) -> tuple[str, str]:
         return inner_stem, inner + suffix
     if suffix.lower() == ".gguf":  # any file of a split one stands for the whole
         stem = re.sub(r"-\d{5}-of-\d{5}$", "", stem)
-    if inner.lower() in suffixes.SCRIPTED:  # yolo.torchscript.pt
+    if inner.lower() in suffixes.SCRIPTED or inner + suffix == ".weights.h5":  # yolo.torchscript.pt
         stem = inner_stem
     if suffix.lower() in suffixes.ARCHIVES and (is_zipped or is_url(source) or _is_archive(source)):
         return (inner_stem if inner in suffixes.READ else stem), ".pth"

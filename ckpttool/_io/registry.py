@@ -30,7 +30,6 @@ def _unpack(command: str) -> str:
 
 
 _SIGNATURES = (
-    (rb"\x89HDF", "an HDF5 file, as Keras writes", _PORT),
     (rb"\x93NUMPY", "a NumPy array", "wrap it with torch.from_numpy, and save a dict of tensors"),
     (rb"\x1f\x8b", "a gzip file inside a checkpoint", _unpack("gunzip")),
     (rb"PK\x03\x04", "a ZIP archive inside a checkpoint", _unpack("unzip")),
@@ -42,8 +41,6 @@ _SIGNATURES = (
     (rb"PK\x05\x06", "an empty ZIP archive", FETCH_AGAIN),
     (rb"....TFL3", "a TensorFlow Lite model", _ORIGINAL),
     (rb"[\x03\x04]\0\0\0\x01\0\0\0", "a Lua Torch7 file", "convert it with the torchfile package"),
-    # A msgpack map whose first key is a short word.
-    (rb"[\x81-\x8f][\xa1-\xbf]\w+[\x80-\x8f\xc7-\xc9\xde]", "a Flax (msgpack) checkpoint", _PORT),
 )
 
 _EXPORT = "a torch.export archive", "save torch.export.load(path).state_dict"
@@ -52,7 +49,7 @@ _ZIP_MEMBERS = (
     ("archive_format", *_EXPORT),
     ("serialized_exported_program.json", *_EXPORT),
     ("extern_modules", *PACKAGE),
-    ("model.weights.h5", "a Keras model", _PORT),
+    ("model.weights.h5", "a Keras model in a folder of a ZIP", _unpack("unzip")),
     ("model.json", "TorchScript from before torch 1.3", "save its state_dict() with that torch"),
 )
 
@@ -263,8 +260,10 @@ FORMATS = [
     Listed("shards"),
     Listed(".archives.npz"),
     Listed(".archives.gzip_file"),
+    Listed(".foreign.keras_file"),
     Listed(".archives.container", constant="ZIP"),
     Listed(".archives.container", constant="TAR"),
+    Listed(".foreign.flax_file"),
 ]
 
 

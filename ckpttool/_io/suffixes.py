@@ -10,7 +10,7 @@ TORCH = (".pth", ".pt", ".ckpt")
 CHECKPOINTS = (*TORCH, ".pth.tar", ".safetensors")
 WEIGHTS = (*CHECKPOINTS, ".bin")  # a `.bin` may as well be a tokenizer's
 ARCHIVES = (".zip", ".tar", ".tgz", ".nemo")
-FOREIGN = (".onnx", ".gguf")
+FOREIGN = (".onnx", ".gguf", ".h5", ".hdf5", ".keras", ".msgpack", ".mpk", ".flax")
 # A URL with another may be a folder.
 READ = (*WEIGHTS, *ARCHIVES, *FOREIGN, ".pkl", ".th", ".npz", ".gz")
 INDEXES = (".json", ".metadata")  # a source with one of these stands for its folder

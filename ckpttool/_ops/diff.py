@@ -145,20 +145,22 @@ def _with_source(
         names = first.name, second.name
         if names[0] == names[1]:
             names = f"{first.name} ({plans[0].selected})", f"{second.name} ({plans[1].selected})"
+        known = _conversion(*plans, has_values=tolerance is not None)
         found = compare.compare_plans(
-            plans, names, tolerance, progress, ignore_dtype=ignore_dtype, known=_conversion(*plans)
+            plans, names, tolerance, progress, ignore_dtype=ignore_dtype, known=known
         )
         notes = config_notes(first, second, names, are_dequantized=rules.dequantize)
         found = dataclasses.replace(found, notes=[*found.notes, *notes])
         return _saving(recipe, plans[0], found, None)
 
 
-def _conversion(a: Plan, b: Plan) -> list[Cause]:
+def _conversion(a: Plan, b: Plan, *, has_values: bool) -> list[Cause]:
     """The steps that a's framework is known to need for b's keys. Values may then prove them."""
     if not (framework := framework_of(a.weights)):
         return []
-    target = Target(name="b", weights=b.weights).excluding(())
-    return [cause for cause in framework.objections(a.weights, target) if cause.remedy]
+    target = Target(name="b", weights=b.weights, is_ordered=b.is_ordered, has_values=has_values)
+    causes = framework.objections(a.weights, target.excluding(()))
+    return [cause for cause in causes if cause.remedy]
 
 
 def _saving(recipe: RecipeOutput | None, plan: Plan, found: Diff, target: Target | None) -> Diff:

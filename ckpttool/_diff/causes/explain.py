@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
@@ -17,7 +18,7 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     """Return a cause for each change. The `known` ones come first, and lossy ones exclude keys."""
     for cause in known:
         if cause.remedy:
-            evidence.mend(cause.code, cause.message, cause.remedy, with_options=False)
+            _mend_known(evidence, cause)
             continue
         record = evidence.exclude if cause.lossy else evidence.explain
         record(cause.code, cause.message, cause.keys, lossy=cause.lossy, hint=cause.hint)
@@ -39,6 +40,17 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
         message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
         evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
     return evidence.conclude()
+
+
+def _mend_known(evidence: Evidence, cause: Cause) -> None:
+    """Go on as if the remedy were applied. The cause's other keys need none, as a counter."""
+    fields: dict[str, Any] = {"alternatives": cause.alternatives, "hint": cause.hint}
+    if cause.certainty != "likely":  # which values may yet prove
+        fields["certainty"] = cause.certainty
+    evidence.mend(cause.code, cause.message, cause.remedy, with_options=False, **fields)
+    evidence.absorb(
+        [key for key in cause.keys if key not in evidence.a and key in evidence.changes]
+    )
 
 
 def _explain_hooks_objections(evidence: Evidence) -> None:

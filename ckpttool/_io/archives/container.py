@@ -183,7 +183,8 @@ def _without_copies(members: Members, paths: list[str]) -> list[str]:
         return paths
     others = (path for path in paths if path.endswith(suffixes.OTHER_WEIGHTS) and path in members)
     heads = (Source(path, MemoryStorage(members.head(path))) for path in others)
-    copies = {head.name for head in heads if registry.is_foreign(head)}
+    # The head of a ZIP, such as a `.keras`, does not show what it is.
+    copies = {one.name for one in heads if one.name.endswith(".keras") or registry.is_foreign(one)}
     return [path for path in paths if path not in copies]
 
 
