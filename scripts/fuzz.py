@@ -37,6 +37,7 @@ TARGETS = {
     "tar-archive": (["in-tar"], None),
     "gzip": (["in-gzip"], None),
     "npz": (["arrays.npz", "small.npz"], None),
+    "onnx": (["onnx"], None),
     "gguf": (["gguf"], None),
     "keras": (["keras2.h5", "keras3.weights.h5", "keras3.keras"], None),
     "flax": (["flax.msgpack"], None),
@@ -66,6 +67,7 @@ FOLDERS = {
 def write_samples(folder: Path) -> None:
     import torch
 
+    from tests.foreign.exported import INPUTS, Recurrent
     from tests.foreign.gguf_files import write_sample
     from tests.foreign.layered_files import write_layered_samples
     from tests.recipes.test_steps import SAMPLE, as_saved, before_version_1
@@ -81,6 +83,7 @@ def write_samples(folder: Path) -> None:
         "<title>Index of /a</title><a href=\"b/\">b</a><a href='/a/c%20.pt?x'>"
     )
     write_sample(folder / "gguf")
+    torch.onnx.export(Recurrent(), (INPUTS["Recurrent"](),), folder / "onnx", dynamo=False)
     shutil.copy(SAMPLE, folder / "recipe")
     torch.save(as_saved(before_version_1()), folder / "for-recipe")
     weight = torch.nn.Parameter(torch.ones(2, 3, dtype=torch.complex64))

@@ -266,7 +266,7 @@ def check_container(destination: Destination, source: Checkpoint) -> None:
     if source.components:
         why = phrase("{keep_container} writes one file, and {} is a pipeline", source.name)
         raise bad_argument(why, phrase("leave it out, and end the name of {output} in /"))
-    if source.weights_format in ("gguf", "keras", "flax"):
+    if source.weights_format in ("onnx", "gguf", "keras", "flax"):
         title = title_of(source.weights_format)
         why = phrase("{keep_container} writes the same file again, and {} is not written", title)
         raise bad_argument(why, "leave it out")

@@ -14,23 +14,15 @@ _TOKENS = 150_000
 
 
 def rows(bench: "Bench") -> list["Row"]:
-    from benchmarks.measuring import Contestant, at_most, faster, shell, tool
+    from benchmarks.measuring import Contestant, faster, foreign_rows, tool
 
     bench.need("F16.gguf", "Q4_K.gguf", maker="gguf_files.py")
-    looked, converted, copy = bench.race(
-        tool("inspect F16.gguf"),
-        tool("convert F16.gguf out.safetensors"),
-        shell("cp F16.gguf out && sync out"),
-    )
     dequantized = bench.race(
         tool("convert Q4_K.gguf out.safetensors --dequantize"),
         Contestant([sys.executable, __file__, "rival"]),
     )
-    found = f"{looked.seconds:.2f} s; {looked.mib:.0f} MiB"
-    is_met = looked.seconds <= 1.5 and looked.mib <= 256
     return [
-        ("`inspect`, GGUF of 1 GiB", found, "<= 1.5 s; <= 256 MiB", is_met),
-        at_most("`convert`, GGUF of 1 GiB", converted, copy, "cp + sync", 1.5, mib=256),
+        *foreign_rows(bench, "GGUF of 1 GiB", "F16.gguf"),
         faster("`--dequantize` of Q4_K, to 2 GiB", *dequantized, "the library", 1, mib=256),
     ]
 

@@ -11,22 +11,11 @@ BARE, ZIPPED = "dense.weights.h5", "dense.keras"
 
 
 def rows(bench: "Bench") -> list["Row"]:
-    from benchmarks.measuring import at_most, shell, tool
+    from benchmarks.measuring import foreign_rows
 
     bench.need(BARE, ZIPPED, maker="keras_files.py")
-    found = []
-    for name in (BARE, ZIPPED):
-        looked, ours, copy = bench.race(
-            tool(f"inspect {name}"),
-            tool(f"convert {name} out.safetensors"),
-            shell(f"cp {name} out && sync out"),
-        )
-        what = f"`{name.removeprefix('dense')}` of 1 GiB"
-        measured = f"{looked.seconds:.2f} s; {looked.mib:.0f} MiB"
-        is_met = looked.seconds <= 1.5 and looked.mib <= 256
-        found.append((f"`inspect`, {what}", measured, "<= 1.5 s; <= 256 MiB", is_met))
-        found.append(at_most(f"`convert`, {what}", ours, copy, "cp + sync", 1.5, mib=256))
-    return found
+    names = {name: f"`{name.removeprefix('dense')}` of 1 GiB" for name in (BARE, ZIPPED)}
+    return [row for name, what in names.items() for row in foreign_rows(bench, what, name)]
 
 
 def bare() -> None:

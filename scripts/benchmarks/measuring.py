@@ -109,3 +109,18 @@ def _row(
     if not mib:
         return work, found, target, met
     return work, f"{found}; {ours.mib:.0f} MiB", f"{target}; <= {mib} MiB", met and ours.mib <= mib
+
+
+def foreign_rows(bench: Bench, what: str, name: str, copied: str | None = None) -> list[Row]:
+    """`inspect` and `convert` of another framework's file, whose targets are the same for all."""
+    looked, converted, copy = bench.race(
+        tool(f"inspect {name}"),
+        tool(f"convert {name} out.safetensors"),
+        shell(f"cp {copied or name} out && sync out"),
+    )
+    found = f"{looked.seconds:.2f} s; {looked.mib:.0f} MiB"
+    is_met = looked.seconds <= 1.5 and looked.mib <= 256
+    return [
+        (f"`inspect`, {what}", found, "<= 1.5 s; <= 256 MiB", is_met),
+        at_most(f"`convert`, {what}", converted, copy, "cp + sync", 1.5, mib=256),
+    ]

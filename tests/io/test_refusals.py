@@ -39,7 +39,7 @@ CODES = {
         ("nothing but zeros", bytes(4096)),
         ("not a shard index", b'{"error": "no access"}'),
         ("GGUF", b"GGUF\x01\0\0\0" + bytes(30)),
-        ("ONNX", b"\x08\x08\x12\x07pytorch\x1a\x052.4.0"),
+        ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(30)),
         ("Keras", zipped(**{"m/config.json": "{}", "m/model.weights.h5": ""})),
         ("Flax", b"\x80\x03cflax.core.frozen_dict\nFrozenDict\n}\x85R."),
         ("without a checkpoint", zipped(**{"notes.txt": "x"})),

@@ -9,7 +9,7 @@ from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.onnx_layers import (
     GATES,
     PRODUCTS,
-    Use,
+    TensorUse,
     Uses,
     graph_of,
     is_constant,
@@ -84,7 +84,7 @@ def _ends(key: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(max(len(parts) - 1, 1))]
 
 
-def _is_sure(use: Use, key: str, state: StateDict, target: Target) -> bool:
+def _is_sure(use: TensorUse, key: str, state: StateDict, target: Target) -> bool:
     """A layer of the user's own may compute with its weight, and the export hold the result."""
     is_torchs = target.classes.get(parent(key), "").startswith("torch.nn.")
     shape = state.entries[use.source].shape
@@ -96,7 +96,7 @@ def _is_sure(use: Use, key: str, state: StateDict, target: Target) -> bool:
     return fits and (use.is_named or (is_torchs and use.is_weight))
 
 
-def _is_a_copy(use: Use, state: StateDict, target: Target) -> bool:
+def _is_a_copy(use: TensorUse, state: StateDict, target: Target) -> bool:
     """A head that is tied to an embedding is stored once more, transposed."""
     if not is_transposed(use):
         return False
@@ -138,7 +138,7 @@ def _obstacles(state: StateDict, target: Target) -> list[Cause]:
     return [cause for cause in causes if cause.keys]
 
 
-def _folded(uses: list[Use], state: StateDict, target: Target) -> Cause:
+def _folded(uses: list[TensorUse], state: StateDict, target: Target) -> Cause:
     """Object to the layers that may hold a BatchNorm which the target has and the graph lacks."""
     nodes, theirs = graph_of(state).model.graph.node, target.weights.entries
     norms = [node for node in nodes if node.op_type == "BatchNormalization"]
@@ -162,10 +162,10 @@ def _folded(uses: list[Use], state: StateDict, target: Target) -> Cause:
     return Cause(code="folded-norm", message=message, keys=keys, hint=_PORT)
 
 
-def _untransposed(uses: list[Use], target: Target) -> Cause:
+def _untransposed(uses: list[TensorUse], target: Target) -> Cause:
     """Object to an (in, out) matrix under the name of a Linear's, since a square one would load."""
 
-    def is_linears(use: Use) -> bool:
+    def is_linears(use: TensorUse) -> bool:
         if use.source not in target.weights.entries or leaf(use.source) != "weight":
             return False
         kind = target.classes.get(parent(use.source))

@@ -40,7 +40,7 @@ _FOLDED = "pkg.onnxscript.optimizer.folded_from"
 _MOST_ANCESTORS = 256  # nodes between a recurrent layer and its stored weights
 
 
-class Use(NamedTuple):
+class TensorUse(NamedTuple):
     """One input of a node, which is a stored tensor."""
 
     node: int
@@ -107,8 +107,8 @@ class Uses:
         self._owners = {key: key for key in self._named.values() if key in state.entries}
         self._depths = Counter[str]()  # the recurrent layers in each module so far
 
-    def all(self) -> list[Use]:
-        found: dict[tuple[int, int], Use] = {}
+    def all(self) -> list[TensorUse]:
+        found: dict[tuple[int, int], TensorUse] = {}
         for number, node in enumerate(self._nodes):
             if not node.domain and is_like_torchs(node):
                 found |= {use[:2]: use for use in self._of_recurrent(number, node)}
@@ -120,7 +120,7 @@ class Uses:
                     key = self._free(self._named.get(name, source), source)
                     is_table = node.op_type == "Gather" and not slot and leaf(key) == "weight"
                     fields = node.op_type, source, (key,), name in self._named, is_table
-                    found.setdefault((number, slot), Use(number, slot, *fields))
+                    found.setdefault((number, slot), TensorUse(number, slot, *fields))
         return list(found.values())
 
     def behind(self, name: str) -> list[str]:
@@ -140,7 +140,7 @@ class Uses:
     def _shape(self, node: Any, slot: int) -> tuple[int, ...]:
         return self._entries[key].shape if (key := self._source(node, slot)) else ()
 
-    def _of_layer(self, number: int, node: Any) -> Iterator[Use]:
+    def _of_layer(self, number: int, node: Any) -> Iterator[TensorUse]:
         operator, shape = node.op_type, self._shape(node, 1)
         leaves = enumerate(_LEAVES.get(operator, ()), 1)
         places = {name: (number, slot) for slot, name in leaves if self._source(node, slot)}
@@ -164,7 +164,9 @@ class Uses:
             source = self._sources[names[own]]
             key = self._free(kept.get(own, start + own), source)
             is_turned = is_in_out and own == "weight"
-            yield Use(*place, operator, source, (key,), names[own] in self._named, True, is_turned)
+            yield TensorUse(
+                *place, operator, source, (key,), names[own] in self._named, True, is_turned
+            )
 
     def _bias_after(self, node: Any, size: int) -> dict[str, tuple[int, int]]:
         users = [at for name in node.output for at in self._users.get(name, ())]
@@ -173,7 +175,7 @@ class Uses:
         slots = [slot for slot in (0, 1) if self._shape(after, slot) == (size,)]
         return {"bias": (users[0], slots[0])} if slots else {}
 
-    def _of_recurrent(self, number: int, node: Any) -> Iterator[Use]:
+    def _of_recurrent(self, number: int, node: Any) -> Iterator[TensorUse]:
         path = _scope(node) or f"node_{number}"
         depth, size = self._depths[path], len(GATES[node.op_type]) * setting(node, "hidden_size")
         self._depths[path] += 1
@@ -187,7 +189,7 @@ class Uses:
                 ends = ("", "_reverse")[: shape[0]]
                 keys = (join(path, f"{name}_l{depth}{end}") for end in ends for name in names)
                 own = tuple(self._free(key, source) for key in keys)
-                yield Use(number, slot, node.op_type, source, own, is_named=False)
+                yield TensorUse(number, slot, node.op_type, source, own, is_named=False)
 
     def _free(self, key: str, source: str) -> str:
         """The key, or one beside it if that is another tensor's."""
@@ -219,7 +221,7 @@ def _scope(node: Any) -> str | None:
     return ".".join(parts) or None
 
 
-def steps_for(uses: Sequence[Use], state: StateDict) -> list[Step]:
+def steps_for(uses: Sequence[TensorUse], state: StateDict) -> list[Step]:
     """The steps that give each use its keys, in torch's layout. A source that none keeps goes."""
     sources = {use.keys[0]: use.source for use in uses}
     moves = {source: key for key, source in reversed(sources.items())}
@@ -245,12 +247,12 @@ def steps_for(uses: Sequence[Use], state: StateDict) -> list[Step]:
     ]
 
 
-def is_transposed(use: Use) -> bool:
+def is_transposed(use: TensorUse) -> bool:
     """Whether `steps_for` transposes it. A matrix that kept its name lies as torch has it."""
     return use.is_in_out and not use.is_named
 
 
-def is_constant(use: Use, state: StateDict) -> bool:
+def is_constant(use: TensorUse, state: StateDict) -> bool:
     """Whether it is a number of the code, or ones or zeros that stand for an absent weight."""
     value = state.entries[use.source]
     if not value.numel or (use.operator in _SET_BY_NUMBERS and use.slot):

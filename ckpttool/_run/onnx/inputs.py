@@ -19,7 +19,7 @@ from ckpttool._run.job import InputShape
 _SAMPLES, _PIXELS, _POSITIONS = 2, 224, 16
 
 
-class Wanted(NamedTuple):
+class DeclaredInput(NamedTuple):
     name: str
     shape: tuple[int | None, ...] | None  # None is left open
     dtype: str
@@ -44,7 +44,7 @@ class Wanted(NamedTuple):
 
 class GraphInputs:
     def __init__(self, graph: OnnxGraph, file_name: str, onnx: Any) -> None:
-        self._file, self.wanted = file_name, list[Wanted]()
+        self._file, self.wanted = file_name, list[DeclaredInput]()
         rows: dict[str, int] = {}
         for node in graph.model.graph.node:
             table = graph.tensors.get(node.input[0]) if node.op_type == "Gather" else None
@@ -61,7 +61,7 @@ class GraphInputs:
                 raise CheckpointError(message, code="model-failed", hint="export it in float32")
             sizes = tuple(max(axis.dim_value, 0) or None for axis in kind.shape.dim)
             shape = sizes if kind.HasField("shape") else None
-            self.wanted.append(Wanted(one.name, shape, dtype, rows.get(one.name)))
+            self.wanted.append(DeclaredInput(one.name, shape, dtype, rows.get(one.name)))
 
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         """The graph's inputs by name. Keywords that it does not take, such as labels, are left."""

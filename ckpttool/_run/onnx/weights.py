@@ -12,7 +12,7 @@ from ckpttool._base.keys import leaf
 from ckpttool._conventions.norms import MEAN, VARIANCE
 from ckpttool._fit.foreign.onnx_layers import (
     GATES,
-    Use,
+    TensorUse,
     Uses,
     graph_of,
     is_constant,
@@ -68,7 +68,7 @@ class GraphWeights:
         plain = {name: value for name, value in tensors if isinstance(value, LazyTensor)}
         self.constants = dict(state_dict_of(StateDict(entries=plain)))  # by the graph's names
 
-    def _undo_copies(self, uses: Sequence[Use]) -> None:
+    def _undo_copies(self, uses: Sequence[TensorUse]) -> None:
         """An exporter may store a class token once for each sample."""
         work = []
         for use in (use for use in uses if use.operator == "Concat"):
@@ -101,13 +101,13 @@ class GraphWeights:
             self.own[key] = first if not is_even and torch.equal(first, value) else value
 
 
-def _may_be_placed(use: Use, stored: StateDict) -> bool:
+def _may_be_placed(use: TensorUse, stored: StateDict) -> bool:
     """Ones that multiply, or zeros that are added, may be a norm's that was never trained."""
     is_affine = use.operator in ("Mul", "Add") and stored.entries[use.source].numel > 1
     return is_affine or not is_constant(use, stored)
 
 
-def _given(use: Use) -> Given:
+def _given(use: TensorUse) -> Given:
     if use.operator in GATES and use.is_weight:
         return Given(use.keys)
     return Given(use.keys, Tensor.t if is_transposed(use) else lambda tensor: tensor)
@@ -118,7 +118,7 @@ def _is_even(tensor: Tensor) -> bool:
     return bool((flat[:4] == flat[:1]).all() and (flat == flat[:1]).all())
 
 
-def _is_learnt(use: Use) -> bool:
+def _is_learnt(use: TensorUse) -> bool:
     name = leaf(use.keys[0])
     is_weight = use.is_weight or (use.is_named and name in ("weight", "bias", "gamma", "beta"))
     return is_weight and name not in (MEAN, VARIANCE)
