@@ -290,6 +290,8 @@ def _next_step(diff: Diff) -> Words | None:
         template = "{} writes what has one reading as steps, and the rest as comments"
         return phrase(template, saving) if safe and not diff.is_repaired else None
     name = "auto" if len(safe) == len(causes) else "adapt"
+    if name == "auto" and diff.is_repaired:
+        return None
     purpose = "all of this" if name == "auto" else "all of this, for transfer learning"
     review = phrase("; {} writes the steps for review", saving) * is_available("save_recipe")
     is_mixed = len({bool(cause.options) for cause in causes}) > 1

@@ -155,12 +155,12 @@ def _with_source(
 
 
 def _conversion(a: Plan, b: Plan, *, has_values: bool) -> list[Cause]:
-    """The steps that a's framework is known to need for b's keys. Values may then prove them."""
+    """What a's framework is known to have done to b's weights. Values may then prove it."""
     if not (framework := framework_of(a.weights)):
         return []
     target = Target(name="b", weights=b.weights, is_ordered=b.is_ordered, has_values=has_values)
     causes = framework.objections(a.weights, target.excluding(()))
-    return [cause for cause in causes if cause.remedy]
+    return [cause for cause in causes if cause.remedy or cause.code == "folded-norm"]
 
 
 def _saving(recipe: RecipeOutput | None, plan: Plan, found: Diff, target: Target | None) -> Diff:

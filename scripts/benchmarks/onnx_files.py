@@ -1,4 +1,4 @@
-"""`inspect` and `convert` of an ONNX file with 1 GiB of external data. As a script it makes that."""
+"""`inspect` and `convert` of ONNX with 1 GiB of external data. As a script it makes one."""
 
 from typing import TYPE_CHECKING
 

@@ -103,3 +103,39 @@ INPUTS = {
     "scaled": lambda: torch.randn(2, 4, 8),
     "square": lambda: torch.randn(2, 4, 8),
 }
+
+
+class Remapped(nn.Module):
+    """A buffer of integers that a short input hardly tries, and a single slope."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ids", torch.arange(200))
+        self.embedding, self.slope = nn.Embedding(200, 4), nn.PReLU()
+
+    def forward(self, tokens):
+        return self.slope(self.embedding(self.ids[tokens]))
+
+
+class Borrowing(nn.Module):
+    """It computes with the weight of a Linear that it never calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return functional.linear(x, self.layer.weight * 0.5, self.layer.bias)
+
+
+class Masked(nn.Module):
+    def __init__(self, masks=True):
+        super().__init__()
+        self.layer, self.masks = nn.Linear(8, 8), masks
+
+    def forward(self, x, attention_mask):
+        kept = attention_mask if self.masks else attention_mask.clamp(min=1)
+        return self.layer(x * kept[..., None]).sum(1)
+
+
+INPUTS |= {"Remapped": lambda: torch.randint(200, (2, 5)), "Borrowing": INPUTS["square"]}

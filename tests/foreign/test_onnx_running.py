@@ -156,6 +156,8 @@ def test_a_graph_that_onnxruntime_cannot_load(export_of, refusal, run_cli):
     proto.graph.node[-1].op_type = "DequantizeLinear"
     onnx.save(proto, "a.onnx")
     assert refusal("port", "a.onnx", *model("square")) == "quantized"
+    assert refusal("convert", "a.onnx", "b.pth", "--dequantize") == "unsupported-format"
+    assert causes_of("scaled", "a.onnx", auto=True) == {"quantized"}
 
 
 def test_rows_that_the_export_lost_are_not_made_up(run_cli, tmp_path):
@@ -197,8 +199,46 @@ def test_a_name_never_loads_a_folded_weight(dynamo, export_of):
     assert torch.equal(found.stem[0].weight, before)
 
 
-def test_a_layer_of_the_users_own_may_have_changed_its_weight(export_of):
-    assert "exported" in causes_of("scaled", export_of("scaled"), auto=True)
+@pytest.mark.parametrize("name", ["scaled", "Borrowing"])
+def test_the_users_own_code_may_have_changed_a_weight(name, export_of):
+    assert "exported" in causes_of(name, export_of(name), auto=True)
+
+
+def test_a_weight_that_onnxruntime_has_fused_is_not_taken_by_its_name(export_of, tmp_path):
+    proto = onnx.load(export_of("square"))
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(proto, tmp_path / "a.onnx")
+    assert "exported" in causes_of("square", tmp_path / "a.onnx", auto=True)
+
+
+def test_port_takes_a_buffer_of_integers_and_a_single_slope(run_cli, tmp_path):
+    (old := built("Remapped")).ids[[17, 170]] = torch.tensor([170, 17])
+    run_cli("port", export(old, "Remapped", tmp_path / "a.onnx"), *model("Remapped"), "-o", "b.pth")
+    torch.testing.assert_close(dict(stock_load("b.pth")), dict(old.state_dict()), rtol=0, atol=0)
+
+
+def test_nodes_that_are_listed_out_of_order(export_of, run_cli):
+    proto = onnx.load(export_of("square"))
+    proto.graph.node.reverse()
+    onnx.save(proto, "a.onnx")
+    run_cli("port", "a.onnx", *model("square"), "-o", "b.pth")
+    assert_computes_as(loaded("square", "b.pth"), built("square"), "square")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("masks", [True, False])
+def test_an_export_that_ignores_its_mask_differs(masks, save, run_cli):
+    old, given = built("Masked", masks=masks), (torch.randn(2, 4, 8), torch.ones(2, 4).long())
+    torch.onnx.export(old, given, "a.onnx", dynamo=False, input_names=["x", "attention_mask"])
+    run_cli("compare", save(old.state_dict()), "a.onnx", *model("Masked"), expect=int(not masks))
+
+
+def test_diff_names_a_fold_and_renames_nothing_into_it(export_of, save):
+    causes = ckpttool.diff(
+        export_of("Convolutions"), save(built("Convolutions").state_dict())
+    ).causes
+    (fold,) = (cause for cause in causes if cause.code == "folded-norm")
+    assert {"stem.0.weight", "body.1.weight"} <= {*fold.keys} and "up.weight" not in fold.keys
 
 
 def test_a_square_matrix_that_is_only_renamed_is_refused(export_of):
@@ -207,11 +247,12 @@ def test_a_square_matrix_that_is_only_renamed_is_refused(export_of):
     assert causes_of("square", export_of("square"), rename=renames) == {"transposed"}
 
 
-def test_diff_proves_the_pairing_by_values(export_of, save):
-    state = built("square").state_dict()
-    causes = ckpttool.diff(export_of("square"), save(state)).causes
+@pytest.mark.parametrize("name", ["square", "Recurrent"])
+def test_diff_proves_the_pairing_by_values(name, export_of, save):
+    state = built(name).state_dict()
+    causes = ckpttool.diff(export_of(name), save(state)).causes
     assert {cause.certainty for cause in causes} == {"proven"}
-    found = ckpttool.load(export_of("square"), recipe=[s for one in causes for s in one.steps])
+    found = ckpttool.load(export_of(name), recipe=[s for one in causes for s in one.steps])
     torch.testing.assert_close(dict(found), dict(state), rtol=0, atol=0)
 
 

@@ -1,5 +1,7 @@
 """ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
 
+from collections.abc import Iterable
+
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
@@ -8,7 +10,6 @@ from ckpttool._conventions.norms import VARIANCE
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.onnx_layers import (
     GATES,
-    PRODUCTS,
     TensorUse,
     Uses,
     graph_of,
@@ -17,7 +18,8 @@ from ckpttool._fit.foreign.onnx_layers import (
     steps_for,
 )
 from ckpttool._fit.target import Target
-from ckpttool._tensor.tree import same_value
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import first_element, same_value
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.keys import Drop
@@ -30,7 +32,7 @@ _PORT = phrase("`{port}` places them by running the graph, and proves the result
 def converted(plan: Plan, target: Target) -> Plan:
     """Place what the graph names, if that is in a layer of torch's own; drop its constants."""
     state, theirs = plan.weights, target.weights.entries
-    uses, wanted = Uses(state).all(), _Wanted(target)
+    uses, wanted = _of_floats(Uses(state), state), _Wanted(target)
     model = graph_of(state).model
     # Torch's exporters keep whatever comes from a parameter as an initializer.
     nodes = model.graph.node if model.producer_name == "pytorch" else ()
@@ -62,6 +64,10 @@ def converted(plan: Plan, target: Target) -> Plan:
     return plan.noting(*[Note("mended", f"named as the ONNX graph shows: {made}")] * bool(placed))
 
 
+def _of_floats(finder: Uses, state: StateDict) -> list[TensorUse]:
+    return [use for use in finder.all() if state.entries[use.source].dtype.kind == "float"]
+
+
 class _Wanted:
     """The target's keys. An export of a wrapper, or of a part, has a longer or a shorter prefix."""
 
@@ -85,15 +91,19 @@ def _ends(key: str) -> list[str]:
 
 
 def _is_sure(use: TensorUse, key: str, state: StateDict, target: Target) -> bool:
-    """A layer of the user's own may compute with its weight, and the export hold the result."""
-    is_torchs = target.classes.get(parent(key), "").startswith("torch.nn.")
-    shape = state.entries[use.source].shape
+    """The user's own code may compute with a weight, and the export hold only the result.
+
+    So a tensor without a name must have been used by a module of torch's, in its own `forward`.
+    """
+    kind, shape = target.classes.get(parent(key), ""), state.entries[use.source].shape
+    paths = sorted((f".{use.scope or ''}", f".{parent(key)}"), key=len)
+    is_torchs = kind.startswith("torch.nn.") and paths[1].endswith(paths[0])
+    is_torchs = is_torchs and not graph_of(state).is_optimized
     if use.operator in GATES and use.is_weight:
-        return is_torchs and target.classes[parent(key)].endswith(use.operator)
-    fits = getattr(target.weights.entries[key], "shape", None) == (
-        shape[::-1] if is_transposed(use) else shape
-    )
-    return fits and (use.is_named or (is_torchs and use.is_weight))
+        return is_torchs and kind.endswith(use.operator)
+    shape = shape[::-1] if is_transposed(use) else shape
+    fits = getattr(target.weights.entries[key], "shape", None) == shape
+    return fits and (use.is_named or (is_torchs and use.operator == "MatMul"))
 
 
 def _is_a_copy(use: TensorUse, state: StateDict, target: Target) -> bool:
@@ -114,6 +124,8 @@ def _indices(state: StateDict) -> set[str]:
 def objections(state: StateDict, target: Target) -> list[Cause]:
     if state.origin and "foreign-layout" in state.origin.allowed:
         return []
+    if target.has_values:
+        return _against_values(state, target)
     causes = _obstacles(state, target)
     if causes and (plan := converted(Plan.of(state, TOP), target)).steps and target.classes:
         keys = [key for key in state.entries if key not in plan.weights.entries]
@@ -123,9 +135,35 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return causes
 
 
+def _against_values(state: StateDict, target: Target) -> list[Cause]:
+    """What a search by values would not find: the order of gates, constants, and folded norms."""
+    finder, theirs = Uses(state), target.weights.entries
+    recurrent = (use for use in finder.all() if use.operator in GATES and use.is_weight)
+    free = theirs.keys() - state.entries.keys()
+    causes = []
+    if uses := [use for use in recurrent if free.issuperset(use.keys)]:
+        keys = list(dict.fromkeys(use.source for use in uses))
+        message = f"{listed(folded(keys), 3)}: recurrent weights, with the gates in ONNX's order"
+        steps = Plan.of(state, TOP).then(steps_for(uses, state)).steps
+        causes.append(Cause(code="exported", message=message, keys=keys, remedy=steps))
+    everyone = _of_floats(Uses(state), state)
+    weights = {use.source for use in everyone if not is_constant(use, state)}
+    sizes = {getattr(theirs[key], "numel", None) for key in free}
+    unknown = dict.fromkeys(use.source for use in everyone if use.source not in theirs)
+    keys = [key for key in unknown if key not in weights and state.entries[key].numel not in sizes]
+    message = f"{listed(folded(keys), 3)}: constants of the graph"
+    causes.append(Cause(code="constant", message=message, keys=keys, remedy=[Drop(tuple(keys))]))
+    return [cause for cause in (*causes, _folded(Uses(state), state, target)) if cause.keys]
+
+
 def _obstacles(state: StateDict, target: Target) -> list[Cause]:
-    uses, theirs = Uses(state).all(), target.weights.entries
-    causes = [_folded(uses, state, target), _untransposed(uses, target)]
+    uses, theirs = _of_floats(Uses(state), state), target.weights.entries
+    if kinds := graph_of(state).quantizers:
+        keys = sorted(state.entries.keys() ^ theirs.keys())
+        message = f"the graph is quantized ({listed(kinds, 3)}), and holds codes for weights"
+        hint = "use the export from before that"
+        return [Cause(code="quantized", message=message, keys=keys, hint=hint)] * bool(keys)
+    causes = [_folded(Uses(state), state, target), _untransposed(uses, target)]
     taken = {key for cause in causes for key in cause.keys}
     nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
     if keys := [key for key in dict.fromkeys(nameless) if key not in theirs]:
@@ -138,28 +176,50 @@ def _obstacles(state: StateDict, target: Target) -> list[Cause]:
     return [cause for cause in causes if cause.keys]
 
 
-def _folded(uses: list[TensorUse], state: StateDict, target: Target) -> Cause:
+def _folded(finder: Uses, state: StateDict, target: Target) -> Cause:
     """Object to the layers that may hold a BatchNorm which the target has and the graph lacks."""
-    nodes, theirs = graph_of(state).model.graph.node, target.weights.entries
+    nodes, ours, theirs = graph_of(state).model.graph.node, state.entries, target.weights.entries
     norms = [node for node in nodes if node.op_type == "BatchNormalization"]
     variances = [key for key in (*theirs, *target.excluded) if leaf(key) == VARIANCE]
-    # Statistics that lie under another name are no sign of a fold.
-    lone = [key for key in variances if key not in state.entries] * (len(variances) > len(norms))
+    count = len(variances) - len(norms)  # statistics under another name are no sign of a fold
+    lone = [key for key in variances if key not in ours] * (count > 0)
     sizes = {getattr(theirs.get(key), "numel", None) for key in lone}  # None is any size
-    normed = {name for node in norms for name in node.input[:1]}
-    keys: list[str] = []
-    for use in uses if lone else ():
-        is_product = use.is_weight and use.operator in PRODUCTS and use.slot == 1
-        shape = state.entries[use.source].shape
-        may_fit = None in sizes or not sizes.isdisjoint(shape[:2])
-        is_bare = normed.isdisjoint(nodes[use.node].output)
-        if is_product and may_fit and is_bare and use.operator != "MatMul":
-            keys += (one.source for one in uses if one.node == use.node)
-    keys, paths = list(dict.fromkeys(keys)), dict.fromkeys(map(parent, lone))
+    normed, uses = {name for node in norms for name in node.input[:1]}, finder.all() * bool(lone)
+    same = (
+        _starts(ours.values()) & _starts(theirs.values()) if lone and target.has_values else set()
+    )
+    layers = [
+        use
+        for use in uses
+        if use.is_weight and use.operator in ("Conv", "ConvTranspose", "Gemm") and use.slot == 1
+        if None in sizes or not sizes.isdisjoint(ours[use.source].shape[:2])
+        if normed.isdisjoint(nodes[use.node].output)
+        if same.isdisjoint(_starts([ours[use.source]] if same else []))
+    ]
+    # Where enough layers show that the exporter has changed them, the others are cleared.
+    if finder.untouched:
+        changed = [use for use in layers if nodes[use.node].input[1] not in finder.untouched]
+    else:
+        changed = [use for use in layers if not use.is_named]
+    numbers = {use.node for use in (changed if len(changed) >= count else layers)}
+    keys = list(dict.fromkeys(use.source for use in uses if use.node in numbers))
+    paths = dict.fromkeys(map(parent, lone))
     names = listed(folded(paths), 3)
     message = f"{listed(folded(keys), 3)}: the export seems to have folded {names} into these"
-    keys += (key for key in theirs if keys and parent(key) in paths and key not in state.entries)
+    shapes = {ours[key].shape for key in keys}
+    keys += [
+        key
+        for key, value in theirs.items()
+        if shapes and key not in ours
+        if parent(key) in paths or getattr(value, "shape", None) in shapes
+        if same.isdisjoint(_starts([value] if same else []))
+    ]
     return Cause(code="folded-norm", message=message, keys=keys, hint=_PORT)
+
+
+def _starts(values: Iterable[object]) -> set[tuple[str, bytes]]:
+    """A fold changes a tensor's first element, and a transposition does not."""
+    return {first_element(one) for one in values if isinstance(one, LazyTensor) and one.numel}
 
 
 def _untransposed(uses: list[TensorUse], target: Target) -> Cause:

@@ -37,6 +37,8 @@ _LEAVES = {
 _SET_BY_NUMBERS = ("Resize", "Upsample", "Clip", "Range", "Pad", "Dropout", "NonMaxSuppression")
 _ONES = (b"\x80\x3f", *(struct.pack(f"<{code}", 1) for code in "efd"))  # the first is bfloat16's
 _FOLDED = "pkg.onnxscript.optimizer.folded_from"
+_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_MOST_AXES = 16
 _MOST_ANCESTORS = 256  # nodes between a recurrent layer and its stored weights
 
 
@@ -51,6 +53,7 @@ class TensorUse(NamedTuple):
     is_named: bool  # the exporter kept a parameter's name, and so its values but for a fold
     is_weight: bool = True  # it is a layer's; any other may be a constant of the code
     is_in_out: bool = False  # a matrix that torch keeps transposed
+    scope: str | None = None  # the module in which its layer ran
 
 
 def graph_of(state: StateDict) -> OnnxGraph:
@@ -83,7 +86,7 @@ class Uses:
         self._nodes = graph.model.graph.node
         self._makers = {name: node for node in self._nodes for name in node.output}
         own = ((k, v) for k, v in reversed(state.entries.items()) if isinstance(v, LazyTensor))
-        keys = {value.view: key for key, value in own if _is_wide_float(value)}
+        keys = {value.view: key for key, value in own if _may_be_learnt(key, value)}
         stored = ((n, v) for n, v in graph.tensors.items() if isinstance(v, LazyTensor))
         self._sources = {name: keys[value.view] for name, value in stored if value.view in keys}
         is_torchs = graph.model.producer_name == "pytorch"
@@ -95,6 +98,8 @@ class Uses:
             for name, key in self._sources.items()
             if name not in computed and _is_a_parameters(name, is_torchs)
         }
+        # One exporter says which tensors are still parameters, with their values.
+        self.untouched = {x.name for x in described for one in x.metadata_props if one.key == _KIND}
         self._users: dict[str, list[int]] = {}
         for number, node in enumerate(self._nodes):
             if node.op_type == "Identity" and node.output and self._source(node, 0):
@@ -163,10 +168,8 @@ class Uses:
         for own, place in places.items():
             source = self._sources[names[own]]
             key = self._free(kept.get(own, start + own), source)
-            is_turned = is_in_out and own == "weight"
-            yield TensorUse(
-                *place, operator, source, (key,), names[own] in self._named, True, is_turned
-            )
+            is_named, is_turned = names[own] in self._named, is_in_out and own == "weight"
+            yield TensorUse(*place, operator, source, (key,), is_named, True, is_turned, scope)
 
     def _bias_after(self, node: Any, size: int) -> dict[str, tuple[int, int]]:
         users = [at for name in node.output for at in self._users.get(name, ())]
@@ -189,7 +192,7 @@ class Uses:
                 ends = ("", "_reverse")[: shape[0]]
                 keys = (join(path, f"{name}_l{depth}{end}") for end in ends for name in names)
                 own = tuple(self._free(key, source) for key in keys)
-                yield TensorUse(number, slot, node.op_type, source, own, is_named=False)
+                yield TensorUse(number, slot, node.op_type, source, own, False, scope=_scope(node))
 
     def _free(self, key: str, source: str) -> str:
         """The key, or one beside it if that is another tensor's."""
@@ -198,13 +201,17 @@ class Uses:
         return key
 
 
-def _is_wide_float(value: LazyTensor) -> bool:
-    return value.dtype.kind == "float" and not value.dtype.is_float8
+def _may_be_learnt(key: str, value: LazyTensor) -> bool:
+    """Integers may be a buffer's, as a table of ids is. A few without a name are a shape."""
+    if value.dtype.kind == "float":
+        return not value.dtype.is_float8
+    is_index = value.dtype.name in ("int64", "int32", "bool")
+    return is_index and (value.numel > _MOST_AXES or _is_a_parameters(key, is_torchs=True))
 
 
 def _is_a_parameters(name: str, is_torchs: bool) -> bool:
     """Torch's exporters call what they compute `onnx::Conv_53`, `val_12` or `0.weight_bias`."""
-    is_made_up = re.search(r"[:/]|^[^.]*\d$|weight_bias$", name)
+    is_made_up = re.search(r"[:/]|^[^.]*\d$|weight_bias$|Fusion", name)
     return not is_made_up and (is_torchs or "." in name)
 
 
@@ -260,8 +267,8 @@ def is_constant(use: TensorUse, state: StateDict) -> bool:
     is_initial_state = use.operator in GATES and not use.is_weight
     if (use.is_named and not is_initial_state) or (use.is_weight and len(value.shape) > 1):
         return False
-    if value.numel == 1 and not use.is_weight:
-        return True
+    if value.numel == 1 and not use.is_weight:  # a single slope or gain was a parameter
+        return use.operator != "PRelu" and not use.source.startswith("onnx::")
     first = first_element(value)[1]
     is_neutral = first in _ONES or not any(first)
     return is_neutral and packed(value).read(0, value.nbytes) == first * value.numel

@@ -24,6 +24,7 @@ from ckpttool._tensor.views import Slice
 # A protobuf that opens with a small ir_version, and then another of ModelProto's fields.
 _START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"
 _LARGEST = 2 * limits.GIB  # protobuf's own bound
+_QUANTIZED = r"[Qq]uantize|Integer$|^QLinear|NBits$|Bnb4$"
 _OF_SHAPES = ("int64", "int32", "bool")  # a constant of such a dtype is an index or a mask
 
 
@@ -34,6 +35,17 @@ class OnnxGraph(NamedTuple):
     tensors: dict[str, LazyTensor | Hollow]  # all of the outermost graph, by their own names
     files: dict[str, Storage]  # of external data, by their `location`
     nested: list[tuple[Any, Storage]]  # external tensors that are no outermost initializers
+
+    @property
+    def quantizers(self) -> list[str]:
+        """The kinds of its nodes that work on a quantizer's codes."""
+        kinds = {str(node.op_type) for node in self.model.graph.node}
+        return sorted(kind for kind in kinds if re.search(_QUANTIZED, kind))
+
+    @property
+    def is_optimized(self) -> bool:
+        """Whether onnxruntime has saved it, with layers fused and weights changed."""
+        return any(one.domain == "com.microsoft" for one in self.model.opset_import)
 
 
 def key_for(name: str) -> str:

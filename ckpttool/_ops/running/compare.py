@@ -215,6 +215,7 @@ def compare_files(
         share_variants(files, of_a)
         from ckpttool._compare.comparing import compare_models, unproven
         from ckpttool._compare.prompt import divergence, tokenized, with_decoders_input
+        from ckpttool._run.onnx.inputs import with_padding
         from ckpttool._run.passes.runner import prepared
         from ckpttool._run.passes.worker import in_dtype
         from ckpttool._run.two_models import two_models  # no wrong path waits for torch
@@ -254,6 +255,7 @@ def compare_files(
         runners = both.runners(*names)
         if prompt is None:
             batch, second = both.batches(runners)
+            batch = with_padding(batch) if any(graphs) and not batches else batch
         else:
             tokens, remarks = tokenized(prompt, (folders[0], folders[-1]))
             batch, second = with_decoders_input(tokens, both.models[1]), None

@@ -1,6 +1,5 @@
 """An ONNX file in `compare` and `port`, where it is its own model."""
 
-import re
 from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
@@ -48,10 +47,7 @@ def as_loaded(graph: Any, rules: KeyRules) -> Loaded:
 
 
 def refuse_quantized(file: Checkpoint) -> None:
-    operators = {str(node.op_type) for node in file.graph.model.graph.node}
-    if found := sorted(
-        filter(re.compile("[Qq]uantize|Integer$|^QLinear|NBits$|Bnb4$").search, operators)
-    ):
+    if found := file.graph.quantizers:
         message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
         raise CheckpointError(message, code="quantized", hint="port the export from before that")
 
@@ -68,16 +64,20 @@ def lost_rows(done: Ported) -> NotPorted:
     return NotPorted(message, hint=hint, layer=layer, matched=total - len(done.padded), total=total)
 
 
-def of_an_export(error: NotPorted, graph: Any) -> NotPorted:
+def of_an_export(error: NotPorted, model: Any, file: Checkpoint) -> NotPorted:
     """Where the search is stuck, the two models' code may well be the same."""
     message, hint = error.phrases
-    if not (hint and graph.computed and error.matched < error.total):
+    if not hint or error.matched == error.total:
         return error
-    hint = phrase(
-        "{}; or the exporter has kept only what it computed from a weight, as perhaps {}: then "
-        "export with open axes, and do_constant_folding=False or optimize=False",
-        hint,
-        listed(graph.computed, 2),
-    )
+    if file.graph.is_optimized:
+        hint = phrase("use the export from before onnxruntime optimized it; or else {}", hint)
+    elif model.computed:
+        hint = phrase(
+            "{}; or the exporter has kept only a part of a weight, or what it computed from one, "
+            "as perhaps {}: then export with the longest input, open axes, and "
+            "do_constant_folding=False or optimize=False",
+            hint,
+            listed(model.computed, 2),
+        )
     counts = {"matched": error.matched, "total": error.total}
     return NotPorted(message, hint=hint, layer=error.layer, **counts)

@@ -243,7 +243,7 @@ def _port_file(
                     spared=sorted(spared),
                 )  # fmt: skip
             except NotPorted as error:
-                why = graphs.of_an_export(error, old.model) if graph else error
+                why = graphs.of_an_export(error, old.model, file) if graph else error
                 return PortedFile(path, why, notes)
             if graph and done.padded:
                 return PortedFile(path, graphs.lost_rows(done), notes)

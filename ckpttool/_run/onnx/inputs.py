@@ -84,8 +84,8 @@ class GraphInputs:
 
     def _refusal(self, why: str) -> CheckpointError:
         hint = phrase(
-            "give no input, and those shapes serve; or for real data, fit them with {batch_size}, "
-            "and name a batch's tensors as the graph does"
+            "give no input, and those shapes serve; real data must have them in every batch, the "
+            "last one too, and name its tensors as the graph does"
         )
         message = f"{self._file} takes {listed([*map(str, self.wanted)], 8)}, but {why}"
         return CheckpointError(message, code="model-failed", hint=hint)
@@ -122,3 +122,11 @@ def as_options(inputs: Sequence[InputShape]) -> Any:
         for one in inputs
     )
     return spelt(Option("input_shape", (text,)) for text in texts)
+
+
+def with_padding(batch: Any) -> Any:
+    """The last sample ends early. An export that was traced without padding may ignore its mask."""
+    for name, mask in batch.items() if isinstance(batch, dict) else ():
+        if name.endswith("attention_mask") and mask.ndim == 2:
+            mask[-1, mask.shape[1] - mask.shape[1] // 4 :] = 0
+    return batch

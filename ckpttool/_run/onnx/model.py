@@ -1,5 +1,7 @@
 """An ONNX file as a module. Its outputs are onnxruntime's, and its nodes can be watched."""
 
+import graphlib
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -71,7 +73,7 @@ class OnnxModel(nn.Module):
                 label += f"_{number}" * (label in self._modules)
                 self._modules[label] = layer = _Node(self._sessions, node)
                 steps.append((number, layer))
-        self._steps = tuple(steps)
+        self._steps = tuple(_in_order(steps))
 
     def answer_like(self, outputs: Outputs) -> None:
         """An exporter lists the outputs in order, so their names count only if they are shared."""
@@ -126,6 +128,19 @@ class OnnxModel(nn.Module):
             return _wide(values[name]) if name else None
         own = [_wide(self._weights.own[key]) for key in given.keys]
         return given.view(own[0]) if given.view else own
+
+
+def _in_order(steps: Sequence[tuple[int, _Node]]) -> Iterator[tuple[int, _Node]]:
+    """As they are listed, but each after those that it needs. Some tools append their nodes."""
+    makers = {name: at for at, (_, layer) in enumerate(steps) for name in layer.outputs}
+    needs = ({makers[n] for n in layer.foreign.names if n in makers} for _, layer in steps)
+    sorter, ready = graphlib.TopologicalSorter(dict(enumerate(needs))), list[int]()
+    sorter.prepare()
+    while sorter.is_active():
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        sorter.done(at := heapq.heappop(ready))
+        yield steps[at]
 
 
 def _wide(value: Any) -> Any:

@@ -63,7 +63,7 @@ def _gather(settings: Settings, x: Tensor, indices: Tensor) -> Tensor:
     axis = settings.get("axis", 0) % x.ndim
     if not indices.ndim:
         return x.select(axis, int(indices))
-    indices = indices.long() % x.shape[axis]
+    indices = indices.long() % x.shape[axis] if bool((indices < 0).any()) else indices.long()
     if x.ndim == 2 and not axis:
         return functional.embedding(indices, x)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])

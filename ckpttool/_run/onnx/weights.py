@@ -95,8 +95,9 @@ class GraphWeights:
         for key, tensor in self.own.items():
             is_even = _is_even(tensor)
             value = tensor.clone() if is_even else tensor.contiguous()
-            value = nn.Parameter(value, requires_grad=False) if key in learnt else value
-            likeness = key in learnt, value.shape, value.dtype, *value.view(-1)[:4].tolist()
+            is_learnt = key in learnt and value.is_floating_point()
+            value = nn.Parameter(value, requires_grad=False) if is_learnt else value
+            likeness = is_learnt, value.shape, value.dtype, *value.view(-1)[:4].tolist()
             first = known.setdefault(likeness, value)
             self.own[key] = first if not is_even and torch.equal(first, value) else value
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckpttool._base.errors import CheckpointError
+from ckpttool._base.errors import CheckpointError, unsupported
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
@@ -75,6 +75,11 @@ class Dequantize(Step):
     reasons = ("folded",)
 
     def apply(self, state: StateDict) -> Applied:
+        if state.origin and state.origin.format == "onnx" and state.origin.graph.quantizers:
+            what = "a quantized ONNX model, whose codes ckpttool does not decode"
+            raise unsupported(
+                state.origin.name, what, "use the export from before it was quantized"
+            )
         models, layers = [*map(Stored, state.models())], packed_layers(state)
         new: dict[str, Any] = {key: {} for layer in layers for key in layer.sources}
         for stored in models:
