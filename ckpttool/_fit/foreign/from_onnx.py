@@ -1,6 +1,6 @@
 """ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, leaf, parent
@@ -148,9 +148,11 @@ def _against_values(state: StateDict, target: Target) -> list[Cause]:
         causes.append(Cause(code="exported", message=message, keys=keys, remedy=steps))
     everyone = _of_floats(Uses(state), state)
     weights = {use.source for use in everyone if not is_constant(use, state)}
-    sizes = {getattr(theirs[key], "numel", None) for key in free}
+    wanted = _starts(theirs[key] for key in free)
     unknown = dict.fromkeys(use.source for use in everyone if use.source not in theirs)
-    keys = [key for key in unknown if key not in weights and state.entries[key].numel not in sizes]
+    keys = [
+        k for k in unknown if k not in weights and wanted.isdisjoint(_starts([state.entries[k]]))
+    ]
     message = f"{listed(folded(keys), 3)}: constants of the graph"
     causes.append(Cause(code="constant", message=message, keys=keys, remedy=[Drop(tuple(keys))]))
     return [cause for cause in (*causes, _folded(Uses(state), state, target)) if cause.keys]
@@ -217,9 +219,10 @@ def _folded(finder: Uses, state: StateDict, target: Target) -> Cause:
     return Cause(code="folded-norm", message=message, keys=keys, hint=_PORT)
 
 
-def _starts(values: Iterable[object]) -> set[tuple[str, bytes]]:
+def _starts(values: Iterable[object]) -> set[tuple[int, Hashable]]:
     """A fold changes a tensor's first element, and a transposition does not."""
-    return {first_element(one) for one in values if isinstance(one, LazyTensor) and one.numel}
+    tensors = (one for one in values if isinstance(one, LazyTensor) and one.numel)
+    return {(one.numel, first_element(one)) for one in tensors}
 
 
 def _untransposed(uses: list[TensorUse], target: Target) -> Cause:
