@@ -18,6 +18,10 @@ Certainty = Literal["proven", "likely", "guess"]
 
 # The advice for a guess.
 SETTLE = phrase("`{port}` settles it; or choose a reading in the file that {save_recipe} writes")
+SETTLE_ELSEWHERE = phrase(  # where only another framework runs the old model
+    "choose a reading in the file that {save_recipe} writes, and compare the outputs with the "
+    "original's in its own framework"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

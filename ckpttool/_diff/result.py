@@ -26,7 +26,7 @@ from ckpttool._base.notes import Note, lines_of
 from ckpttool._base.options import Option, words
 from ckpttool._base.results import Result
 from ckpttool._base.text import bar, clipped, counted, shape_text, table, wrapped
-from ckpttool._diff.changes import Cause, Change
+from ckpttool._diff.changes import SETTLE_ELSEWHERE, Cause, Change
 from ckpttool._diff.distances import rounding_options
 
 if TYPE_CHECKING:
@@ -277,8 +277,8 @@ def _next_step(diff: Diff) -> Words | None:
     if any(cause.code == "several-copies" for cause in causes):
         return None
     if not adapted:
-        guesses = {cause.code for cause in causes if cause.certainty == "guess"}
-        is_open = guesses - {"averaged-copy", "other-framework"}
+        guesses = [cause for cause in causes if cause.certainty == "guess"]
+        is_open = {c.code for c in guesses if c.hint is not SETTLE_ELSEWHERE} - {"averaged-copy"}
         return _PORT if is_open else None
     saving = option("save_recipe", "recipe.toml")
     if not is_available("save_recipe"):

@@ -50,7 +50,7 @@ def taking(plan: Plan, causes: Sequence[Cause], target: Target, rules: KeyRules)
     """Return the plan with these remedies applied, and a note on each."""
     notes = [*plan.notes, *(note for cause in causes for note in _notes(cause))]
     if _rests_on_names(causes):
-        notes.append(unproven("the result"))
+        notes.append(unproven("the result", plan.weights))
     plan = plan.then(step for cause in causes for step in cause.remedy)
     return completed(excluding(plan._replace(notes=notes), target, rules), target)
 

@@ -17,6 +17,7 @@ from ckpttool._tensor.storage import DamagedData, MemoryStorage, Storage, reads_
 from ckpttool._tensor.tree import children, name_text, plain_tensors
 
 ADAPTER_HEADER = "lora_adapter_metadata"
+_FOREIGN_ENDS = (".kernel", "_kernel", ".gamma", ".vars.0")
 
 
 class Breakage(NamedTuple):
@@ -70,6 +71,25 @@ class Checkpoint:
         root = (self.turned_to or self).root
         has_names = isinstance(root, dict) and "token_embd.weight" in root
         return has_names or self.weights_format == "gguf"
+
+    @property
+    def framework(self) -> str | None:
+        """The other framework whose names the weights have, even if they were converted since."""
+        if self.is_from_gguf:
+            return "gguf"
+        if self.weights_format in ("onnx", "keras", "flax"):
+            return self.weights_format
+        root = (self.turned_to or self).root
+        if not isinstance(root, dict) or not any(str(key).endswith(_FOREIGN_ENDS) for key in root):
+            return None
+        from ckpttool._io.foreign.converted import framework_by_keys
+
+        return framework_by_keys(root)
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether only another framework can run its model. One in ONNX does run here."""
+        return bool(self.in_out) or self.framework not in (None, "onnx")
 
     @property
     def chosen_part(self) -> "Checkpoint":

@@ -181,8 +181,17 @@ def merging_command(path: str, output: str, adapter: StateDict) -> Text:
     return command("convert", "BASE", output, options=[Option("lora", (path,)), *alpha])
 
 
-def unproven(subject: str) -> Note:
+def unproven(subject: str, weights: StateDict | None = None) -> Note:
     """Return the warning for a result that rests on `likely` steps."""
     message = f"{subject} is unproven: it rests on names, shapes and conventions, not on values"
-    hint = phrase("`{compare}` proves it, by running the old and the new model on one input")
-    return Note("unproven", message, hint)
+    return Note("unproven", message, how_to_prove(weights))
+
+
+def how_to_prove(weights: StateDict | None) -> Words:
+    """Return the hint for an unproven result. `compare` cannot run another framework's model."""
+    if not (weights and weights.origin and weights.origin.runs_elsewhere):
+        return phrase("`{compare}` proves it, by running the old and the new model on one input")
+    hint = "run the original in its own framework on one input, and compare the outputs"
+    if weights.origin.is_from_gguf:
+        return hint
+    return phrase("{}; or export it to ONNX, which `{compare}` and `{port}` run", hint)

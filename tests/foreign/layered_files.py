@@ -101,6 +101,21 @@ def _as_keras_3(file, stored):
     file.create_group("optimizer/vars").update(state)
 
 
+def write_keras_subclass(path, layers, model="towers"):
+    """Keras 3's weights of a model of that name. `layers` has each by its group's path."""
+    counts = Counter()
+    with h5py.File(path, "w") as file:
+        file.create_group("vars").attrs["name"] = model
+        for group, layer in layers.items():
+            kind, weights, _ = in_keras(layer)
+            stem = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", kind).lower()
+            own = file.create_group(f"{group}/vars")
+            own.attrs["name"] = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            own.update({str(number): value for number, value in enumerate(weights.values())})
+            counts[stem] += 1
+    return path
+
+
 def in_flax(layer):
     """A layer's class, its parameters, and its statistics."""
     own = arrays_of(layer)

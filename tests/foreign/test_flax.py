@@ -1,4 +1,5 @@
 import random
+import re
 
 import msgpack
 import numpy as np
@@ -190,4 +191,55 @@ def test_a_convolution_before_a_pixel_shuffle_is_a_guess(write):
 
     source = randomized(build())
     path = write(flax_variables(source))
+    assert_a_guess(build, path, IMAGES, source(IMAGES), is_first_right=True)
+
+
+def test_numbers_that_the_files_order_belies_are_a_guess(write):
+    """In `Dense(4)(Dense(4)(x))`, the inner layer is `Dense_1`, and is stored first."""
+    source = randomized(squares(2))
+    params = flax_variables([source[2], source[0]])["params"]
+    path = write({"params": dict(reversed(params.items()))})
+    assert_a_guess(lambda: squares(2), path, ROWS, source(ROWS), is_first_right=False)
+    source = randomized(squares(12))  # sorted, so that `Dense_10` is before `Dense_2`
+    ckpttool.load_into(model := squares(12), write(flax_variables(source)), auto=True)
+    assert gives(model, ROWS, source(ROWS))
+
+
+def test_names_that_may_count_down_are_a_guess(write):
+    source = randomized(squares(2))
+    path = write(flax_variables({"up2": source[0], "up1": source[2]})["params"])
+    assert_a_guess(lambda: squares(2), path, ROWS, source(ROWS), is_first_right=False)
+
+
+@pytest.mark.parametrize("around", [lambda own: own, lambda own: {"default": own}])
+def test_a_dropouts_random_keys_are_left_behind(write, around):
+    source = randomized(squares(1))
+    rngs = around({"count": np.zeros((), "u4"), "key": np.ones(2, "u4")})
+    path = write(flax_variables({"fc": source[0]})["params"] | {"dropout": {"rngs": rngs}})
+    assert list(ckpttool.load(path)) == ["fc.kernel", "fc.bias"]
+    ckpttool.load_into(model := squares(1), path, auto=True)
+    assert gives(model, ROWS, source(ROWS))
+    assert "left-behind" in [note.code for note in ckpttool.diff(path, model).notes]
+
+
+@pytest.mark.parametrize("above", ["", "model"])
+def test_params_alone_get_the_hint_that_takes_their_statistics(cnn, write, above):
+    variables = flax_variables(cnn)
+    path = write({above: variables} if above else variables)
+    (cause,) = refused(small_cnn, path, select=f"{above}/params".lstrip("/"))
+    select = re.search(r"select=['\"](.*?)['\"]", cause.advice)[1]
+    ckpttool.load_into(model := small_cnn(), path, select=select, auto=True)
+    assert gives(model, IMAGES, cnn(IMAGES))
+
+
+@pytest.mark.parametrize("names", [None, ("wide", "narrow", "fc")])
+def test_a_converted_file_keeps_its_guesses(write, tmp_path, names):
+    def build():
+        layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 2, 3), nn.Flatten(), nn.Linear(8, 5)
+        return nn.Sequential(*layers)
+
+    source = randomized(build())
+    layers = [source[0], source[1], source[3]]
+    variables = flax_variables(dict(zip(names, layers, strict=True)) if names else layers)
+    ckpttool.convert(write(variables["params"]), path := tmp_path / "m.safetensors")
     assert_a_guess(build, path, IMAGES, source(IMAGES), is_first_right=True)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ckpttool._base.keys import fold, folded, leaf
 from ckpttool._base.text import Labels, counted, listed, shape_text
 from ckpttool._conventions.norms import STATISTICS
-from ckpttool._diff.changes import Cause, Change, form, has_numbers
+from ckpttool._diff.changes import SETTLE, SETTLE_ELSEWHERE, Cause, Change, form, has_numbers
 from ckpttool._diff.evidence import Evidence
 from ckpttool._tensor.tree import first_element
 
@@ -39,7 +40,14 @@ def explain(evidence: Evidence, known: Sequence[Cause]) -> list[Cause]:
     if keys := list(evidence.changes):
         message = f"{counted(len(keys), 'value')} changed: {listed(folded(keys), 3)}"
         evidence.explain("value", message + _largest_gap(evidence.changes.values()), keys)
-    return evidence.conclude()
+    causes = evidence.conclude()
+    if evidence.origin and any(map(_needs_port, causes)) and evidence.origin.runs_elsewhere:
+        return [replace(c, hint=SETTLE_ELSEWHERE) if _needs_port(c) else c for c in causes]
+    return causes
+
+
+def _needs_port(cause: Cause) -> bool:
+    return cause.certainty == "guess" and (cause.hint is None or cause.hint is SETTLE)
 
 
 def _mend_known(evidence: Evidence, cause: Cause) -> None:

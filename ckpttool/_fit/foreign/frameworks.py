@@ -20,6 +20,5 @@ class Framework(Protocol):
 
 
 def framework_of(state: StateDict) -> Framework | None:
-    origin = state.origin
-    name = origin and _MODULES.get("gguf" if origin.is_from_gguf else origin.weights_format)
+    name = state.origin and _MODULES.get(state.origin.framework or "")
     return cast(Framework, importlib.import_module(f".{name}", __package__)) if name else None

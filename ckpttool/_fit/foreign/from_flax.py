@@ -2,17 +2,21 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
-from ckpttool._base.keys import join, leaf, parent
+from ckpttool._base.hints import option, phrase
+from ckpttool._base.keys import ancestors, folded, join, leaf, parent
+from ckpttool._base.text import listed
+from ckpttool._conventions import norms
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.flattening import Remains
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
 from ckpttool._fit.foreign.layered.remedies import Translation
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.tree import walk
-from ckpttool._weights.plan import Plan
+from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.arithmetic import Padding
@@ -39,19 +43,74 @@ def converted(plan: Plan, target: Target) -> Plan:
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:
-    return _translation(state, target).causes()
+    return [*_without_statistics(state, target), *_translation(state, target).causes()]
 
 
 def _translation(state: StateDict, target: Target) -> Translation:
+    _, stored = _stored_set(state)
+    layers, disputed = list(_layers(stored)), _disputed(stored)
+    for layer in layers:
+        texts = re.sub(_COLLECTIONS, "", layer.keys[0]).split(".")
+        depths = (at for at in range(len(texts)) if ".".join(texts[: at + 1]) in disputed)
+        layer.numbering = dict.fromkeys(depths, layouts.DISPUTED)
+    return Translation("Flax", layers, stored, state, target, Remains())
+
+
+def _stored_set(state: StateDict) -> tuple[str, Tensors]:
+    """The slash path and the tensors of the model in the file that these weights come from."""
     assert state.origin
-    views = {value.view for value in state.entries.values() if isinstance(value, LazyTensor)}
-    sets = (
-        {key: one for key, one in value.items() if isinstance(one, LazyTensor)}
-        for value in walk(state.origin.root)
-        if isinstance(value, dict)
-    )
-    stored = max(sets, key=lambda own: sum(tensor.view in views for tensor in own.values()))
-    return Translation("Flax", list(_layers(stored)), stored, state, target)
+    views = _views(state)
+    sets = _sets(state.origin.root, "")
+    return max(sets, key=lambda one: sum(tensor.view in views for tensor in one[1].values()))
+
+
+def _views(state: StateDict) -> dict[Hashable, str]:
+    return {one.view: key for key, one in state.entries.items() if isinstance(one, LazyTensor)}
+
+
+def _sets(tree: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Tensors]]:
+    yield path or TOP, {str(key): one for key, one in tree.items() if isinstance(one, LazyTensor)}
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _sets(value, f"{path}/{name}".removeprefix("/"))
+
+
+def _without_statistics(state: StateDict, target: Target) -> list[Cause]:
+    """Object to `params` alone, if the target needs the `batch_stats` that lie beside them."""
+    (path, stored), views = _stored_set(state), _views(state)
+    statistics = [key for key in stored if key.startswith("batch_stats.")]
+    lacking = [key for key in target.weights.entries if key not in state.entries]
+    holders = {parent(key) for key in lacking if leaf(key) == norms.MEAN}
+    if not statistics or not holders or any(stored[key].view in views for key in statistics):
+        return []
+    modules = {parent(re.sub(_COLLECTIONS, "", key)) for key in statistics}
+    own = (one for key, one in stored.items() if parent(re.sub(_COLLECTIONS, "", key)) in modules)
+    keys = [views[one.view] for one in own if one.view in views]
+    if not (keys := [key for key in keys if key not in target.weights.entries]):
+        return []
+    names = listed(folded(sorted(holders)), 3)
+    message = f"{names}: the running statistics are in the file's batch_stats"
+    hint = phrase("{} takes them together with the params", option("select", path))
+    keys += (key for key in lacking if parent(key) in holders)
+    return [Cause(code="other-framework", message=message, keys=keys, hint=hint)]
+
+
+def _disputed(stored: Tensors) -> set[str]:
+    """The generated names whose numbers are not in the file's order, though it is not sorted.
+
+    In `Dense(4)(Dense(4)(x))` the outer layer is made first, and the inner one is stored first.
+    """
+    classes: dict[tuple[str, str], dict[str, int]] = {}
+    for key in (key for key in stored if not key.startswith("batch_stats.")):
+        for path in ancestors(re.sub(_COLLECTIONS, "", key)):
+            if generated := re.fullmatch(_GENERATED, leaf(path)):
+                classes.setdefault((parent(path), generated[1]), {})[path] = int(generated[2])
+    return {
+        path
+        for own in classes.values()
+        if list(own) not in (sorted(own), sorted(own, key=own.__getitem__))
+        for path in own
+    }
 
 
 def _layers(stored: Tensors) -> Iterator[ForeignLayer]:

@@ -5,14 +5,24 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool._base.keys import is_index, leaf, parent
+from ckpttool._base.keys import leaf, parent
 from ckpttool._diff.changes import Cause
-from ckpttool._fit.foreign.keras_graph import ListedLayer, listed_layers, snake_case
+from ckpttool._fit.foreign.keras_graph import ListedLayer, every_node, listed_layers, snake_case
+from ckpttool._fit.foreign.keras_names import (
+    ROLES,
+    class_of,
+    numbering,
+    path_and_name,
+    stem_and_number,
+)
 from ckpttool._fit.foreign.layered import layouts
+from ckpttool._fit.foreign.layered.flattening import Remains
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, GraphNode, Tensors
 from ckpttool._fit.foreign.layered.remedies import Translation
 from ckpttool._fit.target import Target
+from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.foreign.keras_file import KerasCheckpoint
+from ckpttool._io.registry import keeps_order
 from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
@@ -20,24 +30,6 @@ from ckpttool._weights.steps.base import Unsuited
 from ckpttool._weights.transforms.arithmetic import Reordering
 from ckpttool._weights.transforms.rearrange import Rearrange
 
-# Keras' own classes, in snake case, and what this module calls each.
-_CLASSES = {
-    r"dense": "dense",
-    r"conv(olution)?[123]d": "conv",
-    r"conv(olution)?[123]d_transpose": "transposed",
-    r"depthwise_conv[12]d": "depthwise",
-    r"separable_conv(olution)?[12]d": "separable",
-    r"embedding": "embedding",
-    r"(sync_)?batch_normalization(_v[12])?": "batch_norm",
-    r"(layer|group|instance)_normalization": "norm",
-    r"rms_normalization": "rms_norm",
-    r"((forward|backward)_)?(lstm|gru|simple_rnn)(_cell)?": "recurrent",
-    r"p_re_lu": "slope",
-    r"multi_head_attention|grouped_query_attention": "attention",
-    r"normalization|einsum_dense|(conv_lstm|cu_dnn|locally_connected)\w*": "other",
-}
-_CONTAINERS = r"layers|cell|vars|sequential|functional|model|bidirectional|time_distributed|rnn"
-_ROLES = r"_?(?:(query|key|value)|(?:attention_)?(out)put)(_dense)?"
 # Keras 2's names of each kind's weights, in the order in which Keras 3 numbers them.
 _LEAVES = {
     "separable": ("depthwise_kernel", "pointwise_kernel", "bias"),
@@ -66,9 +58,33 @@ def _translation(state: StateDict, target: Target) -> Translation:
     file = state.origin
     while file and file.turned_to:  # the member of an archive
         file = file.turned_to
-    assert isinstance(file, KerasCheckpoint)
+    assert file
+    is_converted = not isinstance(file, KerasCheckpoint)
+    file = file if isinstance(file, KerasCheckpoint) else _as_keras_file(file)
     stored = {key: value for key, value in file.weights.items() if isinstance(value, LazyTensor)}
-    return Translation("Keras", _layers(file, stored), stored, state, target)
+    listed = listed_layers(file.config)
+    remains = _remains(file, listed)._replace(is_converted=is_converted)
+    return Translation("Keras", _layers(file, listed, stored), stored, state, target, remains)
+
+
+def _as_keras_file(file: Checkpoint) -> KerasCheckpoint:
+    """What is left of a Keras file in another format: its keys, and perhaps their order."""
+    keys = [str(key) for key, value in file.root.items() if isinstance(value, LazyTensor)]
+    return KerasCheckpoint(
+        name=file.name,
+        format=file.format,
+        root=file.root,
+        weights={str(key): value for key, value in file.root.items()},
+        is_listed=not all(leaf(parent(key)) == "vars" for key in keys),
+        is_sorted=keys == sorted(keys) or not keeps_order(file.format),
+    )
+
+
+def _remains(file: KerasCheckpoint, listed: list[ListedLayer]) -> Remains:
+    names = [*map(leaf, file.layer_names), *file.layer_names.values()]
+    stems = {stem_and_number(name)[0] for name in names}
+    stems.update(snake_case(node.kind) for node in every_node(listed))
+    return Remains("flatten" in stems, "reshape" in stems)
 
 
 class _Group(NamedTuple):
@@ -85,17 +101,22 @@ class _Group(NamedTuple):
         return self.node.settings if self.node and self.is_in_graph else {}
 
 
-def _layers(file: KerasCheckpoint, stored: Tensors) -> list[ForeignLayer]:
+def _layers(
+    file: KerasCheckpoint, listed: list[ListedLayer], stored: Tensors
+) -> list[ForeignLayer]:
     held: dict[str, dict[str, LazyTensor]] = {}
-    for key, tensor in stored.items():
-        held.setdefault(f".{parent(key)}".removesuffix(".vars")[1:], {})[key] = tensor
-    listed, layers = listed_layers(file.config), list[ForeignLayer]()
+    for key in sorted(stored, key=lambda key: leaf(key) == "bias"):  # a layer's kernel first
+        held.setdefault(f".{parent(key)}".removesuffix(".vars")[1:], {})[key] = stored[key]
+    layers = list[ForeignLayer]()
     ranks = {top: rank for rank, top in enumerate(dict.fromkeys(p.split(".")[0] for p in held))}
     for path, tensors in held.items():
         group = _group(path, tensors, listed, file)
         for layer in _layers_of(group, file):
             layer.node, layer.is_in_graph = group.node, group.is_in_graph
-            layer.rank = ranks[path.split(".")[0]] if file.is_listed else None
+            layer.rank = (
+                ranks[path.split(".")[0]] if file.is_listed and not file.is_sorted else None
+            )
+            layer.numbering = numbering(path, file)
             layers.append(layer)
     last = {layer.node: layer for layer in layers if layer.is_in_graph}
     for layer in layers:
@@ -124,22 +145,16 @@ def _group(path: str, tensors: Tensors, listed: list[ListedLayer], file: KerasCh
     name = file.layer_names.get(path, "")
     if found and not rest and name not in ("", found.name):
         found = None  # the config is not this file's
-    is_own = bool(found and _class(snake_case(found.node.kind)))
+    is_own = bool(found and class_of(snake_case(found.node.kind)))
     return _Group(path, tensors, found and found.node, is_own, name)
-
-
-def _class(name: str) -> str | None:
-    """Which of Keras' classes a name is that of, such as `conv2d_3`."""
-    name = re.sub(r"(_[0-9]+)+$", "", name)
-    return next((kind for own, kind in _CLASSES.items() if re.fullmatch(own, name)), None)
 
 
 def _kinds(group: _Group, is_listed: bool) -> Sequence[str]:
     """The kinds that a layer may be. There are several only where shapes alone must tell."""
     shapes = [tensor.shape for tensor in group.stored.values()]
     if group.node and group.is_in_graph:
-        return [str(_class(snake_case(group.node.kind)))]
-    if re.fullmatch(_ROLES, leaf(group.path)) and len(shapes[0]) == 3:
+        return [str(class_of(snake_case(group.node.kind)))]
+    if re.fullmatch(ROLES, leaf(group.path)) and len(shapes[0]) == 3:
         is_output = "output" in leaf(group.path)
         if is_output or not shapes[1:] or len(shapes[1]) == 2:
             return ["attention"]
@@ -149,7 +164,7 @@ def _kinds(group: _Group, is_listed: bool) -> Sequence[str]:
         kinds = [kind for kind in kinds if leaves <= _known_leaves(kind)]
         kinds = [k for k in kinds if _LEAVES[k][0] in leaves or k == "batch_norm"] or kinds
     is_by_class = not is_listed and leaf(parent(group.path)) == "layers"
-    named = _class(leaf(group.path)) if is_by_class or is_listed else _class(group.name)
+    named = class_of(leaf(group.path)) if is_by_class or is_listed else class_of(group.name)
     if named and (named in kinds or named == "other" or not is_listed):
         return [named]
     if leaf(group.path) == "cell":
@@ -190,7 +205,8 @@ def _layers_of(group: _Group, file: KerasCheckpoint) -> Iterator[ForeignLayer]:
         if keys := _named(group, kind, file.is_listed):
             with contextlib.suppress(Unsuited, KeyError):
                 ways[kind] = _conversions(kind, keys, group)
-    path, name = _path_and_name(group, file, is_attention=kinds == ["attention"])
+    stated = str(group.settings.get("name", ""))
+    path, name = path_and_name(group.path, stated, file, is_attention=kinds == ["attention"])
     ways = {kind: parts for kind, parts in ways.items() if parts}
     if not ways:
         yield from _loose(group, path, name, is_keras_own=len(kinds) == 1)
@@ -318,37 +334,3 @@ def _obstacle(kind: str, group: _Group, file: KerasCheckpoint) -> str:
     if columns == 3 * hidden and not resets_after:
         return "only a GRU with reset_after=True computes as torch's does"
     return ""
-
-
-def _path_and_name(group: _Group, file: KerasCheckpoint, *, is_attention: bool) -> tuple[str, str]:
-    """`layers.dense_1` has the path `xdense_1`, and as its name the one that its author gave."""
-    path, name, texts = [], [], group.path.split(".")
-    role = re.fullmatch(_ROLES, texts[-1]) if is_attention else None
-    for at, text in enumerate(texts[:-1] if role else texts):
-        if file.is_listed and at and text == texts[0]:
-            continue
-        stem, number = _stem_and_number(text)
-        own, is_by_class = text, not file.is_listed and at > 0 and texts[at - 1] == "layers"
-        if is_by_class:
-            own = file.layer_names.get(".".join(texts[: at + 1]), "")
-            own = own or (str(group.settings.get("name", "")) if at == len(texts) - 1 else "")
-            own = "" if _stem_and_number(own)[0] == stem else own
-        path.append(layouts.numbered(stem, number) if is_by_class or _is_generated(text) else text)
-        if text.startswith("backward_"):
-            name.append("reverse")
-        elif own and not _is_generated(own) and not text.startswith("forward_"):
-            name.append(own)
-    if role:
-        return ".".join([*path, role[1] or role[2]]), ".".join(
-            [*(name or ["attention"]), role[1] or role[2]]
-        )
-    return ".".join(path), ".".join(name)
-
-
-def _stem_and_number(name: str) -> tuple[str, int]:
-    stem, _, number = name.rpartition("_")
-    return (stem, int(number)) if stem and is_index(number) else (name, 0)
-
-
-def _is_generated(name: str) -> bool:
-    return bool(_class(name) or re.fullmatch(rf"({_CONTAINERS})(_[0-9]+)*", name))

@@ -21,7 +21,17 @@ class ListedLayer(NamedTuple):
 
 def listed_layers(config: Mapping[str, Any] | None) -> list[ListedLayer]:
     """The model's layers. There are none for a subclass, whose graph only its code knows."""
-    return _layers(config or {}, [], 0)
+    found = _layers(config or {}, [], 0)
+    for node in every_node(found):
+        for source in node.inputs:
+            source.users.append(node)
+    return found
+
+
+def every_node(layers: list[ListedLayer]) -> Iterator[GraphNode]:
+    for layer in layers:
+        yield layer.node
+        yield from every_node(layer.inner)
 
 
 def _layers(model: Mapping[str, Any], inputs: list[GraphNode], depth: int) -> list[ListedLayer]:

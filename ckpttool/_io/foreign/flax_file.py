@@ -17,7 +17,7 @@ from ckpttool._tensor import dtypes
 from ckpttool._tensor.assembled import Chain
 from ckpttool._tensor.dtypes import DType
 from ckpttool._tensor.lazy import LazyTensor, Shape
-from ckpttool._tensor.tree import Label, Ordered
+from ckpttool._tensor.tree import Label, Ordered, walk
 from ckpttool._tensor.views import Slice
 
 PARAMS = "params"
@@ -207,6 +207,10 @@ def _has_arrays(value: Any) -> bool:
     return isinstance(value, LazyTensor)
 
 
+def _has_floats(tree: dict[str, Any]) -> bool:
+    return any(isinstance(one, LazyTensor) and one.dtype.kind == "float" for one in walk(tree))
+
+
 def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
     pairs = list(_leaves(tree, ""))
     if len(flat := Ordered(pairs)) < len(pairs):
@@ -219,7 +223,10 @@ def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
 def _leaves(tree: Mapping[str, Any], above: str) -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         key = above + name.replace("/", ".")
-        if isinstance(value, dict):
+        if name == "rngs" and isinstance(value, dict) and not _has_floats(value):
+            # NNX keeps these in a Dropout. Without dots, their path is not that of a weight.
+            yield key.replace(".", "/"), Label("random keys")
+        elif isinstance(value, dict):
             yield from _leaves(value, f"{key}.")
         elif value is not None:  # as for a bias that is switched off
             yield key, value

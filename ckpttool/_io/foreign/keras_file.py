@@ -44,7 +44,9 @@ class KerasCheckpoint(Checkpoint):
     version: str = ""
     backend: str = ""
     is_listed: bool = False  # whether it lists its layers and their weights, as Keras 2 does
-    # Keras 3's keys go by class, so these are the layers' own names, by their paths.
+    is_sorted: bool = False  # whether a conversion has lost the order of that list
+    # Keras 3's keys go by class, so these are the layers' own names, by their paths. Layers without
+    # weights are among them, and a name is empty where the file has none.
     layer_names: dict[str, str] = field(default_factory=dict)
 
 
@@ -134,7 +136,7 @@ class _Walk:
             version=_text(home.attrs.get("keras_version")),
             backend=_text(home.attrs.get("backend")),
             is_listed=bool(listed),
-            layer_names=self._layer_names,
+            layer_names=dict.fromkeys(map(_key, listed), "") | self._layer_names,
         )
 
     def _is_keras(self, top: dict[str, Any]) -> bool:
@@ -164,8 +166,8 @@ class _Walk:
         if not isinstance(item, self._h5py.Group):
             yield "/".join(steps), self._tensor(item)
             return
-        if steps[-1] == "vars" and (name := _text(item.attrs.get("name"))):
-            self._layer_names[_key("/".join(steps[:-1]))] = name
+        if steps[-1] == "vars":
+            self._layer_names[_key("/".join(steps[:-1]))] = _text(item.attrs.get("name"))
         for name, child in self._children(item):
             yield from self._tensors(child, (*steps, name))
 

@@ -269,7 +269,7 @@ class Replay(Step):
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))
         if recipe.is_unproven:
-            notes.append(unproven(f"{recipe.name} says that its mapping"))
+            notes.append(unproven(f"{recipe.name} says that its mapping", state))
         return Applied(working.whole(), edits, notes, frozenset([Replay]), spared)
 
     def saved(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ckpttool._tensor.assembled import Chain
 from ckpttool._tensor.computed import Computed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import Storage
+from ckpttool._weights.doubts import how_to_prove
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.rebuild import in_place
@@ -172,7 +173,6 @@ def layout_notes(state: StateDict) -> list[Note]:
     """The refusal for keys that were only renamed, and a warning where that may not be enough."""
     found = pending(state)
     notes = [Note("foreign-layout", found.words(), found.advice())] * bool(found.wrong)
-    hint = phrase("`{compare}` proves it, by running the old and the new model on one input")
     for reason, keys in found.doubts.items():
-        notes.append(Note("unproven", f"{listed(folded(keys), 3)}: {reason}", hint))
+        notes.append(Note("unproven", f"{listed(folded(keys), 3)}: {reason}", how_to_prove(state)))
     return notes

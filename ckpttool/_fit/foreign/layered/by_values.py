@@ -1,16 +1,20 @@
 """Seating foreign layers by their values, against a torch file with the same weights."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ckpttool._fit.foreign.layered.layouts import ForeignLayer
+from ckpttool._conventions import norms
+from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer
 from ckpttool._fit.foreign.layered.seating import Seated
 from ckpttool._fit.foreign.layered.seats import Seat
 from ckpttool._fit.target import Target
 from ckpttool._tensor.assembled import narrowed
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._tensor.tree import first_element, same_value
+from ckpttool._weights.transforms.rearrange import Rearrange
+
+_USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6)  # of a BatchNorm; torch's files do not record it
 
 
 def seated_by_values(
@@ -28,20 +32,38 @@ def seated_by_values(
     for seat in seats:
         for name, shape in seat.shapes.items():
             if isinstance(tensor := held(seat, name), LazyTensor) and tensor.numel:
-                starts.setdefault((name, shape, first_element(tensor)), []).append(seat)
+                starts.setdefault((name, without_ones(shape), first_element(tensor)), []).append(
+                    seat
+                )
     matches: list[tuple[ForeignLayer, Seated]] = []
     for layer, way in ((one, way) for one in layers for way in one.conversions):
         name, shape = next(iter(way.shapes.items()))
         start = first_element(way.result(name)) if all(shape) else None
-        for seat in starts.get((name, shape, start), ()):
-            whole = way.filled_for(seat.shapes)
-            if whole.shapes == seat.shapes and all(
-                same_value(whole.result(own), held(seat, own)) for own in seat.shapes
-            ):
-                matches.append((layer, Seated(seat, way)))
+        for seat in starts.get((name, without_ones(shape), start), ()):
+            for whole in _as_auto_writes(layer, way, seat):
+                if whole.shapes == seat.shapes and all(
+                    same_value(whole.result(own), held(seat, own)) for own in seat.shapes
+                ):
+                    matches.append((layer, Seated(seat, whole)))
+                    break
     pairs = {(layer, one.seat) for layer, one in matches}
     counts = Counter(side for pair in pairs for side in pair)
     return {layer: one for layer, one in matches if counts[layer] == counts[one.seat] == 1}
+
+
+def _as_auto_writes(layer: ForeignLayer, way: Conversion, seat: Seat) -> Iterator[Conversion]:
+    """The layer with the seat's biases and axes of size 1; and then with each usual eps."""
+    whole, shape = way.filled_for(seat.shapes), way.shapes.get("weight", ())
+    if (
+        len(shape) != len(seat.weight)
+        and shape
+        and without_ones(shape) == without_ones(seat.weight)
+    ):
+        whole.turn("weight", Rearrange.squeezing(shape, seat.weight))
+    yield whole
+    if layer.has_stated_eps and norms.VARIANCE in whole.keys:
+        for eps in _USUAL_EPS:
+            yield whole.filled_for({}).shift_eps(layer.settings["eps"], eps)
 
 
 def with_other_values(layers: Sequence[ForeignLayer], target: Target) -> list[ForeignLayer]:

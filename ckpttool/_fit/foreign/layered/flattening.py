@@ -5,6 +5,7 @@ Keras and Flax put the channels last. Most torch models put them first, but some
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ _KEEPS_AXES = (
     r"|^(Add|Subtract|Multiply|Average|Maximum|Minimum|Concatenate|Rescaling|Identity|InputLayer)$"
     r"|^(Sequential|Functional|Model)$|^Random"
 )
-_SMALLEST_PICTURE = 8  # pixels along each side, for a model that may start by flattening one
+_SMALLEST_PICTURE = 8  # pixels along each side, for a size that alone speaks for one
 
 
 class Flattened(NamedTuple):
@@ -29,12 +30,24 @@ class Flattened(NamedTuple):
     channels: int
 
 
+class Remains(NamedTuple):
+    """What is left of a graph in a file without one: the names of layers that have no weights."""
+
+    has_flatten: bool = False
+    has_reshape: bool = False
+    is_converted: bool = False  # to another format, which lost even those
+
+
 def flattened(
-    seats: Mapping[ForeignLayer, Seat], every: Sequence[Seat], target: Target
+    seats: Mapping[ForeignLayer, Seat], every: Sequence[Seat], target: Target, remains: Remains
 ) -> dict[Seat, list[Flattened]]:
     """Find the seats that may take or give all channels of all positions as one vector."""
     has_graph = all(layer.is_in_graph for layer in seats)
-    found = [*(_by_graph(seats) if has_graph else _by_sizes(every, is_in_order(target)))]
+    is_ordered = is_in_order(target)
+    if has_graph:
+        found = [*_by_graph(seats)]
+    else:
+        found = [*_by_sizes(every, is_ordered), *_at_the_ends(every, is_ordered, remains)]
     result: dict[Seat, list[Flattened]] = {}
     for seat, how in dict.fromkeys([*found, *_shuffled(every, target)]):
         result.setdefault(seat, []).append(how)
@@ -63,6 +76,30 @@ def _by_graph(seats: Mapping[ForeignLayer, Seat]) -> Iterator[tuple[Seat, Flatte
                 channels = other.sizes[1] * has_kernels if other else _channels(node)
                 if 1 < channels < size:
                     yield seat, Flattened(1, channels)
+        if layer.node and seat.kind == layouts.LINEAR:
+            for channels in _pictures_made(layer.node, seat.sizes[1]):
+                yield seat, Flattened(0, channels)
+
+
+def _pictures_made(start: GraphNode, size: int) -> Iterator[int]:
+    """The channels of each picture or volume that a node's outputs are reshaped to."""
+    pending, seen = [*start.users], set()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        pending += node.users if _keeps_axes(node) else ()
+        whole = node.settings.get("newshape")  # of `ops.reshape`, with the batch's axis
+        shape = _sizes(node.settings.get("target_shape")) or _sizes(whole)[1:]
+        # With an open axis, a product that is the whole size means attention's heads.
+        if len(shape) > 2 and 1 < shape[-1] < size and (count := math.prod(shape)):
+            yield from [shape[-1]] * (count == size or -size < count < 0)
+
+
+def _sizes(shape: object) -> list[int]:
+    shape = shape.get("config", {}) if isinstance(shape, dict) else shape  # a tuple, in Keras 3
+    shape = shape.get("value") if isinstance(shape, dict) else shape
+    return [one if type(one) is int else -1 for one in shape[:8]] if isinstance(shape, list) else []
 
 
 def _reshaped_from(start: GraphNode, ends: Mapping[GraphNode | None, Seat]) -> Iterator[GraphNode]:
@@ -102,8 +139,6 @@ def _by_sizes(seats: Sequence[Seat], is_ordered: bool) -> Iterator[tuple[Seat, F
             sizes = [one.sizes[1] for one in nearest if 1 < one.sizes[1] < takes]
             if sizes and (at or not is_ordered or kernels[0].sizes[0] <= 4):
                 yield seat, Flattened(1, next((n for n in sizes if takes % n == 0), sizes[0]))
-            elif not at and takes == 3 * max(math.isqrt(takes // 3), _SMALLEST_PICTURE) ** 2:
-                yield seat, Flattened(1, 3)
         if seat.kind == layouts.LINEAR:
             # A first convolution that takes more than colours is fed by another layer.
             fed = mixing[at + 1 : at + 2] or [one for one in kernels[:1] if one.sizes[0] > 4]
@@ -112,6 +147,34 @@ def _by_sizes(seats: Sequence[Seat], is_ordered: bool) -> Iterator[tuple[Seat, F
                 yield seat, Flattened(0, channels)
         own = {gives, 2 * gives} if seat.kind == layouts.RECURRENT else {gives}
         given = own if seat.kind in _KERNELS else given | own
+
+
+def _at_the_ends(
+    seats: Sequence[Seat], is_ordered: bool, remains: Remains
+) -> Iterator[tuple[Seat, Flattened]]:
+    """Without a graph: a first layer that may take a picture, and a last that may give one."""
+    mixing = [seat for seat in seats if seat.kind not in _ELEMENTWISE]
+    taken, given = (Counter(seat.sizes[side] for seat in mixing) for side in (0, 1))
+    for seat in mixing:
+        takes, gives = seat.sizes
+        is_first = seat is mixing[0] or not (is_ordered or given[takes])
+        is_last = seat is mixing[-1] or not (is_ordered or taken[gives])
+        if is_first and seat.kind in _MATRICES and (channels := _colours(takes, remains)):
+            yield seat, Flattened(1, channels)
+        is_a_width = given[gives] > 1 and not remains.has_reshape  # as a transformer's 768
+        is_a_picture = _colours(gives, remains._replace(has_flatten=False))
+        if is_last and seat.kind == layouts.LINEAR and is_a_picture and not is_a_width:
+            yield seat, Flattened(0, 3)
+
+
+def _colours(size: int, remains: Remains) -> int:
+    """The channels of a picture that this size may be. A square number is taken for a grey one."""
+    smallest = 2 if remains.is_converted else _SMALLEST_PICTURE
+    if size == 3 * max(math.isqrt(size // 3), smallest) ** 2:
+        return 3
+    counts = (3, 4, 2, *range(5, 17)) if remains.has_flatten else (3,) * remains.has_reshape
+    is_grey = math.isqrt(size) ** 2 == size
+    return 0 if is_grey else next((n for n in counts if size % n == 0 and size >= 4 * n), 0)
 
 
 def _shuffled(seats: Sequence[Seat], target: Target) -> Iterator[tuple[Seat, Flattened]]:

@@ -19,6 +19,9 @@ Tensors = Mapping[str, LazyTensor]
 LINEAR, CONVOLUTION, TRANSPOSED, EMBEDDING = "linear", "convolution", "transposed", "embedding"
 NORM, RECURRENT, SLOPE, PARAMETER = "norm", "recurrent", "slope", "parameter"
 
+# What the numbers in a layer's path stand for, where more is known than that they count up.
+AS_RUN, AS_DECLARED, DISPUTED = "as run", "as declared", "disputed"
+
 TRANSPOSE = Rearrange("i o -> o i")
 
 _POSITIONS = {3: "w", 4: "h w", 5: "d h w"}  # a kernel's leading axes, by its rank
@@ -76,6 +79,10 @@ class Conversion:
         self._do(Zeros(size), [beside], [beside, self.keys[name]])
         self.turn(name, *[Plus(value)] * bool(value))
 
+    def shift_eps(self, old: float, new: float) -> "Conversion":
+        """Let a BatchNorm's variance make up for another eps, as only their sum counts."""
+        return self.turn(norms.VARIANCE, Plus(float(f"{old - new:.7g}")))
+
     def _do(self, transform: Transform, sources: Sequence[str], made: Sequence[str]) -> None:
         results = transform.make([self._tensors[key] for key in sources], made)
         self._tensors.update(zip(made, results, strict=True))
@@ -89,6 +96,7 @@ class GraphNode:
     kind: str  # its class
     settings: Mapping[str, Any] = field(default_factory=dict)
     inputs: list["GraphNode"] = field(default_factory=list)
+    users: list["GraphNode"] = field(default_factory=list)  # those that have it as an input
 
     @functools.cached_property
     def upstream(self) -> set["GraphNode"]:
@@ -107,6 +115,7 @@ class ForeignLayer:
     keys: Sequence[str]  # as they are stored
     conversions: Sequence[Conversion] = ()  # those that its file allows; none if it is not known
     path: str  # in which numbers tell the order, and only its author's words have a meaning
+    numbering: Mapping[int, str] = field(default_factory=dict)  # by the depth in that path
     name: str = ""  # as far as its author chose it, or as its role is called
     node: GraphNode | None = None  # its own, or that of a layer around it
     is_in_graph: bool = False  # whether the node is its own

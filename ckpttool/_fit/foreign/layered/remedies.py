@@ -3,18 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded, join, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
-from ckpttool._diff.changes import Cause
+from ckpttool._diff.changes import SETTLE_ELSEWHERE, Cause
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.by_values import seated_by_values, with_other_values
-from ckpttool._fit.foreign.layered.flattening import Flattened, flattened
+from ckpttool._fit.foreign.layered.flattening import Flattened, Remains, flattened
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
+from ckpttool._fit.foreign.layered.readings import other_readings
 from ckpttool._fit.foreign.layered.seating import Seated, seated
 from ckpttool._fit.foreign.layered.seats import Seat, seats_of
 from ckpttool._fit.target import Target
@@ -22,18 +22,12 @@ from ckpttool._tensor.lazy import LazyTensor, without_ones
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.keys import Move, Rename
-from ckpttool._weights.steps.rebuild import in_place, rebuilds
-from ckpttool._weights.transforms.arithmetic import Plus
+from ckpttool._weights.steps.rebuild import rebuilds
 from ckpttool._weights.transforms.base import Task, Transform
 from ckpttool._weights.transforms.joins import Concat
-from ckpttool._weights.transforms.rearrange import Rearrange
-
-_Readings = list[tuple[str, Sequence[Step]]]
 
 _CODE = "other-framework"
-_CHOOSE = phrase("choose a reading in the file that {save_recipe} writes, and check the outputs")
 _PROVEN = "proven"  # in place of a doubt
-_MOST_SWAPS = 9  # layers whose neighbours a recipe offers to swap
 _MUST_AGREE = ("num_groups", "num_heads", "nonlinearity")  # settings that no shape shows
 
 
@@ -51,7 +45,9 @@ class Translation:
         stored: Tensors,
         state: StateDict,
         target: Target,
+        remains: Remains,
     ) -> None:
+        self._remains = remains
         self._framework, self._stored, self._target = framework, stored, target
         self._present = set(state.entries)
         views = {v.view: key for key, v in state.entries.items() if isinstance(v, LazyTensor)}
@@ -119,7 +115,7 @@ class Translation:
     def causes(self) -> list[Cause]:
         """One cause for all that is sure, one for each doubt, and one for each obstacle."""
         places = {layer: one.seat for layer, one in (self._all | self._seated).items()}
-        reshaped = flattened(places, self._seats, self._target) if places else {}
+        reshaped = flattened(places, self._seats, self._target, self._remains) if places else {}
         obstacles = {layer: self._obstacle(layer) for layer in self._pending}
         doubts = {
             layer: self._doubt(layer, reshaped) for layer, why in obstacles.items() if not why
@@ -180,6 +176,12 @@ class Translation:
                 f"beside a flatten or a reshape, where {self._framework} puts the channels last, "
                 f"and nothing shows where {name} does"
             )
+        if (
+            self._remains.is_converted
+            and norms.VARIANCE in one.seat.shapes
+            and _eps_gap(layer, one.seat)
+        ):
+            return f"its eps may not be that of {name}, and only the original file can show that"
         sizes = without_ones(one.seat.weight or one.seat.shapes.get(""))
         is_own_code = not one.seat.is_plain or one.seat.kind == layouts.PARAMETER
         if len(set(sizes)) < len(sizes) and (is_own_code or layer.doubt):
@@ -221,8 +223,8 @@ class Translation:
             cause,
             message=f"{self._names(layers)}: {doubt}",
             certainty="guess",
-            alternatives=_readings({x: self._seated[x] for x in layers}, reshaped),
-            hint=_CHOOSE,
+            alternatives=other_readings({x: self._seated[x] for x in layers}, reshaped),
+            hint=SETTLE_ELSEWHERE,
         )
 
     def _refusal(self, layers: list[ForeignLayer], why: str, empty: list[str]) -> Cause:
@@ -275,7 +277,7 @@ def _completed(layer: ForeignLayer, conversion: Conversion, seat: Seat) -> Conve
     """With all that the seat has and the layer lacks, and with the seat's eps."""
     conversion = conversion.filled_for(seat.shapes)
     if (gap := _eps_gap(layer, seat)) and _takes_up_eps(layer, seat):
-        conversion.turn(norms.VARIANCE, Plus(float(f"{gap[0] - gap[1]:.7g}")))
+        conversion.shift_eps(*gap)
     return conversion
 
 
@@ -289,50 +291,3 @@ def _eps_gap(layer: ForeignLayer, seat: Seat) -> tuple[float, float] | None:
 def _takes_up_eps(layer: ForeignLayer, seat: Seat) -> bool:
     """Whether a variance can make up for another eps, as only their sum counts."""
     return layer.has_stated_eps and norms.VARIANCE in seat.shapes
-
-
-def _readings(
-    layers: Mapping[ForeignLayer, Seated], reshaped: Mapping[Seat, list[Flattened]]
-) -> _Readings:
-    """The other readings of a guess, as steps on the target's keys."""
-    readings: _Readings = []
-    rivals = [one.seat.layer for one in layers.values() if one.is_guess]
-    for x, y in pairwise(rivals[:_MOST_SWAPS]):
-        names = [name for name in x.keys if name in y.keys and x.keys[name] != y.keys[name]]
-        swap = {a.keys[name]: b.keys[name] for name in names for a, b in ((x, y), (y, x))}
-        if len(names) == len(x.keys) == len(y.keys):
-            words = f"if {x.path} and {y.path} are the other way round, also"
-            readings.append((words, [Move(swap, Rename.reasons)]))
-    for one in layers.values():
-        seat, path = one.seat, one.seat.layer.path
-        is_square = len(seat.weight) > 2 and seat.weight[0] == seat.weight[1]
-        if one.others and is_square and one.conversion.kind == seat.kind == layouts.TRANSPOSED:
-            turns = [Rearrange("i o ... -> o i ..."), *layouts.flips(seat.weight)]
-            steps = [step for turn in turns for step in in_place({seat.layer.keys["weight"]: turn})]
-            readings.append((f"if {path} had transpose_kernel=True, also", steps))
-        name = "weight" if "weight" in seat.shapes else ""
-        shape = seat.shapes.get(name, ())
-        if len(shape) == 2 and shape[0] == shape[1] and not one.is_guess and seat not in reshaped:
-            steps = [*in_place({seat.layer.keys[name]: layouts.TRANSPOSE})]
-            readings.append((f"if {path} is transposed, also", steps))
-    for dim, side in ((1, "inputs"), (0, "outputs")):
-        found = {
-            key: turn
-            for one in layers.values()
-            for how in reshaped.get(one.seat, ())
-            if how.dim == dim
-            for key, turn in _channels_first(one.seat, how).items()
-        }
-        if found:
-            words = f"if their {side} have the channels first, as in most models, also"
-            readings.append((words, in_place(found)))
-    return readings
-
-
-def _channels_first(seat: Seat, how: Flattened) -> dict[str, Transform]:
-    pattern = "o (p c) ... -> o (c p) ..." if how.dim else "(p c) ... -> (c p) ..."
-    names = [name for name in seat.shapes if not how.dim or name in ("weight", "weight_ih")]
-    if seat.kind == layouts.TRANSPOSED or seat.sizes[1 - how.dim] % how.channels:
-        return {}
-    turn = Rearrange(pattern, (("c", how.channels),))
-    return {seat.layer.keys[name]: turn for name in names}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cmp_to_key, lru_cache
 from itertools import combinations, pairwise
@@ -14,6 +14,7 @@ from ckpttool._diff.pairing.layers import Layer, are_opposed
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer
 from ckpttool._fit.foreign.layered.seats import Seat, is_in_order
+from ckpttool._fit.foreign.layered.turns import Turns
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import Shape, without_ones
 
@@ -22,7 +23,6 @@ _Mark = Callable[[str, Mapping[str, Shape]], Hashable]
 
 _ROLES = sorted(frozenset().union(*words.OPPOSITES) - {"forward"})
 _SIDE_BY_SIDE = words.ANY_ORDER | {"reverse"}
-_SHORTCUTS = frozenset({"downsample", "residual", "identity"})
 _WITHOUT_A_CLASS = {layouts.EMBEDDING: layouts.LINEAR, layouts.TRANSPOSED: layouts.CONVOLUTION,
                     layouts.SLOPE: layouts.NORM}  # fmt: skip
 
@@ -67,7 +67,7 @@ class _Seating:
     ) -> None:
         self._layers, self._free, self._every, self._target = layers, free, every, target
         self._is_in_order = is_in_order(target)
-        self._are_parallel = order.parallel_among([seat.layer for seat in every])
+        self._turns = Turns(layers, every, target)
         self._ways: dict[ForeignLayer, list[Conversion]] = {}
         self._found: dict[ForeignLayer, Seated] = {}
 
@@ -84,11 +84,13 @@ class _Seating:
             if (left := next((one for one in tries if one is not None), None)) is None:
                 break
             groups = [group for group in left if group[0]]
-        is_refuted = self._has_an_inversion()
+        refuted = self._refuted(by_order)
         for layers, seats in groups:
             in_turn = sorted(layers, key=cmp_to_key(_relation))
-            self._take(in_turn, seats, layers, is_guess=True)
-        for layers, _ in by_order if is_refuted else ():
+            by_layer = {seat.layer: seat for seat in seats}
+            named = order.by_names([*by_layer]) or by_layer
+            self._take(in_turn, [by_layer[one] for one in named], layers, is_guess=True)
+        for layers, _ in refuted:
             for layer in layers:
                 self._found[layer].rivals, self._found[layer].is_guess = layers, True
         self._seat_the_head()
@@ -220,45 +222,30 @@ class _Seating:
             namesake = paths.get(_tokens(layer.name), seat) if has_a_word else seat
             if namesake is not seat or (layers[1:] and are_opposed(layer.by_name, seat.layer)):
                 return False
-        is_a_chain = len({layer.node for layer in layers} - {None}) == len(layers)
-        return all(self._leads(x, y, is_a_chain=is_a_chain) for x, y in pairwise(seats))
+        return self._turns.agree(layers, seats)
 
     def _by_number(self, x: Seat, y: Seat) -> bool:
         found = order.relation(x.layer, y.layer)
         return bool(found and found.sign < 0 and found.basis != "custom")
 
-    def _leads(self, x: Seat, y: Seat, *, is_a_chain: bool) -> bool:
-        found = order.relation(x.layer, y.layer)
-        if found.sign > 0 if found else not self._is_in_order:
-            return False
-        pairs = zip(x.layer.segments, y.layer.segments, strict=False)
-        at = next((at for at, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
-        if at is None:
-            return True
-        parting = [seat.layer.segments[at] for seat in (x, y)]
-        if found and found.basis == "number" and parting[0].words & words.MAY_COUNT_DOWN:
-            return False
-        holders = [".".join(seat.layer.path.split(".")[: at + 1]) for seat in (x, y)]
-        bases = (self._target.settings.get(path, {}).get("base") for path in holders)
-        if not (found and found.basis != "number") and all(one == "ModuleList" for one in bases):
-            return False  # two lists may well take turns
-        if is_a_chain or len(x.weight) < 2:
-            return True
-        is_a_shortcut = any(one.words & _SHORTCUTS for one in parting)
-        return not is_a_shortcut and not self._are_parallel(x.layer, y.layer)
+    def _refuted(self, groups: list[_Group]) -> list[_Group]:
+        """The groups whose order is in doubt, since the two sides' orders disagree elsewhere."""
+        inversions = list(self._inversions())
+        if not all(_are_in_turn([later, earlier]) for earlier, later in inversions):
+            return groups
+        # The target's names agree with the file, so only its order of declaring is unreliable.
+        return [group for group in groups if inversions and not _are_in_turn(group[1])]
 
-    def _has_an_inversion(self) -> bool:
-        """Whether two layers of one kind have opposite orders on the two sides."""
+    def _inversions(self) -> Iterator[tuple[Seat, Seat]]:
+        """The seats of two layers of one kind that have opposite orders on the two sides."""
         kinds: dict[str, list[ForeignLayer]] = {}
         for layer, one in sorted(self._found.items(), key=lambda item: item[1].seat.rank):
             if one.seat.kind != layouts.PARAMETER and not layer.by_name.words & _SIDE_BY_SIDE:
                 kinds.setdefault(one.seat.kind, []).append(layer)
-        return any(
-            _relation(x, y) > 0
-            and (self._is_in_order or self._by_number(self._found[x].seat, self._found[y].seat))
-            for layers in kinds.values()
-            for x, y in combinations(layers, 2)
-        )
+        for x, y in (pair for layers in kinds.values() for pair in combinations(layers, 2)):
+            seats = self._found[x].seat, self._found[y].seat
+            if _relation(x, y) > 0 and (self._is_in_order or self._by_number(*seats)):
+                yield seats
 
     def _seat_the_head(self) -> None:
         """Seat a last layer with another number of outputs, so that it shows as a changed head."""
@@ -279,6 +266,12 @@ def _relation(x: ForeignLayer, y: ForeignLayer) -> int:
         return found.sign if found else 0
     sign = -1 if x.rank < y.rank else 1
     return 0 if found and found.sign != sign else sign
+
+
+def _are_in_turn(seats: Sequence[Seat]) -> bool:
+    """Whether their names put the seats in this order."""
+    relations = (order.relation(x.layer, y.layer) for x, y in pairwise(seats))
+    return all(found and found.sign < 0 for found in relations)
 
 
 def _split(
