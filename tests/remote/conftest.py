@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ckpttool._io.remote import remote_file
+from ckpttool._io.remote import http_client, remote_file
 from tests.remote.server import Server
 
 
@@ -22,7 +22,8 @@ def only_the_loopback(monkeypatch, tmp_path):
     for name in ("NETRC", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(remote_file, "FIRST_PAUSE", 0.001)
+    for module in (remote_file, http_client):
+        monkeypatch.setattr(module, "FIRST_PAUSE", 0.001)
     real, strangers = socket.getaddrinfo, []
 
     def local(host, *arguments, **options):

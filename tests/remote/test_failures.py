@@ -16,7 +16,7 @@ import pytest
 
 import ckpttool
 from ckpttool._base import urls
-from ckpttool._io.remote import remote_file
+from ckpttool._io.remote import http_client, remote_file
 from tests.oracle import assert_identical
 
 SECRET = "hunter2hunter2"
@@ -100,7 +100,7 @@ def test_what_is_no_checkpoint(serve, refusal, tmp_path):
 
 
 def test_silence_times_out_and_a_closed_port_is_named(refusal, monkeypatch):
-    monkeypatch.setattr(remote_file, "TIMEOUT", 0.1)
+    monkeypatch.setattr(http_client, "TIMEOUT", 0.1)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{port.getsockname()[1]}/a.pth"
