@@ -104,7 +104,7 @@ def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Ma
             continue
         if is_random and has_nan(old.outputs):
             continue
-        found = search(old, new, pair.batch, pair.hopeless, progress)
+        found = search(old, new, pair.batch, pair.hopeless, progress, is_last_resort=bool(failure))
         runs += found.runs
         if found.trial.stuck is None:
             swappable, idle = interchangeable(old, new, pair.batch, found), found.trial.idle

@@ -23,8 +23,8 @@ from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 # The search ends after so many runs that get no further, or after so many multiplications in all:
 # those of this many whole passes, or for a small model a fixed number.
 _PASSES, _LEAST_WORK = 60, 1.2e11
-# Of those, the share for one place; and for a place at which an earlier search gave up.
-_AT_ONE_PLACE, _ONCE_MORE = 0.45, 0.04
+# Of those, the share for one place; the same in a last resort; and where a search gave up before.
+_AT_ONE_PLACE, _AS_LAST_RESORT, _ONCE_MORE = 0.45, 0.12, 0.04
 _PATIENCE = 250  # runs, at one place
 _RIVAL_PASSES = 4  # for trying the rivals of a mapping that was found
 _SUSPECTS, _OLD_SUSPECTS = 24, 6
@@ -42,16 +42,25 @@ class Found(NamedTuple):
     is_exhausted: bool = False  # it failed, and nothing was left to try
 
 
-def search(old: Survey, new: Survey, batch: Any, hopeless: set[Place], progress: Progress) -> Found:
+def search(
+    old: Survey,
+    new: Survey,
+    batch: Any,
+    hopeless: set[Place],
+    progress: Progress,
+    *,
+    is_last_resort: bool,
+) -> Found:
     """If it gives up, it adds that place to the `hopeless` ones."""
     with new.weights.replaced(new.values, widened=True):
-        found = _search(old, new, batch, hopeless, progress)
+        usual = _AS_LAST_RESORT if is_last_resort else _AT_ONE_PLACE
+        found = _search(old, new, batch, hopeless, progress, usual)
     hopeless.update(filter(None, [found.trial.stuck]))
     return found
 
 
 def _search(
-    old: Survey, new: Survey, batch: Any, hopeless: set[Place], progress: Progress
+    old: Survey, new: Survey, batch: Any, hopeless: set[Place], progress: Progress, usual: float
 ) -> Found:
     progress.start("matching weights", len(new.values), "key")
     work_left = all_work = max(_PASSES * new.work, _LEAST_WORK)
@@ -69,7 +78,7 @@ def _search(
     best = attempt(pins)
     while best.stuck:
         queue = _Queue(best, partial(amendments, old=old, new=new))
-        share = _ONCE_MORE if best.stuck in hopeless else _AT_ONE_PLACE
+        share = _ONCE_MORE if best.stuck in hopeless else usual
         least = max(work_left - share * all_work, 0)
         for change, cost in itertools.islice(queue, _PATIENCE):
             if work_left <= least:

@@ -57,7 +57,7 @@ def distances(known: Any, profile: Profile) -> Any:
         gaps, sizes = np.square(known - profile).sum(-1), np.square(profile).sum(-1) + 1e-60
         # After a norm layer the sums may cancel, so they are measured against the lengths too.
         squares = np.maximum(gaps[..., 0] / sizes.sum(), gaps[..., 1] / sizes[1])
-        return np.sqrt(np.nan_to_num(squares, nan=math.inf))
+        return np.sqrt(np.fmin(squares, math.inf))  # NaN is as far as can be
 
 
 def reordering(old: Profile, new: Profile, limit: float) -> tuple[Factor, ...] | None:
@@ -141,6 +141,7 @@ class Survey(WeightWatch):
         self._uses: dict[int, list[Use]] = {}  # by the size of the weight
         self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by columns and channels
         self._first: dict[tuple[str, int], Matrix] = {}
+        self._siblings: dict[Matrix, list[Matrix]] = {}  # which every trial asks for again
         self._stacks: dict[tuple[int, int], Any] = {}
         self._channels = Channels()
         self._turn = 0
@@ -174,8 +175,11 @@ class Survey(WeightWatch):
         An expert that no token reached in this run is taken to work as its neighbours do.
         """
         if (found := self._first.get((weight.key, weight.offset))) and found.weight == weight:
-            near = self.near(weight.shape[1], found.profile)
-            return found, [one for gap, one in near if gap <= SAME_INPUT and one.turn > found.turn]
+            if found not in self._siblings:
+                near = self.near(weight.shape[1], found.profile)
+                later = (one for gap, one in near if gap <= SAME_INPUT and one.turn > found.turn)
+                self._siblings[found] = list(later)
+            return found, self._siblings[found]
         for name, number in () if weight.key in self.first_turns else numbered(weight.key):
             start = name.partition("\0")[0]
             for other, key in enumerate(self.weights.lists[name]):
