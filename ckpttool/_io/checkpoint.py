@@ -92,6 +92,13 @@ class Checkpoint:
         return bool(self.in_out) or self.framework not in (None, "onnx")
 
     @property
+    def as_onnx(self) -> "Checkpoint | None":
+        """The ONNX file that it is, or that is all it holds as an archive."""
+        if len(self.members) == 1:
+            return next(iter(self.members.values())).as_onnx
+        return self if self.weights_format == "onnx" and not self.members else None
+
+    @property
     def chosen_part(self) -> "Checkpoint":
         """The component of a pipeline that was selected; otherwise the checkpoint itself."""
         return self.turned_to if self.components and self.turned_to else self

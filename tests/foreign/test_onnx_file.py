@@ -150,6 +150,12 @@ def test_no_cut_passes_and_no_damage_crashes(tmp_path):
     assert refused > 30
 
 
+def test_the_hint_for_a_folder_names_its_file(external, run_cli):
+    error = run_cli("inspect", external[0].parent, "--json", expect=2).json["error"]
+    assert error["code"] == "no-weights"
+    assert ckpttool.load(error["hint"].split()[-1]).keys() == external[1].keys()
+
+
 def test_the_extra_is_named(external, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert code_of(external[0]) == "missing-extra"

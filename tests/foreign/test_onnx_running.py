@@ -1,8 +1,10 @@
 """Real exports by both of torch's exporters, judged by the outputs of their models."""
 
 import functools
+import gzip
 import os
 import warnings
+import zipfile
 
 import onnx
 import pytest
@@ -110,6 +112,19 @@ def test_a_cast_export_agrees_within_its_rounding(export_of, save, run_cli, tmp_
     for other in ([export_of("Language")], [weights, *model("Language")]):
         result = run_cli("compare", half, *other, "--json").json["result"]
         assert result["rounding"] == "float16" and result["relative"] > 1e-5
+
+
+@pytest.mark.parametrize("name", ["a.onnx.gz", "a.zip"])
+def test_a_graph_in_an_archive_is_run_too(name, export_of, run_cli, tmp_path):
+    data = export_of("square").read_bytes()
+    (tmp_path / "a.onnx.gz").write_bytes(gzip.compress(data))
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("model/a.onnx", data)
+    run_cli("compare", name, export_of("square"))
+    run_cli("port", name, *model("square"), "-o", "b.pth")
+    run_cli("fix", name, *model("square"), "--auto", "-o", "c.pth")
+    for path in ("b.pth", "c.pth"):
+        assert_computes_as(loaded("square", path), built("square"), "square")
 
 
 def test_a_forward_is_for_the_torch_model(export_of, save, run_cli):

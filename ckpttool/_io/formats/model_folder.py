@@ -8,7 +8,7 @@ from ckpttool._base.errors import CheckpointError, damaged
 from ckpttool._base.hints import Words, command, phrase
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed, naturally, shell_word
-from ckpttool._io import accounting, registry
+from ckpttool._io import accounting, registry, suffixes
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.folders import names as rules
 from ckpttool._io.folders.beside import ADAPTER_CONFIG, CONFIG
@@ -135,11 +135,13 @@ def _read_further_in(folder: Source, place: Location, names: Sequence[str]) -> C
         from ckpttool._io.foreign.flax_file import refuse_orbax
 
         refuse_orbax(place, names)
-        raise CheckpointError(
-            f"{place.name} holds no weights file, shard index or distributed checkpoint",
-            code="no-weights",
-            hint="pass the checkpoint file, or the folder that directly holds it",
+        others = (place.child(name).name for name in names if name.endswith(suffixes.FOREIGN))
+        hint = next(
+            (f"pass another framework's file itself, as {shell_word(one)}" for one in others),
+            "pass the checkpoint file, or the folder that directly holds it",
         )
+        message = f"{place.name} holds no weights file, shard index or distributed checkpoint"
+        raise CheckpointError(message, code="no-weights", hint=hint)
     checkpoint, folder.is_a_guess = _take(folder, inner[0]), True
     message = f"read {inner[0]}, the only checkpoint in {place.name}"
     checkpoint.notes.append(Note("folder-choice", message))

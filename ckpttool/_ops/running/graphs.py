@@ -19,7 +19,7 @@ from ckpttool._weights.steps.keys import Unwrap
 
 def graph_spec(name: str, file: Checkpoint) -> Spec | None:
     """Stands for the model of an ONNX file, which is its own. `with_graph` builds that."""
-    return Spec(name, file.name) if file.format == "onnx" else None
+    return Spec(name, file.name) if file.as_onnx else None
 
 
 def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
@@ -29,7 +29,8 @@ def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
     if changes := rules._replace(excludes=(), allow=(), verify=True).options():
         message = phrase("{} runs as it is, so {} cannot apply", file.name, spelt(changes))
         raise bad_argument(message)
-    stored = StateDict(entries=dict(file.root), origin=file)
+    assert file.as_onnx
+    stored = StateDict(entries=dict(file.as_onnx.root), origin=file.as_onnx)
     plan = Plan.of(stored, TOP).then([Unwrap()])
     return Spec(spec.name, spec.text, live=OnnxModel(plan, file.name))
 
@@ -47,7 +48,7 @@ def as_loaded(graph: Any, rules: KeyRules) -> Loaded:
 
 
 def refuse_quantized(file: Checkpoint) -> None:
-    if found := file.graph.quantizers:
+    if file.as_onnx and (found := file.as_onnx.graph.quantizers):
         message = f"{file.name} is quantized ({listed(found, 3)}), so no plain model equals it"
         raise CheckpointError(message, code="quantized", hint="port the export from before that")
 
@@ -69,7 +70,7 @@ def of_an_export(error: NotPorted, model: Any, file: Checkpoint) -> NotPorted:
     message, hint = error.phrases
     if not hint or error.matched == error.total:
         return error
-    if file.graph.is_optimized:
+    if file.as_onnx and file.as_onnx.graph.is_optimized:
         hint = phrase("use the export from before onnxruntime optimized it; or else {}", hint)
     elif model.computed:
         hint = phrase(

@@ -75,11 +75,9 @@ class Dequantize(Step):
     reasons = ("folded",)
 
     def apply(self, state: StateDict) -> Applied:
-        if state.origin and state.origin.format == "onnx" and state.origin.graph.quantizers:
+        if (own := state.origin and state.origin.as_onnx) and own.graph.quantizers:
             what = "a quantized ONNX model, whose codes ckpttool does not decode"
-            raise unsupported(
-                state.origin.name, what, "use the export from before it was quantized"
-            )
+            raise unsupported(own.name, what, "use the export from before it was quantized")
         models, layers = [*map(Stored, state.models())], packed_layers(state)
         new: dict[str, Any] = {key: {} for layer in layers for key in layer.sources}
         for stored in models:
