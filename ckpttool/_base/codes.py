@@ -239,6 +239,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "sudden-gap": ("info", "Two models part in one step, at the layer that is named"),
     "gradual-gap": ("info", "The gap between two models grows slowly, with no step"),
     "nan-outputs": ("error", "The outputs hold NaN or infinity, so nothing is proven"),
+    "empty-outputs": ("error", "An output has no rows, so nothing is proven of it"),
     "constant-outputs": ("error", "The outputs do not depend on the input, so nothing is proven"),
     "drowned-outputs": ("error", "Rounding moves the outputs nearly as far as another input does"),
     "one-input": ("info", "No second input could be made from the batch"),
@@ -257,6 +258,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "loaded-by-code": ("warning", "A model's own loading code changes the weights of a port"),
     "neutral-norms": ("warning", "A port made BatchNorms whose statistics are not the originals"),
     "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
+    "other-rows": ("warning", "A port has padded a table with zeros, or cut rows off it"),
     "weights-dropped": ("warning", "A port leaves out old weights that the outputs do not need"),
     # DataParallel hazards
     "buffer-rebound": ("error", "A buffer is assigned anew, which a replica loses"),

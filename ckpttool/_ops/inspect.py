@@ -96,7 +96,7 @@ def _inspected(
         plan, found = _plan(candidate, checkpoint)
         quantized, doubts = _quantized(plan)
         sets.append(_describe(plan, quantized, depth, progress))
-        found += doubts + _uncounted_notes(plan, quantized)
+        found += doubts + _uncounted_notes(plan)
         found += _not_finite_notes(sets[-1].statistics or {})
         notes += (n.about(candidate.path) if len(candidates) > 1 else n for n in found)
     if progress:
@@ -160,13 +160,12 @@ def _quantized(plan: Plan) -> tuple[list[Packed], list[Note]]:
         return [], [Note("uncounted-tensors", message)]
 
 
-def _uncounted_notes(plan: Plan, quantized: Sequence[Packed]) -> list[Note]:
+def _uncounted_notes(plan: Plan) -> list[Note]:
     """The note on tensors that the counts miss, as in a quantized layer's tuple."""
-    counted_as = _parameters_by_key(quantized)
     inside = {
         key: sum(item.numel for item in walk(value) if isinstance(item, AnyTensor))
         for key, value in plan.weights.entries.items()
-        if not isinstance(value, AnyTensor) and key not in counted_as
+        if not isinstance(value, AnyTensor)
     }
     if not (keys := [key for key, count in inside.items() if count]):
         return []
@@ -251,13 +250,9 @@ def _describe(
         if key not in repeats:
             totals[1] += value.numel
             totals[2] += value.nbytes
-    for key, count in _parameters_by_key(quantized).items():
-        value, totals = plan.weights.entries[key], own.setdefault(parent(key) or key, [[], 0, 0])
-        if key in tensors:
-            totals[1] += (count - value.numel) * (key not in repeats)
-        else:
-            totals[1] += count
-            totals[2] += sum(one.nbytes for one in plain_tensors(value))
+    flat = [layer for layer in quantized if tensors.keys() >= {*layer.sources}]
+    for key, count in _parameters_by_key(flat).items():
+        own[parent(key) or key][1] += (count - tensors[key].numel) * (key not in repeats)
     rows = _modules(own, depth or 1)
     if depth is None:  # as deep as fits on a screen
         for deeper in range(2, 2 + min(3, max((path.count(".") for path in own), default=0))):

@@ -148,7 +148,7 @@ def prove(
     notes = unpaired_notes(pair.new, pair.old, new.outputs, old.outputs)
     if all(one.verdict == "inconclusive" for one in verdicts):
         doubt = verdicts[0].notes[-1]
-        if not mapped.is_proven_by_noise():
+        if doubt.code == "empty-outputs" or not mapped.is_proven_by_noise():
             raise NotPorted(doubt.phrases[0], hint=doubt.phrases[1])
         message = (
             "these weights' outputs show too little of the input; random ones proved the mapping"
@@ -209,7 +209,8 @@ def found_and_proven(
         progress.start("proving", None, "pass")
         values = values_from(pair, mapped.composed.steps)
         proof = prove(pair, mapped, values, [own, *others, *more], tolerance)
-        return Proven(mapped, values, proof, needed)
+        is_bound = _has_a_length_in_it(pair, mapped, values, own, tolerance)
+        return Proven(mapped, values, proof, needed, is_bound)
 
     given = [] if second is None else _another(pair.old, own.batch, second)
     is_shape_bound = False
@@ -227,7 +228,8 @@ def found_and_proven(
         except NotPorted as error:
             raise (*failures, error)[0] from None
         try:
-            return attempt(mapped, case, others)._replace(is_shape_bound=is_shape_bound)
+            done = attempt(mapped, case, others)
+            return done._replace(is_shape_bound=is_shape_bound or done.is_shape_bound)
         except NotPorted as error:
             if mapped.failure:  # which tells more, since real weights can hide a difference
                 raise mapped.failure from None
@@ -235,6 +237,24 @@ def found_and_proven(
             if not mapped.is_exact:  # the search itself saw the difference
                 break
     raise failures[0]
+
+
+def _has_a_length_in_it(
+    pair: Pair, mapped: Mapped, values: Mapping[str, Any], own: Case, tolerance: float | None
+) -> bool:
+    """Whether a factor from the code fails on a shorter input, as that of a mean does."""
+    if not any("scale" in step for step in mapped.composed.steps):
+        return False
+    batch = copied(needed_by(pair.old.call, own.batch), HOST)
+    for axis, size in {item for one in tensors_of(batch) for item in enumerate(one.shape)}:
+        shorter = _resized(batch, {(axis, size): max(size - 1, 2)})
+        for case in _another(pair.old, shorter) if size != 2 else ():
+            with may_fail():  # the new model may not take that shape
+                try:
+                    prove(pair, mapped, values, [case], tolerance)
+                except NotPorted:
+                    return True
+    return False
 
 
 def _search(pair: Pair, case: Case, progress: Progress) -> Mapped:

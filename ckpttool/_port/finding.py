@@ -9,6 +9,7 @@ from ckpttool._base.hints import phrase
 from ckpttool._base.progress import Progress
 from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import check_outputs
+from ckpttool._diff.causes import constants
 from ckpttool._port.recipe.amended import Amended
 from ckpttool._port.recipe.composing import Composed, Seen, compose
 from ckpttool._port.recipe.unreached import shapes_of
@@ -54,6 +55,7 @@ class Mapped(NamedTuple):
     is_proven_by_noise: Callable[[], bool]  # it is both, on outputs that depend on the input
     swappable: set[str]  # new keys for which this input lets another old weight do as well
     idle: set[str]  # and those that it leaves without effect
+    baked_in: list[str]  # old keys that are dropped, although the mapping rests on their values
 
 
 def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
@@ -115,9 +117,26 @@ def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Ma
                 if is_random and is_exact and not ours.steps
                 else bool
             )
-            return Mapped(composed, runs, is_random, failure, is_exact, by_noise, swappable, idle)
+            baked = _baked_in(composed, old, is_exact=is_exact)
+            fields = is_random, failure, is_exact, by_noise, swappable, idle, baked
+            return Mapped(composed, runs, *fields)
         failure = failure or _stuck(pair, old, new, found)
     raise failure or NotPorted(f"{pair.old.name} does not run with its layers merged")
+
+
+def _baked_in(composed: Composed, old: Survey, *, is_exact: bool) -> list[str]:
+    """A saved order or factor may pass for one of the code, and a saved 1 for no factor at all."""
+    own = old.weights
+    used = [key for key in composed.dropped if key in old.first_turns and key in own.real]
+    fixed = constants.among(used, own.state.entries)
+
+    def matters(key: str) -> bool:
+        if key in own.parameters:
+            return not is_exact
+        is_one = own.real[key].numel() == 1 and own.real[key].item() == 1
+        return key not in fixed and (composed.is_amended or is_one)
+
+    return list(filter(matters, used))
 
 
 def _refuse_crossable(new: Outputs, old: Outputs) -> None:
@@ -144,7 +163,7 @@ def _composed(sides: Seen, found: Found, doubted: set[str]) -> Composed:
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)
     new = sides.seen_new.weights
-    amended = Amended(placed.amended, placed.padded, shapes_of(new.state, {*kept, *new.first_of}))
+    amended = Amended(placed, shapes_of(new.state, {*kept, *new.first_of}))
     try:
         return compose(copies, kept, doubted, sides, amended)
     except Unsuited as error:

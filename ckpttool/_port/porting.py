@@ -13,7 +13,7 @@ from ckpttool._base.text import listed
 from ckpttool._compare.comparing import check_outputs
 from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.attempts import found_and_proven
-from ckpttool._port.finding import Case, Pair
+from ckpttool._port.finding import Case, Mapped, Pair
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._port.search.stand_ins import Weights
@@ -86,7 +86,7 @@ def port_models(
         runs=mapped.runs,
         remarks=notes,
         doubts=doubts,
-        limits=_limits(pair, composed, mapped.is_general),
+        limits=_limits(pair, mapped),
     )
 
 
@@ -116,9 +116,12 @@ def _names(keys: Sequence[str]) -> str:
     return listed(folded(keys), 6)
 
 
-def _limits(pair: Pair, composed: Composed, is_general: bool) -> list[Note]:
-    notes = []
-    if not is_general:
+def _limits(pair: Pair, mapped: Mapped) -> list[Note]:
+    notes, composed = [], mapped.composed
+    if mapped.baked_in:
+        message = f"the mapping rests on this file's values of {_names(mapped.baked_in)}"
+        notes.append(Note("these-weights-only", message, "port each fine-tune by itself"))
+    if not mapped.is_general:
         message = "the mapping was found with these very weights, and not with random ones"
         notes.append(Note("these-weights-only", message, "compare the outputs of each fine-tune"))
     if composed.misreads_saved:
@@ -149,6 +152,10 @@ def _remarks(pair: Pair, composed: Composed) -> list[Note]:
         )
         hint = "keep them in eval mode, or train on"
         notes.append(Note("neutral-norms", message, hint))
+    ends = ((composed.padded, "got rows of zeros"), (composed.cut, "lost rows"))
+    if changes := [f"{_names(keys)} {words}" for keys, words in ends if keys]:
+        message = f"{', and '.join(changes)}, so the models agree only on the rows that both have"
+        notes.append(Note("other-rows", message))
     if kept := [key for key in composed.kept if leaf(key) != COUNTER]:
         message = f"{pair.new.name} keeps its own values of {_names(kept)}"
         notes.append(Note("own-buffers", message))

@@ -139,3 +139,28 @@ class Masked(nn.Module):
 
 
 INPUTS |= {"Remapped": lambda: torch.randint(200, (2, 5)), "Borrowing": INPUTS["square"]}
+
+
+class Bounded(nn.Module):
+    """No random input reaches its saved bound."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.register_buffer("bound", torch.tensor(50.0))
+
+    def forward(self, x):
+        return self.layer(x).clamp(max=float(self.bound))
+
+
+class Twice(nn.Module):
+    def __init__(self, is_shared=False):
+        super().__init__()
+        self.first = nn.Linear(8, 8)
+        self.second = self.first if is_shared else nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh())
+
+
+INPUTS |= dict.fromkeys(["Bounded", "Twice"], INPUTS["square"])

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import ckpttool
+from ckpttool._run.onnx.inputs import DeclaredInput
 from tests.foreign import exported
 from tests.oracle import stock_load
 
@@ -230,6 +231,32 @@ def test_port_takes_a_buffer_of_integers_and_a_single_slope(run_cli, tmp_path):
     (old := built("Remapped")).ids[[17, 170]] = torch.tensor([170, 17])
     run_cli("port", export(old, "Remapped", tmp_path / "a.onnx"), *model("Remapped"), "-o", "b.pth")
     torch.testing.assert_close(dict(stock_load("b.pth")), dict(old.state_dict()), rtol=0, atol=0)
+
+
+def test_a_saved_number_that_the_graph_has_otherwise(tmp_path, refusal):
+    (old := built("Bounded")).bound.fill_(80)
+    path = export(old, "Bounded", tmp_path / "a.onnx")
+    assert refusal("port", path, *model("Bounded"), "-o", "b.pth") == "unsettled-port"
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_equal_layers_are_one_only_if_the_model_shares_them(is_shared, tmp_path, run_cli):
+    old, tuned = (built("Twice", is_shared=is_shared) for _ in range(2))
+    old.second.load_state_dict(old.first.state_dict())
+    flags = *model("Twice"), "--model-arg", f"is_shared={is_shared}"
+    path = export(old, "Twice", tmp_path / "a.onnx")
+    run_cli("port", path, *flags, "-o", "b.pth", "--save-recipe", "r.toml")
+    assert_computes_as(loaded("Twice", "b.pth"), old, "Twice")
+    path = export(tuned, "Twice", tmp_path / "c.onnx")
+    run_cli("fix", path, *flags, "--recipe", "r.toml", "-o", "c.pth", expect=0 if is_shared else 2)
+
+
+def test_a_decoders_other_inputs_are_filled_in():
+    given = {"input_ids": torch.tensor([[4, 2, 7]])}
+    cache = DeclaredInput("past_key_values.0.key", (None, 2, None, 8), "float32", None)
+    assert cache.by_default(given).shape == (1, 2, 0, 8)
+    assert cache._replace(name="position_ids").by_default(given).tolist() == [[0, 1, 2]]
+    assert cache._replace(name="pixel_values").by_default(given) is None
 
 
 def test_nodes_that_are_listed_out_of_order(export_of, run_cli):

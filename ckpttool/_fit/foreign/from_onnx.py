@@ -111,7 +111,7 @@ def _is_a_copy(use: TensorUse, state: StateDict, target: Target) -> bool:
     if not is_transposed(use):
         return False
     turned = transformed(state.entries[use.source], [Rearrange.permuting((1, 0))], use.source)
-    tied = (state.entries.get(key) for group in target.ties for key in group[:1])
+    tied = (state.entries.get(key) for group in target.ties for key in group)
     return any(same_value(turned, value) for value in tied)
 
 
@@ -165,7 +165,7 @@ def _obstacles(state: StateDict, target: Target) -> list[Cause]:
         message = f"the graph is quantized ({listed(kinds, 3)}), and holds codes for weights"
         hint = "use the export from before that"
         return [Cause(code="quantized", message=message, keys=keys, hint=hint)] * bool(keys)
-    causes = [_folded(Uses(state), state, target), _untransposed(uses, target)]
+    causes = [_folded(Uses(state), state, target), _untransposed(uses, state, target)]
     taken = {key for cause in causes for key in cause.keys}
     nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
     if keys := [key for key in dict.fromkeys(nameless) if key not in theirs]:
@@ -225,14 +225,15 @@ def _starts(values: Iterable[object]) -> set[tuple[int, Hashable]]:
     return {(one.numel, first_element(one)) for one in tensors}
 
 
-def _untransposed(uses: list[TensorUse], target: Target) -> Cause:
+def _untransposed(uses: list[TensorUse], state: StateDict, target: Target) -> Cause:
     """Object to an (in, out) matrix under the name of a Linear's, since a square one would load."""
+    is_torchs = graph_of(state).model.producer_name == "pytorch"
 
     def is_linears(use: TensorUse) -> bool:
         if use.source not in target.weights.entries or leaf(use.source) != "weight":
             return False
-        kind = target.classes.get(parent(use.source))
-        return kind.endswith(".Linear") if kind else not use.is_named
+        kind = target.classes.get(parent(use.source), ".Linear")
+        return kind.endswith(".Linear") and not (use.is_named and is_torchs)
 
     keys = list(dict.fromkeys(use.source for use in uses if use.is_in_out and is_linears(use)))
     message = f"{listed(folded(keys), 3)}: the graph uses these as (in, out), square or not"

@@ -262,7 +262,7 @@ def is_transposed(use: TensorUse) -> bool:
 def is_constant(use: TensorUse, state: StateDict) -> bool:
     """Whether it is a number of the code, or ones or zeros that stand for an absent weight."""
     value = state.entries[use.source]
-    if not value.numel or (use.operator in _SET_BY_NUMBERS and use.slot):
+    if not value.numel or (use.operator in _SET_BY_NUMBERS and use.slot and not use.is_named):
         return True
     is_initial_state = use.operator in GATES and not use.is_weight
     if (use.is_named and not is_initial_state) or (use.is_weight and len(value.shape) > 1):

@@ -4,13 +4,17 @@ from typing import Any
 
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.hints import option, phrase, spelt
-from ckpttool._base.keys import folded, parent
+from ckpttool._base.keys import folded, leaf, parent
+from ckpttool._base.notes import Note
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import listed
+from ckpttool._conventions.norms import COUNTER
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded
 from ckpttool._port.result import NotPorted, Ported
+from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.tree import number_in
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.rules import KeyRules
 from ckpttool._weights.state_dict import StateDict
@@ -35,16 +39,31 @@ def with_graph(spec: Spec, file: Checkpoint, rules: KeyRules) -> Spec:
     return Spec(spec.name, spec.text, live=OnnxModel(plan, file.name))
 
 
-def as_loaded(graph: Any, rules: KeyRules) -> Loaded:
+def as_loaded(graph: Any, new: Any, rules: KeyRules) -> Loaded:
     """An ONNX file's model has its weights from the start."""
     if rules.excludes:
-        raise bad_argument(
-            phrase("{} matches no key of the new model", option("exclude", rules.excludes[0]))
-        )
+        glob = option("exclude", rules.excludes[0])
+        raise bad_argument(phrase("{} matches no key of the new model", glob))
+    graph.tie_like(new)
     goal = Goal.of_model(graph, rules)
-    return Loaded(
-        graph.plan, goal.target, goal.judge(Plan.of(goal.target.weights, TOP), "the graph")
-    )
+    found = goal.judge(Plan.of(goal.target.weights, TOP), "the graph")
+    return Loaded(graph.plan, goal.target, found)
+
+
+def with_doubts(done: Ported, new: Any, file: Checkpoint) -> Ported:
+    """The exporter may have computed a saved buffer away, as a gain of 1, or renamed a bound."""
+    if not (kept := [key for key in done.kept if leaf(key) != COUNTER]) or not file.as_onnx:
+        return done
+    message = f"this export lacks {listed(folded(kept))}, which a recipe would take from no other"
+    done = done._replace(limits=[*done.limits, Note("these-weights-only", message)])
+    stored = (one for one in file.as_onnx.graph.tensors.values() if isinstance(one, LazyTensor))
+    numbers = {0, 1, *map(number_in, stored)}
+    lone = ((k, v) for k, v in new.named_buffers() if k in kept and v.numel() == 1)
+    if others := [key for key, value in lone if value.item() not in numbers]:
+        message = f"the graph has no number that equals the model's own {listed(others)}"
+        hint = "export with do_constant_folding=False or optimize=False, which keeps its name"
+        return done._replace(doubts=[*done.doubts, Note("unproven", message, hint)])
+    return done
 
 
 def refuse_quantized(file: Checkpoint) -> None:
@@ -65,20 +84,22 @@ def lost_rows(done: Ported) -> NotPorted:
     return NotPorted(message, hint=hint, layer=layer, matched=total - len(done.padded), total=total)
 
 
-def of_an_export(error: NotPorted, model: Any, file: Checkpoint) -> NotPorted:
+def of_an_export(error: NotPorted, file: Checkpoint) -> NotPorted:
     """Where the search is stuck, the two models' code may well be the same."""
     message, hint = error.phrases
-    if not hint or error.matched == error.total:
+    if not hint or error.matched == error.total or not file.as_onnx:
         return error
-    if file.as_onnx and file.as_onnx.graph.is_optimized:
+    graph = file.as_onnx.graph
+    if graph.is_optimized:
         hint = phrase("use the export from before onnxruntime optimized it; or else {}", hint)
-    elif model.computed:
+    elif any(node.op_type in ("If", "Loop", "Scan") for node in graph.model.graph.node):
+        hint = phrase("weights within a loop or a branch cannot be ported; or else {}", hint)
+    else:
         hint = phrase(
-            "{}; or the exporter has kept only a part of a weight, or what it computed from one, "
-            "as perhaps {}: then export with the longest input, open axes, and "
-            "do_constant_folding=False or optimize=False",
+            "{}; if the exporter has kept only a part of a weight, or what it computed from one, "
+            "export with the longest input, open axes, and do_constant_folding=False or "
+            "optimize=False",
             hint,
-            listed(model.computed, 2),
         )
     counts = {"matched": error.matched, "total": error.total}
     return NotPorted(message, hint=hint, layer=error.layer, **counts)

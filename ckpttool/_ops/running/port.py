@@ -228,7 +228,7 @@ def _port_file(
             spared = Goal.of_model(both.models[1], rules).target.excluded_by
             rules = rules._replace(excludes=[g for g in rules.excludes if g not in spared])
             loaded = (
-                graphs.as_loaded(both.models[0], rules)
+                graphs.as_loaded(*both.models, rules)
                 if graph
                 else load_strictly(both.models[0], job.model, file, rules)
             )
@@ -243,10 +243,11 @@ def _port_file(
                     spared=sorted(spared),
                 )  # fmt: skip
             except NotPorted as error:
-                why = graphs.of_an_export(error, old.model, file) if graph else error
+                why = graphs.of_an_export(error, file) if graph else error
                 return PortedFile(path, why, notes)
             if graph and done.padded:
                 return PortedFile(path, graphs.lost_rows(done), notes)
+            done = graphs.with_doubts(done, new.model, file) if graph else done
             _refuse_initial_values(loaded, done)
             plan, state, more = _ported(loaded, done, new.model)
         more += _unsettled(done, more, has_recipe=bool(recipe))
@@ -296,8 +297,9 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
     bare, replay = own.bare_keys, Replay(Recipe("the port", done.steps))
     plan = loaded.plan
     # A recipe that fills in a tied key would refuse the files that have it.
+    is_a_graphs = bool(plan.stored.origin and plan.stored.origin.as_onnx)  # whose steps need those
     lean = Plan.of(plan.stored, plan.selected).then(
-        step for step in plan.steps if not isinstance(step, FillTies)
+        step for step in plan.steps if is_a_graphs or not isinstance(step, FillTies)
     )
     initial = set(done.left_as_built)
     wanted = [key for key in own.weights.entries if bare.get(key) not in initial]

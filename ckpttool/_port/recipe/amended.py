@@ -1,11 +1,11 @@
 """The steps that do a port's arithmetic on the new weights, once their values have been moved."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._port.recipe.unreached import Copies, Shapes
-from ckpttool._port.search.placing import Addend, Arithmetic, Span
+from ckpttool._port.search.placing import Addend, Arithmetic, Placed
 from ckpttool._port.search.regions import Copy
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.steps.base import Step
@@ -17,10 +17,11 @@ from ckpttool._weights.transforms.base import Task, Transform
 class Amended:
     """A padded table is first made without its zeros, and an addend under a key of its own."""
 
-    def __init__(
-        self, changes: Mapping[str, Sequence[Arithmetic]], padded: Mapping[str, Span], new: Shapes
-    ) -> None:
-        self._changes, self.padded, self._new = changes, padded, new
+    def __init__(self, placed: Placed, new: Shapes) -> None:
+        self._changes, self.padded, self._new = placed.amended, placed.padded, new
+        changes = [one for own in placed.amended.values() for one in own]
+        self.cut = [rows.key for rows in placed.cut_off if rows not in changes]
+        self.has_numbers = not all(isinstance(one, Addend) for one in changes)
 
     def before(self, found: Copies) -> tuple[Copies, dict[str, Shape]]:
         """The copies and the shapes of what the steps start from."""

@@ -33,6 +33,8 @@ class Composed(NamedTuple):
     kept: list[str]  # buffers that the new model makes for itself
     unplaced: list[str]
     padded: list[str]  # tables that get rows of zeros
+    cut: Sequence[str]  # old tables that lose rows
+    is_amended: bool  # by a factor, an offset or an order
     dropped: list[str]  # old keys that nothing needs
     misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
     neutral_norms: Sequence[str]  # of the new model, which the old one has folded in
@@ -97,6 +99,8 @@ def compose(
         kept=[key for key in absent if key not in unplaced],
         unplaced=[key for key in absent if key in unplaced],
         padded=[key for key in found if key in amended.padded],
+        cut=amended.cut,
+        is_amended=amended.has_numbers,
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,
         neutral_norms=sides.seen_new.norms,

@@ -37,8 +37,25 @@ class DeclaredInput(NamedTuple):
         other = _PIXELS if len(sizes) == 4 else _POSITIONS
         return tuple(size or (other if axis else _SAMPLES) for axis, size in enumerate(sizes))
 
+    @property
+    def is_a_cache(self) -> bool:
+        sizes = self.shape or ()
+        return self.name.startswith("past_key_values") and len(sizes) == 4 and all(sizes[1::2])
+
+    def by_default(self, given: Mapping[str, Any]) -> Tensor | None:
+        """What one of transformers' models takes for this input, if it only gets the tokens."""
+        if not isinstance(tokens := given.get("input_ids"), Tensor) or tokens.ndim != 2:
+            return None
+        if self.is_a_cache:
+            return torch.zeros(len(tokens), self.usual[1], 0, self.usual[3])
+        return {
+            "attention_mask": torch.ones_like(tokens),
+            "token_type_ids": torch.zeros_like(tokens),
+            "position_ids": torch.arange(tokens.shape[1]).expand(tokens.shape),
+        }.get(self.name)
+
     def __str__(self) -> str:
-        sizes = "x".join(str(size or "any") for size in self.shape or ())
+        sizes = "x".join(str(size or "?") for size in self.shape or ())
         return f"{self.name} ({self.dtype} {sizes}".strip() + ")"
 
 
@@ -71,7 +88,7 @@ class GraphInputs:
         given = {**kwargs, **dict(zip(names, args, strict=False))}
         found = {}
         for one in self.wanted:
-            value, dtype = given.get(one.name), getattr(torch, one.dtype)
+            value, dtype = given.get(one.name, one.by_default(given)), getattr(torch, one.dtype)
             if not isinstance(value, Tensor) or len(args) > len(names):
                 raise self._refusal(f"was given {listed([*given]) or 'nothing'}")
             if not one.takes(value.shape) or value.is_floating_point() > dtype.is_floating_point:
@@ -107,10 +124,11 @@ class GraphInputs:
             if isinstance(theirs, GraphInputs)
             else inspect.signature(other.forward).parameters.keys()
         )
-        is_by_name = known >= places.keys()
+        needed = {n: one for n, one in enumerate(self.wanted) if not one.is_a_cache}
+        is_by_name = known >= {one.name for one in needed.values()}
         return tuple(
             InputShape(one.name if is_by_name else None, one.usual, integers.get(number))
-            for number, one in enumerate(self.wanted)
+            for number, one in needed.items()
         )
 
 

@@ -59,13 +59,10 @@ class OnnxModel(nn.Module):
         graph = graph_of(plan.weights)
         self._sessions, self._weights = Sessions(graph, name), GraphWeights(plan)
         self.plan, self.inputs = self._weights.plan, GraphInputs(graph, name, self._sessions.onnx)
-        self.computed, self.is_watched = self._weights.computed, False
+        self.is_watched = False
         self._names = tuple(str(one.name) for one in graph.model.graph.output)
         self._is_by_name = True
-        for key, tensor in self._weights.own.items():
-            table: Any = self._parameters if isinstance(tensor, nn.Parameter) else self._buffers
-            table[key] = tensor
-        self._stored = self._memories()
+        self._register()
         steps = []
         for number, node in enumerate(graph.model.graph.node):
             if graph.tensors.keys().isdisjoint(node.output):
@@ -74,6 +71,17 @@ class OnnxModel(nn.Module):
                 self._modules[label] = layer = _Node(self._sessions, node)
                 steps.append((number, layer))
         self._steps = tuple(_in_order(steps))
+
+    def tie_like(self, model: nn.Module) -> None:
+        """Let layers share the equal weights that they share in this model."""
+        self._weights.tie_like(model)
+        self._register()
+
+    def _register(self) -> None:
+        for key, tensor in self._weights.own.items():
+            table: Any = self._parameters if isinstance(tensor, nn.Parameter) else self._buffers
+            table[key] = tensor
+        self._stored = self._memories()
 
     def answer_like(self, outputs: Outputs) -> None:
         """An exporter lists the outputs in order, so their names count only if they are shared."""

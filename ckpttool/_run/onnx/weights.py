@@ -23,6 +23,7 @@ from ckpttool._fit.foreign.onnx_layers import (
 from ckpttool._run.onnx.sessions import needed
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._torch.materializing import state_dict_of
+from ckpttool._torch.operations import memory_id
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps.keys import Drop
@@ -50,8 +51,6 @@ class GraphWeights:
         self.plan = plan.then([Drop(unused), *steps_for(uses, stored)])  # to the keys of `own`
         self.own: dict[str, Tensor] = dict(state_dict_of(self.plan.weights.but(metadata=None)))
         self.given = {use[:2]: _given(use) for use in uses}
-        made = (use.source for use in uses if not use.is_named and not use.is_weight)
-        self.computed = list(dict.fromkeys(made))  # by the exporter, from anything
         self._undo_copies(uses)
         learnt = {key for use in uses if _is_learnt(use) for key in use.keys}
         for number, node in enumerate(nodes):
@@ -90,16 +89,29 @@ class GraphWeights:
         return [key for n in (1, 2, 3) for key in self.given.get((number, n), Given(())).keys]
 
     def _hold(self, learnt: set[str]) -> None:
-        """Equal matrices are one, as an embedding and its head are. Ones and zeros are many."""
-        known: dict[tuple[object, ...], Tensor] = {}
+        """Each gets memory of its own, even if the file stores equal ones once."""
+        seen = set()
         for key, tensor in self.own.items():
-            is_even = _is_even(tensor)
-            value = tensor.clone() if is_even else tensor.contiguous()
+            value = tensor.clone() if memory_id(tensor) in seen else tensor
+            seen.add(memory_id(tensor))
             is_learnt = key in learnt and value.is_floating_point()
-            value = nn.Parameter(value, requires_grad=False) if is_learnt else value
-            likeness = is_learnt, value.shape, value.dtype, *value.view(-1)[:4].tolist()
-            first = known.setdefault(likeness, value)
-            self.own[key] = first if not is_even and torch.equal(first, value) else value
+            self.own[key] = (
+                nn.Parameter(value.contiguous(), False) if is_learnt else value.contiguous()
+            )
+
+    def tie_like(self, model: nn.Module) -> None:
+        """Equal tensors are one only if the model has too few of their size to keep them apart.
+
+        A shared layer or a tied head is stored as equal copies, but so are layers that start alike.
+        """
+        room = Counter(one.numel() for one in model.parameters())
+        room.subtract(one.numel() for one in self.own.values() if isinstance(one, nn.Parameter))
+        known: dict[tuple[object, ...], Tensor] = {}
+        for key, value in self.own.items():
+            if isinstance(value, nn.Parameter) and room[value.numel()] < 0:
+                likeness = value.shape, value.dtype, *value.view(-1)[:4].tolist()
+                first = known.setdefault(likeness, value)
+                self.own[key] = first if torch.equal(first, value) else value
 
 
 def _may_be_placed(use: TensorUse, stored: StateDict) -> bool:
@@ -112,11 +124,6 @@ def _given(use: TensorUse) -> Given:
     if use.operator in GATES and use.is_weight:
         return Given(use.keys)
     return Given(use.keys, Tensor.t if is_transposed(use) else lambda tensor: tensor)
-
-
-def _is_even(tensor: Tensor) -> bool:
-    flat = tensor.reshape(-1)
-    return bool((flat[:4] == flat[:1]).all() and (flat == flat[:1]).all())
 
 
 def _is_learnt(use: TensorUse) -> bool:

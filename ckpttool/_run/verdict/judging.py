@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ckpttool._base.hints import phrase
 from ckpttool._base.notes import Note
+from ckpttool._base.text import listed
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.outputs import (
@@ -71,9 +72,17 @@ def judge(
         found = found._replace(tolerance=allowed, rounding=bare_name(hearing.rounding), fault=fault)
     if found.fault or not found.relative <= found.tolerance:
         return found
-    notes = hearing.doubts(may_drown=tolerance is None)
+    notes = hearing.doubts(may_drown=tolerance is None) + _empty_notes(a.outputs, gaps)
     is_void = any(note.level == "error" for note in notes)
     return found._replace(verdict="inconclusive" if is_void else "same", notes=notes)
+
+
+def _empty_notes(outputs: Outputs, gaps: Sequence[OutputGap]) -> list[Note]:
+    """A table without rows, as of a detector that found nothing, shows nothing of its layers."""
+    names = [gap.a for gap in gaps if outputs[gap.a].ndim > 1 and not len(outputs[gap.a])]
+    message = f"these outputs have no rows, so their agreeing proves nothing: {listed(names)}"
+    hint = phrase("give input on which the model finds something, or a {forward} without them")
+    return [Note("empty-outputs", message, hint)] * bool(names)
 
 
 class _Pair(NamedTuple):
