@@ -44,6 +44,7 @@ class Target:
     config: Mapping[str, Any] = field(default_factory=dict)  # of transformers' model within it
     # Likewise for each module: the `base` of torch's that it comes from, and settings like `eps`.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    file: Checkpoint | None = None  # where a checkpoint stands for the model
     has_values: bool = False  # whether its values are compared too, and so may pair keys
 
     def excluding(self, globs: Sequence[str]) -> "Target":
@@ -104,4 +105,5 @@ def file_target(checkpoint: Checkpoint, path: str | None) -> Target:
         ties=tied_groups(weights.entries),
         counters=counters,
         is_ordered=keeps_order(checkpoint.format),
+        file=checkpoint,
     )

@@ -153,6 +153,13 @@ class _Gathered(Storage):
         super().verify()
 
 
+def gathered_axes(storage: Storage) -> list[tuple[int, int]]:
+    """The size and stride of each axis of the strided view that `packed` made this from, if any."""
+    if not isinstance(storage, _Gathered):
+        return []
+    return list(zip(storage._tensor.shape, storage._tensor.stride, strict=True))
+
+
 def _is_scattered(tensor: LazyTensor) -> bool:
     """Whether neighbouring blocks of the view interleave in its storage."""
     steps = [

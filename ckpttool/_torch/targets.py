@@ -95,8 +95,12 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 def _config(modules: Mapping[str, nn.Module]) -> dict[str, Any]:
     """The fields of the outermost module's `config`, or of its part for text."""
     configs = (vars(module).get("config") for module in modules.values())
-    fields: Any = next(filter(None, (getattr(one, "__dict__", None) for one in configs)), {})
-    return dict(getattr(fields.get("text_config"), "__dict__", fields))
+    config = next((one for one in configs if getattr(one, "__dict__", None)), None)
+    if config is None:
+        return {}
+    if hasattr(text := vars(config).get("text_config"), "__dict__"):
+        config = text
+    return {"model_type": getattr(type(config), "model_type", None), **vars(config)}
 
 
 def _geometry(modules: Mapping[str, nn.Module]) -> Geometry:

@@ -245,6 +245,55 @@ def test_the_saved_recipe_replays(tmp_path, architecture, command):
     assert_same_outputs(model, source)
 
 
+@pytest.mark.parametrize(
+    ("saved_from", "architecture", "heads", "is_right"),
+    [
+        ("llama", "llama", 4, True),
+        ("llama", "llama", 2, False),
+        ("llama", "gemma", 4, False),
+        ("llama", "qwen2", 4, False),
+        ("gemma", "qwen2", 4, False),
+    ],
+)
+def test_another_files_recipe_is_right_or_refused(
+    tmp_path, saved_from, architecture, heads, is_right
+):
+    first, recipe = built(saved_from, tie_word_embeddings=True), tmp_path / "r.toml"
+    path = write_model(tmp_path / "a.gguf", first, saved_from)
+    ckpttool.fix(path, model=first, auto=True, save_recipe=recipe)
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads // 2}
+    sizes |= {"head_dim": 32 // heads, "tie_word_embeddings": True}
+    source, model = built(architecture, seed=2, **sizes), built(architecture, seed=3, **sizes)
+    path = write_model(tmp_path / "b.gguf", source, architecture)
+    if is_right:
+        ckpttool.load_into(model, path, recipe=recipe)
+    else:
+        assert code_of(ckpttool.load, path, recipe=recipe) == "foreign-layout"
+        assert not ckpttool.diff(path, model, recipe=recipe).ok
+        ckpttool.load_into(model, path, auto=True)
+    assert_same_outputs(model, source)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [("gemma", "llama"), ("llama", "gemma"), ("llama", "granite")]
+)
+def test_another_kind_of_model_is_refused(tmp_path, architecture, kind):
+    source, model = (built(one, tie_word_embeddings=True) for one in (architecture, kind))
+    path = write_model(tmp_path / "a.gguf", source, architecture)
+    assert code_of(ckpttool.load_into, model, path, auto=True) == "mismatch"
+    notes = ckpttool.load_into(model, path, auto=True, allow="foreign-layout").notes
+    assert "foreign-layout" in [note.code for note in notes]
+    model.save_pretrained(tmp_path / "model")
+    assert not ckpttool.fix(path, tmp_path / "a.pth", like=tmp_path / "model", auto=True).ok
+    assert ckpttool.fix(path, tmp_path / "b.pth", like=model.state_dict(), auto=True).ok
+
+
+def test_a_mistral_is_written_as_a_llama(tmp_path):
+    source, model = built("mistral"), built("mistral", seed=2)
+    ckpttool.load_into(model, write_model(tmp_path / "a.gguf", source, "llama"), auto=True)
+    assert_same_outputs(model, source)
+
+
 def test_a_quantized_llama(tmp_path, llama, blank):
     tensors = as_converted(llama, "llama")
     matrices = [key for key, value in tensors.items() if value.ndim == 2]
@@ -256,6 +305,12 @@ def test_a_quantized_llama(tmp_path, llama, blank):
     assert code_of(ckpttool.load_into, blank, path, auto=True) == "quantized"
     ckpttool.load_into(blank, path, auto=True, dequantize=True)
     assert_same_outputs(blank, llama)
+
+    recipe, plain = tmp_path / "r.toml", write_model(tmp_path / "b.gguf", llama, "llama")
+    ckpttool.fix(path, model=blank, auto=True, dequantize=True, save_recipe=recipe)
+    for file, dequantize in ((path, False), (path, True), (plain, False)):
+        state = ckpttool.load(file, recipe=recipe, dequantize=dequantize)
+        assert_identical(state, llama.state_dict(), ordered=False)
 
 
 def test_wrappers_prefixes_and_exclusions(path, llama, blank):
@@ -361,6 +416,24 @@ def test_settings_that_are_not_the_models_are_named(tmp_path, other):
     path = write_model(tmp_path / "a.gguf", source, "llama", tensors)
     codes = [note.code for note in ckpttool.load_into(model, path, auto=True).notes]
     assert ("configs-differ" in codes) == bool(other) != torch.equal(logits(model), logits(source))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "stated"),
+    [
+        ("gemma2", {"sliding_window": 2}, {"sliding_window": 2}),
+        ("phi3", {"sliding_window": 2}, {"sliding_window": 2}),
+        ("gemma2", {"final_logit_softcapping": 2.0}, {"final_logit_softcapping": 2.0}),
+        ("gemma2", {"attn_logit_softcapping": 2.0}, {"attn_logit_softcapping": 2.0}),
+        ("phi3", {"partial_rotary_factor": 0.5}, {"rope_dimension_count": 4, "sliding_window": 0}),
+    ],
+)
+def test_stated_settings_are_compared(tmp_path, architecture, options, stated):
+    source = built(architecture, **options)
+    path = write_model(tmp_path / "a.gguf", source, architecture, **stated)
+    for model in (built(architecture), source):
+        codes = [note.code for note in ckpttool.load_into(model, path, auto=True).notes]
+        assert ("configs-differ" in codes) == (model is not source)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "granite"])

@@ -137,3 +137,13 @@ def test_casting_to_float8_is_a_warning_and_a_kept_key_keeps_its_tie(run_cli, sa
     flags = "--dtype", "float8_e4m3fn", "--keep-dtype", "embed.*", "--json"
     assert "unscaled-fp8" in run_cli("convert", path, "out.pth", *flags).codes
     assert [v.dtype for v in ckpttool.load("out.pth").values()] == [torch.float32] * 2 + [FP8]
+
+
+def test_the_step_passes_plain_weights_but_not_lost_scales():
+    weight, steps = torch.ones(2, 2).to(torch.float8_e4m3fn), [{"fold": "*", "kind": "fp8"}]
+    scaled = {"fc.weight": weight, "fc.weight_scale": torch.tensor(3.0)}
+    state = ckpttool.load(scaled, recipe=steps, dequantize=True)
+    assert torch.equal(state["fc.weight"], torch.full((2, 2), 3.0))
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load({"fc.weight": weight}, recipe=steps)
+    assert caught.value.code == "bad-recipe"

@@ -27,6 +27,8 @@ def assert_dequantizes(folder, wanted, rtol=0):
     with open(f"{out}config.json") as file:
         assert "quantization_config" not in json.load(file)
     torch.testing.assert_close(opened(out).state_dict(), dict(wanted), rtol=rtol, atol=0)
+    twice = ckpttool.load(folder, dequantize=True, recipe=[{"fold": "*", "kind": "quantized"}])
+    torch.testing.assert_close(twice, ckpttool.load(folder, dequantize=True), rtol=0, atol=0)
     (summary,) = ckpttool.inspect(folder).to_dict()["weights"]
     assert summary["quantized"]
     assert summary["parameters"] == sum(one.numel() for one in opened(out).parameters())

@@ -71,8 +71,9 @@ def test_diff_and_compare_see_through_it(tmp_path, run_cli):
 
 def test_a_recipe_holds_it(gptq, tmp_path, run_cli):
     run_cli("diff", "q", "plain", "--dequantize", "--save-recipe", "r.toml")
-    run_cli("convert", "q", "out/", "--recipe", "r.toml")
-    assert_same_logits(opened(tmp_path / "out"), gptq, 0)
+    for number, source in enumerate((["q"], ["q", "--dequantize"], ["plain"])):
+        run_cli("convert", *source, f"out{number}/", "--recipe", "r.toml")
+        assert_same_logits(opened(tmp_path / f"out{number}"), gptq, 0)
 
 
 def test_plain_weights_stay(tmp_path, run_cli):

@@ -1,5 +1,6 @@
 """GGUF's names as a model's: `blk.0.attn_q.weight` is `model.layers.0.self_attn.q_proj.weight`."""
 
+import contextlib
 import functools
 import math
 import re
@@ -13,6 +14,7 @@ from ckpttool._base.text import clipped, counted, listed
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.fitting import completed
 from ckpttool._fit.target import Target
+from ckpttool._io.folders.config import text_part
 from ckpttool._io.foreign.libraries import library
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._tensor.storage import SMALL
@@ -45,7 +47,7 @@ def converted(plan: Plan, target: Target) -> Plan:
     plan = completed(gguf_layouts.undone(named, target.weights.entries), target)
     notes = _setting_notes(plan.weights, target)
     if _is_allowed(plan.weights):
-        doubts = gguf_layouts.pending(plan.weights, target.weights.entries).doubts.items()
+        doubts = _pending(plan.weights, target).doubts.items()
         notes += (Note("foreign-layout", f"{listed(folded(k), 3)}: {why}") for why, k in doubts)
     return plan.noting(*(note for note in notes if note not in plan.notes))
 
@@ -53,7 +55,7 @@ def converted(plan: Plan, target: Target) -> Plan:
 def objections(state: StateDict, target: Target) -> list[Cause]:
     if (causes := _as_advice(state, target)) or _is_allowed(state):
         return causes
-    if (found := gguf_layouts.pending(state, target.weights.entries)).wrong:
+    if (found := _pending(state, target)).wrong:
         keys, hint = list(found.wrong), found.advice()
         causes.append(Cause(code="transposed", message=found.words(), keys=keys, hint=hint))
     hint = phrase(
@@ -66,11 +68,27 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return causes
 
 
+def _pending(state: StateDict, target: Target) -> gguf_layouts.Unconverted:
+    """What is yet to be undone. All is in doubt if the target is another kind of model."""
+    found = gguf_layouts.pending(state, target.weights.entries)
+    config = target.file.beside.settings_if_sound() if target.file else target.config
+    architecture, kind = architecture_of(state), text_part(config or {}).get("model_type")
+    if kind and (kinds := gguf_layouts.KNOWN.get(architecture)) and kind not in kinds:
+        origins = gguf_layouts.origins(state).items()
+        if keys := [key for key, sources in origins if sources and key in target.weights.entries]:
+            reason = (
+                f"the file's architecture is {architecture}, but {target.name} has the model_type "
+                f"{clipped(str(kind), 40)}, which may compute other outputs from the same weights"
+            )
+            found.doubts[reason] = keys
+    return found
+
+
 def _as_advice(state: StateDict, target: Target) -> list[Cause]:
     """What `converted` would do, for a diff, which would otherwise advise the renames alone."""
     named = Plan.of(state, TOP).then(_naming(state, target))
     moves = next((step.keys for step in named.steps if isinstance(step, Move)), {})
-    found = gguf_layouts.pending(named.weights, target.weights.entries)
+    found = _pending(named.weights, target)
     if not moves or found.doubts:
         return []
     # Adding 1 has rounded the norms, so values cannot prove them as they do the rest.
@@ -167,6 +185,16 @@ def _settings(state: StateDict, config: Mapping[str, Any]) -> Iterator[tuple[str
         kind, factor = _rope_scaling(state)
         yield "rope_type", kind, rope.get("rope_type") or rope.get("type") or "default"
         yield "the rope's factor", factor, rope.get("factor")
+    if config.get("model_type") not in gguf_layouts.KNOWN.get(architecture_of(state), ()):
+        return  # other models have other names for the rest
+    window = config.get("sliding_window") or 0  # as the file says that there is none
+    yield "sliding_window", setting(state, "attention.sliding_window"), window
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        yield name, setting(state, name), config.get(name) or 0
+    part = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    with contextlib.suppress(KeyError, TypeError, ValueError, ArithmeticError):
+        size = float(config.get("head_dim") or config["hidden_size"] // heads)
+        yield "the rope's dimensions", setting(state, "rope.dimension_count"), int(size * part)
 
 
 def _rope_scaling(state: StateDict) -> tuple[str, str | None]:

@@ -108,7 +108,7 @@ class Dequantize(Step):
     def read(fields: Fields) -> Binder:
         if fields.texts("fold") != ["*"]:
             raise Unsuited('the kind quantized is for a whole model, so write fold = "*"')
-        return lambda state: Bound(Dequantize(), [] if packed_layers(state) else ["*"])
+        return lambda state: Bound(Dequantize())  # plain weights are what it asks for
 
 
 def _refuse_what_is_left(stored: Stored, keys: Sequence[str]) -> None:

@@ -264,7 +264,8 @@ class Replay(Step):
                 growth.check(part, done, len(working))
             edits += done.edits
             spared += done.spared
-            if isinstance(step, Exclude | ApplyScales | Dequantize | MergeAdapters | MergeOwn):
+            has_decoded = isinstance(step, ApplyScales | Dequantize) and done.edits
+            if has_decoded or isinstance(step, Exclude | MergeAdapters | MergeOwn):
                 notes += done.notes
         message = f"applied {counted(len(recipe.steps), 'step')} of {recipe.name}"
         notes.insert(0, Note("recipe", message))

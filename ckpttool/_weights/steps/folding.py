@@ -186,6 +186,12 @@ def _multiplied(weight: LazyTensor, scale: LazyTensor, block: Shape, key: str) -
     return computed([weight, by_row], product, weight.shape, key, rows=count * rows, dtype=FLOAT32)
 
 
+def _lacks_scales(entries: Mapping[str, Any]) -> bool:
+    """Whether there are float8 weights, and no scale is found for any."""
+    tensors = (value for value in entries.values() if isinstance(value, LazyTensor))
+    return any(tensor.dtype.is_float8 for tensor in tensors) and not scale_keys(entries)
+
+
 def kinds_in_parts(entries: Mapping[str, Any]) -> set[str]:
     """Return the ways in which these weights are stored in parts, such as `pruning` and `fp8`."""
     others = {"fp8": scale_keys(entries), "lora": is_unmerged(entries)}
@@ -227,9 +233,7 @@ class FoldAll(Step):
             block = fields.sizes("block") if fields.has("block") else None
             if block and len(block) != 2:
                 raise Unsuited("block has two sizes: its rows and its columns")
-            return lambda state: Bound(
-                ApplyScales(block), [] if scale_keys(state.entries) else globs
-            )
+            return lambda state: Bound(ApplyScales(block), globs * _lacks_scales(state.entries))
         has_dim = kind == "spectral-norm" and fields.has("dim")
         transform = Fold(kind, fields.integer("dim") if has_dim else None)
 

@@ -3,8 +3,10 @@
 A tensor under its GGUF name is right as it is. Under another, that name says which layout is meant.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ckpttool._base.hints import Words, either, named, phrase, repairing
@@ -13,10 +15,10 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, listed
 from ckpttool._conventions.layouts import META_ROTARY, ROTARY_PATTERN
 from ckpttool._io.foreign.gguf_file import ARCHITECTURE, Blocks
-from ckpttool._tensor.assembled import Chain
 from ckpttool._tensor.computed import Computed
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.storage import Storage
+from ckpttool._tensor.views import gathered_axes
 from ckpttool._weights.doubts import how_to_prove
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict
@@ -26,8 +28,13 @@ from ckpttool._weights.transforms.base import Transform
 from ckpttool._weights.transforms.rearrange import Rearrange
 
 _GEMMAS = ("gemma", "gemma2", "gemma3")
-# The converter changes nothing else in these.
-KNOWN = ("llama", *_GEMMAS, "qwen2", "qwen3", "phi3", "starcoder2", "gpt2")
+# The converter changes nothing else in these. Each has the values of transformers' `model_type`
+# for which it is written.
+KNOWN = {
+    "llama": ("llama", "mistral", "ministral", "mixtral"),
+    "gemma3": ("gemma3", "gemma3_text"),
+    **{one: (one,) for one in ("gemma", "gemma2", "qwen2", "qwen3", "phi3", "starcoder2", "gpt2")},
+}
 
 BLOCK = r"(?:^|\.)blk\.(\d{1,6})\."
 _QUERY_OR_KEY = r"\.attn_([qk])\.(weight|bias)$"
@@ -45,12 +52,14 @@ class Unconverted(NamedTuple):
 
     def words(self) -> str:
         keys = listed(folded(self.wrong), 3)
-        return f"{keys}: still as llama.cpp keeps them, in another order or with 1 added"
+        if all(self.wrong.values()):
+            return f"{keys}: still as llama.cpp keeps them, in another order or with 1 added"
+        return f"{keys}: changed, but not as this file's architecture and number of heads require"
 
     def advice(self) -> Words:
         if all(self.wrong.values()):
             return phrase("{} undoes that", either(repairing("auto"), named("auto")))
-        return phrase("undo that first, as does the recipe that {auto} and {save_recipe} write")
+        return phrase("start from the recipe that {auto} and {save_recipe} write for this file")
 
 
 class MadeFrom(NamedTuple):
@@ -106,6 +115,7 @@ def pending(state: StateDict, wanted: Mapping[str, Any] | None = None) -> Unconv
         for key, value in (wanted or {}).items()
         if (shape := getattr(value, "shape", None))
     )
+    stored = stored_tensors(state)
     for key, sources in origins(state).items():
         if wanted is not None and key not in wanted:
             continue
@@ -116,7 +126,7 @@ def pending(state: StateDict, wanted: Mapping[str, Any] | None = None) -> Unconv
             if isinstance(need, str):
                 found.doubts.setdefault(need, []).append(key)
                 break
-            if need and not _is_done(need, through):
+            if not _is_as_needed(need, MadeFrom(name, through), stored[name].shape, key):
                 found.wrong[key] = None if through else need
     return found
 
@@ -156,10 +166,25 @@ def _halves(state: StateDict, key: str, *, is_key: bool) -> Transform | str:
     return Rearrange(ROTARY_PATTERN, (("h", heads), ("two", 2)))
 
 
-def _is_done(need: Transform, through: tuple[Storage, ...]) -> bool:
-    """Whether a step of that kind, arithmetic or reordering, was taken. Joining is neither."""
-    steps = (storage for storage in through if not isinstance(storage, Chain))
-    return any(isinstance(storage, Computed) == isinstance(need, Plus) for storage in steps)
+def _is_as_needed(need: Transform | None, source: MadeFrom, shape: Shape, key: str) -> bool:
+    """Whether the steps did what is needed, and not what only another file would need."""
+    name, through = source
+    if re.search(_QUERY_OR_KEY, name):
+        sizes = [shape[0] // dict(need.axes)["h"]] if isinstance(need, Rearrange) else []
+        return _reordered_heads(through, math.prod(shape[1:])) == sizes
+    if name.endswith("norm.weight") and re.search(_GEMMA_NORM, key):
+        return any(isinstance(storage, Computed) for storage in through) == bool(need)
+    return not need or any(map(gathered_axes, through))
+
+
+def _reordered_heads(through: tuple[Storage, ...], width: int) -> list[int]:
+    """The size of a head, for each step that took neighbouring rows of this width apart."""
+    return [
+        2 * size
+        for storage in through
+        for outer, (size, stride) in pairwise(gathered_axes(storage))
+        if outer == (2, width) and stride == 2 * width
+    ]
 
 
 def undone(plan: Plan, wanted: Mapping[str, Any] | None = None) -> Plan:
