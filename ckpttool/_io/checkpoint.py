@@ -80,7 +80,10 @@ class Checkpoint:
         if self.weights_format in ("onnx", "keras", "flax"):
             return self.weights_format
         root = (self.turned_to or self).root
-        if not isinstance(root, dict) or not any(str(key).endswith(_FOREIGN_ENDS) for key in root):
+        keys = list(map(str, root)) if isinstance(root, dict) else []
+        if any(key.startswith("onnx::") for key in keys):
+            return "onnx"
+        if not any(key.endswith(_FOREIGN_ENDS) for key in keys):
             return None
         from ckpttool._io.foreign.converted import framework_by_keys
 

@@ -15,6 +15,7 @@ from ckpttool._tensor.tree import (
     PLAIN_CLASSES,
     Global,
     Instance,
+    Label,
     StorageRef,
     Unread,
     describe,
@@ -123,6 +124,8 @@ def _first_object(root: Any) -> Any:
         if isinstance(value, Instance):
             if value.class_name not in PLAIN_CLASSES or value.is_new or value.state is not None:
                 return value
+        elif isinstance(value, Label):  # it was never read
+            return value
         elif isinstance(value, Global):
             if not is_torch_constant(value):
                 return value

@@ -243,3 +243,9 @@ def test_a_converted_file_keeps_its_guesses(write, tmp_path, names):
     variables = flax_variables(dict(zip(names, layers, strict=True)) if names else layers)
     ckpttool.convert(write(variables["params"]), path := tmp_path / "m.safetensors")
     assert_a_guess(build, path, IMAGES, source(IMAGES), is_first_right=True)
+
+
+def test_a_weight_that_is_no_array_is_refused(tmp_path, refusal):
+    layer = {"kernel": np.ones((2, 2), "f4"), "bias": b"raw bytes"}
+    write_flax(tmp_path / "a.msgpack", {"params": {"Dense_0": layer}})
+    assert refusal("fix", "a.msgpack") == "unsupported-value"

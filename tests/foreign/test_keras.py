@@ -36,6 +36,16 @@ def edited(cnn, tmp_path):
         yield file
 
 
+def test_a_heap_of_zeros_is_damage_and_no_endless_loop(tmp_path, run_process):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.attrs["layer_names"] = ["dense"]
+    data = bytearray(path.read_bytes())
+    start = data.index(b"GCOL") + 16
+    data[start : start + 64] = bytes(64)
+    path.write_bytes(data)
+    assert run_process("inspect", path, "--json", expect=2).error == "damaged"
+
+
 def code_of(path):
     with pytest.raises(ckpttool.CheckpointError) as caught:
         ckpttool.load(path)

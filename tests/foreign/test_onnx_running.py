@@ -283,6 +283,11 @@ def test_diff_names_a_fold_and_renames_nothing_into_it(export_of, save):
     assert {"stem.0.weight", "body.1.weight"} <= {*fold.keys} and "up.weight" not in fold.keys
 
 
+def test_a_converted_export_is_not_paired_by_its_shapes(export_of, tmp_path):
+    ckpttool.convert(export_of("scaled"), tmp_path / "a.pth")
+    assert causes_of("scaled", tmp_path / "a.pth", auto=True) == {"exported"}
+
+
 def test_a_square_matrix_that_is_only_renamed_is_refused(export_of):
     names = [key for key in ckpttool.load(export_of("square")) if "MatMul" in key]
     renames = dict(zip(names, ["0.weight", "2.weight"], strict=True))

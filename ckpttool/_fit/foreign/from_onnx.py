@@ -31,6 +31,8 @@ _PORT = phrase("`{port}` places them by running the graph, and proves the result
 
 def converted(plan: Plan, target: Target) -> Plan:
     """Place what the graph names, if that is in a layer of torch's own; drop its constants."""
+    if not graph_of(plan.weights):
+        return plan
     state, theirs = plan.weights, target.weights.entries
     uses, wanted = _of_floats(Uses(state), state), _Wanted(target)
     model = graph_of(state).model
@@ -124,6 +126,8 @@ def _indices(state: StateDict) -> set[str]:
 def objections(state: StateDict, target: Target) -> list[Cause]:
     if state.origin and "foreign-layout" in state.origin.allowed:
         return []
+    if not graph_of(state):
+        return _without_a_graph(state, target)
     if target.has_values:
         return _against_values(state, target)
     causes = _obstacles(state, target)
@@ -133,6 +137,17 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
             message = f"{listed(folded(keys), 3)}: named by the exporter; the graph shows their use"
             return [Cause(code="exported", message=message, keys=keys, remedy=plan.steps)]
     return causes
+
+
+def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
+    """A converted file keeps the exporter's names, and nothing says what became of the values."""
+    ours, theirs = state.entries, target.weights.entries
+    keys = [key for key in ours if key.startswith("onnx::") and key not in theirs]
+    message = f"{listed(folded(keys), 3)}: named by an ONNX exporter, which may have changed them"
+    hint = phrase("give `{port}` the ONNX file itself")
+    lacking = [key for key in theirs if key not in ours]
+    cause = Cause(code="exported", message=message, keys=[*keys, *lacking], hint=hint)
+    return [cause] * bool(keys)
 
 
 def _against_values(state: StateDict, target: Target) -> list[Cause]:

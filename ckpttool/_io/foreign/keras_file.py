@@ -6,6 +6,7 @@ h5py finds where each array lies, and the bytes are then read as any other file'
 import contextlib
 import math
 import re
+import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,7 +80,7 @@ def _opened(data: Storage, name: str) -> Iterator[Any]:
     """Give h5py's file. It gets no path, so it knows of no folder to look in."""
     h5py = library("h5py", name)
     try:
-        with h5py.File(AsFile(data, limits.GIB), "r") as file:
+        with h5py.File(_WithSoundHeaps(data, limits.GIB), "r") as file:
             yield file
     except (CheckpointError, MemoryError):
         raise
@@ -88,6 +89,25 @@ def _opened(data: Storage, name: str) -> Iterator[Any]:
             evidence = f"it ends after {byte_size(data.nbytes)}, before its HDF5 header says"
             raise truncated(name, evidence) from None
         raise damaged(name, f"h5py cannot read it ({clipped(str(error), 160)})") from None
+
+
+class _WithSoundHeaps(AsFile):
+    """HDF5 loops for ever, deaf to Ctrl-C, on a heap of texts in which an entry has no size.
+
+    Zeros are such an entry. So each heap is walked here, as the library comes to read it.
+    """
+
+    def read(self, size: int = -1) -> bytes:
+        start, data = self._position, super().read(size)
+        if data.startswith(b"GCOL\x01"):
+            size = min(int.from_bytes(data[8:16], "little"), self._storage.nbytes - start)
+            heap, at = bytes(self._storage.read(start, min(size, limits.HEADER_BYTES))), 16
+            while at + 16 <= len(heap):
+                index, own = struct.unpack_from("<H6xQ", heap, at)
+                if not own + index or own > size:
+                    raise ValueError("a heap of texts is damaged")
+                at += 16 + -(-own // 8) * 8 if index else own  # the index 0 is its free space
+        return data
 
 
 class _Walk:
