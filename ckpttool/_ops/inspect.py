@@ -250,9 +250,11 @@ def _describe(
         if key not in repeats:
             totals[1] += value.numel
             totals[2] += value.nbytes
-    flat = [layer for layer in quantized if tensors.keys() >= {*layer.sources}]
+    # Torch's own quantized tensors have their true shapes, and so count as they are.
+    flat = [layer for layer in quantized if not layer.scheme.startswith("torch")]
     for key, count in _parameters_by_key(flat).items():
-        own[parent(key) or key][1] += (count - tensors[key].numel) * (key not in repeats)
+        if key in tensors and key not in repeats:
+            own[parent(key) or key][1] += count - tensors[key].numel
     rows = _modules(own, depth or 1)
     if depth is None:  # as deep as fits on a screen
         for deeper in range(2, 2 + min(3, max((path.count(".") for path in own), default=0))):

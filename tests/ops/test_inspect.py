@@ -86,3 +86,11 @@ def test_tensors_inside_other_entries_are_said_to_be_uncounted(save, run_cli):
     save({"fc.scale": torch.ones(1), "fc._packed_params": (torch.ones(30, 4), torch.ones(3))})
     (note,) = run_cli("inspect", "a.pth", "--json").json["notes"]
     assert note["code"] == "uncounted-tensors" and "123" in note["message"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_packed_layers_are_counted_in_a_note(save, run_cli):
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(8, 4)))
+    said = run_cli("inspect", save(model.state_dict()), "--json")
+    assert "uncounted-tensors" in said.codes
+    assert said.json["result"]["weights"][0]["parameters"] == 2  # its scale and its zero point

@@ -27,7 +27,7 @@ def layers(stored: Stored) -> Iterator[Packed]:
     unused = [key for pair in pairs if pair[1:] for key in pair]
     unused += (k for k, value in stored.entries.items() if leaf(k) == "bias" and value is None)
     if found and unused:
-        yield Packed("", tuple(unused), {})
+        yield Packed("torch", tuple(unused), {})
 
 
 def _layers_at(stored: Stored, key: str, value: Any) -> Iterator[Packed]:
