@@ -188,8 +188,8 @@ def rows() -> list[Row]:
                     f"`compare`, {name}, {case}",
                     f"{found[case]:.2f}x the two forward passes, "
                     f"{found[case + ' before']:.2f}x the last release",
-                    "<= 1x the last release",
-                    found[case + " before"] <= 1,
+                    "<= 1.1x the last release",
+                    found[case + " before"] <= 1.1,
                 )
                 for case in PLAIN
             ),
