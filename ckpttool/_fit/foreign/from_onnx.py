@@ -67,7 +67,7 @@ def converted(plan: Plan, target: Target) -> Plan:
 
 
 def _of_floats(finder: Uses, state: StateDict) -> list[TensorUse]:
-    return [use for use in finder.all() if state.entries[use.source].dtype.kind == "float"]
+    return [use for use in finder.all if state.entries[use.source].dtype.kind == "float"]
 
 
 class _Wanted:
@@ -131,7 +131,7 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     if target.has_values:
         return _against_values(state, target)
     causes = _obstacles(state, target)
-    if causes and (plan := converted(Plan.of(state, TOP), target)).steps and target.classes:
+    if causes and target.classes and (plan := converted(Plan.of(state, TOP), target)).steps:
         keys = [key for key in state.entries if key not in plan.weights.entries]
         if keys and not _obstacles(plan.weights, target):
             message = f"{listed(folded(keys), 3)}: named by the exporter; the graph shows their use"
@@ -153,7 +153,7 @@ def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
 def _against_values(state: StateDict, target: Target) -> list[Cause]:
     """What a search by values would not find: the order of gates, constants, and folded norms."""
     finder, theirs = Uses(state), target.weights.entries
-    recurrent = (use for use in finder.all() if use.operator in GATES and use.is_weight)
+    recurrent = (use for use in finder.all if use.operator in GATES and use.is_weight)
     free = theirs.keys() - state.entries.keys()
     causes = []
     if uses := [use for use in recurrent if free.issuperset(use.keys)]:
@@ -161,7 +161,7 @@ def _against_values(state: StateDict, target: Target) -> list[Cause]:
         message = f"{listed(folded(keys), 3)}: recurrent weights, with the gates in ONNX's order"
         steps = Plan.of(state, TOP).then(steps_for(uses, state)).steps
         causes.append(Cause(code="exported", message=message, keys=keys, remedy=steps))
-    everyone = _of_floats(Uses(state), state)
+    everyone = _of_floats(finder, state)
     weights = {use.source for use in everyone if not is_constant(use, state)}
     wanted = _starts(theirs[key] for key in free)
     unknown = dict.fromkeys(use.source for use in everyone if use.source not in theirs)
@@ -170,17 +170,19 @@ def _against_values(state: StateDict, target: Target) -> list[Cause]:
     ]
     message = f"{listed(folded(keys), 3)}: constants of the graph"
     causes.append(Cause(code="constant", message=message, keys=keys, remedy=[Drop(tuple(keys))]))
-    return [cause for cause in (*causes, _folded(Uses(state), state, target)) if cause.keys]
+    return [cause for cause in (*causes, _folded(finder, state, target)) if cause.keys]
 
 
 def _obstacles(state: StateDict, target: Target) -> list[Cause]:
-    uses, theirs = _of_floats(Uses(state), state), target.weights.entries
+    theirs = target.weights.entries
     if kinds := graph_of(state).quantizers:
         keys = sorted(state.entries.keys() ^ theirs.keys())
         message = f"the graph is quantized ({listed(kinds, 3)}), and holds codes for weights"
         hint = "use the export from before that"
         return [Cause(code="quantized", message=message, keys=keys, hint=hint)] * bool(keys)
-    causes = [_folded(Uses(state), state, target), _untransposed(uses, state, target)]
+    finder = Uses(state)
+    uses = _of_floats(finder, state)
+    causes = [_folded(finder, state, target), _untransposed(uses, state, target)]
     taken = {key for cause in causes for key in cause.keys}
     nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
     if keys := [key for key in dict.fromkeys(nameless) if key not in theirs]:
@@ -201,7 +203,7 @@ def _folded(finder: Uses, state: StateDict, target: Target) -> Cause:
     count = len(variances) - len(norms)  # statistics under another name are no sign of a fold
     lone = [key for key in variances if key not in ours] * (count > 0)
     sizes = {getattr(theirs.get(key), "numel", None) for key in lone}  # None is any size
-    normed, uses = {name for node in norms for name in node.input[:1]}, finder.all() * bool(lone)
+    normed, uses = {name for node in norms for name in node.input[:1]}, finder.all * bool(lone)
     same = (
         _starts(ours.values()) & _starts(theirs.values()) if lone and target.has_values else set()
     )

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import re
 import struct
 from collections import Counter
@@ -112,6 +113,7 @@ class Uses:
         self._owners = {key: key for key in self._named.values() if key in state.entries}
         self._depths = Counter[str]()  # the recurrent layers in each module so far
 
+    @functools.cached_property
     def all(self) -> list[TensorUse]:
         found: dict[tuple[int, int], TensorUse] = {}
         for number, node in enumerate(self._nodes):

@@ -45,7 +45,7 @@ class GraphWeights:
     def __init__(self, plan: Plan) -> None:
         stored, graph = plan.weights, graph_of(plan.weights)
         finder, nodes = Uses(stored), graph.model.graph.node
-        uses = [use for use in finder.all() if _may_be_placed(use, stored)]
+        uses = [use for use in finder.all if _may_be_placed(use, stored)]
         sources = {use.source for use in uses}
         unused = tuple(key for key in stored.entries if key not in sources)
         self.plan = plan.then([Drop(unused), *steps_for(uses, stored)])  # to the keys of `own`
