@@ -13,6 +13,7 @@ from ckpttool._base.text import listed
 from ckpttool._compare.comparing import check_outputs
 from ckpttool._conventions.norms import COUNTER
 from ckpttool._port.attempts import found_and_proven
+from ckpttool._port.coincidences import Coincidences
 from ckpttool._port.finding import Case, Mapped, Pair
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted, Ported
@@ -53,8 +54,11 @@ def port_models(
             raise NotPorted(f"the outputs of {old.name} hold NaN or infinity", hint=hint)
         own = Case(batch, Side.just_run(old, wanted))
         found = found_and_proven(pair, own, second, tolerance, spared, progress)
-    mapped, values, proof, needed, is_shape_bound = found
-    composed = mapped.composed
+        mapped, values, proof, needed, is_shape_bound = found
+        composed = mapped.composed
+        further = Coincidences(pair, composed, values, tolerance)
+        further.refuse_tables()
+        is_shape_bound |= further.refuse_lengths()
     if is_shape_bound and composed.unproven:
         needed = "an input of the kind that the models are used on, with no axis of length 1"
     if needed and must_settle:

@@ -1,5 +1,7 @@
 """Ports whose equal outputs hold for less than they seem to."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -44,12 +46,63 @@ def test_a_recipe_that_rests_on_a_saved_value(between, k):
     assert "these-weights-only" in codes_of(Between(between, k), Between(), torch.randn(2, 5, 6))
 
 
-def test_a_factor_that_is_the_inputs_length():
-    batch, summing = torch.randn(2, 5, 6), Between(lambda own, x: x.sum(1))
-    assert codes_of(Between(lambda own, x: x.sum(1) / x.shape[1]), summing, batch) == {
-        "this-shape-only"
-    }
-    assert not codes_of(Between(lambda own, x: x.sum(1) / 5), summing, batch)
+def refusal(old, new, batch):
+    before = copy.deepcopy(new.state_dict())
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.port(old, new, batch)
+    torch.testing.assert_close(new.state_dict(), before, rtol=0, atol=0)
+    assert caught.value.code == "not-equivalent"
+    return caught.value
+
+
+def in_fours(own, x):
+    return x.unflatten(1, (-1, 4)).sum((1, 2))
+
+
+@pytest.mark.parametrize(
+    ("pooled", "length"),
+    [(lambda own, x: x.sum(1), 5), (lambda own, x: x.sum(1), 2), (in_fours, 4)],
+    ids=["any length", "two positions", "lengths in fours"],
+)
+def test_a_factor_that_is_the_inputs_length_is_refused(pooled, length):
+    batch, summing = torch.randn(3, length, 6), Between(pooled)
+    averaging = Between(lambda own, x: pooled(own, x) / x.shape[1])
+    assert refusal(averaging, summing, batch).layer in ("first", "second")
+    assert refusal(summing, averaging, batch).layer in ("first", "second")
+    assert not codes_of(Between(lambda own, x: pooled(own, x) / length), summing, batch)
+
+
+def test_a_constant_factor_is_not_blamed_for_other_lengths():
+    old, new = Between(lambda own, x: x[:, -1] * 3), Between(lambda own, x: x[:, 3 + len(x) % 2])
+    assert codes_of(old, new, torch.randn(3, 5, 6)) == {"this-shape-only"}
+
+
+class Table(nn.Module):
+    """Looks up the rows that `index(x, rows)` gives."""
+
+    def __init__(self, rows, index):
+        super().__init__()
+        self.table, self.head, self.index = nn.Embedding(rows, 6), nn.Linear(6, 4), index
+        self.other = nn.Embedding(20, 6)
+
+    def forward(self, x):
+        rows = self.table(self.index(x, self.table.num_embeddings))
+        return self.head(rows + self.other(x[:, :1]))
+
+
+@pytest.mark.parametrize("rows", [(40, 48), (48, 40)])
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda x, rows: x % rows,
+        lambda x, rows: x.clamp(max=rows - 1),
+        lambda x, rows: torch.arange(x.shape[1]).clamp(max=rows - 1),
+    ],
+    ids=["hashed", "unknown tokens last", "far positions alike"],
+)
+def test_a_table_whose_size_chooses_the_row_is_refused(rows, index):
+    old, new = (Table(count, index) for count in rows)
+    assert refusal(old, new, torch.randint(20, (2, 5))).layer == "table"
 
 
 @pytest.mark.parametrize("rows", [(40, 48), (48, 40)])

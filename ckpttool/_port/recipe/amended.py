@@ -10,7 +10,7 @@ from ckpttool._port.search.regions import Copy
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import rebuilds
-from ckpttool._weights.transforms.arithmetic import Padding, Total
+from ckpttool._weights.transforms.arithmetic import Padding, Times, Total
 from ckpttool._weights.transforms.base import Task, Transform
 
 
@@ -21,6 +21,8 @@ class Amended:
         self._changes, self.padded, self._new = placed.amended, placed.padded, new
         changes = [one for own in placed.amended.values() for one in own]
         self.cut = [rows.key for rows in placed.cut_off if rows not in changes]
+        self.other_rows = placed.other_rows
+        self.scaled = [k for k, own in placed.amended.items() if Times in map(type, own)]
         self.has_numbers = not all(isinstance(one, Addend) for one in changes)
 
     def before(self, found: Copies) -> tuple[Copies, dict[str, Shape]]:

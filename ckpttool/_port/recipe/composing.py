@@ -1,6 +1,6 @@
 """The whole recipe of a port, and an account of every key."""
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import globs_for, join, leaf, parent
@@ -9,7 +9,7 @@ from ckpttool._port.recipe.opening import expectations, opening
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, by_advice, by_neighbours, shapes_of
 from ckpttool._port.rewriting.plainer import Plainer
-from ckpttool._port.search.placing import ZEROS
+from ckpttool._port.search.placing import ZEROS, RowCounts
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import LazyTensor
@@ -34,6 +34,8 @@ class Composed(NamedTuple):
     unplaced: list[str]
     padded: list[str]  # tables that get rows of zeros
     cut: Sequence[str]  # old tables that lose rows
+    other_rows: Mapping[str, RowCounts]  # new tables of either kind
+    scaled: Sequence[str]  # by a factor from the code
     is_amended: bool  # by a factor, an offset or an order
     dropped: list[str]  # old keys that nothing needs
     misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
@@ -100,6 +102,8 @@ def compose(
         unplaced=[key for key in absent if key in unplaced],
         padded=[key for key in found if key in amended.padded],
         cut=amended.cut,
+        other_rows=amended.other_rows,
+        scaled=amended.scaled,
         is_amended=amended.has_numbers,
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,

@@ -46,6 +46,13 @@ class Span(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+class RowCounts(NamedTuple):
+    """Of a table that the two models have in different sizes."""
+
+    old: int
+    new: int
+
+
 Arithmetic = Times | Plus | Reordering | Addend  # done to a new weight once it is placed
 Amendment = tuple[str, Arithmetic]
 Amendments = tuple[Amendment, ...]
@@ -59,6 +66,7 @@ class Placed:
         self.amended: dict[str, list[Arithmetic]] = {}
         self.padded: dict[str, Span] = {}
         self.cut_off: list[Addend] = []  # rows of old tables, for which the new ones are too short
+        self.other_rows: dict[str, RowCounts] = {}  # of either kind, by the new key
         self.copies: dict[str, list[Copy]] = {}
         self.own: set[str] = set()  # buffers that keep the new model's values
         # For a new bias, the copies from biases of zeros that the old matrices do not have.
@@ -382,6 +390,7 @@ class Placer:
         width, size = ours.numel() // ours.shape[rows.dim], min(ours.numel(), theirs.numel())
         old, new = ((one.numel() - size) * rows.is_last for one in (theirs, ours))
         self.placed.add([Copy(source, old, key, new, (size,), (1,), (1,))], mark)
+        self.placed.other_rows[key] = RowCounts(theirs.numel() // width, ours.shape[rows.dim])
         if size < ours.numel():
             self.placed.padded[key] = Span(rows.dim, new // width, size // width)
         else:

@@ -135,7 +135,14 @@ class Lookups(TorchFunctionMode):
                     self.rows[number] = min(rows, self.rows.get(number, rows))
             if int(indices.max()) >= rows:
                 raise IndexError
+        elif func is Tensor.__getitem__ and _is_past_the_end(*args):
+            raise IndexError
         return func(*args, **(kwargs or {}))
+
+
+def _is_past_the_end(table: Tensor, index: Any) -> bool:
+    is_lookup = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+    return is_lookup and table.ndim > 0 and bool((index >= len(table)).any())
 
 
 # Making another input that a model will accept, from the one that the user gave.

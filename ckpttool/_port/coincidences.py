@@ -1,0 +1,126 @@
+"""Refusing arithmetic that makes two models equal on this input alone.
+
+A factor may be the input's length, and not a constant of the code. A table with other rows may be
+read modulo its size, or up to a limit that comes from its size.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ckpttool._base.keys import folded, parent
+from ckpttool._base.text import listed
+from ckpttool._port.finding import Pair
+from ckpttool._port.other_shapes import resized
+from ckpttool._port.recipe.composing import Composed
+from ckpttool._port.result import NotPorted
+from ckpttool._port.search.placing import RowCounts
+from ckpttool._port.search.stand_ins import real_values
+from ckpttool._port.search.survey import Survey
+from ckpttool._run.inputs.batches import HOST, copied, needed_by
+from ckpttool._run.inputs.made_up import changed, tensors_of, working
+from ckpttool._run.verdict.judging import Side, judge
+
+_MOST_POSITIONS = 1024  # a table with more rows is hardly one of distances
+_MOST_FIELDS = 64  # columns of indices, each of which may have a table of its own
+
+
+class Coincidences:
+    """Runs both models, with the ported weights, on inputs that reach further than the user's."""
+
+    def __init__(
+        self, pair: Pair, composed: Composed, values: Mapping[str, Any], tolerance: float | None
+    ) -> None:
+        self._pair, self._composed = pair, composed
+        self._values, self._tolerance = values, tolerance
+        self._batch = copied(needed_by(pair.old.call, pair.batch), HOST)
+
+    def refuse_tables(self) -> None:
+        """Past the end of the shorter table, a model must fail, and not quietly compute another."""
+        tables = self._composed.other_rows
+        for rows, key in {rows: key for key, rows in tables.items()}.items():
+            for words, inputs in (
+                ("larger indices", _with_large_indices(self._batch, rows)),
+                ("a longer input", _longer_than(self._batch, min(rows))),
+            ):
+                if any(self._differ(one, is_new_shorter=rows.new < rows.old) for one in inputs):
+                    raise self._refusal(
+                        f"{key} has {rows.new:,} rows for the old model's {rows.old:,}; both "
+                        f"models also take {words}, and then they disagree",
+                        "build the new model with a table of the old size",
+                        key,
+                    )
+
+    def refuse_lengths(self) -> bool:
+        """Refuse a factor that follows the input's shape.
+
+        Returns whether the models, for some other reason, disagree on a shape that was tried.
+        """
+        keys, is_shape_bound = self._composed.scaled, False
+        for inputs in _with_other_lengths(self._batch) if keys else ():
+            verdicts = ((one, self._differ(one)) for one in inputs)
+            other, differ = next((one for one in verdicts if one[1] is not None), (None, False))
+            if differ and self._factors(other) != self._factors(self._batch):
+                raise self._refusal(
+                    f"a factor on {listed(folded(keys))} would make the outputs equal, but it "
+                    "follows the size of the input, so no weights can stand for it",
+                    "let both models' code divide or multiply by that size",
+                    keys[0],
+                )
+            is_shape_bound |= bool(differ)
+        return is_shape_bound
+
+    def _differ(self, batch: Any, *, is_new_shorter: bool = False) -> bool | None:
+        """None if either model fails on the batch. The one that is likelier to runs first."""
+        pair, sides = self._pair, {}
+        with pair.new_weights.replaced(self._values):
+            for runner in (pair.new, pair.old) if is_new_shorter else (pair.old, pair.new):
+                for _, outputs in working(runner, [batch]):
+                    sides[runner] = Side.just_run(runner, outputs)
+                if runner not in sides:
+                    return None
+            new, old = sides[pair.new], sides[pair.old]
+            found = judge(new, old, batch, tolerance=self._tolerance, same_weights=True)
+        return found.verdict == "differs"
+
+    def _factors(self, batch: Any) -> list[set[float]]:
+        """The numbers by which each model's code multiplies."""
+        pair = self._pair
+        with pair.new_weights.replaced(self._values):
+            sides = (pair.old, pair.old_weights), (pair.new, pair.new_weights)
+            surveys = [Survey(runner, own, real_values(own), batch) for runner, own in sides]
+        return [{factor for _, factor in survey.factors} for survey in surveys]
+
+    def _refusal(self, message: str, hint: str, key: str) -> NotPorted:
+        count = len(self._composed.proven)
+        return NotPorted(message, hint=hint, layer=parent(key), matched=count, total=count)
+
+
+def _with_other_lengths(batch: Any) -> Iterator[Iterable[Any]]:
+    """For each axis, the batch with other lengths along it, of which a model may take one."""
+    for axis, size in sorted({item for one in tensors_of(batch) for item in enumerate(one.shape)}):
+        sizes = dict.fromkeys(n for n in (size - 1, size // 2, size * 2) if n > 1)
+        yield [resized(batch, {(axis, size): other}) for other in sizes]
+
+
+def _longer_than(batch: Any, rows: int) -> Iterator[Any]:
+    """One sequence with more positions than that, along either of the first two axes."""
+    starts = {tuple(one.shape[:2]) for one in tensors_of(batch) if one.ndim <= 3}
+    for start in sorted(starts) if rows <= _MOST_POSITIONS else ():
+        for long, size in enumerate(start):
+            if size <= rows:
+                yield resized(batch, dict.fromkeys(enumerate(start), 1) | {(long, size): rows + 1})
+
+
+def _with_large_indices(batch: Any, rows: RowCounts) -> Iterator[Any]:
+    """Put an index that only the longer table has, or neither, into each column of integers."""
+    integers = [one for one in tensors_of(batch) if one.dtype in (torch.int32, torch.int64)]
+    tensors = [one for one in integers if one.max() > 1] or integers[:1]  # the others are masks
+    for tensor, index in itertools.product(tensors, {min(rows), max(rows) - 1, max(rows)}):
+        columns = tensor.shape[-1] if tensor.ndim > 1 else 1
+        for column in range(min(columns, _MOST_FIELDS)):
+            other = tensor.clone(memory_format=torch.contiguous_format)
+            other.view(-1)[column] = index
+            yield changed(batch, {id(tensor): other})
