@@ -87,6 +87,7 @@ REFUSALS = {
     "single-samples": "New BatchNorm statistics would come from batches of one sample",
     "metric-direction": "A scrambled model beats every candidate, so less must be better",
     "foreign-layout": "The matrices lie as another framework keeps them, as Paddle's (in, out)",
+    "other-settings": "Another framework's file has another `eps`, rope or window than the model",
 }
 
 NOTES: dict[str, tuple[Level, str]] = {
@@ -145,7 +146,7 @@ NOTES: dict[str, tuple[Level, str]] = {
     "left-as-built": ("info", "Layers keep their initial weights; a `warning` in `compare`"),
     "unproven": ("warning", "The result rests on `likely` steps, or a port paired weights by name"),
     # Fitting a target
-    "other-eps": ("warning", "A norm's `eps` in Keras or Flax is not the model's"),
+    "other-eps": ("warning", "A norm's `eps` in Keras or Flax may not be the model's"),
     "fitted": ("info", "Keys are spelt with the target's wrappers"),
     "prefix": ("info", "A prefix was removed or added"),
     "outside-prefix": ("warning", "Keys outside a removed prefix were left out"),

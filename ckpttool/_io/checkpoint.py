@@ -17,6 +17,7 @@ from ckpttool._tensor.storage import DamagedData, MemoryStorage, Storage, reads_
 from ckpttool._tensor.tree import children, name_text, plain_tensors
 
 ADAPTER_HEADER = "lora_adapter_metadata"
+FOREIGN_FORMATS = ("onnx", "gguf", "keras", "flax")  # which are read, and never written
 _FOREIGN_ENDS = (".kernel", "_kernel", ".gamma", ".vars.0")
 
 
@@ -77,13 +78,14 @@ class Checkpoint:
         """The other framework whose names the weights have, even if they were converted since."""
         if self.is_from_gguf:
             return "gguf"
-        if self.weights_format in ("onnx", "keras", "flax"):
+        if self.weights_format in FOREIGN_FORMATS:
             return self.weights_format
         root = (self.turned_to or self).root
-        keys = list(map(str, root)) if isinstance(root, dict) else []
-        if any(key.startswith("onnx::") for key in keys):
+        # As one text, the keys of torch's own files are passed over quickly.
+        lines = "\n".join(["", *map(str, root), ""]) if isinstance(root, dict) else ""
+        if "\nonnx::" in lines:
             return "onnx"
-        if not any(key.endswith(_FOREIGN_ENDS) for key in keys):
+        if not any(f"{end}\n" in lines for end in _FOREIGN_ENDS):
             return None
         from ckpttool._io.foreign.converted import framework_by_keys
 

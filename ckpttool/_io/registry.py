@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from ckpttool._base.errors import FETCH_AGAIN, CheckpointError, truncated, unsupported
 from ckpttool._base.progress import Progress
 from ckpttool._io.atomic import Sink
-from ckpttool._io.checkpoint import Checkpoint
+from ckpttool._io.checkpoint import FOREIGN_FORMATS, Checkpoint
 from ckpttool._io.folders.beside import Beside
 from ckpttool._io.folders.names import is_unzipped
 from ckpttool._io.location import FileSet, Location
@@ -223,7 +223,6 @@ class Format(NamedTuple):
     keeps_ties: bool = False
     keeps_versions: bool = False
     keeps_order: bool = True  # whether keys come back in the order in which they were saved
-    is_foreign: bool = False  # another framework's, which beside torch's weights is only a copy
 
 
 class Listed(NamedTuple):
@@ -288,9 +287,8 @@ def format_of(source: Source) -> str | None:
 
 
 def is_foreign(source: Source) -> bool:
-    """Whether it is another framework's file. Asking imports no library."""
-    forms = _formats(with_folders=source.listing is not None)
-    return next((form.is_foreign for form in forms if form.sniff(source)), False)
+    """Whether it is another framework's file, which beside torch's weights is only a copy."""
+    return format_of(source) in FOREIGN_FORMATS
 
 
 def is_one_checkpoint(folder: Source) -> bool:

@@ -74,6 +74,9 @@ class Goal(NamedTuple):
         goal = self.after(plan)
         found = goal._without_values(plan.weights, ask_all=not load_follows)
         found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
+        if framework := framework_of(plan.weights):
+            notes = framework.differences(plan.weights, goal.target)
+            found = found._replace(notes=[*found.notes, *notes])
         cutting = None if self.model is None else self._cutting
         return verdict.explained(found, plan, goal.target, name, cutting=cutting)
 
@@ -143,6 +146,8 @@ def judged(
             left = advice.with_globs_for(first, plan, target, causes, found.causes)
         left = advice.with_doubts_of(causes, left)
         found = dataclasses.replace(found, causes=left, is_repaired=True)
+    # What stops a load must stop a write too, which goes by the plan's notes.
+    plan = plan.noting(*(note for note in found.notes if note.code == "other-settings"))
     return Assessed(plan, goal.target.after(plan), found, causes, advised)
 
 

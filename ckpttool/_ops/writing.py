@@ -17,7 +17,7 @@ from ckpttool._base.results import Result
 from ckpttool._base.spec import Spec
 from ckpttool._base.text import byte_size, counted, listed, ties_text, wrapped
 from ckpttool._base.values import FilePath, is_path, path_of
-from ckpttool._io.checkpoint import ADAPTER_HEADER, Checkpoint
+from ckpttool._io.checkpoint import ADAPTER_HEADER, FOREIGN_FORMATS, Checkpoint
 from ckpttool._io.folders.beside import CONFIG
 from ckpttool._io.formats import torch_zip
 from ckpttool._io.output import (
@@ -266,7 +266,7 @@ def check_container(destination: Destination, source: Checkpoint) -> None:
     if source.components:
         why = phrase("{keep_container} writes one file, and {} is a pipeline", source.name)
         raise bad_argument(why, phrase("leave it out, and end the name of {output} in /"))
-    if source.weights_format in ("onnx", "gguf", "keras", "flax"):
+    if source.weights_format in FOREIGN_FORMATS:
         title = title_of(source.weights_format)
         why = phrase("{keep_container} writes the same file again, and {} is not written", title)
         raise bad_argument(why, "leave it out")

@@ -166,7 +166,7 @@ def write_flax(path, tree):
 def small_cnn():
     """No shape shows the order of the first kernel's axes, nor that the first Linear is turned."""
     return nn.Sequential(
-        nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 6, 2, groups=3),
+        nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3, 1e-3), nn.ReLU(), nn.Conv2d(3, 6, 2, groups=3),
         nn.ConvTranspose2d(6, 4, (2, 3)), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4),
         nn.Tanh(), nn.Linear(4, 4), nn.LayerNorm(4, 1e-6), nn.Linear(4, 2),
     )  # fmt: skip

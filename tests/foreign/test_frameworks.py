@@ -74,7 +74,9 @@ def recurrent(kind, **options):
 
 
 def flattening():
-    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.BatchNorm1d(144), nn.Linear(144, 5))
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.Flatten(), nn.BatchNorm1d(144, 1e-3), nn.Linear(144, 5)
+    )
 
 
 def generator():
@@ -227,8 +229,7 @@ def test_keras_layers(keras, tmp_path, name):
     ("x", "layers", "build"),
     [
         (IMAGES,
-         lambda k, x: chain(x, k.Conv2D(4, 3), k.Flatten(), k.BatchNormalization(epsilon=1e-5),
-                            k.Dense(5)),
+         lambda k, x: chain(x, k.Conv2D(4, 3), k.Flatten(), k.BatchNormalization(), k.Dense(5)),
          flattening),
         (IMAGES, lambda k, x: chain(x, k.Flatten(), k.Dense(5)),
          lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 5))),

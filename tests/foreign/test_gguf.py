@@ -408,14 +408,25 @@ SCALED = {
     ],
     ids=lambda other: next(iter(other), "same"),
 )
-def test_settings_that_are_not_the_models_are_named(tmp_path, other):
+def test_settings_that_are_not_the_models_are_refused(tmp_path, other):
     source = built("llama", rope_parameters=SCALED)
     model = built("llama", seed=2, **{"rope_parameters": SCALED, **other})
     factors = built("llama").model.rotary_emb.inv_freq / source.model.rotary_emb.inv_freq
     tensors = {"rope_freqs.weight": factors.numpy(), **as_converted(source, "llama")}
     path = write_model(tmp_path / "a.gguf", source, "llama", tensors)
-    codes = [note.code for note in ckpttool.load_into(model, path, auto=True).notes]
-    assert ("configs-differ" in codes) == bool(other) != torch.equal(logits(model), logits(source))
+    assert has_other_settings(model, path) == bool(other)
+    assert torch.equal(logits(model), logits(source)) != bool(other)
+
+
+def has_other_settings(model, path):
+    """Load in any case, and say whether that had to be allowed."""
+    try:
+        ckpttool.load_into(model, path, auto=True)
+    except ckpttool.CheckpointError as error:
+        assert error.code == "other-settings"
+        ckpttool.load_into(model, path, auto=True, allow=[error.code])
+        return True
+    return False
 
 
 @pytest.mark.parametrize(
@@ -432,8 +443,7 @@ def test_stated_settings_are_compared(tmp_path, architecture, options, stated):
     source = built(architecture, **options)
     path = write_model(tmp_path / "a.gguf", source, architecture, **stated)
     for model in (built(architecture), source):
-        codes = [note.code for note in ckpttool.load_into(model, path, auto=True).notes]
-        assert ("configs-differ" in codes) == (model is not source)
+        assert has_other_settings(model, path) == (model is not source)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "granite"])

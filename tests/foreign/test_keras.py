@@ -268,15 +268,38 @@ def test_renaming_alone_does_not_load_a_square_kernel(tmp_path):
     assert gives(model, ROWS, source(ROWS))
 
 
-def test_another_eps_is_said_and_batchnorm_makes_up_for_it(tmp_path):
+def test_batchnorm_makes_up_for_another_eps(tmp_path):
     source = randomized(nn.Sequential(nn.BatchNorm1d(4, 0.1)))
     model = nn.Sequential(nn.BatchNorm1d(4))
     result = ckpttool.load_into(model, write_keras(tmp_path / "m.keras", source), auto=True)
     assert "other-eps" in [note.code for note in result.notes] and gives(model, ROWS, source(ROWS))
-    path = write_keras(tmp_path / "m.weights.h5", [nn.LayerNorm(4)])
-    for eps in (1e-5, 1e-3):
-        notes = ckpttool.load_into(nn.LayerNorm(4, eps), path, auto=True).notes
-        assert ("other-eps" in [note.code for note in notes]) == (eps != 1e-3)
+
+
+def normed(eps=1e-5):
+    return nn.Sequential(nn.LayerNorm(4, eps))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_another_eps_that_nothing_makes_up_for_is_refused(name, tmp_path, run_cli, refusal):
+    path = write_keras(tmp_path / name, source := randomized(normed(1e-3)))
+    flags = path, "--model", f"{__name__}:normed"
+    assert refusal("fix", *flags, "--auto", "-o", "a.pth") == "other-settings"
+    said = run_cli("diff", *flags, "--save-recipe", "r", "--json", expect=1)
+    assert "other-settings" in said.codes
+    assert refusal("fix", *flags, "--recipe", "r", "-o", "a.pth") == "other-settings"
+    run_cli("fix", *flags, "--auto", "--allow", "other-settings", "-o", "a.pth")
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(normed(), path, auto=True)
+    assert caught.value.code == "other-settings"
+    notes = ckpttool.load_into(model := normed(1e-3), path, auto=True).notes
+    assert not [note for note in notes if note.code.startswith("other-")]
+    assert gives(model, ROWS, source(ROWS))
+
+
+def test_a_chosen_eps_counts_for_more_than_the_frameworks_default(tmp_path):
+    path = write_keras(tmp_path / "m.weights.h5", source := randomized(normed(1e-6)))
+    notes = ckpttool.load_into(model := normed(1e-6), path, auto=True).notes
+    assert "other-eps" in [note.code for note in notes] and gives(model, ROWS, source(ROWS))
 
 
 def test_a_new_head_needs_adapt(cnn, tmp_path):

@@ -48,7 +48,7 @@ def test_alike_layers_need_a_sign_that_they_run_in_turn(tmp_path):
 
 def test_norms_whose_names_a_subclass_lost(tmp_path):
     def build():
-        return in_turn("norm1", "norm2", kind=lambda: nn.LayerNorm(4))
+        return in_turn("norm1", "norm2", kind=lambda: nn.LayerNorm(4, 1e-3))
 
     source, path = randomized(build()), tmp_path / "m.weights.h5"
     groups = "layers/layer_normalization", "layers/layer_normalization_1"
@@ -145,7 +145,9 @@ def test_a_converted_file_is_one_without_a_graph(tmp_path, name, suffix):
     ckpttool.convert(write_keras(path, source := randomized(squares(3))), converted, force=True)
     assert is_right(squares(3), converted, source)
     ckpttool.convert(write_keras(path, [nn.BatchNorm1d(4, 0.1)]), converted, force=True)
-    assert is_a_guess(lambda: nn.BatchNorm1d(4), converted)
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(nn.BatchNorm1d(4), converted, auto=True)
+    assert caught.value.code == "other-settings"
 
 
 def test_a_kernel_of_torchs_own_is_not_taken_for_keras(save):

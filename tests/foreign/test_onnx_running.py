@@ -197,6 +197,21 @@ def test_auto_places_what_the_graph_names(name, dynamo, export_of, run_cli):
     assert_computes_as(replayed, built(name), name)
 
 
+@BOTH
+def test_auto_refuses_another_eps(dynamo, export_of):
+    other = exported.Language()
+    next(one for one in other.modules() if isinstance(one, torch.nn.LayerNorm)).eps = 0.1
+    with pytest.raises(ckpttool.CheckpointError) as caught:
+        ckpttool.load_into(other, export_of("Language", dynamo), auto=True)
+    assert caught.value.code == "other-settings"
+
+
+def test_a_recipe_refuses_an_export_of_fewer_tensors(export_of, tmp_path, run_cli, refusal):
+    run_cli("port", export_of("Language"), *model("Language"), "--save-recipe", "r.toml")
+    path = export(built("Language", is_trained=False), "Language", tmp_path / "a.onnx")
+    assert refusal("fix", path, "--recipe", "r.toml", "-o", "b.pth") == "bad-recipe"
+
+
 def causes_of(name, path, **options):
     with pytest.raises(ckpttool.MismatchError) as caught:
         ckpttool.load_into(getattr(exported, name)(), path, **options)

@@ -3,6 +3,7 @@
 import importlib
 from typing import Protocol, cast
 
+from ckpttool._base.notes import Note
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.target import Target
 from ckpttool._weights.plan import Plan
@@ -17,6 +18,9 @@ class Framework(Protocol):
 
     def objections(self, state: StateDict, target: Target) -> list[Cause]:
         """Why keys that fit the target by name and shape would still load wrongly."""
+
+    def differences(self, state: StateDict, target: Target) -> list[Note]:
+        """The settings, such as an eps, with which equal weights give other outputs."""
 
 
 def framework_of(state: StateDict) -> Framework | None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from ckpttool._base.hints import option, phrase
 from ckpttool._base.keys import ancestors, folded, join, leaf, parent
+from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._conventions import norms
 from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.eps import eps_notes
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.flattening import Remains
 from ckpttool._fit.foreign.layered.layouts import Conversion, ForeignLayer, Tensors
@@ -38,8 +40,12 @@ _CELLS = (
 
 
 def converted(plan: Plan, target: Target) -> Plan:
-    """Only say what differs. The steps are the remedies of `objections`, which `auto` takes."""
-    return plan.noting(*_translation(plan.weights, target).notes())
+    """Add nothing. The steps are the remedies of `objections`, which `auto` takes."""
+    return plan
+
+
+def differences(state: StateDict, target: Target) -> list[Note]:
+    return eps_notes(_translation(state, target).norms(), "Flax", target)
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:

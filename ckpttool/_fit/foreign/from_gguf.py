@@ -1,10 +1,8 @@
 """GGUF's names as a model's: `blk.0.attn_q.weight` is `model.layers.0.self_attn.q_proj.weight`."""
 
-import contextlib
 import functools
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckpttool._base.hints import option, phrase
@@ -13,27 +11,21 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import clipped, counted, listed
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.fitting import completed
+from ckpttool._fit.foreign.gguf_settings import ROPE_TABLES, setting_notes
 from ckpttool._fit.target import Target
 from ckpttool._io.folders.config import text_part
 from ckpttool._io.foreign.libraries import library
-from ckpttool._tensor.lazy import LazyTensor
-from ckpttool._tensor.storage import SMALL
-from ckpttool._tensor.views import packed
 from ckpttool._weights.plan import TOP, Plan
 from ckpttool._weights.state_dict import StateDict
 from ckpttool._weights.steps import gguf_layouts
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.complete import FillTies
-from ckpttool._weights.steps.gguf_layouts import architecture_of, setting, stored_tensors
+from ckpttool._weights.steps.gguf_layouts import architecture_of, stored_tensors
 from ckpttool._weights.steps.keys import Drop, Exclude, Move, Rename
 from ckpttool._weights.steps.rebuild import in_place
 from ckpttool._weights.transforms.arithmetic import Plus
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
-# The converter computes these from the config's `rope_scaling`, and so does the model.
-_LLAMA3_ROPE = "rope_freqs.weight"
-_LONG_ROPE = ("rope_factors_long.weight", "rope_factors_short.weight")
-_ROPE_BASE = "10000"  # llama.cpp's, where a file states none
 
 
 def converted(plan: Plan, target: Target) -> Plan:
@@ -45,10 +37,8 @@ def converted(plan: Plan, target: Target) -> Plan:
         message = f"gave {counted(len(new), 'key')} the model's names, such as {old} as {key}"
         named = named.noting(Note("mended", message))
     plan = completed(gguf_layouts.undone(named, target.weights.entries), target)
-    notes = _setting_notes(plan.weights, target)
-    if _is_allowed(plan.weights):
-        doubts = _pending(plan.weights, target).doubts.items()
-        notes += (Note("foreign-layout", f"{listed(folded(k), 3)}: {why}") for why, k in doubts)
+    doubts = _pending(plan.weights, target).doubts.items() if _is_allowed(plan.weights) else ()
+    notes = (Note("foreign-layout", f"{listed(folded(keys), 3)}: {why}") for why, keys in doubts)
     return plan.noting(*(note for note in notes if note not in plan.notes))
 
 
@@ -68,11 +58,14 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return causes
 
 
+def differences(state: StateDict, target: Target) -> list[Note]:
+    return setting_notes(state, _config_of(target), target.name) if stored_tensors(state) else []
+
+
 def _pending(state: StateDict, target: Target) -> gguf_layouts.Unconverted:
     """What is yet to be undone. All is in doubt if the target is another kind of model."""
     found = gguf_layouts.pending(state, target.weights.entries)
-    config = target.file.beside.settings_if_sound() if target.file else target.config
-    architecture, kind = architecture_of(state), text_part(config or {}).get("model_type")
+    architecture, kind = architecture_of(state), _config_of(target).get("model_type")
     if kind and (kinds := gguf_layouts.KNOWN.get(architecture)) and kind not in kinds:
         origins = gguf_layouts.origins(state).items()
         if keys := [key for key, sources in origins if sources and key in target.weights.entries]:
@@ -82,6 +75,10 @@ def _pending(state: StateDict, target: Target) -> gguf_layouts.Unconverted:
             )
             found.doubts[reason] = keys
     return found
+
+
+def _config_of(target: Target) -> Mapping[str, Any]:
+    return text_part(target.file.beside.settings_if_sound() or {}) if target.file else target.config
 
 
 def _as_advice(state: StateDict, target: Target) -> list[Cause]:
@@ -126,7 +123,7 @@ def _naming(state: StateDict, target: Target) -> list[Step]:
     free = {name: key for name, key in theirs.items() if key not in state.entries}
     moves = {key: free[name] for name, key in loose.items() if name in free}
     left_out = [key for name, key in loose.items() if name in excluded and name not in theirs]
-    tables = [key for name, key in loose.items() if name in (_LLAMA3_ROPE, *_LONG_ROPE)]
+    tables = [key for name, key in loose.items() if name in ROPE_TABLES]
     steps = [Drop((*left_out,), Exclude.reasons), Drop((*tables,)), Move(moves, Rename.reasons)]
     if _HEAD not in stored and _HEAD in free and ours.get(_EMBEDDING) in moves:
         steps.append(FillTies({free[_HEAD]: free[_EMBEDDING]}))  # as llama.cpp does
@@ -157,62 +154,3 @@ def _names(architecture: str, blocks: int, file_name: str) -> Mapping[str, str]:
         return {}
     mapping = gguf.get_tensor_name_map(kinds[architecture], blocks).mapping
     return {"lm_head": "output", **{layer: name for layer, (_, name) in mapping.items()}}
-
-
-def _setting_notes(state: StateDict, target: Target) -> list[Note]:
-    differing = [
-        f"{what} ({clipped(ours, 20)} against {theirs})"
-        for what, ours, theirs in _settings(state, target.config)
-        if ours is not None and theirs is not None and not _agree(ours, theirs)
-    ]
-    message = f"the file's settings differ from those of {target.name}: {listed(differing, 8)}"
-    hint = "with these, equal weights give other outputs; build the model with the file's"
-    return [Note("configs-differ", message, hint)] * bool(differing)
-
-
-def _settings(state: StateDict, config: Mapping[str, Any]) -> Iterator[tuple[str, str | None, Any]]:
-    """The settings that change the outputs and no shape, with the file's value and the model's."""
-    eps = (setting(state, f"attention.layer_norm{kind}_epsilon") for kind in ("_rms", ""))
-    names = "rms_norm_eps", "layer_norm_epsilon", "norm_epsilon", "layer_norm_eps", "norm_eps"
-    yield "eps", next(filter(None, eps), None), next(filter(None, map(config.get, names)), None)
-    heads = config.get("num_attention_heads") or config.get("n_head")
-    yield "heads", setting(state, "attention.head_count"), heads
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    rope = rope if isinstance(rope, dict) else {}
-    rope = rope.get("full_attention") or rope  # Gemma 3 has one for each kind of layer
-    if (base := rope.get("rope_theta") or config.get("rope_theta")) and architecture_of(state):
-        yield "rope_theta", setting(state, "rope.freq_base") or _ROPE_BASE, base
-        kind, factor = _rope_scaling(state)
-        yield "rope_type", kind, rope.get("rope_type") or rope.get("type") or "default"
-        yield "the rope's factor", factor, rope.get("factor")
-    if config.get("model_type") not in gguf_layouts.KNOWN.get(architecture_of(state), ()):
-        return  # other models have other names for the rest
-    window = config.get("sliding_window") or 0  # as the file says that there is none
-    yield "sliding_window", setting(state, "attention.sliding_window"), window
-    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
-        yield name, setting(state, name), config.get(name) or 0
-    part = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-    with contextlib.suppress(KeyError, TypeError, ValueError, ArithmeticError):
-        size = float(config.get("head_dim") or config["hidden_size"] // heads)
-        yield "the rope's dimensions", setting(state, "rope.dimension_count"), int(size * part)
-
-
-def _rope_scaling(state: StateDict) -> tuple[str, str | None]:
-    """Its kind, as transformers names it, and its factor if the file shows that."""
-    stored = stored_tensors(state)
-    if _LONG_ROPE[0] in stored:
-        return "longrope", None
-    if isinstance(table := stored.get(_LLAMA3_ROPE), LazyTensor) and 0 < table.nbytes <= SMALL:
-        from ckpttool._tensor.blocks import numbers  # imports numpy
-
-        # The slowest frequency is divided by the whole factor.
-        return "llama3", str(numbers.values(packed(table).read_all(), table.dtype).max())
-    kind = setting(state, "rope.scaling.type") or "none"
-    return "default" if kind == "none" else kind, setting(state, "rope.scaling.factor")
-
-
-def _agree(text: str, value: Any) -> bool:
-    try:
-        return math.isclose(float(text), float(value), rel_tol=1e-6)  # the file has float32
-    except (TypeError, ValueError):
-        return bool(text == value)

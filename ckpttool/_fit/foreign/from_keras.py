@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool._base.keys import leaf, parent
+from ckpttool._base.notes import Note
 from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.eps import eps_notes
 from ckpttool._fit.foreign.keras_graph import ListedLayer, every_node, listed_layers, snake_case
 from ckpttool._fit.foreign.keras_names import (
     ROLES,
@@ -46,8 +48,12 @@ _DEFAULT_EPS = {"batch_norm": 1e-3, "norm": 1e-3, "rms_norm": 1e-6}
 
 
 def converted(plan: Plan, target: Target) -> Plan:
-    """Only say what differs. The steps are the remedies of `objections`, which `auto` takes."""
-    return plan.noting(*_translation(plan.weights, target).notes())
+    """Add nothing. The steps are the remedies of `objections`, which `auto` takes."""
+    return plan
+
+
+def differences(state: StateDict, target: Target) -> list[Note]:
+    return eps_notes(_translation(state, target).norms(), "Keras", target)
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:

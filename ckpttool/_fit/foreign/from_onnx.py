@@ -1,5 +1,6 @@
 """ONNX's weights in a torch model, as far as an export's names show. `port` does the rest."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from ckpttool._base.hints import phrase
@@ -8,10 +9,13 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
 from ckpttool._conventions.norms import VARIANCE
 from ckpttool._diff.changes import Cause
+from ckpttool._fit.foreign.eps import PlacedNorm, eps_notes
 from ckpttool._fit.foreign.onnx_layers import (
     GATES,
+    NORMS,
     TensorUse,
     Uses,
+    eps_of,
     graph_of,
     is_constant,
     is_transposed,
@@ -35,9 +39,9 @@ def converted(plan: Plan, target: Target) -> Plan:
         return plan
     state, theirs = plan.weights, target.weights.entries
     uses, wanted = _of_floats(Uses(state), state), _Wanted(target)
-    model = graph_of(state).model
+    graph = graph_of(state)
     # Torch's exporters keep whatever comes from a parameter as an initializer.
-    nodes = model.graph.node if model.producer_name == "pytorch" else ()
+    nodes = graph.model.graph.node if graph.is_torchs else ()
     of_code = {name for node in nodes if node.op_type == "Constant" for name in node.output}
     placed, staying = [], set()
     for use in uses:
@@ -47,7 +51,7 @@ def converted(plan: Plan, target: Target) -> Plan:
             placed.append(use._replace(keys=keys))
         elif use.source in theirs or not (
             is_constant(use, state)
-            or model.graph.node[use.node].input[use.slot] in of_code
+            or graph.model.graph.node[use.node].input[use.slot] in of_code
             or _is_a_copy(use, state, target)
         ):
             staying.add(use.source)
@@ -137,6 +141,19 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
             message = f"{listed(folded(keys), 3)}: named by the exporter; the graph shows their use"
             return [Cause(code="exported", message=message, keys=keys, remedy=plan.steps)]
     return causes
+
+
+def differences(state: StateDict, target: Target) -> list[Note]:
+    if not (graph := graph_of(state)) or not target.settings:
+        return []
+    uses = [use for use in Uses(state).all if use.operator in NORMS and use.slot == 1]
+    users = Counter(use.source for use in uses)  # a scale that is stored once names one of them
+    placed = (
+        PlacedNorm(parent(use.source), eps_of(graph.model.graph.node[use.node]))
+        for use in uses
+        if users[use.source] == 1
+    )
+    return eps_notes(placed, "ONNX", target)
 
 
 def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
@@ -244,7 +261,7 @@ def _starts(values: Iterable[object]) -> set[tuple[int, Hashable]]:
 
 def _untransposed(uses: list[TensorUse], state: StateDict, target: Target) -> Cause:
     """Object to an (in, out) matrix under the name of a Linear's, since a square one would load."""
-    is_torchs = graph_of(state).model.producer_name == "pytorch"
+    is_torchs = graph_of(state).is_torchs
 
     def is_linears(use: TensorUse) -> bool:
         if use.source not in target.weights.entries or leaf(use.source) != "weight":

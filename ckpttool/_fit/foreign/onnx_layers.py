@@ -28,10 +28,11 @@ from ckpttool._weights.transforms.rearrange import Rearrange
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # For each of torch's gates, its place among ONNX's.
 GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
-_NORMS = ("Layer", "Instance", "Group", "RMS")
+DEFAULT_EPS = 1e-5
+NORMS = tuple(f"{kind}Normalization" for kind in ("Batch", "Layer", "Instance", "Group", "RMS"))
 # Torch's names for a node's inputs, from the second on.
 _LEAVES = {
-    **dict.fromkeys((*PRODUCTS, *(f"{kind}Normalization" for kind in _NORMS)), ("weight", "bias")),
+    **dict.fromkeys((*PRODUCTS, *NORMS), ("weight", "bias")),
     "BatchNormalization": ("weight", "bias", MEAN, VARIANCE),
 }
 # All but the first input of these are sizes, bounds or scales of the code.
@@ -67,6 +68,10 @@ def setting(node: Any, name: str, default: int = 0) -> int:
     return next((int(one.i) for one in node.attribute if one.name == name), default)
 
 
+def eps_of(norm: Any) -> float:
+    return next((float(one.f) for one in norm.attribute if one.name == "epsilon"), DEFAULT_EPS)
+
+
 def is_like_torchs(node: Any) -> bool:
     """Whether it is a recurrent layer with no setting that torch's lack."""
     usual = {"hidden_size", "direction", "linear_before_reset", "input_forget", "layout"}
@@ -90,14 +95,13 @@ class Uses:
         keys = {value.view: key for key, value in own if _may_be_learnt(key, value)}
         stored = ((n, v) for n, v in graph.tensors.items() if isinstance(v, LazyTensor))
         self._sources = {name: keys[value.view] for name, value in stored if value.view in keys}
-        is_torchs = graph.model.producer_name == "pytorch"
         described = *graph.model.graph.value_info, *graph.model.graph.initializer
         computed = {x.name for x in described for one in x.metadata_props if one.key == _FOLDED}
         computed.update(self._makers)
         self._named = {
             name: key
             for name, key in self._sources.items()
-            if name not in computed and _is_a_parameters(name, is_torchs)
+            if name not in computed and _is_a_parameters(name, graph.is_torchs)
         }
         # One exporter says which tensors are still parameters, with their values.
         self.untouched = {x.name for x in described for one in x.metadata_props if one.key == _KIND}
@@ -106,7 +110,8 @@ class Uses:
             if node.op_type == "Identity" and node.output and self._source(node, 0):
                 # Equal tensors are stored once, and this is another one's name.
                 self._sources[name := node.output[0]] = self._sources[node.input[0]]
-                self._named |= {name: key_for(name)} if _is_a_parameters(name, is_torchs) else {}
+                if _is_a_parameters(name, graph.is_torchs):
+                    self._named[name] = key_for(name)
             else:
                 for name in node.input:
                     self._users.setdefault(name, []).append(number)

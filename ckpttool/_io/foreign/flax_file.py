@@ -232,4 +232,4 @@ def _leaves(tree: Mapping[str, Any], above: str) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-FORMAT = Format("flax", "Flax msgpack", _sniff, _read, keeps_order=False, is_foreign=True)
+FORMAT = Format("flax", "Flax msgpack", _sniff, _read, keeps_order=False)

@@ -120,5 +120,4 @@ FORMAT = Format(
     sniff=lambda source: source.head.startswith(b"GGUF"),
     read=_read,
     keeps_order=False,  # converters and quantizers each have their own
-    is_foreign=True,
 )

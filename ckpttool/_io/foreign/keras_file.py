@@ -285,4 +285,4 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-FORMAT = Format("keras", "Keras", _sniff, _read, keeps_order=False, is_foreign=True)
+FORMAT = Format("keras", "Keras", _sniff, _read, keeps_order=False)

@@ -43,6 +43,11 @@ class OnnxGraph(NamedTuple):
         return sorted(kind for kind in kinds if re.search(_QUANTIZED, kind))
 
     @property
+    def is_torchs(self) -> bool:
+        """Whether one of torch's exporters made it."""
+        return bool(self.model.producer_name == "pytorch")
+
+    @property
     def is_optimized(self) -> bool:
         """Whether onnxruntime has saved it, with layers fused and weights changed."""
         return any(one.domain == "com.microsoft" for one in self.model.opset_import)
@@ -186,4 +191,4 @@ class _Reader:
         return source.files.member(source.location, relative)
 
 
-FORMAT = Format("onnx", "ONNX", _sniff, _read, is_foreign=True)
+FORMAT = Format("onnx", "ONNX", _sniff, _read)

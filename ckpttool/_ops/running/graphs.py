@@ -13,12 +13,15 @@ from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._ops.goal import Goal
 from ckpttool._ops.load_into import Loaded
 from ckpttool._port.result import NotPorted, Ported
-from ckpttool._tensor.lazy import LazyTensor
+from ckpttool._tensor.lazy import LazyTensor, Shape
 from ckpttool._tensor.tree import number_in
 from ckpttool._weights.plan import TOP, Plan
-from ckpttool._weights.rules import KeyRules
+from ckpttool._weights.recipes.names import literal
+from ckpttool._weights.recipes.replay import Replay
+from ckpttool._weights.rules import KeyRules, Recipe
 from ckpttool._weights.state_dict import StateDict
-from ckpttool._weights.steps.keys import Unwrap
+from ckpttool._weights.steps.base import Step
+from ckpttool._weights.steps.keys import Drop, Unwrap
 
 
 def graph_spec(name: str, file: Checkpoint) -> Spec | None:
@@ -103,3 +106,17 @@ def of_an_export(error: NotPorted, file: Checkpoint) -> NotPorted:
         )
     counts = {"matched": error.matched, "total": error.total}
     return NotPorted(message, hint=hint, layer=error.layer, **counts)
+
+
+def expecting_equals(plan: Plan) -> list[Step]:
+    """A recipe's first step, which refuses an export that lacks a tensor of this one.
+
+    An exporter stores equal tensors once, so any two of one shape may be one in another export.
+    """
+    unused = {key for edit in plan.edits if isinstance(edit.step, Drop) for key in edit.sources}
+    by_shape: dict[Shape, list[str]] = {}
+    for key, value in plan.stored.entries.items():
+        if key not in unused:
+            by_shape.setdefault(value.shape, []).append(literal(key))
+    steps = [{"expect": keys, "shape": list(shape)} for shape, keys in by_shape.items() if keys[1:]]
+    return [Replay(Recipe("the export", steps))] * bool(steps)

@@ -254,7 +254,10 @@ def _port_file(
         refuse_unless_allowed(more, rules.allow)
         if recipe:
             title = _title(job.model, model, done)
-            recipe.set_text(as_recipe(plan, (), None, rules, title, recipe.folder))
+            steps = [*graphs.expecting_equals(plan), *plan.steps] if graph else plan.steps
+            recipe.set_text(
+                as_recipe(plan._replace(steps=steps), (), None, rules, title, recipe.folder)
+            )
         output = None
         if destination:
             # The config beside the file is the old model's.

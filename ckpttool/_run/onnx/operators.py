@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ckpttool._fit.foreign.onnx_layers import DEFAULT_EPS
+
 Settings = Mapping[str, Any]  # a node's attributes; and `outputs`, their number
 
 
@@ -141,7 +143,7 @@ def _rms_norm(settings: Settings, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _eps(settings: Settings) -> float:
-    return float(settings.get("epsilon", 1e-5))
+    return float(settings.get("epsilon", DEFAULT_EPS))
 
 
 def recurrent(

@@ -1,15 +1,14 @@
 """From a file's layers to causes: the steps that are sure, the guesses, and what nothing mends."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckpttool._base.hints import Words, phrase
 from ckpttool._base.keys import folded, join, leaf, parent
-from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff.changes import SETTLE_ELSEWHERE, Cause
+from ckpttool._fit.foreign.eps import PlacedNorm, other_eps
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.by_values import seated_by_values, with_other_values
 from ckpttool._fit.foreign.layered.flattening import Flattened, Remains, flattened
@@ -47,7 +46,7 @@ class Translation:
         target: Target,
         remains: Remains,
     ) -> None:
-        self._remains = remains
+        self._layers, self._remains = layers, remains
         self._framework, self._stored, self._target = framework, stored, target
         self._present = set(state.entries)
         views = {v.view: key for key, v in state.entries.items() if isinstance(v, LazyTensor)}
@@ -90,27 +89,17 @@ class Translation:
         paths = (parent(key).removesuffix(".vars") or key for _, key in keys)
         return listed(folded(dict.fromkeys(paths)), 3)
 
-    def notes(self) -> list[Note]:
-        """Say where the framework's eps is not the model's."""
-        found: dict[tuple[float, float, bool, bool], list[str]] = {}
-        for layer, one in self._seated.items():
-            if gap := _eps_gap(layer, one.seat):
-                how = (*gap, layer.has_stated_eps, _takes_up_eps(layer, one.seat))
-                found.setdefault(how, []).append(one.seat.layer.path)
-        notes = []
-        for (ours, theirs, is_stated, is_taken_up), paths in found.items():
-            source = "the file" if is_stated else f"{self._framework}, by default"
-            message = f"{listed(folded(paths), 3)}: eps is {ours:g} in {source}, but {theirs:g} in "
-            message += "the model" + (
-                f"; the difference was added to {norms.VARIANCE}, which is right in eval mode"
-                if is_taken_up
-                else ", so the outputs differ" + " unless it was set to that" * (not is_stated)
-            )
-            hint = f"build those layers with eps={ours:g}" + (
-                ", and convert the file again" if is_taken_up else ""
-            )
-            notes.append(Note("other-eps", message, hint))
-        return notes
+    def norms(self) -> Iterator[PlacedNorm]:
+        """Each norm with its module: where the remedies would put it, or where it is by now."""
+        for layer in (layer for layer in self._layers if "eps" in layer.settings):
+            keys = [self._now[key] for key in layer.keys if key in self._now]
+            if one := self._seated.get(layer):
+                keys, is_taken_up = _keys_of(one.seat), _takes_up_eps(layer, one.seat)
+            else:  # a variance that has taken it up is no longer the stored tensor
+                is_taken_up = layer.has_stated_eps and len(keys) < len(layer.keys)
+            if keys:
+                eps = layer.settings["eps"]
+                yield PlacedNorm(parent(keys[0]), eps, layer.has_stated_eps, is_taken_up)
 
     def causes(self) -> list[Cause]:
         """One cause for all that is sure, one for each doubt, and one for each obstacle."""
@@ -176,12 +165,6 @@ class Translation:
                 f"beside a flatten or a reshape, where {self._framework} puts the channels last, "
                 f"and nothing shows where {name} does"
             )
-        if (
-            self._remains.is_converted
-            and norms.VARIANCE in one.seat.shapes
-            and _eps_gap(layer, one.seat)
-        ):
-            return f"its eps may not be that of {name}, and only the original file can show that"
         sizes = without_ones(one.seat.weight or one.seat.shapes.get(""))
         is_own_code = not one.seat.is_plain or one.seat.kind == layouts.PARAMETER
         if len(set(sizes)) < len(sizes) and (is_own_code or layer.doubt):
@@ -276,16 +259,10 @@ def _keys_of(seat: Seat) -> list[str]:
 def _completed(layer: ForeignLayer, conversion: Conversion, seat: Seat) -> Conversion:
     """With all that the seat has and the layer lacks, and with the seat's eps."""
     conversion = conversion.filled_for(seat.shapes)
-    if (gap := _eps_gap(layer, seat)) and _takes_up_eps(layer, seat):
-        conversion.shift_eps(*gap)
+    theirs = other_eps(layer.settings.get("eps"), seat.settings)
+    if theirs and _takes_up_eps(layer, seat):
+        conversion.shift_eps(layer.settings["eps"], theirs)
     return conversion
-
-
-def _eps_gap(layer: ForeignLayer, seat: Seat) -> tuple[float, float] | None:
-    ours, theirs = layer.settings.get("eps"), seat.settings.get("eps")
-    return (
-        (ours, theirs) if ours and theirs and not math.isclose(ours, theirs, rel_tol=1e-4) else None
-    )
 
 
 def _takes_up_eps(layer: ForeignLayer, seat: Seat) -> bool:
