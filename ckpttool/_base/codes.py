@@ -258,7 +258,10 @@ NOTES: dict[str, tuple[Level, str]] = {
     "this-shape-only": ("warning", "A port holds on this input, but not on one of another shape"),
     "loaded-by-code": ("warning", "A model's own loading code changes the weights of a port"),
     "neutral-norms": ("warning", "A port made BatchNorms whose statistics are not the originals"),
-    "own-buffers": ("info", "A port leaves buffers that the new model makes for itself"),
+    "own-buffers": (
+        "info",
+        "A port leaves buffers and silent branches as the model made them",
+    ),
     "other-rows": ("warning", "A port has padded a table with zeros, or cut rows off it"),
     "weights-dropped": ("warning", "A port leaves out old weights that the outputs do not need"),
     # DataParallel hazards

@@ -23,6 +23,7 @@ from ckpttool._fit.target import Target
 from ckpttool._tensor.tree import same_value, summary
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.state_dict import StateDict, saved_version
+from ckpttool._weights.steps.keys import Move, Rename, Unwrap
 
 if TYPE_CHECKING:
     from ckpttool._diff.pairing.joins import Cutting
@@ -130,6 +131,31 @@ def with_tie_conflicts(verdict: Verdict, state: StateDict, target: Target) -> Ve
         if not all(same_value(entries[keys[0]], entries[key]) for key in keys[1:])
     ]
     return verdict.refusing(conflicts, state, target)
+
+
+def with_wrong_folds(verdict: Verdict, plan: Plan, target: Target) -> Verdict:
+    """Object to a BatchNorm that was folded along a layer's inputs, since a square one loads."""
+    edits = (edit for edit in plan.edits if target.settings and "folded" in edit.step.reasons)
+    renames, wrong = {*Move.reasons, *Rename.reasons, *Unwrap.reasons}, dict[int, list[str]]()
+    for step in {id(edit.step): edit.step for edit in edits}.values():
+        from ckpttool._weights.transforms.norms import NormFold
+
+        if isinstance(fold := getattr(step, "transform", None), NormFold):
+            for key, reasons in plan.fates_after(step):
+                if key and key in target.weights.entries and renames.issuperset(reasons):
+                    base = target.settings.get(parent(key), {}).get("base", "")
+                    if "Conv" in base and fold.dim != ("Transpose" in base):
+                        wrong.setdefault(1 - fold.dim, []).append(key)
+    causes = [
+        Cause(
+            code="folded-norm",
+            message=f"{listed(folded(keys), 3)}: a norm was folded along the inputs of the layer",
+            keys=keys,
+            hint=f"fold those first, in a step of their own with dim = {dim}",
+        )
+        for dim, keys in wrong.items()
+    ]
+    return verdict.refusing(causes, plan.weights, target)
 
 
 def explained(

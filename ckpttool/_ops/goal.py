@@ -74,6 +74,7 @@ class Goal(NamedTuple):
         goal = self.after(plan)
         found = goal._without_values(plan.weights, ask_all=not load_follows)
         found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
+        found = verdict.with_wrong_folds(found, plan, goal.target)
         if framework := framework_of(plan.weights):
             notes = framework.differences(plan.weights, goal.target)
             found = found._replace(notes=[*found.notes, *notes])

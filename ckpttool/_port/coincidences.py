@@ -1,11 +1,11 @@
 """Refusing arithmetic that makes two models equal on this input alone.
 
-A factor may be the input's length, and not a constant of the code. A table with other rows may be
-read modulo its size, or up to a limit that comes from its size.
+A factor may be the input's length or its largest value, and not a constant of the code. A table
+with other rows may be read modulo its size, or up to a limit that comes from its size.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Coincidences:
         self._batch = copied(needed_by(pair.old.call, pair.batch), HOST)
 
     def refuse_tables(self) -> None:
-        """Past the end of the shorter table, a model must fail, and not quietly compute another."""
+        """The models must agree up to the end of the shorter table. Past it, one must fail."""
         tables = self._composed.other_rows
         for rows, key in {rows: key for key, rows in tables.items()}.items():
             for words, inputs in (
@@ -53,23 +53,23 @@ class Coincidences:
                         key,
                     )
 
-    def refuse_lengths(self) -> bool:
-        """Refuse a factor that follows the input's shape.
+    def refuse_factors(self) -> bool:
+        """Refuse a factor that follows the input's shape or its values.
 
         Returns whether the models, for some other reason, disagree on a shape that was tried.
         """
         keys, is_shape_bound = self._composed.scaled, False
-        for inputs in _with_other_lengths(self._batch) if keys else ():
+        for what, inputs in _variations(self._batch) if keys else ():
             verdicts = ((one, self._differ(one)) for one in inputs)
             other, differ = next((one for one in verdicts if one[1] is not None), (None, False))
             if differ and self._factors(other) != self._factors(self._batch):
                 raise self._refusal(
                     f"a factor on {listed(folded(keys))} would make the outputs equal, but it "
-                    "follows the size of the input, so no weights can stand for it",
-                    "let both models' code divide or multiply by that size",
+                    f"follows the {what} of the input, so no weights can stand for it",
+                    "let both models' code divide or multiply by it",
                     keys[0],
                 )
-            is_shape_bound |= bool(differ)
+            is_shape_bound |= bool(differ) and what == "size"
         return is_shape_bound
 
     def _differ(self, batch: Any, *, is_new_shorter: bool = False) -> bool | None:
@@ -98,11 +98,14 @@ class Coincidences:
         return NotPorted(message, hint=hint, layer=parent(key), matched=count, total=count)
 
 
-def _with_other_lengths(batch: Any) -> Iterator[Iterable[Any]]:
-    """For each axis, the batch with other lengths along it, of which a model may take one."""
+def _variations(batch: Any) -> Iterator[tuple[str, list[Any]]]:
+    """The batch with smaller values; and for each axis with other lengths, of which one will do."""
+    data = [one for one in tensors_of(batch) if one.is_floating_point() or one.dtype == torch.uint8]
+    halved = {id(one): (one / 2).to(one.dtype) for one in data}
+    yield "range", [changed(batch, halved)] * bool(data)
     for axis, size in sorted({item for one in tensors_of(batch) for item in enumerate(one.shape)}):
         sizes = dict.fromkeys(n for n in (size - 1, size // 2, size * 2) if n > 1)
-        yield [resized(batch, {(axis, size): other}) for other in sizes]
+        yield "size", [resized(batch, {(axis, size): other}) for other in sizes]
 
 
 def _longer_than(batch: Any, rows: int) -> Iterator[Any]:
@@ -115,10 +118,10 @@ def _longer_than(batch: Any, rows: int) -> Iterator[Any]:
 
 
 def _with_large_indices(batch: Any, rows: RowCounts) -> Iterator[Any]:
-    """Put an index that only the longer table has, or neither, into each column of integers."""
+    """Put each table's last index, and the one after it, into each column of integers."""
     integers = [one for one in tensors_of(batch) if one.dtype in (torch.int32, torch.int64)]
     tensors = [one for one in integers if one.max() > 1] or integers[:1]  # the others are masks
-    for tensor, index in itertools.product(tensors, {min(rows), max(rows) - 1, max(rows)}):
+    for tensor, index in itertools.product(tensors, {*rows, rows.old - 1, rows.new - 1}):
         columns = tensor.shape[-1] if tensor.ndim > 1 else 1
         for column in range(min(columns, _MOST_FIELDS)):
             other = tensor.clone(memory_format=torch.contiguous_format)

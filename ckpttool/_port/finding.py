@@ -117,14 +117,14 @@ def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Ma
                 if is_random and is_exact and not ours.steps
                 else bool
             )
-            baked = _baked_in(composed, old, is_exact=is_exact)
+            baked = _baked_in(composed, old, is_exact=is_exact, is_merged=bool(ours.steps))
             fields = is_random, failure, is_exact, by_noise, swappable, idle, baked
             return Mapped(composed, runs, *fields)
         failure = failure or _stuck(pair, old, new, found)
     raise failure or NotPorted(f"{pair.old.name} does not run with its layers merged")
 
 
-def _baked_in(composed: Composed, old: Survey, *, is_exact: bool) -> list[str]:
+def _baked_in(composed: Composed, old: Survey, *, is_exact: bool, is_merged: bool) -> list[str]:
     """A saved order or factor may pass for one of the code, and a saved 1 for no factor at all."""
     own = old.weights
     used = [key for key in composed.dropped if key in old.first_turns and key in own.real]
@@ -133,8 +133,8 @@ def _baked_in(composed: Composed, old: Survey, *, is_exact: bool) -> list[str]:
     def matters(key: str) -> bool:
         if key in own.parameters:
             return not is_exact
-        is_one = own.real[key].numel() == 1 and own.real[key].item() == 1
-        return key not in fixed and (composed.is_amended or is_one)
+        is_factor = own.real[key].numel() == 1 and (is_merged or own.real[key].item() == 1)
+        return key not in fixed and (composed.is_amended or is_factor)
 
     return list(filter(matters, used))
 
@@ -163,7 +163,7 @@ def _composed(sides: Seen, found: Found, doubted: set[str]) -> Composed:
     copies = {key: own for key in found.trial.matched if (own := placed.copies_for(key))}
     kept = placed.own.intersection(found.trial.matched)
     new = sides.seen_new.weights
-    amended = Amended(placed, shapes_of(new.state, {*kept, *new.first_of}))
+    amended = Amended(placed, new, shapes_of(new.state, {*kept, *new.first_of}))
     try:
         return compose(copies, kept, doubted, sides, amended)
     except Unsuited as error:

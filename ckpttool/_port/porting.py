@@ -58,7 +58,7 @@ def port_models(
         composed = mapped.composed
         further = Coincidences(pair, composed, values, tolerance)
         further.refuse_tables()
-        is_shape_bound |= further.refuse_lengths()
+        is_shape_bound |= further.refuse_factors()
     if is_shape_bound and composed.unproven:
         needed = "an input of the kind that the models are used on, with no axis of length 1"
     if needed and must_settle:

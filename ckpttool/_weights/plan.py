@@ -92,6 +92,13 @@ class Plan(NamedTuple):
         """Return each stored key with the key that it ends up as, or None if it is dropped."""
         return _finals(self.stored.entries, self.edits)
 
+    def fates_after(self, step: Step) -> list[Fate]:
+        """Return what later steps did to the first key that each of this step's edits made."""
+        places = [at for at, edit in enumerate(self.edits) if edit.step is step]
+        keys = (key for at in places for key in self.edits[at].destinations[:1])
+        fates = _fates(self.edits[places[-1] + 1 :])
+        return [fates.get(key, Fate(key, ())) for key in keys]
+
     def as_rules_see(self) -> dict[str, str]:
         """Map each final key to the key that a rename must match to move it, where they differ."""
         early = list(itertools.takewhile(lambda step: step.precedes_rules, self.steps))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
-IMAGES, ROWS, TOKENS = (2, 3, 10, 12), (3, 5, 8), None
+IMAGES, ROWS, FEW, TOKENS = (2, 3, 10, 12), (3, 5, 8), (1, 3, 8), None
 
 
 def normed(layer, norm, *, is_folded):
@@ -56,7 +56,7 @@ class Branches(nn.Module):
         x = self.stem(x).relu()
         if self.is_summed:
             return self.wide(x).tanh()
-        return (self.skip(x) + self.norm(self.wide(x)) + 0.5 * self.flat(x) + x).tanh()
+        return (self.skip(x) + self.norm(self.wide(x)) - 0.5 * self.flat(x) + x).tanh()
 
 
 class Summed(nn.Sequential):
@@ -178,9 +178,10 @@ class Block(nn.Module):
 
 
 class Words(nn.Module):
-    def __init__(self, rows=19, gain=1.0, offset=0, tiled=False, scale=0.5):
+    def __init__(self, rows=19, gain=1.0, offset=0, tiled=False, scale=0.5, has_bias=True):
         super().__init__()
-        self.gain, self.table, self.head = gain, nn.Embedding(rows, 16), nn.Linear(16, rows)
+        self.gain, self.table = gain, nn.Embedding(rows, 16)
+        self.head = nn.Linear(16, rows, has_bias)
         self.blocks = nn.Sequential(*(Block(offset, tiled, scale) for _ in range(2)))
 
     def forward(self, x):
@@ -230,6 +231,40 @@ class Mixture(nn.Module):
         return result
 
 
+class Routed(Mixture):
+    """With a list of the given experts, whose results are multiplied by `gain`."""
+
+    def __init__(self, expert=stack, gain=1.0):
+        super().__init__()
+        self.gain = gain
+        self.experts = nn.ModuleList(nn.Sequential(expert(), nn.Linear(4, 8)) for _ in range(12))
+
+    def expert(self, number, x):
+        return super().expert(number, x) * self.gain
+
+
+class TwoBiases(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.shift = nn.Parameter(torch.zeros(sizes[1]))
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+class Flipping(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flip(-1))
+
+
+def with_a_norm(norm):
+    return nn.Sequential(nn.Linear(8, 16), norm(), nn.Tanh(), nn.Linear(16, 4))
+
+
+def routed_norms(norm):
+    return partial(Routed, partial(with_a_norm, norm))
+
+
 def pruned(layer):
     return prune.random_unstructured(layer, "weight", 0.3)
 
@@ -257,6 +292,7 @@ PAIRS = {
     "joined the other way": (Joins, partial(Joins, is_reversed=True), IMAGES),
     "colours and classes": (Patches, partial(Patches, (2, 1, 0), (2, 0, 3, 1)), IMAGES),
     "scaled pixels": (partial(Patches, pixels=2.0), Patches, IMAGES),
+    "scaled pixels in BGR": (partial(Patches, (2, 1, 0), pixels=2.0), Patches, IMAGES),
     "position into the token": (Patches, partial(Patches, has_position=False), IMAGES),
     "position of zeros": (partial(Patches, has_position=False), Patches, IMAGES),
     "gates, with one bias": (Recurrent, partial(Cell, "gifo", has_two_biases=False), ROWS),
@@ -266,6 +302,18 @@ PAIRS = {
     "heads, and more rows": (Words, partial(Words, 24, offset=1, tiled=True), TOKENS),
     "experts into a list": (partial(Mixture, is_stacked=True), Mixture, ROWS),
     "experts into a stack": (Mixture, partial(Mixture, is_stacked=True), ROWS),
+    "idle experts, folded": (
+        routed_norms(partial(nn.BatchNorm1d, 16)),
+        routed_norms(nn.Identity),
+        FEW,
+    ),
+    "idle experts, merged": (partial(Routed, partial(stack, Adapted)), Routed, FEW),
+    "idle experts, scaled": (partial(Routed, gain=2.5), Routed, FEW),
+    "idle experts, offset": (routed_norms(partial(Gain, 1)), routed_norms(partial(Gain, 0)), FEW),
+    "idle experts, flipped": (partial(Routed, partial(stack, Flipping)), Routed, ROWS),
+    "a second bias summed": (partial(stack, TwoBiases), stack, ROWS),
+    "a second bias of zeros": (stack, partial(stack, TwoBiases), ROWS),
+    "more rows, and a new bias": (partial(Words, has_bias=False), partial(Words, 24), TOKENS),
 }
 
 

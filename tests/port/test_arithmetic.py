@@ -1,5 +1,6 @@
 """Ports that compute weights, judged on new inputs, and with the recipe on other weights."""
 
+import copy
 import random
 from functools import partial
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ckpttool.CheckpointWarning")
 
 def assert_same_outputs(model, old, shape):
     with torch.no_grad():
-        for batch in map(batch_of, [shape] * 6):
+        for batch in map(batch_of, [shape] * (30 if shape == arithmetic.FEW else 6)):
             torch.testing.assert_close(model.eval()(batch), old(batch), rtol=1e-3, atol=1e-4)
 
 
@@ -66,6 +67,53 @@ def test_a_fold_does_not_guess_a_doubtful_layer(save, layers):
     with pytest.raises(ckpttool.CheckpointError) as caught:
         ckpttool.load(save(nn.ModuleDict(layers).state_dict()), recipe=[step])
     assert caught.value.code == "bad-recipe"
+
+
+def test_a_fold_along_a_square_layers_inputs_does_not_fit(save):
+    path = save((old := tuned(arithmetic.convolutions(), 0)).state_dict())
+    steps = [
+        {"fold": str(at + 1), "eps": old[at + 1].eps, "kind": "batchnorm", "dim": int(at > 5)}
+        for at in (0, 3, 6, 9)
+    ]
+    model = nn.Sequential(*(nn.Identity() if at % 3 == 1 else one for at, one in enumerate(old)))
+    model = copy.deepcopy(model)
+    for layer in model[:12:3]:
+        layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
+    ckpttool.load_into(model, path, recipe=steps)
+    assert_same_outputs(model, old, arithmetic.IMAGES)
+    steps[2]["dim"] = 0
+    with pytest.raises(ckpttool.MismatchError) as caught:
+        ckpttool.load_into(model, path, recipe=steps)
+    assert [(one.code, one.keys) for one in caught.value.diff.causes] == [
+        ("folded-norm", ["6.weight"])
+    ]
+
+
+def test_a_far_factor_keeps_the_digits_of_float16(save):
+    path = save({"weight": (weight := torch.randn(4, 4).half() / 50)})
+    for factor in (1 / 65535, 1e8):
+        found = ckpttool.load(path, recipe=[{"scale": "weight", "by": factor}])["weight"]
+        torch.testing.assert_close(found, weight.float() * factor, atol=0, rtol=1e-6)
+
+
+def test_the_command_ports_into_silent_branches(save, run_cli):
+    path = save((old := tuned(arithmetic.stack(), 0)).half().state_dict())
+    models = "--from", "tests.port.arithmetic:stack", "--model", f"{__name__}:adapted"
+    flags = "--input-shape", "3,8", "-o", "b.pth", "--save-recipe", "r.toml", "--json"
+    assert "loaded-by-code" not in run_cli("port", path, *models, *flags).codes
+    (model := adapted()).load_state_dict(torch.load("b.pth"))
+    assert_same_outputs(model, old.float(), arithmetic.ROWS)
+
+
+def adapted():
+    return arithmetic.stack(arithmetic.Adapted)
+
+
+def test_the_command_says_that_it_rounds_to_the_files_dtype(save, run_cli):
+    path = save(tuned(adapted(), 0).half().state_dict())
+    models = "--from", f"{__name__}:adapted", "--model", "tests.port.arithmetic:stack"
+    said = run_cli("port", path, *models, "--input-shape", "3,8", "-o", "b.pth", "--json")
+    assert "cast" in said.codes
 
 
 def test_a_norm_after_an_activation_is_refused_by_its_layer():

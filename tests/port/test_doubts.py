@@ -46,6 +46,20 @@ def test_a_recipe_that_rests_on_a_saved_value(between, k):
     assert "these-weights-only" in codes_of(Between(between, k), Between(), torch.randn(2, 5, 6))
 
 
+class Adapted(Between):
+    def __init__(self, alpha):
+        super().__init__(k=torch.tensor(alpha))
+        self.down, self.up = nn.Linear(6, 2, bias=False), nn.Linear(2, 6, bias=False)
+
+    def forward(self, x):
+        return self.second(self.first(x) + self.up(self.down(x)) * (self.k / 2))
+
+
+@pytest.mark.parametrize("alpha", [2.0, 16.0])
+def test_a_merge_that_rests_on_a_saved_alpha(alpha):
+    assert "these-weights-only" in codes_of(Adapted(alpha), Between(), torch.randn(5, 6))
+
+
 def refusal(old, new, batch):
     before = copy.deepcopy(new.state_dict())
     with pytest.raises(ckpttool.CheckpointError) as caught:
@@ -70,6 +84,12 @@ def test_a_factor_that_is_the_inputs_length_is_refused(pooled, length):
     assert refusal(averaging, summing, batch).layer in ("first", "second")
     assert refusal(summing, averaging, batch).layer in ("first", "second")
     assert not codes_of(Between(lambda own, x: pooled(own, x) / length), summing, batch)
+
+
+def test_a_factor_that_is_the_inputs_largest_value_is_refused():
+    old = Between()
+    old.register_forward_pre_hook(lambda _, given: given[0] / given[0].max())
+    assert refusal(old, Between(), torch.randn(40, 6).clamp(-1, 1) * 255).layer == "first"
 
 
 def test_a_constant_factor_is_not_blamed_for_other_lengths():
@@ -97,8 +117,9 @@ class Table(nn.Module):
         lambda x, rows: x % rows,
         lambda x, rows: x.clamp(max=rows - 1),
         lambda x, rows: torch.arange(x.shape[1]).clamp(max=rows - 1),
+        lambda x, rows: torch.where(x < 30, x, x + rows - 40),
     ],
-    ids=["hashed", "unknown tokens last", "far positions alike"],
+    ids=["hashed", "unknown tokens last", "far positions alike", "new rows in the middle"],
 )
 def test_a_table_whose_size_chooses_the_row_is_refused(rows, index):
     old, new = (Table(count, index) for count in rows)

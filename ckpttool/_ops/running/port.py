@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,7 @@ from ckpttool._ops.writing import (
 )
 from ckpttool._port.result import NotPorted, Ported
 from ckpttool._run.job import Job, job_of
+from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.plan import Plan
 from ckpttool._weights.recipes.replay import Replay
 from ckpttool._weights.rules import KeyRules, Keys, Recipe
@@ -306,7 +307,7 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
     )
     initial = set(done.left_as_built)
     wanted = [key for key in own.weights.entries if bare.get(key) not in initial]
-    needed = {bare[key] for key in own.parameters if key in bare} - initial
+    needed = {bare[key] for key in own.parameters if key in bare} - initial - {*done.kept}
     for start in (lean, loaded.plan):
         moves = {key: new for key, new in unwrap(start.weights).moves.items() if key != new}
         with contextlib.suppress(CheckpointError):
@@ -317,7 +318,7 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
             made = plan.weights.entries
             if needed <= made.keys() and (not loaded.target.hooked or _is_loaded(plan, model)):
                 entries = {k: made.get(bare.get(k, k), own.weights.entries[k]) for k in wanted}
-                return plan, own.weights.but(entries=entries), []
+                return plan, own.weights.but(entries=entries), _rounded(entries, own.weights)
     message = (
         "the old model's own loading code changes the file's weights, so the output comes from "
         "that model, and the recipe is for its state_dict()"
@@ -325,6 +326,18 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
     start = Plan.of(unwrap(loaded.target.weights).weights, plan.selected)
     entries = {key: own.weights.entries[key] for key in wanted}
     return start.then([replay]), own.weights.but(entries=entries), [Note("loaded-by-code", message)]
+
+
+def _rounded(entries: Mapping[str, Any], model: StateDict) -> list[Note]:
+    """The proof computed in the model's dtype, which may be wider than the file's."""
+    keys = [
+        key
+        for key, value in entries.items()
+        if isinstance(value, LazyTensor) and value.storage.is_rounded
+        if value.dtype.itemsize < model.entries[key].dtype.itemsize
+    ]
+    message = f"{listed(folded(keys), 3)}: rounded to the file's dtype after the proof"
+    return [Note("cast", message, "for more digits, port a float32 copy of it")] * bool(keys)
 
 
 def _is_loaded(plan: Plan, model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from ckpttool._base.keys import join, leaf, parent
 from ckpttool._port.recipe.unreached import Copies, Shapes
 from ckpttool._port.search.placing import Addend, Arithmetic, Placed
 from ckpttool._port.search.regions import Copy
+from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import rebuilds
@@ -17,13 +18,19 @@ from ckpttool._weights.transforms.base import Task, Transform
 class Amended:
     """A padded table is first made without its zeros, and an addend under a key of its own."""
 
-    def __init__(self, placed: Placed, new: Shapes) -> None:
-        self._changes, self.padded, self._new = placed.amended, placed.padded, new
+    def __init__(self, placed: Placed, weights: Weights, new: Shapes) -> None:
+        self.padded, self._new = placed.padded, new
+        # An expert that no token reached gets the arithmetic of its neighbours.
+        models = {key: weights.sibling(key, placed.marks) for key in weights.real if placed.amended}
+        self._changes = {k: placed.amended[m] for k, m in models.items() if m in placed.amended}
         changes = [one for own in placed.amended.values() for one in own]
         self.cut = [rows.key for rows in placed.cut_off if rows not in changes]
         self.other_rows = placed.other_rows
         self.scaled = [k for k, own in placed.amended.items() if Times in map(type, own)]
         self.has_numbers = not all(isinstance(one, Addend) for one in changes)
+
+    def has_addend(self, key: str) -> bool:
+        return Addend in map(type, self._changes.get(key, ()))
 
     def before(self, found: Copies) -> tuple[Copies, dict[str, Shape]]:
         """The copies and the shapes of what the steps start from."""
@@ -37,12 +44,12 @@ class Amended:
             copies[key] = [
                 one._replace(target_offset=one.target_offset - skipped) for one in found[key]
             ]
-        for key in (key for key in found if key in self._changes):
+        for key in (key for key in self._changes if key in self._new):
             for number, change in enumerate(self._changes[key]):
                 if isinstance(change, Addend):
-                    name = _addend(key, number)
-                    copies[name] = [Copy(*change[:2], name, 0, (change.size,), (1,), (1,))]
-                    shapes[name] = self._new[key]
+                    shapes[name := _addend(key, number)] = self._new[key]
+                    whole = Copy(*change[:2], name, 0, (change.size,), (1,), (1,))
+                    copies |= {name: [whole]} if key in found else {}
         return copies, shapes
 
     def steps(self, keys: Sequence[str]) -> Iterator[Step]:

@@ -80,6 +80,8 @@ def compose(
     wanted = [key for key in new.state.entries if key not in own and key not in new.first_of]
     steps, advised = by_advice(writing.state, _only(new.state, wanted), copies.keys())
     writing.take(steps)
+    advised = [key for key in advised if not amended.has_addend(key)]  # which names do not show
+    writing.take(list(amended.steps([key for key in advised if key not in found])))
     placed = {*copies, *advised}
     dropped = [key for key in writing.state.entries if key not in placed]
     writing.exclude(dropped)
@@ -103,7 +105,7 @@ def compose(
         padded=[key for key in found if key in amended.padded],
         cut=amended.cut,
         other_rows=amended.other_rows,
-        scaled=amended.scaled,
+        scaled=[*amended.scaled, *sides.seen_old.scaled],
         is_amended=amended.has_numbers,
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,

@@ -93,6 +93,7 @@ class BranchWatch(EagerDispatchMode):
         self._weights = weights
         self._values: dict[Hashable, _Value] = {}
         self._made: list[_Value] = []
+        self.reached: set[str] = set()
 
     def groups(self) -> list[Group]:
         """The largest ones, in order. A weight that is used in two ways is in none."""
@@ -110,6 +111,7 @@ class BranchWatch(EagerDispatchMode):
             return func(*args, **kwargs)
         inputs = [one for one in tensors_among((*args, *kwargs.values())) if is_plain(one)]
         values = [self._value(one) for one in inputs if memory_id(one) not in self._keys]
+        self.reached.update(filter(None, (self._keys.get(memory_id(one)) for one in inputs)))
         for value in values:
             value.uses += 1
         result = func(*args, **kwargs)
@@ -147,19 +149,15 @@ class BranchWatch(EagerDispatchMode):
             return self._normed(made, args, result)
         before = self._value(given)
         is_copy = name in COPIES or (name == "add" and lone_number(args) == 0)  # as in `sum`
-        if (
-            name == "add"
-            and not is_copy
-            and isinstance(args[1], Tensor)
-            and kwargs.get("alpha", 1) == 1
-        ):
-            return self._summed(made, given, args[1], result)
+        if name in ("add", "sub") and not is_copy and isinstance(args[1], Tensor):
+            share = kwargs.get("alpha", 1) * (1 if name == "add" else -1)
+            return self._summed(made, given, args[1], share, result)
         factor = 1.0 if is_copy else constant_in(name, args)
         if is_copy and not before.group and given.stride() == result.stride():
             made.copied_from = before.copied_from or before
             return made
         if factor and before.can_grow and (axis := _axis_of(given, before)) is not None:
-            made.group = tuple(one._replace(scale=one.scale * factor) for one in before.group)
+            made.group = _times(before.group, factor)
             made.start, made.lying, made.parts = before.start, _lying(result, axis), [before]
             return made
         return None
@@ -206,26 +204,34 @@ class BranchWatch(EagerDispatchMode):
             made.start, made.parts = before.start, [before]
         return made
 
-    def _summed(self, made: _Value, a: Tensor, b: Tensor, result: Tensor) -> _Value | None:
+    def _summed(
+        self, made: _Value, a: Tensor, b: Tensor, share: float, result: Tensor
+    ) -> _Value | None:
+        """`a + share * b`."""
         if a.shape != b.shape or not is_plain(b) or self._key(b) is not None:
             return None
-        for own, other in ((a, b), (b, a)):
+        for own, other, shares in ((a, b, (1, share)), (b, a, (share, 1))):
             ours, theirs = self._value(own), self._value(other)
             if not ours.can_grow or (axis := _axis_of(own, ours)) is None:
                 continue
             made.start, made.lying = ours.start, _lying(result, axis)
             inner = theirs.start and theirs.start[0]
             if ours.start == self._start(other, axis):
-                made.group, made.parts = (*ours.group, Branch()), [ours]
+                made.group, made.parts = (Branch(),), [ours]
             elif theirs.lying != _lying(other, axis) or not inner or not theirs.can_grow:
                 continue
             elif theirs.start == ours.start:
-                made.group, made.parts = (*ours.group, *theirs.group), [ours, theirs]
+                made.group, made.parts = theirs.group, [ours, theirs]
             elif inner.start == ours.start and (chain := _chained(inner.group, theirs.group)):
-                made.group, made.parts = (*ours.group, chain), [ours, theirs, inner]
+                made.group, made.parts = (chain,), [ours, theirs, inner]
             if made.group:
+                made.group = _times(ours.group, shares[0]) + _times(made.group, shares[1])
                 return made
         return None
+
+
+def _times(group: Group, factor: float) -> Group:
+    return tuple(one._replace(scale=one.scale * factor) for one in group)
 
 
 def widest(group: Group) -> Branch | None:
@@ -247,6 +253,18 @@ def _chained(first: Group, second: Group) -> Branch | None:
             if is_pointwise and not a.bias and not b.bias:
                 return Branch((a, b), None, before * after)
     return None
+
+
+def moved(branch: Branch, old: str, new: str) -> Branch:
+    """The same branch in another module: its keys start with `new`, where they did with `old`."""
+
+    def key(own: str) -> str:
+        return new + own.removeprefix(old) if own.startswith(old) else own
+
+    layers = (x._replace(weight=key(x.weight), bias=x.bias and key(x.bias)) for x in branch.layers)
+    if norm := branch.norm:
+        norm = norm._replace(path=parent(key(norm.keys[0])), keys=tuple(map(key, norm.keys)))
+    return Branch(tuple(layers), norm, branch.scale)
 
 
 def keys_of(group: Group) -> Iterator[str]:

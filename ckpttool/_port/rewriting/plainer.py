@@ -7,7 +7,7 @@ is only made neutral. The recipe's steps do the arithmetic, and the proof judges
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 from ckpttool._base.keys import join, leaf, parent
 from ckpttool._conventions.norms import COUNTER, VARIANCE
-from ckpttool._port.rewriting.branches import BranchWatch, Group, keys_of
+from ckpttool._port.rewriting.branches import BranchWatch, keys_of, moved
 from ckpttool._port.rewriting.merging import (
     Merged,
     silencing,
@@ -45,6 +45,7 @@ class Plainer(NamedTuple):
     steps: Sequence[Step] = ()
     kept: Sequence[str] = ()  # keys of the new model whose values make no difference
     norms: Sequence[str] = ()  # of the new model, which only add a bias
+    scaled: Sequence[str] = ()  # weights of the old model whose branch a factor follows
 
 
 def looks_rewritten(old: Weights, new: Weights) -> bool:
@@ -65,20 +66,41 @@ def plainer(old: Plainer, new: Plainer, batch: Any) -> tuple[Plainer, Plainer]:
     """Both models, without the parts that only one of them has."""
     if len(reparametrized(old.weights.real)) != len(reparametrized(new.weights.real)):
         old, new = _with_plain_weights(old, is_new=False), _with_plain_weights(new, is_new=True)
-    ours, theirs = to_merge(_groups(old, batch), _groups(new, batch))
+    before, after = _watched(old, batch), _watched(new, batch)
+    ours, theirs = to_merge(before.groups(), after.groups())
+    ours += list(_idle_like(ours, old.weights, before.reached))
+    theirs += list(_idle_like(theirs, new.weights, after.reached))
     old = _with_single_layers(old, ours)._replace(steps=[*old.steps, *steps_to_one(ours)])
     others = [branch for one in theirs for branch in one.others]
     kept = [key for one in others for key in keys_of((one,)) if key not in silencing(one)]
     norms = [one.main.norm.path for one in theirs if one.main.norm]
     new = _with_single_layers(new, theirs)._replace(steps=[*steps_to_groups(theirs), *new.steps])
-    return old, new._replace(kept=kept, norms=norms)
+    return old._replace(scaled=_scaled(ours)), new._replace(kept=kept, norms=norms)
 
 
-def _groups(model: Plainer, batch: Any) -> list[Group]:
+def _watched(model: Plainer, batch: Any) -> BranchWatch:
     values = real_values(model.weights)
     with model.weights.replaced(values, widened=True):
         model.runner.run(batch, [watch := BranchWatch(values)], is_repeat=True)
-    return watch.groups()
+    return watch
+
+
+def _idle_like(groups: Sequence[Merged], weights: Weights, reached: Set[str]) -> Iterator[Merged]:
+    """An expert that no token reached has the same parts as its neighbours."""
+    by_key = {one.layer.weight: one for one in groups}
+    for key in (key for key in weights.real if groups and key not in reached):
+        if model := by_key.get(sibling := weights.sibling(key, reached)):
+            pairs = zip(key.split("."), sibling.split("."), strict=True)
+            end = 1 + next(at for at, (a, b) in enumerate(pairs) if a != b)
+            own, other = (".".join(one.split(".")[:end]) + "." for one in (key, sibling))
+            main, *others = (moved(one, other, own) for one in (model.main, *model.others))
+            if all(k.startswith(own) and k in weights.real for k in keys_of((main, *others))):
+                yield Merged(main, tuple(others))
+
+
+def _scaled(groups: Sequence[Merged]) -> list[str]:
+    branches = (one for group in groups for one in (group.main, *group.others) if one.scale != 1)
+    return [key for one in branches for key in keys_of((one,))]
 
 
 def _around(runner: Runner, context: Callable[[], Any]) -> Runner:

@@ -41,20 +41,24 @@ class _Suspicion:
         self._parts = [one for one in trial.parts if one.new.weight.key in self._doubted]
 
     def in_all_blocks(self, own: Amendments) -> Iterator[Amendment]:
+        """Also for the later blocks, and for those side by side with it, as experts are."""
+        settled = self._placed.marks.keys() - set(self._doubted)
         for key, change in own:
-            alike = (k for k in self._new.values if pattern(k) == pattern(key))
-            is_own = isinstance(change, Addend)
-            shape, met = self._new.values[key].shape, self._placed.marks
-            later = [k for k in alike if self._new.values[k].shape == shape and k not in met]
-            yield from ((one, change) for one in (key, *later * (not is_own)))
+            alike = (k for k in self._new.values if pattern(k) == pattern(key) and k != key)
+            shape, is_own = self._new.values[key].shape, isinstance(change, Addend)
+            others = [k for k in alike if self._new.values[k].shape == shape and k not in settled]
+            yield from ((one, change) for one in (key, *others * (not is_own)))
 
     def sums(self) -> Iterator[_Proposal]:
         """An old bias, or a row of a table, that has no place may belong in another weight."""
         spare = [*self._placed.cut_off]
         for part in self._parts:
-            bias = part.old.bias
-            if bias and not part.new.bias and part.size == part.old.rows and len(bias.factors) <= 1:
-                spare.append(Addend(bias.key, bias.offset, part.size))
+            for bias, own in (
+                (part.old.bias, part.new.bias),
+                (part.old.habits.second_bias, part.new.habits.second_bias),
+            ):
+                if bias and not own and part.size == part.old.rows and len(bias.factors) <= 1:
+                    spare.append(Addend(bias.key, bias.offset, part.size))
         for addend in dict.fromkeys(spare):
             keys = (key for key in self._doubted if self._new.values[key].numel() == addend.size)
             for rank, key in enumerate(key for key in keys if self._placed.copies_for(key)):

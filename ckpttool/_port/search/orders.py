@@ -1,5 +1,6 @@
 """Channels in another order, where strides cannot say it: finding that order, and applying it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,10 @@ from ckpttool._weights.transforms.arithmetic import Reordering
 
 
 def permutation(old: Profile, new: Profile, limit: float) -> list[int] | None:
-    """For each new channel the old one that it is. Runs go on through equal ones, as dead ones."""
+    """For each new channel the old one that it is. Runs go on through equal ones, as dead ones.
+
+    None if that leaves live channels open, which this input cannot tell apart.
+    """
     if old.shape != new.shape or distances(np.sort(old), np.sort(new)) > limit:
         return None
     by_length, count = np.argsort(old[1], kind="stable"), old.shape[1]
@@ -29,12 +33,14 @@ def permutation(old: Profile, new: Profile, limit: float) -> list[int] | None:
         if (own <= 4 * own.min() + 1e-3 * slack[channel]).sum() == 1:
             index[channel] = int(near[own.argmin()])
     is_free[[one for one in index if one >= 0]] = False
-    for step in (1, -1):
+    for direction, step in itertools.product((1, -1), repeat=2):
         for channel in range(count)[::step][1:]:
-            following = index[channel - step] + step
+            following = index[channel - step] + step * direction
             is_open = index[channel] < 0 <= index[channel - step] and 0 <= following < count
             if is_open and is_free[following] and gaps(channel, [following]) <= slack[channel]:
                 index[channel], is_free[following] = following, False
+    if np.count_nonzero(old[1][is_free]) > 1:
+        return None
     left = iter(np.flatnonzero(is_free).tolist())
     index = [one if one >= 0 else next(left, -1) for one in index]
     is_whole = sorted(index) == list(range(count)) != index

@@ -89,7 +89,8 @@ class Placed:
 
     def copies_for(self, key: str) -> list[Copy]:
         """Return the copies that fill these weights, with zeros for what is left of a bias."""
-        return self.copies.get(key, []) + ([] if self.is_full(key) else self.zeros.get(key, []))
+        copies = self.copies.get(key, [])
+        return copies if copies and self.is_full(key) else copies + self.zeros.get(key, [])
 
     def is_full(self, key: str) -> bool:
         return (
@@ -327,12 +328,15 @@ class Placer:
                 self.placed.padded[view.key] = Span(0, 0, part.size)
 
     def _allow_zeros(self, part: MatrixPart) -> None:
-        old, bias = part.old.weight, part.new.bias
-        if bias and not part.old.bias and math.prod(old.shape) == self._old.values[old.key].numel():
-            zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
-            self.placed.zeros.setdefault(bias.key, []).extend(
-                copies_of(part, zeros, bias, None) or ()
-            )
+        old = part.old.weight
+        zeros = View(old.key + ZEROS, 0, (((part.old.rows, 1),),))
+        for bias, theirs in (
+            (part.new.bias, part.old.bias),
+            (part.new.habits.second_bias, part.old.habits.second_bias),
+        ):
+            if bias and not theirs and math.prod(old.shape) == self._old.values[old.key].numel():
+                copies = copies_of(part, zeros, bias, None)
+                self.placed.zeros.setdefault(bias.key, []).extend(copies or ())
 
     def _run_of(self, matrix: Matrix) -> "_SameInput":
         if self._run is None or not is_same_input(self._run.profile, matrix.profile):
@@ -364,7 +368,7 @@ class Placer:
             self.placed.own.update({need.key} & new.buffers)
             return
         first = chosen.parts[0][0]
-        if offset := self._old.offsets.get(first, 0) - self._new.offsets.get(need.key, 0):
+        if offset := self._old.offset(first) - self._new.offset(need.key):
             self.placed.amend(need.key, Plus(offset))
         if chosen.rows:
             self.turn = chosen.turn or self.turn

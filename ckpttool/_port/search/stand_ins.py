@@ -10,7 +10,8 @@ import functools
 import math
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -112,6 +113,13 @@ class Weights:
         other.state = self.state.but(entries=entries | Recorder("the model").record(dict(added)))
         other._describe()
         return other
+
+    def sibling(self, key: str, reached: Container[str]) -> str:
+        """The key if it was reached, or else one that was: the same weight of another expert."""
+        shape = self.real[key].shape
+        others = (one for name, _ in numbered(key) for one in self.lists[name])
+        alike = (k for k in chain([key], others) if k in reached and self.real[k].shape == shape)
+        return next(alike, key)
 
     def held(self, key: str) -> Tensor:
         """The tensor that the model computes with, whatever values it has now."""

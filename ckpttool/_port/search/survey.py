@@ -145,7 +145,7 @@ class Survey(WeightWatch):
         self._stacks: dict[tuple[int, int], Any] = {}
         self._channels = Channels()
         self._turn = 0
-        self.offsets: dict[str, float] = {}  # that the code adds to a weight, as in `1 + weight`
+        self._offsets: dict[str, float] = {}
         self.factors: list[tuple[int, float]] = []  # by which the code multiplies, after each turn
         self.matrices: list[Matrix] = []
         self.first_turns: dict[str, int] = {}
@@ -200,13 +200,21 @@ class Survey(WeightWatch):
         others = (x.turn for x in later if not own or not is_same_input(own.profile, x.profile))
         return next(others, math.inf)
 
+    def first_turn(self, key: str) -> int:
+        """When the weight was first used; for an expert that no token reached, its neighbour."""
+        return self.first_turns.get(self.weights.sibling(key, self.first_turns), 0)
+
+    def offset(self, key: str) -> float:
+        """What the code adds to the weight, as in `1 + weight`."""
+        return self._offsets.get(self.weights.sibling(key, self.first_turns), 0)
+
     def factors_before(self, turn: int) -> list[float]:
         """What the code multiplies by just before this turn."""
         return [factor for at, factor in self.factors if at == turn - 1]
 
     def factors_after(self, key: str) -> list[float]:
         """Likewise from a weight's first use up to the next matrix."""
-        turn = self.first_turns.get(key, 0)
+        turn = self.first_turn(key)
         end = self.next_input(turn)
         return [factor for at, factor in self.factors if turn <= at < end]
 
@@ -243,7 +251,7 @@ class Survey(WeightWatch):
         if name in ("add", "sub") and len(roles) == 1 and other is None:
             number = lone_number(args) or 0
             if abs(number) >= _LEAST_OFFSET:
-                self.offsets.update(dict.fromkeys(roles, number if name == "add" else -number))
+                self._offsets.update(dict.fromkeys(roles, number if name == "add" else -number))
         elif "_norm" in name and other is not None and not self._channels.has(other):
             self.normed.update(dict.fromkeys(roles, norms_profile(name, other)))
 
@@ -296,7 +304,8 @@ def _renumbered(matrix: Matrix, old: str, new: str) -> Matrix:
     def moved(view: View) -> View:
         return view._replace(key=new + view.key.removeprefix(old))
 
-    habits = dataclasses.replace(matrix.habits, bias=matrix.bias and moved(matrix.bias))
+    biases = (one and moved(one) for one in (matrix.bias, matrix.habits.second_bias))
+    habits = dataclasses.replace(matrix.habits, bias=next(biases), second_bias=next(biases))
     return dataclasses.replace(matrix, weight=moved(matrix.weight), habits=habits)
 
 

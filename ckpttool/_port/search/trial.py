@@ -199,18 +199,19 @@ class Trial(WeightWatch):
         if found:
             self._drift = max(self._drift, least if least <= limit else 0.0)
             return self._matched(place, found, marks), 0
-        change, theirs = self._made_up_for(own, near if is_next else ahead)
+        changes, theirs = self._made_up_for(own, near if is_next else ahead)
         # The old model may have had no such input: it may drop tokens earlier, or fuse this layer.
         is_expected = any(one.numel == own.numel for _, one in ahead)
         verdicts = [(0.0, STOP), (3.0, ON_TRUST)] if is_expected else [(0.0, ON_TRUST)]
         verdicts += [(1.5, NEAR)] * (least <= _NEAR)
-        verdicts += [(0.5, MAKE_UP)] * bool(change)
-        impossible = [NEAR] * (least > _NEAR) + [MAKE_UP] * (not change)
+        verdicts += [(0.5, MAKE_UP)] * bool(changes)
+        impossible = [NEAR] * (least > _NEAR) + [MAKE_UP] * (not changes)
         verdict, mark = self.chooser.choose(
             place, (), lambda: verdicts, lambda label: None if label in impossible else label
         )
-        if change and verdict == MAKE_UP:
-            self.placed.amend(own.weight.key, change)
+        if verdict == MAKE_UP:
+            for change in changes:
+                self.placed.amend(own.weight.key, change)
             return self._matched(place, theirs, marks), 0
         if verdict == STOP:
             self.stuck, self.stuck_input, self.behind = place, product.input, marks | mark
@@ -230,22 +231,23 @@ class Trial(WeightWatch):
 
     def _made_up_for(
         self, own: Matrix, olds: Sequence[tuple[float, Matrix]]
-    ) -> tuple[Reordering | Times | None, Counterparts]:
-        """Old matrices whose input had another order or scale, and what makes up for that."""
-        ours = math.prod(self._new.factors_before(self._new.first_turns.get(own.weight.key, 0)))
+    ) -> tuple[list[Reordering | Times], Counterparts]:
+        """Old matrices whose input had another order, scale or both, and what makes up for that."""
+        ours = math.prod(self._new.factors_before(self._new.first_turn(own.weight.key)))
         shape = tuple(self._new.values[own.weight.key].shape)
         for _, one in olds[:_AHEAD]:
             ratio = math.prod(self._old.factors_before(one.turn)) / ours
-            scaled = one.profile / np.array([[ratio], [abs(ratio)]])
-            change: Reordering | Times | None = None
-            if ratio != 1 and distances(scaled, own.profile) <= self.limit:
-                change = Times(ratio)
-            elif index := permutation(one.profile, own.profile, self.limit):
-                change = reordering_of(own.weight, 1, index, shape)
-            if change:
-                same = (x for _, x in olds if is_same_input(x.profile, one.profile))
-                return change, [(x, x.weight) for x in same]
-        return None, []
+            for factor in dict.fromkeys((ratio, 1.0)):
+                scaled = one.profile / np.array([[factor], [abs(factor)]])
+                changes: list[Reordering | Times] = [Times(factor)] * (factor != 1)
+                if not changes or distances(scaled, own.profile) > self.limit:
+                    index = permutation(scaled, own.profile, self.limit)
+                    order = index and reordering_of(own.weight, 1, index, shape)
+                    changes = [*changes, order] if order else []
+                if changes:
+                    same = (x for _, x in olds if is_same_input(x.profile, one.profile))
+                    return changes, [(x, x.weight) for x in same]
+        return [], []
 
 
 def _attends_to_one(name: str, inputs: Sequence[Tensor], result: Any) -> bool:

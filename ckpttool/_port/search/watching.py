@@ -42,6 +42,7 @@ class Habits:
     sizes: set[int] = field(default_factory=set)  # of the axes that they were seen along
     spans: dict[int, set[tuple[int, int]]] = field(default_factory=dict)  # in a round, by `groups`
     bias: View | None = None  # a vector that is added to them
+    second_bias: View | None = None  # and one that is added after that
 
     @property
     def cuts(self) -> list[Cut]:
@@ -101,7 +102,7 @@ class Channels:
     def added(self, tensor: Tensor, vector: View) -> None:
         """`x @ w + b` is a Linear too. `vector` is a weight, expanded to the tensor's shape."""
         found = self._find(tensor)
-        if not found or not found[0].is_pure or (habits := found[0].habits).bias:
+        if not found or not found[0].is_pure or (habits := found[0].habits).second_bias:
             return
         steps = aligned(found[1].factors, vector.factors)
         if steps is None or any(bool(channel) != bool(own) for _, channel, own in steps):
@@ -109,7 +110,8 @@ class Channels:
         ranked = sorted(steps, key=lambda step: -step[1])
         axis = simplified((size, own) for size, _, own in ranked if own)
         if length(axis) == habits.rows:
-            habits.bias = View(vector.key, vector.offset, (axis,))
+            bias = View(vector.key, vector.offset, (axis,))
+            habits.bias, habits.second_bias = (habits.bias, bias) if habits.bias else (bias, None)
 
     def _follow(self, result: Tensor, habits: Habits, view: View, *, is_pure: bool) -> None:
         order = sorted(range(result.ndim), key=lambda axis: -result.stride()[axis])

@@ -8,6 +8,7 @@ from typing import Any
 from ckpttool._base.text import shape_text
 from ckpttool._tensor.assembled import joined, narrowed
 from ckpttool._tensor.computed import elementwise, quietly
+from ckpttool._tensor.dtypes import FLOAT32
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.recipes.fields import Fields
 from ckpttool._weights.steps.base import Unsuited
@@ -27,7 +28,7 @@ _FEW_RUNS = 16  # that are worth joining piece by piece along an inner dimension
 
 @dataclass(frozen=True)
 class Times(Transform):
-    """Multiply by a number."""
+    """Multiply by a number. float16, with its narrow range, gives float32 for a far one."""
 
     verb, reason = "scale", "scaled"
     takes_modules = True
@@ -37,7 +38,9 @@ class Times(Transform):
     def make(self, inputs: Sequence[LazyTensor], keys: Sequence[str]) -> list[LazyTensor]:
         need_floats(*inputs)
         product = quietly(lambda blocks: next(blocks) * self.by)
-        return [elementwise(inputs, product, inputs[0].dtype, keys[0])]
+        dtype, is_far = inputs[0].dtype, self.by and not 1 / 256 <= abs(self.by) <= 256
+        dtype = FLOAT32 if is_far and dtype.name == "float16" else dtype
+        return [elementwise(inputs, product, dtype, keys[0])]
 
     @classmethod
     def read(cls, fields: Fields) -> tuple[Transform, TaskFinder]:
