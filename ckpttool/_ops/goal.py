@@ -76,7 +76,7 @@ class Goal(NamedTuple):
         found = verdict.with_tie_conflicts(found, plan.weights, goal.target)
         found = verdict.with_wrong_folds(found, plan, goal.target)
         if framework := framework_of(plan.weights):
-            notes = framework.differences(plan.weights, goal.target)
+            notes = framework.differences(plan, goal.target)
             found = found._replace(notes=[*found.notes, *notes])
         cutting = None if self.model is None else self._cutting
         return verdict.explained(found, plan, goal.target, name, cutting=cutting)

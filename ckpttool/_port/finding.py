@@ -182,6 +182,6 @@ def _stuck(pair: Pair, old: Survey, new: Survey, found: Found) -> NotPorted:
     message += "".join(f"; {clue}" for clue in clues(old, new, found.trial))
     hint = (
         "compare the two models' code there: the activation, the number of heads, padding, the "
-        "kind of norm, and the sizes that they are built with"
+        "kind of norm and its eps, and the sizes that they are built with"
     )
     return NotPorted(message, hint=hint, layer=layer.layer, matched=len(matched), total=total)

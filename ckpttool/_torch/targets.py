@@ -14,7 +14,7 @@ from ckpttool._base.keys import is_extra_state, join
 from ckpttool._base.spec import Spec
 from ckpttool._base.values import is_module
 from ckpttool._conventions.names import CHECKPOINTED
-from ckpttool._conventions.norms import COUNTER
+from ckpttool._conventions.norms import CENTERED, COUNTER, UNCENTERED
 from ckpttool._diff.resized.resizing import Geometry
 from ckpttool._fit.target import Target
 from ckpttool._tensor.lazy import Shape
@@ -28,6 +28,7 @@ from ckpttool._weights.state_dict import StateDict
 # The norm layers' one rule, that old files may lack the counter, is applied without them.
 _KNOWN_LOADERS = {cls._load_from_state_dict for cls in (nn.Module, _NormBase, _InstanceNorm)}
 _SETTINGS = ("eps", "groups", "num_groups", "num_heads", "nonlinearity", "upscale_factor")
+_FLOAT32_EPS = 2.0**-23  # an RMSNorm's, if it was given none
 
 
 def target_from_spec(spec: Spec) -> tuple[Target, nn.Module]:
@@ -89,6 +90,12 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     base = next(bases).__name__
     if base == "Module":  # these names may mean anything in another class
         found = {"eps": found["eps"]} if type(found.get("eps")) is float else {}
+    if "RMSNorm" in type(module).__name__ or base == "RMSNorm":
+        found["norm"] = UNCENTERED
+        found |= {"eps": _FLOAT32_EPS} if own.get("eps", 0) is None else {}
+    elif base.startswith(("LayerNorm", "GroupNorm", "InstanceNorm")):
+        groups = 1 if base == "LayerNorm" else own.get("num_groups", own.get("num_features"))
+        found |= {"norm": CENTERED, "num_groups": groups}
     return {**found, "base": base}
 
 

@@ -194,4 +194,4 @@ def how_to_prove(weights: StateDict | None) -> Words:
     hint = "run the original in its own framework on one input, and compare the outputs"
     if weights.origin.is_from_gguf:
         return hint
-    return phrase("{}; or export it to ONNX, which `{compare}` and `{port}` run", hint)
+    return phrase("{}; or export it to ONNX, which the commands `compare` and `port` run", hint)

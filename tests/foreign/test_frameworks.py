@@ -249,6 +249,10 @@ def test_keras_reshapes_are_guesses(keras, tmp_path, x, layers, build):
         (lambda k, x: k.LSTM(8, activation="relu")(x), lambda: recurrent(nn.LSTM)),
         (lambda k, x: k.SimpleRNN(8, activation="relu")(x), lambda: recurrent(nn.RNN)),
         (lambda k, x: k.MultiHeadAttention(4, 2)(x, x), lambda: nn.MultiheadAttention(8, 2)),
+        (lambda k, x: k.RMSNormalization()(x), lambda: nn.LayerNorm(8, 1e-6)),
+        (lambda k, x: k.LayerNormalization(center=False)(x), lambda: nn.RMSNorm(8, EPS)),
+        (lambda k, x: k.LayerNormalization(rms_scaling=True)(x), lambda: nn.RMSNorm(8, EPS)),
+        (lambda k, x: k.GroupNormalization(2)(x), lambda: nn.InstanceNorm1d(8, EPS, affine=True)),
     ],
 )
 def test_keras_layers_that_compute_otherwise(keras, tmp_path, layers, build):
@@ -394,7 +398,7 @@ def test_flax_transpose_kernel_is_a_guess(tmp_path, is_set):
 def test_flax_flatten_is_a_guess(tmp_path):
     def layers(k, x):
         x = k.Conv(4, (3, 3), padding="VALID")(x).reshape(2, -1)
-        return chain(x, k.BatchNorm(True), k.Dense(5))
+        return chain(x, k.BatchNorm(True, epsilon=EPS), k.Dense(5))
 
     assert_a_guess(flattening, *saved_by_flax(tmp_path, IMAGES, layers), is_first_right=False)
 

@@ -403,6 +403,7 @@ SCALED = {
         {"rms_norm_eps": 1e-2},
         {"rope_parameters": SCALED | {"rope_theta": 5e5}},
         {"rope_parameters": SCALED | {"factor": 32.0}},
+        {"rope_parameters": SCALED | {"original_max_position_embeddings": 64}},
         {"rope_parameters": None},
         {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 4},
     ],
@@ -444,6 +445,19 @@ def test_stated_settings_are_compared(tmp_path, architecture, options, stated):
     path = write_model(tmp_path / "a.gguf", source, architecture, **stated)
     for model in (built(architecture), source):
         assert has_other_settings(model, path) == (model is not source)
+
+
+def test_the_ropes_tables_and_lengths_are_compared(tmp_path):
+    def phi(factor=2.0, length=16):
+        rope = {"rope_type": "longrope", "short_factor": [factor] * 4, "long_factor": [3.0] * 4}
+        return built("phi3", rope_parameters=rope, original_max_position_embeddings=length)
+
+    tensors = as_converted(phi(), "phi3")
+    for size, factor in (("short", 2), ("long", 3)):
+        tensors[f"rope_factors_{size}.weight"] = np.full(4, factor, "f4")
+    path = write_model(tmp_path / "a.gguf", phi(), "phi3", tensors, rope_scaling_orig_ctx_len=16)
+    found = [has_other_settings(one, path) for one in (phi(), phi(factor=1.0), phi(length=32))]
+    assert found == [False, True, True]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "granite"])

@@ -275,6 +275,24 @@ def test_batchnorm_makes_up_for_another_eps(tmp_path):
     assert "other-eps" in [note.code for note in result.notes] and gives(model, ROWS, source(ROWS))
 
 
+def test_a_recipes_offset_suits_one_eps(tmp_path):
+    path, recipe = write_keras(tmp_path / "m.keras", [nn.BatchNorm1d(4, 0.1)]), tmp_path / "r.toml"
+    ckpttool.diff(path, nn.BatchNorm1d(4), save_recipe=recipe)
+    ckpttool.load_into(nn.BatchNorm1d(4), path, recipe=recipe)
+    for eps in (0.1, 0.01):
+        with pytest.raises(ckpttool.CheckpointError) as caught:
+            ckpttool.load_into(nn.BatchNorm1d(4, eps), path, recipe=recipe)
+        assert caught.value.code == "other-settings"
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm1d(4, affine=True)]
+)
+def test_another_kind_of_norm_is_refused(tmp_path, build):
+    path = write_keras(tmp_path / "m.keras", [nn.LayerNorm(4)])
+    assert refused(build, path)[0].code == "other-framework"
+
+
 def normed(eps=1e-5):
     return nn.Sequential(nn.LayerNorm(4, eps))
 

@@ -19,7 +19,7 @@ class Framework(Protocol):
     def objections(self, state: StateDict, target: Target) -> list[Cause]:
         """Why keys that fit the target by name and shape would still load wrongly."""
 
-    def differences(self, state: StateDict, target: Target) -> list[Note]:
+    def differences(self, plan: Plan, target: Target) -> list[Note]:
         """The settings, such as an eps, with which equal weights give other outputs."""
 
 

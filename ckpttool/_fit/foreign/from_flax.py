@@ -29,6 +29,12 @@ _COLLECTIONS = r"^((params|batch_stats)\.)+"
 _GENERATED = r"([A-Z]\w*)_([0-9]{1,9})"  # a class, and how many of it were made before
 _ROLES = ("query", "key", "value", "out")
 _NORM = ("scale", "bias", "mean", "var")
+_NORM_SETTINGS: dict[str, dict[str, object]] = {
+    "RMSNorm": {"norm": norms.UNCENTERED},
+    "LayerNorm": {"norm": norms.CENTERED, "num_groups": 1},
+    "GroupNorm": {"norm": norms.CENTERED},
+    "InstanceNorm": {"norm": norms.CENTERED},
+}
 # A cell's layers for its input, and for its state, in the order of torch's gates.
 _CELLS = (
     ("ii if ig io", "hi hf hg ho"),
@@ -44,8 +50,8 @@ def converted(plan: Plan, target: Target) -> Plan:
     return plan
 
 
-def differences(state: StateDict, target: Target) -> list[Note]:
-    return eps_notes(_translation(state, target).norms(), "Flax", target)
+def differences(plan: Plan, target: Target) -> list[Note]:
+    return eps_notes(_translation(plan.weights, target).norms(), "Flax", plan, target)
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:
@@ -226,7 +232,10 @@ def _plain(path: str, keys: dict[str, str], stored: Tensors) -> Iterator[Foreign
         yield _layer(path, own, [Conversion(layouts.EMBEDDING, tensors, weight=own["embedding"])])
     elif ranks.keys() <= set(_NORM) and set(ranks.values()) == {1} and set(keys) != {"bias"}:
         own, eps = keys, 1e-5 if "mean" in keys else 1e-6
-        yield _layer(path, own, [layouts.norm(tensors, [keys.get(n) for n in _NORM])], eps=eps)
+        generated = re.fullmatch(_GENERATED, leaf(path))
+        settings = _NORM_SETTINGS.get(generated[1] if generated else "", {})
+        ways = [layouts.norm(tensors, [keys.get(name) for name in _NORM])]
+        yield _layer(path, own, ways, eps=eps, **settings)
     for name, key in keys.items():
         if name not in own:
             ways = [Conversion(layouts.PARAMETER, tensors, **{"": key})]

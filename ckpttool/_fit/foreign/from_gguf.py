@@ -58,7 +58,8 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return causes
 
 
-def differences(state: StateDict, target: Target) -> list[Note]:
+def differences(plan: Plan, target: Target) -> list[Note]:
+    state = plan.weights
     return setting_notes(state, _config_of(target), target.name) if stored_tensors(state) else []
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.keys import leaf, parent
 from ckpttool._base.notes import Note
+from ckpttool._conventions import norms
 from ckpttool._diff.changes import Cause
 from ckpttool._fit.foreign.eps import eps_notes
 from ckpttool._fit.foreign.keras_graph import ListedLayer, every_node, listed_layers, snake_case
@@ -52,8 +53,8 @@ def converted(plan: Plan, target: Target) -> Plan:
     return plan
 
 
-def differences(state: StateDict, target: Target) -> list[Note]:
-    return eps_notes(_translation(state, target).norms(), "Keras", target)
+def differences(plan: Plan, target: Target) -> list[Note]:
+    return eps_notes(_translation(plan.weights, target).norms(), "Keras", plan, target)
 
 
 def objections(state: StateDict, target: Target) -> list[Cause]:
@@ -318,13 +319,20 @@ def _settings(kind: str, group: _Group) -> dict[str, Any]:
         return {"num_heads": shape[0 if "output" in leaf(group.path) else 1]}
     if kind == "recurrent":
         return {"nonlinearity": stated.get("activation")}
+    if kind not in _DEFAULT_EPS:
+        return {}
     groups = shape[0] if stated.get("groups") == -1 else stated.get("groups")
-    return {"eps": _DEFAULT_EPS[kind], "num_groups": groups} if kind in _DEFAULT_EPS else {}
+    is_layer_norm = group.node and group.node.kind == "LayerNormalization"
+    is_keras_own = group.is_in_graph or class_of(leaf(group.path))
+    norm = norms.UNCENTERED if kind == "rms_norm" else is_keras_own and norms.CENTERED
+    return {"eps": _DEFAULT_EPS[kind], "num_groups": 1 if is_layer_norm else groups, "norm": norm}
 
 
 def _obstacle(kind: str, group: _Group, file: KerasCheckpoint) -> str:
     if file.backend == "theano" and kind in ("conv", "transposed", "depthwise", "separable"):
         return "Theano's kernels are flipped; load the file in Keras with TensorFlow, and save it"
+    if group.settings.get("rms_scaling"):
+        return "with rms_scaling it divides by the standard deviation, which RMSNorm does not"
     if kind != "recurrent":
         return ""
     keys = _named(group, kind, file.is_listed) or {}

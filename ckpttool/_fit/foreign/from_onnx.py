@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from ckpttool._base.hints import phrase
 from ckpttool._base.keys import folded, leaf, parent
 from ckpttool._base.notes import Note
 from ckpttool._base.text import listed
@@ -30,7 +29,7 @@ from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.transforms.base import transformed
 from ckpttool._weights.transforms.rearrange import Rearrange
 
-_PORT = phrase("`{port}` places them by running the graph, and proves the result")
+_PORT = "the command `ckpttool port` places them by running the graph, and proves the result"
 
 
 def converted(plan: Plan, target: Target) -> Plan:
@@ -143,17 +142,17 @@ def objections(state: StateDict, target: Target) -> list[Cause]:
     return causes
 
 
-def differences(state: StateDict, target: Target) -> list[Note]:
-    if not (graph := graph_of(state)) or not target.settings:
+def differences(plan: Plan, target: Target) -> list[Note]:
+    if not (graph := graph_of(plan.weights)) or not target.settings:
         return []
-    uses = [use for use in Uses(state).all if use.operator in NORMS and use.slot == 1]
+    uses = [use for use in Uses(plan.weights).all if use.operator in NORMS and use.slot == 1]
     users = Counter(use.source for use in uses)  # a scale that is stored once names one of them
     placed = (
         PlacedNorm(parent(use.source), eps_of(graph.model.graph.node[use.node]))
         for use in uses
         if users[use.source] == 1
     )
-    return eps_notes(placed, "ONNX", target)
+    return eps_notes(placed, "ONNX", plan, target)
 
 
 def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
@@ -161,7 +160,7 @@ def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
     ours, theirs = state.entries, target.weights.entries
     keys = [key for key in ours if key.startswith("onnx::") and key not in theirs]
     message = f"{listed(folded(keys), 3)}: named by an ONNX exporter, which may have changed them"
-    hint = phrase("give `{port}` the ONNX file itself")
+    hint = "give the command `ckpttool port` the ONNX file itself"
     lacking = [key for key in theirs if key not in ours]
     cause = Cause(code="exported", message=message, keys=[*keys, *lacking], hint=hint)
     return [cause] * bool(keys)

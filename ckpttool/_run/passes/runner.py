@@ -216,6 +216,8 @@ def runnable(model: Any, name: str) -> nn.Module:
     """The model, if it has all of its values."""
     if not isinstance(model, nn.Module):
         hint = "build the model, and load its weights with load_into"
+        if str(model).endswith(".onnx"):
+            hint = "the commands `ckpttool compare` and `ckpttool port` run an ONNX file"
         raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
     hollow = [
         join(path, name)

@@ -8,7 +8,7 @@ from ckpttool._base.keys import folded, join, leaf, parent
 from ckpttool._base.text import counted, listed
 from ckpttool._conventions import norms
 from ckpttool._diff.changes import SETTLE_ELSEWHERE, Cause
-from ckpttool._fit.foreign.eps import PlacedNorm, other_eps
+from ckpttool._fit.foreign.eps import PlacedNorm, differ
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.by_values import seated_by_values, with_other_values
 from ckpttool._fit.foreign.layered.flattening import Flattened, Remains, flattened
@@ -27,7 +27,7 @@ from ckpttool._weights.transforms.joins import Concat
 
 _CODE = "other-framework"
 _PROVEN = "proven"  # in place of a doubt
-_MUST_AGREE = ("num_groups", "num_heads", "nonlinearity")  # settings that no shape shows
+_MUST_AGREE = ("norm", "num_groups", "num_heads", "nonlinearity")  # which no shape shows
 
 
 class Translation:
@@ -93,13 +93,12 @@ class Translation:
         """Each norm with its module: where the remedies would put it, or where it is by now."""
         for layer in (layer for layer in self._layers if "eps" in layer.settings):
             keys = [self._now[key] for key in layer.keys if key in self._now]
-            if one := self._seated.get(layer):
-                keys, is_taken_up = _keys_of(one.seat), _takes_up_eps(layer, one.seat)
-            else:  # a variance that has taken it up is no longer the stored tensor
-                is_taken_up = layer.has_stated_eps and len(keys) < len(layer.keys)
-            if keys:
-                eps = layer.settings["eps"]
-                yield PlacedNorm(parent(keys[0]), eps, layer.has_stated_eps, is_taken_up)
+            one = self._seated.get(layer)
+            for key in (_keys_of(one.seat) if one else keys)[:1]:
+                is_adaptable = bool(one and _takes_up_eps(layer, one.seat))
+                yield PlacedNorm(
+                    parent(key), layer.settings["eps"], layer.has_stated_eps, is_adaptable
+                )
 
     def causes(self) -> list[Cause]:
         """One cause for all that is sure, one for each doubt, and one for each obstacle."""
@@ -259,9 +258,9 @@ def _keys_of(seat: Seat) -> list[str]:
 def _completed(layer: ForeignLayer, conversion: Conversion, seat: Seat) -> Conversion:
     """With all that the seat has and the layer lacks, and with the seat's eps."""
     conversion = conversion.filled_for(seat.shapes)
-    theirs = other_eps(layer.settings.get("eps"), seat.settings)
-    if theirs and _takes_up_eps(layer, seat):
-        conversion.shift_eps(layer.settings["eps"], theirs)
+    ours, theirs = layer.settings.get("eps"), seat.settings.get("eps")
+    if ours and theirs and differ(ours, theirs) and _takes_up_eps(layer, seat):
+        conversion.shift_eps(ours, theirs)
     return conversion
 
 
