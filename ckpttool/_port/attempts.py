@@ -15,7 +15,7 @@ from ckpttool._port.proving import Proof, prove, values_from
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
 from ckpttool._run.inputs.batches import HOST, copied, needed_by
-from ckpttool._run.inputs.made_up import on_other_inputs
+from ckpttool._run.inputs.made_up import on_other_inputs, variations, working
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
@@ -88,7 +88,9 @@ def _another(old: Runner, batch: Any, given: Any = None) -> list[Case]:
 
 def _of_other_shapes(old: Runner, case: Case, first_axis: int = 0) -> Iterator[Case]:
     batch = copied(needed_by(old.call, case.batch), HOST)
-    return (one for other in reshaped(batch, first_axis=first_axis) for one in _another(old, other))
+    for shaped in reshaped(batch, first_axis=first_axis):
+        for other, outputs in itertools.islice(working(old, variations(shaped)), 1):
+            yield Case(other, Side.just_run(old, outputs))
 
 
 def _settled(

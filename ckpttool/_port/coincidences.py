@@ -59,7 +59,7 @@ class Coincidences:
         Returns whether the models, for some other reason, disagree on a shape that was tried.
         """
         keys, is_shape_bound = self._composed.scaled, False
-        for what, inputs in _variations(self._batch) if keys else ():
+        for what, inputs in _other_inputs(self._batch) if keys else ():
             verdicts = ((one, self._differ(one)) for one in inputs)
             other, differ = next((one for one in verdicts if one[1] is not None), (None, False))
             if differ and self._factors(other) != self._factors(self._batch):
@@ -98,7 +98,7 @@ class Coincidences:
         return NotPorted(message, hint=hint, layer=parent(key), matched=count, total=count)
 
 
-def _variations(batch: Any) -> Iterator[tuple[str, list[Any]]]:
+def _other_inputs(batch: Any) -> Iterator[tuple[str, list[Any]]]:
     """The batch with smaller values; and for each axis with other lengths, of which one will do."""
     data = [one for one in tensors_of(batch) if one.is_floating_point() or one.dtype == torch.uint8]
     halved = {id(one): (one / 2).to(one.dtype) for one in data}

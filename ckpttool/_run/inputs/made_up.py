@@ -154,7 +154,7 @@ def on_other_inputs(runner: Runner, batch: Any, given: Any = None) -> Iterator[t
     `given` is tried first. Nothing runs until it is asked for.
     """
     own = copied(needed_by(runner.call, batch), HOST)
-    for inputs in (_others(own, given), _bolder(own)):
+    for inputs in (variations(own, given), _bolder(own)):
         yield from itertools.islice(working(runner, inputs), 1)
 
 
@@ -163,7 +163,8 @@ def working(runner: Runner, inputs: Iterable[Any]) -> Iterator[tuple[Any, Output
     for other in inputs:
         outputs = None
         with may_fail():
-            outputs = outputs_of(runner.run(other, [Lookups([])] * (runner.device != HOST)))
+            guards = [Lookups([])] * (runner.device != HOST)
+            outputs = outputs_of(runner.run(other, guards, is_repeat=True))
         if outputs is not None and not has_nan(outputs):
             yield other, outputs
 
@@ -175,7 +176,7 @@ def _bolder(batch: Any) -> Iterator[Any]:
         yield changed(batch, {id(t): t.flatten().sort()[0].view(t.shape) for t in floats[:1]})
 
 
-def _others(batch: Any, given: Any) -> Iterator[Any]:
+def variations(batch: Any, given: Any = None) -> Iterator[Any]:
     """Yield variations of the batch, each gentler than the last, as masks may not bear a redraw."""
     if given is not None:
         yield given
@@ -189,7 +190,12 @@ def _others(batch: Any, given: Any) -> Iterator[Any]:
     redrawn = partial(_redrawn, generator=generator)
     # A wrong index kills a GPU's context, so integers are left alone where floats can change.
     main = floats or data
-    for chosen, change in ((main, redrawn), (main[:1], redrawn), (main[:1], _one_replaced)):
+    first = main[:1]
+    for chosen, change in (
+        (main, redrawn),
+        (first * (len(main) > 1), redrawn),
+        (first, _one_replaced),
+    ):
         if chosen:
             yield changed(batch, {id(tensor): change(tensor) for tensor in chosen})
     if floats and len(floats) < len(data):

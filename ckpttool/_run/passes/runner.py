@@ -157,7 +157,7 @@ class Runner:
         self._snapshot: Snapshot | None = None
         self._parameters = list(model.parameters())
         held = (value for module in model.modules() for value in vars(module).values())
-        self._watched = [*self._parameters, *filter(torch.is_tensor, held)]
+        self._watched = [*self._parameters, *(one for one in held if issubclass(type(one), Tensor))]
         own = (one.device for one in itertools.chain(self._parameters, model.buffers()))
         self.device = device or next(own, HOST)
         self.computed_in: set[torch.dtype] = set()  # in the last run
