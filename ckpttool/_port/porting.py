@@ -139,7 +139,7 @@ def _limits(pair: Pair, mapped: Mapped) -> list[Note]:
 
 def _unproven(composed: Composed, needed: str | None) -> list[Note]:
     keys = _names(composed.unproven)
-    message = f"this input cannot settle these, so order and names paired them: {keys}"
+    message = f"this input cannot settle these, so they go by their names and neighbours: {keys}"
     hint = phrase("give a longer or less regular input, or a {forward} that reaches them")
     return [Note("unproven", message, f"give {needed}" if needed else hint)] if keys else []
 

@@ -252,6 +252,27 @@ class TwoBiases(nn.Linear):
         return super().forward(x) + self.shift
 
 
+class SplitBiases(nn.Module):
+    """Attention with Swin v2's biases for q and v alone, or with one for all three."""
+
+    def __init__(self, is_split=True):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(8, 24, not is_split), nn.Linear(8, 4)
+        if is_split:
+            self.q_bias, self.v_bias = (nn.Parameter(torch.zeros(8)) for _ in range(2))
+
+    def forward(self, x):
+        bias = self.qkv.bias
+        bias = torch.cat([self.q_bias, torch.zeros(8), self.v_bias]) if bias is None else bias
+        parts = functional.linear(x, self.qkv.weight, bias).chunk(3, -1)
+        return self.out(functional.scaled_dot_product_attention(*parts))
+
+
+class Sharpened(Gain):
+    def forward(self, x):
+        return super().forward(x) * 3
+
+
 class Flipping(nn.Linear):
     def forward(self, x):
         return super().forward(x.flip(-1))
@@ -311,6 +332,12 @@ PAIRS = {
     "idle experts, scaled": (partial(Routed, gain=2.5), Routed, FEW),
     "idle experts, offset": (routed_norms(partial(Gain, 1)), routed_norms(partial(Gain, 0)), FEW),
     "idle experts, flipped": (partial(Routed, partial(stack, Flipping)), Routed, ROWS),
+    "biases joined": (SplitBiases, partial(SplitBiases, is_split=False), ROWS),
+    "a factor after an offset": (
+        partial(with_a_norm, partial(Sharpened, 1)),
+        partial(with_a_norm, partial(Gain, 1)),
+        ROWS,
+    ),
     "a second bias summed": (partial(stack, TwoBiases), stack, ROWS),
     "a second bias of zeros": (stack, partial(stack, TwoBiases), ROWS),
     "more rows, and a new bias": (partial(Words, has_bias=False), partial(Words, 24), TOKENS),

@@ -112,8 +112,22 @@ def adapted():
 def test_the_command_says_that_it_rounds_to_the_files_dtype(save, run_cli):
     path = save(tuned(adapted(), 0).half().state_dict())
     models = "--from", f"{__name__}:adapted", "--model", "tests.port.arithmetic:stack"
-    said = run_cli("port", path, *models, "--input-shape", "3,8", "-o", "b.pth", "--json")
-    assert "cast" in said.codes
+    flags = "--input-shape", "3,8", "-o", "b.pth", "--save-recipe", "r.toml", "--json"
+    assert "cast" in run_cli("port", path, *models, *flags).codes
+
+
+def test_a_recipe_refuses_another_rank_or_number_of_padded_rows(save):
+    other = adapted()
+    other[0].down, other[0].up = nn.Linear(8, 3, bias=False), nn.Linear(3, 8, bias=False)
+    words = arithmetic.Words
+    for old, new, shape, unlike in (
+        (adapted(), arithmetic.stack(), arithmetic.ROWS, other),
+        (words(), words(24), arithmetic.TOKENS, words(20)),
+    ):
+        recipe = ckpttool.port(old, new, batch_of(shape))
+        with pytest.raises(ckpttool.CheckpointError) as caught:
+            ckpttool.load(save(unlike.state_dict()), recipe=recipe)
+        assert caught.value.code == "bad-recipe"
 
 
 def test_a_norm_after_an_activation_is_refused_by_its_layer():

@@ -194,7 +194,7 @@ def test_idle_experts_are_placed_like_the_others_and_called_unproven(old, new):
     def many_tokens():
         return torch.randint(models.WORDS, next(sizes))
 
-    with pytest.warns(CheckpointWarning, match="names paired"):
+    with pytest.warns(CheckpointWarning, match=r"mlp\."):
         ported(partial(Language, mlp=old), partial(Language, "h", mlp=new), many_tokens)
 
 
@@ -238,7 +238,7 @@ class TwoHeads(nn.Module):
 
 def test_a_layer_that_runs_but_feeds_no_output_is_not_called_proven():
     old, new = trained(TwoHeads(["aux", "main"], False)), TwoHeads(["main", "aux"], False)
-    with pytest.warns(CheckpointWarning, match=r"paired them: aux\.weight, aux\.bias;"):
+    with pytest.warns(CheckpointWarning, match=r": aux\.weight, aux\.bias;"):
         ckpttool.port(old, new, rows())
     assert_identical(new.state_dict(), old.state_dict(), ordered=False)
 

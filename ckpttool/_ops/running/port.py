@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -253,6 +253,7 @@ def _port_file(
             plan, state, more = _ported(loaded, done, new.model)
         more += _unsettled(done, more, has_recipe=bool(recipe))
         refuse_unless_allowed(more, rules.allow)
+        more += _rounded(state, new.model) if destination else []
         if recipe:
             title = _title(job.model, model, done)
             steps = [*graphs.expecting_equals(plan), *plan.steps] if graph else plan.steps
@@ -318,7 +319,7 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
             made = plan.weights.entries
             if needed <= made.keys() and (not loaded.target.hooked or _is_loaded(plan, model)):
                 entries = {k: made.get(bare.get(k, k), own.weights.entries[k]) for k in wanted}
-                return plan, own.weights.but(entries=entries), _rounded(entries, own.weights)
+                return plan, own.weights.but(entries=entries), []
     message = (
         "the old model's own loading code changes the file's weights, so the output comes from "
         "that model, and the recipe is for its state_dict()"
@@ -328,13 +329,14 @@ def _ported(loaded: Loaded, done: Ported, model: nn.Module) -> tuple[Plan, State
     return start.then([replay]), own.weights.but(entries=entries), [Note("loaded-by-code", message)]
 
 
-def _rounded(entries: Mapping[str, Any], model: StateDict) -> list[Note]:
+def _rounded(written: StateDict, model: nn.Module) -> list[Note]:
     """The proof computed in the model's dtype, which may be wider than the file's."""
+    own = model.state_dict()
     keys = [
         key
-        for key, value in entries.items()
+        for key, value in written.entries.items()
         if isinstance(value, LazyTensor) and value.storage.is_rounded
-        if value.dtype.itemsize < model.entries[key].dtype.itemsize
+        if value.dtype.itemsize < own[key].element_size()
     ]
     message = f"{listed(folded(keys), 3)}: rounded to the file's dtype after the proof"
     return [Note("cast", message, "for more digits, port a float32 copy of it")] * bool(keys)

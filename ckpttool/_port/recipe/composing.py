@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from ckpttool._base.keys import globs_for, join, leaf, parent
 from ckpttool._port.recipe.amended import Amended
-from ckpttool._port.recipe.opening import expectations, opening
+from ckpttool._port.recipe.opening import expectations, opening, stating
 from ckpttool._port.recipe.steps import is_covered, steps_for
 from ckpttool._port.recipe.unreached import Copies, by_advice, by_neighbours, shapes_of
 from ckpttool._port.rewriting.plainer import Plainer
-from ckpttool._port.search.placing import ZEROS, RowCounts
+from ckpttool._port.search.placing import RowCounts
 from ckpttool._port.search.regions import joined, reach
 from ckpttool._port.search.stand_ins import Weights
+from ckpttool._port.search.whole_tensors import ZEROS
 from ckpttool._tensor.lazy import LazyTensor
 from ckpttool._weights.recipes.names import literal
 from ckpttool._weights.state_dict import StateDict
@@ -65,13 +66,17 @@ def compose(
     for key, first in old.first_of.items() if len(old.first_of) <= _FEW_TIES else ():
         writing.data.append({"tie": literal(key), "to": literal(first), "optional": True})
     writing.exclude(list(old.first_of))
+    shapes = shapes_of(writing.state)  # an adapter's factor mostly comes from its rank
+    writing.data += stating((key for key in sides.seen_old.adapters if key in shapes), shapes)
     writing.take(sides.seen_old.steps)
     stored, place = shapes_of(writing.state), len(writing.data)
     found, new_shapes = amended.before(_with_zero_biases(found, writing))
     old_shapes = shapes_of(writing.state)
     copies = by_neighbours(found, old_shapes, new_shapes)
     flat = [copy for key in new_shapes if key in copies for copy in joined(copies[key])]
-    writing.data[place:place] = expectations(flat, stored, new_shapes, start.telltales)
+    writing.data[place:place] = expectations(
+        flat, stored, new_shapes, start.telltales, amended.padded
+    )
     needed = {copy.source for copy in flat}
     others = [key for key in writing.state.entries if key not in needed]
     writing.take(steps_for(flat, old_shapes, new_shapes, others))

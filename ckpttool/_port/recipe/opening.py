@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -161,11 +161,15 @@ def _steps_back(saved: SavedLayout, own: StateDict, spare: str) -> list[RecipeSt
 
 
 def expectations(
-    copies: Sequence[Copy], old: Shapes, new: Shapes, telltales: Collection[str]
+    copies: Sequence[Copy],
+    old: Shapes,
+    new: Shapes,
+    telltales: Collection[str],
+    padded: Collection[str],
 ) -> list[RecipeStep]:
-    """State the shape of each weight that is cut, joined or shuffled, and a sample of the others.
+    """State the shape of each weight that is cut, joined, shuffled or padded, and of some others.
 
-    The sample is of inner layers, since a fine-tune may have other classes, tokens or channels.
+    Those are inner layers, since a fine-tune may have other classes, tokens or channels.
     """
     own = [copy for copy in copies if copy.source in old]
     sized = {c.source: None for c in own if not _is_whole(c, old[c.source], new[c.target])}
@@ -175,8 +179,14 @@ def expectations(
     keys += [key for key in telltales if key in used and key not in keys][:1]
     matrices = {key: shape for key, shape in old.items() if key in used and len(shape) > 1}
     keys += _sample(matrices, {old[key] for key in keys})
+    keys += (copy.source for copy in own if copy.target in padded and copy.source in matrices)
+    return stating(keys or [*matrices, *(copy.source for copy in own)][:1], old)
+
+
+def stating(keys: Iterable[str], old: Shapes) -> list[RecipeStep]:
+    """The steps that refuse a file in which these keys have other shapes."""
     by_shape: dict[Shape, list[str]] = {}
-    for key in keys or [*matrices, *(copy.source for copy in own)][:1]:
+    for key in dict.fromkeys(keys):
         by_shape.setdefault(old[key], []).append(key)
     return [_expect(keys, shape, old) for shape, keys in by_shape.items()]
 

@@ -46,6 +46,7 @@ class Plainer(NamedTuple):
     kept: Sequence[str] = ()  # keys of the new model whose values make no difference
     norms: Sequence[str] = ()  # of the new model, which only add a bias
     scaled: Sequence[str] = ()  # weights of the old model whose branch a factor follows
+    adapters: Sequence[str] = ()  # the first matrix of each of its LoRAs
 
 
 def looks_rewritten(old: Weights, new: Weights) -> bool:
@@ -75,7 +76,10 @@ def plainer(old: Plainer, new: Plainer, batch: Any) -> tuple[Plainer, Plainer]:
     kept = [key for one in others for key in keys_of((one,)) if key not in silencing(one)]
     norms = [one.main.norm.path for one in theirs if one.main.norm]
     new = _with_single_layers(new, theirs)._replace(steps=[*steps_to_groups(theirs), *new.steps])
-    return old._replace(scaled=_scaled(ours)), new._replace(kept=kept, norms=norms)
+    branches = [branch for one in ours for branch in (one.main, *one.others)]
+    scaled = [key for one in branches if one.scale != 1 for key in keys_of((one,))]
+    adapters = [one.layers[0].weight for one in branches if one.layers[1:]]
+    return old._replace(scaled=scaled, adapters=adapters), new._replace(kept=kept, norms=norms)
 
 
 def _watched(model: Plainer, batch: Any) -> BranchWatch:
@@ -96,11 +100,6 @@ def _idle_like(groups: Sequence[Merged], weights: Weights, reached: Set[str]) ->
             main, *others = (moved(one, other, own) for one in (model.main, *model.others))
             if all(k.startswith(own) and k in weights.real for k in keys_of((main, *others))):
                 yield Merged(main, tuple(others))
-
-
-def _scaled(groups: Sequence[Merged]) -> list[str]:
-    branches = (one for group in groups for one in (group.main, *group.others) if one.scale != 1)
-    return [key for one in branches for key in keys_of((one,))]
 
 
 def _around(runner: Runner, context: Callable[[], Any]) -> Runner:

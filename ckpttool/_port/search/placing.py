@@ -12,7 +12,7 @@ from ckpttool._compare.activations import bits_in
 from ckpttool._port.search.regions import Copy, View, copy_between, reach
 from ckpttool._port.search.survey import Matrix, Survey, is_same_input
 from ckpttool._port.search.watching import Held
-from ckpttool._port.search.whole_tensors import Need, OtherRows, candidates, in_stacks
+from ckpttool._port.search.whole_tensors import ZEROS, Need, OtherRows, candidates, in_stacks
 from ckpttool._port.search.wiring import (
     MatrixPart,
     Rotary,
@@ -26,8 +26,6 @@ from ckpttool._port.search.wiring import (
 from ckpttool._weights.transforms.arithmetic import Plus, Reordering, Times
 
 # The new model's weights as far as they are placed, and their values.
-
-ZEROS = "\0"  # ends the key of a matrix, to name the bias that it lacks
 
 
 class Addend(NamedTuple):
@@ -368,7 +366,9 @@ class Placer:
             self.placed.own.update({need.key} & new.buffers)
             return
         first = chosen.parts[0][0]
-        if offset := self._old.offset(first) - self._new.offset(need.key):
+        changes = self.placed.amended.get(need.key, ())
+        factor = math.prod(one.by for one in changes if isinstance(one, Times))
+        if offset := self._old.offset(first) * factor - self._new.offset(need.key):
             self.placed.amend(need.key, Plus(offset))
         if chosen.rows:
             self.turn = chosen.turn or self.turn
@@ -386,7 +386,10 @@ class Placer:
             for old_rows, new_rows in rotary.pieces(size) if rotary else [((), ())]:
                 source, target = selected(view, old_rows), selected(own, new_rows)
                 copy = source and target and copy_between(source, target)
-                self.placed.add([copy] if copy else [], mark | more)
+                if copy and key.endswith(ZEROS):
+                    self.placed.zeros[need.key] = [copy]
+                elif copy:
+                    self.placed.add([copy], mark | more)
 
     def _place_rows(self, key: str, source: str, rows: OtherRows, mark: int) -> None:
         """One table is the first or the last rows of the other."""

@@ -11,14 +11,21 @@ from typing import NamedTuple
 
 import torch
 
-from ckpttool._base.keys import pattern
+from ckpttool._base.keys import leaf, pattern
 from ckpttool._compare.activations import Summary
 from ckpttool._port.search.regions import Axis, simplified
-from ckpttool._port.search.stand_ins import Weights, may_be_padded, numbered, unlikeness
+from ckpttool._port.search.stand_ins import (
+    Weights,
+    fused_place,
+    may_be_padded,
+    numbered,
+    unlikeness,
+)
 from ckpttool._port.search.survey import Survey, Use
 from ckpttool._port.search.watching import Role
 from ckpttool._tensor.lazy import Shape, row_major, without_ones
 
+ZEROS = "\0"  # ends an old key, to name the bias that its layer lacks
 _NEARBY = 12  # uses on either side of the old model's present place
 _MOST = 8
 
@@ -69,7 +76,7 @@ def candidates(
     """The cheapest first. The old model has come as far as the turn `place`."""
     nothing = _OWN_BUFFER if need.key in new.buffers else _ZEROS if need.may_be_zero else _NOTHING
     parted = (*in_stacks(need.key, new, old, place), *_slices(need, new, old, place))
-    parted += tuple(_with_other_rows(need, new, old, place))
+    parted += (*_joined(need, new, old, place, taken), *_with_other_rows(need, new, old, place))
     free = (one for one in parted if one.parts[0][1] not in taken.get(one.parts[0][0], ()))
     found, ranks = {}, Counter[str]()
     everyone = WholeTensorWay(nothing), *_wholes(need, new, old, place, taken, limit), *free
@@ -151,6 +158,21 @@ def _slices(need: Need, new: Weights, old: Survey, place: int) -> Iterator[Whole
             for part in range(count):
                 cost = 0.1 + 0.3 * (part != need.role[1]) + 0.2 * (key in old.weights.scales)
                 yield WholeTensorWay(cost, [(key, part * size)], [((size, 1),)])
+
+
+def _joined(
+    need: Need, new: Weights, old: Survey, place: int, taken: Collection[str]
+) -> Iterator[WholeTensorWay]:
+    """The reverse: the biases of q and v, and k's or else zeros, against a new, fused one."""
+    size, rest = divmod(new.real[need.key].numel(), 3)
+    if rest or new.real[need.key].ndim != 1 or "norm" in need.role[0]:
+        return
+    keys = (use.key for use in old.uses_around(size, place, _NEARBY) if use.key not in taken)
+    biases = [key for key in keys if old.values[key].ndim == 1 and "bias" in leaf(key)]
+    query, key, value = (next((k for k in biases if fused_place(k) == n), "") for n in range(3))
+    if query and value:
+        parts = [(query, 0), (key or query + ZEROS, 0), (value, 0)]
+        yield WholeTensorWay(_STACKED, parts, [((size, 1),)])
 
 
 def _with_other_rows(need: Need, new: Weights, old: Survey, place: int) -> Iterator[WholeTensorWay]:
