@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ckpttool._base.errors import CheckpointError
 from ckpttool._base.hints import Words
+from ckpttool._base.keys import folded
 from ckpttool._base.notes import Note
-from ckpttool._base.text import counted
+from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import accepting, compare_models, order_notes, unpaired_notes
 from ckpttool._port.finding import Case, Mapped, Pair
 from ckpttool._port.recipe.composing import Composed
@@ -99,5 +100,8 @@ def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) 
     hint: Words = (
         "look there for another activation or eps, an approximate GELU, or another constant"
     )
-    hint = accepting(hint, judged) if judged.share < 0.1 else hint
+    if composed.unplaced:
+        hint = f"{listed(folded(composed.unplaced))} got no values, and the outputs may need them"
+    elif judged.share < 0.1:
+        hint = accepting(hint, judged)
     return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)

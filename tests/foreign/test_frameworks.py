@@ -260,6 +260,20 @@ def test_keras_layers_that_compute_otherwise(keras, tmp_path, layers, build):
         assert refused(build, path)[0].code == "other-framework"
 
 
+def test_keras_branches_without_a_graph(keras, tmp_path):
+    def gated(k, x):
+        gate, value = k.Dense(8, "sigmoid")(x), k.Dense(8)(x)
+        return value * gate
+
+    def build():
+        return Net(
+            lambda m, x: m.fc1(x).sigmoid() * m.fc2(x), fc1=nn.Linear(8, 8), fc2=nn.Linear(8, 8)
+        )
+
+    for path in saved_by_keras(keras, tmp_path, ROWS, gated, ALL)[0]:
+        assert {cause.certainty for cause in refused(build, path)} == {"guess"}
+
+
 def test_keras_subclass_after_training(keras, tmp_path):
     class Classifier(keras.Model):
         def __init__(self):

@@ -58,6 +58,13 @@ def test_norms_whose_names_a_subclass_lost(tmp_path):
     assert is_right(build(), write_keras_subclass(path, functional), source)
 
 
+def test_layers_that_are_listed_otherwise_than_they_were_made(tmp_path):
+    source, path = randomized(squares(2)), tmp_path / "m.weights.h5"
+    layers = {"layers/input_layer": nn.Identity(), "layers/dense_1": source[0]}
+    write_keras_subclass(path, layers | {"layers/dense": source[2]})
+    assert is_a_guess(lambda: squares(2), path)
+
+
 def test_names_settle_what_is_declared_out_of_turn(tmp_path):
     source = randomized(squares(4))
     groups = itertools.product(("encoder", "decoder"), ("dense", "dense_1"))

@@ -124,6 +124,9 @@ def _layers(
                 ranks[path.split(".")[0]] if file.is_listed and not file.is_sorted else None
             )
             layer.numbering = numbering(path, file)
+            is_a_functionals = leaf(parent(path)) == "layers" and not layer.numbering
+            if is_a_functionals and not layer.node and class_of(group.name):
+                layer.made = stem_and_number(group.name)
             layers.append(layer)
     last = {layer.node: layer for layer in layers if layer.is_in_graph}
     for layer in layers:

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from ckpttool._base.keys import folded, leaf, parent
+from ckpttool._base.hints import Words, phrase, spelt
+from ckpttool._base.keys import folded, globs_for, leaf, parent
 from ckpttool._base.notes import Note
+from ckpttool._base.options import Option
 from ckpttool._base.text import listed
 from ckpttool._conventions.norms import VARIANCE
 from ckpttool._diff.changes import Cause
@@ -180,7 +182,8 @@ def _against_values(state: StateDict, target: Target) -> list[Cause]:
     everyone = _of_floats(finder, state)
     weights = {use.source for use in everyone if not is_constant(use, state)}
     wanted = _starts(theirs[key] for key in free)
-    unknown = dict.fromkeys(use.source for use in everyone if use.source not in theirs)
+    used = {use.source for use in everyone} | _indices(state)
+    unknown = (key for key in state.entries if key in used and key not in theirs)
     keys = [
         k for k in unknown if k not in weights and wanted.isdisjoint(_starts([state.entries[k]]))
     ]
@@ -205,9 +208,13 @@ def _obstacles(state: StateDict, target: Target) -> list[Cause]:
         message = f"{listed(folded(keys), 3)}: named by the exporter, which may have changed them"
         # The keys that they may stand for are not to be left out.
         sizes = {state.entries[key].numel for key in keys}
-        lacking = (key for key in theirs if key not in state.entries)
+        lacking = [key for key in theirs if key not in state.entries]
+        way: Words = _PORT
+        if not lacking and not any(use.is_weight and use.source in keys for use in uses):
+            flags = spelt(Option("exclude", (glob,)) for glob in globs_for(keys, state.entries))
+            way = phrase("{}; or, if the model's code computes these tables, add {}", way, flags)
         keys += (key for key in lacking if getattr(theirs[key], "numel", None) in sizes)
-        causes.append(Cause(code="exported", message=message, keys=keys, hint=_PORT))
+        causes.append(Cause(code="exported", message=message, keys=keys, hint=way))
     return [cause for cause in causes if cause.keys]
 
 

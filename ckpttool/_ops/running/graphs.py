@@ -99,9 +99,9 @@ def of_an_export(error: NotPorted, file: Checkpoint) -> NotPorted:
         hint = phrase("weights within a loop or a branch cannot be ported; or else {}", hint)
     else:
         hint = phrase(
-            "{}; if the exporter has kept only a part of a weight, or what it computed from one, "
+            "if the exporter has kept only a part of a weight, or what it computed from one, "
             "export with the longest input, open axes, and do_constant_folding=False or "
-            "optimize=False",
+            "optimize=False; or else {}",
             hint,
         )
     counts = {"matched": error.matched, "total": error.total}

@@ -120,6 +120,7 @@ class ForeignLayer:
     node: GraphNode | None = None  # its own, or that of a layer around it
     is_in_graph: bool = False  # whether the node is its own
     rank: int | None = None  # of its node, in a file that lists them but has no graph
+    made: tuple[str, int] | None = None  # its class, and its number in the order of making those
     follows: "ForeignLayer | None" = None  # what torch's models declare just before it
     settings: Mapping[str, Any] = field(default_factory=dict)  # under torch's names
     has_stated_eps: bool = False  # else that setting is only the framework's default

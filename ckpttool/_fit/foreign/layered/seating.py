@@ -262,6 +262,9 @@ def _relation(x: ForeignLayer, y: ForeignLayer) -> int:
     if x.node and y.node and x.node is not y.node:
         return (y.node in x.node.upstream) - (x.node in y.node.upstream)
     found = order.relation(x.by_path, y.by_path)
+    if found and x.made and y.made and x.made[0] == y.made[0] and x.made != y.made:
+        # Layers that are listed in another order than they were made lie on two branches.
+        return found.sign if (found.sign < 0) == (x.made < y.made) else 0
     if x.rank is None or y.rank is None or x.rank == y.rank:
         return found.sign if found else 0
     sign = -1 if x.rank < y.rank else 1
