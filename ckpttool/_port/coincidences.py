@@ -2,6 +2,7 @@
 
 A factor may be the input's length or its largest value, and not a constant of the code. A table
 with other rows may be read modulo its size, or up to a limit that comes from its size.
+Channels that are zero fit any order.
 """
 
 import itertools
@@ -13,14 +14,14 @@ import torch
 from ckpttool._base.keys import folded, parent
 from ckpttool._base.text import listed
 from ckpttool._port.finding import Pair
-from ckpttool._port.other_shapes import resized
+from ckpttool._port.other_shapes import resized, with_more_rows
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
 from ckpttool._port.search.placing import RowCounts
 from ckpttool._port.search.stand_ins import real_values
 from ckpttool._port.search.survey import Survey
 from ckpttool._run.inputs.batches import HOST, copied, needed_by
-from ckpttool._run.inputs.made_up import changed, tensors_of, working
+from ckpttool._run.inputs.made_up import changed, tensors_of, variations, working
 from ckpttool._run.verdict.judging import Side, judge
 
 _MOST_POSITIONS = 1024  # a table with more rows is hardly one of distances
@@ -71,6 +72,17 @@ class Coincidences:
                 )
             is_shape_bound |= bool(differ) and what == "size"
         return is_shape_bound
+
+    def refuse_orders(self) -> None:
+        """Refuse an order of channels that more samples refute."""
+        keys = self._composed.reordered
+        for larger in with_more_rows(self._batch, 8) if keys else ():
+            if self._differ(next(variations(larger), larger)):
+                raise self._refusal(
+                    f"this input does not show the order of the channels of {listed(folded(keys))}",
+                    "give a batch with more samples, so that no channel stays at zero",
+                    keys[0],
+                )
 
     def _differ(self, batch: Any, *, is_new_shorter: bool = False) -> bool | None:
         """None if either model fails on the batch. The one that is likelier to runs first."""

@@ -25,6 +25,7 @@ from ckpttool._run.passes.failures import is_fatal
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
 from ckpttool._run.verdict.outputs import Outputs, by_order, differ_at_all, has_nan
+from ckpttool._tensor.lazy import without_ones
 from ckpttool._weights.steps.base import Unsuited
 
 
@@ -55,7 +56,7 @@ class Mapped(NamedTuple):
     is_proven_by_noise: Callable[[], bool]  # it is both, on outputs that depend on the input
     swappable: set[str]  # new keys for which this input lets another old weight do as well
     idle: set[str]  # and those that it leaves without effect
-    baked_in: list[str]  # old keys that are dropped, although the mapping rests on their values
+    baked_in: list[str]  # keys that the recipe leaves out, although it rests on their values
 
 
 def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
@@ -72,11 +73,16 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
             found.append(_mapping(sides, pair, wanted, progress))
         except NotPorted as error:
             failures.append(error)
-        if found and not found[-1].composed.unplaced:
+        if found and not any(_flaws(found[-1])):
             break
     if found:
-        return min(found, key=lambda one: len(one.composed.unplaced))
+        return min(found, key=_flaws)
     raise max(failures, key=lambda one: one.matched / max(one.total, 1))
+
+
+def _flaws(mapped: Mapped) -> tuple[int, int]:
+    """New weights without values; and old ones that only nearly go unmissed, as an adapter."""
+    return len(mapped.composed.unplaced), 0 if mapped.is_exact else len(mapped.baked_in)
 
 
 def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Mapped:
@@ -118,6 +124,7 @@ def _mapping(sides: Seen, real: Pair, wanted: Outputs, progress: Progress) -> Ma
                 else bool
             )
             baked = _baked_in(composed, old, is_exact=is_exact, is_merged=bool(ours.steps))
+            baked += _kept_in_use(composed, new)
             fields = is_random, failure, is_exact, by_noise, swappable, idle, baked
             return Mapped(composed, runs, *fields)
         failure = failure or _stuck(pair, old, new, found)
@@ -137,6 +144,14 @@ def _baked_in(composed: Composed, old: Survey, *, is_exact: bool, is_merged: boo
         return key not in fixed and (composed.is_amended or is_factor)
 
     return list(filter(matters, used))
+
+
+def _kept_in_use(composed: Composed, new: Survey) -> list[str]:
+    """Likewise an order or a factor that the new model saves, and may draw anew each time."""
+    used = [key for key in composed.kept if key in new.first_turns and composed.is_amended]
+    fixed = constants.among(used, new.weights.state.entries)
+    small = (key for key in used if len(without_ones(new.values[key].shape)) <= 1)
+    return [key for key in small if key not in fixed]
 
 
 def _refuse_crossable(new: Outputs, old: Outputs) -> None:

@@ -39,7 +39,12 @@ def what_is_needed(batch: Any, *, is_idle: bool) -> str | None:
 
 
 def reshaped(batch: Any, *, first_axis: int = 0) -> Iterator[Any]:
-    """Yield the batch in other shapes: equal axes made unequal, then axes of length 1 repeated."""
+    """Yield the batch in other shapes: equal axes made unequal, then axes of length 1 repeated.
+
+    A few plain rows become many, since on one row a ReLU leaves half of the channels at zero.
+    """
+    if all(one.ndim == 2 and one.is_floating_point() for one in tensors_of(batch)):
+        yield from with_more_rows(batch, 32)
     equal = _equal_axes(batch)
     spatial = {(axis, old): later for (axis, old), later in equal.items() if axis > 1}
     for chosen in filter(None, (equal, spatial if spatial != equal else None)):
@@ -52,6 +57,13 @@ def reshaped(batch: Any, *, first_axis: int = 0) -> Iterator[Any]:
     axes = {axis for one in tensors_of(batch) for axis, size in enumerate(one.shape) if size == 1}
     for axis in sorted(axes, key=lambda axis: axis or torch.inf):  # the first is mostly the batch
         yield from [resized(batch, {(axis, 1): 3})] * (axis >= first_axis)
+
+
+def with_more_rows(batch: Any, count: int) -> list[Any]:
+    """The batch repeated to so many samples; nothing if it has half as many already."""
+    rows = {len(one) for one in tensors_of(batch) if one.ndim}
+    is_few = len(rows) == 1 and min(rows) < count / 2
+    return [resized(batch, {(0, min(rows)): count})] if is_few else []
 
 
 def _equal_axes(batch: Any) -> dict[tuple[int, int], int]:

@@ -58,6 +58,7 @@ def port_models(
         composed = mapped.composed
         further = Coincidences(pair, composed, values, tolerance)
         further.refuse_tables()
+        further.refuse_orders()
         is_shape_bound |= further.refuse_factors()
     if is_shape_bound and composed.unproven:
         needed = "an input of the kind that the models are used on, with no axis of length 1"
@@ -74,7 +75,7 @@ def port_models(
     state.update({pair.new_weights.spelling[key]: value for key, value in values.items()})
     load_state(new.model, state)
     doubts = [*_unproven(composed, needed), *proof.doubts, *_insist(pair, values)]
-    notes = [*_remarks(pair, composed), *proof.notes]
+    notes = [*_remarks(pair, mapped), *proof.notes]
     if is_shape_bound:
         message = "both models also take an input of another shape, on which no mapping fits"
         notes.append(Note("this-shape-only", message, "compare them at each size that you use"))
@@ -123,7 +124,7 @@ def _names(keys: Sequence[str]) -> str:
 def _limits(pair: Pair, mapped: Mapped) -> list[Note]:
     notes, composed = [], mapped.composed
     if mapped.baked_in:
-        message = f"the mapping rests on this file's values of {_names(mapped.baked_in)}"
+        message = f"the mapping rests on the present values of {_names(mapped.baked_in)}"
         notes.append(Note("these-weights-only", message, "port each fine-tune by itself"))
     if not mapped.is_general:
         message = "the mapping was found with these very weights, and not with random ones"
@@ -144,8 +145,8 @@ def _unproven(composed: Composed, needed: str | None) -> list[Note]:
     return [Note("unproven", message, f"give {needed}" if needed else hint)] if keys else []
 
 
-def _remarks(pair: Pair, composed: Composed) -> list[Note]:
-    notes = []
+def _remarks(pair: Pair, mapped: Mapped) -> list[Note]:
+    notes, composed = [], mapped.composed
     if composed.unplaced:
         message = f"these keep their initial values, and need training: {_names(composed.unplaced)}"
         notes.append(Note("left-as-built", message))
@@ -163,7 +164,8 @@ def _remarks(pair: Pair, composed: Composed) -> list[Note]:
     if kept := [key for key in composed.kept if leaf(key) != COUNTER]:
         message = f"{pair.new.name} keeps its own values of {_names(kept)}"
         notes.append(Note("own-buffers", message))
-    if dropped := [key for key in composed.dropped if key in pair.old_weights.parameters]:
+    needless = pair.old_weights.parameters.difference(mapped.baked_in)
+    if dropped := [key for key in composed.dropped if key in needless]:
         message = (
             f"{pair.new.name} has no place for {_names(dropped)}, which the outputs do not need"
         )

@@ -14,7 +14,6 @@ from ckpttool._base.notes import Note
 from ckpttool._base.text import counted, listed
 from ckpttool._compare.comparing import accepting, compare_models, order_notes, unpaired_notes
 from ckpttool._port.finding import Case, Mapped, Pair
-from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
 from ckpttool._run.inputs.made_up import on_other_inputs
 from ckpttool._run.verdict.judging import Side, judge
@@ -70,7 +69,7 @@ def prove(
             new = Side.just_run(pair.new, outputs_of(pair.new.run(batch)))
             verdicts.append(judge(new, old, batch, tolerance=tolerance, same_weights=True))
             if verdicts[-1].verdict == "differs":
-                raise _apart(pair, mapped.composed, batch, tolerance)
+                raise _apart(pair, mapped, batch, tolerance)
     notes = unpaired_notes(pair.new, pair.old, new.outputs, old.outputs)
     if all(one.verdict == "inconclusive" for one in verdicts):
         doubt = verdicts[0].notes[-1]
@@ -88,10 +87,10 @@ def _shapes(outputs: Outputs) -> list[torch.Size]:
     return [tensor.shape for tensor in outputs.values()]
 
 
-def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) -> CheckpointError:
+def _apart(pair: Pair, mapped: Mapped, batch: Any, tolerance: float | None) -> CheckpointError:
     found = compare_models(pair.new, pair.old, batch, tolerance=tolerance, same_weights=True)
     where = "" if found.first is None else f", from {found.layers[found.first].place} on"
-    count, judged = len(composed.proven), found.judged
+    count, judged = len(mapped.composed.proven), found.judged
     message = (
         f"all {counted(count, 'weight')} that the input reaches were paired, but the outputs are "
         f"apart by {judged.relative:.2g}{where}, {judged.bound}"
@@ -100,8 +99,8 @@ def _apart(pair: Pair, composed: Composed, batch: Any, tolerance: float | None) 
     hint: Words = (
         "look there for another activation or eps, an approximate GELU, or another constant"
     )
-    if composed.unplaced:
-        hint = f"{listed(folded(composed.unplaced))} got no values, and the outputs may need them"
+    if lone := [*mapped.composed.unplaced, *mapped.baked_in]:
+        hint = f"only one model has {listed(folded(lone))}, which the outputs may need"
     elif judged.share < 0.1:
         hint = accepting(hint, judged)
     return NotPorted(message, hint=hint, layer=found.first_layer, matched=count, total=count)

@@ -65,6 +65,24 @@ def test_layers_that_are_listed_otherwise_than_they_were_made(tmp_path):
     assert is_a_guess(lambda: squares(2), path)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_flatten_after_a_norm_of_channels(tmp_path, name):
+    def build():
+        return nn.Sequential(
+            nn.Embedding(9, 4), nn.BatchNorm1d(4, 1e-3), nn.Flatten(), nn.Linear(20, 2)
+        )
+
+    assert is_a_guess(build, write_keras(tmp_path / name, randomized(build())))
+
+
+def test_an_embedding_may_be_the_last_layer(tmp_path):
+    source = randomized(squares(2))
+    path = write_keras_subclass(
+        tmp_path / "m.weights.h5", {"body": source[0], "embedding": source[2]}
+    )
+    assert is_a_guess(lambda: squares(2), path)
+
+
 def test_names_settle_what_is_declared_out_of_turn(tmp_path):
     source = randomized(squares(4))
     groups = itertools.product(("encoder", "decoder"), ("dense", "dense_1"))

@@ -212,6 +212,16 @@ def test_a_recipe_refuses_an_export_of_fewer_tensors(export_of, tmp_path, run_cl
     assert refusal("fix", path, "--recipe", "r.toml", "-o", "b.pth") == "bad-recipe"
 
 
+def test_a_gemm_with_a_factor_is_no_linear(tmp_path):
+    torch.onnx.export(
+        exported.square(), (torch.randn(2, 8),), path := tmp_path / "a.onnx", dynamo=False
+    )
+    graph = onnx.load(path)
+    next(one for one in graph.graph.node[0].attribute if one.name == "alpha").f = 0.5
+    onnx.save(graph, path)
+    assert causes_of("square", path, auto=True) == {"exported"}
+
+
 def causes_of(name, path, **options):
     with pytest.raises(ckpttool.MismatchError) as caught:
         ckpttool.load_into(getattr(exported, name)(), path, **options)

@@ -132,15 +132,27 @@ class Cell(nn.Module):
         self.gates = gates
         self.inputs, self.hidden = nn.Linear(8, 24), nn.Linear(6, 24, has_two_biases)
 
+    def summed(self, step, hidden):
+        return self.inputs(step) + self.hidden(hidden)
+
     def forward(self, x):
         hidden = cell = x.new_zeros(len(x), 6)
         for step in x.unbind(1):
-            gate = dict(
-                zip(self.gates, (self.inputs(step) + self.hidden(hidden)).chunk(4, 1), strict=True)
-            )
+            gate = dict(zip(self.gates, self.summed(step, hidden).chunk(4, 1), strict=True))
             cell = gate["f"].sigmoid() * cell + gate["i"].sigmoid() * gate["g"].tanh()
             hidden = gate["o"].sigmoid() * cell.tanh()
         return hidden
+
+
+class BareCell(Cell):
+    """As Keras has it: two matrices, and a bias that is added to the sum of their results."""
+
+    def __init__(self):
+        super().__init__("iofg", has_two_biases=False)
+        self.inputs.bias, self.bias = None, nn.Parameter(torch.zeros(24))
+
+    def summed(self, step, hidden):
+        return super().summed(step, hidden) + self.bias
 
 
 class Recurrent(nn.LSTM):
@@ -317,6 +329,7 @@ PAIRS = {
     "position into the token": (Patches, partial(Patches, has_position=False), IMAGES),
     "position of zeros": (partial(Patches, has_position=False), Patches, IMAGES),
     "gates, with one bias": (Recurrent, partial(Cell, "gifo", has_two_biases=False), ROWS),
+    "gates, with a bias apart": (Recurrent, BareCell, ROWS),
     "one bias into two": (partial(Cell, "ifog", has_two_biases=False), Recurrent, ROWS),
     "attention's scale": (Words, partial(Words, scale=1.0), TOKENS),
     "all in a table and norms": (partial(Words, 24, math.sqrt(16), 1), Words, TOKENS),

@@ -1,5 +1,6 @@
 """Ports whose equal outputs hold for less than they seem to."""
 
+import contextlib
 import copy
 
 import pytest
@@ -44,6 +45,26 @@ def codes_of(old, new, batch):
 )
 def test_a_recipe_that_rests_on_a_saved_value(between, k):
     assert "these-weights-only" in codes_of(Between(between, k), Between(), torch.randn(2, 5, 6))
+
+
+def test_a_recipe_that_rests_on_the_new_models_saved_order():
+    new = Between(lambda own, x: x[..., own.k], torch.tensor([2, 0, 1, 5, 3, 4]))
+    assert "these-weights-only" in codes_of(Between(), new, torch.randn(2, 5, 6))
+
+
+@pytest.mark.parametrize("shape", [(1, 6), (1, 1, 1, 6)])
+def test_channels_at_zero_hide_no_order(shape):
+    ported = 0
+    for seed in range(5):
+        torch.manual_seed(seed)
+        order = [*range(seed), seed + 1, seed, *range(seed + 2, 6)]
+        old = Between(lambda own, x: x.relu())
+        new = Between(lambda own, x, order=order: x.relu()[..., order])
+        with contextlib.suppress(ckpttool.CheckpointError):
+            ckpttool.port(old, new, torch.randn(shape))
+            torch.testing.assert_close(new(batch := torch.randn(50, 6)), old(batch))
+            ported += 1
+    assert ported >= 3
 
 
 class Adapted(Between):

@@ -70,7 +70,7 @@ def _translation(state: StateDict, target: Target) -> Translation:
     file = file if isinstance(file, KerasCheckpoint) else _as_keras_file(file)
     stored = {key: value for key, value in file.weights.items() if isinstance(value, LazyTensor)}
     listed = listed_layers(file.config)
-    remains = _remains(file, listed)._replace(is_converted=is_converted)
+    remains = _remains(file, listed)._replace(may_be_small=is_converted)
     return Translation("Keras", _layers(file, listed, stored), stored, state, target, remains)
 
 

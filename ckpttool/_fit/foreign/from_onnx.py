@@ -202,6 +202,7 @@ def _obstacles(state: StateDict, target: Target) -> list[Cause]:
     finder = Uses(state)
     uses = _of_floats(finder, state)
     causes = [_folded(finder, state, target), _untransposed(uses, state, target)]
+    causes.append(_scaled(uses, state, target))
     taken = {key for cause in causes for key in cause.keys}
     nameless = (use.source for use in uses if not use.is_named and use.source not in taken)
     if keys := [key for key in dict.fromkeys(nameless) if key not in theirs]:
@@ -278,3 +279,18 @@ def _untransposed(uses: list[TensorUse], state: StateDict, target: Target) -> Ca
     keys = list(dict.fromkeys(use.source for use in uses if use.is_in_out and is_linears(use)))
     message = f"{listed(folded(keys), 3)}: the graph uses these as (in, out), square or not"
     return Cause(code="transposed", message=message, keys=keys, hint=_PORT)
+
+
+def _scaled(uses: list[TensorUse], state: StateDict, target: Target) -> Cause:
+    """Object to a Linear's weights in a Gemm that multiplies by a number, as a Linear does not."""
+    nodes = graph_of(state).model.graph.node
+    keys = {
+        use.source: None
+        for use in uses
+        if use.operator == "Gemm" and use.source in target.weights.entries
+        if any(one.name in ("alpha", "beta") and one.f != 1 for one in nodes[use.node].attribute)
+        if target.classes.get(parent(use.source), ".Linear").endswith(".Linear")
+    }
+    message = f"{listed(folded(keys), 3)}: the graph multiplies these by a Gemm's alpha or beta"
+    hint = phrase("do that with a `scale` step of a {recipe}")
+    return Cause(code="exported", message=message, keys=[*keys], hint=hint)

@@ -11,7 +11,7 @@ from ckpttool._port.search.stand_ins import Weights
 from ckpttool._tensor.lazy import Shape
 from ckpttool._weights.steps.base import Step
 from ckpttool._weights.steps.rebuild import rebuilds
-from ckpttool._weights.transforms.arithmetic import Padding, Times, Total
+from ckpttool._weights.transforms.arithmetic import Padding, Reordering, Times, Total
 from ckpttool._weights.transforms.base import Task, Transform
 
 
@@ -27,6 +27,7 @@ class Amended:
         self.cut = [rows.key for rows in placed.cut_off if rows not in changes]
         self.other_rows = placed.other_rows
         self.scaled = [k for k, own in placed.amended.items() if Times in map(type, own)]
+        self.reordered = [k for k, own in placed.amended.items() if Reordering in map(type, own)]
         self.has_numbers = not all(isinstance(one, Addend) for one in changes)
 
     def has_addend(self, key: str) -> bool:

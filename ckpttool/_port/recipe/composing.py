@@ -37,6 +37,7 @@ class Composed(NamedTuple):
     cut: Sequence[str]  # old tables that lose rows
     other_rows: Mapping[str, RowCounts]  # new tables of either kind
     scaled: Sequence[str]  # by a factor from the code
+    reordered: Sequence[str]  # by an order that the activations showed
     is_amended: bool  # by a factor, an offset or an order
     dropped: list[str]  # old keys that nothing needs
     misreads_saved: bool  # what `save_pretrained` writes has the same keys, and other values
@@ -111,6 +112,7 @@ def compose(
         cut=amended.cut,
         other_rows=amended.other_rows,
         scaled=[*amended.scaled, *sides.seen_old.scaled],
+        reordered=amended.reordered,
         is_amended=amended.has_numbers,
         dropped=[key.removeprefix("unused.") for key in dropped],
         misreads_saved=start.is_misread,

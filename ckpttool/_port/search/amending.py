@@ -57,7 +57,8 @@ class _Suspicion:
                 (part.old.bias, part.new.bias),
                 (part.old.habits.second_bias, part.new.habits.second_bias),
             ):
-                if bias and not own and part.size == part.old.rows and len(bias.factors) <= 1:
+                is_spare = bias and not own and bias.key not in self._placed.taken
+                if bias and is_spare and part.size == part.old.rows and len(bias.factors) <= 1:
                     spare.append(Addend(bias.key, bias.offset, part.size))
         for addend in dict.fromkeys(spare):
             keys = (key for key in self._doubted if self._new.values[key].numel() == addend.size)
@@ -132,11 +133,16 @@ class _Suspicion:
             counts = {
                 len(cut.sizes) for cut in cuts if cut.groups == 1 and len(set(cut.sizes)) == 1
             }
+            # A bias may be added to their sum, and so belong to neither.
+            vectors = [key for key in self._doubted if self._new.values[key].shape == (size,)]
             for count in (n for n in counts if n <= _MOST_GATES and together[1:]):
                 for order in itertools.islice(itertools.permutations(range(count)), 1, None):
                     rows = np.arange(size).reshape(count, -1)[list(order)].reshape(-1)
                     moved = sum(at != one for at, one in enumerate(order))
-                    yield 0.2 + 0.05 * moved, self._rows(together, rows)
+                    own = self._rows(together, rows)
+                    lone = (key for key in vectors if own and key not in dict(own))
+                    own += tuple((key, Reordering.by_index(rows.tolist(), 0)) for key in lone)
+                    yield 0.2 + 0.05 * moved, own
 
     def _rows(self, parts: Sequence[MatrixPart], index: Iterable[int]) -> Amendments:
         """These parts of matrices, and of their biases, with their rows taken by `index`."""

@@ -16,7 +16,7 @@ from ckpttool._compare.result import LayerGap
 from ckpttool._port.search.amending import amendments
 from ckpttool._port.search.placing import Choice, Place
 from ckpttool._port.search.survey import Survey
-from ckpttool._port.search.trial import AMEND, OUTPUTS, Stuck, Trial
+from ckpttool._port.search.trial import AMEND, ON_TRUST, OUTPUTS, Stuck, Trial
 from ckpttool._run.passes.failures import is_fatal, may_fail
 from ckpttool._run.verdict.outputs import gaps_of, outputs_of
 
@@ -183,7 +183,8 @@ class _Queue:
             total = cost + _CHANGE_COST + more
             if choice.place not in change and label != choice.label and total <= _MOST_COST:
                 further.append((total, choice.place, label))
-        for more, own in self._amend(trial) if cost <= _MOST_COST_AMENDED else ():
+        may_amend = cost <= _MOST_COST_AMENDED or [*change.values()] == [ON_TRUST]
+        for more, own in self._amend(trial) if may_amend else ():
             # One weight gets one change of each kind, and so no search goes on amending for ever.
             place = Place(AMEND, f"{type(own[0][1]).__name__} {own[0][0]}")
             if not any(

@@ -237,7 +237,9 @@ class Survey(WeightWatch):
         name, factor = name_of(func), None
         if "scaled_dot_product" in name:
             factor = kwargs.get("scale") or args[0].shape[-1] ** -0.5
-        elif name in ("mul", "div") and args[0].is_floating_point():
+        elif name in ("mul", "div") and (
+            args[0].is_floating_point() or args[0].dtype == torch.uint8
+        ):
             factor = constant_in(name, args)
         if factor and factor != 1 and math.isfinite(factor):
             self.factors.append((self._turn, factor))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckpttool._base.keys import leaf, pattern
+from ckpttool._base.keys import pattern
 from ckpttool._compare.activations import Summary
 from ckpttool._port.search.regions import Axis, simplified
 from ckpttool._port.search.stand_ins import (
@@ -167,12 +167,13 @@ def _joined(
     size, rest = divmod(new.real[need.key].numel(), 3)
     if rest or new.real[need.key].ndim != 1 or "norm" in need.role[0]:
         return
-    keys = (use.key for use in old.uses_around(size, place, _NEARBY) if use.key not in taken)
-    biases = [key for key in keys if old.values[key].ndim == 1 and "bias" in leaf(key)]
-    query, key, value = (next((k for k in biases if fused_place(k) == n), "") for n in range(3))
-    if query and value:
-        parts = [(query, 0), (key or query + ZEROS, 0), (value, 0)]
-        yield WholeTensorWay(_STACKED, parts, [((size, 1),)])
+    parts: dict[int | None, str] = {}
+    for use in old.uses_around(size, place, _NEARBY):
+        if use.key not in taken and old.values[use.key].ndim == 1 and "norm" not in use.role[0]:
+            parts.setdefault(use.role[1] if use.role[0] == "cat" else fused_place(use.key), use.key)
+    if 0 in parts and 2 in parts:
+        keys = (parts.get(number, parts[0] + ZEROS) for number in range(3))
+        yield WholeTensorWay(_STACKED, [(key, 0) for key in keys], [((size, 1),)])
 
 
 def _with_other_rows(need: Need, new: Weights, old: Survey, place: int) -> Iterator[WholeTensorWay]:

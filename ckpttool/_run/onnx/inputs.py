@@ -122,7 +122,11 @@ class GraphInputs:
         known = (
             {one.name for one in theirs.wanted}
             if isinstance(theirs, GraphInputs)
-            else inspect.signature(other.forward).parameters.keys()
+            else {
+                name
+                for name, one in inspect.signature(other.forward).parameters.items()
+                if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+            }
         )
         needed = {n: one for n, one in enumerate(self.wanted) if not one.is_a_cache}
         is_by_name = known >= {one.name for one in needed.values()}

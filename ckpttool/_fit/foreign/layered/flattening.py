@@ -6,9 +6,10 @@ Keras and Flax put the channels last. Most torch models put them first, but some
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ckpttool._conventions import norms
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.layouts import ForeignLayer, GraphNode
 from ckpttool._fit.foreign.layered.seats import Seat, is_in_order
@@ -35,7 +36,7 @@ class Remains(NamedTuple):
 
     has_flatten: bool = False
     has_reshape: bool = False
-    is_converted: bool = False  # to another format, which lost even those
+    may_be_small: bool = False  # its pictures: a conversion lost those names, or they are patches
 
 
 def flattened(
@@ -44,10 +45,13 @@ def flattened(
     """Find the seats that may take or give all channels of all positions as one vector."""
     has_graph = all(layer.is_in_graph for layer in seats)
     is_ordered = is_in_order(target)
+    turned = _turned(every, target)
     if has_graph:
-        found = [*_by_graph(seats)]
+        found = [*_by_graph(seats, turned)]
     else:
-        found = [*_by_sizes(every, is_ordered), *_at_the_ends(every, is_ordered, remains)]
+        has_patches = any(own.get("base") == "Unfold" for own in target.settings.values())
+        remains = remains._replace(may_be_small=remains.may_be_small or has_patches)
+        found = [*_by_sizes(every, turned, is_ordered), *_at_the_ends(every, is_ordered, remains)]
     result: dict[Seat, list[Flattened]] = {}
     for seat, how in dict.fromkeys([*found, *_shuffled(every, target)]):
         result.setdefault(seat, []).append(how)
@@ -59,7 +63,19 @@ def flattened(
     return result
 
 
-def _by_graph(seats: Mapping[ForeignLayer, Seat]) -> Iterator[tuple[Seat, Flattened]]:
+def _turned(seats: Sequence[Seat], target: Target) -> set[int]:
+    """The numbers of channels that torch may put first for a norm or a pool, as for a kernel."""
+    has_pool = any(re.match("(Max|Avg)Pool", own["base"]) for own in target.settings.values())
+    return {
+        seat.sizes[1]
+        for seat in seats
+        if has_pool or norms.MEAN in seat.shapes or seat.settings.get("base") == "GroupNorm"
+    }
+
+
+def _by_graph(
+    seats: Mapping[ForeignLayer, Seat], turned: Container[int]
+) -> Iterator[tuple[Seat, Flattened]]:
     mixing = {layer: seat for layer, seat in seats.items() if seat.kind not in _ELEMENTWISE}
     by_node = {layer.node: seat for layer, seat in sorted(mixing.items(), key=lambda x: x[1].rank)}
     has_kernels = any(seat.kind in _KERNELS for seat in mixing.values())
@@ -73,12 +89,19 @@ def _by_graph(seats: Mapping[ForeignLayer, Seat]) -> Iterator[tuple[Seat, Flatte
                 elif 1 < other.sizes[1] < size and other.kind in _KERNELS:
                     yield seat, Flattened(1, other.sizes[1])
             elif seat.kind in _MATRICES:
-                channels = other.sizes[1] * has_kernels if other else _channels(node)
-                if 1 < channels < size:
+                channels = other.sizes[1] if other else _channels(node)
+                is_turned = not other or has_kernels or channels in turned or _is_pooled(node)
+                if is_turned and 1 < channels < size:
                     yield seat, Flattened(1, channels)
         if layer.node and seat.kind == layouts.LINEAR:
             for channels in _pictures_made(layer.node, seat.sizes[1]):
                 yield seat, Flattened(0, channels)
+
+
+def _is_pooled(node: GraphNode) -> bool:
+    """Whether a pool that keeps positions follows, at once or after one layer such as a ReLU."""
+    after = [one for one in node.users if _keeps_axes(one)]
+    return any(re.match(r"(Max|Average)Pool", x.kind) for one in after for x in (one, *one.users))
 
 
 def _pictures_made(start: GraphNode, size: int) -> Iterator[int]:
@@ -127,7 +150,9 @@ def _channels(start: GraphNode) -> int:
     return shape[-1] if shape and is_picture else 0
 
 
-def _by_sizes(seats: Sequence[Seat], is_ordered: bool) -> Iterator[tuple[Seat, Flattened]]:
+def _by_sizes(
+    seats: Sequence[Seat], turned: Container[int], is_ordered: bool
+) -> Iterator[tuple[Seat, Flattened]]:
     """Without a graph: any size that the layers declared before do not account for."""
     mixing = [seat for seat in seats if seat.kind not in _ELEMENTWISE]
     kernels = [seat for seat in mixing if seat.kind in _KERNELS]
@@ -139,6 +164,8 @@ def _by_sizes(seats: Sequence[Seat], is_ordered: bool) -> Iterator[tuple[Seat, F
             sizes = [one.sizes[1] for one in nearest if 1 < one.sizes[1] < takes]
             if sizes and (at or not is_ordered or kernels[0].sizes[0] <= 4):
                 yield seat, Flattened(1, next((n for n in sizes if takes % n == 0), sizes[0]))
+            elif at and (last := mixing[at - 1].sizes[1]) in turned and 1 < last < takes:
+                yield from [(seat, Flattened(1, last))] * (takes % last == 0)
         if seat.kind == layouts.LINEAR:
             # A first convolution that takes more than colours is fed by another layer.
             fed = mixing[at + 1 : at + 2] or [one for one in kernels[:1] if one.sizes[0] > 4]
@@ -169,7 +196,7 @@ def _at_the_ends(
 
 def _colours(size: int, remains: Remains) -> int:
     """The channels of a picture that this size may be. A square number is taken for a grey one."""
-    smallest = 2 if remains.is_converted else _SMALLEST_PICTURE
+    smallest = 2 if remains.may_be_small else _SMALLEST_PICTURE
     if size == 3 * max(math.isqrt(size // 3), smallest) ** 2:
         return 3
     counts = (3, 4, 2, *range(5, 17)) if remains.has_flatten else (3,) * remains.has_reshape

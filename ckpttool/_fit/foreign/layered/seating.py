@@ -145,8 +145,13 @@ class _Seating:
                 lambda one, word=word: word in one.words  # type: ignore[misc]
                 for word in _ROLES
             ]
+            ways = [
+                ([x.settings.get(name) for x in layers], [y.settings.get(name) for y in seats])
+                for name in ("norm", "num_groups")
+            ]
             for mark in (*marks, _own_name):
-                ours, theirs = [mark(x.by_name) for x in layers], [mark(y.layer) for y in seats]
+                ways.append(([mark(x.by_name) for x in layers], [mark(y.layer) for y in seats]))
+            for ours, theirs in ways:
                 if parts := _split(group, ours, theirs):
                     return [one for part in parts for one in self._by_names(part)]
             return [group]

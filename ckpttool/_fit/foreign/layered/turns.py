@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ckpttool._conventions import words
 from ckpttool._diff.pairing import order
-from ckpttool._diff.pairing.layers import Layer
+from ckpttool._diff.pairing.layers import Layer, end_of
 from ckpttool._fit.foreign.layered import layouts
 from ckpttool._fit.foreign.layered.layouts import ForeignLayer
 from ckpttool._fit.foreign.layered.seats import Seat, is_in_order
@@ -74,7 +74,11 @@ class Turns:
             return numbering == layouts.AS_RUN
         if _may_count_down(first, x, depth) or _may_count_down(second, y, depth):
             return False
-        if not (found := order.relation(x.layer, y.layer)):
+        found = order.relation(x.layer, y.layer)
+        ends = {end_of(one.by_path.segments[depth]) for one in (first, second)}
+        if first.rank is None and len(ends) > 1 and not (found and found.basis == "custom"):
+            return False  # an `embedding` may be the last layer, and a `head` the first
+        if not found:
             # Two parts that are built alike, under names that give no order, may be two towers.
             is_placed = x.layer.segments[at].words & {*_INSIDE, "self"}
             return bool(is_placed) or self._parts(x, at) != self._parts(y, at)
