@@ -15,7 +15,7 @@ from ckpttool._port.proving import Proof, prove, values_from
 from ckpttool._port.recipe.composing import Composed
 from ckpttool._port.result import NotPorted
 from ckpttool._run.inputs.batches import HOST, copied, needed_by
-from ckpttool._run.inputs.made_up import on_other_inputs, variations, working
+from ckpttool._run.inputs.made_up import on_other_inputs, untied, variations, working
 from ckpttool._run.passes.failures import may_fail
 from ckpttool._run.passes.runner import Runner
 from ckpttool._run.verdict.judging import Side
@@ -60,7 +60,8 @@ def found_and_proven(
             except NotPorted:
                 is_shape_bound = True
     failures: list[NotPorted] = []
-    others = given or _another(pair.old, own.batch)
+    fresh = map(untied, variations(_on_the_host(pair.old, own.batch)))
+    others = given or _another(pair.old, own.batch, next(fresh, None))
     for case in (*others, own):
         try:
             mapped = _search(pair, case, progress)
@@ -81,15 +82,18 @@ def _search(pair: Pair, case: Case, progress: Progress) -> Mapped:
     return find_mapping(pair._replace(batch=case.batch), case.wanted.outputs, progress)
 
 
-def _another(old: Runner, batch: Any, given: Any = None) -> list[Case]:
+def _on_the_host(old: Runner, batch: Any) -> Any:
+    return copied(needed_by(old.call, batch), HOST)
+
+
+def _another(old: Runner, batch: Any, given: Any) -> list[Case]:
     found = itertools.islice(on_other_inputs(old, batch, given), 1)
     return [Case(other, Side.just_run(old, outputs)) for other, outputs in found]
 
 
 def _of_other_shapes(old: Runner, case: Case, first_axis: int = 0) -> Iterator[Case]:
-    batch = copied(needed_by(old.call, case.batch), HOST)
-    for shaped in reshaped(batch, first_axis=first_axis):
-        for other, outputs in itertools.islice(working(old, variations(shaped)), 1):
+    for shaped in reshaped(_on_the_host(old, case.batch), first_axis=first_axis):
+        for other, outputs in itertools.islice(working(old, map(untied, variations(shaped))), 1):
             yield Case(other, Side.just_run(old, outputs))
 
 
@@ -103,7 +107,7 @@ def _settled(
     """
     more: list[Case] = []
     while open_keys := (mapped.swappable | mapped.idle) & {*mapped.composed.unproven}:
-        batch = copied(needed_by(pair.old.call, last.batch), HOST)
+        batch = _on_the_host(pair.old, last.batch)
         needed = what_is_needed(batch, is_idle=not open_keys.isdisjoint(mapped.idle))
         for case in _of_other_shapes(pair.old, last):
             again = None

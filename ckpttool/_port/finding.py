@@ -81,7 +81,7 @@ def find_mapping(pair: Pair, wanted: Outputs, progress: Progress) -> Mapped:
 
 
 def _flaws(mapped: Mapped) -> tuple[int, int]:
-    """New weights without values; and old ones that only nearly go unmissed, as an adapter."""
+    """New weights without values; and old ones that a near match leaves out, as an adapter."""
     return len(mapped.composed.unplaced), 0 if mapped.is_exact else len(mapped.baked_in)
 
 

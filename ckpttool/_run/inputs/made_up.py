@@ -202,6 +202,16 @@ def variations(batch: Any, given: Any = None) -> Iterator[Any]:
         yield changed(batch, {id(tensor): redrawn(tensor) for tensor in data})
 
 
+def untied(batch: Any) -> Any:
+    """The batch with its rows of floats a little smaller, so that no two channels are equal."""
+    generator = torch.Generator().manual_seed(2)
+    rows = (t for t in tensors_of(batch) if t.is_floating_point() and t.ndim <= 3)
+    shares = ((t, torch.rand(t.shape, generator=generator, device=HOST)) for t in rows)
+    return changed(
+        batch, {id(t): (t - t * x / 16).to(t.dtype) for t, x in shares if not _is_mask(t)}
+    )
+
+
 def tensors_of(batch: Any) -> list[Tensor]:
     """Return the batch's non-empty tensors, also those inside an object such as a PyG batch."""
     found = list(tensors_in(batch))
