@@ -37,6 +37,9 @@ def by_bitsandbytes(model, folder, **settings):
         quantized = type(model).from_pretrained(
             plain, quantization_config=config, device_map="cpu", dtype=model.dtype
         )
+    # With AVX-512 BF16, bitsandbytes would repack its weights for a kernel that needs wide layers.
+    for module in quantized.modules():
+        module.support_avx512bf16_for_cpu = False
     saved(quantized, folder)
     return quantized
 

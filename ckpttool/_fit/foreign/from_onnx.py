@@ -31,7 +31,7 @@ from ckpttool._weights.steps.keys import Drop
 from ckpttool._weights.transforms.base import transformed
 from ckpttool._weights.transforms.rearrange import Rearrange
 
-_PORT = "the command `ckpttool port` places them by running the graph, and proves the result"
+_PORT = "on the command line, `port` places them by running the graph, and proves the result"
 
 
 def converted(plan: Plan, target: Target) -> Plan:
@@ -162,7 +162,7 @@ def _without_a_graph(state: StateDict, target: Target) -> list[Cause]:
     ours, theirs = state.entries, target.weights.entries
     keys = [key for key in ours if key.startswith("onnx::") and key not in theirs]
     message = f"{listed(folded(keys), 3)}: named by an ONNX exporter, which may have changed them"
-    hint = "give the command `ckpttool port` the ONNX file itself"
+    hint = "on the command line, give `port` the ONNX file itself"
     lacking = [key for key in theirs if key not in ours]
     cause = Cause(code="exported", message=message, keys=[*keys, *lacking], hint=hint)
     return [cause] * bool(keys)

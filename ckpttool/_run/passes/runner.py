@@ -217,7 +217,7 @@ def runnable(model: Any, name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         hint = "build the model, and load its weights with load_into"
         if str(model).endswith(".onnx"):
-            hint = "the commands `ckpttool compare` and `ckpttool port` run an ONNX file"
+            hint = "on the command line, `compare` and `port` run an ONNX file"
         raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
     hollow = [
         join(path, name)
