@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ckpttool._base.errors import CheckpointError, bad_argument
 from ckpttool._base.keys import join
 from ckpttool._base.text import listed
-from ckpttool._base.values import bad_value
+from ckpttool._base.values import bad_value, is_path
 from ckpttool._run.inputs.batches import (
     HOST,
     Forward,
@@ -216,7 +216,7 @@ def runnable(model: Any, name: str) -> nn.Module:
     """The model, if it has all of its values."""
     if not isinstance(model, nn.Module):
         hint = "build the model, and load its weights with load_into"
-        if str(model).endswith(".onnx"):
+        if is_path(model) and str(model).endswith(".onnx"):
             hint = "on the command line, `compare` and `port` run an ONNX file"
         raise bad_argument(f"{name} is a {type(model).__name__}, not an nn.Module", hint)
     hollow = [
