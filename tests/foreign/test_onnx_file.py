@@ -169,3 +169,28 @@ def test_torchs_files_import_none_of_the_libraries(external, save):
     )
     line = [sys.executable, "-c", program, weights, weights.parent]
     assert subprocess.run(line, capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("protobuf", ["upb", "python"])
+def test_reading_needs_only_onnxs_messages_and_they_are_its_own(external, protobuf, monkeypatch):
+    monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", protobuf)
+    program = (
+        "import sys, ckpttool; from ckpttool._io.foreign.libraries import onnx_messages; "
+        "ckpttool.inspect(sys.argv[1]); early = onnx_messages('').ModelProto; "
+        "assert 'onnx' not in sys.modules; import onnx; "
+        "assert early is onnx.ModelProto is onnx.onnx_ml_pb2.ModelProto"
+    )
+    subprocess.run([sys.executable, "-c", program, external[0]], check=True)
+
+
+def test_each_type_that_torch_has_is_the_one_that_onnx_means(tmp_path):
+    kinds = {n: helper.tensor_dtype_to_np_dtype(n) for n in helper.get_all_tensor_dtypes()}
+    shared = {n: kind for n, kind in kinds.items() if getattr(torch, kind.name, None)}
+    tensors = [
+        TensorProto(name=kind.name, data_type=n, dims=[1], raw_data=bytes(kind.itemsize))
+        for n, kind in shared.items()
+        if not kind.name.endswith(("int2", "int4"))  # torch only names these
+    ]
+    onnx.save(helper.make_model(graph(tensors=tensors)), tmp_path / "a.onnx")
+    found = {key: value.dtype for key, value in ckpttool.load(tmp_path / "a.onnx").items()}
+    assert found == {one.name: getattr(torch, one.name) for one in tensors} and len(found) > 15

@@ -11,7 +11,7 @@ from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
 from ckpttool._base.text import clipped
 from ckpttool._io.checkpoint import Checkpoint
-from ckpttool._io.foreign.libraries import library
+from ckpttool._io.foreign.libraries import library, onnx_messages
 from ckpttool._io.local import LocalPath
 from ckpttool._io.location import check_inside
 from ckpttool._io.registry import Format, Source
@@ -26,6 +26,7 @@ _START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"
 _LARGEST = 2 * limits.GIB  # protobuf's own bound
 _QUANTIZED = r"[Qq]uantize|Integer$|^QLinear|NBits$|Bnb4$"
 _OF_SHAPES = ("int64", "int32", "bool")  # a constant of such a dtype is an index or a mask
+_SPELLINGS = {"float": "float32", "double": "float64"}
 
 
 class OnnxGraph(NamedTuple):
@@ -68,18 +69,18 @@ def _sniff(source: Source) -> bool:
 
 
 def _read(source: Source) -> Checkpoint:
-    onnx, name = library("onnx", source.name), source.name
+    messages, name = onnx_messages(source.name), source.name
     if source.data.nbytes >= _LARGEST:
         raise limits.exceeded(name, "an ONNX file holds under 2 GiB, besides its external data")
     data = source.data.read_all()
     try:
-        model = onnx.load_model_from_string(data)
+        model = messages.ModelProto.FromString(data)
     except library("google.protobuf.message", name).DecodeError:
         raise truncated(name, "its ONNX graph ends early, or is damaged") from None
     del data
     if not model.HasField("graph") or (model.ir_version > 2 and not model.opset_import):
         raise truncated(name, "it lacks its ONNX graph, or the versions that follow that")
-    reader, state = _Reader(source, onnx, model), Ordered()
+    reader, state = _Reader(source, model), Ordered()
     for own, tensor, is_weight in reader.tensors():
         key = key_for(own) or "unnamed"
         while key in state:  # as two branches may use one name
@@ -93,10 +94,15 @@ def _read(source: Source) -> Checkpoint:
 
 
 class _Reader:
-    def __init__(self, source: Source, onnx: Any, model: Any) -> None:
-        self._source, self._onnx = source, onnx
+    def __init__(self, source: Source, model: Any) -> None:
+        self._source = source
         self.graph = OnnxGraph(model, {}, {}, [])
         self._taken = Counter[str]()  # the bytes of each external file
+
+    @property
+    def _onnx(self) -> Any:
+        """The whole package, which only rare types and listed values need."""
+        return library("onnx", self._source.name)
 
     def tensors(self) -> Iterator[tuple[str, LazyTensor | Hollow, bool]]:
         """Each tensor's name and values, and whether it may be a weight."""
@@ -135,8 +141,10 @@ class _Reader:
         if len(shape) > limits.DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 48:
             raise limits.exceeded(self._source.name, f"{label} is impossibly large")
         try:
-            kind = self._onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).name
-        except KeyError:
+            kind = proto.DataType.Name(proto.data_type).lower()
+            if (kind := _SPELLINGS.get(kind, kind)) not in dtypes.BY_NAME:
+                kind = self._onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).name
+        except (KeyError, ValueError):
             raise damaged(self._source.name, f"{label} has no known type") from None
         dtype = dtypes.BY_NAME.get(kind)
         nbytes = math.prod(shape) * dtype.itemsize if dtype else None
