@@ -30,7 +30,7 @@ def as_seen_from(folder: str, path: str) -> str:
 
 FilePath = str | os.PathLike[str]
 
-_DTYPE_ALIASES = {
+DTYPE_ALIASES = {
     "fp64": "float64", "f64": "float64", "double": "float64",
     "fp32": "float32", "f32": "float32", "float": "float32",
     "fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16",
@@ -69,7 +69,7 @@ def several(given: Any) -> list[Any]:
 def dtype_name(name: str, given: object, allowed: Sequence[str]) -> str:
     """`bfloat16` for `bf16` or `torch.bfloat16`, as the value of the option `name`."""
     text = str(given).strip().lower().removeprefix("torch.")
-    if (text := _DTYPE_ALIASES.get(text, text)) not in allowed:
+    if (text := DTYPE_ALIASES.get(text, text)) not in allowed:
         raise bad_value(name, given, f"one of {', '.join(allowed)}")
     return text
 

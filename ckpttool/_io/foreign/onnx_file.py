@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ckpttool._base import limits
 from ckpttool._base.errors import CheckpointError, damaged, truncated, unsupported
 from ckpttool._base.text import clipped
+from ckpttool._base.values import DTYPE_ALIASES
 from ckpttool._io.checkpoint import Checkpoint
 from ckpttool._io.foreign.libraries import library, onnx_messages
 from ckpttool._io.local import LocalPath
@@ -26,7 +27,6 @@ _START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]"
 _LARGEST = 2 * limits.GIB  # protobuf's own bound
 _QUANTIZED = r"[Qq]uantize|Integer$|^QLinear|NBits$|Bnb4$"
 _OF_SHAPES = ("int64", "int32", "bool")  # a constant of such a dtype is an index or a mask
-_SPELLINGS = {"float": "float32", "double": "float64"}
 
 
 class OnnxGraph(NamedTuple):
@@ -101,7 +101,7 @@ class _Reader:
 
     @property
     def _onnx(self) -> Any:
-        """The whole package, which only rare types and listed values need."""
+        """The whole package, for rare dtypes and for values that are not stored as raw bytes."""
         return library("onnx", self._source.name)
 
     def tensors(self) -> Iterator[tuple[str, LazyTensor | Hollow, bool]]:
@@ -142,7 +142,7 @@ class _Reader:
             raise limits.exceeded(self._source.name, f"{label} is impossibly large")
         try:
             kind = proto.DataType.Name(proto.data_type).lower()
-            if (kind := _SPELLINGS.get(kind, kind)) not in dtypes.BY_NAME:
+            if (kind := DTYPE_ALIASES.get(kind, kind)) not in dtypes.BY_NAME:
                 kind = self._onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).name
         except (KeyError, ValueError):
             raise damaged(self._source.name, f"{label} has no known type") from None
