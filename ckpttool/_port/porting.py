@@ -155,7 +155,7 @@ def _remarks(pair: Pair, mapped: Mapped) -> list[Note]:
             f"{pair.old.name} has {_names(composed.neutral_norms)} folded in, so they now only add "
             "a bias, and their statistics are not the original ones"
         )
-        hint = "keep them in eval mode, or train on"
+        hint = "keep them in eval mode, also while the rest trains; else the outputs change"
         notes.append(Note("neutral-norms", message, hint))
     ends = ((composed.padded, "got rows of zeros"), (composed.cut, "lost rows"))
     if changes := [f"{_names(keys)} {words}" for keys, words in ends if keys]:

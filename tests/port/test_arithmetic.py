@@ -155,6 +155,12 @@ def test_the_command_says_that_new_norms_are_neutral(save, run_cli):
     assert "neutral-norms" in found.codes
     (model := arithmetic.convolutions()).load_state_dict(torch.load("out.pth"))
     assert_same_outputs(model, old, arithmetic.IMAGES)
+    for layer in model.train().modules():  # as the hint says
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
+    batch = batch_of(arithmetic.IMAGES)
+    torch.testing.assert_close(model(batch), old(batch), rtol=1e-3, atol=1e-4)
+    assert not torch.allclose(model.train()(batch), old(batch), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.pretrained
